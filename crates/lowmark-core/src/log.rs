@@ -1,0 +1,84 @@
+//! Names for the parts of a Kafka log.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The leader epoch of a record or commit that has none.
+pub const NO_EPOCH: i32 = -1;
+
+/// Longer waits are cut to this, so that adding one to an instant cannot overflow.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+
+/// Which records must run one after another. Such records form a *lane*.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Order {
+    /// A lane is a key within a partition. A record without a key is a lane of its own; an empty
+    /// key is a key.
+    #[default]
+    Key,
+    /// A lane is a whole partition.
+    Partition,
+    /// Every record is a lane of its own.
+    Unordered,
+}
+
+/// One partition of one topic.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TopicPartition {
+    topic: Arc<str>,
+    partition: i32,
+}
+
+impl TopicPartition {
+    /// Names a partition.
+    pub fn new(topic: impl AsRef<str>, partition: i32) -> Self {
+        Self { topic: topic.as_ref().into(), partition }
+    }
+
+    /// The topic's name.
+    pub fn topic(&self) -> &str {
+        &self.topic
+    }
+
+    /// The partition's number, from 0.
+    pub fn partition(&self) -> i32 {
+        self.partition
+    }
+}
+
+impl fmt::Display for TopicPartition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{}]", self.topic.escape_debug(), self.partition)
+    }
+}
+
+/// Tells a topic from an earlier one of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TopicId(pub u128);
+
+/// A place between two records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    /// The next offset to read.
+    pub offset: i64,
+    /// The leader epoch of the record before it.
+    pub epoch: i32,
+}
+
+impl Position {
+    /// A position whose preceding record is unknown.
+    pub fn at(offset: i64) -> Self {
+        Self { offset, epoch: NO_EPOCH }
+    }
+}
+
+/// The offsets that a partition holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LogBounds {
+    /// The oldest offset.
+    pub start: i64,
+    /// One past the newest replicated offset.
+    pub end: i64,
+}

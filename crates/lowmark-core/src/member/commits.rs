@@ -1,0 +1,195 @@
+//! What to commit, and when. One commit is in flight at a time, and counts once acknowledged.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::rebalance::Stage;
+use super::{Action, Claim, Commit, CommitError, Member};
+use crate::{Backoff, Checkpoint, Owner, TopicPartition};
+
+/// An idle partition is committed again this often, because the broker expires the old commits
+/// of a group without a subscription. Its shortest retention is a minute.
+const REFRESH: Duration = Duration::from_secs(20);
+const RETRY: Backoff = Backoff { first: Duration::from_millis(50), cap: Duration::from_secs(1) };
+
+pub(super) struct Commits {
+    limit: usize,
+    requests: Vec<u64>,
+    flight: Option<Flight>,
+    /// When the timer next fires.
+    tick_at: Option<Instant>,
+    /// When a failed commit is repeated.
+    retry_at: Option<Instant>,
+    failures: u32,
+    last_error: Option<CommitError>,
+}
+
+struct Flight {
+    commits: Vec<(Owner, Commit)>,
+    requests: Vec<u64>,
+}
+
+impl Commits {
+    pub(super) fn new(limit: usize) -> Self {
+        Self {
+            limit,
+            requests: Vec::new(),
+            flight: None,
+            tick_at: None,
+            retry_at: None,
+            failures: 0,
+            last_error: None,
+        }
+    }
+
+    pub(super) fn request(&mut self, request: u64) {
+        self.requests.push(request);
+    }
+
+    pub(super) fn hurry(&mut self, now: Instant) {
+        self.tick_at = Some(now);
+    }
+
+    pub(super) fn timeout(&self) -> Option<Instant> {
+        self.retry_at.or(self.tick_at).filter(|_| self.flight.is_none())
+    }
+
+    pub(super) fn last_error(&self) -> CommitError {
+        let silence = || CommitError::Other("the broker did not answer in time".to_owned());
+        self.last_error.clone().unwrap_or_else(silence)
+    }
+}
+
+impl Member {
+    pub(super) fn plan_commit(&mut self, now: Instant) {
+        let period = self.settings.commit_interval.map_or(REFRESH, |every| every.min(REFRESH));
+        let commits = &mut self.commits;
+        let tick_at = *commits.tick_at.get_or_insert(now + period);
+        let requested = !commits.requests.is_empty();
+        if commits.flight.is_some() || !requested && commits.retry_at.is_some_and(|at| now < at) {
+            return;
+        }
+        let retrying = commits.retry_at.take().is_some();
+        let ticked = tick_at <= now;
+        if ticked {
+            commits.tick_at = Some(now + period);
+        }
+        let stage = self.rebalance.as_ref().map(|rebalance| rebalance.stage);
+        let leaving = stage == Some(Stage::Committing);
+        if !(requested || retrying || ticked || leaving) {
+            return;
+        }
+
+        let mut planned = Vec::new();
+        for (partition, claim) in self.claims.iter().filter(|(_, claim)| !claim.lost) {
+            let Some((owner, commit)) = self.snapshot(partition, claim) else { continue };
+            let age = claim.acknowledged.as_ref().map(|(_, at)| now.duration_since(*at));
+            // An interval above the refresh period spans several ticks.
+            let timed = ticked
+                && self
+                    .settings
+                    .commit_interval
+                    .is_some_and(|every| every <= REFRESH || age.is_none_or(|age| age >= every));
+            let changing = self.rebalance.as_ref().is_some_and(|r| r.changes(partition));
+            // Only the hook itself may commit its partitions before it has succeeded.
+            let in_hook = changing && matches!(stage, Some(Stage::Hook(..)));
+            let due = (timed || retrying || leaving && changing) && !in_hook;
+            if requested || due && !claim.has_acknowledged(&commit) {
+                planned.push((owner, commit));
+            } else if let Some((last, _)) = &claim.acknowledged
+                && ticked
+                && age >= Some(REFRESH)
+            {
+                planned.push((owner, last.clone()));
+            }
+        }
+
+        let requests = std::mem::take(&mut self.commits.requests);
+        if !planned.is_empty() {
+            let commits = planned.iter().map(|(_, commit)| commit.clone()).collect();
+            self.actions.push_back(Action::Commit { commits, limit: self.commits.limit });
+            self.commits.flight = Some(Flight { commits: planned, requests });
+        } else if requested {
+            let lost = self.claims.values().any(|claim| claim.lost);
+            let error = || CommitError::Evicted("the partitions were lost".to_owned());
+            let result = if lost { Err(error()) } else { Ok(()) };
+            self.actions.push_back(Action::Report { requests, offsets: Vec::new(), result });
+        }
+    }
+
+    pub(super) fn committed(&mut self, result: Result<(), CommitError>, now: Instant) {
+        let Some(Flight { commits, mut requests }) = self.commits.flight.take() else { return };
+        let offsets = commits.iter().map(|(_, c)| (c.partition.clone(), c.checkpoint.offset));
+        let offsets = offsets.collect();
+        self.commits.last_error = result.clone().err();
+        match &result {
+            Ok(()) => {
+                self.commits.failures = 0;
+                for (owner, commit) in commits {
+                    let claim = self.claims.get_mut(&commit.partition);
+                    if let Some(claim) = claim.filter(|claim| claim.owner == Some(owner)) {
+                        claim.committed = Some(commit.checkpoint.offset);
+                        claim.acknowledged = Some((commit, now));
+                    }
+                }
+            }
+            Err(CommitError::TooLarge(bytes @ 1..)) => {
+                // The broker does not say what its limit is. The requests wait for the next try.
+                self.commits.limit = self.commits.limit.min(*bytes) / 2;
+                self.commits.requests.append(&mut requests);
+                self.commits.retry_at = Some(now);
+            }
+            Err(error) => {
+                self.commits.failures = self.commits.failures.saturating_add(1);
+                self.commits.retry_at = Some(now + RETRY.delay(self.commits.failures, 0.0));
+                if matches!(error, CommitError::Evicted(_)) {
+                    self.evicted();
+                }
+            }
+        }
+        self.actions.push_back(Action::Report { requests, offsets, result });
+    }
+
+    /// Whether the broker has all that may be committed for these partitions, and no commit is
+    /// asked for or on its way.
+    pub(super) fn is_committed(&self, partitions: &[TopicPartition]) -> bool {
+        let settled = |partition: &TopicPartition| {
+            let Some(claim) = self.claims.get(partition).filter(|claim| !claim.lost) else {
+                return true;
+            };
+            let awaited = self.commits.flight.as_ref().is_some_and(|f| !f.requests.is_empty());
+            let snapshot = || self.snapshot(partition, claim);
+            !awaited
+                && self.commits.requests.is_empty()
+                && snapshot().is_none_or(|(_, commit)| claim.has_acknowledged(&commit))
+        };
+        partitions.iter().all(settled)
+    }
+
+    /// Notes that a new ownership starts from what the broker has.
+    pub(super) fn assume_acknowledged(&mut self, partition: &TopicPartition, now: Instant) {
+        let snapshot = self.snapshot(partition, &self.claims[partition]);
+        if let Some(claim) = self.claims.get_mut(partition) {
+            claim.acknowledged = snapshot.map(|(_, commit)| (commit, now));
+        }
+    }
+
+    fn snapshot(&self, partition: &TopicPartition, claim: &Claim) -> Option<(Owner, Commit)> {
+        let (owner, watermark) = (claim.owner?, self.progress(claim)?.watermark);
+        // One span more than can fit lets the encoder see that it cuts.
+        let most = Checkpoint::most_spans(self.commits.limit).saturating_add(1);
+        let checkpoint = Arc::new(Checkpoint {
+            offset: watermark.offset,
+            order: self.pipeline.limits().order,
+            topic_id: claim.topic_id,
+            finished: self.pipeline.finished(owner, most),
+        });
+        Some((owner, Commit { partition: partition.clone(), epoch: watermark.epoch, checkpoint }))
+    }
+}
+
+impl Claim {
+    fn has_acknowledged(&self, commit: &Commit) -> bool {
+        self.acknowledged.as_ref().is_some_and(|(last, _)| last == commit)
+    }
+}

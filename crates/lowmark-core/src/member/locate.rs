@@ -1,0 +1,240 @@
+//! Where each ownership starts, and what to do when the log has moved from under a position.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Action, Facts, Fault, Fetch, Member, Notice, OutOfRange, Query, Reset, Start, StoredCommit,
+    Survey,
+};
+use crate::{Checkpoint, Position, Span, TopicId, TopicPartition, Unusable};
+
+/// The wait before a lookup that repeats a failed one, or follows a refused fetch.
+const LOOKUP_DELAY: Duration = Duration::from_millis(250);
+
+/// A claim's need for facts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Lookup {
+    Wanted,
+    Asked(u64),
+}
+
+impl Member {
+    /// Asks about every claim that wants a lookup, and returns the lookup's serial.
+    pub(super) fn locate(&mut self) -> Option<u64> {
+        self.locate_at = None;
+        let serial = self.next_serial();
+        let time = match self.settings.start {
+            Start::At(time) => Some(time),
+            Start::Latest if self.joined => Some(self.settings.built_at),
+            Start::Latest | Start::Earliest => None,
+        };
+        let mut queries = Vec::new();
+        for (partition, claim) in &mut self.claims {
+            if claim.lookup == Some(Lookup::Wanted) {
+                claim.lookup = Some(Lookup::Asked(serial));
+                let progress = claim.owner.and_then(|owner| self.pipeline.progress(owner));
+                let position = progress.map(|progress| progress.read);
+                queries.push(Query { serial, partition: partition.clone(), position, time });
+            }
+        }
+        (!queries.is_empty()).then(|| {
+            self.actions.push_back(Action::Locate(queries));
+            serial
+        })
+    }
+
+    pub(super) fn plan_lookups(&mut self, now: Instant) {
+        if self.locate_at.is_some_and(|at| at <= now) {
+            self.locate();
+        }
+        // The client would take a new assignment for the answer to a pending rebalance.
+        if self.rebalance.is_none() && std::mem::take(&mut self.refetch) {
+            let fetches = self.fetches(&self.assignment());
+            if fetches.iter().any(|fetch| fetch.moved) {
+                self.actions.push_back(Action::Refetch(fetches));
+            }
+        }
+    }
+
+    /// The positions to give to the client.
+    pub(super) fn fetches(&mut self, partitions: &[TopicPartition]) -> Vec<Fetch> {
+        let fetch = |partition: &TopicPartition| {
+            let claim = self.claims.get_mut(partition)?;
+            let owner = claim.owner.filter(|_| claim.lookup.is_none());
+            let from = owner.and_then(|o| Some((o, self.pipeline.progress(o)?.read.offset)));
+            Some(Fetch {
+                partition: partition.clone(),
+                from,
+                moved: std::mem::take(&mut claim.moved),
+            })
+        };
+        partitions.iter().filter_map(fetch).collect()
+    }
+
+    pub(super) fn displaced(&mut self, partition: &TopicPartition, now: Instant) {
+        if let Some(claim) = self.claims.get_mut(partition) {
+            claim.lookup = Some(Lookup::Wanted);
+            self.locate_at.get_or_insert(now + LOOKUP_DELAY);
+        }
+    }
+
+    pub(super) fn surveyed(&mut self, surveys: Vec<(TopicPartition, Survey)>, now: Instant) {
+        for (partition, survey) in surveys {
+            let Some(claim) = self.claims.get_mut(&partition) else { continue };
+            claim.bounds = Some(survey.bounds);
+            claim.topic_id = claim.topic_id.or(survey.topic_id);
+            if differ(claim.topic_id, survey.topic_id) && claim.lookup.is_none() {
+                self.displaced(&partition, now);
+            }
+        }
+    }
+
+    pub(super) fn located(&mut self, answers: Vec<(Query, Option<Facts>)>, now: Instant) {
+        for (query, facts) in answers {
+            self.lookup_done(query.serial, now);
+            let asked = Some(Lookup::Asked(query.serial));
+            let claim = self.claims.get(&query.partition);
+            if self.drain_by.is_some() || claim.is_none_or(|claim| claim.lookup != asked) {
+                continue;
+            }
+            match (facts, query.position) {
+                (None, _) => self.displaced(&query.partition, now),
+                (Some(facts), None) => self.begin(&query, &facts, now),
+                (Some(facts), Some(read)) => self.resume(&query.partition, read, &facts, now),
+            }
+        }
+    }
+
+    /// Begins the first ownership of a claim, from the group's commit.
+    fn begin(&mut self, query: &Query, facts: &Facts, now: Instant) {
+        let (partition, bounds) = (&query.partition, facts.survey.bounds);
+        let Some(commit) = &facts.commit else {
+            let offset = match self.settings.start {
+                Start::Earliest => bounds.start,
+                Start::Latest | Start::At(_) => facts.at_time.unwrap_or(bounds.end),
+            };
+            self.own(partition, Position::at(offset), Vec::new(), facts);
+            if self.settings.start != Start::Earliest {
+                // Until the start is committed, a restart would choose a later one.
+                self.commits.hurry(now);
+            }
+            return;
+        };
+
+        let (topic_id, finished) = self.read_checkpoint(commit, bounds.end);
+        let reset = find_reset(commit.position.offset, topic_id, facts);
+        if reset.is_some_and(|reset| !self.accept(partition, reset, now)) {
+            return;
+        }
+        let (start, finished) = match reset {
+            None => (commit.position, finished),
+            Some(Reset::Expired { to, .. }) => (Position::at(to), finished),
+            Some(Reset::Truncated { to, .. } | Reset::Recreated { to, .. }) => {
+                (Position::at(to), Ok(Vec::new()))
+            }
+        };
+        let finished = finished.unwrap_or_else(|why| {
+            self.notify(Notice::CheckpointIgnored(partition.clone(), why));
+            Vec::new()
+        });
+        self.own(partition, start, finished, facts);
+        if reset.is_none() {
+            self.assume_acknowledged(partition, now);
+        }
+    }
+
+    /// Goes on after reading stopped at `read`.
+    fn resume(&mut self, partition: &TopicPartition, read: Position, facts: &Facts, now: Instant) {
+        let claim = &self.claims[partition];
+        let (Some(owner), Some(progress)) = (claim.owner, self.progress(claim)) else { return };
+        let reset = find_reset(read.offset, claim.topic_id, facts);
+        if reset.is_some_and(|reset| !self.accept(partition, reset, now)) {
+            return;
+        }
+        let (start, finished) = match reset {
+            None | Some(Reset::Expired { .. }) => {
+                // The buffered records may be the last copies, so the ownership goes on.
+                self.pipeline.advance(owner, facts.survey.bounds.start);
+                return self.mark_located(partition, facts);
+            }
+            Some(Reset::Truncated { to, .. }) if progress.watermark.offset < to => {
+                let spans = self.pipeline.finished(owner, usize::MAX).into_iter();
+                let kept = spans.filter(|span| span.start < to);
+                (progress.watermark, kept.map(|s| Span { end: s.end.min(to), ..s }).collect())
+            }
+            Some(Reset::Truncated { to, .. } | Reset::Recreated { to, .. }) => {
+                (Position::at(to), Vec::new())
+            }
+        };
+        self.pipeline.release(owner);
+        self.actions.push_back(Action::Interrupt);
+        self.own(partition, start, finished, facts);
+    }
+
+    /// The topic id and the finished spans in a commit's metadata.
+    fn read_checkpoint(
+        &self,
+        commit: &StoredCommit,
+        log_end: i64,
+    ) -> (Option<TopicId>, Result<Vec<Span>, Unusable>) {
+        if commit.metadata.is_empty() {
+            return (None, Ok(Vec::new()));
+        }
+        let order = self.pipeline.limits().order;
+        match Checkpoint::decode(&commit.metadata) {
+            Err(why) => (None, Err(why)),
+            Ok(checkpoint) => match checkpoint.check(commit.position.offset, order, log_end) {
+                Err(Unusable::OtherOffset) => (None, Err(Unusable::OtherOffset)),
+                checked => (checkpoint.topic_id, checked.map(|()| checkpoint.finished)),
+            },
+        }
+    }
+
+    /// Applies the out-of-range policy, and returns whether to go on.
+    fn accept(&mut self, partition: &TopicPartition, reset: Reset, now: Instant) -> bool {
+        match self.settings.out_of_range {
+            OutOfRange::Continue => self.notify(Notice::Reset(partition.clone(), reset)),
+            OutOfRange::Stop => self.fail(Fault::OutOfRange(partition.clone(), reset), now),
+        }
+        self.settings.out_of_range == OutOfRange::Continue
+    }
+
+    fn own(&mut self, name: &TopicPartition, start: Position, finished: Vec<Span>, facts: &Facts) {
+        let owner = self.pipeline.own(name.clone(), start, finished);
+        let claim = self.claims.get_mut(name).expect("only a claim is located");
+        claim.owner = Some(owner);
+        claim.acknowledged = None;
+        claim.committed = facts.commit.as_ref().map(|c| c.position.offset).or(claim.committed);
+        self.mark_located(name, facts);
+    }
+
+    fn mark_located(&mut self, partition: &TopicPartition, facts: &Facts) {
+        let claim = self.claims.get_mut(partition).expect("only a claim is located");
+        claim.lookup = None;
+        claim.moved = true;
+        claim.bounds = Some(facts.survey.bounds);
+        claim.topic_id = facts.survey.topic_id.or(claim.topic_id);
+        self.refetch = true;
+    }
+}
+
+/// Whether `from`, a position in the topic `topic_id`, is still in the log.
+fn find_reset(from: i64, topic_id: Option<TopicId>, facts: &Facts) -> Option<Reset> {
+    let bounds = facts.survey.bounds;
+    if differ(topic_id, facts.survey.topic_id) {
+        Some(Reset::Recreated { from, to: bounds.start })
+    } else if from < bounds.start {
+        Some(Reset::Expired { from, to: bounds.start })
+    } else if let Some(cut) = facts.diverged_at.filter(|&cut| cut < from) {
+        Some(Reset::Truncated { from, to: cut.max(bounds.start) })
+    } else if from > bounds.end {
+        // Nothing says where the cut was, so any record may be new.
+        Some(Reset::Truncated { from, to: bounds.start })
+    } else {
+        None
+    }
+}
+
+fn differ(a: Option<TopicId>, b: Option<TopicId>) -> bool {
+    a.zip(b).is_some_and(|(a, b)| a != b)
+}

@@ -1,0 +1,241 @@
+//! What goes into a [`Member`](super::Member), and what comes out.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use crate::{Checkpoint, LogBounds, Owner, Position, TopicId, TopicPartition, Unusable};
+
+/// Something that happened outside.
+#[derive(Debug)]
+pub enum Event {
+    /// The group adds these partitions, and waits for [`Action::Assign`].
+    Assigned(Vec<TopicPartition>),
+    /// The group takes these partitions, and waits for [`Action::Unassign`].
+    Revoked {
+        /// The partitions.
+        partitions: Vec<TopicPartition>,
+        /// Whether another member may have them already.
+        lost: bool,
+    },
+    /// The answer to [`Action::Locate`], with no facts for a partition that could not be looked up.
+    Located(Vec<(Query, Option<Facts>)>),
+    /// What the logs look like now.
+    Surveyed(Vec<(TopicPartition, Survey)>),
+    /// The log no longer continues at a partition's read position, and reading it has stopped.
+    Displaced(TopicPartition),
+    /// The answer to [`Action::RunHook`].
+    HookDone {
+        /// The action's serial.
+        serial: u64,
+        /// Whether the hook succeeded.
+        ok: bool,
+    },
+    /// The user asks for a commit. The number comes back in [`Action::Report`].
+    CommitRequested(u64),
+    /// The answer to [`Action::Commit`].
+    Committed(Result<(), CommitError>),
+    /// Drain, commit and close.
+    Shutdown,
+    /// The same, without a drain.
+    Abandon,
+}
+
+/// Something for the driver to do.
+#[derive(Debug)]
+pub enum Action {
+    /// Look these partitions up, and answer with [`Event::Located`].
+    Locate(Vec<Query>),
+    /// Run the user's hook, and answer with [`Event::HookDone`].
+    RunHook {
+        /// Identifies this run.
+        serial: u64,
+        /// Which hook.
+        hook: Hook,
+        /// Its partitions.
+        partitions: Vec<TopicPartition>,
+    },
+    /// Stop the hook that is running.
+    CancelHook,
+    /// Answer an assignment, and read its partitions.
+    Assign(Vec<Fetch>),
+    /// Answer a revoke.
+    Unassign(Vec<TopicPartition>),
+    /// Fetch the moved partitions from their new positions. The list has the whole assignment.
+    Refetch(Vec<Fetch>),
+    /// Wake the workers, so that those with aborted records drop them.
+    Interrupt,
+    /// Send a commit, and answer with [`Event::Committed`].
+    Commit {
+        /// What to commit.
+        commits: Vec<Commit>,
+        /// The most bytes of metadata for each partition.
+        limit: usize,
+    },
+    /// Tell the user a commit's result.
+    Report {
+        /// The requests that it answers.
+        requests: Vec<u64>,
+        /// The offsets that were sent.
+        offsets: Vec<(TopicPartition, i64)>,
+        /// The broker's answer.
+        result: Result<(), CommitError>,
+    },
+    /// Make something visible.
+    Notify(Notice),
+    /// The consumer is stopping, and its result is this error.
+    Fail(Fault),
+    /// Leave the group and close the client by this time. It is the last action.
+    Close(Instant),
+}
+
+/// One of the user's rebalance hooks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    /// `on_assign`.
+    Assign,
+    /// `on_revoke`.
+    Revoke {
+        /// Whether the partitions were lost.
+        lost: bool,
+    },
+}
+
+/// Where to fetch a partition from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fetch {
+    /// The partition.
+    pub partition: TopicPartition,
+    /// Who takes its records and from which offset; nothing while that is being looked up.
+    pub from: Option<(Owner, i64)>,
+    /// Whether the client is fetching from somewhere else.
+    pub moved: bool,
+}
+
+/// One partition's part of a commit, from one snapshot.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Commit {
+    /// The partition.
+    pub partition: TopicPartition,
+    /// The leader epoch of the record before the offset.
+    pub epoch: i32,
+    /// The offset, and what is finished beyond it.
+    pub checkpoint: Arc<Checkpoint>,
+}
+
+/// Why a commit was not acknowledged.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CommitError {
+    /// The metadata, of up to this many bytes, is over the broker's limit.
+    #[error("the broker refuses a checkpoint of {0} bytes")]
+    TooLarge(usize),
+    /// The group no longer knows this member.
+    #[error("{0}")]
+    Evicted(String),
+    /// Anything else.
+    #[error("{0}")]
+    Other(String),
+}
+
+/// What to look up about a partition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Query {
+    /// Identifies the lookup.
+    pub serial: u64,
+    /// The partition.
+    pub partition: TopicPartition,
+    /// The position to verify. Without one, fetch the group's commit and verify that.
+    pub position: Option<Position>,
+    /// If there is no commit either, find the first offset from this time on.
+    pub time: Option<SystemTime>,
+}
+
+/// What a lookup found. The commit is read before the log's bounds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Facts {
+    /// The group's commit.
+    pub commit: Option<StoredCommit>,
+    /// The log.
+    pub survey: Survey,
+    /// If the log was cut below the verified position, the first offset that may differ.
+    pub diverged_at: Option<i64>,
+    /// The first offset from the query's time on, if there is one.
+    pub at_time: Option<i64>,
+}
+
+/// A commit as the broker keeps it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoredCommit {
+    /// Its offset and epoch.
+    pub position: Position,
+    /// Its metadata, which anyone may have written.
+    pub metadata: Vec<u8>,
+}
+
+/// What a partition's log looks like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Survey {
+    /// Its offsets.
+    pub bounds: LogBounds,
+    /// Its topic's id, if the broker gives one.
+    pub topic_id: Option<TopicId>,
+}
+
+/// How a position came to lie outside the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "`from` is the old position, `to` the new one")]
+pub enum Reset {
+    /// Retention deleted unread records.
+    Expired { from: i64, to: i64 },
+    /// The log was cut.
+    Truncated { from: i64, to: i64 },
+    /// The topic is another one of the same name.
+    Recreated { from: i64, to: i64 },
+}
+
+impl fmt::Display for Reset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Expired { from, to } => {
+                write!(f, "offsets {from} to {} were deleted before they were read", to - 1)
+            }
+            Self::Truncated { from, to } => {
+                write!(f, "the log was cut below offset {from}, and may differ from offset {to} on")
+            }
+            Self::Recreated { from, to } => {
+                write!(
+                    f,
+                    "the topic was recreated since offset {from} was reached, and starts at {to}"
+                )
+            }
+        }
+    }
+}
+
+/// Something that the user should see.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// A partition goes on from another position.
+    Reset(TopicPartition, Reset),
+    /// A commit's metadata is ignored.
+    CheckpointIgnored(TopicPartition, Unusable),
+    /// This many records were still running at the drain deadline.
+    DrainTimedOut(usize),
+    /// This many aborted records are still running: their handlers block.
+    Blocked(usize),
+    /// Revoked partitions go without their last commit.
+    Uncommitted(CommitError),
+}
+
+/// Why the member stops.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// A position lies outside the log, and the policy is to stop.
+    OutOfRange(TopicPartition, Reset),
+    /// A hook returned an error.
+    HookFailed(Hook),
+    /// A hook missed its deadline.
+    HookTimedOut(Hook),
+    /// The last commit of a shutdown was not acknowledged.
+    Uncommitted(CommitError),
+}

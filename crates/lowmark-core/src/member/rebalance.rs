@@ -1,0 +1,263 @@
+//! Taking partitions and giving them up, one change at a time.
+//!
+//! An assignment goes: look up, `on_assign`, answer. A revoke goes: drain, abort, `on_revoke`,
+//! commit, answer. A shutdown is a revoke of everything. Every stage has a deadline.
+
+use std::time::{Duration, Instant};
+
+use super::locate::Lookup;
+use super::{Action, Claim, Fault, Hook, Member, Notice};
+use crate::{Owner, TopicPartition};
+
+/// How long an assignment waits for its lookup. A partition that is found later is fetched then.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long aborted handlers get to be dropped before they are reported as blocking.
+const ABORT_GRACE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Change {
+    Assign,
+    Revoke,
+    Close,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    Locating(u64),
+    Draining,
+    Aborting,
+    Hook(u64, Hook),
+    Committing,
+    Done,
+}
+
+pub(super) struct Rebalance {
+    change: Change,
+    /// Sorted.
+    partitions: Vec<TopicPartition>,
+    pub(super) stage: Stage,
+    pub(super) deadline: Instant,
+}
+
+impl Rebalance {
+    pub(super) fn changes(&self, partition: &TopicPartition) -> bool {
+        self.partitions.binary_search(partition).is_ok()
+    }
+}
+
+impl Member {
+    pub(super) fn revoked(&mut self, partitions: Vec<TopicPartition>, lost: bool) {
+        if lost {
+            self.lose(&partitions);
+        }
+        self.owners(&partitions).into_iter().for_each(|owner| self.pipeline.drain(owner));
+        self.queued.push_back((Change::Revoke, partitions));
+    }
+
+    /// The group has evicted this member. Outside a revoke, the client finds that out itself.
+    pub(super) fn evicted(&mut self) {
+        if self.rebalance.as_ref().is_some_and(|rebalance| rebalance.change == Change::Revoke) {
+            self.lose(&self.assignment());
+        }
+    }
+
+    pub(super) fn shut_down(&mut self, drain_by: Instant) {
+        let drain_by = self.drain_by.map_or(drain_by, |earlier| earlier.min(drain_by));
+        self.drain_by = Some(drain_by);
+        self.pipeline.close();
+        match self.rebalance.take() {
+            Some(Rebalance { change: Change::Assign, partitions, .. }) => {
+                self.actions.push_back(Action::CancelHook);
+                self.release(&partitions);
+            }
+            Some(rebalance) => {
+                let deadline = self.in_time(rebalance.stage, rebalance.deadline);
+                self.rebalance = Some(Rebalance { deadline, ..rebalance });
+            }
+            None => {}
+        }
+    }
+
+    pub(super) fn lookup_done(&mut self, serial: u64, now: Instant) {
+        let stage = Stage::Locating(serial);
+        if let Some(rebalance) = self.rebalance.as_mut().filter(|r| r.stage == stage) {
+            rebalance.deadline = now;
+        }
+    }
+
+    pub(super) fn hook_done(&mut self, serial: u64, ok: bool, now: Instant) {
+        if let Some(Rebalance { stage: Stage::Hook(current, hook), .. }) = self.rebalance
+            && current == serial
+        {
+            self.leave_hook(hook, (!ok).then_some(Fault::HookFailed(hook)), now);
+        }
+    }
+
+    pub(super) fn advance_rebalance(&mut self, now: Instant) {
+        while !self.closed && (self.rebalance.is_some() || self.begin_rebalance(now)) {
+            let Some(rebalance) = &self.rebalance else { continue };
+            let overdue = rebalance.deadline <= now;
+            match rebalance.stage {
+                Stage::Locating(_) if overdue => self.run_hook(now),
+                Stage::Draining | Stage::Aborting if self.running() == 0 => self.run_hook(now),
+                Stage::Draining if overdue => {
+                    let partitions = rebalance.partitions.clone();
+                    self.notify(Notice::DrainTimedOut(self.running()));
+                    self.abort(&partitions);
+                    self.enter(Stage::Aborting, now + ABORT_GRACE);
+                }
+                Stage::Aborting if overdue => {
+                    self.notify(Notice::Blocked(self.running()));
+                    self.run_hook(now);
+                }
+                Stage::Hook(_, hook) if overdue => {
+                    self.actions.push_back(Action::CancelHook);
+                    self.leave_hook(hook, Some(Fault::HookTimedOut(hook)), now);
+                }
+                Stage::Committing if self.is_committed(&rebalance.partitions) => {
+                    self.enter(Stage::Done, now);
+                }
+                Stage::Committing if overdue => {
+                    let error = self.commits.last_error();
+                    self.actions.push_back(match rebalance.change {
+                        Change::Close => Action::Fail(Fault::Uncommitted(error)),
+                        _ => Action::Notify(Notice::Uncommitted(error)),
+                    });
+                    self.enter(Stage::Done, now);
+                }
+                Stage::Done => self.end_rebalance(),
+                _ => return,
+            }
+        }
+    }
+
+    pub(super) fn abort(&mut self, partitions: &[TopicPartition]) {
+        self.owners(partitions).into_iter().for_each(|owner| self.pipeline.abort(owner));
+        self.actions.push_back(Action::Interrupt);
+    }
+
+    /// Begins the next change, and returns whether there was one.
+    fn begin_rebalance(&mut self, now: Instant) -> bool {
+        // Closing the client answers the changes that a shutdown leaves in the queue.
+        let next = match self.drain_by {
+            Some(_) => Some((Change::Close, self.assignment())),
+            None => self.queued.pop_front(),
+        };
+        let Some((change, mut partitions)) = next else { return false };
+        partitions.sort();
+        let (stage, deadline) = if change == Change::Assign {
+            self.release(&partitions);
+            for partition in &partitions {
+                let claim = Claim { lookup: Some(Lookup::Wanted), ..Claim::default() };
+                self.claims.insert(partition.clone(), claim);
+            }
+            let serial = if partitions.is_empty() { None } else { self.locate() };
+            serial.map_or((Stage::Done, now), |s| (Stage::Locating(s), now + LOOKUP_TIMEOUT))
+        } else {
+            self.owners(&partitions).into_iter().for_each(|owner| self.pipeline.drain(owner));
+            if self.any_lost(&partitions) {
+                (Stage::Aborting, now + ABORT_GRACE)
+            } else {
+                (Stage::Draining, now + self.settings.drain_timeout)
+            }
+        };
+        let deadline = self.in_time(stage, deadline);
+        self.rebalance = Some(Rebalance { change, partitions, stage, deadline });
+        true
+    }
+
+    fn run_hook(&mut self, now: Instant) {
+        let Some(Rebalance { change, partitions, .. }) = &self.rebalance else { return };
+        let partitions: Vec<_> =
+            partitions.iter().filter(|p| self.claims.contains_key(p)).cloned().collect();
+        if partitions.is_empty() {
+            return self.enter(Stage::Committing, now + self.settings.close_timeout);
+        }
+        let hook = match change {
+            Change::Assign => Hook::Assign,
+            Change::Revoke | Change::Close => Hook::Revoke { lost: self.any_lost(&partitions) },
+        };
+        let serial = self.next_serial();
+        self.actions.push_back(Action::RunHook { serial, hook, partitions });
+        self.enter(Stage::Hook(serial, hook), now + self.settings.hook_timeout);
+    }
+
+    fn leave_hook(&mut self, hook: Hook, fault: Option<Fault>, now: Instant) {
+        if hook == Hook::Assign || fault.is_some() {
+            self.enter(Stage::Done, now);
+        } else {
+            self.enter(Stage::Committing, now + self.settings.close_timeout);
+        }
+        if let Some(fault) = fault {
+            self.fail(fault, now);
+        }
+    }
+
+    fn end_rebalance(&mut self) {
+        let Some(Rebalance { change, partitions, .. }) = self.rebalance.take() else { return };
+        if change != Change::Assign {
+            self.release(&partitions);
+        }
+        let action = match (change, self.drain_by) {
+            (Change::Assign, _) => {
+                self.joined = true;
+                Action::Assign(self.fetches(&partitions))
+            }
+            (Change::Close, Some(drain_by)) => {
+                self.closed = true;
+                Action::Close(drain_by + self.settings.close_timeout)
+            }
+            _ => Action::Unassign(partitions),
+        };
+        self.actions.push_back(action);
+    }
+
+    fn enter(&mut self, stage: Stage, deadline: Instant) {
+        let deadline = self.in_time(stage, deadline);
+        if let Some(rebalance) = &mut self.rebalance {
+            (rebalance.stage, rebalance.deadline) = (stage, deadline);
+        }
+    }
+
+    /// Brings a deadline forward, so that in a shutdown the later stages keep part of the close
+    /// timeout, whatever the earlier ones do.
+    fn in_time(&self, stage: Stage, deadline: Instant) -> Instant {
+        let Some(drain_by) = self.drain_by else { return deadline };
+        let tenths = match stage {
+            Stage::Locating(_) | Stage::Draining => 0,
+            Stage::Aborting => 1,
+            Stage::Hook(..) => 5,
+            Stage::Committing | Stage::Done => 9,
+        };
+        deadline.min(drain_by + self.settings.close_timeout / 10 * tenths)
+    }
+
+    fn lose(&mut self, partitions: &[TopicPartition]) {
+        self.abort(partitions);
+        for partition in partitions {
+            self.claims.entry(partition.clone()).and_modify(|claim| claim.lost = true);
+        }
+    }
+
+    fn release(&mut self, partitions: &[TopicPartition]) {
+        for partition in partitions {
+            if let Some(owner) = self.claims.remove(partition).and_then(|claim| claim.owner) {
+                self.pipeline.release(owner);
+            }
+        }
+    }
+
+    fn any_lost(&self, partitions: &[TopicPartition]) -> bool {
+        partitions.iter().any(|p| self.claims.get(p).is_some_and(|claim| claim.lost))
+    }
+
+    fn owners(&self, partitions: &[TopicPartition]) -> Vec<Owner> {
+        partitions.iter().filter_map(|p| self.claims.get(p)?.owner).collect()
+    }
+
+    /// The running records of the partitions that are changing.
+    fn running(&self) -> usize {
+        let partitions = self.rebalance.iter().flat_map(|rebalance| &rebalance.partitions);
+        partitions.filter_map(|p| self.progress(self.claims.get(p)?)).map(|p| p.running).sum()
+    }
+}

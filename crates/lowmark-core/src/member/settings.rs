@@ -1,0 +1,50 @@
+//! The settings of a [`Member`](super::Member).
+
+use std::time::{Duration, SystemTime};
+
+/// Where a partition starts when its group has no commit for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Start {
+    /// At the oldest record.
+    #[default]
+    Earliest,
+    /// At the log's end. A partition that comes after the first assignment starts at the time the
+    /// consumer was built, so that a new partition's first records are not missed.
+    Latest,
+    /// At the first record whose timestamp is not before this time.
+    At(SystemTime),
+}
+
+/// What to do when a position is no longer in the log: retention passed it, the log was cut, or
+/// the topic was recreated.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OutOfRange {
+    /// Report it, and go on from the oldest record that may not have run.
+    #[default]
+    Continue,
+    /// Stop the consumer with an error, and leave the commit outside the log.
+    Stop,
+}
+
+/// The settings of a [`Member`](super::Member).
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// Where a partition without a commit starts.
+    pub start: Start,
+    /// When the consumer was built.
+    pub built_at: SystemTime,
+    /// What to do with a position outside the log.
+    pub out_of_range: OutOfRange,
+    /// The time between background commits; none for commits on request only.
+    pub commit_interval: Option<Duration>,
+    /// The most bytes of metadata in a partition's commit.
+    pub checkpoint_limit: usize,
+    /// How long running records get to finish in a revoke or shutdown.
+    pub drain_timeout: Duration,
+    /// How long a rebalance hook may take.
+    pub hook_timeout: Duration,
+    /// How long the last commit, and in a shutdown leaving the group, may take.
+    pub close_timeout: Duration,
+}

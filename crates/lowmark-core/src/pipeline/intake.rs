@@ -1,0 +1,110 @@
+//! Back-pressure: how much of each partition may be read.
+
+use std::sync::Arc;
+
+use super::partition::{Full, Stage};
+use super::{Admitted, Owner, Pipeline};
+use crate::Slab;
+
+/// Fresh records beyond these would only wait and fall out of the cache: so many in all, and
+/// within these bounds for each partition.
+const READ_AHEAD: usize = 65_536;
+const READ_AHEAD_EACH: (usize, usize) = (256, 4096);
+
+/// How much a partition may take in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Room {
+    /// The most records.
+    pub records: usize,
+    /// The most bytes, as [`Slab::footprint`] counts them.
+    pub bytes: usize,
+    /// Whether it holds nothing, and so takes one record of any size.
+    pub empty: bool,
+}
+
+impl Pipeline {
+    /// The room that an ownership has. With none, it shows in [`take_roomy`](Self::take_roomy)
+    /// once it has some.
+    pub fn room(&mut self, owner: Owner) -> Option<Room> {
+        let (share, read_ahead) = (self.share(), self.read_ahead());
+        let partition = self.get_mut(owner).filter(|partition| partition.stage == Stage::Open)?;
+        let window = &partition.window;
+        if window.fresh() > read_ahead / 2 {
+            partition.full = Some(Full::ReadAhead);
+            return None;
+        }
+        Some(Room {
+            records: read_ahead - window.fresh(),
+            bytes: share.saturating_sub(window.bytes()),
+            empty: window.unfinished() == 0,
+        })
+    }
+
+    /// Says that the next record needs `bytes` of room, which the ownership did not have. It shows
+    /// in [`take_roomy`](Self::take_roomy) once it has.
+    pub fn want_room(&mut self, owner: Owner, bytes: usize) {
+        if let Some(partition) = self.get_mut(owner) {
+            partition.full = Some(Full::Bytes(bytes));
+            self.notice_room(owner.index as usize);
+        }
+    }
+
+    /// The ownerships that were full and have room again.
+    pub fn take_roomy(&mut self) -> Vec<Owner> {
+        std::mem::take(&mut self.roomy)
+    }
+
+    /// Registers records as unfinished.
+    pub fn admit(&mut self, owner: Owner, slab: Arc<Slab>) -> Admitted {
+        let Some(partition) = self.get_mut(owner) else { return Admitted::Yes };
+        let admitted = partition.window.admit(slab);
+        self.review(owner.index as usize);
+        admitted
+    }
+
+    /// Moves the read position over offsets that hold no record to run.
+    pub fn advance(&mut self, owner: Owner, to: i64) {
+        if let Some(partition) = self.get_mut(owner) {
+            partition.window.advance(to);
+        }
+    }
+
+    /// The bytes that count against the budget.
+    pub fn memory(&self) -> usize {
+        self.partitions.iter().map(|(_, partition)| partition.window.bytes()).sum()
+    }
+
+    pub(super) fn notice_room(&mut self, index: usize) {
+        let window = &self.partitions[index].window;
+        let roomy = match self.partitions[index].full {
+            None => false,
+            // The quick test comes first: this runs for every record.
+            Some(Full::ReadAhead) => {
+                window.fresh() <= READ_AHEAD_EACH.1 / 2 && window.fresh() <= self.read_ahead() / 2
+            }
+            Some(Full::Bytes(bytes)) => {
+                window.unfinished() == 0 || window.bytes() + bytes <= self.share()
+            }
+        };
+        if roomy {
+            let partition = &mut self.partitions[index];
+            partition.full = None;
+            self.roomy.push(partition.owner);
+            self.attention = true;
+        }
+    }
+
+    /// The shares have grown, so every full partition looks again.
+    pub(super) fn share_again(&mut self) {
+        let full = self.partitions.iter_mut().filter_map(|(_, p)| p.full.take().map(|_| p.owner));
+        self.roomy.extend(full);
+    }
+
+    fn share(&self) -> usize {
+        self.limits.memory_budget / self.partitions.len().max(1)
+    }
+
+    fn read_ahead(&self) -> usize {
+        (READ_AHEAD / self.partitions.len().max(1)).clamp(READ_AHEAD_EACH.0, READ_AHEAD_EACH.1)
+    }
+}

@@ -1,0 +1,108 @@
+//! Which of a partition's records may start.
+//!
+//! A record joins its lane only when a slot looks for work. The table therefore holds the busy
+//! lanes and not every buffered key, and stays in the cache.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::hash::BuildHasher;
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
+
+use super::window::{Id, Place, Window};
+use crate::Order;
+
+pub(super) struct Lanes {
+    order: Order,
+    hasher: RandomState,
+    /// The hash and the last record of each lane that has unfinished records. The records of a
+    /// lane are linked through their cells.
+    tails: HashTable<(u64, Id)>,
+    /// Records that head their lane and may start, by offset. All are older than any fresh one.
+    ready: BinaryHeap<Reverse<(i64, Id)>>,
+}
+
+impl Lanes {
+    pub(super) fn new(order: Order) -> Self {
+        Self {
+            order,
+            hasher: RandomState::default(),
+            tails: HashTable::new(),
+            ready: BinaryHeap::new(),
+        }
+    }
+
+    /// Whether [`take`](Self::take) could find a record.
+    pub(super) fn has_work(&self, window: &Window) -> bool {
+        !self.ready.is_empty() || window.fresh() > 0 && !self.only_lane_is_busy(window)
+    }
+
+    /// Takes the lowest record whose lane is free, or ends in the batch being gathered.
+    pub(super) fn take(&mut self, window: &mut Window) -> Option<Id> {
+        if let Some(Reverse((_, id))) = self.ready.pop() {
+            return Some(id);
+        }
+        while !self.only_lane_is_busy(window) {
+            let id = window.take_fresh()?;
+            let Some(previous) = self.join(window, id) else { return Some(id) };
+            window.cell_mut(id).follows = true;
+            let previous = window.cell_mut(previous);
+            previous.next = Some(id);
+            if previous.place == Place::Gathered {
+                return Some(id);
+            }
+        }
+        None
+    }
+
+    /// Lets a record that heads its lane start again.
+    pub(super) fn make_ready(&mut self, window: &Window, id: Id) {
+        self.ready.push(Reverse((window.offset(id), id)));
+    }
+
+    /// Hands the lane that `id` heads to its next record.
+    pub(super) fn leave(&mut self, window: &mut Window, id: Id) {
+        if let Some(next) = window.cell(id).next {
+            let cell = window.cell_mut(next);
+            cell.follows = false;
+            if cell.place == Place::Waiting {
+                self.make_ready(window, next);
+            }
+        } else if let Some(lane) = lane(self.order, window, id) {
+            let entry = self.tails.find_entry(self.hasher.hash_one(lane), |tail| tail.1 == id);
+            entry.expect("an unfinished record is in its lane").remove();
+        }
+    }
+
+    /// Puts a record at the end of its lane, and returns the record before it.
+    fn join(&mut self, window: &Window, id: Id) -> Option<Id> {
+        let order = self.order;
+        let name = lane(order, window, id)?;
+        let hash = self.hasher.hash_one(name);
+        let same = |tail: &(u64, Id)| tail.0 == hash && lane(order, window, tail.1) == Some(name);
+        match self.tails.entry(hash, same, |tail| tail.0) {
+            Entry::Occupied(mut tail) => Some(std::mem::replace(&mut tail.get_mut().1, id)),
+            Entry::Vacant(tail) => {
+                tail.insert((hash, id));
+                None
+            }
+        }
+    }
+
+    /// Under partition order no fresh record can overtake, so none is searched or read for.
+    fn only_lane_is_busy(&self, window: &Window) -> bool {
+        self.order == Order::Partition
+            && self.tails.iter().any(|tail| window.cell(tail.1).place != Place::Gathered)
+    }
+}
+
+/// The name of a record's lane, or nothing if the record is a lane of its own.
+fn lane(order: Order, window: &Window, id: Id) -> Option<&[u8]> {
+    match order {
+        Order::Key => window.key(id),
+        Order::Partition => Some(&[]),
+        Order::Unordered => None,
+    }
+}

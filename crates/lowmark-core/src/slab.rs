@@ -1,0 +1,255 @@
+//! Records, copied out of the client into small shared blocks.
+//!
+//! A retained client message pins its whole fetch response, and an allocation per record is slow.
+//! A slab costs three allocations for up to 128 records and pins at most 16 KiB.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+
+use crate::TopicPartition;
+
+/// Stands for the length of a key, payload or header value that is null.
+const NULL: u32 = u32::MAX;
+
+/// A borrowed record.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RawRecord<'a> {
+    /// Its offset.
+    pub offset: i64,
+    /// Milliseconds since the Unix epoch; negative if it has none.
+    pub timestamp: i64,
+    /// Its key.
+    pub key: Option<&'a [u8]>,
+    /// Its value.
+    pub payload: Option<&'a [u8]>,
+    /// Its headers.
+    pub headers: RawHeaders<'a>,
+}
+
+impl RawRecord<'_> {
+    /// The bytes of its key, payload and headers.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.key.map_or(0, <[u8]>::len) + self.payload.map_or(0, <[u8]>::len) + self.headers.0.len()
+    }
+}
+
+/// Headers as [`encode_header`] writes them. Iterates over their names and values.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RawHeaders<'a>(pub &'a [u8]);
+
+impl<'a> RawHeaders<'a> {
+    fn field(&mut self) -> Option<Option<&'a [u8]>> {
+        let (length, rest) = self.0.split_first_chunk()?;
+        let length = u32::from_ne_bytes(*length);
+        let (field, rest) = rest.split_at_checked(stored(length))?;
+        self.0 = rest;
+        Some((length != NULL).then_some(field))
+    }
+}
+
+impl<'a> Iterator for RawHeaders<'a> {
+    type Item = (&'a [u8], Option<&'a [u8]>);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        Some((self.field()??, self.field()?))
+    }
+}
+
+/// Appends a header in the form that [`RawHeaders`] reads.
+pub fn encode_header(out: &mut Vec<u8>, name: &[u8], value: Option<&[u8]>) {
+    for field in [Some(name), value] {
+        out.extend_from_slice(&length(field).to_ne_bytes());
+        out.extend_from_slice(field.unwrap_or_default());
+    }
+}
+
+#[inline]
+fn length(field: Option<&[u8]>) -> u32 {
+    field.map_or(NULL, |bytes| bytes.len().try_into().expect("a Kafka record is under 2 GiB"))
+}
+
+#[inline]
+fn stored(length: u32) -> usize {
+    if length == NULL { 0 } else { length as usize }
+}
+
+#[derive(Debug)]
+struct Entry {
+    offset: i64,
+    timestamp: i64,
+    start: u32,
+    key: u32,
+    payload: u32,
+    headers: u32,
+    /// How many attempts at this record were cancelled.
+    cancellations: AtomicU32,
+}
+
+/// Consecutive records of one partition and one leader epoch.
+pub struct Slab {
+    partition: TopicPartition,
+    epoch: i32,
+    entries: Box<[Entry]>,
+    bytes: Box<[u8]>,
+    cancelled: AtomicBool,
+}
+
+impl Slab {
+    /// The most records in a slab.
+    pub const MAX_RECORDS: usize = 128;
+    /// The most record bytes in a slab of more than one record.
+    pub const MAX_BYTES: usize = 16 * 1024;
+
+    /// What a slab counts against the memory budget: its bytes, and an allowance for the
+    /// bookkeeping of the slab and of each record, lane and retry timer included.
+    #[inline]
+    pub const fn footprint(records: usize, bytes: usize) -> usize {
+        320 + records * 112 + bytes
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        Self::footprint(self.len(), self.bytes.len())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(crate) fn epoch(&self) -> i32 {
+        self.epoch
+    }
+
+    #[inline]
+    pub(crate) fn offset(&self, index: usize) -> i64 {
+        self.entries[index].offset
+    }
+
+    pub(crate) fn offsets(&self) -> Range<i64> {
+        self.offset(0)..self.offset(self.len() - 1) + 1
+    }
+
+    #[inline]
+    pub(crate) fn key(&self, index: usize) -> Option<&[u8]> {
+        let entry = &self.entries[index];
+        (entry.key != NULL).then(|| &self.bytes[entry.start as usize..][..entry.key as usize])
+    }
+
+    #[inline]
+    pub(crate) fn record(&self, index: usize) -> RawRecord<'_> {
+        let entry = &self.entries[index];
+        let (key, rest) = self.bytes[entry.start as usize..].split_at(stored(entry.key));
+        let (payload, rest) = rest.split_at(stored(entry.payload));
+        RawRecord {
+            offset: entry.offset,
+            timestamp: entry.timestamp,
+            key: (entry.key != NULL).then_some(key),
+            payload: (entry.payload != NULL).then_some(payload),
+            headers: RawHeaders(&rest[..entry.headers as usize]),
+        }
+    }
+
+    pub(crate) fn cancel(&self) {
+        self.cancelled.store(true, Ordering::Release);
+    }
+}
+
+/// Fills a [`Slab`].
+pub struct SlabBuilder {
+    entries: Vec<Entry>,
+    bytes: Vec<u8>,
+}
+
+impl SlabBuilder {
+    /// Makes room for this many records and bytes.
+    pub fn new(records: usize, bytes: usize) -> Self {
+        Self { entries: Vec::with_capacity(records), bytes: Vec::with_capacity(bytes) }
+    }
+
+    /// Copies a record in. Offsets must rise.
+    #[inline]
+    pub fn push(&mut self, record: RawRecord<'_>) {
+        debug_assert!(self.entries.last().is_none_or(|last| last.offset < record.offset));
+        self.entries.push(Entry {
+            offset: record.offset,
+            timestamp: record.timestamp,
+            start: length(Some(&self.bytes)),
+            key: length(record.key),
+            payload: length(record.payload),
+            headers: length(Some(record.headers.0)),
+            cancellations: AtomicU32::new(0),
+        });
+        self.bytes.extend_from_slice(record.key.unwrap_or_default());
+        self.bytes.extend_from_slice(record.payload.unwrap_or_default());
+        self.bytes.extend_from_slice(record.headers.0);
+    }
+
+    /// Seals the slab, which must hold from one to [`Slab::MAX_RECORDS`] records.
+    pub fn build(self, partition: TopicPartition, epoch: i32) -> Arc<Slab> {
+        assert!((1..=Slab::MAX_RECORDS).contains(&self.entries.len()));
+        Arc::new(Slab {
+            partition,
+            epoch,
+            entries: self.entries.into(),
+            bytes: self.bytes.into(),
+            cancelled: AtomicBool::new(false),
+        })
+    }
+}
+
+/// One attempt at one record. It keeps the record's slab alive.
+#[derive(Clone)]
+pub struct Attempt {
+    slab: Arc<Slab>,
+    index: u8,
+    number: u32,
+    cancellations: u32,
+}
+
+impl Attempt {
+    /// Attempt `number`, from 1, at the slab's record `index`.
+    #[inline]
+    pub fn new(slab: Arc<Slab>, index: u8, number: u32) -> Self {
+        let cancellations = slab.entries[usize::from(index)].cancellations.load(Ordering::Acquire);
+        Self { slab, index, number, cancellations }
+    }
+
+    /// The record.
+    #[inline]
+    pub fn record(&self) -> RawRecord<'_> {
+        self.slab.record(self.index.into())
+    }
+
+    /// The record's partition.
+    #[inline]
+    pub fn partition(&self) -> &TopicPartition {
+        &self.slab.partition
+    }
+
+    /// The attempt's number, from 1.
+    #[inline]
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// Whether the record's ownership was aborted.
+    #[inline]
+    pub fn is_aborted(&self) -> bool {
+        self.slab.cancelled.load(Ordering::Acquire)
+    }
+
+    /// Whether the ownership was aborted, or this attempt alone was cancelled.
+    pub fn is_cancelled(&self) -> bool {
+        self.is_aborted() || self.counter().load(Ordering::Acquire) != self.cancellations
+    }
+
+    /// Cancels this attempt for the holders of its clones. `self` and later attempts stay live.
+    pub fn cancel_clones(&mut self) {
+        self.cancellations = self.counter().fetch_add(1, Ordering::AcqRel).wrapping_add(1);
+    }
+
+    fn counter(&self) -> &AtomicU32 {
+        &self.slab.entries[usize::from(self.index)].cancellations
+    }
+}
