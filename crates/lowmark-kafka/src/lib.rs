@@ -1,1 +1,29 @@
-//! x
+//! lowmark's use of librdkafka: fetching, commits, lookups, dead letters and the embedded broker.
+//!
+//! This crate is internal. Depend on `lowmark`; anything here may change in any release.
+//!
+//! It calls the raw bindings, because rdkafka's safe API has no batch reads, no result for an
+//! asynchronous commit, no leader epochs and no topic ids, and panics on header names and commit
+//! metadata that are not UTF-8.
+
+#![allow(unsafe_code, reason = "this crate holds all of lowmark's calls into C")]
+
+mod config;
+mod connector;
+mod consumer;
+mod divergence;
+mod embedded;
+mod error;
+mod ffi;
+mod lookup;
+mod producer;
+mod reader;
+
+pub use config::{ConsumerConfig, ProducerConfig, Properties};
+pub use connector::{Connector, Token};
+pub use consumer::{Consumer, GroupEvent};
+pub use embedded::EmbeddedBroker;
+pub use error::{Cause, Error};
+pub use lookup::Lookup;
+pub use producer::Producer;
+pub use reader::{Next, Read};

@@ -61,7 +61,7 @@ impl Member {
         let fetch = |partition: &TopicPartition| {
             let claim = self.claims.get_mut(partition)?;
             let owner = claim.owner.filter(|_| claim.lookup.is_none());
-            let from = owner.and_then(|o| Some((o, self.pipeline.progress(o)?.read.offset)));
+            let from = owner.and_then(|o| Some((o, self.pipeline.progress(o)?.read)));
             Some(Fetch {
                 partition: partition.clone(),
                 from,

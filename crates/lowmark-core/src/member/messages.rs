@@ -106,8 +106,8 @@ pub enum Hook {
 pub struct Fetch {
     /// The partition.
     pub partition: TopicPartition,
-    /// Who takes its records and from which offset; nothing while that is being looked up.
-    pub from: Option<(Owner, i64)>,
+    /// Who takes its records and from where; nothing while that is being looked up.
+    pub from: Option<(Owner, Position)>,
     /// Whether the client is fetching from somewhere else.
     pub moved: bool,
 }

@@ -1,0 +1,225 @@
+//! The client's properties: lowmark's defaults, the user's, and those that lowmark must control.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::ffi::{Client, Role};
+use crate::{Cause, Error};
+
+/// librdkafka properties, in the order they were set. `Debug` leaves the values out.
+#[derive(Clone, Default)]
+pub struct Properties(Vec<(String, String)>);
+
+impl Properties {
+    /// Sets a property, replacing an earlier value.
+    pub fn set(&mut self, name: impl Into<String>, value: impl ToString) -> &mut Self {
+        let name = name.into();
+        self.0.retain(|(known, _)| *known != name);
+        self.0.push((name, value.to_string()));
+        self
+    }
+
+    /// A property's value.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    fn extend<'a>(&mut self, properties: impl IntoIterator<Item = (&'a str, &'a str)>) {
+        for (name, value) in properties {
+            self.set(name, value);
+        }
+    }
+
+    /// Sets the properties that lowmark controls. The user may repeat a value, but not change it.
+    fn pin(&mut self, pinned: &[Pinned]) -> Result<(), Error> {
+        for (name, value) in self.iter() {
+            // librdkafka takes a topic's property with and without this prefix.
+            let bare = name.strip_prefix("topic.").unwrap_or(name);
+            let differs = |pin: &&Pinned| {
+                pin.names.contains(&bare)
+                    && !pin.values.iter().any(|v| v.eq_ignore_ascii_case(value))
+            };
+            if let Some(pin) = pinned.iter().find(differs) {
+                return Err(Error::new(
+                    Cause::Config,
+                    format!("{name}={value} is refused: {}", pin.reason),
+                ));
+            }
+        }
+        self.extend(pinned.iter().filter_map(|pin| Some((pin.names[0], *pin.values.first()?))));
+        Ok(())
+    }
+
+    /// Makes a client that knows no broker, to find what only librdkafka can: unknown names, bad
+    /// values, conflicts and unreadable certificates.
+    fn try_out(&self, role: Role) -> Result<(), Error> {
+        let mut offline = self.clone();
+        offline.0.retain(|(name, _)| !BROKER_LISTS.contains(&name.as_str()));
+        Client::new(role, offline.set("log_level", 0)).map(drop)
+    }
+}
+
+impl fmt::Debug for Properties {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.iter().map(|(name, _)| name)).finish()
+    }
+}
+
+struct Pinned {
+    /// The name and its aliases.
+    names: &'static [&'static str],
+    /// The value and its other spellings; none if the user may not set it at all.
+    values: &'static [&'static str],
+    reason: &'static str,
+}
+
+const BROKER_LISTS: &[&str] = &["bootstrap.servers", "metadata.broker.list"];
+
+const CONSUMER_PINS: &[Pinned] = &[
+    Pinned {
+        names: &["enable.auto.commit", "auto.commit.enable"],
+        values: &["false", "f", "0"],
+        reason: "the client would commit records that have not finished; use `commit_interval`",
+    },
+    Pinned {
+        names: &["auto.offset.reset"],
+        values: &["error"],
+        reason: "the client would skip records without a word; use `start` and `out_of_range`",
+    },
+    Pinned {
+        names: &["enable.partition.eof"],
+        values: &["true", "t", "1"],
+        reason: "without it the commit would stay behind a transaction's marker",
+    },
+    Pinned { names: &["group.id"], values: &[], reason: "give the group to `Consumer::builder`" },
+    Pinned { names: BROKER_LISTS, values: &[], reason: "give the brokers to `Consumer::builder`" },
+];
+
+const PRODUCER_PINS: &[Pinned] = &[
+    Pinned {
+        names: &["acks", "request.required.acks"],
+        values: &["all", "-1"],
+        reason: "a dead letter that not every in-sync replica has can be lost",
+    },
+    Pinned {
+        names: &["delivery.report.only.error"],
+        values: &["false", "f", "0"],
+        reason: "a record is finished only on its acknowledgement",
+    },
+    Pinned {
+        names: &["transactional.id"],
+        values: &[],
+        reason: "dead letters use no transactions",
+    },
+];
+
+/// What another client needs in order to reach the same cluster as the same user.
+const CONNECTION_PREFIXES: &[&str] = &[
+    "api.version.",
+    "bootstrap.",
+    "broker.",
+    "client.",
+    "connections.",
+    "debug",
+    "enable.sasl.",
+    "enable.ssl.",
+    "https.",
+    "log_level",
+    "reconnect.",
+    "sasl.",
+    "security.",
+    "socket.",
+    "ssl.",
+];
+
+/// The checked properties of a consumer.
+#[derive(Clone, Debug)]
+pub struct ConsumerConfig(pub(crate) Properties);
+
+impl ConsumerConfig {
+    /// Adds lowmark's settings to the user's, and checks them all. It uses no network.
+    pub fn new(
+        brokers: &str,
+        group: &str,
+        user: &Properties,
+        memory_budget: usize,
+    ) -> Result<Self, Error> {
+        // Once the queues are split, their limits apply to each partition.
+        let prefetch = (memory_budget / 256).clamp(64 << 10, 1 << 20);
+        let mut all = Properties::default();
+        all.set("client.id", "lowmark")
+            .set("queued.max.messages.kbytes", prefetch >> 10)
+            .set("queued.min.messages", prefetch >> 7)
+            .set("max.partition.fetch.bytes", prefetch)
+            // Left unset, this would shrink to the limit of one queue.
+            .set("fetch.max.bytes", 50 << 20)
+            // A partition whose queue was full waits this long; the client's default is a second.
+            .set("fetch.queue.backoff.ms", 10)
+            // Idle partitions hold a broker's one fetch for this long while a full one waits.
+            .set("fetch.wait.max.ms", 50)
+            // New partitions and matching topics are found this soon.
+            .set("topic.metadata.refresh.interval.ms", 30_000);
+        if !user.get("group.protocol").is_some_and(|name| name.eq_ignore_ascii_case("consumer")) {
+            all.set("partition.assignment.strategy", "cooperative-sticky");
+        }
+        all.extend(user.iter());
+        all.pin(CONSUMER_PINS)?;
+        all.set("group.id", group).set("bootstrap.servers", brokers);
+        all.try_out(Role::Consumer)?;
+        Ok(Self(all))
+    }
+
+    /// The time within which the broker wants a rebalance answered.
+    pub fn max_poll_interval(&self) -> Duration {
+        let set = self.0.get("max.poll.interval.ms").and_then(|ms| ms.trim().parse().ok());
+        Duration::from_millis(set.unwrap_or(300_000))
+    }
+
+    /// The SASL mechanism, if one is set.
+    pub fn sasl_mechanism(&self) -> Option<&str> {
+        self.0.get("sasl.mechanism").or(self.0.get("sasl.mechanisms"))
+    }
+
+    /// The properties of a consumer that reads the same records, joins no group, and lets the
+    /// client move back to where a log was cut.
+    pub(crate) fn for_probe(&self) -> Self {
+        let mut all = self.0.clone();
+        all.0.retain(|(name, _)| name != "group.instance.id");
+        all.set("auto.offset.reset", "earliest").set("queued.min.messages", 1);
+        Self(all)
+    }
+}
+
+/// The checked properties of a dead-letter producer.
+#[derive(Clone, Debug)]
+pub struct ProducerConfig(pub(crate) Properties);
+
+impl ProducerConfig {
+    /// Starts from the consumer's brokers and credentials. It uses no network.
+    pub fn new(consumer: &ConsumerConfig, user: &Properties) -> Result<Self, Error> {
+        let mut all = Properties::default();
+        let connects = |name: &str| CONNECTION_PREFIXES.iter().any(|p| name.starts_with(p));
+        all.extend(consumer.0.iter().filter(|(name, _)| connects(name)));
+        all.set("allow.auto.create.topics", false)
+            // The Java client's choice of partition.
+            .set("partitioner", "murmur2_random")
+            // A lane waits for each of its dead letters.
+            .set("linger.ms", 0)
+            // The broker judges the size, and a large record travels alone, so that its refusal
+            // does not fail others.
+            .set("message.max.bytes", 1_000_000_000)
+            .set("batch.size", 16 << 10)
+            // A write fails soon, so that its cause is seen; lowmark repeats it.
+            .set("message.timeout.ms", 10_000)
+            .set("topic.metadata.propagation.max.ms", 2_000)
+            .set("topic.metadata.refresh.interval.ms", 3_000);
+        all.extend(user.iter());
+        all.pin(PRODUCER_PINS)?;
+        all.try_out(Role::Producer)?;
+        Ok(Self(all))
+    }
+}

@@ -1,0 +1,280 @@
+//! The group client: subscription, rebalances, reading and commits. One thread owns it.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use lowmark_core::{CommitError, Fetch, Owner, Position, Room, TopicPartition};
+use parking_lot::Mutex;
+use rdkafka::bindings as sys;
+use rdkafka::types::RDKafkaRespErr as Code;
+
+use crate::error::{check, check_owned, describe};
+use crate::ffi::{Client, Element, Event, List, Queue, Role, text};
+use crate::reader::Reader;
+use crate::{Cause, Connector, ConsumerConfig, Error, Next, Read};
+
+/// What the group's queue reports.
+#[derive(Debug)]
+pub enum GroupEvent {
+    /// Answer with [`Consumer::assign`].
+    Assigned(Vec<TopicPartition>),
+    /// Answer with [`Consumer::unassign`].
+    Revoked {
+        /// The partitions.
+        partitions: Vec<TopicPartition>,
+        /// Whether another member may have them already.
+        lost: bool,
+    },
+    /// The result of [`Consumer::commit`].
+    Committed(Result<(), CommitError>),
+    /// The client has a problem.
+    Error(Error),
+}
+
+/// A consumer whose partitions each have a queue. It unparks the thread that made it whenever a
+/// queue stops being empty.
+pub struct Consumer {
+    readers: HashMap<Owner, Reader>,
+    /// The ownerships whose queues have filled since [`take_readable`](Self::take_readable).
+    readable: Arc<Mutex<BTreeSet<Owner>>>,
+    /// The rebalances that wait for an answer: the partitions of a revoke, or none for an assign.
+    unanswered: VecDeque<Option<Vec<TopicPartition>>>,
+    subscribed: bool,
+    longest_metadata: usize,
+    thread: Thread,
+    queue: Queue,
+    pub(crate) client: Arc<Client>,
+}
+
+impl Consumer {
+    /// Starts connecting.
+    pub fn new(connector: &Connector, config: &ConsumerConfig) -> Result<Self, Error> {
+        let client = connector.connect(Role::Consumer, &config.0)?;
+        let thread = thread::current();
+        Ok(Self {
+            readers: HashMap::new(),
+            readable: Arc::default(),
+            unanswered: VecDeque::new(),
+            subscribed: false,
+            longest_metadata: 0,
+            thread: thread.clone(),
+            queue: Queue::group(&client).notify(move || thread.unpark()),
+            client,
+        })
+    }
+
+    /// Joins the group. A topic that starts with `^` is a pattern.
+    pub fn subscribe(&mut self, topics: &[String]) -> Result<(), Error> {
+        let topics: Vec<_> = topics.iter().map(|topic| TopicPartition::new(topic, -1)).collect();
+        self.subscribed = true;
+        // SAFETY: the instance and the list are live.
+        check(unsafe { sys::rd_kafka_subscribe(self.client.ptr(), List::naming(&topics).ptr()) })
+    }
+
+    /// The next event, without waiting. Calling this keeps the membership alive.
+    pub fn poll(&mut self) -> Option<GroupEvent> {
+        loop {
+            let event = self.queue.poll(Duration::ZERO)?;
+            return Some(match event.kind() {
+                sys::RD_KAFKA_EVENT_REBALANCE => {
+                    let partitions: Vec<_> =
+                        event.partitions().iter().map(Element::partition).collect();
+                    if event.code() == Code::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
+                        self.unanswered.push_back(None);
+                        GroupEvent::Assigned(partitions)
+                    } else {
+                        self.unanswered.push_back(Some(partitions.clone()));
+                        GroupEvent::Revoked { partitions, lost: self.is_lost() }
+                    }
+                }
+                sys::RD_KAFKA_EVENT_OFFSET_COMMIT => {
+                    GroupEvent::Committed(self.commit_result(&event))
+                }
+                sys::RD_KAFKA_EVENT_FETCH => GroupEvent::Error(Error::new(
+                    Cause::Fatal,
+                    "a record bypassed its partition's queue",
+                )),
+                _ => match event.check() {
+                    Ok(()) => continue,
+                    Err(error) => GroupEvent::Error(error),
+                },
+            });
+        }
+    }
+
+    /// Answers an assignment, or takes fixed partitions.
+    pub fn assign(&mut self, fetches: &[Fetch]) -> Result<(), Error> {
+        self.unanswered.pop_front();
+        self.add(fetches)
+    }
+
+    /// Answers a revoke.
+    pub fn unassign(&mut self, partitions: &[TopicPartition]) -> Result<(), Error> {
+        self.unanswered.pop_front();
+        self.remove(partitions)
+    }
+
+    /// Moves partitions to new positions. After an out-of-range fetch the client refuses a seek,
+    /// so this assigns them again; under the eager protocol, all of them.
+    pub fn refetch(&mut self, mut fetches: Vec<Fetch>) -> Result<(), Error> {
+        for fetch in fetches.iter_mut().filter(|fetch| fetch.moved) {
+            // It was just verified. The client's own check can fail on a gap, again and again.
+            fetch.from = fetch.from.map(|(owner, from)| (owner, Position::at(from.offset)));
+        }
+        if self.is_incremental() {
+            fetches.retain(|fetch| fetch.moved);
+        }
+        self.remove(&fetches.iter().map(|fetch| fetch.partition.clone()).collect::<Vec<_>>())?;
+        self.add(&fetches)
+    }
+
+    /// The ownerships that may have something to read.
+    pub fn take_readable(&mut self) -> BTreeSet<Owner> {
+        std::mem::take(&mut self.readable.lock())
+    }
+
+    /// Reads as much as there is room for, without waiting. Returns the ownership's partition too.
+    pub fn read(&mut self, owner: Owner, room: Room) -> Option<(TopicPartition, Read)> {
+        let reader = self.readers.get_mut(&owner)?;
+        let read = reader.read(room);
+        (read.next != Next::Empty || !read.slabs.is_empty())
+            .then(|| (reader.partition.clone(), read))
+    }
+
+    /// Reads no more of an ownership until it is fetched again.
+    pub fn halt(&mut self, owner: Owner) {
+        self.readers.entry(owner).and_modify(Reader::halt);
+    }
+
+    /// Sends a commit. Unless this fails, its result comes from [`poll`](Self::poll).
+    pub fn commit<'a>(
+        &mut self,
+        commits: impl IntoIterator<Item = (&'a TopicPartition, Position, String)>,
+    ) -> Result<(), CommitError> {
+        // The client would send it all the same, which can be fatal to a static member.
+        if self.is_lost() {
+            return Err(CommitError::Evicted("the partitions were lost".to_owned()));
+        }
+        let mut list = List::new();
+        self.longest_metadata = 0;
+        for (partition, position, metadata) in commits {
+            self.longest_metadata = self.longest_metadata.max(metadata.len());
+            list.add(partition, position, metadata.as_bytes());
+        }
+        // SAFETY: the instance, list and queue are live, and the list is copied.
+        check(unsafe {
+            let (client, queue) = (self.client.ptr(), self.queue.ptr());
+            sys::rd_kafka_commit_queue(client, list.ptr(), queue, None, std::ptr::null_mut())
+        })
+        .map_err(|error| CommitError::Other(error.message))
+    }
+
+    /// Leaves the group, waiting no longer than the deadline. Returns whether it has left.
+    pub fn close(mut self, deadline: Instant) -> bool {
+        self.readers.clear();
+        // SAFETY: the instance and the queue are live, and the error is ours.
+        let closing = unsafe {
+            check_owned(sys::rd_kafka_consumer_close_queue(self.client.ptr(), self.queue.ptr()))
+        };
+        while closing.is_ok() && Instant::now() < deadline {
+            while self.poll().is_some() {}
+            // A failed answer leaves nothing to do but wait for the deadline.
+            while let Some(rebalance) = self.unanswered.pop_front() {
+                let _ = match rebalance {
+                    Some(revoked) => self.remove(&revoked),
+                    None => self.add(&[]),
+                };
+            }
+            // SAFETY: the instance is live.
+            if unsafe { sys::rd_kafka_consumer_closed(self.client.ptr()) } != 0 {
+                return true;
+            }
+            thread::park_timeout(Duration::from_millis(10));
+        }
+        false
+    }
+
+    fn add(&mut self, fetches: &[Fetch]) -> Result<(), Error> {
+        let mut list = List::new();
+        for Fetch { partition, from, .. } in fetches {
+            let queue = Queue::split(&self.client, partition);
+            let Some((owner, position)) = *from else {
+                // The answer must name the partition; nothing reads its queue.
+                list.add(partition, Position::at(sys::RD_KAFKA_OFFSET_END.into()), &[]);
+                continue;
+            };
+            list.add(partition, position, &[]);
+            let (readable, thread) = (self.readable.clone(), self.thread.clone());
+            let ring = move || {
+                readable.lock().insert(owner);
+                thread.unpark();
+            };
+            let queue = queue.notify(ring.clone());
+            self.readers.insert(owner, Reader::new(partition.clone(), queue));
+            // A queue that is not empty to begin with would never ring.
+            ring();
+        }
+        let incremental = self.is_incremental();
+        // SAFETY: the instance and the list are live, and the error is ours.
+        unsafe {
+            if incremental {
+                check_owned(sys::rd_kafka_incremental_assign(self.client.ptr(), list.ptr()))
+            } else {
+                check(sys::rd_kafka_assign(self.client.ptr(), list.ptr()))
+            }
+        }
+    }
+
+    fn remove(&mut self, partitions: &[TopicPartition]) -> Result<(), Error> {
+        let (incremental, list) = (self.is_incremental(), List::naming(partitions));
+        // SAFETY: the instance and the list are live, and the error is ours.
+        let result = unsafe {
+            if incremental {
+                check_owned(sys::rd_kafka_incremental_unassign(self.client.ptr(), list.ptr()))
+            } else {
+                check(sys::rd_kafka_assign(self.client.ptr(), std::ptr::null()))
+            }
+        };
+        let partitions: BTreeSet<_> = partitions.iter().collect();
+        let removed = self.readers.extract_if(|_, reader| partitions.contains(&reader.partition));
+        removed.for_each(|(_, mut reader)| reader.discard());
+        result
+    }
+
+    fn is_incremental(&self) -> bool {
+        // SAFETY: the instance is live, and the name is static, or null while it terminates.
+        !self.subscribed
+            || unsafe {
+                let protocol = sys::rd_kafka_rebalance_protocol(self.client.ptr());
+                !protocol.is_null() && text(protocol) == "COOPERATIVE"
+            }
+    }
+
+    fn is_lost(&self) -> bool {
+        // SAFETY: the instance is live.
+        unsafe { sys::rd_kafka_assignment_lost(self.client.ptr()) != 0 }
+    }
+
+    fn commit_result(&self, event: &Event<'_>) -> Result<(), CommitError> {
+        let mut codes = event.partitions().iter().map(Element::code).chain([event.code()]);
+        let Some(code) = codes.find(|&code| code != Code::RD_KAFKA_RESP_ERR_NO_ERROR) else {
+            return Ok(());
+        };
+        Err(match code {
+            Code::RD_KAFKA_RESP_ERR_OFFSET_METADATA_TOO_LARGE => {
+                CommitError::TooLarge(self.longest_metadata)
+            }
+            Code::RD_KAFKA_RESP_ERR_UNKNOWN_MEMBER_ID if !self.subscribed => CommitError::Other(
+                "the group has subscribed members, so it takes no commit for fixed partitions"
+                    .into(),
+            ),
+            Code::RD_KAFKA_RESP_ERR_UNKNOWN_MEMBER_ID
+            | Code::RD_KAFKA_RESP_ERR_FENCED_INSTANCE_ID
+            | Code::RD_KAFKA_RESP_ERR_FENCED_MEMBER_EPOCH
+            | Code::RD_KAFKA_RESP_ERR__ASSIGNMENT_LOST => CommitError::Evicted(describe(code)),
+            _ => CommitError::Other(describe(code)),
+        })
+    }
+}

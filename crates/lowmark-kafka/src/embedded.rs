@@ -1,0 +1,91 @@
+//! librdkafka's mock cluster, as a broker for the demo and the quick tests.
+
+use std::time::Duration;
+
+use rdkafka::bindings as sys;
+use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr as Code};
+
+use crate::error::check;
+use crate::ffi::{Client, Role, c_string, millis, text};
+use crate::{Cause, Error, Properties};
+
+const BROKER: i32 = 1;
+
+/// One broker in this process, on a loopback port. It is not Kafka: it keeps only 5 MiB of each
+/// partition, delivers aborted records, and refuses commits while its group rebalances.
+pub struct EmbeddedBroker {
+    cluster: *mut sys::rd_kafka_mock_cluster_t,
+    _host: Client,
+}
+
+// SAFETY: the mock's calls take its lock or go through its thread's queue.
+unsafe impl Send for EmbeddedBroker {}
+// SAFETY: as above.
+unsafe impl Sync for EmbeddedBroker {}
+
+impl EmbeddedBroker {
+    /// Starts it on a free port.
+    pub fn start() -> Result<Self, Error> {
+        let host = Client::new(Role::Producer, Properties::default().set("log_level", 0))?;
+        // SAFETY: the instance is live, and outlives the cluster.
+        let cluster = unsafe { sys::rd_kafka_mock_cluster_new(host.ptr(), 1) };
+        if cluster.is_null() {
+            return Err(Error::new(Cause::Fatal, "the embedded broker cannot listen on loopback"));
+        }
+        // SAFETY: the cluster is live.
+        unsafe {
+            sys::rd_kafka_mock_group_initial_rebalance_delay_ms(cluster, 0);
+            sys::rd_kafka_mock_set_group_consumer_heartbeat_interval_ms(cluster, 200);
+        }
+        Ok(Self { cluster, _host: host })
+    }
+
+    /// Its `host:port`.
+    pub fn address(&self) -> String {
+        // SAFETY: the cluster is live, and owns the text.
+        unsafe { text(sys::rd_kafka_mock_cluster_bootstraps(self.cluster)) }
+    }
+
+    /// Creates a topic.
+    pub fn create_topic(&self, name: &str, partitions: i32) -> Result<(), Error> {
+        let name = c_string(name, "the topic")?;
+        // SAFETY: the cluster is live, and copies the name.
+        check(unsafe {
+            sys::rd_kafka_mock_topic_create(self.cluster, name.as_ptr(), partitions, 1)
+        })
+    }
+
+    /// Drops its connections and refuses new ones, or takes them again.
+    pub fn set_up(&self, up: bool) -> Result<(), Error> {
+        let set =
+            if up { sys::rd_kafka_mock_broker_set_up } else { sys::rd_kafka_mock_broker_set_down };
+        // SAFETY: the cluster is live.
+        check(unsafe { set(self.cluster, BROKER) })
+    }
+
+    /// Delays every answer.
+    pub fn set_delay(&self, delay: Duration) -> Result<(), Error> {
+        // SAFETY: the cluster is live.
+        check(unsafe { sys::rd_kafka_mock_broker_set_rtt(self.cluster, BROKER, millis(delay)) })
+    }
+
+    /// Answers the next requests of one kind with these errors.
+    pub fn fail_next(&self, request: RDKafkaApiKey, errors: &[Code]) {
+        // SAFETY: the cluster is live, and copies the array, whose length is given.
+        unsafe {
+            sys::rd_kafka_mock_push_request_errors_array(
+                self.cluster,
+                request.into(),
+                errors.len(),
+                errors.as_ptr(),
+            );
+        }
+    }
+}
+
+impl Drop for EmbeddedBroker {
+    fn drop(&mut self) {
+        // SAFETY: the cluster is ours, and its host is dropped after it.
+        unsafe { sys::rd_kafka_mock_cluster_destroy(self.cluster) }
+    }
+}

@@ -1,0 +1,92 @@
+//! The client's errors, sorted by what a consumer should do about them.
+
+use rdkafka::bindings as sys;
+use rdkafka::types::RDKafkaRespErr as Code;
+
+use crate::ffi::text;
+
+/// What kind of trouble an [`Error`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// A setting is wrong, here or in the broker's eyes.
+    Config,
+    /// A login, certificate or permission was refused.
+    Refused,
+    /// A topic or partition does not exist.
+    Missing,
+    /// The client cannot go on.
+    Fatal,
+    /// It may pass.
+    Transient,
+}
+
+/// Something that the client or the broker reported.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    /// What kind it is.
+    pub cause: Cause,
+    /// What happened.
+    pub message: String,
+}
+
+impl Error {
+    pub(crate) fn new(cause: Cause, message: impl Into<String>) -> Self {
+        Self { cause, message: message.into() }
+    }
+
+    pub(crate) fn with_code(code: Code, message: impl Into<String>) -> Self {
+        let cause = match code {
+            Code::RD_KAFKA_RESP_ERR__AUTHENTICATION
+            | Code::RD_KAFKA_RESP_ERR__SSL
+            | Code::RD_KAFKA_RESP_ERR_SASL_AUTHENTICATION_FAILED
+            | Code::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED
+            | Code::RD_KAFKA_RESP_ERR_GROUP_AUTHORIZATION_FAILED => Cause::Refused,
+            Code::RD_KAFKA_RESP_ERR__INVALID_ARG
+            | Code::RD_KAFKA_RESP_ERR_TOPIC_EXCEPTION
+            | Code::RD_KAFKA_RESP_ERR_INVALID_GROUP_ID
+            | Code::RD_KAFKA_RESP_ERR_INVALID_SESSION_TIMEOUT
+            | Code::RD_KAFKA_RESP_ERR_INCONSISTENT_GROUP_PROTOCOL => Cause::Config,
+            Code::RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART
+            | Code::RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC
+            | Code::RD_KAFKA_RESP_ERR__UNKNOWN_PARTITION => Cause::Missing,
+            Code::RD_KAFKA_RESP_ERR__FATAL => Cause::Fatal,
+            _ => Cause::Transient,
+        };
+        Self::new(cause, message)
+    }
+
+    pub(crate) fn context(self, context: impl std::fmt::Display) -> Self {
+        Self { message: format!("{context}: {}", self.message), ..self }
+    }
+}
+
+pub(crate) fn describe(code: Code) -> String {
+    // SAFETY: the text is static or thread-local, and is copied at once.
+    unsafe { text(sys::rd_kafka_err2str(code)) }
+}
+
+pub(crate) fn check(code: Code) -> Result<(), Error> {
+    match code {
+        Code::RD_KAFKA_RESP_ERR_NO_ERROR => Ok(()),
+        _ => Err(Error::with_code(code, describe(code))),
+    }
+}
+
+/// Turns an error object into a result, and frees it.
+///
+/// # Safety
+///
+/// `error` is null, or an error object that the caller owns.
+pub(crate) unsafe fn check_owned(error: *mut sys::rd_kafka_error_t) -> Result<(), Error> {
+    if error.is_null() {
+        return Ok(());
+    }
+    // SAFETY: the object is live until it is destroyed here, after its text was copied.
+    unsafe {
+        let message = text(sys::rd_kafka_error_string(error));
+        let code = sys::rd_kafka_error_code(error);
+        sys::rd_kafka_error_destroy(error);
+        Err(Error::with_code(code, message))
+    }
+}

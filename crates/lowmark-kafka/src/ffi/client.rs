@@ -1,0 +1,118 @@
+//! A librdkafka instance.
+
+use std::ffi::{c_char, c_int};
+use std::ptr::NonNull;
+
+use rdkafka::bindings as sys;
+use rdkafka::types::{RDKafkaConfRes, RDKafkaType};
+
+use super::{ErrorText, c_string, text};
+use crate::{Cause, Error, Properties};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Consumer,
+    Producer,
+}
+
+pub(crate) struct Client(NonNull<sys::rd_kafka_t>);
+
+// SAFETY: librdkafka's calls on an instance are thread-safe.
+unsafe impl Send for Client {}
+// SAFETY: as above.
+unsafe impl Sync for Client {}
+
+impl Client {
+    /// Sets the properties in order, so that a later one wins, also over an alias.
+    pub(crate) fn new(role: Role, properties: &Properties) -> Result<Self, Error> {
+        // SAFETY: it takes no arguments, and never returns null.
+        let conf = Conf(unsafe { sys::rd_kafka_conf_new() });
+        for (name, value) in properties.iter() {
+            conf.set(name, value).map_err(|error| error.context(format!("property {name:?}")))?;
+        }
+        let (kind, events) = match role {
+            Role::Consumer => (RDKafkaType::RD_KAFKA_CONSUMER, sys::RD_KAFKA_EVENT_REBALANCE),
+            Role::Producer => (RDKafkaType::RD_KAFKA_PRODUCER, sys::RD_KAFKA_EVENT_DR),
+        };
+        let mut error = ErrorText::new();
+        // SAFETY: the configuration is live, and the buffer has the stated length.
+        let client = unsafe {
+            sys::rd_kafka_conf_set_events(conf.0, events | sys::RD_KAFKA_EVENT_ERROR);
+            sys::rd_kafka_conf_set_log_cb(conf.0, Some(log));
+            sys::rd_kafka_new(kind, conf.0, error.as_mut_ptr(), ErrorText::LENGTH)
+        };
+        let client = NonNull::new(client).ok_or_else(|| error.into_error(Cause::Config))?;
+        // The instance owns the configuration now.
+        std::mem::forget(conf);
+        Ok(Self(client))
+    }
+
+    pub(crate) fn ptr(&self) -> *mut sys::rd_kafka_t {
+        self.0.as_ptr()
+    }
+
+    /// The reason behind an error of [`Cause::Fatal`].
+    pub(crate) fn fatal_error(&self) -> Error {
+        let mut error = ErrorText::new();
+        // SAFETY: the instance is live, and the buffer has the stated length.
+        unsafe { sys::rd_kafka_fatal_error(self.ptr(), error.as_mut_ptr(), ErrorText::LENGTH) };
+        error.into_error(Cause::Fatal)
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        // SAFETY: every queue, event and message is dropped before the reference that its owner
+        // holds to this. The flag keeps it from waiting for the group without a deadline.
+        unsafe {
+            sys::rd_kafka_destroy_flags(self.ptr(), sys::RD_KAFKA_DESTROY_F_NO_CONSUMER_CLOSE);
+        }
+    }
+}
+
+struct Conf(*mut sys::rd_kafka_conf_t);
+
+impl Conf {
+    fn set(&self, name: &str, value: &str) -> Result<(), Error> {
+        let (name, value) = (c_string(name, "the name")?, c_string(value, "the value")?);
+        let mut error = ErrorText::new();
+        // SAFETY: the strings outlive the call, and the buffer has the stated length.
+        let result = unsafe {
+            let error = error.as_mut_ptr();
+            sys::rd_kafka_conf_set(self.0, name.as_ptr(), value.as_ptr(), error, ErrorText::LENGTH)
+        };
+        if result == RDKafkaConfRes::RD_KAFKA_CONF_OK {
+            return Ok(());
+        }
+        // librdkafka repeats a value only for numbers and enumerations, which are not secrets.
+        let mut error = error.into_error(Cause::Config);
+        if error.message.contains("OpenSSL not available") {
+            error.message += "; turn on lowmark's `tls` or `tls-vendored` feature";
+        }
+        Err(error)
+    }
+}
+
+impl Drop for Conf {
+    fn drop(&mut self) {
+        // SAFETY: no instance took the configuration over.
+        unsafe { sys::rd_kafka_conf_destroy(self.0) }
+    }
+}
+
+unsafe extern "C" fn log(
+    _: *const sys::rd_kafka_t,
+    syslog_level: c_int,
+    facility: *const c_char,
+    line: *const c_char,
+) {
+    // SAFETY: librdkafka passes two strings that last for the call.
+    let (facility, line) = unsafe { (text(facility), text(line)) };
+    // A panic in a subscriber must not unwind into C, where it would abort the process.
+    let _ = std::panic::catch_unwind(|| match syslog_level {
+        ..=3 => tracing::error!(target: "librdkafka", facility, "{line}"),
+        4 => tracing::warn!(target: "librdkafka", facility, "{line}"),
+        5 | 6 => tracing::info!(target: "librdkafka", facility, "{line}"),
+        _ => tracing::debug!(target: "librdkafka", facility, "{line}"),
+    });
+}

@@ -1,0 +1,161 @@
+//! Queues, and the events that come from them.
+
+use std::ffi::{CString, c_void};
+use std::sync::Arc;
+use std::time::Duration;
+
+use lowmark_core::TopicPartition;
+use rdkafka::bindings as sys;
+use rdkafka::types::RDKafkaRespErr as Code;
+
+use super::list::{Element, elements};
+use super::{Client, millis, text};
+use crate::Error;
+
+type Callback = Box<dyn Fn() + Send + Sync>;
+
+pub(crate) struct Queue {
+    pointer: *mut sys::rd_kafka_queue_t,
+    callback: Option<Arc<Callback>>,
+    client: Arc<Client>,
+}
+
+// SAFETY: librdkafka locks a queue in every call.
+unsafe impl Send for Queue {}
+// SAFETY: as above.
+unsafe impl Sync for Queue {}
+
+impl Queue {
+    /// A private queue, for the reply to a request.
+    pub(crate) fn new(client: &Arc<Client>) -> Self {
+        // SAFETY: the instance is live.
+        Self::own(client, unsafe { sys::rd_kafka_queue_new(client.ptr()) })
+    }
+
+    /// A producer's delivery reports and errors.
+    pub(crate) fn main(client: &Arc<Client>) -> Self {
+        // SAFETY: the instance is live.
+        Self::own(client, unsafe { sys::rd_kafka_queue_get_main(client.ptr()) })
+    }
+
+    /// A consumer's rebalances and errors. The instance must have a `group.id`.
+    pub(crate) fn group(client: &Arc<Client>) -> Self {
+        // SAFETY: the instance is live.
+        let pointer = unsafe {
+            sys::rd_kafka_poll_set_consumer(client.ptr());
+            sys::rd_kafka_queue_get_consumer(client.ptr())
+        };
+        Self::own(client, pointer)
+    }
+
+    /// Splits a partition's records from the group's queue, for good. This must come before the
+    /// partition is assigned, or records could reach both queues.
+    pub(crate) fn split(client: &Arc<Client>, partition: &TopicPartition) -> Self {
+        let topic = CString::new(partition.topic()).expect("topic names are checked");
+        // SAFETY: the instance is live, and the name outlives the call.
+        let queue = Self::own(client, unsafe {
+            sys::rd_kafka_queue_get_partition(client.ptr(), topic.as_ptr(), partition.partition())
+        });
+        // SAFETY: the queue is live, and null means no destination.
+        unsafe { sys::rd_kafka_queue_forward(queue.pointer, std::ptr::null_mut()) };
+        queue
+    }
+
+    fn own(client: &Arc<Client>, pointer: *mut sys::rd_kafka_queue_t) -> Self {
+        assert!(!pointer.is_null(), "the client has this queue");
+        Self { pointer, callback: None, client: client.clone() }
+    }
+
+    pub(crate) fn ptr(&self) -> *mut sys::rd_kafka_queue_t {
+        self.pointer
+    }
+
+    /// Calls `callback` whenever the queue stops being empty. It runs on one of the client's
+    /// threads, under the queue's lock, and must neither block nor call the client.
+    pub(crate) fn notify(mut self, callback: impl Fn() + Send + Sync + 'static) -> Self {
+        unsafe extern "C" fn call(_: *mut sys::rd_kafka_t, callback: *mut c_void) {
+            // SAFETY: the pointer is the one given below, which is unregistered before it is freed.
+            unsafe { (*callback.cast::<Callback>())() }
+        }
+        let callback: Arc<Callback> = Arc::new(Box::new(callback));
+        let opaque = Arc::as_ptr(&callback).cast_mut().cast();
+        // SAFETY: the queue is live, and `self` keeps the callback alive.
+        unsafe { sys::rd_kafka_queue_cb_event_enable(self.pointer, Some(call), opaque) };
+        self.callback = Some(callback);
+        self
+    }
+
+    pub(crate) fn poll(&self, timeout: Duration) -> Option<Event<'_>> {
+        // SAFETY: the queue is live.
+        let pointer = unsafe { sys::rd_kafka_queue_poll(self.pointer, millis(timeout)) };
+        (!pointer.is_null()).then(|| Event { pointer, client: &self.client })
+    }
+
+    /// Ends a blocking [`poll`](Self::poll) on another thread.
+    pub(crate) fn interrupt(&self) {
+        // SAFETY: the queue is live.
+        unsafe { sys::rd_kafka_queue_yield(self.pointer) }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: the queue is live until here. Unregistering takes the lock under which the
+        // callback runs, so no call is in progress when the callback is freed.
+        unsafe {
+            if self.callback.is_some() {
+                sys::rd_kafka_queue_cb_event_enable(self.pointer, None, std::ptr::null_mut());
+            }
+            sys::rd_kafka_queue_destroy(self.pointer);
+        }
+    }
+}
+
+pub(crate) struct Event<'q> {
+    pointer: *mut sys::rd_kafka_event_t,
+    client: &'q Client,
+}
+
+impl Event<'_> {
+    pub(crate) fn ptr(&self) -> *mut sys::rd_kafka_event_t {
+        self.pointer
+    }
+
+    pub(crate) fn kind(&self) -> i32 {
+        // SAFETY: the event is live.
+        unsafe { sys::rd_kafka_event_type(self.pointer) }
+    }
+
+    pub(crate) fn code(&self) -> Code {
+        // SAFETY: the event is live.
+        unsafe { sys::rd_kafka_event_error(self.pointer) }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        // SAFETY: the event is live, and its text is never null.
+        let (fatal, message) = unsafe {
+            let message = sys::rd_kafka_event_error_string(self.pointer);
+            (sys::rd_kafka_event_error_is_fatal(self.pointer) != 0, text(message))
+        };
+        match self.code() {
+            Code::RD_KAFKA_RESP_ERR_NO_ERROR => Ok(()),
+            code if fatal || code == Code::RD_KAFKA_RESP_ERR__FATAL => {
+                Err(self.client.fatal_error())
+            }
+            code => Err(Error::with_code(code, message)),
+        }
+    }
+
+    /// The partitions of a rebalance or a commit.
+    pub(crate) fn partitions(&self) -> &[Element] {
+        // SAFETY: the list, if there is one, belongs to the event.
+        unsafe { elements(sys::rd_kafka_event_topic_partition_list(self.pointer)) }
+    }
+}
+
+impl Drop for Event<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and nothing borrows from it any more.
+        unsafe { sys::rd_kafka_event_destroy(self.pointer) }
+    }
+}
