@@ -96,6 +96,8 @@ impl Consumer {
                     Cause::Fatal,
                     "a record bypassed its partition's queue",
                 )),
+                // It follows each broker's own error, which says more.
+                _ if event.code() == Code::RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN => continue,
                 _ => match event.check() {
                     Ok(()) => continue,
                     Err(error) => GroupEvent::Error(error),

@@ -56,7 +56,8 @@ impl Error {
         Self::new(cause, message)
     }
 
-    pub(crate) fn context(self, context: impl std::fmt::Display) -> Self {
+    /// Says in front of the message what it is about.
+    pub fn context(self, context: impl std::fmt::Display) -> Self {
         Self { message: format!("{context}: {}", self.message), ..self }
     }
 }

@@ -24,6 +24,6 @@ pub use connector::{Connector, Token};
 pub use consumer::{Consumer, GroupEvent};
 pub use embedded::EmbeddedBroker;
 pub use error::{Cause, Error};
-pub use lookup::Lookup;
+pub use lookup::{Answers, Lookup};
 pub use producer::Producer;
 pub use reader::{Next, Read};

@@ -22,7 +22,7 @@ const EARLIEST: i64 = -2;
 const LATEST: i64 = -1;
 
 /// An answer for each partition that was asked about.
-type Answers<T> = BTreeMap<TopicPartition, Result<T, Error>>;
+pub type Answers<T> = BTreeMap<TopicPartition, Result<T, Error>>;
 
 struct Topic {
     id: Option<TopicId>,

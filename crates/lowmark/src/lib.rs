@@ -1,1 +1,75 @@
-//! x
+//! A Kafka consumer that runs thousands of records at once, keeps key or partition order, and
+//! never commits past unfinished work.
+//!
+//! ```no_run
+//! use lowmark::{Consumer, Record};
+//!
+//! # async fn charge(_: Option<&[u8]>) -> std::io::Result<()> { Ok(()) }
+//! # async fn run() -> Result<(), lowmark::Error> {
+//! let consumer = Consumer::builder("localhost:9092", "billing")
+//!     .topic("orders")
+//!     .concurrency(1_000)
+//!     .shutdown_on(tokio::signal::ctrl_c())
+//!     .build()?;
+//!
+//! consumer
+//!     .run(async |record: Record| {
+//!         charge(record.payload()).await?; // any error is retried
+//!         Ok(())
+//!     })
+//!     .await
+//! # }
+//! ```
+//!
+//! - [`Builder`] has every setting.
+//! - A [`Handler`] gets a [`Record`], and says with a [`Failure`] what went wrong.
+//!   [`Consumer::run_batch`] hands over many records at a time.
+//! - [`Control`] pauses, commits, shuts down and shows the [`Status`].
+//!
+//! Records that must run one after another form a *lane* ([`Order`]). A record is *finished* when
+//! its handler returned `Ok`, the dead-letter topic acknowledged it, or your policy skipped it. A
+//! partition's *watermark* is its lowest unfinished offset, and is what lowmark commits. Delivery
+//! is at least once: a crash repeats what finished after the last commit.
+//!
+//! # Features
+//!
+//! - `tls`: TLS, SCRAM and OAUTHBEARER, with the system's OpenSSL.
+//! - `tls-vendored`: the same, with OpenSSL built from source and linked statically.
+
+mod batch;
+mod builder;
+mod consumer;
+mod control;
+mod dead_letter;
+mod driver;
+mod error;
+mod failure;
+mod handler;
+mod hooks;
+mod metrics;
+mod oauth;
+mod problems;
+mod record;
+mod settings;
+mod shared;
+mod status;
+mod worker;
+
+pub use lowmark_core::{Decision, Order, OutOfRange, Start, State, TopicPartition};
+
+pub use crate::batch::{Batching, FailedRecords};
+pub use crate::builder::Builder;
+pub use crate::consumer::Consumer;
+pub use crate::control::{Committed, Control, PendingCommit};
+pub use crate::dead_letter::DeadLetter;
+pub use crate::error::{Error, ErrorKind};
+pub use crate::failure::{Failure, FailureError};
+pub use crate::handler::{BatchHandler, Handler};
+pub use crate::hooks::{Assigned, Revoked};
+pub use crate::oauth::OAuthToken;
+pub use crate::record::{Header, Record, RecordBuilder};
+pub use crate::status::{OldestUnfinished, PartitionStatus, Status};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;

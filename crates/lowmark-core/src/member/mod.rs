@@ -160,7 +160,7 @@ impl Member {
 
     /// What the member is doing. Only its driver knows when it has stopped.
     pub fn state(&self) -> State {
-        if self.drain_by.is_some() {
+        if self.pipeline.is_closed() {
             State::Stopping
         } else if !self.joined {
             State::Starting

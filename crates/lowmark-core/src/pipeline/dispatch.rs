@@ -84,8 +84,10 @@ impl Pipeline {
     pub fn settle(&mut self, ticket: Ticket, verdict: Verdict) -> bool {
         let Ticket { owner, id } = ticket;
         let Some(partition) = self.get_mut(owner) else { return false };
-        if !matches!(partition.window.cell(id).place, Place::Running | Place::Held) {
-            return false;
+        match partition.window.cell(id).place {
+            Place::Waiting | Place::Gathered => return false,
+            Place::Running => {}
+            Place::Held => partition.held -= 1,
         }
         let counts = partition.stage != Stage::Aborted;
         match verdict {
@@ -104,6 +106,7 @@ impl Pipeline {
                 partition.recall(id);
                 if verdict == Verdict::Hold {
                     partition.occupy(id, Place::Held);
+                    partition.held += 1;
                 } else if let Verdict::Retry(at) = verdict {
                     self.attention |= self.retries.peek().is_none_or(|first| at < first.0.0);
                     self.retries.push(Reverse((at, ticket)));

@@ -142,6 +142,7 @@ impl Pipeline {
             window: Window::new(start, restored),
             lanes: Lanes::new(self.limits.order),
             running: 0,
+            held: 0,
             failing: 0,
             last_served: 0,
             full: None,
@@ -186,6 +187,11 @@ impl Pipeline {
         }
     }
 
+    /// Whether [`close`](Self::close) was called.
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
     /// Pauses or resumes everything, also what is assigned later.
     pub fn set_all_paused(&mut self, paused: bool) {
         self.paused = paused;
@@ -217,12 +223,12 @@ impl Pipeline {
 
     /// How far an ownership has come, unless it has ended.
     pub fn progress(&self, owner: Owner) -> Option<Progress> {
-        let Partition { window, running, failing, .. } = self.get(owner)?;
+        let partition @ Partition { window, failing, .. } = self.get(owner)?;
         Some(Progress {
             watermark: window.position(window.watermark()),
             read: window.position(window.read()),
             buffered: window.unfinished(),
-            running: *running,
+            running: partition.awaited(),
             failing: *failing,
             oldest: window.oldest().map(|id| Oldest {
                 timestamp: window.record(id).timestamp,
@@ -275,7 +281,7 @@ impl Pipeline {
             self.turns.set(index, partition.running, partition.last_served);
         } else {
             self.turns.remove(index);
-            self.attention |= partition.stage != Stage::Open && partition.running == 0;
+            self.attention |= partition.stage != Stage::Open && partition.awaited() == 0;
         }
         if partition.full.is_some() {
             self.notice_room(index);

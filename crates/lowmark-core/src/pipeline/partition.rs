@@ -32,6 +32,7 @@ pub(super) struct Partition {
     pub(super) lanes: Lanes,
     /// The records that are gathered, running or held.
     pub(super) running: usize,
+    pub(super) held: usize,
     /// The unfinished records that have failed.
     pub(super) failing: usize,
     pub(super) last_served: u64,
@@ -39,6 +40,7 @@ pub(super) struct Partition {
 }
 
 /// A record that a worker is to run.
+#[derive(Clone)]
 pub struct Started {
     /// Identifies it when its result is reported.
     pub ticket: Ticket,
@@ -49,6 +51,11 @@ pub struct Started {
 impl Partition {
     pub(super) fn has_work(&self) -> bool {
         self.stage == Stage::Open && !self.paused && self.lanes.has_work(&self.window)
+    }
+
+    /// The records that a revoke waits for. After an abort those are only the ones with a handler.
+    pub(super) fn awaited(&self) -> usize {
+        self.running - if self.stage == Stage::Aborted { self.held } else { 0 }
     }
 
     pub(super) fn occupy(&mut self, id: Id, place: Place) {

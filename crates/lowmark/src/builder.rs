@@ -1,0 +1,285 @@
+//! The builder.
+
+use std::fmt;
+use std::time::Duration;
+
+use futures::FutureExt;
+use lowmark_core::Backoff;
+
+use crate::hooks::callback;
+use crate::settings::{Callbacks, Settings, bounded};
+use crate::{
+    Assigned, Committed, Consumer, DeadLetter, Decision, Error, Failure, OAuthToken, Order,
+    OutOfRange, Record, Revoked, Start, TopicPartition,
+};
+
+/// A consumer's settings; see [`Consumer::builder`]. [`build`](Self::build) checks them.
+#[must_use]
+pub struct Builder {
+    pub(crate) settings: Settings,
+    pub(crate) callbacks: Callbacks,
+}
+
+/// # What to read
+impl Builder {
+    /// Subscribes to a topic. Repeat it for more.
+    pub fn topic(mut self, topic: impl Into<String>) -> Self {
+        self.settings.sources.topics.push(topic.into());
+        self
+    }
+
+    /// Subscribes to every topic whose whole name matches a regular expression, now or later.
+    pub fn topic_pattern(mut self, pattern: impl Into<String>) -> Self {
+        self.settings.sources.patterns.push(pattern.into());
+        self
+    }
+
+    /// Reads these partitions without a subscription. The group only keeps their commits, and
+    /// nothing stops another process from reading them too.
+    pub fn partitions(
+        mut self,
+        topic: impl AsRef<str>,
+        partitions: impl IntoIterator<Item = i32>,
+    ) -> Self {
+        let fixed = &mut self.settings.sources.fixed;
+        fixed.extend(partitions.into_iter().map(|number| TopicPartition::new(&topic, number)));
+        fixed.sort();
+        fixed.dedup();
+        self
+    }
+
+    /// Where a partition without a commit starts. The default is [`Start::Earliest`].
+    pub fn start(mut self, start: Start) -> Self {
+        self.settings.member.start = start;
+        self
+    }
+
+    /// What to do when a position is no longer in the log. The default is
+    /// [`OutOfRange::Continue`].
+    pub fn out_of_range(mut self, policy: OutOfRange) -> Self {
+        self.settings.member.out_of_range = policy;
+        self
+    }
+
+    /// Sets a librdkafka property. One that would break a guarantee is refused by `build`.
+    pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
+        self.settings.properties.set(name, value);
+        self
+    }
+
+    /// Gets tokens for `sasl.mechanism=OAUTHBEARER`: at the start, and when 80% of the last one's
+    /// life has passed. A call that fails, or takes longer than the hook timeout, is repeated.
+    pub fn oauth_token<F, Fut>(mut self, fetch: F) -> Self
+    where
+        F: AsyncFn() -> Result<OAuthToken, Failure>
+            + FnOnce() -> Fut
+            + Clone
+            + Send
+            + Sync
+            + 'static,
+        Fut: Future<Output = Result<OAuthToken, Failure>> + Send,
+    {
+        fn once<Fut>(fetch: impl FnOnce() -> Fut) -> Fut {
+            fetch()
+        }
+        self.callbacks.oauth_token = Some(callback(move |()| once(fetch)));
+        self
+    }
+}
+
+/// # How records run
+impl Builder {
+    /// Which records run one after another. The default is [`Order::Key`].
+    pub fn order(mut self, order: Order) -> Self {
+        self.settings.limits.order = order;
+        self
+    }
+
+    /// The number of slots: how many records, or batches, run at once. The default is 256.
+    pub fn concurrency(mut self, slots: usize) -> Self {
+        self.settings.limits.concurrency = slots;
+        self
+    }
+
+    /// The most attempts that this consumer starts per second, retries included. In a batch each
+    /// record counts. By default there is no limit.
+    pub fn rate_limit(mut self, per_second: u32) -> Self {
+        self.settings.limits.rate = Some(per_second);
+        self
+    }
+
+    /// The bytes of unfinished records to hold, shared evenly among the partitions. The client's
+    /// prefetch comes on top. The default is 256 MiB.
+    pub fn memory_budget(mut self, bytes: usize) -> Self {
+        self.settings.limits.memory_budget = bytes;
+        self
+    }
+}
+
+/// # Failures
+///
+/// By default a failed record is retried for ever, and a permanent failure stops the consumer.
+impl Builder {
+    /// The wait before a retry: `first`, doubling up to `cap`, less a random part of up to half.
+    /// The default is 100 ms up to 30 s.
+    pub fn backoff(mut self, first: Duration, cap: Duration) -> Self {
+        self.settings.policy.backoff = Backoff { first: bounded(first), cap: bounded(cap) };
+        self
+    }
+
+    /// Treats the failure of this attempt, and of any later one, as permanent.
+    pub fn max_attempts(mut self, attempts: u32) -> Self {
+        self.settings.policy.max_attempts = Some(attempts);
+        self
+    }
+
+    /// Drops a handler's future after this long, and counts a failure. A handler that blocks its
+    /// thread cannot be dropped until it returns.
+    pub fn handler_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.handler_timeout = Some(bounded(timeout));
+        self
+    }
+
+    /// Writes records that fail permanently to a topic, and goes on. It takes the topic's name, or
+    /// a [`DeadLetter`].
+    pub fn dead_letter(mut self, topic: impl Into<DeadLetter>) -> Self {
+        self.settings.dead_letter = Some(topic.into());
+        self.settings.policy.give_up = Decision::DeadLetter;
+        self
+    }
+
+    /// Counts records that fail permanently as finished, and goes on. Of this and
+    /// [`dead_letter`](Self::dead_letter), the later call decides.
+    pub fn skip_failed(mut self) -> Self {
+        self.settings.policy.give_up = Decision::Skip;
+        self
+    }
+
+    /// Decides about each failure that is not fatal. The third argument is what the other settings
+    /// would decide. It must be quick.
+    ///
+    /// ```
+    /// # use lowmark::{Consumer, Decision};
+    /// # Consumer::builder("localhost:9092", "billing")
+    /// .on_failure(|record, failure, decision| {
+    ///     if failure.is_timeout() && record.attempt() >= 3 { Decision::Skip } else { decision }
+    /// })
+    /// # ;
+    /// ```
+    pub fn on_failure(
+        mut self,
+        decide: impl Fn(&Record, &Failure, Decision) -> Decision + Send + Sync + 'static,
+    ) -> Self {
+        self.callbacks.on_failure = Some(Box::new(decide));
+        self
+    }
+}
+
+/// # Commits
+impl Builder {
+    /// The time between background commits. The default is 1 s.
+    pub fn commit_interval(mut self, interval: Duration) -> Self {
+        self.settings.member.commit_interval = Some(bounded(interval));
+        self
+    }
+
+    /// Turns the commit timer off. Progress is then committed by
+    /// [`Control::commit`](crate::Control::commit), in a revoke, and at shutdown.
+    pub fn manual_commits(mut self) -> Self {
+        self.settings.member.commit_interval = None;
+        self
+    }
+
+    /// The most bytes of a checkpoint. The default is 4,096, as is that of the broker's
+    /// `offset.metadata.max.bytes`. lowmark finds a lower limit of the broker's by itself.
+    pub fn checkpoint_limit(mut self, bytes: usize) -> Self {
+        self.settings.member.checkpoint_limit = bytes;
+        self
+    }
+
+    /// Gets the result of every commit, in order. It is called by the `run` future, and should be
+    /// quick.
+    pub fn on_commit(
+        mut self,
+        report: impl FnMut(Result<Committed, Error>) + Send + 'static,
+    ) -> Self {
+        self.callbacks.on_commit = Some(Box::new(report));
+        self
+    }
+}
+
+/// # Starting, rebalancing and stopping
+impl Builder {
+    /// Runs before the first record of new partitions. If it fails, the consumer stops.
+    pub fn on_assign<F, Fut>(mut self, hook: F) -> Self
+    where
+        F: AsyncFn(Assigned) -> Result<(), Failure> + FnOnce(Assigned) -> Fut,
+        F: Clone + Send + Sync + 'static,
+        Fut: Future<Output = Result<(), Failure>> + Send,
+    {
+        self.callbacks.on_assign = Some(callback(hook));
+        self
+    }
+
+    /// Runs when partitions go, also at shutdown: after their drain and before their last commit.
+    /// If it fails, that commit is left out and the consumer stops.
+    pub fn on_revoke<F, Fut>(mut self, hook: F) -> Self
+    where
+        F: AsyncFn(Revoked) -> Result<(), Failure> + FnOnce(Revoked) -> Fut,
+        F: Clone + Send + Sync + 'static,
+        Fut: Future<Output = Result<(), Failure>> + Send,
+    {
+        self.callbacks.on_revoke = Some(callback(hook));
+        self
+    }
+
+    /// How long `on_assign`, `on_revoke` and `oauth_token` may take. The default is 10 s. In a
+    /// shutdown, `on_revoke` must also end within the drain timeout plus half the close timeout.
+    pub fn hook_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.member.hook_timeout = bounded(timeout);
+        self
+    }
+
+    /// How long `run` waits for a broker to answer and for the named topics to exist, before it
+    /// returns an error. The default is 30 s. Later outages are waited out.
+    pub fn startup_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.startup_timeout = bounded(timeout);
+        self
+    }
+
+    /// How long running records get to finish in a revoke or a shutdown, before they are aborted.
+    /// The default is 10 s.
+    pub fn drain_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.member.drain_timeout = bounded(timeout);
+        self
+    }
+
+    /// How long the last commit, and in a shutdown leaving the group, may take. The default is 5 s.
+    pub fn close_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.member.close_timeout = bounded(timeout);
+        self
+    }
+
+    /// Shuts down when a future completes, whatever its output. Repeat it for more.
+    pub fn shutdown_on(mut self, signal: impl Future + Send + 'static) -> Self {
+        self.callbacks.shutdown_on.push(signal.map(drop).boxed());
+        self
+    }
+
+    /// Checks the settings, and makes the consumer. It uses no network and needs no runtime.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the setting and the reason.
+    pub fn build(self) -> Result<Consumer, Error> {
+        let clients = self.settings.check(&self.callbacks)?;
+        Ok(Consumer::new(self.settings, self.callbacks, clients))
+    }
+}
+
+/// It leaves out the values of properties, which may be secrets.
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Builder").field(&self.settings).finish()
+    }
+}

@@ -1,0 +1,184 @@
+//! Carries out what the member decides.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use lowmark_core::{Action, Commit, CommitError, Event, Fault, Hook, Notice, Position, Reset};
+
+use super::Driver;
+use crate::metrics::Count;
+use crate::problems::{Source, printable};
+use crate::shared::{Note, Shared};
+use crate::{Assigned, Committed, Control, Error, ErrorKind, Revoked, TopicPartition};
+
+impl Driver<'_> {
+    pub(super) fn act(&mut self, action: Action) {
+        let changed = match action {
+            Action::Assign(fetches) => self.consumer.assign(&fetches),
+            Action::Unassign(partitions) => self.consumer.unassign(&partitions),
+            Action::Refetch(fetches) => self.consumer.refetch(fetches),
+            Action::Locate(queries) => return self.lookups.locate(queries),
+            Action::RunHook { serial, hook, partitions } => {
+                return self.run_hook(serial, hook, partitions);
+            }
+            Action::CancelHook => {
+                return self.hook.take().into_iter().for_each(|hook| hook.abort());
+            }
+            Action::Interrupt => return self.shared.interrupt(),
+            Action::Commit { commits, limit } => return self.commit(&commits, limit),
+            Action::Report { requests, offsets, result } => {
+                return self.report(&requests, offsets, result);
+            }
+            Action::Notify(notice) => return self.notify(notice),
+            Action::Fail(fault) => return self.shared.fail(explain(fault)),
+            Action::Close(deadline) => return self.close_by = Some(deadline),
+        };
+        if let Err(error) = changed {
+            let message = format!("the client refuses a change of partitions: {error}");
+            self.shared.fail(Error::new(ErrorKind::Client, message));
+        }
+    }
+
+    fn run_hook(&mut self, serial: u64, hook: Hook, partitions: Vec<TopicPartition>) {
+        let control = Control(self.shared.clone());
+        let run = match hook {
+            Hook::Assign => {
+                self.plan.on_assign.as_ref().map(|call| call(Assigned { partitions, control }))
+            }
+            Hook::Revoke { lost } => {
+                self.plan.on_revoke.as_ref().map(|call| call(Revoked { partitions, lost, control }))
+            }
+        };
+        let Some(run) = run else { return self.events.push(Event::HookDone { serial, ok: true }) };
+        let mut answer = Answer { shared: self.shared.clone(), serial, ok: false };
+        let task = self.plan.runtime.spawn(async move {
+            match run.await {
+                Ok(()) => answer.ok = true,
+                Err(failure) => {
+                    let message =
+                        format!("{} failed: {}", name(hook), printable(&failure.to_string()));
+                    answer.shared.fail(Error::about(
+                        ErrorKind::Hook,
+                        None,
+                        None,
+                        Some(failure),
+                        message,
+                    ));
+                }
+            }
+            drop(answer);
+        });
+        self.hook = Some(task.abort_handle());
+    }
+
+    fn commit(&mut self, commits: &[Commit], limit: usize) {
+        let meters = &self.shared.meters;
+        let encoded = commits.iter().map(|Commit { partition, epoch, checkpoint }| {
+            let encoded = checkpoint.encode(limit);
+            meters.count(Count::CutCheckpoints, encoded.cut.into());
+            (partition, Position { offset: checkpoint.offset, epoch: *epoch }, encoded.text)
+        });
+        match self.consumer.commit(encoded) {
+            Ok(()) => self.commit_sent = Some(Instant::now()),
+            Err(error) => self.events.push(Event::Committed(Err(error))),
+        }
+    }
+
+    fn report(
+        &self,
+        requests: &[u64],
+        offsets: Vec<(TopicPartition, i64)>,
+        result: Result<(), CommitError>,
+    ) {
+        let shared = self.shared;
+        let result = match result {
+            Ok(()) => Ok(Committed { offsets: offsets.into_iter().collect() }),
+            Err(error) => Err(Error::new(ErrorKind::Commit, format!("a commit failed: {error}"))),
+        };
+        let acknowledged = result.as_ref().is_ok_and(|commit| !commit.offsets.is_empty());
+        shared.meters.count(Count::Commits, acknowledged.into());
+        shared.meters.count(Count::CommitFailures, result.is_err().into());
+        match &result {
+            Ok(_) => shared.problems.clear(Source::Commit),
+            Err(error) => shared.problems.set(Source::Commit, error.to_string()),
+        }
+        let waiting: Vec<_> = shared.with(|core| {
+            if acknowledged {
+                core.last_commit = Some(Instant::now());
+                core.last_contact = core.last_commit;
+            }
+            requests.iter().filter_map(|request| core.requests.remove(request)).collect()
+        });
+        shared.note(Note::Commit(result.clone()));
+        for answer in waiting {
+            // The caller may have chosen not to wait.
+            let _ = answer.send(result.clone());
+        }
+    }
+
+    fn notify(&self, notice: Notice) {
+        let text = match notice {
+            Notice::Reset(partition, reset) => {
+                self.shared.meters.count(Count::Resets, 1);
+                if let Reset::Expired { from, to } = reset {
+                    self.shared.meters.count(Count::LostRecords, to.abs_diff(from));
+                }
+                format!("{partition}: {reset}")
+            }
+            Notice::CheckpointIgnored(partition, why) => {
+                format!("{partition}: the commit's metadata is ignored, because {why}")
+            }
+            Notice::DrainTimedOut(records) => {
+                format!(
+                    "{records} records did not finish within the drain timeout, and are aborted"
+                )
+            }
+            Notice::Blocked(records) => format!(
+                "{records} aborted records are still running: a handler blocks its thread, and may \
+                 overlap with the partition's next owner"
+            ),
+            Notice::Uncommitted(error) => {
+                format!(
+                    "revoked partitions go without their last commit, so some records run again: {error}"
+                )
+            }
+        };
+        tracing::warn!(target: "lowmark", group = self.shared.group, "{text}");
+    }
+}
+
+/// Answers for a hook when dropped, so also if the runtime drops its task.
+struct Answer {
+    shared: Arc<Shared>,
+    serial: u64,
+    ok: bool,
+}
+
+impl Drop for Answer {
+    fn drop(&mut self) {
+        self.shared.send(Event::HookDone { serial: self.serial, ok: self.ok });
+    }
+}
+
+fn name(hook: Hook) -> &'static str {
+    if hook == Hook::Assign { "on_assign" } else { "on_revoke" }
+}
+
+fn explain(fault: Fault) -> Error {
+    match fault {
+        Fault::OutOfRange(partition, reset) => {
+            let message = format!("{partition}: {reset}");
+            Error::about(ErrorKind::OutOfRange, Some(partition), None, None, message)
+        }
+        Fault::HookFailed(hook) => {
+            Error::new(ErrorKind::Hook, format!("{} did not complete", name(hook)))
+        }
+        Fault::HookTimedOut(hook) => {
+            Error::new(ErrorKind::Hook, format!("{} missed its deadline", name(hook)))
+        }
+        Fault::Uncommitted(error) => Error::new(
+            ErrorKind::Commit,
+            format!("the last commit failed, so some records will run again: {error}"),
+        ),
+    }
+}

@@ -1,0 +1,53 @@
+//! The user's callbacks around commits and rebalances.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use crate::handler::call;
+use crate::{Control, Failure, TopicPartition};
+
+/// What [`on_assign`](crate::Builder::on_assign) gets.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Assigned {
+    /// The new partitions. None of their records has started.
+    pub partitions: Vec<TopicPartition>,
+    /// The consumer's control.
+    pub control: Control,
+}
+
+/// What [`on_revoke`](crate::Builder::on_revoke) gets.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Revoked {
+    /// The partitions that go. Their handlers have returned or been aborted.
+    pub partitions: Vec<TopicPartition>,
+    /// Whether another member may have them already. They were not drained then, and no commit
+    /// follows.
+    pub lost: bool,
+    /// The consumer's control.
+    pub control: Control,
+}
+
+/// An async callback whose panic is a failure.
+pub(crate) type Callback<A, T = ()> =
+    Box<dyn Fn(A) -> BoxFuture<'static, Result<T, Failure>> + Send + Sync>;
+
+pub(crate) fn callback<A, T, F, Fut>(function: F) -> Callback<A, T>
+where
+    A: Send + 'static,
+    F: FnOnce(A) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = Result<T, Failure>> + Send,
+{
+    let function = Arc::new(function);
+    Box::new(move |argument| {
+        let function = function.clone();
+        let run = AssertUnwindSafe(async move { call(F::clone(&function), argument).await });
+        run.catch_unwind()
+            .map(|ran| ran.unwrap_or_else(|panic| Err(Failure::panicked(panic))))
+            .boxed()
+    })
+}

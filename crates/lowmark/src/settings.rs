@@ -1,0 +1,217 @@
+//! A consumer's settings, their defaults, and the one place where they are checked.
+
+use std::time::{Duration, SystemTime};
+
+use futures::future::BoxFuture;
+use lowmark_core::{Backoff, LONGEST_WAIT, Limits, Policy};
+use lowmark_kafka::{ConsumerConfig, ProducerConfig, Properties};
+
+use crate::hooks::Callback;
+use crate::{
+    Assigned, Committed, DeadLetter, Decision, Error, ErrorKind, Failure, OAuthToken, Order,
+    OutOfRange, Record, Revoked, Start, TopicPartition,
+};
+
+pub(crate) type OnCommit = Box<dyn FnMut(Result<Committed, Error>) + Send>;
+pub(crate) type OnFailure = Box<dyn Fn(&Record, &Failure, Decision) -> Decision + Send + Sync>;
+
+/// The time that a rebalance needs besides its three deadlines.
+const REBALANCE_SLACK: Duration = Duration::from_secs(1);
+/// The longest string in Kafka's protocol.
+const LONGEST_STRING: usize = i16::MAX as usize;
+
+/// What to read.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Sources {
+    pub(crate) topics: Vec<String>,
+    pub(crate) patterns: Vec<String>,
+    pub(crate) fixed: Vec<TopicPartition>,
+}
+
+#[derive(Default)]
+pub(crate) struct Callbacks {
+    pub(crate) on_assign: Option<Callback<Assigned>>,
+    pub(crate) on_revoke: Option<Callback<Revoked>>,
+    pub(crate) on_commit: Option<OnCommit>,
+    pub(crate) on_failure: Option<OnFailure>,
+    pub(crate) oauth_token: Option<Callback<(), OAuthToken>>,
+    pub(crate) shutdown_on: Vec<BoxFuture<'static, ()>>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Settings {
+    pub(crate) brokers: String,
+    pub(crate) group: String,
+    pub(crate) properties: Properties,
+    pub(crate) sources: Sources,
+    pub(crate) limits: Limits,
+    pub(crate) member: lowmark_core::Settings,
+    pub(crate) policy: Policy,
+    pub(crate) dead_letter: Option<DeadLetter>,
+    pub(crate) handler_timeout: Option<Duration>,
+    pub(crate) startup_timeout: Duration,
+}
+
+/// The clients' checked properties.
+pub(crate) struct Clients {
+    pub(crate) consumer: ConsumerConfig,
+    pub(crate) dead_letter: Option<(String, ProducerConfig)>,
+}
+
+impl Settings {
+    pub(crate) fn new(brokers: String, group: String) -> Self {
+        Self {
+            brokers,
+            group,
+            properties: Properties::default(),
+            sources: Sources::default(),
+            limits: Limits {
+                order: Order::Key,
+                concurrency: 256,
+                memory_budget: 256 << 20,
+                rate: None,
+            },
+            member: lowmark_core::Settings {
+                start: Start::Earliest,
+                built_at: SystemTime::now(),
+                out_of_range: OutOfRange::Continue,
+                commit_interval: Some(Duration::from_secs(1)),
+                checkpoint_limit: 4096,
+                drain_timeout: Duration::from_secs(10),
+                hook_timeout: Duration::from_secs(10),
+                close_timeout: Duration::from_secs(5),
+            },
+            policy: Policy {
+                backoff: Backoff {
+                    first: Duration::from_millis(100),
+                    cap: Duration::from_secs(30),
+                },
+                max_attempts: None,
+                give_up: Decision::Stop,
+            },
+            dead_letter: None,
+            handler_timeout: None,
+            startup_timeout: Duration::from_secs(30),
+        }
+    }
+
+    pub(crate) fn check(&self, callbacks: &Callbacks) -> Result<Clients, Error> {
+        let Self { limits, member, policy, .. } = self;
+        require(
+            self.brokers.split(',').any(|b| !b.trim().is_empty()),
+            "the list of brokers is empty",
+        )?;
+        require(!self.group.trim().is_empty(), "the group's name is empty")?;
+        require(self.group.len() <= LONGEST_STRING, "the group's name is over 32,767 bytes")?;
+        self.sources.check()?;
+        require(limits.concurrency > 0, "concurrency must be at least 1")?;
+        require(limits.memory_budget > 0, "memory_budget must be at least 1 byte")?;
+        require(limits.rate != Some(0), "rate_limit must be at least 1; use `Control::pause`")?;
+        require(policy.max_attempts != Some(0), "max_attempts must be at least 1")?;
+        require(policy.backoff.first <= policy.backoff.cap, "the first back-off is above its cap")?;
+        require(
+            member.checkpoint_limit <= LONGEST_STRING,
+            "checkpoint_limit is over 32,767 bytes",
+        )?;
+        for (name, duration) in [
+            ("commit_interval", member.commit_interval),
+            ("close_timeout", Some(member.close_timeout)),
+            ("hook_timeout", Some(member.hook_timeout)),
+            ("handler_timeout", self.handler_timeout),
+            ("startup_timeout", Some(self.startup_timeout)),
+        ] {
+            require(duration != Some(Duration::ZERO), format!("{name} must be above zero"))?;
+        }
+
+        let consumer =
+            ConsumerConfig::new(&self.brokers, &self.group, &self.properties, limits.memory_budget)
+                .map_err(Error::client)?;
+        let has_hook = callbacks.on_assign.is_some() || callbacks.on_revoke.is_some();
+        let hook = if has_hook { member.hook_timeout } else { Duration::ZERO };
+        let needed = member.drain_timeout + hook + member.close_timeout + REBALANCE_SLACK;
+        require(
+            !self.sources.fixed.is_empty() || needed <= consumer.max_poll_interval(),
+            format!(
+                "a rebalance can take {needed:?} (drain_timeout, hook_timeout if there is a hook, \
+                 close_timeout and a second), which does not fit in max.poll.interval.ms ({:?})",
+                consumer.max_poll_interval()
+            ),
+        )?;
+        require(
+            callbacks.oauth_token.is_none() || consumer.sasl_mechanism() == Some("OAUTHBEARER"),
+            "oauth_token needs the property sasl.mechanism=OAUTHBEARER",
+        )?;
+        let dead_letter = self.dead_letter.as_ref().map(|to| self.check_dead_letter(to, &consumer));
+        Ok(Clients { dead_letter: dead_letter.transpose()?, consumer })
+    }
+
+    fn check_dead_letter(
+        &self,
+        DeadLetter { topic, properties }: &DeadLetter,
+        consumer: &ConsumerConfig,
+    ) -> Result<(String, ProducerConfig), Error> {
+        check_topic(topic)?;
+        let consumed = self.sources.named().iter().any(|source| source.topic() == topic);
+        require(
+            !consumed || properties.get("bootstrap.servers").is_some(),
+            format!(
+                "the dead-letter topic {topic:?} is also consumed, so its records would circle"
+            ),
+        )?;
+        let config = ProducerConfig::new(consumer, properties)
+            .map_err(|error| Error::new(ErrorKind::Config, format!("dead letters: {error}")))?;
+        Ok((topic.clone(), config))
+    }
+}
+
+impl Sources {
+    /// The partitions that must exist. Partition 0 stands for a whole topic.
+    pub(crate) fn named(&self) -> Vec<TopicPartition> {
+        let topics = self.topics.iter().map(|topic| TopicPartition::new(topic, 0));
+        topics.chain(self.fixed.iter().cloned()).collect()
+    }
+
+    /// The topics and patterns in the client's form.
+    pub(crate) fn subscription(&self) -> Vec<String> {
+        let patterns = self.patterns.iter().map(|pattern| format!("^({pattern})$"));
+        self.topics.iter().cloned().chain(patterns).collect()
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        let subscribes = !self.subscription().is_empty();
+        require(
+            subscribes || !self.fixed.is_empty(),
+            "there is nothing to read: give a topic, a topic_pattern or partitions",
+        )?;
+        require(
+            !subscribes || self.fixed.is_empty(),
+            "fixed partitions cannot be combined with a topic or a topic_pattern",
+        )?;
+        for partition in self.named() {
+            check_topic(partition.topic())?;
+            require(partition.partition() >= 0, format!("{partition} has a negative number"))?;
+        }
+        let usable = |pattern: &String| !pattern.is_empty() && !pattern.contains('\0');
+        require(self.patterns.iter().all(usable), "a topic_pattern is empty or contains a NUL")
+    }
+}
+
+fn check_topic(name: &str) -> Result<(), Error> {
+    let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    require(
+        (1..=249).contains(&name.len()) && name.bytes().all(legal) && name != "." && name != "..",
+        format!(
+            "{:?} is not a topic name: Kafka allows up to 249 of a-z, A-Z, 0-9, '.', '_' and '-'",
+            &name[..name.floor_char_boundary(300)]
+        ),
+    )
+}
+
+pub(crate) fn require(holds: bool, otherwise: impl ToString) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::new(ErrorKind::Config, otherwise)) }
+}
+
+/// Keeps sums of waits, and instants that they are added to, from overflowing.
+pub(crate) fn bounded(wait: Duration) -> Duration {
+    wait.min(LONGEST_WAIT)
+}

@@ -1,0 +1,204 @@
+//! What the driver, the workers and [`Control`](crate::Control) share.
+//!
+//! One lock guards the core. The driver takes it once per read and a worker once per record. It is
+//! never held across an await, user code or a call into the client.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+use std::thread::Thread;
+use std::time::{Instant, SystemTime};
+
+use lowmark_core::{Event, Member};
+use parking_lot::Mutex;
+use slab::Slab;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::metrics::Meters;
+use crate::problems::Problems;
+use crate::{Committed, Error, PartitionStatus, State, Status};
+
+/// What the `run` future is told.
+pub(crate) enum Note {
+    Commit(Result<Committed, Error>),
+    Stopping,
+    Stopped,
+}
+
+/// Starts worker tasks.
+pub(crate) trait Hire: Send + Sync {
+    fn hire(self: Arc<Self>, workers: usize);
+}
+
+pub(crate) struct Core {
+    pub(crate) member: Member,
+    /// Events from other threads. The driver handles them after the group's own.
+    pub(crate) inbox: Vec<Event>,
+    pub(crate) requests: HashMap<u64, oneshot::Sender<Result<Committed, Error>>>,
+    last_request: u64,
+    /// Present while the consumer runs. It holds the handler, which may hold a `Control`.
+    pub(crate) employer: Option<Arc<dyn Hire>>,
+    /// Every worker, to interrupt it.
+    pub(crate) workers: Slab<Waker>,
+    /// The workers that are about to look for a record, and the most that may be.
+    pub(crate) searching: usize,
+    pub(crate) most_searching: usize,
+    pub(crate) last_contact: Option<Instant>,
+    pub(crate) last_commit: Option<Instant>,
+    /// The first error that stopped the consumer.
+    pub(crate) error: Option<Error>,
+    stopped: bool,
+}
+
+impl Core {
+    /// How many workers to start. Each that finds a record asks again, so slow handlers soon fill
+    /// every slot, while quick ones need only a few tasks. Two at a time, because tokio keeps the
+    /// last spawned task for the current thread, whose handler may be about to burn CPU.
+    #[inline]
+    pub(crate) fn vacancies(&mut self) -> usize {
+        let wanted = self.member.pipeline.openings().min(self.most_searching);
+        let workers = wanted.saturating_sub(self.searching).min(2);
+        self.searching += workers;
+        workers
+    }
+}
+
+pub(crate) struct Shared {
+    pub(crate) group: String,
+    pub(crate) core: Mutex<Core>,
+    pub(crate) problems: Problems,
+    pub(crate) meters: Meters,
+    pub(crate) driver: OnceLock<Thread>,
+    pub(crate) stopped: watch::Sender<bool>,
+    notes: mpsc::UnboundedSender<Note>,
+}
+
+impl Shared {
+    pub(crate) fn new(group: &str, member: Member) -> (Arc<Self>, mpsc::UnboundedReceiver<Note>) {
+        let (notes, receiver) = mpsc::unbounded_channel();
+        let core = Core {
+            member,
+            inbox: Vec::new(),
+            requests: HashMap::new(),
+            last_request: 0,
+            employer: None,
+            workers: Slab::new(),
+            searching: 0,
+            most_searching: 0,
+            last_contact: None,
+            last_commit: None,
+            error: None,
+            stopped: false,
+        };
+        let shared = Self {
+            group: group.to_owned(),
+            core: Mutex::new(core),
+            problems: Problems::new(group),
+            meters: Meters::new(group),
+            driver: OnceLock::new(),
+            stopped: watch::Sender::new(false),
+            notes,
+        };
+        (Arc::new(shared), receiver)
+    }
+
+    /// Changes the core, and then wakes the driver and starts workers as the change calls for.
+    pub(crate) fn with<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
+        let mut core = self.core.lock();
+        let result = change(&mut core);
+        let attention = core.member.pipeline.take_attention() || !core.inbox.is_empty();
+        let workers = core.vacancies();
+        let employer = core.employer.as_ref().filter(|_| workers > 0).cloned();
+        drop(core);
+        if attention {
+            self.wake_driver();
+        }
+        if let Some(employer) = employer {
+            employer.hire(workers);
+        }
+        result
+    }
+
+    pub(crate) fn wake_driver(&self) {
+        if let Some(driver) = self.driver.get() {
+            driver.unpark();
+        }
+    }
+
+    /// Wakes every worker, so that those whose records were aborted drop them.
+    pub(crate) fn interrupt(&self) {
+        let workers: Vec<_> = self.core.lock().workers.iter().map(|(_, w)| w.clone()).collect();
+        workers.into_iter().for_each(Waker::wake);
+    }
+
+    pub(crate) fn send(&self, event: Event) {
+        self.with(|core| core.inbox.extend((!core.stopped).then_some(event)));
+    }
+
+    pub(crate) fn note(&self, note: Note) {
+        // Nobody listens once the `run` future is gone.
+        let _ = self.notes.send(note);
+    }
+
+    /// No record starts after this returns.
+    pub(crate) fn shut_down(&self, how: Event) {
+        self.with(|core| core.member.pipeline.close());
+        self.send(how);
+        self.note(Note::Stopping);
+    }
+
+    pub(crate) fn fail(&self, error: Error) {
+        let mut core = self.core.lock();
+        let is_first = core.error.is_none();
+        core.error.get_or_insert_with(|| error.clone());
+        drop(core);
+        if is_first {
+            self.shut_down(Event::Shutdown);
+            tracing::error!(target: "lowmark", group = self.group, "stopping: {error}");
+        }
+    }
+
+    pub(crate) fn request_commit(&self) -> oneshot::Receiver<Result<Committed, Error>> {
+        let (answer, receiver) = oneshot::channel();
+        self.with(|core| {
+            if core.employer.is_some() {
+                core.last_request += 1;
+                core.requests.insert(core.last_request, answer);
+                core.inbox.push(Event::CommitRequested(core.last_request));
+            } else if !core.stopped {
+                // It has not started, so there is nothing to commit.
+                let _ = answer.send(Ok(Committed::default()));
+            }
+        });
+        receiver
+    }
+
+    /// Ends the consumer for those who watch it, and lets go of the handler.
+    pub(crate) fn mark_stopped(&self) {
+        let mut core = self.core.lock();
+        core.stopped = true;
+        core.most_searching = 0;
+        let leftovers = (core.employer.take(), std::mem::take(&mut core.requests));
+        drop(core);
+        drop(leftovers);
+        self.stopped.send_replace(true);
+        self.note(Note::Stopped);
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        let (problems, now) = (self.problems.list(), SystemTime::now());
+        let core = self.core.lock();
+        let pipeline = &core.member.pipeline;
+        let partitions = core.member.partitions().into_iter();
+        Status {
+            state: if core.stopped { State::Stopped } else { core.member.state() },
+            problems,
+            last_broker_contact: core.last_contact,
+            last_commit: core.last_commit,
+            concurrency: pipeline.limits().concurrency,
+            busy_slots: pipeline.busy_slots(),
+            memory: pipeline.memory(),
+            partitions: partitions.map(|view| PartitionStatus::new(view, now)).collect(),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! A consumer's state at one moment.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use lowmark_core::PartitionView;
+
+use crate::record::system_time;
+use crate::{State, TopicPartition};
+
+/// What [`Control::status`](crate::Control::status) returns.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Status {
+    /// What the consumer is doing.
+    pub state: State,
+    /// The trouble that it is waiting out, such as an unreachable broker or a dead-letter topic
+    /// that refuses a record. The wording may change between releases.
+    pub problems: Vec<String>,
+    /// When a broker last answered. An idle consumer asks every few seconds.
+    pub last_broker_contact: Option<Instant>,
+    /// When a commit was last acknowledged.
+    pub last_commit: Option<Instant>,
+    /// The number of slots.
+    pub concurrency: usize,
+    /// The slots in use.
+    pub busy_slots: usize,
+    /// The bytes that count against the memory budget.
+    pub memory: usize,
+    /// The assigned partitions, in order.
+    pub partitions: Vec<PartitionStatus>,
+}
+
+impl Status {
+    /// Whether the consumer has joined its group and is not stopping. A member with no partitions
+    /// is ready.
+    pub fn is_ready(&self) -> bool {
+        matches!(self.state, State::Running | State::Rebalancing)
+    }
+}
+
+/// One assigned partition. What is not known yet is `None`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PartitionStatus {
+    /// The partition.
+    pub partition: TopicPartition,
+    /// The lowest unfinished offset, or else the next to read.
+    pub watermark: Option<i64>,
+    /// The group's committed offset.
+    pub committed: Option<i64>,
+    /// Log end − watermark.
+    pub lag: Option<u64>,
+    /// Watermark − log start. Near zero, retention is about to delete unfinished records.
+    pub lead: Option<u64>,
+    /// The unfinished records in memory.
+    pub buffered: usize,
+    /// Those of them that have failed at least once.
+    pub failing: usize,
+    /// Whether [`Control`](crate::Control) has paused it.
+    pub paused: bool,
+    /// The record that holds the watermark.
+    pub oldest_unfinished: Option<OldestUnfinished>,
+}
+
+/// The record that holds a partition's watermark.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct OldestUnfinished {
+    /// Its offset.
+    pub offset: i64,
+    /// The time since its timestamp, if it has one.
+    pub age: Option<Duration>,
+    /// Its failed attempts.
+    pub failures: u32,
+}
+
+impl PartitionStatus {
+    pub(crate) fn new(view: PartitionView, now: SystemTime) -> Self {
+        let PartitionView { partition, progress, committed, lag, lead, paused } = view;
+        let oldest_unfinished = progress.and_then(|progress| {
+            let oldest = progress.oldest?;
+            let age =
+                system_time(oldest.timestamp).map(|t| now.duration_since(t).unwrap_or_default());
+            Some(OldestUnfinished {
+                offset: progress.watermark.offset,
+                age,
+                failures: oldest.failures,
+            })
+        });
+        Self {
+            partition,
+            watermark: progress.map(|progress| progress.watermark.offset),
+            committed,
+            lag,
+            lead,
+            buffered: progress.map_or(0, |progress| progress.buffered),
+            failing: progress.map_or(0, |progress| progress.failing),
+            paused,
+            oldest_unfinished,
+        }
+    }
+}

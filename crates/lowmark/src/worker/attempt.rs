@@ -1,0 +1,132 @@
+//! One call of the handler, guarded against panics, hangs and aborts.
+
+use std::future::poll_fn;
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use lowmark_core::Started;
+use tracing::{Instrument, Span, field};
+
+use super::Site;
+use crate::{Failure, TopicPartition};
+
+/// A worker whose handler never waits gives its thread back to the runtime this often.
+const STINT: Duration = Duration::from_micros(100);
+
+/// A worker's sense of time. It reads the clock once per attempt.
+pub(crate) struct Pace {
+    now: Instant,
+    rested: Instant,
+}
+
+impl Pace {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { now, rested: now }
+    }
+
+    #[inline]
+    pub(super) fn now(&self) -> Instant {
+        self.now
+    }
+
+    #[inline]
+    pub(super) fn is_tired(&self) -> bool {
+        self.now.saturating_duration_since(self.rested) > STINT
+    }
+}
+
+pub(super) enum Ended {
+    Succeeded,
+    Failed(Failure),
+    /// The ownership of one of its records was aborted.
+    Aborted,
+}
+
+/// Runs the handler on `records`. Its future has been dropped when this returns.
+pub(super) async fn attempt<F: Future<Output = Result<(), Failure>>>(
+    site: &Site,
+    pace: &mut Pace,
+    records: &mut [Started],
+    span: Span,
+    call: impl FnOnce(&[Started]) -> F,
+) -> Ended {
+    let start = pace.now;
+    let mut waited = false;
+    let is_aborted = || records.iter().any(|record| record.attempt.is_aborted());
+    let guarded = async {
+        let mut handler = pin!(call(records));
+        let mut timer = None;
+        poll_fn(|context| {
+            if is_aborted() {
+                return Poll::Ready(Ended::Aborted);
+            }
+            if let Poll::Ready(result) = handler.as_mut().poll(context) {
+                return Poll::Ready(result.map_or_else(Ended::Failed, |()| Ended::Succeeded));
+            }
+            waited = true;
+            let Some(timeout) = site.timeout else { return Poll::Pending };
+            let sleep = || Box::pin(tokio::time::sleep_until((start + timeout).into()));
+            // A handler that uses up the task's budget on every poll must still time out.
+            let timer = tokio::task::coop::unconstrained(timer.get_or_insert_with(sleep));
+            pin!(timer).poll(context).map(|()| Ended::Failed(Failure::timed_out(timeout)))
+        })
+        .await
+    };
+    let ended = AssertUnwindSafe(guarded).catch_unwind().instrument(span.clone()).await;
+    let ended = ended.unwrap_or_else(|panic| Ended::Failed(Failure::panicked(panic)));
+
+    pace.now = Instant::now();
+    if waited {
+        pace.rested = pace.now;
+    }
+    site.shared.meters.time_attempt(start, pace.now);
+    // A handler that sees one record of its batch cancelled may return early from them all.
+    if is_aborted() {
+        return cancel(records, Ended::Aborted);
+    }
+    if let Ended::Failed(failure) = &ended {
+        span.record("error.type", failure.cause().name()).record("otel.status_code", "ERROR");
+        if failure.is_timeout() {
+            return cancel(records, ended);
+        }
+    }
+    ended
+}
+
+fn cancel(records: &mut [Started], ended: Ended) -> Ended {
+    records.iter_mut().for_each(|record| record.attempt.cancel_clones());
+    ended
+}
+
+/// The span of one attempt, with OpenTelemetry's messaging attributes. A batch has those that all
+/// of its records share.
+#[inline]
+pub(super) fn span(site: &Site, records: &[Started], is_batch: bool) -> Span {
+    let first = &records[0].attempt;
+    let all = |same: fn(&TopicPartition, &TopicPartition) -> bool| {
+        records.iter().all(|record| same(record.attempt.partition(), first.partition()))
+    };
+    let topic = || all(|a, b| a.topic() == b.topic()).then(|| first.partition().topic());
+    tracing::info_span!(
+        target: "lowmark",
+        parent: None,
+        "process",
+        otel.name = topic().map(|topic| format!("process {topic}")),
+        otel.kind = "consumer",
+        otel.status_code = field::Empty,
+        error.type = field::Empty,
+        messaging.system = "kafka",
+        messaging.operation.name = "process",
+        messaging.operation.type = "process",
+        messaging.consumer.group.name = site.shared.group,
+        messaging.destination.name = topic(),
+        messaging.destination.partition.id =
+            all(TopicPartition::eq).then(|| first.partition().partition().to_string()),
+        messaging.kafka.offset = (!is_batch).then(|| first.record().offset),
+        messaging.batch.message_count = is_batch.then_some(records.len() as i64),
+        lowmark.attempt = (!is_batch).then_some(i64::from(first.number())),
+    )
+}
