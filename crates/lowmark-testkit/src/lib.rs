@@ -1,1 +1,69 @@
-//! x
+//! Starts brokers, runs scenarios on them, and checks lowmark's guarantees.
+//!
+//! A scenario is a function of a [`Scenario`]. [`on_both!`] makes a test of it for the embedded
+//! broker and one for Apache Kafka. Every handler call, rebalance and commit goes into a
+//! [`Ledger`], which the [checkers](check) read when the scenario ends.
+
+mod admin;
+mod checkers;
+mod gate;
+mod kafka;
+mod ledger;
+mod logs;
+mod member;
+mod observer;
+mod recorder;
+mod scenario;
+mod wait;
+
+pub use admin::{Admin, Input};
+pub use checkers::{Guarantee, Violation, check};
+pub use gate::Gate;
+pub use kafka::{Kafka, KafkaOptions, free_port, shared_brokers, tool};
+pub use ledger::{Entry, Ledger, Log};
+pub use logs::logged;
+pub use member::{Member, Running};
+pub use recorder::{Recorded, Recorder};
+pub use scenario::{Broker, Scenario};
+pub use wait::{until, until_eq};
+
+/// Makes a test on the embedded broker of each named scenario.
+#[macro_export]
+macro_rules! on_embedded {
+    ($($name:ident),* $(,)?) => { $(mod $name { $crate::scenario_test!(embedded, $name); })* };
+}
+
+/// Makes a test on Apache Kafka of each named scenario.
+#[macro_export]
+macro_rules! on_kafka {
+    ($($name:ident),* $(,)?) => { $(mod $name { $crate::scenario_test!(kafka, $name); })* };
+}
+
+/// Makes a test on each broker of each named scenario.
+#[macro_export]
+macro_rules! on_both {
+    ($($name:ident),* $(,)?) => {
+        $(mod $name {
+            $crate::scenario_test!(embedded, $name);
+            $crate::scenario_test!(kafka, $name);
+        })*
+    };
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! scenario_test {
+    (embedded, $name:ident) => {
+        #[test]
+        fn embedded() {
+            $crate::Scenario::play($crate::Broker::embedded(), super::$name);
+        }
+    };
+    (kafka, $name:ident) => {
+        #[test]
+        #[ignore = "needs Apache Kafka: run `just test-real`"]
+        fn kafka() {
+            $crate::Scenario::play($crate::Broker::shared_kafka(), super::$name);
+        }
+    };
+}

@@ -1,0 +1,231 @@
+//! What a test does to a broker besides consuming: topics, records and commits.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use futures::executor::block_on;
+use parking_lot::Mutex;
+use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::{Header, OwnedHeaders, OwnedMessage};
+use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext};
+use rdkafka::{ClientConfig, ClientContext, Message, Offset, TopicPartitionList};
+
+use crate::until;
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A record to write.
+#[derive(Clone, Debug, Default)]
+pub struct Input {
+    /// Its partition.
+    pub partition: i32,
+    /// Its key.
+    pub key: Option<Vec<u8>>,
+    /// Its value.
+    pub payload: Option<Vec<u8>>,
+    /// Its headers.
+    pub headers: Vec<(String, Option<Vec<u8>>)>,
+    /// Its timestamp in milliseconds, if not the present.
+    pub timestamp: Option<i64>,
+}
+
+impl Input {
+    /// A record with a short value and no key.
+    pub fn to(partition: i32) -> Self {
+        Self { partition, payload: Some(b"value".into()), ..Self::default() }
+    }
+
+    /// Sets the key.
+    pub fn key(self, key: impl ToString) -> Self {
+        Self { key: Some(key.to_string().into()), ..self }
+    }
+
+    /// Sets the value.
+    pub fn payload(self, payload: impl Into<Vec<u8>>) -> Self {
+        Self { payload: Some(payload.into()), ..self }
+    }
+}
+
+/// A record that the broker has taken: partition, offset and key.
+pub(crate) type Written = (i32, i64, Option<Vec<u8>>);
+
+#[derive(Default)]
+struct Deliveries(Mutex<Vec<Result<Written, KafkaError>>>);
+
+impl ClientContext for Deliveries {}
+
+impl ProducerContext for Deliveries {
+    type DeliveryOpaque = ();
+
+    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
+        self.0.lock().push(match result {
+            Ok(record) => Ok((record.partition(), record.offset(), record.key().map(Vec::from))),
+            Err((error, _)) => Err(error.clone()),
+        });
+    }
+}
+
+/// Plain rdkafka clients for one cluster.
+#[derive(Clone)]
+pub struct Admin(ClientConfig);
+
+impl Admin {
+    /// For these brokers.
+    pub fn new(brokers: &str) -> Self {
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", brokers);
+        Self(config)
+    }
+
+    /// Creates a topic on Apache Kafka, and waits until its partitions serve.
+    pub fn create_topic(
+        &self,
+        name: &str,
+        partitions: i32,
+        settings: &[(&str, &str)],
+    ) -> Result<()> {
+        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(-1));
+        topic.config = settings.to_vec();
+        first(block_on(self.admin()?.create_topics([&topic], &options()))?)?;
+        self.await_partitions(name, partitions)
+    }
+
+    /// Raises the number of a topic's partitions on Apache Kafka.
+    pub fn grow_topic(&self, name: &str, partitions: i32) -> Result<()> {
+        let more = NewPartitions::new(name, partitions.try_into()?);
+        first(block_on(self.admin()?.create_partitions([&more], &options()))?)?;
+        self.await_partitions(name, partitions)
+    }
+
+    /// Deletes a topic on Apache Kafka.
+    pub fn delete_topic(&self, name: &str) -> Result<()> {
+        first(block_on(self.admin()?.delete_topics(&[name], &options()))?)
+    }
+
+    /// Deletes a partition's records before an offset on Apache Kafka, as retention does.
+    pub fn delete_records(&self, topic: &str, partition: i32, before: i64) -> Result<()> {
+        let list = at(topic, partition, Offset::Offset(before))?;
+        Ok(block_on(self.admin()?.delete_records(&list, &options()))?.elements()[0].error()?)
+    }
+
+    /// The names of all topics.
+    pub fn topics(&self) -> Result<Vec<String>> {
+        let metadata = self.admin()?.inner().fetch_metadata(None, TIMEOUT)?;
+        Ok(metadata.topics().iter().map(|topic| topic.name().to_owned()).collect())
+    }
+
+    /// Writes records, with more producer properties. With `transaction`, they are in one, which
+    /// is committed or aborted as it says.
+    pub fn write(
+        &self,
+        topic: &str,
+        inputs: impl IntoIterator<Item = Input>,
+        properties: &[(&str, &str)],
+        transaction: Option<bool>,
+    ) -> Result<Vec<Written>> {
+        let mut config = self.0.clone();
+        config.set("enable.idempotence", "true");
+        config.extend(properties.iter().map(|&(name, value)| (name.into(), value.into())));
+        config.extend(transaction.map(|_| ("transactional.id".into(), topic.into())));
+        let producer: BaseProducer<_> = config.create_with_context(Deliveries::default())?;
+        if transaction.is_some() {
+            producer.init_transactions(TIMEOUT)?;
+            producer.begin_transaction()?;
+        }
+        // It spares the producer a second's wait for the topic and its id.
+        producer.client().fetch_metadata(Some(topic), TIMEOUT)?;
+        let mut sent = 0;
+        for input in inputs {
+            let mut record = BaseRecord::<[u8], [u8]>::to(topic).partition(input.partition);
+            (record.key, record.payload) = (input.key.as_deref(), input.payload.as_deref());
+            record.timestamp = input.timestamp;
+            for (key, value) in &input.headers {
+                let headers = record.headers.unwrap_or_else(OwnedHeaders::new);
+                record.headers = Some(headers.insert(Header { key, value: value.as_deref() }));
+            }
+            while let Err((error, back)) = producer.send(record) {
+                ensure!(error.rdkafka_error_code() == Some(RDKafkaErrorCode::QueueFull), error);
+                producer.poll(Duration::from_millis(10));
+                record = back;
+            }
+            sent += 1;
+        }
+        while producer.context().0.lock().len() < sent {
+            producer.poll(Duration::from_millis(5));
+        }
+        match transaction {
+            Some(true) => producer.commit_transaction(TIMEOUT)?,
+            Some(false) => producer.abort_transaction(TIMEOUT)?,
+            None => {}
+        }
+        let deliveries = std::mem::take(&mut *producer.context().0.lock());
+        Ok(deliveries.into_iter().collect::<Result<_, _>>()?)
+    }
+
+    /// Reads a partition from its start to its end.
+    pub fn read(&self, topic: &str, partition: i32) -> Result<Vec<OwnedMessage>> {
+        let consumer = self.consumer("reader")?;
+        consumer.assign(&at(topic, partition, Offset::Beginning)?)?;
+        let mut records = Vec::new();
+        loop {
+            match consumer.poll(TIMEOUT).ok_or_else(|| anyhow!("{topic} does not end"))? {
+                Err(KafkaError::PartitionEOF(_)) => return Ok(records),
+                record => records.push(record?.detach()),
+            }
+        }
+    }
+
+    /// Commits for a group that has no members.
+    pub fn commit(
+        &self,
+        group: &str,
+        topic: &str,
+        partition: i32,
+        offset: i64,
+        metadata: &str,
+    ) -> Result<()> {
+        let list = at(topic, partition, Offset::Offset(offset))?;
+        list.elements()[0].set_metadata(metadata);
+        let consumer = self.consumer(group)?;
+        // A new broker's coordinator takes a moment to load.
+        until(|| consumer.commit(&list, CommitMode::Sync).is_ok());
+        Ok(())
+    }
+
+    /// A consumer that has not joined `group`.
+    pub fn consumer(&self, group: &str) -> Result<BaseConsumer> {
+        let mut config = self.0.clone();
+        config.set("group.id", group).set("enable.auto.commit", "false");
+        Ok(config.set("enable.partition.eof", "true").set("fetch.wait.max.ms", "10").create()?)
+    }
+
+    fn await_partitions(&self, topic: &str, partitions: i32) -> Result<()> {
+        let admin = self.admin()?;
+        let serves = |p| admin.inner().fetch_watermarks(topic, p, Duration::from_secs(1)).is_ok();
+        until(|| [partitions - 1, 0].into_iter().all(serves));
+        Ok(())
+    }
+
+    fn admin(&self) -> Result<AdminClient<DefaultClientContext>> {
+        Ok(self.0.create()?)
+    }
+}
+
+fn options() -> AdminOptions {
+    AdminOptions::new().operation_timeout(Some(TIMEOUT))
+}
+
+fn first(results: Vec<Result<String, (String, RDKafkaErrorCode)>>) -> Result<()> {
+    results
+        .into_iter()
+        .try_for_each(|r| r.map(drop).map_err(|(topic, code)| anyhow!("{topic}: {code}")))
+}
+
+fn at(topic: &str, partition: i32, offset: Offset) -> Result<TopicPartitionList> {
+    let mut list = TopicPartitionList::new();
+    list.add_partition_offset(topic, partition, offset)?;
+    Ok(list)
+}

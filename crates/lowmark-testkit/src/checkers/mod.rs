@@ -1,0 +1,67 @@
+//! A checker for each guarantee. They read a history, and know nothing of lowmark's insides.
+
+mod partition;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashSet};
+
+use self::partition::Partition;
+use crate::{Entry, Log};
+
+/// One of lowmark's guarantees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guarantee {
+    /// No commit or checkpoint claims an unfinished record.
+    NoSkip,
+    /// Within an ownership, a lane's records start in order and never overlap.
+    Order,
+    /// By the end, the first unfinished record of every lane was started.
+    NoStall,
+    /// Nothing runs again that was committed, or that finished before a clean revoke.
+    NoNeedlessReplay,
+    /// No commit counts work that ended after its ownership, or falls back.
+    Fenced,
+    /// Memory stays within its budget, and a shutdown within its deadline.
+    Bounded,
+}
+
+/// A broken guarantee.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Violation {
+    /// Which one.
+    pub guarantee: Guarantee,
+    /// How.
+    pub evidence: String,
+}
+
+/// Every violation in a history.
+pub fn check(history: &[Entry]) -> Vec<Violation> {
+    let mut violations = Vec::new();
+    // A member whose commit failed may not have handed over all that it finished.
+    let mut unsure = HashSet::new();
+    let mut logs: BTreeMap<Log, Vec<&Entry>> = BTreeMap::new();
+    for entry in history {
+        match entry {
+            Entry::Written { log, .. }
+            | Entry::Excused { log, .. }
+            | Entry::Cut { log, .. }
+            | Entry::Assigned { log, .. }
+            | Entry::Revoked { log, .. }
+            | Entry::Started { log, .. }
+            | Entry::Ended { log, .. }
+            | Entry::GivenUp { log, .. }
+            | Entry::Committed { log, .. } => logs.entry(*log).or_default().push(entry),
+            Entry::CommitFailed { member } | Entry::Killed { member } => _ = unsure.insert(*member),
+            Entry::Used { member, what, used, allowed } if used > allowed => {
+                let evidence = format!("member {member} took {used} {what}, of {allowed}");
+                violations.push(Violation { guarantee: Guarantee::Bounded, evidence });
+            }
+            Entry::Used { .. } => {}
+        }
+    }
+    for (log, entries) in logs {
+        violations.extend(Partition::new(log, &unsure).check(&entries));
+    }
+    violations
+}

@@ -1,0 +1,214 @@
+//! Replays the history of one partition.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::ops::Range;
+
+use super::{Guarantee, Violation};
+use crate::{Entry, Log};
+
+#[derive(Default)]
+struct Record {
+    lane: Option<u64>,
+    /// The record before it in its lane.
+    previous: Option<i64>,
+    started: bool,
+    /// Whether it finished, but only after its ownership had ended.
+    finished_late: bool,
+    /// When an owner was first bound to know that it is finished.
+    handed_over: Option<usize>,
+}
+
+#[derive(Default)]
+struct Ownership {
+    began: usize,
+    /// The open calls, by offset and by lane.
+    open: HashMap<i64, u64>,
+    open_lanes: HashMap<u64, u64>,
+    last_finished: HashMap<u64, i64>,
+    finished: HashSet<i64>,
+}
+
+pub(super) struct Partition<'a> {
+    log: Log,
+    unsure: &'a HashSet<u32>,
+    now: usize,
+    records: BTreeMap<i64, Record>,
+    unfinished: BTreeSet<i64>,
+    /// The records that no commit has claimed yet.
+    unclaimed: BTreeSet<i64>,
+    owners: HashMap<u32, Ownership>,
+    committed: Option<i64>,
+    /// The commit from before a cut, which stands until the consumer has noticed.
+    stale_commit: Option<i64>,
+    violations: Vec<Violation>,
+}
+
+impl<'a> Partition<'a> {
+    pub(super) fn new(log: Log, unsure: &'a HashSet<u32>) -> Self {
+        let (records, unfinished, unclaimed, owners, violations) = Default::default();
+        let (committed, stale_commit) = (None, None);
+        Self {
+            log,
+            unsure,
+            now: 0,
+            records,
+            unfinished,
+            unclaimed,
+            owners,
+            committed,
+            stale_commit,
+            violations,
+        }
+    }
+
+    pub(super) fn check(mut self, entries: &[&Entry]) -> Vec<Violation> {
+        for era in entries.split_inclusive(|entry| matches!(entry, Entry::Cut { .. })) {
+            self.learn_records(era);
+            for entry in era {
+                self.now += 1;
+                self.replay(entry);
+            }
+        }
+        for offset in self.unfinished.clone() {
+            let record = &self.records[&offset];
+            if !record.started && record.previous.is_none_or(|p| !self.unfinished.contains(&p)) {
+                self.violate(
+                    Guarantee::NoStall,
+                    format!("{offset} heads its lane and never started"),
+                );
+            }
+        }
+        self.violations
+    }
+
+    fn learn_records(&mut self, era: &[&Entry]) {
+        for entry in era {
+            if let Entry::Written { offset, lane, .. } = **entry {
+                self.records.insert(offset, Record { lane, ..Record::default() });
+                self.unfinished.insert(offset);
+                self.unclaimed.insert(offset);
+            }
+        }
+        let mut tails = HashMap::new();
+        for (&offset, record) in &mut self.records {
+            record.previous = record.lane.and_then(|lane| tails.insert(lane, offset));
+        }
+    }
+
+    fn replay(&mut self, entry: &Entry) {
+        match *entry {
+            Entry::Excused { ref offsets, .. } => {
+                self.unfinished.extract_if(offsets.clone(), |_| true).for_each(drop);
+            }
+            Entry::Cut { from, .. } => {
+                self.records.split_off(&from);
+                self.unfinished.split_off(&from);
+                self.unclaimed.split_off(&from);
+                self.owners.values_mut().for_each(|owner| *owner = Ownership::default());
+                self.stale_commit = self.committed.take();
+            }
+            Entry::Assigned { member, .. } => {
+                self.owners.insert(member, Ownership { began: self.now, ..Ownership::default() });
+            }
+            Entry::Revoked { member, lost, .. } => {
+                let owner = self.owners.remove(&member).unwrap_or_default();
+                if !lost && !self.unsure.contains(&member) {
+                    owner.finished.into_iter().for_each(|offset| self.hand_over(offset));
+                }
+            }
+            Entry::Started { member, offset, call, .. } => self.start(member, offset, call),
+            Entry::Ended { member, offset, call, finished, .. } => {
+                self.end(member, offset, call, finished)
+            }
+            Entry::GivenUp { member, offset, .. } => self.finish(member, offset),
+            Entry::Committed { offset, ref finished, .. } => self.commit(offset, finished),
+            _ => {}
+        }
+    }
+
+    fn start(&mut self, member: u32, offset: i64, call: u64) {
+        let (Some(record), Some(owner)) =
+            (self.records.get_mut(&offset), self.owners.get_mut(&member))
+        else {
+            let evidence =
+                format!("member {member} started {offset}, which is not there or not its own");
+            return self.violate(Guarantee::Fenced, evidence);
+        };
+        record.started = true;
+        let replayed = owner.finished.contains(&offset)
+            || record.handed_over.is_some_and(|at| at < owner.began);
+        let mut overlaps = owner.open.insert(offset, call).is_some();
+        let mut overtakes = false;
+        if let Some(lane) = record.lane {
+            overlaps |= owner.open_lanes.insert(lane, call).is_some_and(|other| other != call);
+            overtakes = owner.last_finished.get(&lane).is_some_and(|&last| offset < last)
+                || record.previous.is_some_and(|previous| {
+                    self.unfinished.contains(&previous) && owner.open.get(&previous) != Some(&call)
+                });
+        }
+        for (broken, guarantee, how) in [
+            (replayed, Guarantee::NoNeedlessReplay, "again"),
+            (overlaps, Guarantee::Order, "while its lane was busy"),
+            (overtakes, Guarantee::Order, "out of its lane's order"),
+        ] {
+            if broken {
+                self.violate(guarantee, format!("member {member} started {offset} {how}"));
+            }
+        }
+    }
+
+    fn end(&mut self, member: u32, offset: i64, call: u64, finished: bool) {
+        let Some(record) = self.records.get_mut(&offset) else { return };
+        let owner =
+            self.owners.get_mut(&member).filter(|owner| owner.open.get(&offset) == Some(&call));
+        let Some(owner) = owner else { return record.finished_late |= finished };
+        owner.open.remove(&offset);
+        record.lane.and_then(|lane| owner.open_lanes.remove(&lane));
+        if finished {
+            self.finish(member, offset);
+        }
+    }
+
+    fn finish(&mut self, member: u32, offset: i64) {
+        if let (Some(record), Some(owner)) =
+            (self.records.get(&offset), self.owners.get_mut(&member))
+        {
+            owner.last_finished.extend(record.lane.map(|lane| (lane, offset)));
+            owner.finished.insert(offset);
+            self.unfinished.remove(&offset);
+        }
+    }
+
+    fn commit(&mut self, offset: i64, finished: &[Range<i64>]) {
+        if self.stale_commit == Some(offset) {
+            return;
+        }
+        self.stale_commit = None;
+        if let Some(before) = self.committed.replace(offset).filter(|&before| offset < before) {
+            self.violate(Guarantee::Fenced, format!("the commit fell from {before} to {offset}"));
+        }
+        for range in std::iter::once(0..offset).chain(finished.iter().cloned()) {
+            if let Some(&claimed) = self.unfinished.range(range.clone()).next() {
+                let late = self.records[&claimed].finished_late;
+                let guarantee = if late { Guarantee::Fenced } else { Guarantee::NoSkip };
+                self.violate(
+                    guarantee,
+                    format!("commit {offset} claims {claimed}, which is unfinished"),
+                );
+            }
+            let claimed: Vec<_> = self.unclaimed.extract_if(range, |_| true).collect();
+            claimed.into_iter().for_each(|offset| self.hand_over(offset));
+        }
+    }
+
+    fn hand_over(&mut self, offset: i64) {
+        if let Some(record) = self.records.get_mut(&offset) {
+            record.handed_over.get_or_insert(self.now);
+        }
+    }
+
+    fn violate(&mut self, guarantee: Guarantee, evidence: String) {
+        let evidence = format!("partition {}: {evidence}", self.log.1);
+        self.violations.push(Violation { guarantee, evidence });
+    }
+}

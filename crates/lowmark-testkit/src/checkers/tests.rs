@@ -1,0 +1,101 @@
+//! Each checker catches a history that breaks its guarantee, and passes its mended twin.
+
+use super::Guarantee::*;
+use super::*;
+
+const LOG: Log = Log(0, 0);
+
+/// Offsets 0 and 1 share a lane, and 2 has its own. Member 0 owns them to begin with.
+fn broken(steps: &[&str]) -> Vec<Guarantee> {
+    let lanes = [Some(7), Some(7), None];
+    let written = (0..).zip(lanes).map(|(offset, lane)| Entry::Written { log: LOG, offset, lane });
+    let mut history: Vec<_> = written.chain([Entry::Assigned { member: 0, log: LOG }]).collect();
+    for step in steps {
+        let words: Vec<_> = step.split(' ').collect();
+        let number = |index: usize| words[index].parse::<i64>().unwrap();
+        let (log, member) = (LOG, number(1) as u32);
+        let start = || Entry::Started { member, log, offset: number(2), call: number(2) as u64 };
+        let end = |finished| Entry::Ended {
+            member,
+            log,
+            offset: number(2),
+            call: number(2) as u64,
+            finished,
+        };
+        history.extend(match words[0] {
+            "start" => vec![start()],
+            "finish" => vec![end(true)],
+            "run" => vec![start(), end(true)],
+            "fail" => vec![start(), end(false)],
+            "assign" => vec![Entry::Assigned { member, log }],
+            "revoke" | "lose" => vec![Entry::Revoked { member, log, lost: words[0] == "lose" }],
+            "commit" => {
+                let finished =
+                    (2..words.len()).map(|index| number(index)..number(index) + 1).collect();
+                vec![Entry::Committed { log, offset: number(1), finished }]
+            }
+            "use" => vec![Entry::Used {
+                member: 0,
+                what: "bytes".into(),
+                used: number(1) as u64,
+                allowed: 10,
+            }],
+            other => panic!("unknown step {other}"),
+        });
+    }
+    let mut broken: Vec<_> =
+        check(&history).into_iter().map(|violation| violation.guarantee).collect();
+    broken.dedup();
+    broken
+}
+
+#[test]
+fn no_skip() {
+    assert_eq!(broken(&["fail 0 0", "run 0 2", "commit 0 2"]), []);
+    assert_eq!(broken(&["fail 0 0", "run 0 2", "commit 1"]), [NoSkip]);
+    assert_eq!(broken(&["fail 0 0", "start 0 2", "commit 0 2", "finish 0 2"]), [NoSkip]);
+}
+
+#[test]
+fn order() {
+    assert_eq!(broken(&["run 0 2", "fail 0 0", "run 0 0", "run 0 1"]), []);
+    assert_eq!(broken(&["run 0 2", "fail 0 0", "run 0 1"]), [Order]);
+    assert_eq!(broken(&["run 0 2", "start 0 0", "start 0 1"]), [Order]);
+    let crashed = ["run 0 0", "run 0 1", "run 0 2", "lose 0", "assign 1"];
+    assert_eq!(broken(&[&crashed[..], &["run 1 0", "run 1 1"]].concat()), []);
+    assert_eq!(broken(&[&crashed[..], &["run 1 1", "run 1 0"]].concat()), [Order]);
+}
+
+#[test]
+fn no_stall() {
+    assert_eq!(broken(&["start 0 0", "run 0 2"]), []);
+    assert_eq!(broken(&["start 0 0"]), [NoStall]);
+    assert_eq!(broken(&["run 0 0", "run 0 2"]), [NoStall]);
+}
+
+#[test]
+fn no_needless_replay() {
+    assert_eq!(broken(&["fail 0 0", "run 0 2", "lose 0", "assign 1", "run 1 2"]), []);
+    assert_eq!(
+        broken(&["fail 0 0", "run 0 2", "revoke 0", "assign 1", "run 1 2"]),
+        [NoNeedlessReplay]
+    );
+    let committed = ["fail 0 0", "run 0 2", "commit 0 2", "lose 0", "assign 1", "run 1 2"];
+    assert_eq!(broken(&committed), [NoNeedlessReplay]);
+    assert_eq!(broken(&["fail 0 0", "run 0 2", "run 0 2"]), [NoNeedlessReplay]);
+}
+
+#[test]
+fn fenced() {
+    let late = ["run 0 2", "start 0 0", "revoke 0", "assign 1", "finish 0 0"];
+    assert_eq!(broken(&late), []);
+    assert_eq!(broken(&[&late[..], &["commit 1"]].concat()), [Fenced]);
+    assert_eq!(broken(&["run 0 0", "run 0 1", "run 0 2", "commit 3", "commit 1"]), [Fenced]);
+    assert_eq!(broken(&["fail 0 0", "fail 0 2", "revoke 0", "run 0 2"]), [Fenced]);
+}
+
+#[test]
+fn bounded() {
+    assert_eq!(broken(&["fail 0 0", "run 0 2", "use 10"]), []);
+    assert_eq!(broken(&["fail 0 0", "run 0 2", "use 11"]), [Bounded]);
+}

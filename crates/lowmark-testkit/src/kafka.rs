@@ -1,0 +1,234 @@
+//! Apache Kafka, from its Maven artifacts: one KRaft node on loopback, in a temporary folder.
+
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use tempfile::TempDir;
+
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Becomes the JVM, and leaves a watchdog on its standard input. A line dismisses the watchdog.
+/// End of input means that the owner has died, so it kills the JVM and removes the folder.
+const LAUNCHER: &str = r#"
+folder=$1; shift; exec 3<&0
+(trap '' INT TERM HUP; read -r _ <&3 || { kill -9 $$; sleep 1; rm -rf "$folder"; }) &
+exec "$@" </dev/null 3<&-
+"#;
+
+/// Small internal topics, and groups that form and expire quickly.
+const PROPERTIES: &str = "
+process.roles=broker,controller
+node.id=1
+controller.listener.names=CONTROLLER
+inter.broker.listener.name=PLAINTEXT
+auto.create.topics.enable=false
+offsets.topic.replication.factor=1
+offsets.topic.num.partitions=1
+transaction.state.log.replication.factor=1
+transaction.state.log.min.isr=1
+transaction.state.log.num.partitions=1
+share.coordinator.state.topic.replication.factor=1
+share.coordinator.state.topic.min.isr=1
+group.initial.rebalance.delay.ms=0
+group.min.session.timeout.ms=1000
+group.consumer.min.session.timeout.ms=1000
+group.consumer.session.timeout.ms=6000
+group.consumer.min.heartbeat.interval.ms=100
+group.consumer.heartbeat.interval.ms=300
+broker.session.timeout.ms=3000
+broker.heartbeat.interval.ms=500
+log.cleaner.backoff.ms=200
+log.cleaner.dedupe.buffer.size=16777216
+log.index.size.max.bytes=1048576
+";
+
+/// How a broker differs from the usual one.
+#[derive(Clone, Debug, Default)]
+pub struct KafkaOptions {
+    /// The port of the plain listener, in place of a free one.
+    pub port: Option<u16>,
+    /// More listeners: name, security protocol and port.
+    pub listeners: Vec<(&'static str, &'static str, u16)>,
+    /// More lines for `server.properties`.
+    pub properties: String,
+    /// More arguments for formatting the storage.
+    pub format_arguments: Vec<String>,
+    /// Whether the JVM compiles for speed, and not for a quick start.
+    pub optimize: bool,
+}
+
+/// A running broker. Dropping it stops it and removes its files, and so does this process's death.
+pub struct Kafka {
+    port: u16,
+    optimize: bool,
+    jvm: Option<Child>,
+    folder: TempDir,
+}
+
+impl Kafka {
+    /// Starts a broker, and waits until it serves.
+    pub fn start(options: KafkaOptions) -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("lowmark-kafka-").tempdir()?;
+        let port = options.port.map_or_else(free_port, Ok)?;
+        let controller = free_port()?;
+        let mut listeners =
+            vec![("PLAINTEXT", "PLAINTEXT", port), ("CONTROLLER", "PLAINTEXT", controller)];
+        listeners.extend(options.listeners);
+        let list = |entry: fn(&(&str, &str, u16)) -> String| {
+            Vec::from_iter(listeners.iter().map(entry)).join(",")
+        };
+        let addresses = list(|(name, _, port)| format!("{name}://127.0.0.1:{port}"));
+        let protocols = list(|(name, protocol, _)| format!("{name}:{protocol}"));
+        let mut kafka = Self { port, optimize: options.optimize, jvm: None, folder };
+        let properties = format!(
+            "{PROPERTIES}listeners={addresses}\nadvertised.listeners={addresses}\n\
+             listener.security.protocol.map={protocols}\n\
+             controller.quorum.bootstrap.servers=127.0.0.1:{controller}\nlog.dirs={}\n{}\n",
+            kafka.data().display(),
+            options.properties,
+        );
+        let file = kafka.folder.path().join("server.properties");
+        fs::write(&file, properties)?;
+
+        let file = file.to_str().context("the temporary folder's name is not UTF-8")?;
+        let mut format = vec!["format", "--standalone", "-t", "bG93bWFyay10ZXN0a2l0MQ", "-c", file];
+        format.extend(options.format_arguments.iter().map(String::as_str));
+        tool("kafka.tools.StorageTool", &format)?;
+        kafka.restart()?;
+        Ok(kafka)
+    }
+
+    /// The plain listener's `host:port`.
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    /// The folder with a folder for each partition.
+    pub fn data(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+
+    /// Stops it with SIGKILL, and keeps its files.
+    pub fn kill(&mut self) {
+        if let Some(mut jvm) = self.jvm.take() {
+            // Each step fails only if the process is gone already.
+            let _ = jvm.stdin.take().map(|mut watchdog| watchdog.write_all(b"\n"));
+            let _ = jvm.kill();
+            let _ = jvm.wait();
+        }
+    }
+
+    /// Starts it again on the same files and ports, and waits until it serves.
+    pub fn restart(&mut self) -> Result<()> {
+        self.kill();
+        let log = self.folder.path().join("server.log");
+        let output = fs::File::create(&log)?;
+        let compiler =
+            if self.optimize { "-XX:TieredStopAtLevel=4" } else { "-XX:TieredStopAtLevel=1" };
+        let jvm = Command::new("sh")
+            .args(["-c", LAUNCHER, "sh"])
+            .arg(self.folder.path())
+            .args([
+                "java",
+                "-Xmx1g",
+                "-XX:-UsePerfData",
+                compiler,
+                "-cp",
+                class_path()?,
+                "kafka.Kafka",
+            ])
+            .arg(self.folder.path().join("server.properties"))
+            .stdin(Stdio::piped())
+            .stdout(output.try_clone()?)
+            .stderr(output)
+            .spawn()?;
+        let jvm = self.jvm.insert(jvm);
+        let deadline = Instant::now() + START_TIMEOUT;
+        loop {
+            let text = String::from_utf8_lossy(&fs::read(&log)?).into_owned();
+            if text.contains("Kafka Server started") {
+                return Ok(());
+            }
+            if jvm.try_wait()?.is_some() || deadline < Instant::now() {
+                let lines: Vec<_> = text.lines().filter(|line| !line.contains(" INFO ")).collect();
+                bail!(
+                    "Kafka did not start:\n{}",
+                    lines[lines.len().saturating_sub(40)..].join("\n")
+                );
+            }
+            thread::sleep(Duration::from_millis(100));
+        }
+    }
+}
+
+impl Drop for Kafka {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// The brokers that a process's tests share: `LOWMARK_TEST_BROKERS`, or else one that is started
+/// on first use and ends with the process.
+pub fn shared_brokers() -> String {
+    static KAFKA: OnceLock<Result<Kafka>> = OnceLock::new();
+    env::var("LOWMARK_TEST_BROKERS").unwrap_or_else(|_| {
+        match KAFKA.get_or_init(|| Kafka::start(KafkaOptions::default())) {
+            Ok(kafka) => kafka.address(),
+            Err(error) => panic!("{error:#}"),
+        }
+    })
+}
+
+/// Runs one of Kafka's own tools, and returns what it printed.
+pub fn tool(main_class: &str, arguments: &[&str]) -> Result<String> {
+    let mut java = Command::new("java");
+    java.args(["-XX:TieredStopAtLevel=1", "-XX:-UsePerfData", "-cp", class_path()?, main_class]);
+    run(java.args(arguments)).context("Apache Kafka needs Java 17 or later")
+}
+
+/// A loopback port that nothing listens on.
+pub fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
+}
+
+/// Has Maven fetch the jars, unless an earlier run with the same `pom.xml` has.
+fn class_path() -> Result<&'static str> {
+    static CLASS_PATH: OnceLock<Result<String>> = OnceLock::new();
+    let resolve = || {
+        let home = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let pom = home.join("kafka/pom.xml");
+        let folder = home.join("../../target");
+        let cache =
+            folder.join(format!("kafka-{:08x}.classpath", crc32fast::hash(&fs::read(&pom)?)));
+        if let Ok(cached) = fs::read_to_string(&cache)
+            && env::split_paths(&cached).all(|jar| jar.exists())
+        {
+            return Ok(cached);
+        }
+        fs::create_dir_all(&folder)?;
+        let fresh = tempfile::NamedTempFile::new_in(&folder)?.into_temp_path();
+        let output = format!("-Dmdep.outputFile={}", fresh.display());
+        run(Command::new("mvn")
+            .args(["-B", "-q", "dependency:build-classpath", &output, "-f"])
+            .arg(pom))
+        .context("Apache Kafka is fetched with Maven")?;
+        fresh.persist(&cache)?;
+        Ok(fs::read_to_string(cache)?)
+    };
+    CLASS_PATH.get_or_init(resolve).as_deref().map_err(|error| anyhow::anyhow!("{error:#}"))
+}
+
+fn run(command: &mut Command) -> Result<String> {
+    let program = command.get_program().to_string_lossy().into_owned();
+    let output = command.output().with_context(|| format!("cannot run `{program}`"))?;
+    let printed = String::from_utf8_lossy(&output.stdout).into_owned();
+    let complaints = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "`{program}` failed:\n{printed}{complaints}");
+    Ok(printed)
+}

@@ -1,0 +1,88 @@
+//! Watches a group's commits from outside, throughout a scenario.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use lowmark::TopicPartition;
+use lowmark_core::Checkpoint;
+use parking_lot::Mutex;
+use rdkafka::TopicPartitionList;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+
+use crate::{Entry, Ledger, Log};
+
+const PERIOD: Duration = Duration::from_millis(25);
+
+/// A committed offset, and the offsets that its checkpoint calls finished.
+pub(crate) type Seen = (i64, Vec<Range<i64>>);
+
+pub(crate) struct Observer {
+    watch: Arc<Watch>,
+    _stop: mpsc::Sender<()>,
+}
+
+struct Watch {
+    /// The lock keeps the ledger's commits in the order they were read.
+    client: Mutex<BaseConsumer>,
+    ledger: Ledger,
+    seen: Mutex<BTreeMap<TopicPartition, Option<Seen>>>,
+}
+
+impl Observer {
+    pub(crate) fn start(client: BaseConsumer, ledger: Ledger) -> Self {
+        let watch = Arc::new(Watch { client: client.into(), ledger, seen: Mutex::default() });
+        let (stop, stopped) = mpsc::channel();
+        let watcher = watch.clone();
+        thread::spawn(move || {
+            while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
+                watcher.look();
+            }
+        });
+        Self { watch, _stop: stop }
+    }
+
+    pub(crate) fn add(&self, topic: &str, partitions: i32) {
+        let mut seen = self.watch.seen.lock();
+        (0..partitions)
+            .for_each(|number| _ = seen.entry(TopicPartition::new(topic, number)).or_default());
+    }
+
+    /// Asks the broker now. If it does not answer, what was last seen stands.
+    pub(crate) fn look(&self) {
+        self.watch.look();
+    }
+
+    pub(crate) fn seen(&self, topic: &str, partition: i32) -> Option<Seen> {
+        self.watch.seen.lock()[&TopicPartition::new(topic, partition)].clone()
+    }
+}
+
+impl Watch {
+    fn look(&self) {
+        let client = self.client.lock();
+        let mut list = TopicPartitionList::new();
+        self.seen.lock().keys().for_each(|p| _ = list.add_partition(p.topic(), p.partition()));
+        if list.count() == 0 {
+            return;
+        }
+        let Ok(commits) = client.committed_offsets(list, Duration::from_secs(1)) else { return };
+        for commit in commits.elements().iter().filter(|commit| commit.error().is_ok()) {
+            let now = commit.offset().to_raw().filter(|&offset| offset >= 0).map(|offset| {
+                let checkpoint = Checkpoint::decode(commit.metadata().as_bytes());
+                let spans = checkpoint.into_iter().flat_map(|checkpoint| checkpoint.finished);
+                (offset, spans.map(|span| span.start..span.end).collect())
+            });
+            let mut seen = self.seen.lock();
+            let before =
+                seen.insert(TopicPartition::new(commit.topic(), commit.partition()), now.clone());
+            if let Some((offset, finished)) = now.clone().filter(|_| before != Some(now)) {
+                let log = Log::new(commit.topic(), commit.partition());
+                self.ledger.add([Entry::Committed { log, offset, finished }]);
+            }
+        }
+    }
+}

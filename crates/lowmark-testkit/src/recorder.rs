@@ -1,0 +1,155 @@
+//! Writes what one member does into the ledger.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use lowmark::{
+    Assigned, BatchHandler, Builder, Decision, FailedRecords, Failure, Handler, Order, Record,
+    Revoked, TopicPartition,
+};
+
+use crate::ledger::lane;
+use crate::{Entry, Ledger, Log};
+
+/// One member's pen. A test that sets a hook of its own calls the method for that hook.
+#[derive(Clone, Debug)]
+pub struct Recorder {
+    ledger: Ledger,
+    pub(crate) member: u32,
+    order: Order,
+    calls: Arc<AtomicU64>,
+}
+
+impl Recorder {
+    /// For a member that runs under `order`.
+    pub fn new(ledger: Ledger, member: u32, order: Order) -> Self {
+        Self { ledger, member, order, calls: Arc::default() }
+    }
+
+    /// Sets the order, and the hooks that record.
+    pub fn attach(&self, builder: Builder) -> Builder {
+        let [assign, revoke, failure, commit] = [(); 4].map(|()| self.clone());
+        builder
+            .order(self.order)
+            .on_assign(async move |event| assign.assigned(&event))
+            .on_revoke(async move |event| revoke.revoked(&event))
+            .on_failure(move |record, _, decision| failure.decided(record, decision))
+            .on_commit(move |result| {
+                commit
+                    .ledger
+                    .add(result.err().map(|_| Entry::CommitFailed { member: commit.member }));
+            })
+    }
+
+    /// For `on_assign`.
+    pub fn assigned(&self, event: &Assigned) -> Result<(), Failure> {
+        let member = self.member;
+        self.ledger.add(logs(&event.partitions).map(|log| Entry::Assigned { member, log }));
+        Ok(())
+    }
+
+    /// For `on_revoke`.
+    pub fn revoked(&self, event: &Revoked) -> Result<(), Failure> {
+        let (member, lost) = (self.member, event.lost);
+        self.ledger.add(logs(&event.partitions).map(|log| Entry::Revoked { member, log, lost }));
+        Ok(())
+    }
+
+    /// For `on_failure`.
+    pub fn decided(&self, record: &Record, decision: Decision) -> Decision {
+        if matches!(decision, Decision::Skip | Decision::DeadLetter) {
+            self.ledger.add([Entry::GivenUp {
+                member: self.member,
+                log: log(record),
+                offset: record.offset(),
+            }]);
+        }
+        decision
+    }
+
+    /// Wraps a handler, so that its calls are recorded.
+    pub fn wrap<H>(&self, handler: H) -> Recorded<H> {
+        Recorded(self.clone(), handler)
+    }
+
+    pub(crate) fn used(&self, what: &str, used: u64, allowed: u64) {
+        self.ledger.add([Entry::Used {
+            member: self.member,
+            what: what.to_owned(),
+            used,
+            allowed,
+        }]);
+    }
+
+    fn start(&self, records: Vec<Record>) -> Call<'_> {
+        let (member, call) = (self.member, self.calls.fetch_add(1, Ordering::Relaxed));
+        let started = |r: &Record| Entry::Started { member, log: log(r), offset: r.offset(), call };
+        self.ledger.add(records.iter().map(started));
+        Call { recorder: self, call, finished: vec![false; records.len()], records }
+    }
+}
+
+/// Records the end of a call when dropped, so also after a panic or an abort.
+struct Call<'a> {
+    recorder: &'a Recorder,
+    call: u64,
+    records: Vec<Record>,
+    finished: Vec<bool>,
+}
+
+impl Call<'_> {
+    fn end(mut self, result: Result<(), Failure>) -> Result<(), Failure> {
+        let failed =
+            |record| result.as_ref().is_err_and(|all| FailedRecords::find(all, record).is_some());
+        let all_failed = result.is_err() && !self.records.iter().any(failed);
+        let mut failed_lanes = HashSet::new();
+        for (record, finished) in self.records.iter().zip(&mut self.finished) {
+            let lane = lane(self.recorder.order, record.key()).map(|lane| (log(record), lane));
+            *finished =
+                !all_failed && !failed(record) && lane.is_none_or(|l| !failed_lanes.contains(&l));
+            failed_lanes.extend(lane.filter(|_| !*finished));
+        }
+        result
+    }
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        let (member, call) = (self.recorder.member, self.call);
+        self.recorder.ledger.add(self.records.iter().zip(&self.finished).map(
+            |(record, &finished)| Entry::Ended {
+                member,
+                log: log(record),
+                offset: record.offset(),
+                call,
+                finished,
+            },
+        ));
+    }
+}
+
+/// A handler whose calls are recorded.
+pub struct Recorded<H>(Recorder, H);
+
+impl<H: Handler> Handler for Recorded<H> {
+    async fn handle(&self, record: Record) -> Result<(), Failure> {
+        let call = self.0.start(vec![record.clone()]);
+        call.end(self.1.handle(record).await)
+    }
+}
+
+impl<H: BatchHandler> BatchHandler for Recorded<H> {
+    async fn handle(&self, records: Vec<Record>) -> Result<(), Failure> {
+        let call = self.0.start(records.clone());
+        call.end(self.1.handle(records).await)
+    }
+}
+
+fn log(record: &Record) -> Log {
+    Log::new(record.topic(), record.partition())
+}
+
+fn logs(partitions: &[TopicPartition]) -> impl Iterator<Item = Log> {
+    partitions.iter().map(|partition| Log::new(partition.topic(), partition.partition()))
+}
