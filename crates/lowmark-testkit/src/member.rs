@@ -21,6 +21,7 @@ pub struct Member {
     /// For a test that sets a hook of its own.
     pub recorder: Recorder,
     runtime: Handle,
+    paused: bool,
     memory_allowed: usize,
     shutdown_allowed: Duration,
 }
@@ -28,9 +29,16 @@ pub struct Member {
 impl Member {
     pub(crate) fn new(builder: Builder, recorder: Recorder, runtime: Handle) -> Self {
         let builder = recorder.attach(builder);
-        Self { builder, recorder, runtime, memory_allowed: 0, shutdown_allowed: Duration::ZERO }
-            .memory_budget(256 << 20, 0)
-            .timeouts(Duration::from_secs(20), Duration::from_secs(10))
+        Self {
+            builder,
+            recorder,
+            runtime,
+            paused: false,
+            memory_allowed: 0,
+            shutdown_allowed: Duration::ZERO,
+        }
+        .memory_budget(256 << 20, 0)
+        .timeouts(Duration::from_secs(20), Duration::from_secs(10))
     }
 
     /// Changes the settings.
@@ -47,6 +55,11 @@ impl Member {
     pub fn timeouts(self, drain: Duration, close: Duration) -> Self {
         let member = self.with(|builder| builder.drain_timeout(drain).close_timeout(close));
         Self { shutdown_allowed: drain + close + SCHEDULING_SLACK, ..member }
+    }
+
+    /// Starts it paused.
+    pub fn paused(self) -> Self {
+        Self { paused: true, ..self }
     }
 
     /// Runs it on another runtime than the scenario's.
@@ -70,9 +83,12 @@ impl Member {
     where
         F: Future<Output = Result<(), Error>> + Send + 'static,
     {
-        let Self { builder, recorder, runtime, memory_allowed, shutdown_allowed } = self;
+        let Self { builder, recorder, runtime, paused, memory_allowed, shutdown_allowed } = self;
         let consumer = builder.build().expect("the scenario's settings are valid");
         let control = consumer.control();
+        if paused {
+            control.pause();
+        }
         let (watched, pen) = (control.clone(), recorder.clone());
         runtime.spawn(async move {
             let mut peak = 0;

@@ -1,0 +1,126 @@
+//! A failed record is finished only when the dead-letter topic has it.
+
+use lowmark::{Consumer, DeadLetter, Failure, Record};
+use lowmark_testkit::{Input, Scenario, on_both, on_embedded, on_kafka, until, until_eq};
+use rdkafka::Message;
+use rdkafka::message::Headers;
+
+use crate::helpers::*;
+use crate::records::{ODD_HEADERS, write_odd_headers};
+
+on_both!(a_letter_keeps_the_record_and_names_its_origin, a_poison_key_is_dead_lettered_in_order);
+on_embedded!(a_topic_that_is_down_holds_the_lane);
+on_kafka!(a_missing_topic_holds_the_lane, a_letter_that_is_too_large_is_kept);
+
+fn letters(s: &Scenario) -> String {
+    format!("{}.letters", s.topic)
+}
+
+fn a_letter_keeps_the_record_and_names_its_origin(s: &Scenario) {
+    s.create(1);
+    s.create_topic(&letters(s), 1, &[]);
+    write_odd_headers(s);
+    let (originals, inner) = Notes::new();
+    let member = s.member().with(|b| b.max_attempts(2).dead_letter(letters(s)));
+    let member = member.run(async move |record: Record| {
+        inner.push(record);
+        Err(format!("x{}", "é".repeat(1000)).into())
+    });
+    s.until_commit(0, 1);
+    member.stop();
+
+    let reader =
+        Consumer::builder(&s.brokers, letters(s)).partitions(letters(s), [0]).build().unwrap();
+    let (control, (seen, inner)) = (reader.control(), Notes::new());
+    let read = reader.run(async move |record: Record| {
+        inner.push(record);
+        control.shutdown();
+        Ok(())
+    });
+    s.runtime().block_on(read).unwrap();
+    let letter = seen.all().remove(0);
+    assert_eq!((letter.key(), letter.payload()), (Some(&b"\xffkey"[..]), None));
+    let written =
+        originals.all()[0].timestamp().unwrap().duration_since(std::time::UNIX_EPOCH).unwrap();
+    let added = [
+        ("lowmark.origin.topic", s.topic.clone()),
+        ("lowmark.origin.partition", "0".into()),
+        ("lowmark.origin.offset", "0".into()),
+        ("lowmark.origin.timestamp", written.as_millis().to_string()),
+        ("lowmark.group", s.group.clone()),
+        ("lowmark.attempts", "2".into()),
+        ("lowmark.error", format!("x{}", "é".repeat(511))),
+    ];
+    let added = added.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes())));
+    let headers = Vec::from_iter(letter.headers().map(|header| (header.name, header.value)));
+    assert_eq!(headers, Vec::from_iter(ODD_HEADERS.into_iter().chain(added)));
+}
+
+fn origins(s: &Scenario) -> Vec<i64> {
+    let origin = |letter: rdkafka::message::OwnedMessage| {
+        let header =
+            letter.headers().unwrap().iter().find(|h| h.key == "lowmark.origin.offset").unwrap();
+        str::from_utf8(header.value.unwrap()).unwrap().parse().unwrap()
+    };
+    s.admin.read(&letters(s), 0).unwrap().into_iter().map(origin).collect()
+}
+
+fn a_poison_key_is_dead_lettered_in_order(s: &Scenario) {
+    s.create(1);
+    s.create_topic(&letters(s), 1, &[]);
+    s.write(keyed((0..10_000).map(|offset| offset % 5)));
+    let member =
+        s.member().with(|b| b.max_attempts(3).backoff(ms(0), ms(0)).dead_letter(letters(s)));
+    let member = member
+        .run(async |r: Record| if r.key() == Some(b"0") { Err("poison".into()) } else { Ok(()) });
+    s.until_commit(0, 10_000);
+    member.stop();
+    assert_eq!(s.calls(0).len(), 8_000 + 3 * 2_000);
+    assert_eq!(origins(s), all((0..10_000).step_by(5)));
+}
+
+async fn reject_5(record: Record) -> Result<(), Failure> {
+    if record.offset() == 5 { Err(Failure::permanent("bad")) } else { Ok(()) }
+}
+
+/// Offsets 5 and 6 share a key. Runs until 5 waits for its letter with this problem.
+fn hold_5(s: &Scenario, letters: DeadLetter, problem: &str) -> lowmark_testkit::Running {
+    s.create(1);
+    s.write(keyed([0, 1, 2, 3, 4, 5, 5, 7]).map(|input| Input::payload(input, vec![0; 5000])));
+    let member = s.member().timeouts(ms(200), ms(5000));
+    let member = member.with(|b| b.concurrency(1).dead_letter(letters)).run(reject_5);
+    until(|| {
+        member.has_problem(problem)
+            && member.has_problem("offset 5 waits for the dead-letter topic")
+    });
+    s.until_checkpoint(0, 5, [7]);
+    assert_eq!(s.calls(0), [0, 1, 2, 3, 4, 5, 7]);
+    member
+}
+
+fn a_topic_that_is_down_holds_the_lane(s: &Scenario) {
+    let other = lowmark_kafka::EmbeddedBroker::start().unwrap();
+    other.create_topic("letters", 1).unwrap();
+    other.set_up(false).unwrap();
+    let letters = DeadLetter::topic("letters").set("bootstrap.servers", other.address());
+    let member = hold_5(s, letters.set("message.timeout.ms", 500), &other.address());
+    other.set_up(true).unwrap();
+    s.until_commit(0, 8);
+    until_eq(|| member.control.status().problems, [""; 0]);
+    member.stop();
+}
+
+fn a_missing_topic_holds_the_lane(s: &Scenario) {
+    let member = hold_5(s, letters(s).into(), "Unknown topic");
+    s.create_topic(&letters(s), 1, &[]);
+    s.until_commit(0, 8);
+    member.stop();
+    assert_eq!(origins(s), [5]);
+}
+
+fn a_letter_that_is_too_large_is_kept(s: &Scenario) {
+    s.give_up(lowmark_testkit::Guarantee::NoStall, "6 waits for a letter that is never written");
+    s.create_topic(&letters(s), 1, &[("max.message.bytes", "1000")]);
+    hold_5(s, letters(s).into(), "too large").stop();
+    assert_eq!((s.committed(0), origins(s)), (Some(5), vec![]));
+}

@@ -1,0 +1,93 @@
+//! Handlers and small tools that many scenarios use.
+
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Duration;
+
+use lowmark::{Failure, Handler, Order, Record};
+use lowmark_core::{Checkpoint, Span};
+use lowmark_testkit::{Gate, Input, Scenario};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+
+pub(crate) const fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+pub(crate) const HOUR: Duration = Duration::from_secs(3600);
+
+pub(crate) async fn succeed(_: Record) -> Result<(), Failure> {
+    Ok(())
+}
+
+/// A handler that keeps the chosen records until the gate opens.
+pub(crate) fn holding(chosen: fn(&Record) -> bool) -> (Gate, impl Handler) {
+    let gate = Gate::default();
+    let inner = gate.clone();
+    let handler = async move |record: Record| {
+        if chosen(&record) {
+            inner.pass().await;
+        }
+        Ok(())
+    };
+    (gate, handler)
+}
+
+/// A handler that fails the chosen records, which then wait for an hour.
+pub(crate) fn stuck_on(chosen: fn(&Record) -> bool) -> impl Handler {
+    async move |record: Record| {
+        if chosen(&record) { Err(Failure::retry_after("stuck", HOUR)) } else { Ok(()) }
+    }
+}
+
+/// Records for partition 0 with these keys.
+pub(crate) fn keyed<K: ToString>(keys: impl IntoIterator<Item = K>) -> impl Iterator<Item = Input> {
+    keys.into_iter().map(|key| Input::to(0).key(key))
+}
+
+pub(crate) fn all(offsets: impl IntoIterator<Item = i64>) -> Vec<i64> {
+    offsets.into_iter().collect()
+}
+
+/// Metadata as a consumer under `order` would write it, for records of the first leader epoch.
+pub(crate) fn checkpoint(offset: i64, order: Order, finished: &[(i64, i64)]) -> String {
+    let finished =
+        finished.iter().map(|&(first, last)| Span { start: first, end: last + 1, epoch: 0 });
+    Checkpoint { offset, order, topic_id: None, finished: finished.collect() }.encode(4096).text
+}
+
+/// A list that handlers and hooks add to.
+pub(crate) struct Notes<T>(Arc<Mutex<Vec<T>>>);
+
+impl<T: Clone> Notes<T> {
+    pub(crate) fn new() -> (Self, Self) {
+        let notes = Self(Arc::default());
+        (notes.clone(), notes)
+    }
+
+    pub(crate) fn push(&self, note: T) {
+        self.0.lock().unwrap().push(note);
+    }
+
+    pub(crate) fn all(&self) -> Vec<T> {
+        self.0.lock().unwrap().clone()
+    }
+}
+
+impl<T> Clone for Notes<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+/// Returns a function that reads the series of the scenario's group whose line starts with
+/// `lowmark_consumer_{name}` and contains `label`. Call it before the consumer starts.
+pub(crate) fn scraper(s: &Scenario) -> impl Fn(&str, &str) -> Option<f64> {
+    static PROMETHEUS: LazyLock<PrometheusHandle> =
+        LazyLock::new(|| PrometheusBuilder::new().install_recorder().unwrap());
+    let prometheus = &*PROMETHEUS;
+    move |name, label| {
+        let start = format!("lowmark_consumer_{name}{{group=\"{}\"", s.group);
+        let text = prometheus.render();
+        let line = text.lines().find(|line| line.starts_with(&start) && line.contains(label))?;
+        Some(line.rsplit_once(' ')?.1.parse().unwrap())
+    }
+}

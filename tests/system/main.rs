@@ -1,0 +1,23 @@
+//! Scenarios through lowmark's public API. Each runs on the embedded broker, on Apache Kafka, or on
+//! both, and then through the guarantee checkers.
+
+mod batches;
+mod checkpoints;
+mod commits;
+mod control;
+mod crash;
+mod dead_letters;
+mod failures;
+mod helpers;
+mod lanes;
+mod memory;
+mod metrics;
+mod rebalances;
+mod records;
+mod resets;
+mod secure;
+mod shutdown;
+mod sources;
+mod spans;
+mod startup;
+mod watermark;

@@ -1,0 +1,32 @@
+//! Back-pressure.
+
+use lowmark_testkit::{Input, Scenario, on_both, until, until_eq};
+
+use crate::helpers::*;
+
+on_both!(a_full_partition_holds_back_no_other, a_record_larger_than_the_budget_runs);
+
+fn a_full_partition_holds_back_no_other(s: &Scenario) {
+    s.create(2);
+    s.write((0..6000).map(|n| Input::to(n % 2).key("one lane").payload([0; 1000])));
+    let (gate, handler) = holding(|record| record.partition() == 0);
+    let member = s.member().memory_budget(256 << 10, 0).run(handler);
+    s.until_commit(1, 3000);
+    until(|| member.control.status().memory > 120 << 10);
+    assert!(member.partition(0, |p| Some(p.buffered)) < Some(128));
+
+    // Its lag stays fresh, though nothing is fetched for it.
+    s.fill(0, 5);
+    until_eq(|| member.partition(0, |p| p.lag), Some(3005));
+    gate.open();
+    s.until_commit(0, 3005);
+    member.stop();
+}
+
+fn a_record_larger_than_the_budget_runs(s: &Scenario) {
+    s.create(1);
+    s.write([10, 900_000, 10, 900_000].map(|size| Input::to(0).payload(vec![0; size])));
+    let member = s.member().memory_budget(4096, 900_000).run(succeed);
+    s.until_commit(0, 4);
+    member.stop();
+}

@@ -1,0 +1,175 @@
+//! TLS and SASL, against one Apache Kafka with a listener for each.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use lowmark::{Builder, Consumer, Error, ErrorKind, Failure, OAuthToken, Record};
+use lowmark_testkit::{Broker, Kafka, KafkaOptions, Scenario, free_port, logged, until};
+
+use crate::helpers::*;
+
+const PASSWORD: &str = "right-horse-battery";
+
+/// Makes a self-signed certificate for 127.0.0.1. Returns its file, its key's, and one with both.
+fn certificate(folder: &Path, name: &str) -> [String; 3] {
+    let [cert, key, both] =
+        ["crt", "key", "pem"].map(|end| format!("{}/{name}.{end}", folder.display()));
+    let made = Command::new("openssl")
+        .args([
+            "req",
+            "-x509",
+            "-newkey",
+            "rsa:2048",
+            "-nodes",
+            "-days",
+            "2",
+            "-subj",
+            &format!("/CN={name}"),
+        ])
+        .args(["-addext", "subjectAltName=IP:127.0.0.1", "-out", &cert, "-keyout", &key])
+        .output()
+        .expect("these tests need the openssl command");
+    assert!(made.status.success(), "{made:?}");
+    fs::write(&both, [fs::read(&key).unwrap(), fs::read(&cert).unwrap()].concat()).unwrap();
+    [cert, key, both]
+}
+
+/// An unsigned token, which the broker's built-in validator takes.
+fn token(life: Duration) -> OAuthToken {
+    let expires = SystemTime::now() + life;
+    let claims = format!(
+        r#"{{"sub":"ann","exp":{}}}"#,
+        expires.duration_since(UNIX_EPOCH).unwrap().as_secs()
+    );
+    let [header, claims] = [r#"{"alg":"none"}"#, &claims].map(|part| URL_SAFE_NO_PAD.encode(part));
+    OAuthToken::new(format!("{header}.{claims}."), "ann", expires).extension("zone", "test")
+}
+
+/// Reads the topic's one record, and sends it to the dead-letter topic with the same credentials.
+fn consume(
+    s: &Scenario,
+    port: u16,
+    settings: impl FnOnce(Builder) -> Builder,
+) -> Result<(), Error> {
+    let builder =
+        Consumer::builder(format!("127.0.0.1:{port}"), format!("{}{}", s.group, s.next_member()));
+    let builder = builder.topic(&s.topic).dead_letter("letters").commit_interval(ms(50));
+    let consumer = settings(builder.startup_timeout(ms(20_000))).build()?;
+    let control = consumer.control();
+    let run = s.runtime().spawn(consumer.run(async |_: Record| Err(Failure::permanent("bad"))));
+    until(|| {
+        run.is_finished() || control.status().partitions.iter().any(|p| p.committed == Some(1))
+    });
+    control.shutdown();
+    s.runtime().block_on(run).unwrap()
+}
+
+#[track_caller]
+fn expect(result: Result<(), Error>, kind: ErrorKind, text: &str) {
+    let error = result.unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(text), "{error:?}");
+}
+
+#[test]
+#[ignore = "needs Apache Kafka: run `just test-real`"]
+fn each_kind_of_login_works_and_each_refusal_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let [broker_cert, _, broker_store] = certificate(folder.path(), "broker");
+    let [client_cert, client_key, _] = certificate(folder.path(), "client");
+    let [tls, mutual, sasl] = [(); 3].map(|()| free_port().unwrap());
+    let module = "org.apache.kafka.common.security";
+    let kafka = Kafka::start(KafkaOptions {
+        listeners: vec![("TLS", "SSL", tls), ("MUTUAL", "SSL", mutual), ("SASL", "SASL_SSL", sasl)],
+        properties: format!(
+            "ssl.keystore.type=PEM\nssl.keystore.location={broker_store}\n\
+             ssl.truststore.type=PEM\nssl.truststore.location={client_cert}\n\
+             listener.name.mutual.ssl.client.auth=required\n\
+             sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER\n\
+             listener.name.sasl.plain.sasl.jaas.config={module}.plain.PlainLoginModule required user_ann=\"{PASSWORD}\";\n\
+             listener.name.sasl.scram-sha-256.sasl.jaas.config={module}.scram.ScramLoginModule required;\n\
+             listener.name.sasl.scram-sha-512.sasl.jaas.config={module}.scram.ScramLoginModule required;\n\
+             listener.name.sasl.oauthbearer.sasl.jaas.config={module}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub=\"broker\";"
+        ),
+        format_arguments: [256, 512].map(|bits| format!("--add-scram=SCRAM-SHA-{bits}=[name=ann,password={PASSWORD}]")).into(),
+        ..KafkaOptions::default()
+    })
+    .unwrap();
+
+    Scenario::play(Broker::Kafka(kafka.address()), |s| {
+        s.create(1);
+        s.create_topic("letters", 1, &[]);
+        s.fill(0, 1);
+        s.excuse(0, 0..1);
+        let encrypted =
+            |b: Builder| b.set("security.protocol", "ssl").set("ssl.ca.location", &broker_cert);
+        let login = |b, mechanism: &str| {
+            encrypted(b).set("security.protocol", "sasl_ssl").set("sasl.mechanism", mechanism)
+        };
+
+        consume(s, tls, encrypted).unwrap();
+        let wrong_ca = |b| encrypted(b).set("ssl.ca.location", &client_cert);
+        expect(consume(s, tls, wrong_ca), ErrorKind::Refused, "certificate verify failed");
+        expect(
+            consume(s, tls, |b| b.startup_timeout(ms(3000))),
+            ErrorKind::Unreachable,
+            "security.protocol",
+        );
+
+        let identified = |b| {
+            encrypted(b)
+                .set("ssl.certificate.location", &client_cert)
+                .set("ssl.key.location", &client_key)
+        };
+        consume(s, mutual, identified).unwrap();
+        let error = consume(s, mutual, |b| encrypted(b).startup_timeout(ms(5000))).unwrap_err();
+        assert!(matches!(error.kind(), ErrorKind::Refused | ErrorKind::Unreachable), "{error:?}");
+
+        for mechanism in ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] {
+            let with = |password| {
+                move |b| {
+                    login(b, mechanism).set("sasl.username", "ann").set("sasl.password", password)
+                }
+            };
+            consume(s, sasl, with(PASSWORD)).unwrap();
+            expect(
+                consume(s, sasl, with("wrong-horse-battery")),
+                ErrorKind::Refused,
+                "Authentication failed",
+            );
+        }
+
+        // The first call fails, the second token is short-lived, and the hook waits for the third.
+        let (calls, inner) = Notes::new();
+        let source = async move || {
+            inner.push(());
+            match inner.all().len() {
+                1 => Err("the issuer is busy".into()),
+                2 => Ok(token(ms(5000))),
+                _ => Ok(token(HOUR)),
+            }
+        };
+        let slowly = |b: Builder| {
+            b.on_assign({
+                let calls = calls.clone();
+                async move |_| {
+                    tokio::task::block_in_place(|| until(|| calls.all().len() == 3));
+                    Ok(())
+                }
+            })
+        };
+        consume(s, sasl, |b| slowly(login(b, "OAUTHBEARER")).oauth_token(source)).unwrap();
+        let broken = |b| {
+            login(b, "OAUTHBEARER")
+                .oauth_token(async || Err("no issuer".into()))
+                .startup_timeout(ms(1000))
+        };
+        expect(consume(s, sasl, broken), ErrorKind::Unreachable, "no OAUTHBEARER token: no issuer");
+
+        assert_eq!(s.admin.read("letters", 0).unwrap().len(), 6);
+        assert_eq!(logged(&["horse-battery"]), [""; 0]);
+    });
+}

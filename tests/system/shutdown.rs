@@ -1,0 +1,90 @@
+//! Stopping, in time, whatever the handlers and the broker do.
+
+use lowmark::{Consumer, ErrorKind, Record, State};
+use lowmark_testkit::{Gate, Guarantee, Scenario, on_both, on_embedded, until, until_eq};
+
+use crate::helpers::*;
+
+on_both!(running_records_drain_and_no_more_start, the_drain_deadline_aborts_the_rest);
+on_embedded!(
+    it_ends_with_the_broker_gone,
+    dropping_the_future_aborts_and_commits,
+    the_handler_is_dropped_afterwards
+);
+
+fn running_records_drain_and_no_more_start(s: &Scenario) {
+    s.give_up(Guarantee::NoStall, "it stops early");
+    s.create(1);
+    s.fill(0, 10);
+    let ((gate, handler), signal) = (holding(|_| true), Gate::default());
+    let inner = signal.clone();
+    let member =
+        s.member().with(|b| b.concurrency(4).shutdown_on(async move { inner.pass().await }));
+    let member = member.run(handler);
+    until_eq(|| s.calls(0), all(0..4));
+    signal.open();
+    until_eq(|| member.control.status().state, State::Stopping);
+    gate.open();
+    member.result().unwrap();
+    assert_eq!((s.committed(0), s.calls(0)), (Some(4), all(0..4)));
+}
+
+fn the_drain_deadline_aborts_the_rest(s: &Scenario) {
+    s.create(1);
+    s.fill(0, 5);
+    let (held, inner) = Notes::new();
+    let member = s.member().timeouts(ms(200), ms(5000)).with(|b| b.manual_commits());
+    let member = member.run(async move |record: Record| {
+        if record.offset() == 2 {
+            inner.push(record);
+            std::future::pending::<()>().await;
+        }
+        Ok(())
+    });
+    until_eq(|| (s.calls(0).len(), held.all().len()), (5, 1));
+    assert!(!held.all()[0].is_cancelled());
+    let control = member.control.clone();
+    member.stop();
+    assert!(held.all()[0].is_cancelled());
+    assert_eq!(control.status().busy_slots, 0);
+    s.until_checkpoint(0, 2, [3, 4]);
+}
+
+fn it_ends_with_the_broker_gone(s: &Scenario) {
+    s.create(1);
+    s.fill(0, 5);
+    let (_closed, handler) = holding(|record| record.offset() == 4);
+    let member = s.member().timeouts(ms(300), ms(1000)).with(|b| b.manual_commits());
+    let member = member.with(|b| b.set("session.timeout.ms", 60_000)).run(handler);
+    until_eq(|| member.partition(0, |p| p.watermark), Some(4));
+    s.embedded().set_up(false).unwrap();
+    let error = member.shut_down().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Commit, "{error}");
+}
+
+fn dropping_the_future_aborts_and_commits(s: &Scenario) {
+    s.create(1);
+    s.fill(0, 5);
+    let (_closed, handler) = holding(|record| record.offset() == 3);
+    let member =
+        s.member().timeouts(ms(200_000), ms(5000)).with(|b| b.manual_commits()).run(handler);
+    until_eq(|| member.partition(0, |p| Some((p.watermark, p.buffered))), Some((Some(3), 1)));
+    member.abandon();
+    s.until_checkpoint(0, 3, [4]);
+}
+
+fn the_handler_is_dropped_afterwards(s: &Scenario) {
+    s.create(1);
+    let consumer = Consumer::builder(&s.brokers, &s.group).topic(&s.topic).build().unwrap();
+    let control = consumer.control();
+    let state = std::sync::Arc::new(control.clone());
+    let weak = std::sync::Arc::downgrade(&state);
+    let run = s.runtime().spawn(consumer.run(async move |_: Record| {
+        state.pause();
+        Ok(())
+    }));
+    until(|| control.status().is_ready());
+    control.shutdown();
+    s.runtime().block_on(run).unwrap().unwrap();
+    until_eq(|| weak.strong_count(), 0);
+}

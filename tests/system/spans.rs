@@ -1,0 +1,91 @@
+//! The span of an attempt, and the client's log.
+
+use std::cell::RefCell;
+
+use lowmark::{Batching, Record};
+use lowmark_testkit::{Member, Running, Scenario, logged, on_embedded, until};
+use tracing::subscriber::DefaultGuard;
+use tracing_subscriber::fmt::format::FmtSpan;
+
+use crate::helpers::*;
+
+on_embedded!(each_attempt_has_a_span, a_batch_has_one_span, the_clients_log_goes_to_tracing);
+
+struct Lines(Notes<String>);
+
+impl std::io::Write for Lines {
+    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        self.0.push(String::from_utf8(line.into()).unwrap());
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Runs two records on a runtime with a subscriber of its own, and returns that one's lines.
+fn trace(s: &Scenario, run: impl FnOnce(Member) -> Running) -> Vec<String> {
+    thread_local!(static GUARD: RefCell<Option<DefaultGuard>> = const { RefCell::new(None) });
+    let (lines, inner) = Notes::new();
+    let subscriber = tracing_subscriber::fmt().with_ansi(false).with_span_events(FmtSpan::CLOSE);
+    let dispatch =
+        tracing::Dispatch::new(subscriber.with_writer(move || Lines(inner.clone())).finish());
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .on_thread_start(move || GUARD.set(Some(tracing::dispatcher::set_default(&dispatch))))
+        .on_thread_stop(|| GUARD.set(None))
+        .build()
+        .unwrap();
+    s.create(1);
+    s.write(keyed(["a", "a"]));
+    let member = run(s.member().on(runtime.handle().clone()));
+    s.until_commit(0, 2);
+    member.stop();
+    lines.all()
+}
+
+fn count(lines: &[String], parts: &[&str]) -> usize {
+    lines.iter().filter(|line| parts.iter().all(|part| line.contains(part))).count()
+}
+
+fn each_attempt_has_a_span(s: &Scenario) {
+    let lines = trace(s, |member| {
+        member.run(async |record: Record| {
+            tracing::info!("inside");
+            if (record.offset(), record.attempt()) == (1, 1) { Err("once".into()) } else { Ok(()) }
+        })
+    });
+    let common = [
+        &format!("process{{otel.name=\"process {}\" otel.kind=\"consumer\"", s.topic),
+        "messaging.system=\"kafka\" messaging.operation.name=\"process\" messaging.operation.type=\"process\"",
+        &format!(
+            "messaging.consumer.group.name=\"{}\" messaging.destination.name=\"{}\"",
+            s.group, s.topic
+        ),
+        "messaging.destination.partition.id=\"0\"",
+        "inside",
+    ];
+    assert_eq!(count(&lines, &common), 3, "{lines:#?}");
+    let failed = ["messaging.kafka.offset=1 lowmark.attempt=1", "error.type=\"error\"", "close"];
+    assert_eq!((count(&lines, &failed), count(&lines, &["otel.status_code=\"ERROR\""])), (1, 1));
+    assert_eq!(count(&lines, &["messaging.kafka.offset=1 lowmark.attempt=2", "close"]), 1);
+}
+
+fn a_batch_has_one_span(s: &Scenario) {
+    let lines = trace(s, |m| m.run_batch(Batching::new(2, HOUR), async |_: Vec<Record>| Ok(())));
+    assert_eq!(
+        count(&lines, &["messaging.batch.message_count=2", &s.topic, "close"]),
+        1,
+        "{lines:#?}"
+    );
+    assert_eq!(count(&lines, &["messaging.kafka.offset"]), 0);
+}
+
+fn the_clients_log_goes_to_tracing(s: &Scenario) {
+    s.create(1);
+    // The client warns of a property that only a producer uses.
+    let member = s.member().with(|b| b.set("batch.size", 1234)).run(succeed);
+    until(|| !logged(&["WARN", "librdkafka", "batch.size is a producer property"]).is_empty());
+    member.stop();
+}
