@@ -5,14 +5,14 @@ use std::fs;
 
 use lowmark::{ErrorKind, Order, OutOfRange};
 use lowmark_testkit::{
-    Broker, Guarantee, Input, Kafka, KafkaOptions, Member, Scenario, logged, on_both, on_kafka,
-    until, until_eq,
+    Broker, Guarantee, Input, Kafka, KafkaOptions, Member, Scenario, logged, on_kafka, until,
+    until_eq,
 };
 
 use crate::helpers::*;
 
-on_both!(a_commit_beyond_the_end_starts_over);
 on_kafka!(
+    a_commit_beyond_the_end_starts_over,
     retention_that_passed_the_commit_is_reported,
     retention_can_stop_the_consumer,
     retention_that_passes_a_running_consumer_spares_its_buffer,

@@ -24,6 +24,10 @@ impl Properties {
         self.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
     }
 
+    pub(crate) fn has_consumer_protocol(&self) -> bool {
+        self.get("group.protocol").is_some_and(|name| name.eq_ignore_ascii_case("consumer"))
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
@@ -163,7 +167,7 @@ impl ConsumerConfig {
             .set("fetch.wait.max.ms", 50)
             // New partitions and matching topics are found this soon.
             .set("topic.metadata.refresh.interval.ms", 30_000);
-        if !user.get("group.protocol").is_some_and(|name| name.eq_ignore_ascii_case("consumer")) {
+        if !user.has_consumer_protocol() {
             all.set("partition.assignment.strategy", "cooperative-sticky");
         }
         all.extend(user.iter());

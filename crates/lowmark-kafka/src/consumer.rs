@@ -42,6 +42,7 @@ pub struct Consumer {
     /// The rebalances that wait for an answer: the partitions of a revoke, or none for an assign.
     unanswered: VecDeque<Option<Vec<TopicPartition>>>,
     subscribed: bool,
+    consumer_protocol: bool,
     longest_metadata: usize,
     thread: Thread,
     queue: Queue,
@@ -58,6 +59,7 @@ impl Consumer {
             readable: Arc::default(),
             unanswered: VecDeque::new(),
             subscribed: false,
+            consumer_protocol: config.0.has_consumer_protocol(),
             longest_metadata: 0,
             thread: thread.clone(),
             queue: Queue::group(&client).notify(move || thread.unpark()),
@@ -71,6 +73,20 @@ impl Consumer {
         self.subscribed = true;
         // SAFETY: the instance and the list are live.
         check(unsafe { sys::rd_kafka_subscribe(self.client.ptr(), List::naming(&topics).ptr()) })
+    }
+
+    /// Whether a group that speaks `group.protocol=consumer` has taken this member in.
+    pub fn has_member_epoch(&self) -> bool {
+        // SAFETY: the instance is live, and the answer is null or ours.
+        self.consumer_protocol
+            && unsafe {
+                let group = sys::rd_kafka_consumer_group_metadata(self.client.ptr());
+                !group.is_null() && {
+                    let epoch = sys::rd_kafka_consumer_group_metadata_generation_id(group);
+                    sys::rd_kafka_consumer_group_metadata_destroy(group);
+                    epoch > 0
+                }
+            }
     }
 
     /// The next event, without waiting. Calling this keeps the membership alive.

@@ -53,7 +53,8 @@ impl Error {
             Code::RD_KAFKA_RESP_ERR__FATAL => Cause::Fatal,
             _ => Cause::Transient,
         };
-        Self::new(cause, message)
+        let message = message.into();
+        Self::new(cause, if message.is_empty() { describe(code) } else { message })
     }
 
     /// Says in front of the message what it is about.

@@ -43,8 +43,8 @@ impl Lookup {
         Self { client: consumer.client.clone(), connector, probe: config.for_probe() }
     }
 
-    /// Checks that some broker answers.
-    pub fn ping(&self, timeout: Duration) -> Result<(), Error> {
+    /// Checks that some broker answers, and returns the id of a broker that is up.
+    pub fn ping(&self, timeout: Duration) -> Result<i32, Error> {
         let mut metadata = std::ptr::null();
         // SAFETY: the instance is live, and the answer is ours if the call succeeds.
         unsafe {
@@ -56,9 +56,14 @@ impl Lookup {
                 &mut metadata,
                 millis(timeout),
             ))?;
+            let answer = &*metadata;
+            let listed = array(answer.brokers, answer.broker_cnt as usize).unwrap_or_default();
+            // A bootstrap connection has no id.
+            let answering = listed.iter().find(|broker| broker.id == answer.orig_broker_id);
+            let id = answering.or(fastrand::choice(listed)).map(|broker| broker.id);
             sys::rd_kafka_metadata_destroy(metadata);
+            id.ok_or_else(unanswered)
         }
-        Ok(())
     }
 
     /// Checks that these partitions exist. Partition 0 stands for a whole topic.
@@ -207,11 +212,21 @@ impl Lookup {
             .map(|name| CString::new(name).expect("topic names are checked"))
             .collect();
         let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
-        let queue = Queue::new(&self.client);
+        // The client would ask the controller, which may be down, and which a mock cluster lacks.
+        let broker = self.ping(TIMEOUT)?;
+        let (queue, mut error) = (Queue::new(&self.client), ErrorText::new());
         let event =
             self.request(Operation::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS, &queue, |options| {
-                // SAFETY: the names outlive the collection, which the call copies.
+                // SAFETY: the options are live, and take any id that is not negative. The names
+                // outlive the collection, which the call copies.
                 unsafe {
+                    let error = error.as_mut_ptr();
+                    sys::rd_kafka_AdminOptions_set_broker(
+                        options,
+                        broker,
+                        error,
+                        ErrorText::LENGTH,
+                    );
                     let topics = sys::rd_kafka_TopicCollection_of_topic_names(
                         pointers.as_mut_ptr(),
                         pointers.len(),
@@ -234,7 +249,7 @@ impl Lookup {
         &self,
         operation: Operation,
         queue: &'q Queue,
-        send: impl FnOnce(*const sys::rd_kafka_AdminOptions_t),
+        send: impl FnOnce(*mut sys::rd_kafka_AdminOptions_t),
     ) -> Result<Event<'q>, Error> {
         let mut error = ErrorText::new();
         // SAFETY: the options are ours and live until after the request has copied them. Setting

@@ -24,13 +24,13 @@ pub struct Builder {
 impl Builder {
     /// Subscribes to a topic. Repeat it for more.
     pub fn topic(mut self, topic: impl Into<String>) -> Self {
-        self.settings.sources.topics.push(topic.into());
+        self.settings.sources.topics.insert(topic.into());
         self
     }
 
     /// Subscribes to every topic whose whole name matches a regular expression, now or later.
     pub fn topic_pattern(mut self, pattern: impl Into<String>) -> Self {
-        self.settings.sources.patterns.push(pattern.into());
+        self.settings.sources.patterns.insert(pattern.into());
         self
     }
 

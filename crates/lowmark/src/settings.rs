@@ -1,5 +1,6 @@
 //! A consumer's settings, their defaults, and the one place where they are checked.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
@@ -23,8 +24,8 @@ const LONGEST_STRING: usize = i16::MAX as usize;
 /// What to read.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Sources {
-    pub(crate) topics: Vec<String>,
-    pub(crate) patterns: Vec<String>,
+    pub(crate) topics: BTreeSet<String>,
+    pub(crate) patterns: BTreeSet<String>,
     pub(crate) fixed: Vec<TopicPartition>,
 }
 

@@ -18,7 +18,7 @@ pub(super) struct Commits {
     flight: Option<Flight>,
     /// When the timer next fires.
     tick_at: Option<Instant>,
-    /// When a failed commit is repeated.
+    /// When what is owed is sent.
     retry_at: Option<Instant>,
     failures: u32,
     last_error: Option<CommitError>,
@@ -44,10 +44,6 @@ impl Commits {
 
     pub(super) fn request(&mut self, request: u64) {
         self.requests.push(request);
-    }
-
-    pub(super) fn hurry(&mut self, now: Instant) {
-        self.tick_at = Some(now);
     }
 
     pub(super) fn timeout(&self) -> Option<Instant> {
@@ -93,9 +89,11 @@ impl Member {
             let changing = self.rebalance.as_ref().is_some_and(|r| r.changes(partition));
             // Only the hook itself may commit its partitions before it has succeeded.
             let in_hook = changing && matches!(stage, Some(Stage::Hook(..)));
-            let due = (timed || retrying || leaving && changing) && !in_hook;
+            let due = (timed || leaving && changing) && !in_hook;
             if requested || due && !claim.has_acknowledged(&commit) {
                 planned.push((owner, commit));
+            } else if let Some(owed) = &claim.owed {
+                planned.extend((!in_hook).then(|| (owner, owed.clone())));
             } else if let Some((last, _)) = &claim.acknowledged
                 && ticked
                 && age >= Some(REFRESH)
@@ -122,16 +120,18 @@ impl Member {
         let offsets = commits.iter().map(|(_, c)| (c.partition.clone(), c.checkpoint.offset));
         let offsets = offsets.collect();
         self.commits.last_error = result.clone().err();
+        for (owner, commit) in commits {
+            let claim = self.claims.get_mut(&commit.partition);
+            let Some(claim) = claim.filter(|claim| claim.owner == Some(owner)) else { continue };
+            claim.owed = result.is_err().then(|| commit.clone());
+            if result.is_ok() {
+                claim.committed = Some(commit.checkpoint.offset);
+                claim.acknowledged = Some((commit, now));
+            }
+        }
         match &result {
             Ok(()) => {
                 self.commits.failures = 0;
-                for (owner, commit) in commits {
-                    let claim = self.claims.get_mut(&commit.partition);
-                    if let Some(claim) = claim.filter(|claim| claim.owner == Some(owner)) {
-                        claim.committed = Some(commit.checkpoint.offset);
-                        claim.acknowledged = Some((commit, now));
-                    }
-                }
             }
             Err(CommitError::TooLarge(bytes @ 1..)) => {
                 // The broker does not say what its limit is. The requests wait for the next try.
@@ -171,6 +171,22 @@ impl Member {
         let snapshot = self.snapshot(partition, &self.claims[partition]);
         if let Some(claim) = self.claims.get_mut(partition) {
             claim.acknowledged = snapshot.map(|(_, commit)| (commit, now));
+        }
+    }
+
+    /// Has a new ownership's start committed as soon as may be.
+    pub(super) fn owe_start(&mut self, partition: &TopicPartition, now: Instant) {
+        let snapshot = self.snapshot(partition, &self.claims[partition]);
+        if let Some(claim) = self.claims.get_mut(partition) {
+            claim.owed = snapshot.map(|(_, commit)| commit);
+        }
+        self.commits.retry_at.get_or_insert(now);
+    }
+
+    /// Plans to send what a hook has held back.
+    pub(super) fn remember_owed(&mut self, now: Instant) {
+        if self.claims.values().any(|claim| claim.owed.is_some()) {
+            self.commits.retry_at.get_or_insert(now);
         }
     }
 

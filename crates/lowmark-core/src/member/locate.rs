@@ -116,7 +116,7 @@ impl Member {
             self.own(partition, Position::at(offset), Vec::new(), facts);
             if self.settings.start != Start::Earliest {
                 // Until the start is committed, a restart would choose a later one.
-                self.commits.hurry(now);
+                self.owe_start(partition, now);
             }
             return;
         };
@@ -203,7 +203,7 @@ impl Member {
         let owner = self.pipeline.own(name.clone(), start, finished);
         let claim = self.claims.get_mut(name).expect("only a claim is located");
         claim.owner = Some(owner);
-        claim.acknowledged = None;
+        (claim.acknowledged, claim.owed) = (None, None);
         claim.committed = facts.commit.as_ref().map(|c| c.position.offset).or(claim.committed);
         self.mark_located(name, facts);
     }

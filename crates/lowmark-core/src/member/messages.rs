@@ -9,6 +9,8 @@ use crate::{Checkpoint, LogBounds, Owner, Position, TopicId, TopicPartition, Unu
 /// Something that happened outside.
 #[derive(Debug)]
 pub enum Event {
+    /// The group has taken this member in, perhaps without an assignment.
+    Joined,
     /// The group adds these partitions, and waits for [`Action::Assign`].
     Assigned(Vec<TopicPartition>),
     /// The group takes these partitions, and waits for [`Action::Unassign`].

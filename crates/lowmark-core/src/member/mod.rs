@@ -49,6 +49,9 @@ struct Claim {
     committed: Option<i64>,
     /// What the broker is known to have of this ownership, and since when.
     acknowledged: Option<(Commit, Instant)>,
+    /// What must reach the broker whatever the timer says: a commit that failed, or a chosen start.
+    /// It is not a new snapshot, so that under manual commits nothing is committed unasked.
+    owed: Option<Commit>,
 }
 
 /// An assigned partition, as status and metrics show it.
@@ -117,6 +120,8 @@ impl Member {
             return;
         }
         match event {
+            // An assignment that is under way marks the member as joined when it ends.
+            Event::Joined => self.joined |= self.rebalance.is_none(),
             Event::Assigned(partitions) => self.queued.push_back((Change::Assign, partitions)),
             Event::Revoked { partitions, lost } => self.revoked(partitions, lost),
             Event::Located(answers) => self.located(answers, now),

@@ -125,7 +125,10 @@ impl Member {
                     });
                     self.enter(Stage::Done, now);
                 }
-                Stage::Done => self.end_rebalance(),
+                Stage::Done => {
+                    self.end_rebalance();
+                    self.remember_owed(now);
+                }
                 _ => return,
             }
         }

@@ -85,6 +85,11 @@ impl Pipeline {
         let Ticket { owner, id } = ticket;
         let Some(partition) = self.get_mut(owner) else { return false };
         match partition.window.cell(id).place {
+            // It waits for an earlier record of its lane, but its attempt has failed all the same.
+            Place::Waiting if matches!(verdict, Verdict::Retry(_)) => {
+                partition.count_failure(id);
+                return false;
+            }
             Place::Waiting | Place::Gathered => return false,
             Place::Running => {}
             Place::Held => partition.held -= 1,

@@ -110,6 +110,9 @@ unsafe extern "C" fn log(
     let (facility, line) = unsafe { (text(facility), text(line)) };
     // A panic in a subscriber must not unwind into C, where it would abort the process.
     let _ = std::panic::catch_unwind(|| match syslog_level {
+        // The client writes this twenty times a second while no broker answers. lowmark learns of
+        // an outage from error events and its own requests, and logs it sparingly.
+        _ if facility == "FAIL" => tracing::debug!(target: "librdkafka", facility, "{line}"),
         ..=3 => tracing::error!(target: "librdkafka", facility, "{line}"),
         4 => tracing::warn!(target: "librdkafka", facility, "{line}"),
         5 | 6 => tracing::info!(target: "librdkafka", facility, "{line}"),

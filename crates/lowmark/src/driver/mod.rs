@@ -135,6 +135,7 @@ impl Driver<'_> {
             if publish_at <= now {
                 publish_at = now + metrics::PERIOD;
                 self.publish();
+                self.notice_silent_join();
             }
             if self.events.is_empty() && self.readable.is_empty() {
                 let wake_at =
@@ -165,7 +166,10 @@ impl Driver<'_> {
                 return self.shared.fail(Error::client(error));
             }
             Err(_) => {
-                let mut message = format!("no answer from {brokers:?} within {startup_timeout:?}");
+                let mut message = format!(
+                    "no answer from {brokers:?} within {startup_timeout:?} \
+                     (are the address and security.protocol right?)"
+                );
                 if let Some(problem) = self.shared.problems.list().first() {
                     message = format!("{message}: {problem}");
                 }
@@ -173,6 +177,17 @@ impl Driver<'_> {
             }
         }
         self.start_by = None;
+    }
+
+    /// Under `group.protocol=consumer` the client reports no first assignment that is empty.
+    fn notice_silent_join(&mut self) {
+        if self.is_starting() && self.consumer.has_member_epoch() {
+            self.events.push(Event::Joined);
+        }
+    }
+
+    fn is_starting(&self) -> bool {
+        self.shared.core.lock().member.state() == State::Starting
     }
 
     fn hear(&mut self, event: GroupEvent) {
@@ -204,10 +219,11 @@ impl Driver<'_> {
     /// A consumer that has been running waits out a refusal, which a rotation of credentials or
     /// permissions can cause. One that is starting reports it.
     fn trouble(&mut self, error: lowmark_kafka::Error) {
-        let starting = || self.shared.core.lock().member.state() == State::Starting;
         match error.cause {
             Cause::Fatal => self.shared.fail(Error::client(error)),
-            Cause::Refused | Cause::Config if starting() => self.shared.fail(Error::client(error)),
+            Cause::Refused | Cause::Config if self.is_starting() => {
+                self.shared.fail(Error::client(error))
+            }
             _ => self.shared.problems.set(Source::Client, error.message),
         }
     }
