@@ -3,14 +3,19 @@
 //! A retained client message pins its whole fetch response, and an allocation per record is slow.
 //! A slab costs three allocations for up to 128 records and pins at most 16 KiB.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use foldhash::fast::RandomState;
 
 use crate::TopicPartition;
 
 /// Stands for the length of a key, payload or header value that is null.
 const NULL: u32 = u32::MAX;
+
+static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
 /// A borrowed record.
 #[derive(Clone, Copy, Debug, Default)]
@@ -81,6 +86,8 @@ struct Entry {
     timestamp: i64,
     start: u32,
     key: u32,
+    /// Taken while the key is in the cache and no lock is held.
+    key_hash: u32,
     payload: u32,
     headers: u32,
     /// How many attempts at this record were cancelled.
@@ -137,6 +144,12 @@ impl Slab {
     }
 
     #[inline]
+    pub(crate) fn key_hash(&self, index: usize) -> Option<u32> {
+        let entry = &self.entries[index];
+        (entry.key != NULL).then_some(entry.key_hash)
+    }
+
+    #[inline]
     pub(crate) fn record(&self, index: usize) -> RawRecord<'_> {
         let entry = &self.entries[index];
         let (key, rest) = self.bytes[entry.start as usize..].split_at(stored(entry.key));
@@ -176,6 +189,7 @@ impl SlabBuilder {
             timestamp: record.timestamp,
             start: length(Some(&self.bytes)),
             key: length(record.key),
+            key_hash: record.key.map_or(0, |key| HASHER.hash_one(key) as u32),
             payload: length(record.payload),
             headers: length(Some(record.headers.0)),
             cancellations: AtomicU32::new(0),

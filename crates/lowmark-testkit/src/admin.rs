@@ -189,10 +189,24 @@ impl Admin {
     ) -> Result<()> {
         let list = at(topic, partition, Offset::Offset(offset))?;
         list.elements()[0].set_metadata(metadata);
-        let consumer = self.consumer(group)?;
-        // A new broker's coordinator takes a moment to load.
-        until(|| consumer.commit(&list, CommitMode::Sync).is_ok());
-        Ok(())
+        self.commit_list(group, &list)
+    }
+
+    /// Commits one offset in each of a topic's partitions, for a group that has no members.
+    pub fn commit_all(&self, group: &str, topic: &str, partitions: i32, offset: i64) -> Result<()> {
+        let mut list = TopicPartitionList::new();
+        list.add_partition_range(topic, 0, partitions - 1);
+        list.set_all_offsets(Offset::Offset(offset))?;
+        self.commit_list(group, &list)
+    }
+
+    /// A group's committed offset in each of a topic's partitions.
+    pub fn committed(&self, group: &str, topic: &str, partitions: i32) -> Result<Vec<Option<i64>>> {
+        let mut list = TopicPartitionList::new();
+        list.add_partition_range(topic, 0, partitions - 1);
+        let commits = self.consumer(group)?.committed_offsets(list, TIMEOUT)?;
+        let offsets = commits.elements().into_iter().map(|commit| commit.offset().to_raw());
+        Ok(offsets.map(|offset| offset.filter(|&offset| offset >= 0)).collect())
     }
 
     /// A consumer that has not joined `group`.
@@ -200,6 +214,13 @@ impl Admin {
         let mut config = self.0.clone();
         config.set("group.id", group).set("enable.auto.commit", "false");
         Ok(config.set("enable.partition.eof", "true").set("fetch.wait.max.ms", "10").create()?)
+    }
+
+    fn commit_list(&self, group: &str, list: &TopicPartitionList) -> Result<()> {
+        let consumer = self.consumer(group)?;
+        // A new broker's coordinator takes a moment to load.
+        until(|| consumer.commit(list, CommitMode::Sync).is_ok());
+        Ok(())
     }
 
     fn await_partitions(&self, topic: &str, partitions: i32) -> Result<()> {

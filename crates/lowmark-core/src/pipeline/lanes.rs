@@ -5,9 +5,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::hash::BuildHasher;
 
-use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 
@@ -16,7 +14,6 @@ use crate::Order;
 
 pub(super) struct Lanes {
     order: Order,
-    hasher: RandomState,
     /// The hash and the last record of each lane that has unfinished records. The records of a
     /// lane are linked through their cells.
     tails: HashTable<(u64, Id)>,
@@ -26,12 +23,7 @@ pub(super) struct Lanes {
 
 impl Lanes {
     pub(super) fn new(order: Order) -> Self {
-        Self {
-            order,
-            hasher: RandomState::default(),
-            tails: HashTable::new(),
-            ready: BinaryHeap::new(),
-        }
+        Self { order, tails: HashTable::new(), ready: BinaryHeap::new() }
     }
 
     /// Whether [`take`](Self::take) could find a record.
@@ -70,18 +62,17 @@ impl Lanes {
             if cell.place == Place::Waiting {
                 self.make_ready(window, next);
             }
-        } else if let Some(lane) = lane(self.order, window, id) {
-            let entry = self.tails.find_entry(self.hasher.hash_one(lane), |tail| tail.1 == id);
+        } else if let Some(hash) = self.hash(window, id) {
+            let entry = self.tails.find_entry(hash, |tail| tail.1 == id);
             entry.expect("an unfinished record is in its lane").remove();
         }
     }
 
     /// Puts a record at the end of its lane, and returns the record before it.
     fn join(&mut self, window: &Window, id: Id) -> Option<Id> {
-        let order = self.order;
-        let name = lane(order, window, id)?;
-        let hash = self.hasher.hash_one(name);
-        let same = |tail: &(u64, Id)| tail.0 == hash && lane(order, window, tail.1) == Some(name);
+        let (hash, by_key) = (self.hash(window, id)?, self.order == Order::Key);
+        let same =
+            |tail: &(u64, Id)| tail.0 == hash && (!by_key || window.key(tail.1) == window.key(id));
         match self.tails.entry(hash, same, |tail| tail.0) {
             Entry::Occupied(mut tail) => Some(std::mem::replace(&mut tail.get_mut().1, id)),
             Entry::Vacant(tail) => {
@@ -96,13 +87,14 @@ impl Lanes {
         self.order == Order::Partition
             && self.tails.iter().any(|tail| window.cell(tail.1).place != Place::Gathered)
     }
-}
 
-/// The name of a record's lane, or nothing if the record is a lane of its own.
-fn lane(order: Order, window: &Window, id: Id) -> Option<&[u8]> {
-    match order {
-        Order::Key => window.key(id),
-        Order::Partition => Some(&[]),
-        Order::Unordered => None,
+    /// The hash of a record's lane, or nothing if the record is a lane of its own.
+    fn hash(&self, window: &Window, id: Id) -> Option<u64> {
+        match self.order {
+            // The table reads both ends of a hash.
+            Order::Key => window.key_hash(id).map(|hash| u64::from(hash) * 0x1_0000_0001),
+            Order::Partition => Some(0),
+            Order::Unordered => None,
+        }
     }
 }

@@ -257,6 +257,11 @@ impl Window {
         self.chunks[id.chunk()].slab.key(id.index())
     }
 
+    #[inline]
+    pub(super) fn key_hash(&self, id: Id) -> Option<u32> {
+        self.chunks[id.chunk()].slab.key_hash(id.index())
+    }
+
     pub(super) fn record(&self, id: Id) -> RawRecord<'_> {
         self.chunks[id.chunk()].slab.record(id.index())
     }

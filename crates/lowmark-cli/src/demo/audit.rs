@@ -1,0 +1,80 @@
+//! The ledger, which the parent keeps so that it outlives the children, and its audit.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::orders::Order;
+use super::strategies::Strategy;
+
+/// One strategy's result.
+#[derive(Debug, PartialEq, Serialize)]
+pub(super) struct Row {
+    pub(super) strategy: Strategy,
+    /// Distinct orders finished, per second in which a child was at work.
+    pub(super) records_per_second: f64,
+    /// Orders that never finished.
+    pub(super) lost: usize,
+    /// Finishes beyond an order's first.
+    pub(super) duplicates: usize,
+    /// Finishes after that of a later order of the same customer. A replay after the restart is a
+    /// duplicate, and is out of order only if it is so within the replay.
+    pub(super) out_of_order: usize,
+}
+
+/// What one child process did.
+#[derive(Default)]
+pub(super) struct Life {
+    /// The ids of the orders that it finished, in that order.
+    pub(super) finished: Vec<usize>,
+    /// From its first record to its death, or to its last record.
+    pub(super) time: Duration,
+}
+
+pub(super) fn audit(strategy: Strategy, orders: &[Order], lives: &[Life]) -> Row {
+    let mut done = vec![false; orders.len()];
+    let (mut duplicates, mut out_of_order) = (0, 0);
+    let mut latest_ever = HashMap::new();
+    for life in lives {
+        let mut latest_in_life = HashMap::new();
+        for &id in &life.finished {
+            let is_behind = |latest: &mut HashMap<usize, usize>| {
+                let latest = latest.entry(orders[id].customer).or_insert(id);
+                *latest = id.max(*latest);
+                id < *latest
+            };
+            let repeated = std::mem::replace(&mut done[id], true);
+            let (ever, in_life) = (is_behind(&mut latest_ever), is_behind(&mut latest_in_life));
+            duplicates += usize::from(repeated);
+            out_of_order += usize::from(if repeated { in_life } else { ever });
+        }
+    }
+    let lost = done.iter().filter(|&&done| !done).count();
+    let time: Duration = lives.iter().map(|life| life.time).sum();
+    let records_per_second = ((orders.len() - lost) as f64 / time.as_secs_f64()).round();
+    Row { strategy, records_per_second, lost, duplicates, out_of_order }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Audits two lives over four orders of one customer.
+    fn faults(first: &[usize], second: &[usize]) -> (usize, usize, usize, f64) {
+        let orders = Vec::from_iter((0..4).map(|id| Order { id, customer: 9, millis: 0 }));
+        let life = |ids: &[usize]| Life { finished: ids.into(), time: Duration::from_millis(500) };
+        let row = audit(Strategy::Lowmark, &orders, &[life(first), life(second)]);
+        (row.lost, row.duplicates, row.out_of_order, row.records_per_second)
+    }
+
+    #[test]
+    fn tells_loss_replay_and_disorder_apart() {
+        assert_eq!(faults(&[0, 1], &[2, 3]), (0, 0, 0, 4.0));
+        assert_eq!(faults(&[0], &[2, 3]), (1, 0, 0, 3.0));
+        assert_eq!(faults(&[0, 1, 2], &[1, 2, 3]), (0, 2, 0, 4.0));
+        assert_eq!(faults(&[1, 0], &[2, 3]), (0, 0, 1, 4.0));
+        assert_eq!(faults(&[0, 2], &[1, 2, 3]), (0, 1, 1, 4.0));
+        assert_eq!(faults(&[0, 1, 2], &[2, 1, 3]), (0, 2, 1, 4.0));
+    }
+}

@@ -1,0 +1,89 @@
+//! `lowmark demo`: four ways to commit, each killed in the middle of its work and audited.
+
+mod audit;
+mod child;
+mod cluster;
+mod orders;
+mod strategies;
+mod trial;
+mod view;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::audit::Row;
+pub(crate) use self::child::run_child;
+use self::cluster::Cluster;
+use self::strategies::Strategy;
+
+/// Kill four kinds of consumer in mid-batch, and count what each loses.
+///
+/// Each strategy handles keyed orders that take 5 ms, or 500 ms for one in a hundred. It is killed
+/// with SIGKILL halfway and restarted, and a ledger outside its process is then audited.
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  lowmark demo
+  lowmark demo --bootstrap-server localhost:9092 --format json
+  lowmark demo --bootstrap-server kafka:9093 -X security.protocol=ssl -X ssl.ca.location=ca.pem")]
+pub(crate) struct Options {
+    /// Use this cluster and not the embedded broker. The demo makes topics and groups of its own,
+    /// and deletes them.
+    #[arg(long, value_name = "HOST:PORT")]
+    bootstrap_server: Option<String>,
+    /// Set a librdkafka property, such as those of TLS or SASL. Repeat it for more.
+    #[arg(short = 'X', long, value_name = "NAME=VALUE", requires = "bootstrap_server")]
+    property: Vec<String>,
+    /// How to print the results.
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+pub(crate) async fn run(options: Options) -> Result<ExitCode> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    let property = |text: &String| {
+        // The text is not repeated, because it may be a secret.
+        let (name, value) = text.split_once('=').context("a property must be NAME=VALUE")?;
+        Ok((name.trim().to_owned(), value.to_owned()))
+    };
+    let properties = options.property.iter().map(property).collect::<Result<_>>()?;
+    let cluster = Cluster::new(options.bootstrap_server, properties)?;
+    let outcome = tokio::select! {
+        biased;
+        _ = interrupt.recv() => Err(SignalKind::interrupt()),
+        _ = terminate.recv() => Err(SignalKind::terminate()),
+        _ = hangup.recv() => Err(SignalKind::hangup()),
+        rows = compare(&cluster, options.format == Format::Table) => Ok(rows),
+    };
+    if let Err(error) = cluster.clean_up().await {
+        eprintln!("warning: {error:#}");
+    }
+    let text = match (outcome, options.format) {
+        (Err(signal), _) => return Ok(ExitCode::from(128 + signal.as_raw_value() as u8)),
+        (Ok(rows), Format::Table) => view::table(&rows?),
+        (Ok(rows), Format::Json) => serde_json::to_string_pretty(&rows?)?,
+    };
+    writeln!(io::stdout(), "{text}")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn compare(cluster: &Cluster, shows_progress: bool) -> Result<Vec<Row>> {
+    cluster.create_topics().await?;
+    let mut rows = Vec::new();
+    for strategy in Strategy::ALL {
+        rows.push(trial::run(cluster, strategy, shows_progress).await?);
+    }
+    Ok(rows)
+}

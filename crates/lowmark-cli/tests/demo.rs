@@ -1,0 +1,107 @@
+//! Runs the `lowmark demo` binary.
+
+use std::fs;
+use std::process::{Child, Command, Output, Stdio};
+
+use lowmark_testkit::{Admin, Kafka, KafkaOptions, free_port, tool, until};
+use rustix::process::{Pid, Signal, kill_process, test_kill_process};
+use serde_json::Value;
+
+fn demo(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_lowmark"));
+    command.arg("demo").args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+fn complaint(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+fn assert_only_auto_commit_loses(arguments: &[&str]) {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = demo(arguments);
+    command.args(["--format", "json"]).current_dir(&folder).env("TMPDIR", folder.path());
+    let output = command.output().unwrap();
+    assert_eq!((output.status.success(), complaint(&output).as_str()), (true, ""));
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+
+    let rows: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
+    let names = Vec::from_iter(rows.iter().map(|row| row["strategy"].as_str().unwrap()));
+    assert_eq!(names, ["auto-commit", "sync-commit", "barrier", "lowmark"]);
+    for row in &rows {
+        let fields = Vec::from_iter(row.as_object().unwrap().keys());
+        assert_eq!(
+            fields,
+            ["duplicates", "lost", "out_of_order", "records_per_second", "strategy"]
+        );
+        assert!(row["records_per_second"].as_f64().unwrap() > 0.0, "{row}");
+    }
+    assert!(rows[0]["lost"].as_u64().unwrap() > 0, "{}", rows[0]);
+    assert!(rows[1]["duplicates"].as_u64().unwrap() > 0, "{}", rows[1]);
+    for row in &rows[1..] {
+        assert!(row["lost"] == 0 && row["out_of_order"] == 0, "{row}");
+    }
+}
+
+/// Sends a signal once the demo has a child, and waits until both are gone.
+fn signal_midway(parent: Child, signal: Signal) -> Output {
+    let mut child = None;
+    until(|| {
+        let found = Command::new("ps").args(["-A", "-o", "ppid=,pid="]).output().unwrap().stdout;
+        child = String::from_utf8(found).unwrap().lines().find_map(|line| {
+            let (of, pid) = line.trim().split_once(' ')?;
+            Pid::from_raw(pid.trim().parse().ok()?).filter(|_| of == parent.id().to_string())
+        });
+        child.is_some()
+    });
+    kill_process(Pid::from_child(&parent), signal).unwrap();
+    let output = parent.wait_with_output().unwrap();
+    until(|| test_kill_process(child.unwrap()).is_err());
+    output
+}
+
+#[test]
+fn on_the_embedded_broker_only_auto_commit_loses_records() {
+    assert_only_auto_commit_loses(&[]);
+}
+
+#[test]
+fn no_child_outlives_an_interrupt_or_a_kill() {
+    let output = signal_midway(demo(&[]).spawn().unwrap(), Signal::INT);
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(130), 0));
+    signal_midway(demo(&[]).spawn().unwrap(), Signal::KILL);
+}
+
+#[test]
+fn an_unreachable_broker_is_named() {
+    let address = format!("127.0.0.1:{}", free_port().unwrap());
+    let output = demo(&["--bootstrap-server", &address]).output().unwrap();
+    let text = complaint(&output);
+    assert_eq!(output.status.code(), Some(1));
+    assert!(text.contains(&address) && text.contains("Connection refused"), "{text}");
+}
+
+#[test]
+fn a_wrong_property_is_named_without_its_value() {
+    let address = format!("127.0.0.1:{}", free_port().unwrap());
+    for (property, cause) in [("sasl.pasword=hunter2", "sasl.pasword"), ("hunter2", "NAME=VALUE")] {
+        let output = demo(&["--bootstrap-server", &address, "-X", property]).output().unwrap();
+        let text = complaint(&output);
+        assert!(!output.status.success() && text.contains(cause), "{text}");
+        assert!(!text.contains("hunter2"), "{text}");
+    }
+}
+
+#[test]
+#[ignore = "needs Apache Kafka: run `just test-real`"]
+fn on_kafka_it_leaves_no_topic_or_group_behind() {
+    let kafka = Kafka::start(KafkaOptions::default()).unwrap();
+    let arguments = ["--bootstrap-server", &kafka.address()];
+    assert_only_auto_commit_loses(&arguments);
+    let output = signal_midway(demo(&arguments).spawn().unwrap(), Signal::INT);
+    assert_eq!((output.status.code(), complaint(&output).as_str()), (Some(130), ""));
+
+    until(|| Admin::new(arguments[1]).topics().unwrap() == ["__consumer_offsets"]);
+    let groups = "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand";
+    assert_eq!(tool(groups, &[arguments[0], arguments[1], "--list"]).unwrap().trim(), "");
+}

@@ -1,0 +1,103 @@
+//! Runs each example as its user would.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command, Stdio};
+
+use lowmark_testkit::{Broker, Input, Kafka, KafkaOptions, Scenario, free_port, until, until_eq};
+use rdkafka::Message;
+use rustix::process::{Pid, Signal, kill_process};
+
+/// An example's process, which a failed test does not leave running.
+struct Example(Child);
+
+impl Example {
+    fn start(s: &Scenario, command: &mut Command) -> Self {
+        Self(command.env("BROKERS", &s.brokers).stdout(Stdio::piped()).spawn().unwrap())
+    }
+
+    /// Returns what it printed.
+    fn stop(mut self, signal: Signal) -> String {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+        let printed = std::io::read_to_string(self.0.stdout.take().unwrap()).unwrap();
+        assert!(self.0.wait().unwrap().success());
+        printed
+    }
+}
+
+impl Drop for Example {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+    }
+}
+
+fn write(s: &Scenario, topic: &str, inputs: impl IntoIterator<Item = Input>) {
+    s.create_topic(topic, 1, &[]);
+    s.admin.write(topic, inputs, &[], None).unwrap();
+}
+
+fn until_commit(s: &Scenario, group: &str, topic: &str, offset: i64) {
+    until_eq(|| s.admin.committed(group, topic, 1).ok(), Some(vec![Some(offset)]));
+}
+
+fn minimal(s: &Scenario) {
+    write(s, "events", vec![Input::to(0).key("one"); 2]);
+    let example = Example::start(s, &mut Command::new(env!("CARGO_BIN_EXE_minimal")));
+    until_commit(s, "minimal", "events", 2);
+    assert_eq!(example.stop(Signal::INT), "partition 0 offset 0\npartition 0 offset 1\n");
+}
+
+fn service(s: &Scenario) {
+    let address = format!("127.0.0.1:{}", free_port().unwrap());
+    let get = |path: &str| {
+        let (mut stream, mut answer) = (TcpStream::connect(&address).ok()?, String::new());
+        write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+        stream.read_to_string(&mut answer).ok().map(|_| answer)
+    };
+    let answers = |path, text| until(|| get(path).is_some_and(|answer| answer.contains(text)));
+    let mut command = Command::new(env!("CARGO_BIN_EXE_service"));
+    let example = Example::start(s, command.env("LISTEN", &address));
+    // Its topic is not there yet.
+    answers("/ready", " 503 ");
+
+    let trace = "0af7651916cd43dd8448eb211c80319c";
+    let order = |cents| Input::to(0).payload(format!(r#"{{"customer":"ann","cents":{cents}}}"#));
+    let parent = Some(format!("00-{trace}-b7ad6b7169203331-01").into());
+    let traced = Input { headers: vec![("traceparent".into(), parent)], ..order("250") };
+    write(s, "orders", [traced, order("\"a secret\""), order("50")]);
+    answers("/ready", " 200 ");
+    answers("/totals", r#"{"ann":300}"#);
+    answers("/metrics", r#"lowmark_consumer_records_total{group="totals",outcome="skipped"} 1"#);
+    answers("/metrics", r#"lowmark_consumer_lag_max{group="totals"} 0"#);
+
+    let log = example.stop(Signal::TERM);
+    assert_eq!(log.matches(&format!("trace_id={trace}")).count(), 1, "{log}");
+    assert!(log.contains("is skipped: bad order") && !log.contains("a secret"), "{log}");
+    until_commit(s, "totals", "orders", 3);
+}
+
+fn bulk_writer(s: &Scenario) {
+    s.create_topic("readings.dead", 1, &[]);
+    write(s, "readings", ["[1,\n2]", "oops", "3"].map(|value| Input::to(0).payload(value)));
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_bulk-writer"));
+    let example = Example::start(s, command.current_dir(&folder));
+    until_commit(s, "bulk-writer", "readings", 3);
+    example.stop(Signal::INT);
+    assert_eq!(fs::read_to_string(folder.path().join("readings.jsonl")).unwrap(), "[1,2]\n3\n");
+    let letters = s.admin.read("readings.dead", 0).unwrap();
+    assert_eq!(Vec::from_iter(letters.iter().map(Message::payload)), [Some(&b"oops"[..])]);
+}
+
+lowmark_testkit::on_embedded!(minimal, service, bulk_writer);
+
+/// The examples' topics have fixed names, so they get a broker of their own.
+#[test]
+#[ignore = "needs Apache Kafka: run `just test-real`"]
+fn all_on_kafka() {
+    let kafka = Kafka::start(KafkaOptions::default()).unwrap();
+    for example in [minimal, service, bulk_writer] {
+        Scenario::play(Broker::Kafka(kafka.address()), example);
+    }
+}
