@@ -63,7 +63,7 @@ pub struct TopicId(pub u128);
 pub struct Position {
     /// The next offset to read.
     pub offset: i64,
-    /// The leader epoch of the record before it.
+    /// The leader epoch of the record before it, or of a leader whose log had that record.
     pub epoch: i32,
 }
 

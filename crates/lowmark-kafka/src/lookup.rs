@@ -104,7 +104,7 @@ impl Lookup {
                     }
                     (None, None) => {}
                 }
-                Ok(Facts { commit, survey, diverged_at: None, at_time: None })
+                Ok(Facts { commit, survey, leader_epoch, diverged_at: None, at_time: None })
             });
             answers.insert(partition.clone(), facts);
         }

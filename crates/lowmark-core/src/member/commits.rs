@@ -16,8 +16,10 @@ pub(super) struct Commits {
     limit: usize,
     requests: Vec<u64>,
     flight: Option<Flight>,
-    /// When the timer next fires.
+    /// When the user's timer next fires.
     tick_at: Option<Instant>,
+    /// When idle partitions are next looked for, whatever that timer's period.
+    refresh_at: Option<Instant>,
     /// When what is owed is sent.
     retry_at: Option<Instant>,
     failures: u32,
@@ -36,6 +38,7 @@ impl Commits {
             requests: Vec::new(),
             flight: None,
             tick_at: None,
+            refresh_at: None,
             retry_at: None,
             failures: 0,
             last_error: None,
@@ -47,7 +50,8 @@ impl Commits {
     }
 
     pub(super) fn timeout(&self) -> Option<Instant> {
-        self.retry_at.or(self.tick_at).filter(|_| self.flight.is_none())
+        let timer = self.tick_at.into_iter().chain(self.refresh_at).min();
+        self.retry_at.or(timer).filter(|_| self.flight.is_none())
     }
 
     pub(super) fn last_error(&self) -> CommitError {
@@ -58,18 +62,15 @@ impl Commits {
 
 impl Member {
     pub(super) fn plan_commit(&mut self, now: Instant) {
-        let period = self.settings.commit_interval.map_or(REFRESH, |every| every.min(REFRESH));
         let commits = &mut self.commits;
-        let tick_at = *commits.tick_at.get_or_insert(now + period);
         let requested = !commits.requests.is_empty();
         if commits.flight.is_some() || !requested && commits.retry_at.is_some_and(|at| now < at) {
             return;
         }
         let retrying = commits.retry_at.take().is_some();
-        let ticked = tick_at <= now;
-        if ticked {
-            commits.tick_at = Some(now + period);
-        }
+        let interval = self.settings.commit_interval;
+        let timed = interval.is_some_and(|every| fires(&mut commits.tick_at, every, now));
+        let ticked = fires(&mut commits.refresh_at, REFRESH, now) || timed;
         let stage = self.rebalance.as_ref().map(|rebalance| rebalance.stage);
         let leaving = stage == Some(Stage::Committing);
         if !(requested || retrying || ticked || leaving) {
@@ -80,12 +81,6 @@ impl Member {
         for (partition, claim) in self.claims.iter().filter(|(_, claim)| !claim.lost) {
             let Some((owner, commit)) = self.snapshot(partition, claim) else { continue };
             let age = claim.acknowledged.as_ref().map(|(_, at)| now.duration_since(*at));
-            // An interval above the refresh period spans several ticks.
-            let timed = ticked
-                && self
-                    .settings
-                    .commit_interval
-                    .is_some_and(|every| every <= REFRESH || age.is_none_or(|age| age >= every));
             let changing = self.rebalance.as_ref().is_some_and(|r| r.changes(partition));
             // Only the hook itself may commit its partitions before it has succeeded.
             let in_hook = changing && matches!(stage, Some(Stage::Hook(..)));
@@ -112,6 +107,8 @@ impl Member {
             let error = || CommitError::Evicted("the partitions were lost".to_owned());
             let result = if lost { Err(error()) } else { Ok(()) };
             self.actions.push_back(Action::Report { requests, offsets: Vec::new(), result });
+            // A revoke may have waited for only these requests, and must look again.
+            self.commits.retry_at = leaving.then_some(now);
         }
     }
 
@@ -120,9 +117,11 @@ impl Member {
         let offsets = commits.iter().map(|(_, c)| (c.partition.clone(), c.checkpoint.offset));
         let offsets = offsets.collect();
         self.commits.last_error = result.clone().err();
+        let mut is_current = false;
         for (owner, commit) in commits {
             let claim = self.claims.get_mut(&commit.partition);
             let Some(claim) = claim.filter(|claim| claim.owner == Some(owner)) else { continue };
+            is_current = true;
             claim.owed = result.is_err().then(|| commit.clone());
             if result.is_ok() {
                 claim.committed = Some(commit.checkpoint.offset);
@@ -130,9 +129,7 @@ impl Member {
             }
         }
         match &result {
-            Ok(()) => {
-                self.commits.failures = 0;
-            }
+            Ok(()) => self.commits.failures = 0,
             Err(CommitError::TooLarge(bytes @ 1..)) => {
                 // The broker does not say what its limit is. The requests wait for the next try.
                 self.commits.limit = self.commits.limit.min(*bytes) / 2;
@@ -142,7 +139,7 @@ impl Member {
             Err(error) => {
                 self.commits.failures = self.commits.failures.saturating_add(1);
                 self.commits.retry_at = Some(now + RETRY.delay(self.commits.failures, 0.0));
-                if matches!(error, CommitError::Evicted(_)) {
+                if is_current && matches!(error, CommitError::Evicted(_)) {
                     self.evicted();
                 }
             }
@@ -202,6 +199,13 @@ impl Member {
         });
         Some((owner, Commit { partition: partition.clone(), epoch: watermark.epoch, checkpoint }))
     }
+}
+
+/// Whether a timer is due. It starts the timer again if so, and also on the first call.
+fn fires(timer: &mut Option<Instant>, period: Duration, now: Instant) -> bool {
+    let is_due = timer.take_if(|at| *at <= now).is_some();
+    timer.get_or_insert(now + period);
+    is_due
 }
 
 impl Claim {

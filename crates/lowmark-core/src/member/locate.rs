@@ -6,7 +6,7 @@ use super::{
     Action, Facts, Fault, Fetch, Member, Notice, OutOfRange, Query, Reset, Start, StoredCommit,
     Survey,
 };
-use crate::{Checkpoint, Position, Span, TopicId, TopicPartition, Unusable};
+use crate::{Checkpoint, NO_EPOCH, Position, Span, TopicId, TopicPartition, Unusable};
 
 /// The wait before a lookup that repeats a failed one, or follows a refused fetch.
 const LOOKUP_DELAY: Duration = Duration::from_millis(250);
@@ -200,7 +200,10 @@ impl Member {
     }
 
     fn own(&mut self, name: &TopicPartition, start: Position, finished: Vec<Span>, facts: &Facts) {
-        let owner = self.pipeline.own(name.clone(), start, finished);
+        // Without an epoch, a later cut below the start would go unnoticed. Any cut that is still
+        // to come ends the present leader's epoch.
+        let epoch = if start.epoch == NO_EPOCH { facts.leader_epoch } else { start.epoch };
+        let owner = self.pipeline.own(name.clone(), Position { epoch, ..start }, finished);
         let claim = self.claims.get_mut(name).expect("only a claim is located");
         claim.owner = Some(owner);
         (claim.acknowledged, claim.owed) = (None, None);

@@ -159,6 +159,8 @@ pub struct Facts {
     pub commit: Option<StoredCommit>,
     /// The log.
     pub survey: Survey,
+    /// The epoch of the partition's present leader.
+    pub leader_epoch: i32,
     /// If the log was cut below the verified position, the first offset that may differ.
     pub diverged_at: Option<i64>,
     /// The first offset from the query's time on, if there is one.

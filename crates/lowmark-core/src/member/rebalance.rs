@@ -54,10 +54,11 @@ impl Member {
         self.queued.push_back((Change::Revoke, partitions));
     }
 
-    /// The group has evicted this member. Outside a revoke, the client finds that out itself.
+    /// The group has evicted this member, so a revoke need wait no longer. The other partitions
+    /// are left for the client to report as lost, because only that brings them back.
     pub(super) fn evicted(&mut self) {
-        if self.rebalance.as_ref().is_some_and(|rebalance| rebalance.change == Change::Revoke) {
-            self.lose(&self.assignment());
+        if let Some(Rebalance { change: Change::Revoke, partitions, .. }) = &self.rebalance {
+            self.lose(&partitions.clone());
         }
     }
 

@@ -1,0 +1,75 @@
+//! When a batch goes out, and what is in it.
+
+use std::time::Instant;
+
+use lowmark_core::*;
+
+use crate::helpers::*;
+
+const BATCH: BatchLimits = BatchLimits { records: 4, bytes: 1000, linger: ms(50) };
+
+fn next(pipeline: &mut Pipeline, limits: BatchLimits, now: Instant) -> Option<Vec<i64>> {
+    pipeline.start_batch(&limits, now).map(|mut batch| offsets(batch.part()))
+}
+
+#[test]
+fn records_bytes_and_linger_close_it() {
+    let now = Instant::now();
+    for (bytes, first) in
+        [(1000, vec![0, 1, 2, 3]), (30, vec![0, 1, 2]), (29, vec![0, 1]), (1, vec![0])]
+    {
+        let mut pipeline = Pipeline::new(LIMITS);
+        fill(&mut pipeline, 0, None, 4);
+        assert_eq!(next(&mut pipeline, BatchLimits { bytes, ..BATCH }, now), Some(first));
+    }
+    let mut pipeline = Pipeline::new(LIMITS);
+    let owner = fill(&mut pipeline, 0, None, 1);
+    assert_eq!((next(&mut pipeline, BATCH, now), pipeline.take_attention()), (None, true));
+    pipeline.admit(owner, slab(0, 0, None, [1]));
+    assert_eq!(
+        (next(&mut pipeline, BATCH, now + ms(49)), pipeline.take_attention()),
+        (None, false)
+    );
+    assert_eq!((pipeline.timeout(), pipeline.openings()), (Some(now + ms(50)), 0));
+    assert_eq!(next(&mut pipeline, BATCH, now + ms(50)), Some(vec![0, 1]));
+}
+
+#[test]
+fn it_takes_several_records_of_a_lane_and_one_slot() {
+    for order in [Order::Key, Order::Partition] {
+        let mut pipeline = Pipeline::new(Limits { order, concurrency: 1, ..LIMITS });
+        fill(&mut pipeline, 0, Some("key"), 9);
+        assert_eq!(next(&mut pipeline, BATCH, Instant::now()), Some(vec![0, 1, 2, 3]));
+        fill(&mut pipeline, 1, None, 9);
+        assert_eq!(next(&mut pipeline, BATCH, Instant::now()), None);
+    }
+}
+
+#[test]
+fn a_revoke_takes_its_records_out_and_a_shutdown_sends_the_rest() {
+    let (mut pipeline, now) = (Pipeline::new(LIMITS), Instant::now());
+    let limits = BatchLimits { records: 9, bytes: 41, ..BATCH };
+    let [kept, revoked] = [(0, 1), (1, 3)].map(|(p, count)| fill(&mut pipeline, p, None, count));
+    assert_eq!(next(&mut pipeline, limits, now), None);
+    pipeline.drain(revoked);
+    pipeline.admit(kept, slab(0, 0, None, 1..4));
+    assert_eq!(next(&mut pipeline, limits, now), None);
+    pipeline.close();
+    assert_eq!(next(&mut pipeline, limits, now), Some(vec![0, 1, 2, 3]));
+}
+
+#[test]
+fn a_bisection_runs_the_older_half_first_and_drops_what_follows_a_failure() {
+    let (mut pipeline, now) = (Pipeline::new(LIMITS), Instant::now());
+    fill(&mut pipeline, 0, Some("key"), 6);
+    let mut batch = pipeline.start_batch(&BatchLimits { records: 6, ..BATCH }, now).unwrap();
+    batch.bisect();
+    assert_eq!(offsets(batch.part()), [0, 1, 2]);
+    let counted =
+        pipeline.settle_part(&mut batch, &[Verdict::Retry(now), Verdict::Retry(now), DONE]);
+    assert_eq!((counted, batch.part().len()), (vec![true, false, false], 0));
+
+    pipeline.handle_timeout(now);
+    let mut again = pipeline.start_batch(&BATCH, now).unwrap();
+    assert_eq!(Vec::from_iter(again.part().iter().map(|s| s.attempt.number())), [2, 2, 1, 1]);
+}

@@ -1,0 +1,109 @@
+//! The checkpoint codec.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use lowmark_core::{Checkpoint, Order, Span, TopicId, Unusable};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use crate::helpers::*;
+
+fn checkpoints() -> impl Strategy<Value = Checkpoint> {
+    let number = || prop_oneof![4 => 0..3i64, 2 => 0..1000i64, 1 => 0..1i64 << 50];
+    let epoch = prop_oneof![6 => Just(3), 1 => Just(-1), 1 => Just(i32::MAX)];
+    let order = prop::sample::select(&[Order::Key, Order::Partition, Order::Unordered][..]);
+    (number(), order, any::<Option<u128>>(), vec((number(), number(), epoch), 0..40)).prop_map(
+        |(offset, order, id, steps)| {
+            let mut end = offset;
+            let finished = steps.into_iter().map(|(gap, length, epoch)| {
+                let start = end + gap;
+                end = start + length + 1;
+                Span { start, end, epoch }
+            });
+            Checkpoint { offset, order, topic_id: id.map(TopicId), finished: finished.collect() }
+        },
+    )
+}
+
+fn sealed(body: &[u8]) -> String {
+    let bytes = [body, &crc32fast::hash(body).to_be_bytes()].concat();
+    format!("lowmark1:{}", URL_SAFE_NO_PAD.encode(bytes))
+}
+
+fn example() -> Checkpoint {
+    let finished = vec![span(101, 103), span(110, 111), Span { start: 111, end: 150, epoch: 4 }];
+    Checkpoint { offset: 100, order: Order::Key, topic_id: Some(TopicId(u128::MAX / 3)), finished }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn it_round_trips_as_printable_text(checkpoint in checkpoints()) {
+        let encoded = checkpoint.encode(4096);
+        prop_assert!(!encoded.cut && encoded.text.bytes().all(|byte| byte.is_ascii_graphic()));
+        prop_assert_eq!(Checkpoint::decode(encoded.text.as_bytes()), Ok(checkpoint));
+    }
+
+    #[test]
+    fn a_cut_keeps_the_longest_prefix_that_fits(whole in checkpoints(), limit in 0..200usize) {
+        let prefix = |n: usize| Checkpoint { finished: whole.finished[..n].into(), ..whole };
+        let texts = (0..=whole.finished.len()).map(|n| prefix(n).encode(usize::MAX).text);
+        let fitting: Vec<_> = texts.take_while(|text| text.len() <= limit).collect();
+        let encoded = whole.encode(limit);
+        prop_assert_eq!(encoded.cut, fitting.len().max(1) <= whole.finished.len());
+        prop_assert_eq!(encoded.text, fitting.last().cloned().unwrap_or_default());
+    }
+
+    #[test]
+    fn damage_is_noticed(checkpoint in checkpoints(), at: prop::sample::Index, byte: u8) {
+        let mut text = checkpoint.encode(4096).text.into_bytes();
+        let at = at.index(text.len());
+        prop_assert!(Checkpoint::decode(&text[..at]).is_err());
+        let changed = std::mem::replace(&mut text[at], byte) != byte;
+        prop_assert_eq!(Checkpoint::decode(&text).is_err(), changed);
+    }
+
+    /// A span is 24 bytes from at least two bits, in a vector that may have just doubled.
+    #[test]
+    fn a_sealed_lie_neither_panics_nor_takes_memory(
+        body in vec(prop_oneof![Just(0), Just(255), any::<u8>()], 0..200)
+    ) {
+        let text = sealed(&body);
+        let used = allocation_counter::measure(|| drop(Checkpoint::decode(text.as_bytes())));
+        prop_assert!(used.bytes_max as usize <= 220 * text.len());
+    }
+}
+
+/// What is stored must open in every later release.
+#[test]
+fn format_1_stays_as_it_is() {
+    let text = "lowmark1:aqqqqqqqqqqqqqqqqqqqqqBlaSEUaCeA61PlGA";
+    assert_eq!(example().encode(4096).text, text);
+    assert_eq!(Checkpoint::decode(text.as_bytes()), Ok(example()));
+}
+
+#[test]
+fn what_is_not_ours_is_told_apart() {
+    let why = |metadata: &[u8]| Checkpoint::decode(metadata).unwrap_err();
+    for foreign in [&b"hello"[..], b"", b"lowmark", b"lowmarks", b"\xff\xfe"] {
+        assert_eq!(why(foreign), Unusable::Foreign);
+    }
+    assert_eq!(why(b"lowmark2:AAAA"), Unusable::UnknownVersion);
+    // An order without a name, a number of 64 digits, and a count of 2^32 spans with none there.
+    let long = [&[0; 8][..], &[0x1f], &[0xff; 9]].concat();
+    for body in [&[0xdf][..], &long, &[0x10, 0, 0, 0, 0x08, 0, 0, 0, 0x0c]] {
+        assert_eq!(why(sealed(body).as_bytes()), Unusable::Damaged);
+    }
+}
+
+#[test]
+fn it_is_trusted_only_where_it_was_made() {
+    assert_eq!(example().check(100, Order::Key, 150), Ok(()));
+    assert_eq!(example().check(100, Order::Unordered, 151), Ok(()));
+    assert_eq!(example().check(99, Order::Key, 150), Err(Unusable::OtherOffset));
+    assert_eq!(example().check(100, Order::Partition, 150), Err(Unusable::LooserOrder));
+    assert_eq!(example().check(100, Order::Key, 149), Err(Unusable::BeyondEnd));
+    let plain = Checkpoint { finished: Vec::new(), ..example() };
+    assert_eq!(plain.check(100, Order::Partition, 100), Ok(()));
+}

@@ -1,0 +1,222 @@
+//! Small pipelines, and a member with a clock.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use lowmark_core::*;
+use proptest::test_runner::{Config, RngSeed};
+
+pub(crate) const DONE: Verdict = Verdict::Finished(Outcome::Succeeded);
+pub(crate) const LIMITS: Limits =
+    Limits { order: Order::Key, concurrency: 100, memory_budget: 1 << 30, rate: None };
+pub(crate) const SETTINGS: Settings = Settings {
+    start: Start::Earliest,
+    built_at: UNIX_EPOCH,
+    out_of_range: OutOfRange::Continue,
+    commit_interval: Some(ms(1000)),
+    checkpoint_limit: 4096,
+    drain_timeout: ms(10_000),
+    hook_timeout: ms(7_000),
+    close_timeout: ms(5_000),
+};
+
+pub(crate) const fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+pub(crate) fn seeded() -> Config {
+    Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        cases: 128,
+        ..Config::default()
+    }
+}
+
+pub(crate) fn name(partition: i32) -> TopicPartition {
+    TopicPartition::new("t", partition)
+}
+
+pub(crate) fn span(start: i64, end: i64) -> Span {
+    Span { start, end, epoch: 0 }
+}
+
+/// Records with a payload of ten bytes, and a key if `key` is given.
+pub(crate) fn slab(
+    partition: i32,
+    epoch: i32,
+    key: Option<&str>,
+    offsets: impl IntoIterator<Item = i64>,
+) -> Arc<Slab> {
+    let (mut slab, key) = (SlabBuilder::new(0, 0), key.map(str::as_bytes));
+    for offset in offsets {
+        let (payload, timestamp) = (Some(&[0; 10][..]), offset + 1000);
+        slab.push(RawRecord { offset, timestamp, key, payload, ..RawRecord::default() });
+    }
+    slab.build(name(partition), epoch)
+}
+
+/// Owns a partition from 0, and admits `count` records to it.
+pub(crate) fn fill(
+    pipeline: &mut Pipeline,
+    partition: i32,
+    key: Option<&str>,
+    count: i64,
+) -> Owner {
+    let owner = pipeline.own(name(partition), Position::at(0), Vec::new());
+    for first in (0..count).step_by(128) {
+        pipeline.admit(owner, slab(partition, 0, key, first..count.min(first + 128)));
+    }
+    owner
+}
+
+pub(crate) fn start_all(pipeline: &mut Pipeline) -> Vec<Started> {
+    std::iter::from_fn(|| pipeline.start()).collect()
+}
+
+pub(crate) fn end(pipeline: &mut Pipeline, started: &Started, verdict: Verdict) -> bool {
+    pipeline.free_slot();
+    pipeline.settle(started.ticket, verdict)
+}
+
+pub(crate) fn offsets(started: &[Started]) -> Vec<i64> {
+    started.iter().map(|started| started.attempt.record().offset).collect()
+}
+
+/// A log of 0 to 99 under its first leader, with this commit.
+pub(crate) fn facts(commit: Option<(i64, &str)>) -> Facts {
+    let commit = commit.map(|(offset, metadata)| StoredCommit {
+        position: Position { offset, epoch: 0 },
+        metadata: metadata.into(),
+    });
+    let survey = Survey { bounds: LogBounds { start: 0, end: 100 }, topic_id: Some(TopicId(1)) };
+    Facts { commit, survey, leader_epoch: 0, diverged_at: None, at_time: None }
+}
+
+pub(crate) struct Rig {
+    pub(crate) member: Member,
+    pub(crate) now: Instant,
+    /// The last of each that the member has asked for.
+    pub(crate) queries: Vec<Query>,
+    pub(crate) fetches: Vec<Fetch>,
+    hook: u64,
+}
+
+impl Rig {
+    pub(crate) fn new(settings: Settings) -> Self {
+        let (member, now) = (Member::new(settings, LIMITS), Instant::now());
+        Self { member, now, queries: Vec::new(), fetches: Vec::new(), hook: 0 }
+    }
+
+    /// A member that has partition 0 with a commit at 0, and `count` records running there.
+    pub(crate) fn running(settings: Settings, count: i64) -> (Self, Vec<Started>) {
+        let mut rig = Self::new(settings);
+        rig.assign(0, facts(Some((0, ""))));
+        let started = rig.run(0..count);
+        (rig, started)
+    }
+
+    /// Assigns a partition, and returns what follows from the lookup and the hook.
+    pub(crate) fn assign(&mut self, partition: i32, facts: Facts) -> String {
+        assert_eq!(self.tell(Event::Assigned(vec![name(partition)])), "locate");
+        format!("{}; {}", self.find(Some(facts)), self.end_hook(true))
+    }
+
+    pub(crate) fn revoke(&mut self, partition: i32, lost: bool) -> String {
+        self.tell(Event::Revoked { partitions: vec![name(partition)], lost })
+    }
+
+    pub(crate) fn find(&mut self, facts: Option<Facts>) -> String {
+        let answers = self.queries.iter().map(|query| (query.clone(), facts.clone())).collect();
+        self.tell(Event::Located(answers))
+    }
+
+    pub(crate) fn end_hook(&mut self, ok: bool) -> String {
+        self.tell(Event::HookDone { serial: self.hook, ok })
+    }
+
+    pub(crate) fn answer(&mut self, result: Result<(), CommitError>) -> String {
+        self.tell(Event::Committed(result))
+    }
+
+    /// Admits records to the partition that was last assigned, and starts them.
+    pub(crate) fn run(&mut self, offsets: std::ops::Range<i64>) -> Vec<Started> {
+        let Fetch { partition, from, .. } = &self.fetches[0];
+        if !offsets.is_empty() {
+            self.member
+                .pipeline
+                .admit(from.unwrap().0, slab(partition.partition(), 0, None, offsets));
+        }
+        start_all(&mut self.member.pipeline)
+    }
+
+    pub(crate) fn finish(&mut self, started: &Started) -> String {
+        end(&mut self.member.pipeline, started, DONE);
+        self.member.tick(self.now);
+        self.actions()
+    }
+
+    pub(crate) fn tell(&mut self, event: Event) -> String {
+        self.member.handle(event, self.now);
+        self.actions()
+    }
+
+    /// Ticks at each timeout until something happens, and says after how many milliseconds.
+    pub(crate) fn wait(&mut self) -> String {
+        let began = self.now;
+        for _ in 0..100 {
+            let Some(at) = self.member.timeout() else { break };
+            self.now = self.now.max(at);
+            self.member.tick(self.now);
+            let actions = self.actions();
+            if !actions.is_empty() {
+                return format!("{}: {actions}", (self.now - began).as_millis());
+            }
+        }
+        "nothing".to_owned()
+    }
+
+    fn actions(&mut self) -> String {
+        let actions: Vec<_> = std::iter::from_fn(|| self.member.poll()).collect();
+        Vec::from_iter(actions.into_iter().map(|action| self.describe(action))).join(", ")
+    }
+
+    fn describe(&mut self, action: Action) -> String {
+        let is_assign = matches!(action, Action::Assign(_));
+        match action {
+            Action::Locate(queries) => {
+                self.queries = queries;
+                "locate".to_owned()
+            }
+            Action::RunHook { serial, hook, .. } => {
+                self.hook = serial;
+                format!("{hook:?} hook")
+            }
+            Action::Assign(fetches) | Action::Refetch(fetches) => {
+                let from = Vec::from_iter(fetches.iter().filter_map(|f| Some(f.from?.1.offset)));
+                self.fetches = fetches;
+                format!("{} {from:?}", if is_assign { "assign" } else { "refetch" })
+            }
+            Action::Commit { commits, limit } => {
+                let describe = |Commit { checkpoint, .. }: &Commit| {
+                    let spans =
+                        checkpoint.finished.iter().map(|s| format!("+{:?}", s.start..s.end));
+                    format!(" {}{}", checkpoint.offset, String::from_iter(spans))
+                };
+                let within = if limit == 4096 { String::new() } else { format!(" within {limit}") };
+                format!("commit{}{within}", String::from_iter(commits.iter().map(describe)))
+            }
+            Action::Report { requests, result, .. } => {
+                format!("{} {requests:?}", if result.is_ok() { "ok" } else { "failed" })
+            }
+            Action::Unassign(_) => "unassign".to_owned(),
+            Action::Close(by) => format!("close within {}", (by - self.now).as_millis()),
+            Action::Notify(Notice::Reset(_, reset)) => format!("{reset:?}"),
+            Action::Notify(Notice::CheckpointIgnored(_, why)) => format!("{why:?}"),
+            Action::Notify(notice) => format!("{notice:?}"),
+            Action::Fail(Fault::OutOfRange(_, reset)) => format!("fail {reset:?}"),
+            Action::Fail(fault) => format!("fail {fault:?}"),
+            other => format!("{other:?}"),
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Tests of the core through its interface, in one binary so that they link once.
+
+mod batches;
+mod checkpoint;
+mod commits;
+mod dispatch;
+mod helpers;
+mod intake;
+mod positions;
+mod rebalances;
+mod records;
+mod simulation;
+mod watermark;

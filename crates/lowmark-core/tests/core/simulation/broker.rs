@@ -1,0 +1,96 @@
+//! The model of a partition: its log, its leader epochs and the group's commit.
+
+use lowmark_core::{Checkpoint, Facts, LogBounds, Position, Query, StoredCommit, Survey, TopicId};
+
+/// A record. Its id tells it from an earlier one at the same offset.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Record {
+    pub(super) id: usize,
+    pub(super) offset: i64,
+    pub(super) epoch: i32,
+    pub(super) key: Option<u8>,
+}
+
+pub(super) struct Log {
+    pub(super) records: Vec<Record>,
+    pub(super) bounds: LogBounds,
+    pub(super) topic_id: TopicId,
+    /// Where each leader epoch begins; the index is the epoch.
+    epochs: Vec<i64>,
+    /// Whether it has ever been cut or recreated.
+    pub(super) rewritten: bool,
+    pub(super) commit: Option<StoredCommit>,
+}
+
+impl Log {
+    pub(super) fn new(start: i64, topic_id: TopicId) -> Self {
+        let (records, bounds, epochs) = (Vec::new(), LogBounds { start, end: start }, vec![start]);
+        Self { records, bounds, topic_id, epochs, rewritten: false, commit: None }
+    }
+
+    pub(super) fn append(&mut self, id: usize, key: Option<u8>) {
+        let epoch = self.epochs.len() as i32 - 1;
+        self.records.push(Record { id, offset: self.bounds.end, epoch, key });
+        self.bounds.end += 1;
+    }
+
+    pub(super) fn elect(&mut self) {
+        self.epochs.push(self.bounds.end);
+    }
+
+    pub(super) fn cut(&mut self, offset: i64) {
+        self.records.retain(|record| record.offset < offset);
+        self.epochs.iter_mut().for_each(|start| *start = offset.min(*start));
+        (self.bounds.end, self.rewritten) = (offset, true);
+        self.elect();
+    }
+
+    pub(super) fn expire(&mut self, before: i64) {
+        self.records.retain(|record| record.offset >= before);
+        self.bounds.start = before;
+    }
+
+    /// The commit stays, as one that was on its way would.
+    pub(super) fn recreate(&mut self, topic_id: TopicId) {
+        *self = Self { rewritten: true, commit: self.commit.take(), ..Self::new(0, topic_id) };
+    }
+
+    pub(super) fn from(&self, offset: i64) -> &[Record] {
+        &self.records[self.records.partition_point(|record| record.offset < offset)..]
+    }
+
+    /// The first offset to read, if the log was cut below `position`.
+    pub(super) fn diverged_at(&self, position: Position) -> Option<i64> {
+        let next_epoch = usize::try_from(position.epoch).ok()? + 1;
+        let epoch_end = *self.epochs.get(next_epoch)?;
+        let first = self.from(epoch_end).first().map_or(self.bounds.end, |record| record.offset);
+        (first < position.offset).then_some(first)
+    }
+
+    pub(super) fn survey(&self) -> Survey {
+        Survey { bounds: self.bounds, topic_id: Some(self.topic_id) }
+    }
+
+    pub(super) fn locate(&self, query: &Query) -> Facts {
+        let commit = self.commit.clone().filter(|_| query.position.is_none());
+        let position = query.position.or(commit.as_ref().map(|commit| commit.position));
+        let diverged_at = position.and_then(|position| self.diverged_at(position));
+        let leader_epoch = self.epochs.len() as i32 - 1;
+        Facts { commit, survey: self.survey(), leader_epoch, diverged_at, at_time: None }
+    }
+
+    /// The records that a consumer starting from `commit` would not run.
+    pub(super) fn claimed_by(&self, commit: &StoredCommit) -> Vec<Record> {
+        let checkpoint = Checkpoint::decode(&commit.metadata).ok();
+        if checkpoint.as_ref().is_some_and(|c| c.topic_id != Some(self.topic_id)) {
+            return Vec::new();
+        }
+        let below = self.diverged_at(commit.position).unwrap_or(commit.position.offset);
+        let spans = checkpoint.map_or_else(Vec::new, |checkpoint| checkpoint.finished);
+        let claims = |r: &&Record| {
+            r.offset < below
+                || spans.iter().any(|s| (s.start..s.end).contains(&r.offset) && s.epoch == r.epoch)
+        };
+        self.records.iter().filter(claims).copied().collect()
+    }
+}

@@ -1,0 +1,44 @@
+//! The real core on virtual time, against a model broker and group.
+//!
+//! A seed decides the settings and every fault. Safety is checked at each step; once the faults
+//! stop, every record must finish and be committed.
+//!
+//! `LOWMARK_SEEDS=1000..2000` chooses the schedules. A range of one seed prints its history.
+
+mod broker;
+mod driver;
+mod faults;
+mod group;
+mod oracle;
+mod workers;
+mod world;
+
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use self::world::World;
+
+fn seeds() -> Range<u64> {
+    let Ok(seeds) = std::env::var("LOWMARK_SEEDS") else { return 0..400 };
+    let range = seeds.split_once("..").and_then(|(a, b)| Some(a.parse().ok()?..b.parse().ok()?));
+    range.filter(|range| !range.is_empty()).expect("LOWMARK_SEEDS looks like 0..1000")
+}
+
+#[test]
+fn every_schedule_is_safe_and_finishes() {
+    let (mut steps, mut records) = (0, 0);
+    let narrates = seeds().count() == 1;
+    for seed in seeds() {
+        let summary = catch_unwind(|| World::new(seed, narrates).run());
+        let summary = summary.unwrap_or_else(|_| panic!("LOWMARK_SEEDS={seed}..{}", seed + 1));
+        (steps, records) = (steps + summary.steps, records + summary.records);
+    }
+    println!("schedules {:?}: {steps} steps, {records} records", seeds());
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let run = |seed| World::new(seed, false).run();
+    (0..10).for_each(|seed| assert_eq!(run(seed), run(seed)));
+    assert_ne!(run(0), run(1));
+}
