@@ -1,19 +1,16 @@
 //! Members in processes of their own, one of which is killed.
 
-use std::process::{Child, Command, Stdio};
-
 use lowmark_testkit::{Entry, Input, Scenario, on_kafka, tool, until};
+use lowmark_tests::{Variant, Worker};
 
 on_kafka!(a_million_records_survive_a_late_joiner_and_a_kill);
 
 const PARTITIONS: i32 = 8;
 const RECORDS: i32 = 1_000_000;
 
-fn start_worker(s: &Scenario) -> (u32, Child) {
-    let member = s.next_member();
-    let mut worker = Command::new(env!("CARGO_BIN_EXE_lowmark-test-worker"));
-    worker.args([&s.brokers, &s.group, &s.topic]).arg(s.ledger.path()).arg(member.to_string());
-    (member, worker.stdin(Stdio::piped()).spawn().unwrap())
+fn start_worker(s: &Scenario) -> Worker {
+    let variant = Variant { quick: true, ..Variant::default() };
+    Worker::start(env!("CARGO_BIN_EXE_lowmark-test-worker"), s, &s.brokers, variant, 0)
 }
 
 /// The group's rows in Kafka's own tool, split into columns.
@@ -30,24 +27,25 @@ fn a_million_records_survive_a_late_joiner_and_a_kill(s: &Scenario) {
     s.write((0..RECORDS).map(|n| Input::to(n % PARTITIONS).key(n % 20_000)));
     let committed = || (0..PARTITIONS).filter_map(|partition| s.committed(partition)).sum::<i64>();
 
-    let (victim, mut first) = start_worker(s);
+    let first = start_worker(s);
     until(|| committed() > 100_000);
-    let (survivor, mut second) = start_worker(s);
+    let mut second = start_worker(s);
     until(|| committed() > 400_000);
-    first.kill().unwrap();
-    first.wait().unwrap();
-    s.ledger.add([Entry::Killed { member: victim }]);
+    // This sends SIGKILL.
+    drop(first);
     assert!(committed() < i64::from(RECORDS));
     until(|| committed() == i64::from(RECORDS));
-    drop(second.stdin.take());
-    assert!(second.wait().unwrap().success());
+    second.dismiss();
+    until(|| second.status().is_some());
+    assert!(second.status().unwrap().success());
 
     let history = s.ledger.entries();
     let mut before_the_kill =
         history.iter().take_while(|entry| !matches!(entry, Entry::Killed { .. }));
     assert!(
-        before_the_kill
-            .any(|entry| matches!(entry, Entry::Started { member, .. } if *member == survivor))
+        before_the_kill.any(
+            |entry| matches!(entry, Entry::Started { member, .. } if *member == second.member)
+        )
     );
     // The columns are group, topic, partition, current offset, log end and lag.
     let figures: Vec<_> = describe(s).iter().map(|row| row[3..6].join(" ")).collect();

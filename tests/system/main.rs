@@ -2,6 +2,7 @@
 //! both, and then through the guarantee checkers.
 
 mod batches;
+mod brokers;
 mod checkpoints;
 mod commits;
 mod control;

@@ -1,50 +1,110 @@
-//! A member of a test's group that writes to the test's ledger. It shuts down when its standard
-//! input ends, so it cannot outlive the test.
+//! A member of a test's group that writes to the test's ledger.
 
 use std::io;
-use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use clap::Parser;
-use lowmark::{Consumer, Order, Record};
+use anyhow::Context;
+use lowmark::{Batching, Builder, Consumer, Control, ErrorKind, FailedRecords, Failure, Record};
 use lowmark_testkit::{Ledger, Recorder};
+use lowmark_tests::{Brief, Doom, EXCUSED, ORDERS, Protocol, Variant};
+use rustix::process::{Signal, getpid, kill_process};
+use tokio::time::sleep;
+use tracing_subscriber::EnvFilter;
 
-#[derive(Parser)]
-struct Arguments {
-    brokers: String,
-    group: String,
-    topic: String,
-    ledger: PathBuf,
-    member: u32,
+static DOOM: OnceLock<Doom> = OnceLock::new();
+
+const fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
 }
 
-#[tokio::main]
-async fn main() -> anyhow::Result<()> {
-    let arguments = Arguments::parse();
-    let recorder = Recorder::new(Ledger::open(&arguments.ledger)?, arguments.member, Order::Key);
-    let consumer = recorder
-        .attach(Consumer::builder(arguments.brokers, arguments.group))
-        .topic(arguments.topic)
-        .set("session.timeout.ms", 6000)
-        .set("heartbeat.interval.ms", 200)
+#[tokio::main(worker_threads = 2)]
+async fn main() -> anyhow::Result<ExitCode> {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "off".into());
+    tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).init();
+    let brief: Brief = serde_json::from_str(&std::env::args().nth(1).context("no brief")?)?;
+    let Variant { order, batches, static_members, quick, .. } = brief.variant;
+    let recorder = Recorder::new(Ledger::open(&brief.ledger)?, brief.member, ORDERS[order]);
+    let consumer = recorder.attach(builder(&brief)).build()?;
+    let (control, steered) = (consumer.control(), consumer.control());
+    std::thread::spawn(move || {
+        for line in io::stdin().lines().map_while(Result::ok) {
+            DOOM.get_or_init(|| serde_json::from_str(&line).expect("a line is a doom"));
+        }
+        steered.shutdown();
+    });
+
+    let fails = move || fastrand::u32(..if quick { 1000 } else { 30 }) == 0;
+    let result = if batches {
+        let handler = async move |records: Vec<Record>| {
+            work(&control, quick).await;
+            let mut failed = FailedRecords::new();
+            records.iter().filter(|_| fails()).for_each(|record| failed.push(record, "one fault"));
+            if fails() { Err(Failure::from("a fault of all")) } else { failed.into_result() }
+        };
+        consumer.run_batch(Batching::new(20, ms(20)), recorder.wrap(handler)).await
+    } else {
+        let handler = async move |_: Record| {
+            work(&control, quick).await;
+            if fails() { Err(Failure::from("a passing fault")) } else { Ok(()) }
+        };
+        consumer.run(recorder.wrap(handler)).await
+    };
+    match result {
+        Ok(()) => Ok(ExitCode::SUCCESS),
+        // It was dismissed while its coordinator was out of reach, or its group was rebalancing.
+        Err(error) if error.kind() == ErrorKind::Commit => Ok(EXCUSED.into()),
+        // The broker still counts the process before it as the instance.
+        Err(error) if static_members && error.to_string().contains("instance") => {
+            Ok(EXCUSED.into())
+        }
+        Err(error) => Err(error).context(format!("member {} of {}", brief.member, brief.group)),
+    }
+}
+
+fn builder(brief: &Brief) -> Builder {
+    let builder = Consumer::builder(&brief.brokers, &brief.group)
+        .topic(&brief.topic)
+        .set("topic.metadata.refresh.interval.ms", 2000)
+        .set("reconnect.backoff.max.ms", 1000)
         .concurrency(1_000)
         .rate_limit(30_000)
-        .commit_interval(Duration::from_millis(200))
-        .backoff(Duration::from_millis(5), Duration::from_millis(50))
-        .build()?;
-    let control = consumer.control();
-    std::thread::spawn(move || {
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        control.shutdown();
-    });
-    let handler = async |_: Record| {
-        match fastrand::u32(..1000) {
-            0 => return Err("a passing fault".into()),
-            1 => tokio::time::sleep(Duration::from_millis(500)).await,
-            2..200 => tokio::time::sleep(Duration::from_millis(2)).await,
-            _ => {}
-        }
-        Ok(())
+        .commit_interval(ms(200))
+        .drain_timeout(ms(3000))
+        .close_timeout(ms(3000))
+        .startup_timeout(ms(120_000))
+        .backoff(ms(5), ms(50));
+    let session = if brief.variant.quick { 6000 } else { 3000 };
+    let classic =
+        |b: Builder| b.set("session.timeout.ms", session).set("heartbeat.interval.ms", 200);
+    let builder = match brief.variant.protocol {
+        Protocol::Eager => classic(builder).set("partition.assignment.strategy", "range"),
+        Protocol::Cooperative => classic(builder),
+        Protocol::Consumer => builder.set("group.protocol", "consumer"),
     };
-    Ok(consumer.run(recorder.wrap(handler)).await?)
+    if brief.variant.static_members {
+        builder.set("group.instance.id", brief.instance)
+    } else {
+        builder
+    }
+}
+
+async fn work(control: &Control, quick: bool) {
+    if let Some(&doom) = DOOM.get() {
+        match doom {
+            Doom::MidBatch => {}
+            Doom::InCommit => drop(control.commit()),
+            Doom::InDrain => control.shutdown(),
+        }
+        let longest = if doom == Doom::InCommit { 3_000 } else { 30_000 };
+        std::thread::sleep(Duration::from_micros(fastrand::u64(..longest)));
+        kill_process(getpid(), Signal::KILL).expect("a process may kill itself");
+    }
+    match (quick, fastrand::u32(..1000)) {
+        (true, 0) | (false, 0..10) => sleep(ms(500)).await,
+        (true, 1..200) => sleep(ms(2)).await,
+        (true, _) => {}
+        (false, _) => sleep(ms(fastrand::u64(..15))).await,
+    }
 }

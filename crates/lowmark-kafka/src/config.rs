@@ -165,6 +165,8 @@ impl ConsumerConfig {
             .set("fetch.queue.backoff.ms", 10)
             // Idle partitions hold a broker's one fetch for this long while a full one waits.
             .set("fetch.wait.max.ms", 50)
+            // As the Java client does. Without it a damaged batch reaches the handler.
+            .set("check.crcs", true)
             // New partitions and matching topics are found this soon.
             .set("topic.metadata.refresh.interval.ms", 30_000);
         if !user.has_consumer_protocol() {

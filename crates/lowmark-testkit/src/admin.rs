@@ -10,6 +10,7 @@ use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{Header, OwnedHeaders, OwnedMessage};
+use rdkafka::metadata::Metadata;
 use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext};
 use rdkafka::{ClientConfig, ClientContext, Message, Offset, TopicPartitionList};
 
@@ -113,8 +114,12 @@ impl Admin {
 
     /// The names of all topics.
     pub fn topics(&self) -> Result<Vec<String>> {
-        let metadata = self.admin()?.inner().fetch_metadata(None, TIMEOUT)?;
-        Ok(metadata.topics().iter().map(|topic| topic.name().to_owned()).collect())
+        Ok(self.metadata()?.topics().iter().map(|topic| topic.name().to_owned()).collect())
+    }
+
+    /// The cluster's topics, leaders and replicas.
+    pub fn metadata(&self) -> Result<Metadata> {
+        Ok(self.admin()?.inner().fetch_metadata(None, TIMEOUT)?)
     }
 
     /// Writes records, with more producer properties. With `transaction`, they are in one, which
@@ -198,6 +203,11 @@ impl Admin {
         list.add_partition_range(topic, 0, partitions - 1);
         list.set_all_offsets(Offset::Offset(offset))?;
         self.commit_list(group, &list)
+    }
+
+    /// One past a partition's last offset.
+    pub fn log_end(&self, topic: &str, partition: i32) -> Result<i64> {
+        Ok(self.admin()?.inner().fetch_watermarks(topic, partition, TIMEOUT)?.1)
     }
 
     /// A group's committed offset in each of a topic's partitions.

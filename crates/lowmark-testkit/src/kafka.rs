@@ -1,4 +1,4 @@
-//! Apache Kafka, from its Maven artifacts: one KRaft node on loopback, in a temporary folder.
+//! Apache Kafka, from its Maven artifacts: a KRaft node on loopback, in a temporary folder.
 
 use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
 use tempfile::TempDir;
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
@@ -24,7 +25,6 @@ exec "$@" </dev/null 3<&-
 /// Small internal topics, and groups that form and expire quickly.
 const PROPERTIES: &str = "
 process.roles=broker,controller
-node.id=1
 controller.listener.names=CONTROLLER
 inter.broker.listener.name=PLAINTEXT
 auto.create.topics.enable=false
@@ -55,6 +55,8 @@ pub struct KafkaOptions {
     pub port: Option<u16>,
     /// More listeners: name, security protocol and port.
     pub listeners: Vec<(&'static str, &'static str, u16)>,
+    /// Listeners that are reached through a proxy: name, own port and the proxy's port.
+    pub proxied: Vec<(String, u16, u16)>,
     /// More lines for `server.properties`.
     pub properties: String,
     /// More arguments for formatting the storage.
@@ -74,22 +76,32 @@ pub struct Kafka {
 impl Kafka {
     /// Starts a broker, and waits until it serves.
     pub fn start(options: KafkaOptions) -> Result<Self> {
+        Self::start_node(options, &[free_port()?], 0)
+    }
+
+    /// Starts one of the nodes whose controllers have these ports. It serves once most are up.
+    pub(crate) fn start_node(options: KafkaOptions, quorum: &[u16], index: usize) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("lowmark-kafka-").tempdir()?;
         let port = options.port.map_or_else(free_port, Ok)?;
-        let controller = free_port()?;
-        let mut listeners =
-            vec![("PLAINTEXT", "PLAINTEXT", port), ("CONTROLLER", "PLAINTEXT", controller)];
-        listeners.extend(options.listeners);
-        let list = |entry: fn(&(&str, &str, u16)) -> String| {
+        let usual = [("PLAINTEXT", "PLAINTEXT", port), ("CONTROLLER", "PLAINTEXT", quorum[index])];
+        let direct = usual.into_iter().chain(options.listeners);
+        let proxied =
+            options.proxied.iter().map(|(n, own, proxy)| (&**n, "PLAINTEXT", *own, *proxy));
+        let listeners: Vec<_> = direct.map(|(n, kind, p)| (n, kind, p, p)).chain(proxied).collect();
+        let list = |entry: fn(&(&str, &str, u16, u16)) -> String| {
             Vec::from_iter(listeners.iter().map(entry)).join(",")
         };
-        let addresses = list(|(name, _, port)| format!("{name}://127.0.0.1:{port}"));
-        let protocols = list(|(name, protocol, _)| format!("{name}:{protocol}"));
+        let bound = list(|(name, _, port, _)| format!("{name}://127.0.0.1:{port}"));
+        let advertised = list(|(name, _, _, port)| format!("{name}://127.0.0.1:{port}"));
+        let protocols = list(|(name, protocol, ..)| format!("{name}:{protocol}"));
+        let voters = quorum.iter().zip(1..).map(|(port, id)| format!("{id}@127.0.0.1:{port}"));
         let mut kafka = Self { port, optimize: options.optimize, jvm: None, folder };
         let properties = format!(
-            "{PROPERTIES}listeners={addresses}\nadvertised.listeners={addresses}\n\
+            "{PROPERTIES}node.id={}\nlisteners={bound}\nadvertised.listeners={advertised}\n\
              listener.security.protocol.map={protocols}\n\
-             controller.quorum.bootstrap.servers=127.0.0.1:{controller}\nlog.dirs={}\n{}\n",
+             controller.quorum.voters={}\nlog.dirs={}\n{}\n",
+            index + 1,
+            Vec::from_iter(voters).join(","),
             kafka.data().display(),
             options.properties,
         );
@@ -97,7 +109,7 @@ impl Kafka {
         fs::write(&file, properties)?;
 
         let file = file.to_str().context("the temporary folder's name is not UTF-8")?;
-        let mut format = vec!["format", "--standalone", "-t", "bG93bWFyay10ZXN0a2l0MQ", "-c", file];
+        let mut format = vec!["format", "-t", "bG93bWFyay10ZXN0a2l0MQ", "-c", file];
         format.extend(options.format_arguments.iter().map(String::as_str));
         tool("kafka.tools.StorageTool", &format)?;
         kafka.restart()?;
@@ -192,9 +204,17 @@ pub fn tool(main_class: &str, arguments: &[&str]) -> Result<String> {
     run(java.args(arguments)).context("Apache Kafka needs Java 17 or later")
 }
 
-/// A loopback port that nothing listens on.
+/// A loopback port that nothing listens on, and that this process has not given out before. It is
+/// below the ports that systems pick for connections, so that none takes it while a broker is down.
 pub fn free_port() -> Result<u16> {
-    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
+    static GIVEN: Mutex<Vec<u16>> = Mutex::new(Vec::new());
+    let mut given = GIVEN.lock();
+    let is_free = |port: &u16| {
+        !given.contains(port) && TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok()
+    };
+    let port = (0..1000).map(|_| fastrand::u16(12_000..32_000)).find(is_free);
+    given.extend(port);
+    port.context("no loopback port is free")
 }
 
 /// Has Maven fetch the jars, unless an earlier run with the same `pom.xml` has.

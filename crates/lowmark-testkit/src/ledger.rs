@@ -46,6 +46,8 @@ pub enum Entry {
     Revoked { member: u32, log: Log, lost: bool },
     /// A member's process was killed.
     Killed { member: u32 },
+    /// A member's process is about to be stopped for a while.
+    Frozen { member: u32 },
     /// A handler was given a record. The records of a batch share their `call`.
     Started { member: u32, log: Log, offset: i64, call: u64 },
     /// That handler returned, or was dropped.

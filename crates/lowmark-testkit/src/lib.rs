@@ -6,9 +6,11 @@
 
 mod admin;
 mod checkers;
+mod cluster;
 mod gate;
 mod kafka;
 mod ledger;
+mod link;
 mod logs;
 mod member;
 mod observer;
@@ -18,9 +20,11 @@ mod wait;
 
 pub use admin::{Admin, Input};
 pub use checkers::{Guarantee, Violation, check};
+pub use cluster::Cluster;
 pub use gate::Gate;
 pub use kafka::{Kafka, KafkaOptions, free_port, shared_brokers, tool};
 pub use ledger::{Entry, Ledger, Log};
+pub use link::{Link, Weather};
 pub use logs::logged;
 pub use member::{Member, Running};
 pub use recorder::{Recorded, Recorder};

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use lowmark::{Builder, Consumer, Order};
 use lowmark_kafka::EmbeddedBroker;
+use rdkafka::Message;
 use tokio::runtime::{self, Handle};
 
 use crate::ledger::lane;
@@ -138,7 +139,7 @@ impl Scenario {
     /// Raises the number of the topic's partitions.
     pub fn grow(&self, partitions: i32) {
         self.admin.grow_topic(&self.topic, partitions).unwrap();
-        self.observer.add(&self.topic, partitions);
+        self.watch(partitions);
     }
 
     /// Writes `count` records without keys to a partition.
@@ -165,6 +166,23 @@ impl Scenario {
             let lane = lane(self.order.get(), key.as_deref());
             Entry::Written { log: Log::new(topic, partition), offset, lane }
         }));
+    }
+
+    /// Reads a partition as a plain consumer does, and expects what is there to have run. It is
+    /// for records whose producer may not know what became of them. Returns their number.
+    pub fn expect_what_is_in(&self, partition: i32) -> usize {
+        let records = self.admin.read(&self.topic, partition).unwrap();
+        self.ledger.add(records.iter().map(|record| Entry::Written {
+            log: Log::new(&self.topic, partition),
+            offset: record.offset(),
+            lane: lane(self.order.get(), record.key()),
+        }));
+        records.len()
+    }
+
+    /// Watches the commits of partitions that the topic has, or will have.
+    pub fn watch(&self, partitions: i32) {
+        self.observer.add(&self.topic, partitions);
     }
 
     /// Commits as an earlier consumer would have. The records before the offset need not run.

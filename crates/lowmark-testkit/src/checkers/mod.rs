@@ -1,11 +1,13 @@
 //! A checker for each guarantee. They read a history, and know nothing of lowmark's insides.
 
+mod members;
 mod partition;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
+use self::members::Members;
 use self::partition::Partition;
 use crate::{Entry, Log};
 
@@ -38,10 +40,8 @@ pub struct Violation {
 /// Every violation in a history.
 pub fn check(history: &[Entry]) -> Vec<Violation> {
     let mut violations = Vec::new();
-    // A member whose commit failed may not have handed over all that it finished.
-    let mut unsure = HashSet::new();
-    let mut logs: BTreeMap<Log, Vec<&Entry>> = BTreeMap::new();
-    for entry in history {
+    let mut logs: BTreeMap<Log, Vec<(usize, &Entry)>> = BTreeMap::new();
+    for (time, entry) in history.iter().enumerate() {
         match entry {
             Entry::Written { log, .. }
             | Entry::Excused { log, .. }
@@ -51,17 +51,17 @@ pub fn check(history: &[Entry]) -> Vec<Violation> {
             | Entry::Started { log, .. }
             | Entry::Ended { log, .. }
             | Entry::GivenUp { log, .. }
-            | Entry::Committed { log, .. } => logs.entry(*log).or_default().push(entry),
-            Entry::CommitFailed { member } | Entry::Killed { member } => _ = unsure.insert(*member),
+            | Entry::Committed { log, .. } => logs.entry(*log).or_default().push((time, entry)),
             Entry::Used { member, what, used, allowed } if used > allowed => {
                 let evidence = format!("member {member} took {used} {what}, of {allowed}");
                 violations.push(Violation { guarantee: Guarantee::Bounded, evidence });
             }
-            Entry::Used { .. } => {}
+            _ => {}
         }
     }
+    let members = Members::new(history);
     for (log, entries) in logs {
-        violations.extend(Partition::new(log, &unsure).check(&entries));
+        violations.extend(Partition::new(log, &members).check(&entries));
     }
     violations
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
+use super::members::Members;
 use super::{Guarantee, Violation};
 use crate::{Entry, Log};
 
@@ -30,7 +31,7 @@ struct Ownership {
 
 pub(super) struct Partition<'a> {
     log: Log,
-    unsure: &'a HashSet<u32>,
+    members: &'a Members,
     now: usize,
     records: BTreeMap<i64, Record>,
     unfinished: BTreeSet<i64>,
@@ -44,12 +45,12 @@ pub(super) struct Partition<'a> {
 }
 
 impl<'a> Partition<'a> {
-    pub(super) fn new(log: Log, unsure: &'a HashSet<u32>) -> Self {
+    pub(super) fn new(log: Log, members: &'a Members) -> Self {
         let (records, unfinished, unclaimed, owners, violations) = Default::default();
         let (committed, stale_commit) = (None, None);
         Self {
             log,
-            unsure,
+            members,
             now: 0,
             records,
             unfinished,
@@ -61,11 +62,11 @@ impl<'a> Partition<'a> {
         }
     }
 
-    pub(super) fn check(mut self, entries: &[&Entry]) -> Vec<Violation> {
-        for era in entries.split_inclusive(|entry| matches!(entry, Entry::Cut { .. })) {
+    pub(super) fn check(mut self, entries: &[(usize, &Entry)]) -> Vec<Violation> {
+        for era in entries.split_inclusive(|(_, entry)| matches!(entry, Entry::Cut { .. })) {
             self.learn_records(era);
-            for entry in era {
-                self.now += 1;
+            for &(time, entry) in era {
+                self.now = time;
                 self.replay(entry);
             }
         }
@@ -81,8 +82,8 @@ impl<'a> Partition<'a> {
         self.violations
     }
 
-    fn learn_records(&mut self, era: &[&Entry]) {
-        for entry in era {
+    fn learn_records(&mut self, era: &[(usize, &Entry)]) {
+        for (_, entry) in era {
             if let Entry::Written { offset, lane, .. } = **entry {
                 self.records.insert(offset, Record { lane, ..Record::default() });
                 self.unfinished.insert(offset);
@@ -108,11 +109,12 @@ impl<'a> Partition<'a> {
                 self.stale_commit = self.committed.take();
             }
             Entry::Assigned { member, .. } => {
-                self.owners.insert(member, Ownership { began: self.now, ..Ownership::default() });
+                let began = self.members.looked_up_by(member, self.now);
+                self.owners.insert(member, Ownership { began, ..Ownership::default() });
             }
             Entry::Revoked { member, lost, .. } => {
                 let owner = self.owners.remove(&member).unwrap_or_default();
-                if !lost && !self.unsure.contains(&member) {
+                if !lost && self.members.committed_after(member, self.now) {
                     owner.finished.into_iter().for_each(|offset| self.hand_over(offset));
                 }
             }

@@ -29,6 +29,8 @@ fn broken(steps: &[&str]) -> Vec<Guarantee> {
             "fail" => vec![start(), end(false)],
             "assign" => vec![Entry::Assigned { member, log }],
             "revoke" | "lose" => vec![Entry::Revoked { member, log, lost: words[0] == "lose" }],
+            "kill" => vec![Entry::Killed { member }],
+            "freeze" => vec![Entry::Frozen { member }],
             "commit" => {
                 let finished =
                     (2..words.len()).map(|index| number(index)..number(index) + 1).collect();
@@ -98,4 +100,14 @@ fn fenced() {
 fn bounded() {
     assert_eq!(broken(&["fail 0 0", "run 0 2", "use 10"]), []);
     assert_eq!(broken(&["fail 0 0", "run 0 2", "use 11"]), [Bounded]);
+}
+
+#[test]
+fn only_a_mishap_at_the_time_excuses_a_replay() {
+    let replay = ["assign 1", "run 1 0", "run 1 1", "run 1 2"];
+    let after = |steps: &[&str]| broken(&[&["run 0 0"], steps, &replay].concat());
+    assert_eq!(after(&["revoke 0", "kill 0"]), []);
+    assert_eq!(after(&["revoke 0", "assign 0", "kill 0"]), [NoNeedlessReplay]);
+    assert_eq!(after(&["freeze 1", "commit 1"]), []);
+    assert_eq!(after(&["commit 1", "freeze 1"]), [NoNeedlessReplay]);
 }

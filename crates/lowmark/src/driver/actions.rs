@@ -138,9 +138,13 @@ impl Driver<'_> {
                  overlap with the partition's next owner"
             ),
             Notice::Uncommitted(error) => {
-                format!(
-                    "revoked partitions go without their last commit, so some records run again: {error}"
-                )
+                let text = format!(
+                    "revoked partitions go without their last commit, so some records run again: \
+                     {error}"
+                );
+                self.shared.meters.count(Count::CommitFailures, 1);
+                self.shared.note(Note::Commit(Err(Error::new(ErrorKind::Commit, &text))));
+                text
             }
         };
         tracing::warn!(target: "lowmark", group = self.shared.group, "{text}");

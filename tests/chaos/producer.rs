@@ -1,0 +1,47 @@
+//! Writes throughout a round, some of it in transactions, and adds partitions.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use lowmark_testkit::{Admin, Input, until};
+
+use crate::Tally;
+
+pub(crate) const FIRST_PARTITIONS: i32 = 4;
+pub(crate) const MOST_PARTITIONS: i32 = 8;
+
+/// Returns the number of partitions. A write that fails is not repeated: the log is read back.
+pub(crate) fn produce(
+    admin: &Admin,
+    topic: &str,
+    mut random: Rng,
+    end: Instant,
+    tally: &Tally,
+) -> i32 {
+    let mut partitions = FIRST_PARTITIONS;
+    while Instant::now() < end {
+        let transaction = [None, None, Some(true), Some(false)][random.usize(..4)];
+        let input = |_| {
+            let (input, key) = (Input::to(random.i32(0..partitions)), random.u8(..40));
+            if key == 0 { input } else { input.key(key) }
+        };
+        let inputs: Vec<_> = (0..150).map(input).collect();
+        let written = admin.write(topic, inputs, &[], transaction).is_ok();
+        tally.add("transactions committed", (written && transaction == Some(true)).into());
+        tally.add("transactions aborted", (written && transaction == Some(false)).into());
+        if random.u8(..25) == 0 && partitions < MOST_PARTITIONS {
+            partitions += 1;
+            // An answer that is lost leaves the partition made, and the next request refused.
+            until(|| {
+                admin.grow_topic(topic, partitions).is_ok()
+                    || admin.log_end(topic, partitions - 1).is_ok()
+            });
+            tally.add("partitions added", 1);
+        }
+        sleep(Duration::from_millis(random.u64(..1000)));
+    }
+    // It also ends a transaction that a fault left open.
+    until(|| admin.write(topic, (0..partitions).map(Input::to), &[], Some(true)).is_ok());
+    partitions
+}
