@@ -21,4 +21,5 @@ mod shutdown;
 mod sources;
 mod spans;
 mod startup;
+mod static_members;
 mod watermark;

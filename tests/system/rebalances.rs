@@ -11,13 +11,7 @@ use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use crate::helpers::*;
 
 // The embedded broker refuses commits during a classic rebalance.
-on_kafka!(
-    eager_hands_over,
-    cooperative_hands_over,
-    eager_drains,
-    cooperative_drains,
-    an_evicted_member_commits_nothing
-);
+on_kafka!(eager_hands_over, cooperative_hands_over, eager_drains, cooperative_drains);
 on_both!(
     consumer_protocol_hands_over,
     consumer_protocol_drains,
@@ -247,24 +241,6 @@ fn a_lost_partition_is_aborted_at_once(s: &Scenario) {
     gate.open();
     member.stop();
     assert_eq!((losses.all(), s.committed(0)), (vec![true, false], Some(10)));
-}
-
-/// The old owner is a static member that a newer process replaces.
-fn an_evicted_member_commits_nothing(s: &Scenario) {
-    s.create(1);
-    s.fill(0, 20);
-    let instance = |member: Member| member.with(|b| b.set("group.instance.id", "one"));
-    let (gate, handler) = holding(|record| record.offset() >= 5);
-    let old = instance(s.member()).run(handler);
-    s.until_commit(0, 5);
-    let new = instance(s.member()).run(succeed);
-    s.until_commit(0, 20);
-    gate.open();
-    let error = old.result().unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Client);
-    assert!(error.to_string().contains("fenced"), "{error}");
-    assert_eq!(s.committed(0), Some(20));
-    new.stop();
 }
 
 fn hooks_run_in_order_and_may_use_control(s: &Scenario) {

@@ -9,7 +9,7 @@ use lowmark_testkit::{Entry, Ledger, Scenario};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
-/// The exit code of a worker that stopped with an error which its circumstances explain.
+/// The exit code of a worker whose shutdown could not commit.
 pub const EXCUSED: u8 = 3;
 
 /// The orders, which a [`Variant`] names by index.

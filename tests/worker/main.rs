@@ -24,7 +24,7 @@ async fn main() -> anyhow::Result<ExitCode> {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "off".into());
     tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).init();
     let brief: Brief = serde_json::from_str(&std::env::args().nth(1).context("no brief")?)?;
-    let Variant { order, batches, static_members, quick, .. } = brief.variant;
+    let Variant { order, batches, quick, .. } = brief.variant;
     let recorder = Recorder::new(Ledger::open(&brief.ledger)?, brief.member, ORDERS[order]);
     let consumer = recorder.attach(builder(&brief)).build()?;
     let (control, steered) = (consumer.control(), consumer.control());
@@ -55,10 +55,6 @@ async fn main() -> anyhow::Result<ExitCode> {
         Ok(()) => Ok(ExitCode::SUCCESS),
         // It was dismissed while its coordinator was out of reach, or its group was rebalancing.
         Err(error) if error.kind() == ErrorKind::Commit => Ok(EXCUSED.into()),
-        // The broker still counts the process before it as the instance.
-        Err(error) if static_members && error.to_string().contains("instance") => {
-            Ok(EXCUSED.into())
-        }
         Err(error) => Err(error).context(format!("member {} of {}", brief.member, brief.group)),
     }
 }

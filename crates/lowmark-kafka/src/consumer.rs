@@ -89,6 +89,11 @@ impl Consumer {
             }
     }
 
+    /// Whether the client has had a fatal error.
+    pub fn is_dead(&self) -> bool {
+        self.client.fatal_error().is_some()
+    }
+
     /// The next event, without waiting. Calling this keeps the membership alive.
     pub fn poll(&mut self) -> Option<GroupEvent> {
         loop {

@@ -16,6 +16,10 @@ pub enum Cause {
     Missing,
     /// The client cannot go on.
     Fatal,
+    /// The client cannot go on, because a newer member has its `group.instance.id`.
+    Fenced,
+    /// The client cannot go on, because an older member still has its `group.instance.id`.
+    InstanceTaken,
     /// It may pass.
     Transient,
 }

@@ -67,7 +67,9 @@ impl Error {
             Cause::Config => ErrorKind::Config,
             Cause::Refused => ErrorKind::Refused,
             Cause::Missing => ErrorKind::MissingTopic,
-            Cause::Fatal | Cause::Transient => ErrorKind::Client,
+            Cause::Fatal | Cause::Fenced | Cause::InstanceTaken | Cause::Transient => {
+                ErrorKind::Client
+            }
         };
         Self::new(kind, error)
     }

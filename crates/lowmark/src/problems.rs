@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 pub(crate) enum Source {
     Token,
     Client,
+    Group,
     Lookup,
     Commit,
     DeadLetter,
@@ -18,15 +19,21 @@ pub(crate) enum Source {
 pub(crate) struct Problems {
     group: String,
     current: Mutex<BTreeMap<Source, String>>,
+    /// When the cluster was last out of reach.
+    outage: Mutex<Option<Instant>>,
     log: Throttle,
 }
 
 impl Problems {
     pub(crate) fn new(group: &str) -> Self {
-        Self { group: group.to_owned(), current: Mutex::default(), log: Throttle::default() }
+        let (current, outage, log) = Default::default();
+        Self { group: group.to_owned(), current, outage, log }
     }
 
     pub(crate) fn set(&self, source: Source, problem: String) {
+        if matches!(source, Source::Client | Source::Lookup) {
+            self.note_outage();
+        }
         let problem = printable(&problem);
         let is_new = self.current.lock().insert(source, problem.clone()).is_none();
         if self.log.admit(Instant::now()).is_some() || is_new && source != Source::DeadLetter {
@@ -36,6 +43,14 @@ impl Problems {
 
     pub(crate) fn clear(&self, source: Source) {
         self.current.lock().remove(&source);
+    }
+
+    pub(crate) fn note_outage(&self) {
+        *self.outage.lock() = Some(Instant::now());
+    }
+
+    pub(crate) fn take_outage(&self) -> Option<Instant> {
+        self.outage.lock().take()
     }
 
     pub(crate) fn list(&self) -> Vec<String> {

@@ -176,6 +176,11 @@ impl Member {
         }
     }
 
+    /// Whether no assignment, revoke or shutdown is under way.
+    pub fn is_settled(&self) -> bool {
+        self.rebalance.is_none() && !self.pipeline.is_closed()
+    }
+
     /// The assigned partitions.
     pub fn assignment(&self) -> Vec<TopicPartition> {
         self.claims.keys().cloned().collect()

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::ptr::NonNull;
 
 use rdkafka::bindings as sys;
-use rdkafka::types::{RDKafkaConfRes, RDKafkaType};
+use rdkafka::types::{RDKafkaConfRes, RDKafkaRespErr as Code, RDKafkaType};
 
 use super::{ErrorText, c_string, text};
 use crate::{Cause, Error, Properties};
@@ -51,12 +51,18 @@ impl Client {
         self.0.as_ptr()
     }
 
-    /// The reason behind an error of [`Cause::Fatal`].
-    pub(crate) fn fatal_error(&self) -> Error {
+    /// Why the instance cannot go on, if it cannot.
+    pub(crate) fn fatal_error(&self) -> Option<Error> {
         let mut error = ErrorText::new();
         // SAFETY: the instance is live, and the buffer has the stated length.
-        unsafe { sys::rd_kafka_fatal_error(self.ptr(), error.as_mut_ptr(), ErrorText::LENGTH) };
-        error.into_error(Cause::Fatal)
+        let code =
+            unsafe { sys::rd_kafka_fatal_error(self.ptr(), error.as_mut_ptr(), ErrorText::LENGTH) };
+        Some(error.into_error(match code {
+            Code::RD_KAFKA_RESP_ERR_NO_ERROR => return None,
+            Code::RD_KAFKA_RESP_ERR_FENCED_INSTANCE_ID => Cause::Fenced,
+            Code::RD_KAFKA_RESP_ERR_UNRELEASED_INSTANCE_ID => Cause::InstanceTaken,
+            _ => Cause::Fatal,
+        }))
     }
 }
 
@@ -112,7 +118,10 @@ unsafe extern "C" fn log(
     let _ = std::panic::catch_unwind(|| match syslog_level {
         // The client writes this twenty times a second while no broker answers. lowmark learns of
         // an outage from error events and its own requests, and logs it sparingly.
-        _ if facility == "FAIL" => tracing::debug!(target: "librdkafka", facility, "{line}"),
+        // A fatal error comes as an event too, and lowmark may recover from it.
+        _ if facility == "FAIL" || facility == "FATAL" => {
+            tracing::debug!(target: "librdkafka", facility, "{line}")
+        }
         ..=3 => tracing::error!(target: "librdkafka", facility, "{line}"),
         4 => tracing::warn!(target: "librdkafka", facility, "{line}"),
         5 | 6 => tracing::info!(target: "librdkafka", facility, "{line}"),

@@ -140,7 +140,7 @@ impl Event<'_> {
         match self.code() {
             Code::RD_KAFKA_RESP_ERR_NO_ERROR => Ok(()),
             code if fatal || code == Code::RD_KAFKA_RESP_ERR__FATAL => {
-                Err(self.client.fatal_error())
+                Err(self.client.fatal_error().unwrap_or_else(|| Error::with_code(code, message)))
             }
             code => Err(Error::with_code(code, message)),
         }

@@ -33,7 +33,8 @@ impl Driver<'_> {
             Action::Fail(fault) => return self.shared.fail(explain(fault)),
             Action::Close(deadline) => return self.close_by = Some(deadline),
         };
-        if let Err(error) = changed {
+        // A dead client refuses everything, and says why through its queue.
+        if let Some(error) = changed.err().filter(|_| !self.consumer.is_dead()) {
             let message = format!("the client refuses a change of partitions: {error}");
             self.shared.fail(Error::new(ErrorKind::Client, message));
         }

@@ -2,6 +2,7 @@
 //! depend on the handlers or on the runtime.
 
 mod actions;
+mod joining;
 mod lookups;
 mod reading;
 
@@ -11,8 +12,8 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
-use lowmark_core::{Event, Owner, State};
-use lowmark_kafka::{Cause, Connector, Consumer, ConsumerConfig, GroupEvent, Lookup};
+use lowmark_core::{Event, Owner};
+use lowmark_kafka::{Connector, Consumer, ConsumerConfig, GroupEvent, Lookup};
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -45,6 +46,8 @@ struct Driver<'a> {
     lookups: Lookups,
     /// Until the cluster has answered: when to give up.
     start_by: Option<Instant>,
+    /// Once the client is dead, and another may help: when to make that.
+    replace_at: Option<Instant>,
     /// What the member has yet to hear.
     events: Vec<Event>,
     /// The ownerships that may have both records and room.
@@ -78,17 +81,23 @@ pub(crate) fn spawn(shared: Arc<Shared>, mut plan: Plan) -> Result<(), Error> {
     thread.map(drop).map_err(|error| Error::new(ErrorKind::Client, error))
 }
 
-fn drive(shared: &Arc<Shared>, plan: &Plan) -> Result<(), Error> {
+fn connect(shared: &Arc<Shared>, plan: &Plan) -> Result<(Consumer, Lookups), Error> {
     let consumer = Consumer::new(&plan.connector, &plan.config).map_err(Error::client)?;
     let lookup = Lookup::new(&consumer, plan.connector.clone(), &plan.config);
     // A topic that the subscription may create need not exist before it.
     let creates = plan.settings.properties.get("allow.auto.create.topics") == Some("true");
     let required = if creates { Vec::new() } else { plan.settings.sources.named() };
+    Ok((consumer, Lookups::spawn(lookup, required, shared.clone())?))
+}
+
+fn drive(shared: &Arc<Shared>, plan: &Plan) -> Result<(), Error> {
+    let (consumer, lookups) = connect(shared, plan)?;
     let mut driver = Driver {
         shared,
         plan,
         consumer,
-        lookups: Lookups::spawn(lookup, required, shared.clone())?,
+        lookups,
+        replace_at: None,
         start_by: Some(Instant::now() + plan.settings.startup_timeout),
         events: Vec::new(),
         readable: BTreeSet::new(),
@@ -97,7 +106,7 @@ fn drive(shared: &Arc<Shared>, plan: &Plan) -> Result<(), Error> {
         publisher: Publisher::default(),
         close_by: None,
     };
-    let close_by = driver.run();
+    let close_by = driver.run()?;
     driver.publish();
     // If the cluster is out of reach, a lookup may be stuck, and is left to end by itself.
     if driver.consumer.close(close_by) && driver.start_by.is_none() {
@@ -108,7 +117,7 @@ fn drive(shared: &Arc<Shared>, plan: &Plan) -> Result<(), Error> {
 
 impl Driver<'_> {
     /// Returns the deadline for closing the client.
-    fn run(&mut self) -> Instant {
+    fn run(&mut self) -> Result<Instant, Error> {
         let longest_park = self.plan.config.max_poll_interval() / 4;
         let mut publish_at = Instant::now();
         loop {
@@ -127,8 +136,9 @@ impl Driver<'_> {
             });
             actions.into_iter().for_each(|action| self.act(action));
             if let Some(close_by) = self.close_by {
-                return close_by;
+                return Ok(close_by);
             }
+            self.replace_client()?;
             self.read();
 
             let now = Instant::now();
@@ -145,61 +155,18 @@ impl Driver<'_> {
         }
     }
 
-    /// Joins the group once the cluster has answered, or gives up at the start-up deadline.
-    fn start(&mut self) {
-        let Some(start_by) = self.start_by else { return };
-        let Settings { sources, brokers, startup_timeout, .. } = &self.plan.settings;
-        match self.lookups.readiness() {
-            Ok(()) if sources.fixed.is_empty() => {
-                if let Err(error) = self.consumer.subscribe(&sources.subscription()) {
-                    let message =
-                        format!("cannot subscribe to {:?}: {error}", sources.subscription());
-                    self.shared.fail(Error::new(ErrorKind::Config, message));
-                }
-            }
-            Ok(()) => self.events.push(Event::Assigned(sources.fixed.clone())),
-            Err(Some(error)) if matches!(error.cause, Cause::Refused | Cause::Config) => {
-                return self.shared.fail(Error::client(error));
-            }
-            Err(_) if Instant::now() < start_by => return,
-            Err(Some(error)) if error.cause == Cause::Missing => {
-                return self.shared.fail(Error::client(error));
-            }
-            Err(_) => {
-                let mut message = format!(
-                    "no answer from {brokers:?} within {startup_timeout:?} \
-                     (are the address and security.protocol right?)"
-                );
-                if let Some(problem) = self.shared.problems.list().first() {
-                    message = format!("{message}: {problem}");
-                }
-                return self.shared.fail(Error::new(ErrorKind::Unreachable, message));
-            }
-        }
-        self.start_by = None;
-    }
-
-    /// Under `group.protocol=consumer` the client reports no first assignment that is empty.
-    fn notice_silent_join(&mut self) {
-        if self.is_starting() && self.consumer.has_member_epoch() {
-            self.events.push(Event::Joined);
-        }
-    }
-
-    fn is_starting(&self) -> bool {
-        self.shared.core.lock().member.state() == State::Starting
-    }
-
     fn hear(&mut self, event: GroupEvent) {
         let group = &self.shared.group;
         match event {
             GroupEvent::Assigned(partitions) => {
+                self.shared.problems.clear(Source::Group);
                 tracing::info!(target: "lowmark", group, "assigned: {}", names(&partitions));
                 self.shared.meters.count(Count::Rebalances, 1);
                 self.events.push(Event::Assigned(partitions));
             }
             GroupEvent::Revoked { partitions, lost } => {
                 if lost {
+                    self.shared.problems.note_outage();
                     tracing::warn!(target: "lowmark", group, "lost: {}", names(&partitions));
                 } else {
                     tracing::info!(target: "lowmark", group, "revoked: {}", names(&partitions));
@@ -213,18 +180,6 @@ impl Driver<'_> {
                 self.events.push(Event::Committed(result));
             }
             GroupEvent::Error(error) => self.trouble(error),
-        }
-    }
-
-    /// A consumer that has been running waits out a refusal, which a rotation of credentials or
-    /// permissions can cause. One that is starting reports it.
-    fn trouble(&mut self, error: lowmark_kafka::Error) {
-        match error.cause {
-            Cause::Fatal => self.shared.fail(Error::client(error)),
-            Cause::Refused | Cause::Config if self.is_starting() => {
-                self.shared.fail(Error::client(error))
-            }
-            _ => self.shared.problems.set(Source::Client, error.message),
         }
     }
 

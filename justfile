@@ -1,0 +1,47 @@
+# List the recipes.
+default:
+    @just --list
+
+# The quick tests, on the embedded broker.
+test:
+    cargo test
+
+# The tests that need Apache Kafka, chaos included. They need Java 17, Maven and openssl.
+test-real:
+    cargo test -- --ignored
+
+# rustfmt, clippy and rustdoc, on all code.
+lint:
+    cargo fmt --all --check
+    cargo fmt --manifest-path fuzz/Cargo.toml --check
+    cargo clippy --workspace --all-targets -- -D warnings
+    cargo clippy --manifest-path fuzz/Cargo.toml -- -D warnings
+    RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps
+
+# Apache Kafka on 127.0.0.1:9092, until Ctrl-C.
+kafka:
+    cargo run --bin kafka
+
+# The benchmarks, or the workloads named.
+bench *arguments:
+    cargo run --release --bin lowmark-bench -- {{ arguments }}
+
+# Kill workers and brokers on a three-broker cluster.
+chaos minutes="2" seed="":
+    LOWMARK_CHAOS_SECONDS=$(({{ minutes }} * 60)) LOWMARK_CHAOS_SEED={{ seed }} cargo test --test chaos -- --ignored --nocapture
+
+# Run the core on virtual time, one schedule for each seed.
+simulate seeds="0..1000000":
+    LOWMARK_SEEDS={{ seeds }} cargo test --profile simulation -p lowmark-core --test core every_schedule -- --nocapture
+
+# Run the client layer's tests under valgrind.
+valgrind rebalances="1000":
+    LOWMARK_REBALANCES={{ rebalances }} cargo test --test client --config 'target."cfg(all())".runner = ["valgrind", "--leak-check=full", "--errors-for-leak-kinds=definite,indirect", "--show-possibly-lost=no", "--error-exitcode=1"]'
+
+# Fuzz the checkpoint decoder. It needs cargo-fuzz.
+fuzz seconds="60":
+    cargo fuzz run --sanitizer none --debug-assertions checkpoint -- -max_total_time={{ seconds }}
+
+# Check that the core's tests notice changes to its code. It needs cargo-mutants.
+mutants *arguments:
+    PROPTEST_MAX_SHRINK_ITERS=0 cargo mutants -p lowmark-core --jobs 2 --timeout 20 {{ arguments }}
