@@ -12,6 +12,7 @@ use crate::helpers::*;
 on_both!(on_request_awaited_or_not);
 on_embedded!(
     a_refused_commit_is_reported_and_repeated,
+    an_error_code_from_the_future_is_a_failure,
     a_handler_can_await_a_commit,
     an_outage_is_visible_and_waited_out,
     an_idle_partition_is_committed_again,
@@ -107,5 +108,17 @@ fn an_idle_partition_is_committed_again(s: &Scenario) {
     let last_commit = member.control.status().last_commit;
     until(|| member.control.status().last_commit > last_commit);
     assert_eq!(s.committed(0), Some(10));
+    member.stop();
+}
+
+fn an_error_code_from_the_future_is_a_failure(s: &Scenario) {
+    s.create(1);
+    let member = s.member().with(|b| b.manual_commits()).run(succeed);
+    until_eq(|| member.partitions(), [0]);
+    for code in [98, 135, 136, 9999] {
+        s.embedded().fail_next_with(RDKafkaApiKey::OffsetCommit, &[code]);
+        assert_eq!(block_on(member.control.commit()).unwrap_err().kind(), ErrorKind::Commit);
+        block_on(member.control.commit()).unwrap();
+    }
     member.stop();
 }

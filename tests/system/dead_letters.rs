@@ -9,8 +9,12 @@ use crate::helpers::*;
 use crate::records::{ODD_HEADERS, write_odd_headers};
 
 on_both!(a_letter_keeps_the_record_and_names_its_origin, a_poison_key_is_dead_lettered_in_order);
-on_embedded!(a_topic_that_is_down_holds_the_lane);
-on_kafka!(a_missing_topic_holds_the_lane, a_letter_that_is_too_large_is_kept);
+on_embedded!(a_topic_that_is_down_holds_the_lane, a_pattern_may_not_match_the_letters);
+on_kafka!(
+    a_missing_topic_holds_the_lane,
+    a_letter_that_is_too_large_is_kept,
+    refused_letters_hold_up_no_other
+);
 
 fn letters(s: &Scenario) -> String {
     format!("{}.letters", s.topic)
@@ -123,4 +127,26 @@ fn a_letter_that_is_too_large_is_kept(s: &Scenario) {
     s.create_topic(&letters(s), 1, &[("max.message.bytes", "1000")]);
     hold_5(s, letters(s).into(), "too large").stop();
     assert_eq!((s.committed(0), origins(s)), (Some(5), vec![]));
+}
+
+fn refused_letters_hold_up_no_other(s: &Scenario) {
+    s.create_topic(&letters(s), 1, &[("max.message.bytes", "1000")]);
+    s.create(2);
+    s.write(vec![Input::to(0).payload([0; 1000]); 1000]);
+    let member = s.member().timeouts(ms(200), ms(5000)).with(|b| b.dead_letter(letters(s)));
+    let member = member.run(async |_: Record| Err(Failure::permanent("bad")));
+    until_eq(|| member.partition(0, |p| Some(p.failing)), Some(1000));
+    s.fill(1, 1);
+    s.until_commit(1, 1);
+    member.stop();
+    assert_eq!((s.committed(0), origins(s)), (Some(0), vec![0]));
+}
+
+fn a_pattern_may_not_match_the_letters(s: &Scenario) {
+    s.create(1);
+    s.create_topic(&letters(s), 1, &[]);
+    let pattern = format!("{}.*", s.topic);
+    let member = s.bare_member().with(|b| b.topic_pattern(pattern).dead_letter(letters(s)));
+    let error = member.run(succeed).result().unwrap_err();
+    assert!(error.to_string().contains("is also consumed"), "{error}");
 }

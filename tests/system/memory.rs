@@ -1,10 +1,12 @@
 //! Back-pressure.
 
-use lowmark_testkit::{Input, Scenario, on_both, until, until_eq};
+use lowmark_testkit::{Input, Scenario, on_both, on_embedded, until, until_eq};
+use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 
 use crate::helpers::*;
 
 on_both!(a_full_partition_holds_back_no_other, a_record_larger_than_the_budget_runs);
+on_embedded!(a_fetcher_that_stops_without_a_word_is_restarted);
 
 fn a_full_partition_holds_back_no_other(s: &Scenario) {
     s.create(2);
@@ -28,5 +30,24 @@ fn a_record_larger_than_the_budget_runs(s: &Scenario) {
     s.write([10, 900_000, 10, 900_000].map(|size| Input::to(0).payload(vec![0; size])));
     let member = s.member().memory_budget(4096, 900_000).run(succeed);
     s.until_commit(0, 4);
+    member.stop();
+}
+
+/// The client queues the error behind the records, and drops it with them when it is paused.
+fn a_fetcher_that_stops_without_a_word_is_restarted(s: &Scenario) {
+    s.create(1);
+    s.fill(0, 300);
+    let (gate, handler) = holding(|_| true);
+    let member = s.member().memory_budget(1, 1000).run(handler);
+    until_eq(|| s.calls(0), [0]);
+    let out_of_range = RDKafkaRespErr::RD_KAFKA_RESP_ERR_OFFSET_OUT_OF_RANGE;
+    s.embedded().fail_next(RDKafkaApiKey::Fetch, &[out_of_range]);
+    // Two surveys are 3 s apart, which is longer than an unread partition stays unpaused.
+    for lag in [301, 302] {
+        s.fill(0, 1);
+        until_eq(|| member.partition(0, |p| p.lag), Some(lag));
+    }
+    gate.open();
+    s.until_commit(0, 302);
     member.stop();
 }

@@ -169,6 +169,12 @@ fn each_kind_of_login_works_and_each_refusal_is_named() {
         };
         expect(consume(s, sasl, broken), ErrorKind::Unreachable, "no OAUTHBEARER token: no issuer");
 
+        let with_bom = async || {
+            Ok(OAuthToken::new(format!("\u{feff}{PASSWORD}"), "ann", SystemTime::now() + HOUR))
+        };
+        let garbled = |b| login(b, "OAUTHBEARER").oauth_token(with_bom).startup_timeout(ms(1000));
+        expect(consume(s, sasl, garbled), ErrorKind::Unreachable, "not printable ASCII");
+
         assert_eq!(s.admin.read("letters", 0).unwrap().len(), 6);
         assert_eq!(logged(&["horse-battery"]), [""; 0]);
     });

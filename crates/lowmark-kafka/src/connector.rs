@@ -37,6 +37,13 @@ struct Clients {
 impl Connector {
     /// Gives a token to every client, present and future.
     pub fn set_token(&self, token: Token) -> Result<(), Error> {
+        // The client's own refusal would quote the secret.
+        let is_legal = |byte: u8| byte.is_ascii_graphic() || b" \t\r\n".contains(&byte);
+        let values = token.extensions.iter().map(|(_, value)| value).chain([&token.value]);
+        if !values.flat_map(|value| value.bytes()).all(is_legal) {
+            let why = "the token or an extension has a character that is not printable ASCII";
+            return Err(Error::new(Cause::Refused, why));
+        }
         let live: Vec<_> = {
             let mut clients = self.0.lock();
             clients.token = Some(token.clone());

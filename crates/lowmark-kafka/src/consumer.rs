@@ -139,6 +139,11 @@ impl Consumer {
         self.remove(partitions)
     }
 
+    /// Whether a rebalance waits for its answer.
+    pub fn is_rebalancing(&self) -> bool {
+        !self.unanswered.is_empty()
+    }
+
     /// Moves partitions to new positions. After an out-of-range fetch the client refuses a seek,
     /// so this assigns them again; under the eager protocol, all of them.
     pub fn refetch(&mut self, mut fetches: Vec<Fetch>) -> Result<(), Error> {
@@ -162,8 +167,29 @@ impl Consumer {
     pub fn read(&mut self, owner: Owner, room: Room) -> Option<(TopicPartition, Read)> {
         let reader = self.readers.get_mut(&owner)?;
         let read = reader.read(room);
+        if !matches!(read.next, Next::Room(_)) {
+            unshelve(&self.client, reader);
+        }
         (read.next != Next::Empty || !read.slabs.is_empty())
             .then(|| (reader.partition.clone(), read))
+    }
+
+    /// Stops fetching the partitions that were not read since the last call, and frees their
+    /// queues, until they are read again. Each queued record pins the whole response that it came
+    /// in, so a trickle into a full partition could otherwise hold gigabytes of the others' data.
+    pub fn shelve_unread(&mut self) {
+        let mut list = List::new();
+        for reader in self.readers.values_mut() {
+            if reader.is_neglected() {
+                reader.shelved = true;
+                list.add(&reader.partition, Position::at(0), &[]);
+            }
+        }
+        if !list.elements().is_empty() {
+            // SAFETY: the instance and the list are live. It fails only for a partition that the
+            // client does not know, and so does not fetch.
+            unsafe { sys::rd_kafka_pause_partitions(self.client.ptr(), list.ptr()) };
+        }
     }
 
     /// Reads no more of an ownership until it is fetched again.
@@ -262,7 +288,11 @@ impl Consumer {
         };
         let partitions: BTreeSet<_> = partitions.iter().collect();
         let removed = self.readers.extract_if(|_, reader| partitions.contains(&reader.partition));
-        removed.for_each(|(_, mut reader)| reader.discard());
+        for (_, mut reader) in removed {
+            // The pause would outlast the assignment.
+            unshelve(&self.client, &mut reader);
+            reader.discard();
+        }
         result
     }
 
@@ -299,5 +329,13 @@ impl Consumer {
             | Code::RD_KAFKA_RESP_ERR__ASSIGNMENT_LOST => CommitError::Evicted(describe(code)),
             _ => CommitError::Other(describe(code)),
         })
+    }
+}
+
+fn unshelve(client: &Client, reader: &mut Reader) {
+    if std::mem::take(&mut reader.shelved) {
+        let list = List::naming([&reader.partition]);
+        // SAFETY: the instance and the list are live. It fails only where the pause did.
+        unsafe { sys::rd_kafka_resume_partitions(client.ptr(), list.ptr()) };
     }
 }

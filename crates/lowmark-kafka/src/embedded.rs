@@ -71,13 +71,18 @@ impl EmbeddedBroker {
 
     /// Answers the next requests of one kind with these errors.
     pub fn fail_next(&self, request: RDKafkaApiKey, errors: &[Code]) {
-        // SAFETY: the cluster is live, and copies the array, whose length is given.
+        self.fail_next_with(request, &Vec::from_iter(errors.iter().map(|&code| code as i32)));
+    }
+
+    /// The same, with codes that the client need not know.
+    pub fn fail_next_with(&self, request: RDKafkaApiKey, errors: &[i32]) {
+        // SAFETY: the cluster is live, and copies the array of `int`s, whose length is given.
         unsafe {
             sys::rd_kafka_mock_push_request_errors_array(
                 self.cluster,
                 request.into(),
                 errors.len(),
-                errors.as_ptr(),
+                errors.as_ptr().cast(),
             );
         }
     }

@@ -3,7 +3,7 @@
 use rdkafka::bindings as sys;
 use rdkafka::types::RDKafkaRespErr as Code;
 
-use crate::ffi::text;
+use crate::ffi::{codes, text};
 
 /// What kind of trouble an [`Error`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +91,7 @@ pub(crate) unsafe fn check_owned(error: *mut sys::rd_kafka_error_t) -> Result<()
     // SAFETY: the object is live until it is destroyed here, after its text was copied.
     unsafe {
         let message = text(sys::rd_kafka_error_string(error));
-        let code = sys::rd_kafka_error_code(error);
+        let code = codes::rd_kafka_error_code(error).known();
         sys::rd_kafka_error_destroy(error);
         Err(Error::with_code(code, message))
     }

@@ -12,7 +12,7 @@ use rdkafka::bindings::{self as sys, rd_kafka_admin_op_t as Operation};
 
 use crate::divergence::find_cuts;
 use crate::error::check;
-use crate::ffi::{Client, Element, ErrorText, Event, List, Queue, array, millis};
+use crate::ffi::{Client, Element, ErrorText, Event, List, Queue, array, codes, millis};
 use crate::{Cause, Connector, Consumer, ConsumerConfig, Error};
 
 /// How long one request may take.
@@ -49,13 +49,16 @@ impl Lookup {
         // SAFETY: the instance is live, and the answer is ours if the call succeeds.
         unsafe {
             let no_topic = std::ptr::null_mut();
-            check(sys::rd_kafka_metadata(
-                self.client.ptr(),
-                0,
-                no_topic,
-                &mut metadata,
-                millis(timeout),
-            ))?;
+            check(
+                codes::rd_kafka_metadata(
+                    self.client.ptr(),
+                    0,
+                    no_topic,
+                    &mut metadata,
+                    millis(timeout),
+                )
+                .known(),
+            )?;
             let answer = &*metadata;
             let listed = array(answer.brokers, answer.broker_cnt as usize).unwrap_or_default();
             // A bootstrap connection has no id.
@@ -160,7 +163,7 @@ impl Lookup {
         if !list.elements().is_empty() {
             // SAFETY: the instance and the list are live, and nothing borrows the list's elements.
             check(unsafe {
-                sys::rd_kafka_committed(self.client.ptr(), list.ptr(), millis(TIMEOUT))
+                codes::rd_kafka_committed(self.client.ptr(), list.ptr(), millis(TIMEOUT)).known()
             })
             .map_err(|error| error.context("reading the group's commits"))?;
         }
@@ -283,7 +286,8 @@ unsafe fn read_topic(
     unsafe {
         let name = crate::ffi::text(sys::rd_kafka_TopicDescription_name(topic));
         // A null error has the code of no error.
-        let found = check(sys::rd_kafka_error_code(sys::rd_kafka_TopicDescription_error(topic)));
+        let found =
+            check(codes::rd_kafka_error_code(sys::rd_kafka_TopicDescription_error(topic)).known());
         let topic = found.map(|()| {
             let uuid = sys::rd_kafka_TopicDescription_topic_id(topic);
             let high = u128::from(sys::rd_kafka_Uuid_most_significant_bits(uuid) as u64);

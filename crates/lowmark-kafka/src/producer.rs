@@ -11,6 +11,7 @@ use rdkafka::bindings::{self as sys, rd_kafka_vtype_t as Field};
 use rdkafka::types::RDKafkaRespErr as Code;
 
 use crate::error::{check, check_owned};
+use crate::ffi::codes::RawCode;
 use crate::ffi::{Client, Queue, Role, c_string, raw_parts};
 use crate::{Cause, Connector, Error, ProducerConfig};
 
@@ -127,8 +128,10 @@ fn report(queue: &Queue, stop: &AtomicBool) {
         // SAFETY: the event owns its messages, and each carries the box that `send` gave up.
         while let Some(message) = unsafe { sys::rd_kafka_event_message_next(event.ptr()).as_ref() }
         {
-            let result = check(message.err).map_err(|error| match &complaint {
-                Some(why) if message.err == Code::RD_KAFKA_RESP_ERR__MSG_TIMED_OUT => {
+            // SAFETY: the message is live.
+            let code = unsafe { RawCode::of(&raw const message.err) }.known();
+            let result = check(code).map_err(|error| match &complaint {
+                Some(why) if code == Code::RD_KAFKA_RESP_ERR__MSG_TIMED_OUT => {
                     why.clone().context(error)
                 }
                 _ => error,

@@ -47,13 +47,26 @@ pub(crate) struct Reader {
     headers: Vec<u8>,
     header_ends: Vec<usize>,
     halted: bool,
+    /// Whether it has given no record since [`is_neglected`](Self::is_neglected) was last called.
+    idle: bool,
+    /// Whether the client has been told not to fetch it.
+    pub(crate) shelved: bool,
     queue: Queue,
 }
 
 impl Reader {
     pub(crate) fn new(partition: TopicPartition, queue: Queue) -> Self {
         let (taken, headers, header_ends) = Default::default();
-        Self { partition, taken, headers, header_ends, halted: false, queue }
+        Self {
+            partition,
+            taken,
+            headers,
+            header_ends,
+            halted: false,
+            idle: false,
+            shelved: false,
+            queue,
+        }
     }
 
     pub(crate) fn read(&mut self, mut room: Room) -> Read {
@@ -81,7 +94,13 @@ impl Reader {
         if matches!(next, Next::Displaced | Next::Unreadable(_)) {
             self.halt();
         }
+        self.idle &= slabs.is_empty();
         Read { slabs, next }
+    }
+
+    /// Whether it has something queued, and has given no record since the last call.
+    pub(crate) fn is_neglected(&mut self) -> bool {
+        std::mem::replace(&mut self.idle, true) && !self.shelved && !self.queue.is_empty()
     }
 
     /// Reads nothing more.

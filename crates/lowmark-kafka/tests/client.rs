@@ -170,3 +170,21 @@ fn failures_free_what_they_took() {
     drop(producer);
     assert!(results.recv().unwrap().is_err());
 }
+
+#[test]
+fn a_shelved_partition_goes_on_in_order_also_in_its_next_assignment() {
+    let mut rig = Rig::new(&[("group.protocol", "consumer")]);
+    let shelve = |rig: &mut Rig| (0..2).for_each(|_| rig.consumer.shelve_unread());
+    let fetch = rig.visit(TOPICS[0]);
+    shelve(&mut rig);
+    let (owner, room) = (fetch.from.unwrap().0, Room { records: 1, bytes: 1 << 20, empty: true });
+    for offset in 5..RECORDS as i64 {
+        let slab = rig.wait(|consumer| consumer.read(owner, room)?.1.slabs.pop());
+        assert_eq!(lowmark_core::Attempt::new(slab, 0, 1).record().offset, offset);
+    }
+    for topic in [1, 0, 1] {
+        rig.visit(TOPICS[topic]);
+        shelve(&mut rig);
+    }
+    rig.close();
+}

@@ -178,6 +178,8 @@ impl Admin {
         loop {
             match consumer.poll(TIMEOUT).ok_or_else(|| anyhow!("{topic} does not end"))? {
                 Err(KafkaError::PartitionEOF(_)) => return Ok(records),
+                // The client goes on with another broker.
+                Err(KafkaError::MessageConsumption(RDKafkaErrorCode::BrokerTransportFailure)) => {}
                 record => records.push(record?.detach()),
             }
         }

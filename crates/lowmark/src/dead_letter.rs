@@ -8,7 +8,7 @@ use futures::StreamExt;
 use lowmark_core::{Backoff, Outcome, Started, Verdict};
 use lowmark_kafka::{Connector, Producer, ProducerConfig, Properties};
 use parking_lot::RwLock;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use crate::metrics::Count;
 use crate::problems::Source;
@@ -71,6 +71,8 @@ pub(crate) struct Post {
     /// The driver takes it out, because dropping it blocks.
     producer: RwLock<Option<Producer>>,
     queue: mpsc::UnboundedSender<Letter>,
+    /// A letter that backs off holds none, so that refused letters do not hold up the others.
+    flights: Semaphore,
     shared: Arc<Shared>,
 }
 
@@ -84,11 +86,12 @@ impl Post {
     ) -> Result<(Arc<Self>, impl Future<Output = ()> + use<>), Error> {
         let producer = Some(Producer::new(connector, config, &topic).map_err(Error::client)?);
         let (queue, mut letters) = mpsc::unbounded_channel();
-        let post = Arc::new(Self { topic, producer: producer.into(), queue, shared });
+        let (producer, flights) = (producer.into(), Semaphore::new(IN_FLIGHT));
+        let post = Arc::new(Self { topic, producer, queue, flights, shared });
         let deliver = {
             let post = post.clone();
             futures::stream::poll_fn(move |context| letters.poll_recv(context))
-                .for_each_concurrent(IN_FLIGHT, move |letter| post.clone().deliver(letter))
+                .for_each_concurrent(None, move |letter| post.clone().deliver(letter))
         };
         Ok((post, deliver))
     }
@@ -112,10 +115,13 @@ impl Post {
 
     async fn deliver(self: Arc<Self>, mut letter: Letter) {
         let Started { ticket, attempt } = &letter.record;
+        let flight = self.flights.acquire().await;
         if attempt.is_aborted() {
             return self.shared.problems.clear(Source::DeadLetter);
         }
-        match self.write(&letter).await {
+        let written = self.write(&letter).await;
+        drop(flight);
+        match written {
             Ok(Ok(())) => {
                 if letter.failed_writes > 0 {
                     self.shared.problems.clear(Source::DeadLetter);

@@ -19,7 +19,7 @@ pub(crate) enum Source {
 pub(crate) struct Problems {
     group: String,
     current: Mutex<BTreeMap<Source, String>>,
-    /// When the cluster was last out of reach.
+    /// When the membership last ended, or may have, without a revoke.
     outage: Mutex<Option<Instant>>,
     log: Throttle,
 }
@@ -31,9 +31,6 @@ impl Problems {
     }
 
     pub(crate) fn set(&self, source: Source, problem: String) {
-        if matches!(source, Source::Client | Source::Lookup) {
-            self.note_outage();
-        }
         let problem = printable(&problem);
         let is_new = self.current.lock().insert(source, problem.clone()).is_none();
         if self.log.admit(Instant::now()).is_some() || is_new && source != Source::DeadLetter {

@@ -146,19 +146,25 @@ impl Settings {
         Ok(Clients { dead_letter: dead_letter.transpose()?, consumer })
     }
 
+    /// What a pattern matches is known only from an assignment.
+    pub(crate) fn check_not_dead_letters(&self, sources: &[TopicPartition]) -> Result<(), Error> {
+        let Some(DeadLetter { topic, properties }) = &self.dead_letter else { return Ok(()) };
+        let consumed = sources.iter().any(|source| source.topic() == topic);
+        require(
+            !consumed || properties.get("bootstrap.servers").is_some(),
+            format!(
+                "the dead-letter topic {topic:?} is also consumed, so its records would circle"
+            ),
+        )
+    }
+
     fn check_dead_letter(
         &self,
         DeadLetter { topic, properties }: &DeadLetter,
         consumer: &ConsumerConfig,
     ) -> Result<(String, ProducerConfig), Error> {
         check_topic(topic)?;
-        let consumed = self.sources.named().iter().any(|source| source.topic() == topic);
-        require(
-            !consumed || properties.get("bootstrap.servers").is_some(),
-            format!(
-                "the dead-letter topic {topic:?} is also consumed, so its records would circle"
-            ),
-        )?;
+        self.check_not_dead_letters(&self.sources.named())?;
         let config = ProducerConfig::new(consumer, properties)
             .map_err(|error| Error::new(ErrorKind::Config, format!("dead letters: {error}")))?;
         Ok((topic.clone(), config))

@@ -71,6 +71,13 @@ impl Member {
         partitions.iter().filter_map(fetch).collect()
     }
 
+    pub(super) fn refetch_later(&mut self, partitions: Vec<TopicPartition>) {
+        for partition in partitions {
+            self.claims.entry(partition).and_modify(|claim| claim.moved = true);
+        }
+        self.refetch = true;
+    }
+
     pub(super) fn displaced(&mut self, partition: &TopicPartition, now: Instant) {
         if let Some(claim) = self.claims.get_mut(partition) {
             claim.lookup = Some(Lookup::Wanted);
@@ -83,7 +90,18 @@ impl Member {
             let Some(claim) = self.claims.get_mut(&partition) else { continue };
             claim.bounds = Some(survey.bounds);
             claim.topic_id = claim.topic_id.or(survey.topic_id);
-            if differ(claim.topic_id, survey.topic_id) && claim.lookup.is_none() {
+            // The client can stop fetching without a word: pausing a partition, as each rebalance
+            // does, drops a queued error. An open transaction looks the same, so this looks once.
+            let progress = claim.owner.and_then(|owner| self.pipeline.progress(owner));
+            let hungry = progress.filter(|p| !p.full && p.read.offset != survey.bounds.end);
+            claim.starved = hungry.map(|progress| match claim.starved {
+                Some((at, surveys)) if at == progress.read.offset => {
+                    (at, surveys.saturating_add(1))
+                }
+                _ => (progress.read.offset, 1),
+            });
+            let is_silent = matches!(claim.starved, Some((_, 2)));
+            if (is_silent || differ(claim.topic_id, survey.topic_id)) && claim.lookup.is_none() {
                 self.displaced(&partition, now);
             }
         }

@@ -26,6 +26,8 @@ pub enum Event {
     Surveyed(Vec<(TopicPartition, Survey)>),
     /// The log no longer continues at a partition's read position, and reading it has stopped.
     Displaced(TopicPartition),
+    /// An [`Action::Refetch`] of these partitions was left undone, because a rebalance has begun.
+    RefetchDeferred(Vec<TopicPartition>),
     /// The answer to [`Action::RunHook`].
     HookDone {
         /// The action's serial.

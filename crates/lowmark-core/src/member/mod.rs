@@ -44,6 +44,9 @@ struct Claim {
     moved: bool,
     /// Whether another member may have it already, so that no commit may be sent.
     lost: bool,
+    /// The read position at which surveys have found it with room and records to read, and how
+    /// many in a row.
+    starved: Option<(i64, u32)>,
     topic_id: Option<TopicId>,
     bounds: Option<LogBounds>,
     committed: Option<i64>,
@@ -127,6 +130,7 @@ impl Member {
             Event::Located(answers) => self.located(answers, now),
             Event::Surveyed(surveys) => self.surveyed(surveys, now),
             Event::Displaced(partition) => self.displaced(&partition, now),
+            Event::RefetchDeferred(partitions) => self.refetch_later(partitions),
             Event::HookDone { serial, ok } => self.hook_done(serial, ok, now),
             Event::CommitRequested(request) => self.commits.request(request),
             Event::Committed(result) => self.committed(result, now),

@@ -175,7 +175,7 @@ impl Member {
         let partitions: Vec<_> =
             partitions.iter().filter(|p| self.claims.contains_key(p)).cloned().collect();
         if partitions.is_empty() {
-            return self.enter(Stage::Committing, now + self.settings.close_timeout);
+            return self.enter(Stage::Done, now);
         }
         let hook = match change {
             Change::Assign => Hook::Assign,
@@ -199,6 +199,7 @@ impl Member {
 
     fn end_rebalance(&mut self) {
         let Some(Rebalance { change, partitions, .. }) = self.rebalance.take() else { return };
+        self.claims.values_mut().for_each(|claim| claim.starved = None);
         if change != Change::Assign {
             self.release(&partitions);
         }

@@ -68,6 +68,8 @@ pub struct Progress {
     pub running: usize,
     /// Those of them that have failed.
     pub failing: usize,
+    /// Whether reading waits for room.
+    pub full: bool,
     /// The record that holds the watermark.
     pub oldest: Option<Oldest>,
 }
@@ -230,6 +232,7 @@ impl Pipeline {
             buffered: window.unfinished(),
             running: partition.awaited(),
             failing: *failing,
+            full: partition.full.is_some(),
             oldest: window.oldest().map(|id| Oldest {
                 timestamp: window.record(id).timestamp,
                 failures: window.cell(id).failures,

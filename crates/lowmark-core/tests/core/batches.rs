@@ -54,8 +54,11 @@ fn a_revoke_takes_its_records_out_and_a_shutdown_sends_the_rest() {
     pipeline.drain(revoked);
     pipeline.admit(kept, slab(0, 0, None, 1..4));
     assert_eq!(next(&mut pipeline, limits, now), None);
-    pipeline.close();
+    pipeline.admit(kept, slab(0, 0, None, [4]));
     assert_eq!(next(&mut pipeline, limits, now), Some(vec![0, 1, 2, 3]));
+    assert_eq!(next(&mut pipeline, limits, now), None);
+    pipeline.close();
+    assert_eq!(next(&mut pipeline, limits, now), Some(vec![4]));
 }
 
 #[test]

@@ -107,3 +107,8 @@ fn it_is_trusted_only_where_it_was_made() {
     let plain = Checkpoint { finished: Vec::new(), ..example() };
     assert_eq!(plain.check(100, Order::Partition, 100), Ok(()));
 }
+
+#[test]
+fn one_without_spans_is_never_cut() {
+    assert!(!Checkpoint { finished: Vec::new(), ..example() }.encode(0).cut);
+}

@@ -114,6 +114,52 @@ fn a_survey_gives_lag_and_lead_and_notices_a_new_topic() {
         (view.lag, view.lead, rig.member.timeout().map(|at| at - rig.now))
     };
     assert_eq!(survey(10, 100, Some(1)), (Some(70), Some(20), Some(ms(1000))));
+    assert_eq!(survey(0, 40, None), (Some(10), Some(30), Some(ms(1000))));
     assert_eq!(survey(33, 35, None), (Some(10), Some(0), Some(ms(1000))));
-    assert_eq!(survey(0, 50, Some(2)), (Some(20), Some(30), Some(ms(250))));
+    assert_eq!(survey(0, 40, Some(2)), (Some(10), Some(30), Some(ms(250))));
+}
+
+#[test]
+fn the_answer_for_an_earlier_assignment_is_ignored() {
+    let mut rig = Rig::new(SETTINGS);
+    rig.tell(Event::Assigned(vec![name(0)]));
+    let stale = rig.queries[0].clone();
+    rig.wait();
+    rig.end_hook(true);
+    rig.revoke(0, false);
+    rig.end_hook(true);
+    rig.tell(Event::Assigned(vec![name(0)]));
+    assert_eq!(rig.tell(Event::Located(vec![(stale, Some(facts(None)))])), "");
+}
+
+#[test]
+fn a_partition_that_gets_nothing_for_two_surveys_is_looked_up_once() {
+    let (mut rig, _) = Rig::running(Settings { commit_interval: None, ..SETTINGS }, 5);
+    let looks_up = |rig: &mut Rig, end| {
+        rig.tell(Event::Surveyed(vec![(name(0), within(0, end, facts(None)).survey)]));
+        let looks_up = rig.member.timeout() == Some(rig.now + ms(250));
+        if looks_up {
+            rig.wait();
+            rig.find(Some(facts(None)));
+        }
+        looks_up
+    };
+    assert_eq!([5, 5, 9].map(|end| looks_up(&mut rig, end)), [false; 3]);
+    rig.run(5..6);
+    assert_eq!([9; 4].map(|end| looks_up(&mut rig, end)), [false, true, false, false]);
+    let owner = rig.fetches[0].from.unwrap().0;
+    rig.tell(Event::Assigned(Vec::new()));
+    assert_eq!([9; 2].map(|end| looks_up(&mut rig, end)), [false, true]);
+    rig.tell(Event::Assigned(Vec::new()));
+    rig.member.pipeline.want_room(owner, 1 << 40);
+    assert_eq!([9; 2].map(|end| looks_up(&mut rig, end)), [false; 2]);
+}
+
+#[test]
+fn a_deferred_refetch_follows_the_rebalance() {
+    let (mut rig, _) = Rig::running(SETTINGS, 5);
+    rig.tell(Event::Assigned(vec![name(1)]));
+    assert_eq!(rig.tell(Event::RefetchDeferred(vec![name(0)])), "");
+    rig.find(Some(facts(None)));
+    assert_eq!(rig.end_hook(true), "assign [0], refetch [5, 0]");
 }

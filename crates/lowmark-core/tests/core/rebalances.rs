@@ -18,14 +18,16 @@ fn the_state_follows_the_members_life() {
     assert_eq!((rig.member.state(), rig.member.assignment()), (State::Running, vec![name(0)]));
     rig.revoke(0, false);
     rig.tell(Event::Joined);
-    assert_eq!(rig.member.state(), State::Rebalancing);
+    assert_eq!((rig.member.state(), rig.member.is_settled()), (State::Rebalancing, false));
     rig.tell(Event::Shutdown);
     assert_eq!(rig.member.state(), State::Stopping);
 
     for event in [Event::Joined, Event::Assigned(Vec::new())] {
         let mut idle = Rig::new(MANUAL);
         idle.tell(event);
-        assert_eq!(idle.member.state(), State::Running);
+        assert_eq!((idle.member.state(), idle.member.is_settled()), (State::Running, true));
+        idle.tell(Event::Shutdown);
+        assert!(!idle.member.is_settled());
     }
 }
 
@@ -46,8 +48,10 @@ fn a_revoke_commits_only_its_own_partitions_and_waits_for_a_request() {
     let (mut rig, started) = Rig::running(MANUAL, 1);
     rig.finish(&started[0]);
     rig.assign(1, facts(Some((7, ""))));
+    let other = rig.run(7..8);
+    rig.finish(&other[0]);
     rig.revoke(1, false);
-    assert_eq!(rig.end_hook(true), "unassign");
+    assert_eq!([rig.end_hook(true), rig.answer(Ok(()))], ["commit 8", "ok [], unassign"]);
     rig.revoke(0, false);
     assert_eq!(rig.tell(Event::CommitRequested(1)), "commit 1");
     assert_eq!(rig.answer(Ok(())), "ok [1]");

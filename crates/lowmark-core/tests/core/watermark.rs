@@ -146,3 +146,13 @@ fn restored_spans_are_carried_and_then_skipped_until_an_epoch_disproves_them() {
     assert_eq!(pipeline.finished(owner, 9), [span(1, 3), span(5, 6)]);
     assert_eq!(offsets(&start_all(&mut pipeline)), [0, 3, 4, 6, 7, 8, 9]);
 }
+
+#[test]
+fn the_watermark_keeps_the_epoch_of_the_record_before_it() {
+    let mut pipeline = Pipeline::new(LIMITS);
+    let owner = fill(&mut pipeline, 0, None, 1);
+    let first = pipeline.start().unwrap();
+    end(&mut pipeline, &first, DONE);
+    (1..4).for_each(|epoch| _ = pipeline.admit(owner, slab(0, epoch, None, [epoch.into()])));
+    assert_eq!(pipeline.progress(owner).unwrap().watermark, Position { offset: 1, epoch: 0 });
+}

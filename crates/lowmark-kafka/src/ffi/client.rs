@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use rdkafka::bindings as sys;
 use rdkafka::types::{RDKafkaConfRes, RDKafkaRespErr as Code, RDKafkaType};
 
-use super::{ErrorText, c_string, text};
+use super::{ErrorText, c_string, codes, text};
 use crate::{Cause, Error, Properties};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,9 +55,10 @@ impl Client {
     pub(crate) fn fatal_error(&self) -> Option<Error> {
         let mut error = ErrorText::new();
         // SAFETY: the instance is live, and the buffer has the stated length.
-        let code =
-            unsafe { sys::rd_kafka_fatal_error(self.ptr(), error.as_mut_ptr(), ErrorText::LENGTH) };
-        Some(error.into_error(match code {
+        let code = unsafe {
+            codes::rd_kafka_fatal_error(self.ptr(), error.as_mut_ptr(), ErrorText::LENGTH)
+        };
+        Some(error.into_error(match code.known() {
             Code::RD_KAFKA_RESP_ERR_NO_ERROR => return None,
             Code::RD_KAFKA_RESP_ERR_FENCED_INSTANCE_ID => Cause::Fenced,
             Code::RD_KAFKA_RESP_ERR_UNRELEASED_INSTANCE_ID => Cause::InstanceTaken,

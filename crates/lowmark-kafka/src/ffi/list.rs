@@ -6,6 +6,7 @@ use lowmark_core::{Position, TopicPartition};
 use rdkafka::bindings as sys;
 use rdkafka::types::RDKafkaRespErr as Code;
 
+use super::codes::RawCode;
 use super::{array, text};
 
 pub(crate) struct List(*mut sys::rd_kafka_topic_partition_list_t);
@@ -99,6 +100,7 @@ impl Element {
     }
 
     pub(crate) fn code(&self) -> Code {
-        self.0.err
+        // SAFETY: the element is live.
+        unsafe { RawCode::of(&raw const self.0.err) }.known()
     }
 }

@@ -7,6 +7,7 @@ use lowmark_core::{RawHeaders, RawRecord, encode_header};
 use rdkafka::bindings as sys;
 use rdkafka::types::RDKafkaRespErr as Code;
 
+use super::codes::RawCode;
 use super::{Queue, array, text};
 
 /// It pins its whole fetch response, and the client cannot be destroyed while it lives.
@@ -38,7 +39,8 @@ impl Message {
 
     #[inline]
     pub(crate) fn code(&self) -> Code {
-        self.raw().err
+        // SAFETY: the message is live.
+        unsafe { RawCode::of(&raw const self.raw().err) }.known()
     }
 
     #[inline]

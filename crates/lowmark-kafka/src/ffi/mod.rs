@@ -1,6 +1,7 @@
 //! Owning wrappers for librdkafka's objects. Each keeps the client alive for as long as it needs it.
 
 mod client;
+pub(crate) mod codes;
 mod list;
 mod message;
 mod queue;

@@ -9,7 +9,7 @@ use rdkafka::bindings as sys;
 use rdkafka::types::RDKafkaRespErr as Code;
 
 use super::list::{Element, elements};
-use super::{Client, millis, text};
+use super::{Client, codes, millis, text};
 use crate::Error;
 
 type Callback = Box<dyn Fn() + Send + Sync>;
@@ -91,6 +91,11 @@ impl Queue {
         (!pointer.is_null()).then(|| Event { pointer, client: &self.client })
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        // SAFETY: the queue is live.
+        unsafe { sys::rd_kafka_queue_length(self.pointer) == 0 }
+    }
+
     /// Ends a blocking [`poll`](Self::poll) on another thread.
     pub(crate) fn interrupt(&self) {
         // SAFETY: the queue is live.
@@ -128,14 +133,16 @@ impl Event<'_> {
 
     pub(crate) fn code(&self) -> Code {
         // SAFETY: the event is live.
-        unsafe { sys::rd_kafka_event_error(self.pointer) }
+        unsafe { codes::rd_kafka_event_error(self.pointer) }.known()
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        // SAFETY: the event is live, and its text is never null.
+        // SAFETY: the event is live, and its text is never null. Only an error event has the
+        // field that says whether it is fatal.
         let (fatal, message) = unsafe {
             let message = sys::rd_kafka_event_error_string(self.pointer);
-            (sys::rd_kafka_event_error_is_fatal(self.pointer) != 0, text(message))
+            let is_error = self.kind() == sys::RD_KAFKA_EVENT_ERROR;
+            (is_error && sys::rd_kafka_event_error_is_fatal(self.pointer) != 0, text(message))
         };
         match self.code() {
             Code::RD_KAFKA_RESP_ERR_NO_ERROR => Ok(()),

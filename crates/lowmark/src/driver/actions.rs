@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use lowmark_core::{Action, Commit, CommitError, Event, Fault, Hook, Notice, Position, Reset};
+use lowmark_core::{
+    Action, Commit, CommitError, Event, Fault, Fetch, Hook, Notice, Position, Reset,
+};
 
 use super::Driver;
 use crate::metrics::Count;
@@ -16,7 +18,7 @@ impl Driver<'_> {
         let changed = match action {
             Action::Assign(fetches) => self.consumer.assign(&fetches),
             Action::Unassign(partitions) => self.consumer.unassign(&partitions),
-            Action::Refetch(fetches) => self.consumer.refetch(fetches),
+            Action::Refetch(fetches) => self.refetch(fetches),
             Action::Locate(queries) => return self.lookups.locate(queries),
             Action::RunHook { serial, hook, partitions } => {
                 return self.run_hook(serial, hook, partitions);
@@ -38,6 +40,17 @@ impl Driver<'_> {
             let message = format!("the client refuses a change of partitions: {error}");
             self.shared.fail(Error::new(ErrorKind::Client, message));
         }
+    }
+
+    /// The client would take a refetch for the answer to a rebalance, so this looks for one first.
+    fn refetch(&mut self, fetches: Vec<Fetch>) -> Result<(), lowmark_kafka::Error> {
+        self.listen();
+        if !self.consumer.is_rebalancing() {
+            return self.consumer.refetch(fetches);
+        }
+        let moved = fetches.into_iter().filter(|fetch| fetch.moved).map(|fetch| fetch.partition);
+        self.events.push(Event::RefetchDeferred(moved.collect()));
+        Ok(())
     }
 
     fn run_hook(&mut self, serial: u64, hook: Hook, partitions: Vec<TopicPartition>) {

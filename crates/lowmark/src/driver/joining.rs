@@ -97,7 +97,7 @@ impl Driver<'_> {
                 let error = CommitError::Other("the client was replaced".to_owned());
                 self.events.push(Event::Committed(Err(error)));
             }
-            (self.consumer, self.lookups) = connect(self.shared, self.plan)?;
+            (self.consumer, self.lookups) = connect(self.shared, self.plan, Vec::new())?;
             self.shared.problems.take_outage();
             (self.replace_at, self.start_by) = (None, Some(Instant::now() + LONGEST_WAIT));
         }

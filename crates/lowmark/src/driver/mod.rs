@@ -24,7 +24,7 @@ use crate::metrics::{self, Count, Publisher};
 use crate::problems::Source;
 use crate::settings::Settings;
 use crate::shared::Shared;
-use crate::{Assigned, Error, ErrorKind, Failure, Revoked};
+use crate::{Assigned, Error, ErrorKind, Failure, Revoked, TopicPartition};
 
 /// What the driver is given.
 pub(crate) struct Plan {
@@ -81,17 +81,21 @@ pub(crate) fn spawn(shared: Arc<Shared>, mut plan: Plan) -> Result<(), Error> {
     thread.map(drop).map_err(|error| Error::new(ErrorKind::Client, error))
 }
 
-fn connect(shared: &Arc<Shared>, plan: &Plan) -> Result<(Consumer, Lookups), Error> {
+fn connect(
+    shared: &Arc<Shared>,
+    plan: &Plan,
+    required: Vec<TopicPartition>,
+) -> Result<(Consumer, Lookups), Error> {
     let consumer = Consumer::new(&plan.connector, &plan.config).map_err(Error::client)?;
     let lookup = Lookup::new(&consumer, plan.connector.clone(), &plan.config);
-    // A topic that the subscription may create need not exist before it.
-    let creates = plan.settings.properties.get("allow.auto.create.topics") == Some("true");
-    let required = if creates { Vec::new() } else { plan.settings.sources.named() };
     Ok((consumer, Lookups::spawn(lookup, required, shared.clone())?))
 }
 
 fn drive(shared: &Arc<Shared>, plan: &Plan) -> Result<(), Error> {
-    let (consumer, lookups) = connect(shared, plan)?;
+    // A topic that the subscription may create need not exist before it.
+    let creates = plan.settings.properties.get("allow.auto.create.topics") == Some("true");
+    let required = if creates { Vec::new() } else { plan.settings.sources.named() };
+    let (consumer, lookups) = connect(shared, plan, required)?;
     let mut driver = Driver {
         shared,
         plan,
@@ -122,9 +126,7 @@ impl Driver<'_> {
         let mut publish_at = Instant::now();
         loop {
             self.start();
-            while let Some(event) = self.consumer.poll() {
-                self.hear(event);
-            }
+            self.listen();
             let (actions, timeout) = self.shared.with(|core| {
                 let now = Instant::now();
                 for event in self.events.drain(..).chain(core.inbox.drain(..)) {
@@ -146,6 +148,7 @@ impl Driver<'_> {
                 publish_at = now + metrics::PERIOD;
                 self.publish();
                 self.notice_silent_join();
+                self.consumer.shelve_unread();
             }
             if self.events.is_empty() && self.readable.is_empty() {
                 let wake_at =
@@ -155,11 +158,20 @@ impl Driver<'_> {
         }
     }
 
+    fn listen(&mut self) {
+        while let Some(event) = self.consumer.poll() {
+            self.hear(event);
+        }
+    }
+
     fn hear(&mut self, event: GroupEvent) {
         let group = &self.shared.group;
         match event {
             GroupEvent::Assigned(partitions) => {
                 self.shared.problems.clear(Source::Group);
+                if let Err(error) = self.plan.settings.check_not_dead_letters(&partitions) {
+                    self.shared.fail(error);
+                }
                 tracing::info!(target: "lowmark", group, "assigned: {}", names(&partitions));
                 self.shared.meters.count(Count::Rebalances, 1);
                 self.events.push(Event::Assigned(partitions));
@@ -189,7 +201,7 @@ impl Driver<'_> {
     }
 }
 
-fn names(partitions: &[crate::TopicPartition]) -> String {
+fn names(partitions: &[TopicPartition]) -> String {
     let names: Vec<_> = partitions.iter().map(ToString::to_string).collect();
     if names.is_empty() { "nothing".to_owned() } else { names.join(" ") }
 }

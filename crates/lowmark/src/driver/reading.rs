@@ -1,7 +1,7 @@
 //! Moves records from the client's queues into the pipeline, as far as there is room.
 //!
 //! A full partition is simply not read. The client stops fetching it when its queue is full too,
-//! so back-pressure needs no pause, which would throw the prefetch away.
+//! so brief back-pressure needs no pause, which would throw the prefetch away.
 
 use lowmark_core::{Admitted, Event, Owner, TopicPartition};
 use lowmark_kafka::{Next, Read};
