@@ -6,7 +6,7 @@ use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use crate::helpers::*;
 
 on_both!(a_full_partition_holds_back_no_other, a_record_larger_than_the_budget_runs);
-on_embedded!(a_fetcher_that_stops_without_a_word_is_restarted);
+on_embedded!(an_error_outlasts_the_emptying_of_its_queue);
 
 fn a_full_partition_holds_back_no_other(s: &Scenario) {
     s.create(2);
@@ -33,8 +33,8 @@ fn a_record_larger_than_the_budget_runs(s: &Scenario) {
     member.stop();
 }
 
-/// The client queues the error behind the records, and drops it with them when it is paused.
-fn a_fetcher_that_stops_without_a_word_is_restarted(s: &Scenario) {
+/// The client queues the error behind the records, and fetches no more.
+fn an_error_outlasts_the_emptying_of_its_queue(s: &Scenario) {
     s.create(1);
     s.fill(0, 300);
     let (gate, handler) = holding(|_| true);

@@ -178,17 +178,14 @@ impl Consumer {
     /// queues, until they are read again. Each queued record pins the whole response that it came
     /// in, so a trickle into a full partition could otherwise hold gigabytes of the others' data.
     pub fn shelve_unread(&mut self) {
-        let mut list = List::new();
         for reader in self.readers.values_mut() {
             if reader.is_neglected() {
-                reader.shelved = true;
-                list.add(&reader.partition, Position::at(0), &[]);
+                let list = List::naming([&reader.partition]);
+                // SAFETY: the instance and the list are live. It fails only for a partition that
+                // the client does not know, and so does not fetch.
+                unsafe { sys::rd_kafka_pause_partitions(self.client.ptr(), list.ptr()) };
+                reader.shelve();
             }
-        }
-        if !list.elements().is_empty() {
-            // SAFETY: the instance and the list are live. It fails only for a partition that the
-            // client does not know, and so does not fetch.
-            unsafe { sys::rd_kafka_pause_partitions(self.client.ptr(), list.ptr()) };
         }
     }
 

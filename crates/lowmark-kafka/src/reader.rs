@@ -103,6 +103,12 @@ impl Reader {
         std::mem::replace(&mut self.idle, true) && !self.shelved && !self.queue.is_empty()
     }
 
+    /// Follows a pause. That only marks the queued records as outdated, and taking frees them.
+    pub(crate) fn shelve(&mut self) {
+        self.shelved = true;
+        Message::take(&self.queue, &mut self.taken, Slab::MAX_RECORDS);
+    }
+
     /// Reads nothing more.
     pub(crate) fn halt(&mut self) {
         self.halted = true;

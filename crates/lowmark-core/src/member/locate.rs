@@ -90,8 +90,8 @@ impl Member {
             let Some(claim) = self.claims.get_mut(&partition) else { continue };
             claim.bounds = Some(survey.bounds);
             claim.topic_id = claim.topic_id.or(survey.topic_id);
-            // The client can stop fetching without a word: pausing a partition, as each rebalance
-            // does, drops a queued error. An open transaction looks the same, so this looks once.
+            // The client can stop fetching without a word: the pause of a rebalance drops a queued
+            // error if it races with a read. An open transaction looks the same, so this looks once.
             let progress = claim.owner.and_then(|owner| self.pipeline.progress(owner));
             let hungry = progress.filter(|p| !p.full && p.read.offset != survey.bounds.end);
             claim.starved = hungry.map(|progress| match claim.starved {
