@@ -13,6 +13,7 @@ mod helpers;
 mod lanes;
 mod memory;
 mod metrics;
+mod overtaken;
 mod rebalances;
 mod records;
 mod resets;

@@ -100,9 +100,6 @@ impl Worker {
 
     /// Sends it a signal, unless it is known to have ended.
     pub fn signal(&mut self, signal: Signal) {
-        if signal == Signal::STOP {
-            self.ledger.add([Entry::Frozen { member: self.member }]);
-        }
         if self.child.try_wait().unwrap().is_none() {
             kill_process(Pid::from_child(&self.child), signal).unwrap();
         }

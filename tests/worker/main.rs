@@ -1,5 +1,6 @@
 //! A member of a test's group that writes to the test's ledger.
 
+use std::fs::File;
 use std::io;
 use std::process::ExitCode;
 use std::sync::OnceLock;
@@ -11,7 +12,6 @@ use lowmark_testkit::{Ledger, Recorder};
 use lowmark_tests::{Brief, Doom, EXCUSED, ORDERS, Protocol, Variant};
 use rustix::process::{Signal, getpid, kill_process};
 use tokio::time::sleep;
-use tracing_subscriber::EnvFilter;
 
 static DOOM: OnceLock<Doom> = OnceLock::new();
 
@@ -21,9 +21,10 @@ const fn ms(milliseconds: u64) -> Duration {
 
 #[tokio::main(worker_threads = 2)]
 async fn main() -> anyhow::Result<ExitCode> {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "off".into());
-    tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).init();
     let brief: Brief = serde_json::from_str(&std::env::args().nth(1).context("no brief")?)?;
+    let log = File::create(brief.ledger.with_file_name(format!("member-{}.log", brief.member)))?;
+    let filter = "lowmark=debug,librdkafka=debug";
+    tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).with_writer(log).init();
     let Variant { order, batches, quick, .. } = brief.variant;
     let recorder = Recorder::new(Ledger::open(&brief.ledger)?, brief.member, ORDERS[order]);
     let consumer = recorder.attach(builder(&brief)).build()?;
@@ -62,6 +63,7 @@ async fn main() -> anyhow::Result<ExitCode> {
 fn builder(brief: &Brief) -> Builder {
     let builder = Consumer::builder(&brief.brokers, &brief.group)
         .topic(&brief.topic)
+        .set("debug", "cgrp")
         .set("topic.metadata.refresh.interval.ms", 2000)
         .set("reconnect.backoff.max.ms", 1000)
         .concurrency(1_000)

@@ -1,10 +1,11 @@
 //! Runs the `lowmark demo` binary.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Output, Stdio};
 
 use lowmark_testkit::{Admin, Kafka, KafkaOptions, free_port, tool, until};
-use rustix::process::{Pid, Signal, kill_process, test_kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 fn demo(arguments: &[&str]) -> Command {
@@ -43,21 +44,13 @@ fn assert_only_auto_commit_loses(arguments: &[&str]) {
     }
 }
 
-/// Sends a signal once the demo has a child, and waits until both are gone.
-fn signal_midway(parent: Child, signal: Signal) -> Output {
-    let mut child = None;
-    until(|| {
-        let found = Command::new("ps").args(["-A", "-o", "ppid=,pid="]).output().unwrap().stdout;
-        child = String::from_utf8(found).unwrap().lines().find_map(|line| {
-            let (of, pid) = line.trim().split_once(' ')?;
-            Pid::from_raw(pid.trim().parse().ok()?).filter(|_| of == parent.id().to_string())
-        });
-        child.is_some()
-    });
+/// Sends a signal once the demo has a child at work. The child shares the demo's standard error,
+/// so this returns only when both are gone.
+fn signal_midway(mut parent: Child, signal: Signal) -> Output {
+    let lines = BufReader::new(parent.stderr.as_mut().unwrap()).lines();
+    assert!(lines.map(Result::unwrap).any(|line| line == "auto-commit: running"));
     kill_process(Pid::from_child(&parent), signal).unwrap();
-    let output = parent.wait_with_output().unwrap();
-    until(|| test_kill_process(child.unwrap()).is_err());
-    output
+    parent.wait_with_output().unwrap()
 }
 
 #[test]
@@ -73,9 +66,10 @@ fn no_child_outlives_an_interrupt_or_a_kill() {
 }
 
 #[test]
-fn an_unreachable_broker_is_named() {
+fn tls_is_built_in_and_an_unreachable_broker_is_named() {
     let address = format!("127.0.0.1:{}", free_port().unwrap());
-    let output = demo(&["--bootstrap-server", &address]).output().unwrap();
+    let arguments = ["--bootstrap-server", &address, "-X", "security.protocol=ssl"];
+    let output = demo(&arguments).output().unwrap();
     let text = complaint(&output);
     assert_eq!(output.status.code(), Some(1));
     assert!(text.contains(&address) && text.contains("Connection refused"), "{text}");

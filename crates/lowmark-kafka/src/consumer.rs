@@ -1,6 +1,6 @@
 //! The group client: subscription, rebalances, reading and commits. One thread owns it.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -12,6 +12,7 @@ use rdkafka::types::RDKafkaRespErr as Code;
 
 use crate::error::{check, check_owned, describe};
 use crate::ffi::{Client, Element, Event, List, Queue, Role, text};
+use crate::pending::{Pending, Question};
 use crate::reader::Reader;
 use crate::{Cause, Connector, ConsumerConfig, Error, Next, Read};
 
@@ -39,8 +40,7 @@ pub struct Consumer {
     readers: HashMap<Owner, Reader>,
     /// The ownerships whose queues have filled since [`take_readable`](Self::take_readable).
     readable: Arc<Mutex<BTreeSet<Owner>>>,
-    /// The rebalances that wait for an answer: the partitions of a revoke, or none for an assign.
-    unanswered: VecDeque<Option<Vec<TopicPartition>>>,
+    pending: Pending,
     subscribed: bool,
     consumer_protocol: bool,
     longest_metadata: usize,
@@ -57,7 +57,7 @@ impl Consumer {
         Ok(Self {
             readers: HashMap::new(),
             readable: Arc::default(),
-            unanswered: VecDeque::new(),
+            pending: Pending::default(),
             subscribed: false,
             consumer_protocol: config.0.has_consumer_protocol(),
             longest_metadata: 0,
@@ -77,16 +77,25 @@ impl Consumer {
 
     /// Whether a group that speaks `group.protocol=consumer` has taken this member in.
     pub fn has_member_epoch(&self) -> bool {
-        // SAFETY: the instance is live, and the answer is null or ours.
-        self.consumer_protocol
-            && unsafe {
-                let group = sys::rd_kafka_consumer_group_metadata(self.client.ptr());
-                !group.is_null() && {
-                    let epoch = sys::rd_kafka_consumer_group_metadata_generation_id(group);
-                    sys::rd_kafka_consumer_group_metadata_destroy(group);
-                    epoch > 0
-                }
-            }
+        self.consumer_protocol && self.membership().is_some_and(|(_, epoch)| epoch > 0)
+    }
+
+    /// The member's id, while the client believes that it has a session.
+    pub fn member_id(&self) -> Option<String> {
+        self.membership().map(|(id, _)| id).filter(|id| !id.is_empty())
+    }
+
+    fn membership(&self) -> Option<(String, i32)> {
+        // SAFETY: the instance is live. The answer is null or ours, and owns the id.
+        unsafe {
+            let group = sys::rd_kafka_consumer_group_metadata(self.client.ptr());
+            (!group.is_null()).then(|| {
+                let id = text(sys::rd_kafka_consumer_group_metadata_member_id(group));
+                let epoch = sys::rd_kafka_consumer_group_metadata_generation_id(group);
+                sys::rd_kafka_consumer_group_metadata_destroy(group);
+                (id, epoch)
+            })
+        }
     }
 
     /// Whether the client has had a fatal error.
@@ -97,18 +106,20 @@ impl Consumer {
     /// The next event, without waiting. Calling this keeps the membership alive.
     pub fn poll(&mut self) -> Option<GroupEvent> {
         loop {
+            if let Some(event) = self.pending.next_event() {
+                return Some(event);
+            }
             let event = self.queue.poll(Duration::ZERO)?;
             return Some(match event.kind() {
                 sys::RD_KAFKA_EVENT_REBALANCE => {
                     let partitions: Vec<_> =
                         event.partitions().iter().map(Element::partition).collect();
                     if event.code() == Code::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
-                        self.unanswered.push_back(None);
-                        GroupEvent::Assigned(partitions)
+                        self.pending.assigned(partitions, !self.is_incremental());
                     } else {
-                        self.unanswered.push_back(Some(partitions.clone()));
-                        GroupEvent::Revoked { partitions, lost: self.is_lost() }
+                        self.pending.revoked(partitions, self.is_lost());
                     }
+                    continue;
                 }
                 sys::RD_KAFKA_EVENT_OFFSET_COMMIT => {
                     GroupEvent::Committed(self.commit_result(&event))
@@ -129,19 +140,21 @@ impl Consumer {
 
     /// Answers an assignment, or takes fixed partitions.
     pub fn assign(&mut self, fetches: &[Fetch]) -> Result<(), Error> {
-        self.unanswered.pop_front();
-        self.add(fetches)
+        if self.answer_is_moot() { Ok(()) } else { self.add(fetches) }
     }
 
     /// Answers a revoke.
     pub fn unassign(&mut self, partitions: &[TopicPartition]) -> Result<(), Error> {
-        self.unanswered.pop_front();
+        if self.answer_is_moot() {
+            self.forget(partitions);
+            return Ok(());
+        }
         self.remove(partitions)
     }
 
     /// Whether a rebalance waits for its answer.
     pub fn is_rebalancing(&self) -> bool {
-        !self.unanswered.is_empty()
+        !self.pending.is_empty()
     }
 
     /// Moves partitions to new positions. After an out-of-range fetch the client refuses a seek,
@@ -227,8 +240,9 @@ impl Consumer {
         while closing.is_ok() && Instant::now() < deadline {
             while self.poll().is_some() {}
             // A failed answer leaves nothing to do but wait for the deadline.
-            while let Some(rebalance) = self.unanswered.pop_front() {
-                let _ = match rebalance {
+            while let Some(Question { revoked, moot }) = self.pending.answer() {
+                let _ = match revoked {
+                    _ if moot => Ok(()),
                     Some(revoked) => self.remove(&revoked),
                     None => self.add(&[]),
                 };
@@ -240,6 +254,10 @@ impl Consumer {
             thread::park_timeout(Duration::from_millis(10));
         }
         false
+    }
+
+    fn answer_is_moot(&mut self) -> bool {
+        self.pending.answer().is_some_and(|question| question.moot)
     }
 
     fn add(&mut self, fetches: &[Fetch]) -> Result<(), Error> {
@@ -283,6 +301,11 @@ impl Consumer {
                 check(sys::rd_kafka_assign(self.client.ptr(), std::ptr::null()))
             }
         };
+        self.forget(partitions);
+        result
+    }
+
+    fn forget(&mut self, partitions: &[TopicPartition]) {
         let partitions: BTreeSet<_> = partitions.iter().collect();
         let removed = self.readers.extract_if(|_, reader| partitions.contains(&reader.partition));
         for (_, mut reader) in removed {
@@ -290,7 +313,6 @@ impl Consumer {
             unshelve(&self.client, &mut reader);
             reader.discard();
         }
-        result
     }
 
     fn is_incremental(&self) -> bool {

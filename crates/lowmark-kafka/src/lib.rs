@@ -16,6 +16,7 @@ mod embedded;
 mod error;
 mod ffi;
 mod lookup;
+mod pending;
 mod producer;
 mod reader;
 

@@ -46,8 +46,6 @@ pub enum Entry {
     Revoked { member: u32, log: Log, lost: bool },
     /// A member's process was killed.
     Killed { member: u32 },
-    /// A member's process is about to be stopped for a while.
-    Frozen { member: u32 },
     /// A handler was given a record. The records of a batch share their `call`.
     Started { member: u32, log: Log, offset: i64, call: u64 },
     /// That handler returned, or was dropped.
@@ -56,6 +54,8 @@ pub enum Entry {
     GivenUp { member: u32, log: Log, offset: i64 },
     /// The broker was seen to have this commit.
     Committed { log: Log, offset: i64, finished: Vec<Range<i64>> },
+    /// A member's commit succeeded.
+    CommitAcknowledged { member: u32 },
     /// A member's commit failed.
     CommitFailed { member: u32 },
     /// A member's bytes in use, or its milliseconds to shut down, and what it was allowed.

@@ -36,9 +36,11 @@ impl Recorder {
             .on_revoke(async move |event| revoke.revoked(&event))
             .on_failure(move |record, _, decision| failure.decided(record, decision))
             .on_commit(move |result| {
-                commit
-                    .ledger
-                    .add(result.err().map(|_| Entry::CommitFailed { member: commit.member }));
+                let member = commit.member;
+                commit.ledger.add([match result {
+                    Ok(_) => Entry::CommitAcknowledged { member },
+                    Err(_) => Entry::CommitFailed { member },
+                }]);
             })
     }
 

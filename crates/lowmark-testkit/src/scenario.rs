@@ -36,6 +36,18 @@ impl Broker {
     }
 }
 
+/// The folder of the ledger and the workers' logs, which a failure leaves behind.
+struct Evidence(tempfile::TempDir);
+
+impl Drop for Evidence {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.disable_cleanup(true);
+            eprintln!("the ledger is in {}", self.0.path().display());
+        }
+    }
+}
+
 /// What a scenario works with. Its methods block, and panic if they fail. Those that take a
 /// partition's number mean [`topic`](Self::topic).
 pub struct Scenario {
@@ -70,8 +82,10 @@ impl Scenario {
         };
         let runtime =
             runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
-        let file = tempfile::Builder::new().prefix("lowmark-ledger-").tempfile().unwrap();
-        let (admin, ledger) = (Admin::new(&brokers), Ledger::open(file.path()).unwrap());
+        let evidence =
+            Evidence(tempfile::Builder::new().prefix("lowmark-test-").tempdir().unwrap());
+        let ledger = Ledger::open(&evidence.0.path().join("ledger.jsonl")).unwrap();
+        let admin = Admin::new(&brokers);
         let group = format!("lowmark-test-{id}group");
         let this = Self {
             observer: Observer::start(admin.consumer(&group).unwrap(), ledger.clone()),

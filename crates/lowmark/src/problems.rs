@@ -19,15 +19,12 @@ pub(crate) enum Source {
 pub(crate) struct Problems {
     group: String,
     current: Mutex<BTreeMap<Source, String>>,
-    /// When the membership last ended, or may have, without a revoke.
-    outage: Mutex<Option<Instant>>,
     log: Throttle,
 }
 
 impl Problems {
     pub(crate) fn new(group: &str) -> Self {
-        let (current, outage, log) = Default::default();
-        Self { group: group.to_owned(), current, outage, log }
+        Self { group: group.to_owned(), current: Mutex::default(), log: Throttle::default() }
     }
 
     pub(crate) fn set(&self, source: Source, problem: String) {
@@ -40,14 +37,6 @@ impl Problems {
 
     pub(crate) fn clear(&self, source: Source) {
         self.current.lock().remove(&source);
-    }
-
-    pub(crate) fn note_outage(&self) {
-        *self.outage.lock() = Some(Instant::now());
-    }
-
-    pub(crate) fn take_outage(&self) -> Option<Instant> {
-        self.outage.lock().take()
     }
 
     pub(crate) fn list(&self) -> Vec<String> {

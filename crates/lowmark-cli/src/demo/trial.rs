@@ -23,9 +23,7 @@ pub(super) async fn run(cluster: &Cluster, strategy: Strategy, shows: bool) -> R
     progress.say("writing orders");
     cluster.write(strategy, &orders).await?;
     let brief = Brief { strategy, access: cluster.access.clone(), name: cluster.name(strategy) };
-    progress.say("running");
     let killed = live(&brief, Some(orders.len() / 2), &mut progress).await?;
-    progress.say("killed with SIGKILL, and restarted");
     let restarted = live(&brief, None, &mut progress).await?;
     progress.end();
     Ok(audit(strategy, &orders, &[killed, restarted]))
@@ -57,7 +55,11 @@ async fn live(
         .with_context(|| format!("{} finished no order for {PATIENCE:?}", brief.strategy))??
     {
         match serde_json::from_str(&line)? {
-            Line::Began => began = Instant::now(),
+            Line::Began => {
+                began = Instant::now();
+                progress
+                    .say(kill_after.map_or("killed with SIGKILL, and restarted", |_| "running"));
+            }
             Line::Watermarks(watermarks) => progress.set_watermarks(&watermarks),
             Line::Finished(id) => {
                 life.finished.push(id);

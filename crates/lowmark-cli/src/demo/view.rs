@@ -8,9 +8,11 @@ use super::strategies::Strategy;
 
 const CELLS: usize = 40;
 
-/// A bar on standard error, if that is a terminal. Under lowmark's, a bar for each partition.
+/// A bar on standard error, and under lowmark's a bar for each partition. If that is no terminal, a
+/// line for each stage.
 pub(super) struct Progress<'a> {
     bar: ProgressBar,
+    shows: bool,
     stage: &'static str,
     orders: &'a [Order],
     finished: Vec<bool>,
@@ -25,12 +27,15 @@ impl<'a> Progress<'a> {
             .with_style(style.expect("the template is valid").progress_chars("█·"))
             .with_prefix(strategy.to_string())
             .with_finish(ProgressFinish::AndClear);
-        Self { bar, stage: "", orders, finished: vec![false; orders.len()] }
+        Self { bar, shows, stage: "", orders, finished: vec![false; orders.len()] }
     }
 
     pub(super) fn say(&mut self, stage: &'static str) {
         self.stage = stage;
         self.bar.set_message(stage);
+        if self.shows && self.bar.is_hidden() {
+            eprintln!("{}: {stage}", self.bar.prefix());
+        }
     }
 
     pub(super) fn finish(&mut self, id: usize) {

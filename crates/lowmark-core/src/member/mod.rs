@@ -83,7 +83,8 @@ pub struct Member {
     settings: Settings,
     claims: BTreeMap<TopicPartition, Claim>,
     rebalance: Option<Rebalance>,
-    queued: VecDeque<(Change, Vec<TopicPartition>)>,
+    /// The changes to come, and for a revoke whether it is a loss.
+    queued: VecDeque<(Change, Vec<TopicPartition>, bool)>,
     commits: Commits,
     /// When the partitions that wait for a lookup are next asked for.
     locate_at: Option<Instant>,
@@ -125,7 +126,9 @@ impl Member {
         match event {
             // An assignment that is under way marks the member as joined when it ends.
             Event::Joined => self.joined |= self.rebalance.is_none(),
-            Event::Assigned(partitions) => self.queued.push_back((Change::Assign, partitions)),
+            Event::Assigned(partitions) => {
+                self.queued.push_back((Change::Assign, partitions, false))
+            }
             Event::Revoked { partitions, lost } => self.revoked(partitions, lost),
             Event::Located(answers) => self.located(answers, now),
             Event::Surveyed(surveys) => self.surveyed(surveys, now),

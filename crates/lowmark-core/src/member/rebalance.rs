@@ -51,7 +51,7 @@ impl Member {
             self.lose(&partitions);
         }
         self.owners(&partitions).into_iter().for_each(|owner| self.pipeline.drain(owner));
-        self.queued.push_back((Change::Revoke, partitions));
+        self.queued.push_back((Change::Revoke, partitions, lost));
     }
 
     /// The group has evicted this member, so a revoke need wait no longer. The other partitions
@@ -144,10 +144,10 @@ impl Member {
     fn begin_rebalance(&mut self, now: Instant) -> bool {
         // Closing the client answers the changes that a shutdown leaves in the queue.
         let next = match self.drain_by {
-            Some(_) => Some((Change::Close, self.assignment())),
+            Some(_) => Some((Change::Close, self.assignment(), false)),
             None => self.queued.pop_front(),
         };
-        let Some((change, mut partitions)) = next else { return false };
+        let Some((change, mut partitions, lost)) = next else { return false };
         partitions.sort();
         let (stage, deadline) = if change == Change::Assign {
             self.release(&partitions);
@@ -159,6 +159,10 @@ impl Member {
             serial.map_or((Stage::Done, now), |s| (Stage::Locating(s), now + LOOKUP_TIMEOUT))
         } else {
             self.owners(&partitions).into_iter().for_each(|owner| self.pipeline.drain(owner));
+            if lost && !self.any_lost(&partitions) {
+                // Their assignment was itself in the queue when the loss came.
+                self.lose(&partitions);
+            }
             if self.any_lost(&partitions) {
                 (Stage::Aborting, now + ABORT_GRACE)
             } else {

@@ -149,3 +149,15 @@ fn an_abandoned_member_does_not_drain() {
     assert_eq!(rig.finish(&started[0]), REVOKE_HOOK);
     assert_eq!(rig.end_hook(true), "close within 5000");
 }
+
+#[test]
+fn a_loss_reaches_an_assignment_that_was_still_queued() {
+    let (mut rig, _) = Rig::running(MANUAL, 0);
+    rig.revoke(0, false);
+    rig.tell(Event::Assigned(vec![name(1)]));
+    rig.revoke(1, true);
+    assert_eq!(rig.end_hook(true), "unassign, locate");
+    rig.find(Some(facts(None)));
+    assert_eq!(rig.end_hook(true), "assign [0], Interrupt, Revoke { lost: true } hook");
+    assert_eq!(rig.end_hook(true), "unassign");
+}

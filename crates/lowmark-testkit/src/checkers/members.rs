@@ -7,8 +7,8 @@ use crate::Entry;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Turn {
     Assigned,
-    Frozen,
-    /// A commit failed, or the process was killed.
+    Committed,
+    /// It lost partitions, a commit failed, or the process was killed.
     Mishap,
 }
 
@@ -20,8 +20,10 @@ impl Members {
         for (time, entry) in history.iter().enumerate() {
             let (member, turn) = match *entry {
                 Entry::Assigned { member, .. } => (member, Turn::Assigned),
-                Entry::Frozen { member } => (member, Turn::Frozen),
-                Entry::CommitFailed { member } | Entry::Killed { member } => (member, Turn::Mishap),
+                Entry::CommitAcknowledged { member } => (member, Turn::Committed),
+                Entry::Revoked { member, lost: true, .. }
+                | Entry::CommitFailed { member }
+                | Entry::Killed { member } => (member, Turn::Mishap),
                 _ => continue,
             };
             members.entry(member).or_default().push((time, turn));
@@ -32,25 +34,19 @@ impl Members {
     /// Whether the commit that follows a revoke went through: no mishap came before the member's
     /// next assignment.
     pub(super) fn committed_after(&self, member: u32, revoke: usize) -> bool {
-        let next = self.turns(member).find(|&(time, turn)| time > revoke && turn != Turn::Frozen);
-        next.is_none_or(|(_, turn)| turn == Turn::Assigned)
+        self.comes_first(Turn::Assigned, member, revoke)
     }
 
-    /// When the member read the commits for an assignment. If it was frozen on the way, that may
-    /// be long before the assignment shows.
-    pub(super) fn looked_up_by(&self, member: u32, assignment: usize) -> usize {
-        let earlier = self.turns(member).rev().filter(|&(time, _)| time < assignment);
-        // The partitions of one assignment are next to each other in the history.
-        let is_other = |&((time, turn), back): &((usize, Turn), usize)| {
-            turn == Turn::Frozen || turn == Turn::Assigned && time + back != assignment
-        };
-        match earlier.zip(1..).find(is_other) {
-            Some(((time, Turn::Frozen), _)) => time,
-            _ => assignment,
-        }
+    /// Whether the member was still in its group when an assignment showed. A freeze or a slow
+    /// lookup can outlast its session, and it then starts from a commit that others have passed.
+    pub(super) fn was_member_at(&self, member: u32, assignment: usize) -> bool {
+        self.comes_first(Turn::Committed, member, assignment)
     }
 
-    fn turns(&self, member: u32) -> impl DoubleEndedIterator<Item = (usize, Turn)> {
-        self.0.get(&member).into_iter().flatten().copied()
+    /// Whether no mishap lies between a time and the member's next such turn.
+    fn comes_first(&self, wanted: Turn, member: u32, after: usize) -> bool {
+        let turns = self.0.get(&member).map_or(&[][..], Vec::as_slice);
+        let mut later = turns[turns.partition_point(|&(time, _)| time <= after)..].iter();
+        later.find(|turn| [wanted, Turn::Mishap].contains(&turn.1)).is_none_or(|t| t.1 == wanted)
     }
 }

@@ -109,7 +109,7 @@ impl<'a> Partition<'a> {
                 self.stale_commit = self.committed.take();
             }
             Entry::Assigned { member, .. } => {
-                let began = self.members.looked_up_by(member, self.now);
+                let began = if self.members.was_member_at(member, self.now) { self.now } else { 0 };
                 self.owners.insert(member, Ownership { began, ..Ownership::default() });
             }
             Entry::Revoked { member, lost, .. } => {

@@ -30,7 +30,7 @@ fn broken(steps: &[&str]) -> Vec<Guarantee> {
             "assign" => vec![Entry::Assigned { member, log }],
             "revoke" | "lose" => vec![Entry::Revoked { member, log, lost: words[0] == "lose" }],
             "kill" => vec![Entry::Killed { member }],
-            "freeze" => vec![Entry::Frozen { member }],
+            "acknowledge" => vec![Entry::CommitAcknowledged { member }],
             "commit" => {
                 let finished =
                     (2..words.len()).map(|index| number(index)..number(index) + 1).collect();
@@ -108,6 +108,8 @@ fn only_a_mishap_at_the_time_excuses_a_replay() {
     let after = |steps: &[&str]| broken(&[&["run 0 0"], steps, &replay].concat());
     assert_eq!(after(&["revoke 0", "kill 0"]), []);
     assert_eq!(after(&["revoke 0", "assign 0", "kill 0"]), [NoNeedlessReplay]);
-    assert_eq!(after(&["freeze 1", "commit 1"]), []);
-    assert_eq!(after(&["commit 1", "freeze 1"]), [NoNeedlessReplay]);
+
+    let ending = |steps: &[&str]| broken(&[&["run 0 0", "commit 1"][..], &replay, steps].concat());
+    assert_eq!(ending(&["lose 1"]), []);
+    assert_eq!(ending(&["acknowledge 1", "lose 1"]), [NoNeedlessReplay]);
 }

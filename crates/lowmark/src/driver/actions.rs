@@ -113,7 +113,10 @@ impl Driver<'_> {
         shared.meters.count(Count::Commits, acknowledged.into());
         shared.meters.count(Count::CommitFailures, result.is_err().into());
         match &result {
-            Ok(_) => shared.problems.clear(Source::Commit),
+            Ok(Committed { offsets }) => {
+                tracing::debug!(target: "lowmark", group = shared.group, "committed {offsets:?}");
+                shared.problems.clear(Source::Commit);
+            }
             Err(error) => shared.problems.set(Source::Commit, error.to_string()),
         }
         let waiting: Vec<_> = shared.with(|core| {

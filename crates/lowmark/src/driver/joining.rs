@@ -14,9 +14,27 @@ use crate::problems::Source;
 use crate::settings::Settings;
 use crate::{Error, ErrorKind};
 
-/// For this long after an outage, a member that is fenced is taken to have fenced itself.
+/// For this long after the end of a session, a member that is fenced is taken to have fenced itself.
 const AFTERMATH: Duration = Duration::from_secs(60);
 const REPLACEMENT_DELAY: Duration = Duration::from_secs(1);
+
+/// Notices the end of a session, which the client does not report during a rebalance.
+#[derive(Default)]
+pub(super) struct Session {
+    member_id: Option<String>,
+    ended: Option<Instant>,
+}
+
+impl Session {
+    pub(super) fn observe(&mut self, member_id: Option<String>) {
+        // A long outage counts from its end.
+        let is_over = member_id.is_none() && self.ended.is_some();
+        if is_over || self.member_id.is_some() && self.member_id != member_id {
+            self.ended = Some(Instant::now());
+        }
+        self.member_id = member_id;
+    }
+}
 
 impl Driver<'_> {
     /// Joins the group once the cluster has answered, or gives up at the start-up deadline.
@@ -66,8 +84,11 @@ impl Driver<'_> {
         let rejoins = match error.cause {
             _ if self.replace_at.is_some() => return,
             Cause::InstanceTaken => true,
-            // An outage excuses it once, so that two processes with one id do not take turns.
-            Cause::Fenced => problems.take_outage().is_some_and(|at| at.elapsed() < AFTERMATH),
+            // The new client starts without this excuse, so two processes do not take turns.
+            Cause::Fenced => {
+                self.session.observe(self.consumer.member_id());
+                self.session.ended.is_some_and(|at| at.elapsed() < AFTERMATH)
+            }
             _ => false,
         };
         if rejoins {
@@ -98,7 +119,7 @@ impl Driver<'_> {
                 self.events.push(Event::Committed(Err(error)));
             }
             (self.consumer, self.lookups) = connect(self.shared, self.plan, Vec::new())?;
-            self.shared.problems.take_outage();
+            self.session = Session::default();
             (self.replace_at, self.start_by) = (None, Some(Instant::now() + LONGEST_WAIT));
         }
         Ok(())

@@ -108,9 +108,7 @@ impl Asker {
     fn survey(&self) {
         let partitions = self.shared.core.lock().member.assignment();
         if partitions.is_empty() {
-            // With no partitions to lose, this is the only sign that the session may have ended.
-            let answer = self.ping().inspect_err(|_| self.shared.problems.note_outage());
-            return self.note(answer.err().as_ref());
+            return self.note(self.ping().err().as_ref());
         }
         let surveys = self.sift(self.lookup.survey(&partitions));
         self.shared.send(Event::Surveyed(surveys.into_iter().collect()));

@@ -17,6 +17,7 @@ use lowmark_kafka::{Connector, Consumer, ConsumerConfig, GroupEvent, Lookup};
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
 
+use self::joining::Session;
 use self::lookups::Lookups;
 use crate::dead_letter::Post;
 use crate::hooks::Callback;
@@ -48,6 +49,7 @@ struct Driver<'a> {
     start_by: Option<Instant>,
     /// Once the client is dead, and another may help: when to make that.
     replace_at: Option<Instant>,
+    session: Session,
     /// What the member has yet to hear.
     events: Vec<Event>,
     /// The ownerships that may have both records and room.
@@ -102,6 +104,7 @@ fn drive(shared: &Arc<Shared>, plan: &Plan) -> Result<(), Error> {
         consumer,
         lookups,
         replace_at: None,
+        session: Session::default(),
         start_by: Some(Instant::now() + plan.settings.startup_timeout),
         events: Vec::new(),
         readable: BTreeSet::new(),
@@ -148,6 +151,7 @@ impl Driver<'_> {
                 publish_at = now + metrics::PERIOD;
                 self.publish();
                 self.notice_silent_join();
+                self.session.observe(self.consumer.member_id());
                 self.consumer.shelve_unread();
             }
             if self.events.is_empty() && self.readable.is_empty() {
@@ -168,6 +172,7 @@ impl Driver<'_> {
         let group = &self.shared.group;
         match event {
             GroupEvent::Assigned(partitions) => {
+                self.session.observe(self.consumer.member_id());
                 self.shared.problems.clear(Source::Group);
                 if let Err(error) = self.plan.settings.check_not_dead_letters(&partitions) {
                     self.shared.fail(error);
@@ -178,7 +183,6 @@ impl Driver<'_> {
             }
             GroupEvent::Revoked { partitions, lost } => {
                 if lost {
-                    self.shared.problems.note_outage();
                     tracing::warn!(target: "lowmark", group, "lost: {}", names(&partitions));
                 } else {
                     tracing::info!(target: "lowmark", group, "revoked: {}", names(&partitions));

@@ -6,6 +6,7 @@
 //! `LOWMARK_SEEDS=1000..2000` chooses the schedules. A range of one seed prints its history.
 
 mod broker;
+mod client;
 mod driver;
 mod faults;
 mod group;

@@ -1,0 +1,75 @@
+//! A new partition makes the client rejoin while a rebalance still waits for its answer.
+
+use lowmark::{Assigned, Revoked};
+use lowmark_testkit::{Gate, Member, Scenario, logged, on_kafka, until, until_eq};
+
+use crate::helpers::*;
+
+on_kafka!(
+    an_eager_assignment_is_lost,
+    an_eager_drain_is_cut_short,
+    a_cooperative_drain_is_cut_short
+);
+
+/// Notes each hook. `on_assign` waits at the gate.
+fn noting(s: &Scenario, strategy: &str, gate: Gate) -> (Notes<String>, Member) {
+    let (member, (hooks, inner)) = (s.member().timeouts(ms(200_000), ms(5000)), Notes::new());
+    let [assign, revoke] = [(); 2].map(|()| (member.recorder.clone(), inner.clone()));
+    let member = member.with(|b| {
+        b.set("partition.assignment.strategy", strategy)
+            .hook_timeout(ms(60_000))
+            .on_assign(async move |event: Assigned| {
+                assign.1.push(format!("assigned {}", event.partitions.len()));
+                gate.pass().await;
+                assign.0.assigned(&event)
+            })
+            .on_revoke(async move |event: Revoked| {
+                revoke.1.push(if event.lost { "lost" } else { "revoked" }.to_owned());
+                revoke.0.revoked(&event)
+            })
+    });
+    (hooks, member)
+}
+
+fn an_eager_assignment_is_lost(s: &Scenario) {
+    s.create(1);
+    s.fill(0, 3);
+    let gate = Gate::default();
+    let (hooks, member) = noting(s, "range", gate.clone());
+    let member = member.run(succeed);
+    until_eq(|| hooks.all(), ["assigned 1"]);
+    s.grow(2);
+    until(|| !logged(&[&s.group, "lost: "]).is_empty());
+    gate.open();
+    s.fill(1, 3);
+    (0..2).for_each(|partition| s.until_commit(partition, 3));
+    assert_eq!(hooks.all(), ["assigned 1", "lost", "assigned 2"]);
+    member.stop();
+}
+
+fn an_eager_drain_is_cut_short(s: &Scenario) {
+    drain_is_cut_short(s, "range");
+}
+
+fn a_cooperative_drain_is_cut_short(s: &Scenario) {
+    drain_is_cut_short(s, "cooperative-sticky");
+}
+
+fn drain_is_cut_short(s: &Scenario, strategy: &str) {
+    s.create(2);
+    (0..2).for_each(|partition| s.fill(partition, 3));
+    let (open, (gate, handler)) = (Gate::default(), holding(|record| record.offset() == 1));
+    open.open();
+    let (hooks, first) = noting(s, strategy, open.clone());
+    let first = first.run(handler);
+    (0..2).for_each(|partition| s.until_checkpoint(partition, 1, [2]));
+    let second = noting(s, strategy, open).1.run(succeed);
+    until_eq(|| first.control.status().state, lowmark::State::Rebalancing);
+    s.grow(3);
+    until_eq(|| hooks.all().get(1).cloned(), Some("lost".to_owned()));
+    gate.open();
+    s.fill(2, 3);
+    (0..3).for_each(|partition| s.until_commit(partition, 3));
+    first.stop();
+    second.stop();
+}
