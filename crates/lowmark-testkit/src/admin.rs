@@ -7,6 +7,7 @@ use futures::executor::block_on;
 use parking_lot::Mutex;
 use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
 use rdkafka::client::DefaultClientContext;
+use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{Header, OwnedHeaders, OwnedMessage};
@@ -77,7 +78,7 @@ impl Admin {
     /// For these brokers.
     pub fn new(brokers: &str) -> Self {
         let mut config = ClientConfig::new();
-        config.set("bootstrap.servers", brokers);
+        config.set("bootstrap.servers", brokers).set_log_level(RDKafkaLogLevel::Critical);
         Self(config)
     }
 

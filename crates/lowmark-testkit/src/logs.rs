@@ -26,8 +26,10 @@ impl io::Write for Tee {
 pub(crate) fn capture() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
-        let filter = EnvFilter::builder().with_default_directive("warn".parse().unwrap());
-        let subscriber = tracing_subscriber::fmt().with_env_filter(filter.from_env_lossy());
+        // The kit's own plain clients would log every refused connection.
+        let filter =
+            EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,rdkafka=off".into());
+        let subscriber = tracing_subscriber::fmt().with_env_filter(filter);
         subscriber.with_ansi(false).with_writer(|| Tee).init();
     });
 }

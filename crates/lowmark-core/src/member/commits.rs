@@ -104,8 +104,7 @@ impl Member {
             self.commits.flight = Some(Flight { commits: planned, requests });
         } else if requested {
             let lost = self.claims.values().any(|claim| claim.lost);
-            let error = || CommitError::Evicted("the partitions were lost".to_owned());
-            let result = if lost { Err(error()) } else { Ok(()) };
+            let result = if lost { Err(CommitError::lost()) } else { Ok(()) };
             self.actions.push_back(Action::Report { requests, offsets: Vec::new(), result });
             // A revoke may have waited for only these requests, and must look again.
             self.commits.retry_at = leaving.then_some(now);
@@ -150,17 +149,18 @@ impl Member {
     /// Whether the broker has all that may be committed for these partitions, and no commit is
     /// asked for or on its way.
     pub(super) fn is_committed(&self, partitions: &[TopicPartition]) -> bool {
-        let settled = |partition: &TopicPartition| {
-            let Some(claim) = self.claims.get(partition).filter(|claim| !claim.lost) else {
-                return true;
-            };
-            let awaited = self.commits.flight.as_ref().is_some_and(|f| !f.requests.is_empty());
-            let snapshot = || self.snapshot(partition, claim);
-            !awaited
-                && self.commits.requests.is_empty()
-                && snapshot().is_none_or(|(_, commit)| claim.has_acknowledged(&commit))
+        let awaited = self.commits.flight.as_ref().is_some_and(|f| !f.requests.is_empty());
+        let is_asked = awaited || !self.commits.requests.is_empty();
+        let mut held = partitions.iter().filter(|p| self.claims.get(p).is_some_and(|c| !c.lost));
+        held.all(|partition| !is_asked && !self.has_uncommitted(partition))
+    }
+
+    /// Whether a partition has progress that may be committed, and is not known to be.
+    pub(super) fn has_uncommitted(&self, partition: &TopicPartition) -> bool {
+        let Some(claim) = self.claims.get(partition).filter(|claim| !claim.lost) else {
+            return false;
         };
-        partitions.iter().all(settled)
+        self.snapshot(partition, claim).is_some_and(|(_, commit)| !claim.has_acknowledged(&commit))
     }
 
     /// Notes that a new ownership starts from what the broker has.

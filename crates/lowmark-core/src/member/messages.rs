@@ -141,6 +141,12 @@ pub enum CommitError {
     Other(String),
 }
 
+impl CommitError {
+    pub(super) fn lost() -> Self {
+        Self::Evicted("the partitions were lost".to_owned())
+    }
+}
+
 /// What to look up about a partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Query {

@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use super::locate::Lookup;
-use super::{Action, Claim, Fault, Hook, Member, Notice};
+use super::{Action, Claim, CommitError, Fault, Hook, Member, Notice};
 use crate::{Owner, TopicPartition};
 
 /// How long an assignment waits for its lookup. A partition that is found later is fetched then.
@@ -42,6 +42,13 @@ pub(super) struct Rebalance {
 impl Rebalance {
     pub(super) fn changes(&self, partition: &TopicPartition) -> bool {
         self.partitions.binary_search(partition).is_ok()
+    }
+
+    fn uncommitted(&self, error: CommitError) -> Action {
+        match self.change {
+            Change::Close => Action::Fail(Fault::Uncommitted(error)),
+            _ => Action::Notify(Notice::Uncommitted(error)),
+        }
     }
 }
 
@@ -119,11 +126,7 @@ impl Member {
                     self.enter(Stage::Done, now);
                 }
                 Stage::Committing if overdue => {
-                    let error = self.commits.last_error();
-                    self.actions.push_back(match rebalance.change {
-                        Change::Close => Action::Fail(Fault::Uncommitted(error)),
-                        _ => Action::Notify(Notice::Uncommitted(error)),
-                    });
+                    self.actions.push_back(rebalance.uncommitted(self.commits.last_error()));
                     self.enter(Stage::Done, now);
                 }
                 Stage::Done => {
@@ -243,6 +246,14 @@ impl Member {
 
     fn lose(&mut self, partitions: &[TopicPartition]) {
         self.abort(partitions);
+        // `on_revoke` has been told that a commit follows.
+        if let Some(rebalance) = &self.rebalance
+            && let Stage::Hook(_, Hook::Revoke { lost: false }) | Stage::Committing =
+                rebalance.stage
+            && partitions.iter().any(|p| rebalance.changes(p) && self.has_uncommitted(p))
+        {
+            self.actions.push_back(rebalance.uncommitted(CommitError::lost()));
+        }
         for partition in partitions {
             self.claims.entry(partition.clone()).and_modify(|claim| claim.lost = true);
         }

@@ -161,3 +161,26 @@ fn a_loss_reaches_an_assignment_that_was_still_queued() {
     assert_eq!(rig.end_hook(true), "assign [0], Interrupt, Revoke { lost: true } hook");
     assert_eq!(rig.end_hook(true), "unassign");
 }
+
+#[test]
+fn a_loss_that_cancels_the_commit_which_the_hook_expects_is_reported() {
+    let lost = r#"Uncommitted(Evicted("the partitions were lost"))"#;
+    let in_hook = |event| {
+        let (mut rig, started) = Rig::running(MANUAL, 1);
+        rig.finish(&started[0]);
+        assert_eq!(rig.tell(event), REVOKE_HOOK);
+        rig
+    };
+    let revoke = || Event::Revoked { partitions: vec![name(0)], lost: false };
+    let mut rig = in_hook(revoke());
+    assert_eq!(rig.revoke(0, true), format!("Interrupt, {lost}"));
+    assert_eq!(rig.revoke(0, true), "Interrupt");
+
+    let mut rig = in_hook(Event::Shutdown);
+    assert_eq!(rig.end_hook(true), "commit 1");
+    assert_eq!(rig.revoke(0, true), format!("Interrupt, fail {lost}, close within 15000"));
+
+    let (mut idle, _) = Rig::running(MANUAL, 0);
+    idle.revoke(0, false);
+    assert_eq!(idle.revoke(0, true), "Interrupt");
+}
