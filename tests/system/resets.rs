@@ -1,7 +1,6 @@
 //! Positions that the log no longer has: retention, recreation and truncation.
 
 use std::cell::RefCell;
-use std::fs;
 
 use lowmark::{ErrorKind, Order, OutOfRange};
 use lowmark_testkit::{
@@ -145,24 +144,6 @@ fn a_commit_from_an_earlier_topic_is_not_believed(s: &Scenario) {
     assert_eq!(s.calls(0).len(), 25);
 }
 
-/// Kills the broker, and takes the records from an offset on off its disk, as an unclean leader
-/// election would. That offset must begin a batch.
-fn cut_log(s: &Scenario, kafka: &mut Kafka, partitions: &[(i32, i64)]) {
-    partitions.iter().for_each(|&(partition, from)| s.announce_cut(partition, from));
-    kafka.kill();
-    for (partition, from) in partitions {
-        let segment = kafka.data().join(format!("{}-{partition}/{:020}.log", s.topic, 0));
-        let bytes = fs::read(&segment).unwrap();
-        // A batch starts with its first offset and the length of its rest.
-        let mut at = 0;
-        while i64::from_be_bytes(bytes[at..at + 8].try_into().unwrap()) != *from {
-            at += 12 + u32::from_be_bytes(bytes[at + 8..at + 12].try_into().unwrap()) as usize;
-        }
-        fs::write(segment, &bytes[..at]).unwrap();
-    }
-    kafka.restart().unwrap();
-}
-
 #[test]
 #[ignore = "needs Apache Kafka: run `just test-real`"]
 fn truncation_runs_every_new_record() {
@@ -187,7 +168,9 @@ fn truncation_runs_every_new_record() {
         s.give_up(Guarantee::NoSkip, "old checkpoints stand until their epochs are disproved");
         s.give_up(Guarantee::NoNeedlessReplay, "and the checker takes them at their word");
 
-        cut_log(s, &mut kafka.borrow_mut(), &[(0, 6), (1, 6), (2, 120), (3, 6)]);
+        let cuts = [(0, 6), (1, 6), (2, 120), (3, 6)];
+        cuts.iter().for_each(|&(partition, from)| s.announce_cut(partition, from));
+        kafka.borrow_mut().cut_logs(&s.topic, &cuts).unwrap();
         for (partition, count) in [(0, 3), (1, 9), (2, 100), (3, 9), (4, 1)] {
             s.fill(partition, count);
         }

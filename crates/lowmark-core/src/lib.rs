@@ -8,6 +8,7 @@
 
 mod backoff;
 mod checkpoint;
+mod lease;
 mod log;
 mod member;
 mod pipeline;
@@ -16,6 +17,7 @@ mod slab;
 
 pub use backoff::Backoff;
 pub use checkpoint::{Checkpoint, Encoded, Span, Unusable};
+pub use lease::{Amendment, Holding, Kept, Lease, Marker, Rewind, StoreKind, unaffected};
 pub use log::{LONGEST_WAIT, LogBounds, NO_EPOCH, Order, Position, TopicId, TopicPartition};
 pub use member::{
     Action, Commit, CommitError, Event, Facts, Fault, Fetch, Hook, Member, Notice, OutOfRange,

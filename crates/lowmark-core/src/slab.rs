@@ -241,6 +241,11 @@ impl Attempt {
         &self.slab.partition
     }
 
+    /// The record's leader epoch.
+    pub fn epoch(&self) -> i32 {
+        self.slab.epoch
+    }
+
     /// The attempt's number, from 1.
     #[inline]
     pub fn number(&self) -> u32 {

@@ -91,12 +91,12 @@ impl Lookup {
 
         let mut answers = Answers::new();
         let (mut to_verify, mut by_time) = (Vec::new(), Vec::new());
-        for Query { partition, position, time, .. } in queries {
+        for query @ Query { partition, time, .. } in queries {
             let commit = commits.remove(partition).unwrap_or(Ok(None));
             let log = logs.remove(partition).unwrap_or_else(|| Err(unanswered()));
             let facts = commit.and_then(|commit| {
                 let (survey, leader_epoch) = log?;
-                match (position.or(commit.as_ref().map(|commit| commit.position)), time) {
+                match (query.known_position().or(commit.as_ref().map(|c| c.position)), time) {
                     // A log is cut only when its leader changes.
                     (Some(at), _) if at.epoch == NO_EPOCH || at.epoch == leader_epoch => {}
                     (Some(at), _) if at.offset <= survey.bounds.start => {}

@@ -139,7 +139,7 @@ fn each_classic_protocol_refetches_and_looks_up() {
 
         let query = |topic| {
             let (partition, time) = (TopicPartition::new(topic, 0), Some(SystemTime::UNIX_EPOCH));
-            Query { serial: 0, partition, position: None, time }
+            Query { serial: 0, partition, position: None, time, amendment: None, kept: None }
         };
         let found = rig.lookup.locate(&["left", "right"].map(query)).unwrap();
         let [left, right] = [0, 1].map(|n| found[&query(TOPICS[n]).partition].clone().unwrap());

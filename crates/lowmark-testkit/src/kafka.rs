@@ -1,26 +1,15 @@
 //! Apache Kafka, from its Maven artifacts: a KRaft node on loopback, in a temporary folder.
 
-use std::io::Write;
-use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::sync::OnceLock;
-use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, fs};
 
-use anyhow::{Context, Result, bail, ensure};
-use parking_lot::Mutex;
+use anyhow::{Context, Result};
+use rustix::process::Signal;
 use tempfile::TempDir;
 
-const START_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// Becomes the JVM, and leaves a watchdog on its standard input. A line dismisses the watchdog.
-/// End of input means that the owner has died, so it kills the JVM and removes the folder.
-const LAUNCHER: &str = r#"
-folder=$1; shift; exec 3<&0
-(trap '' INT TERM HUP; read -r _ <&3 || { kill -9 $$; sleep 1; rm -rf "$folder"; }) &
-exec "$@" </dev/null 3<&-
-"#;
+use crate::daemon::{Daemon, Launch, free_port, run};
 
 /// Small internal topics, and groups that form and expire quickly.
 const PROPERTIES: &str = "
@@ -69,7 +58,7 @@ pub struct KafkaOptions {
 pub struct Kafka {
     port: u16,
     optimize: bool,
-    jvm: Option<Child>,
+    jvm: Option<Daemon>,
     folder: TempDir,
 }
 
@@ -128,60 +117,38 @@ impl Kafka {
 
     /// Stops it with SIGKILL, and keeps its files.
     pub fn kill(&mut self) {
-        if let Some(mut jvm) = self.jvm.take() {
-            // Each step fails only if the process is gone already.
-            let _ = jvm.stdin.take().map(|mut watchdog| watchdog.write_all(b"\n"));
-            let _ = jvm.kill();
-            let _ = jvm.wait();
+        self.jvm = None;
+    }
+
+    /// Kills it, takes each partition's records from an offset on off its disk, as an unclean
+    /// leader election would, and starts it again. Each offset must begin a batch.
+    pub fn cut_logs(&mut self, topic: &str, partitions: &[(i32, i64)]) -> Result<()> {
+        self.kill();
+        for (partition, from) in partitions {
+            let segment = self.data().join(format!("{topic}-{partition}/{:020}.log", 0));
+            let bytes = fs::read(&segment)?;
+            // A batch starts with its first offset and the length of its rest.
+            let mut at = 0;
+            while i64::from_be_bytes(bytes[at..at + 8].try_into()?) != *from {
+                at += 12 + u32::from_be_bytes(bytes[at + 8..at + 12].try_into()?) as usize;
+            }
+            fs::write(segment, &bytes[..at])?;
         }
+        self.restart()
     }
 
     /// Starts it again on the same files and ports, and waits until it serves.
     pub fn restart(&mut self) -> Result<()> {
         self.kill();
-        let log = self.folder.path().join("server.log");
-        let output = fs::File::create(&log)?;
         let compiler =
             if self.optimize { "-XX:TieredStopAtLevel=4" } else { "-XX:TieredStopAtLevel=1" };
-        let jvm = Command::new("sh")
-            .args(["-c", LAUNCHER, "sh"])
-            .arg(self.folder.path())
-            .args([
-                "java",
-                "-Xmx1g",
-                "-XX:-UsePerfData",
-                compiler,
-                "-cp",
-                class_path()?,
-                "kafka.Kafka",
-            ])
-            .arg(self.folder.path().join("server.properties"))
-            .stdin(Stdio::piped())
-            .stdout(output.try_clone()?)
-            .stderr(output)
-            .spawn()?;
-        let jvm = self.jvm.insert(jvm);
-        let deadline = Instant::now() + START_TIMEOUT;
-        loop {
-            let text = String::from_utf8_lossy(&fs::read(&log)?).into_owned();
-            if text.contains("Kafka Server started") {
-                return Ok(());
-            }
-            if jvm.try_wait()?.is_some() || deadline < Instant::now() {
-                let lines: Vec<_> = text.lines().filter(|line| !line.contains(" INFO ")).collect();
-                bail!(
-                    "Kafka did not start:\n{}",
-                    lines[lines.len().saturating_sub(40)..].join("\n")
-                );
-            }
-            thread::sleep(Duration::from_millis(100));
-        }
-    }
-}
-
-impl Drop for Kafka {
-    fn drop(&mut self) {
-        self.kill();
+        let (mut command, folder) = (Command::new("java"), self.folder.path());
+        command.args(["-Xmx1g", "-XX:-UsePerfData", compiler, "-cp", class_path()?, "kafka.Kafka"]);
+        command.arg(folder.join("server.properties"));
+        let (name, ready, signal) = ("Kafka", "Kafka Server started", Signal::KILL);
+        self.jvm =
+            Some(Daemon::start(Launch { name, command, folder, ready, signal, user: None })?);
+        Ok(())
     }
 }
 
@@ -202,19 +169,6 @@ pub fn tool(main_class: &str, arguments: &[&str]) -> Result<String> {
     let mut java = Command::new("java");
     java.args(["-XX:TieredStopAtLevel=1", "-XX:-UsePerfData", "-cp", class_path()?, main_class]);
     run(java.args(arguments)).context("Apache Kafka needs Java 17 or later")
-}
-
-/// A loopback port that nothing listens on, and that this process has not given out before. It is
-/// below the ports that systems pick for connections, so that none takes it while a broker is down.
-pub fn free_port() -> Result<u16> {
-    static GIVEN: Mutex<Vec<u16>> = Mutex::new(Vec::new());
-    let mut given = GIVEN.lock();
-    let is_free = |port: &u16| {
-        !given.contains(port) && TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok()
-    };
-    let port = (0..1000).map(|_| fastrand::u16(12_000..32_000)).find(is_free);
-    given.extend(port);
-    port.context("no loopback port is free")
 }
 
 /// Has Maven fetch the jars, unless an earlier run with the same `pom.xml` has.
@@ -242,13 +196,4 @@ fn class_path() -> Result<&'static str> {
         Ok(fs::read_to_string(cache)?)
     };
     CLASS_PATH.get_or_init(resolve).as_deref().map_err(|error| anyhow::anyhow!("{error:#}"))
-}
-
-fn run(command: &mut Command) -> Result<String> {
-    let program = command.get_program().to_string_lossy().into_owned();
-    let output = command.output().with_context(|| format!("cannot run `{program}`"))?;
-    let printed = String::from_utf8_lossy(&output.stdout).into_owned();
-    let complaints = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "`{program}` failed:\n{printed}{complaints}");
-    Ok(printed)
 }

@@ -1,12 +1,15 @@
-//! Starts brokers, runs scenarios on them, and checks lowmark's guarantees.
+//! Starts brokers and databases, runs scenarios on them, and checks lowmark's guarantees.
 //!
 //! A scenario is a function of a [`Scenario`]. [`on_both!`] makes a test of it for the embedded
 //! broker and one for Apache Kafka. Every handler call, rebalance and commit goes into a
 //! [`Ledger`], which the [checkers](check) read when the scenario ends.
 
 mod admin;
+mod books;
 mod checkers;
 mod cluster;
+mod daemon;
+mod database;
 mod gate;
 mod kafka;
 mod ledger;
@@ -17,12 +20,16 @@ mod observer;
 mod recorder;
 mod scenario;
 mod wait;
+mod wire;
 
 pub use admin::{Admin, Input};
+pub use books::{Books, Sql, key_number, post, wait};
 pub use checkers::{Guarantee, Violation, check};
 pub use cluster::Cluster;
+pub use daemon::free_port;
+pub use database::{DatabaseServer, Engine};
 pub use gate::Gate;
-pub use kafka::{Kafka, KafkaOptions, free_port, shared_brokers, tool};
+pub use kafka::{Kafka, KafkaOptions, shared_brokers, tool};
 pub use ledger::{Entry, Ledger, Log};
 pub use link::{Link, Weather};
 pub use logs::logged;
@@ -30,6 +37,7 @@ pub use member::{Member, Running};
 pub use recorder::{Recorded, Recorder};
 pub use scenario::{Broker, Scenario};
 pub use wait::{until, until_eq};
+pub use wire::{Fate, Wire};
 
 /// Makes a test on the embedded broker of each named scenario.
 #[macro_export]

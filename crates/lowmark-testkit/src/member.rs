@@ -79,7 +79,8 @@ impl Member {
         self.start(|consumer| consumer.run_batch(batching, handler))
     }
 
-    fn start<F>(self, run: impl FnOnce(Consumer) -> F) -> Running
+    /// Starts it in a way of the caller's, whose handler calls are not recorded.
+    pub fn start<F>(self, run: impl FnOnce(Consumer) -> F) -> Running
     where
         F: Future<Output = Result<(), Error>> + Send + 'static,
     {

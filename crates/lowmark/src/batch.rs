@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use lowmark_core::{Attempt, BatchLimits};
+use lowmark_core::{Attempt, BatchLimits, Started};
 
-use crate::settings::bounded;
-use crate::{Failure, Record, TopicPartition};
+use crate::settings::{bounded, require};
+use crate::{Error, Failure, Record, TopicPartition};
 
 /// When a batch goes out; see [`Consumer::run_batch`](crate::Consumer::run_batch).
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Batching(pub(crate) BatchLimits);
+pub struct Batching(BatchLimits);
 
 impl Batching {
     /// A batch goes out when it has `max_records` records, when its first record has waited for
@@ -23,6 +23,11 @@ impl Batching {
     /// Also limits the bytes of a batch's keys, payloads and headers. A larger record goes alone.
     pub fn max_bytes(self, bytes: usize) -> Self {
         Self(BatchLimits { bytes, ..self.0 })
+    }
+
+    pub(crate) fn check(self) -> Result<BatchLimits, Error> {
+        require(self.0.records > 0 && self.0.bytes > 0, "a batch's limits must be at least 1")?;
+        Ok(self.0)
     }
 }
 
@@ -71,15 +76,34 @@ impl FailedRecords {
         self.0.get(&(attempt.partition().clone(), attempt.record().offset))
     }
 
-    pub(crate) fn within(failure: &Failure) -> Option<&Self> {
-        failure.downcast_ref::<Partial>().map(|partial| &partial.0)
+    /// Each record's own failure, if the handler failed single records. If it named a record that
+    /// is not here, it is not to be trusted about the rest, and the failure is that of all.
+    pub(crate) fn singled_out<'a>(
+        part: &[Started],
+        failure: &'a Failure,
+    ) -> Option<Vec<Option<&'a Failure>>> {
+        let failed = Self::within(failure).filter(|_| !failure.is_fatal())?;
+        let failures: Vec<_> = part.iter().map(|record| failed.of(&record.attempt)).collect();
+        (failures.iter().flatten().count() == failed.0.len()).then_some(failures)
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.0.len()
+    /// Adds the records that a failure singles out, and returns whether it does so.
+    pub(crate) fn adopt(&mut self, part: &[Started], failure: &Failure) -> bool {
+        let failed = Self::singled_out(part, failure).and(Self::within(failure));
+        failed.map(|failed| self.0.extend(failed.0.clone())).is_some()
+    }
+
+    /// The same failure, in a form that singles out no record of any batch.
+    pub(crate) fn of_all(failure: Failure) -> Failure {
+        let is_partial = Self::within(&failure).is_some() && !failure.is_fatal();
+        if is_partial { failure.to_string().into() } else { failure }
+    }
+
+    fn within(failure: &Failure) -> Option<&Self> {
+        failure.downcast_ref::<Partial>().map(|partial| &partial.0)
     }
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{} of the batch's records failed", .0.len())]
+#[error("{} of the batch's records failed", .0.0.len())]
 struct Partial(FailedRecords);

@@ -1,6 +1,7 @@
 //! The builder.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -8,9 +9,10 @@ use lowmark_core::Backoff;
 
 use crate::hooks::callback;
 use crate::settings::{Callbacks, Settings, bounded};
+use crate::store::Plain;
 use crate::{
-    Assigned, Committed, Consumer, DeadLetter, Decision, Error, Failure, OAuthToken, Order,
-    OutOfRange, Record, Revoked, Start, TopicPartition,
+    Assigned, Committed, Consumer, DeadLetter, Decision, Error, Failure, OAuthToken, OffsetStore,
+    Order, OutOfRange, Record, Revoked, Start, TopicPartition,
 };
 
 /// A consumer's settings; see [`Consumer::builder`]. [`build`](Self::build) checks them.
@@ -197,6 +199,20 @@ impl Builder {
         self
     }
 
+    /// Keeps offsets in a store of your own. A partition starts from what the store has, or else
+    /// from the group's commit. Each commit goes to the store and then to Kafka, for lag tools.
+    ///
+    /// ```
+    /// # use lowmark::{Consumer, MemoryStore};
+    /// # Consumer::builder("localhost:9092", "billing")
+    /// .offset_store(MemoryStore::new())
+    /// # ;
+    /// ```
+    pub fn offset_store(mut self, store: impl OffsetStore) -> Self {
+        self.callbacks.offset_store = Some(Arc::new(Plain(store)));
+        self
+    }
+
     /// Gets the result of every commit, in order. It is called by the `run` future, and should be
     /// quick.
     pub fn on_commit(
@@ -233,8 +249,9 @@ impl Builder {
         self
     }
 
-    /// How long `on_assign`, `on_revoke` and `oauth_token` may take. The default is 10 s. In a
-    /// shutdown, `on_revoke` must also end within the drain timeout plus half the close timeout.
+    /// How long `on_assign`, `on_revoke`, `oauth_token` and a store's load or save may take. The
+    /// default is 10 s. In a shutdown, `on_revoke` must also end within the drain timeout plus half
+    /// the close timeout.
     pub fn hook_timeout(mut self, timeout: Duration) -> Self {
         self.settings.member.hook_timeout = bounded(timeout);
         self

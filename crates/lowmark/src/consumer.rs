@@ -16,7 +16,9 @@ use crate::dead_letter::Post;
 use crate::driver::{self, Plan};
 use crate::settings::{Callbacks, Clients, Settings, require};
 use crate::shared::{Note, Shared};
-use crate::worker::{self, Batches, Judge, Records, Work};
+use crate::store::Keeper;
+use crate::store::transactional::LeasedStore;
+use crate::worker::{self, Batches, Judge, Many, One, Records, Work};
 use crate::{BatchHandler, Batching, Builder, Control, Error, ErrorKind, Handler, oauth};
 
 /// A member of a consumer group, ready to [`run`](Self::run).
@@ -25,6 +27,7 @@ pub struct Consumer {
     settings: Settings,
     callbacks: Callbacks,
     clients: Clients,
+    keeper: Option<Arc<Keeper>>,
     notes: mpsc::UnboundedReceiver<Note>,
     life: Life,
 }
@@ -51,11 +54,26 @@ impl Consumer {
         }
     }
 
-    pub(crate) fn new(mut settings: Settings, callbacks: Callbacks, clients: Clients) -> Self {
+    pub(crate) fn new(mut settings: Settings, mut callbacks: Callbacks, clients: Clients) -> Self {
         settings.member.built_at = SystemTime::now();
         let (shared, notes) =
             Shared::new(&settings.group, Member::new(settings.member, settings.limits));
-        Self { settings, callbacks, clients, notes, life: Life { shared, driven: false } }
+        let keep = |store| Keeper::new(store, None, settings.member.hook_timeout, shared.clone());
+        let keeper = callbacks.offset_store.take().map(keep);
+        Self { settings, callbacks, clients, keeper, notes, life: Life { shared, driven: false } }
+    }
+
+    pub(crate) fn keep(&mut self, store: Arc<dyn LeasedStore>) -> Result<Arc<Keeper>, Error> {
+        require(
+            self.keeper.is_none(),
+            "a consumer with an offset_store cannot run on a SQL store",
+        )?;
+        store
+            .check_group(&self.settings.group)
+            .map_err(|why| Error::new(ErrorKind::Config, why))?;
+        let (patience, shared) = (self.settings.member.hook_timeout, self.life.shared.clone());
+        let keeper = Keeper::new(store.clone(), Some(store), patience, shared);
+        Ok(self.keeper.insert(keeper).clone())
     }
 
     /// A handle to steer and watch this consumer. It works before `run`, too.
@@ -80,7 +98,7 @@ impl Consumer {
         self,
         handler: H,
     ) -> impl Future<Output = Result<(), Error>> + Send + 'static {
-        self.run_work(Records(handler))
+        self.run_work(Records(One(handler)))
     }
 
     /// Like [`run`](Self::run), with many records in each call. `concurrency` counts batches.
@@ -105,16 +123,12 @@ impl Consumer {
         batching: Batching,
         handler: H,
     ) -> impl Future<Output = Result<(), Error>> + Send + 'static {
-        let limits = batching.0;
-        let run = self.run_work(Batches { limits, handler });
-        async move {
-            require(limits.records > 0 && limits.bytes > 0, "a batch's limits must be at least 1")?;
-            run.await
-        }
+        let runner = Many(handler);
+        async move { self.run_work(Batches { limits: batching.check()?, runner }).await }
     }
 
-    async fn run_work(self, work: impl Work) -> Result<(), Error> {
-        let Self { settings, mut callbacks, clients, mut notes, mut life } = self;
+    pub(crate) async fn run_work(self, work: impl Work) -> Result<(), Error> {
+        let Self { settings, mut callbacks, clients, keeper, mut notes, mut life } = self;
         let runtime =
             Handle::try_current().map_err(|error| Error::new(ErrorKind::Config, error))?;
         // Made first, so that a runtime without timers panics here and not in a worker.
@@ -123,9 +137,14 @@ impl Consumer {
         let connector = Arc::new(Connector::default());
 
         let mut tasks = tokio::task::JoinSet::new();
+        if let Some(keeper) = &keeper {
+            tasks.spawn(keeper.clone().attend());
+        }
+        let marking = keeper.clone().filter(|keeper| keeper.has_leases());
         let mut post = None;
         if let Some((topic, config)) = clients.dead_letter {
-            let (new, deliver) = Post::new(&connector, &config, topic, shared.clone())?;
+            let (new, deliver) =
+                Post::new(&connector, &config, topic, marking.clone(), shared.clone())?;
             tasks.spawn(deliver);
             post = Some(new);
         }
@@ -133,7 +152,13 @@ impl Consumer {
             let timeout = settings.member.hook_timeout;
             tasks.spawn(oauth::refresh(source, timeout, connector.clone(), shared.clone()));
         }
-        let judge = Judge::new(settings.policy, callbacks.on_failure, post.clone(), shared.clone());
+        let judge = Judge::new(
+            settings.policy,
+            callbacks.on_failure,
+            post.clone(),
+            marking,
+            shared.clone(),
+        );
         worker::employ(work, judge, settings.handler_timeout, &shared, &runtime);
 
         let shutdown_time = settings.member.drain_timeout + settings.member.close_timeout;
@@ -141,7 +166,17 @@ impl Consumer {
         let config = clients.consumer;
         driver::spawn(
             shared.clone(),
-            Plan { settings, config, connector, on_assign, on_revoke, runtime, tasks, post },
+            Plan {
+                settings,
+                config,
+                connector,
+                on_assign,
+                on_revoke,
+                runtime,
+                tasks,
+                post,
+                keeper,
+            },
         )?;
         life.driven = true;
 

@@ -13,6 +13,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use crate::metrics::Count;
 use crate::problems::Source;
 use crate::shared::Shared;
+use crate::store::Keeper;
 use crate::{Error, Failure};
 
 /// The most bytes of the `lowmark.error` header.
@@ -73,6 +74,8 @@ pub(crate) struct Post {
     queue: mpsc::UnboundedSender<Letter>,
     /// A letter that backs off holds none, so that refused letters do not hold up the others.
     flights: Semaphore,
+    /// Present if a record that is given up needs a marker.
+    marking: Option<Arc<Keeper>>,
     shared: Arc<Shared>,
 }
 
@@ -82,12 +85,13 @@ impl Post {
         connector: &Connector,
         config: &ProducerConfig,
         topic: String,
+        marking: Option<Arc<Keeper>>,
         shared: Arc<Shared>,
     ) -> Result<(Arc<Self>, impl Future<Output = ()> + use<>), Error> {
         let producer = Some(Producer::new(connector, config, &topic).map_err(Error::client)?);
         let (queue, mut letters) = mpsc::unbounded_channel();
         let (producer, flights) = (producer.into(), Semaphore::new(IN_FLIGHT));
-        let post = Arc::new(Self { topic, producer, queue, flights, shared });
+        let post = Arc::new(Self { topic, producer, queue, flights, marking, shared });
         let deliver = {
             let post = post.clone();
             futures::stream::poll_fn(move |context| letters.poll_recv(context))
@@ -125,6 +129,9 @@ impl Post {
             Ok(Ok(())) => {
                 if letter.failed_writes > 0 {
                     self.shared.problems.clear(Source::DeadLetter);
+                }
+                if let Some(keeper) = &self.marking {
+                    return keeper.give_up(letter.record, Outcome::DeadLettered);
                 }
                 let finished = Verdict::Finished(Outcome::DeadLettered);
                 self.shared.with(|core| core.member.pipeline.settle(*ticket, finished));

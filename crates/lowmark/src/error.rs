@@ -28,6 +28,8 @@ pub enum ErrorKind {
     Unreadable,
     /// A commit was not acknowledged. What it held may run again.
     Commit,
+    /// The offset store cannot be used, as when its tables are missing. An outage is waited out.
+    Store,
     /// The consumer has stopped.
     Stopped,
     /// The Kafka client cannot go on.

@@ -25,6 +25,8 @@
 //! - A [`Handler`] gets a [`Record`], and says with a [`Failure`] what went wrong.
 //!   [`Consumer::run_batch`] hands over many records at a time.
 //! - [`Control`] pauses, commits, shuts down and shows the [`Status`].
+//! - An [`OffsetStore`] keeps offsets outside Kafka. The crate `lowmark-sql` keeps them in your SQL
+//!   transaction, for exactly once.
 //!
 //! Records that must run one after another form a *lane* ([`Order`]). A record is *finished* when
 //! its handler returned `Ok`, the dead-letter topic acknowledged it, or your policy skipped it. A
@@ -53,6 +55,7 @@ mod record;
 mod settings;
 mod shared;
 mod status;
+mod store;
 mod worker;
 
 pub use lowmark_core::{Decision, Order, OutOfRange, Start, State, TopicPartition};
@@ -69,6 +72,9 @@ pub use crate::hooks::{Assigned, Revoked};
 pub use crate::oauth::OAuthToken;
 pub use crate::record::{Header, Record, RecordBuilder};
 pub use crate::status::{OldestUnfinished, PartitionStatus, Status};
+#[doc(hidden)]
+pub use crate::store::transactional as __transactional;
+pub use crate::store::{MemoryStore, OffsetStore, StoredOffset};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]

@@ -14,6 +14,10 @@ pub(crate) enum Source {
     Lookup,
     Commit,
     DeadLetter,
+    Load,
+    Leases,
+    Marker,
+    Transaction,
 }
 
 pub(crate) struct Problems {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use lowmark_core::{Attempt, NO_EPOCH, RawHeaders, RawRecord, SlabBuilder, encode_header};
+use lowmark_core::{Attempt, NO_EPOCH, RawHeaders, RawRecord, SlabBuilder, Started, encode_header};
 
 use crate::TopicPartition;
 
@@ -92,6 +92,10 @@ impl Record {
     /// blocking thread can check this on a clone, and stop.
     pub fn is_cancelled(&self) -> bool {
         self.0.is_cancelled()
+    }
+
+    pub(crate) fn all(started: &[Started]) -> Vec<Self> {
+        started.iter().map(|record| Self(record.attempt.clone())).collect()
     }
 }
 

@@ -1,6 +1,7 @@
 //! A consumer's settings, their defaults, and the one place where they are checked.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
@@ -8,6 +9,7 @@ use lowmark_core::{Backoff, LONGEST_WAIT, Limits, Policy};
 use lowmark_kafka::{ConsumerConfig, ProducerConfig, Properties};
 
 use crate::hooks::Callback;
+use crate::store::transactional::Store;
 use crate::{
     Assigned, Committed, DeadLetter, Decision, Error, ErrorKind, Failure, OAuthToken, Order,
     OutOfRange, Record, Revoked, Start, TopicPartition,
@@ -36,6 +38,7 @@ pub(crate) struct Callbacks {
     pub(crate) on_commit: Option<OnCommit>,
     pub(crate) on_failure: Option<OnFailure>,
     pub(crate) oauth_token: Option<Callback<(), OAuthToken>>,
+    pub(crate) offset_store: Option<Arc<dyn Store>>,
     pub(crate) shutdown_on: Vec<BoxFuture<'static, ()>>,
 }
 

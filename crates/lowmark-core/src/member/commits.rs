@@ -100,7 +100,11 @@ impl Member {
         let requests = std::mem::take(&mut self.commits.requests);
         if !planned.is_empty() {
             let commits = planned.iter().map(|(_, commit)| commit.clone()).collect();
-            self.actions.push_back(Action::Commit { commits, limit: self.commits.limit });
+            let limit = self.commits.limit;
+            self.actions.push_back(match self.store {
+                Some(_) => Action::Save { commits, limit },
+                None => Action::Commit { commits, limit },
+            });
             self.commits.flight = Some(Flight { commits: planned, requests });
         } else if requested {
             let lost = self.claims.values().any(|claim| claim.lost);
@@ -109,6 +113,22 @@ impl Member {
             // A revoke may have waited for only these requests, and must look again.
             self.commits.retry_at = leaving.then_some(now);
         }
+    }
+
+    /// Kafka gets what the store has taken, so its offsets are never ahead of the store's.
+    pub(super) fn saved(&mut self, result: Result<(), CommitError>, now: Instant) {
+        let Some(Flight { commits, .. }) = self.commits.flight.as_mut().filter(|_| result.is_ok())
+        else {
+            return self.committed(result, now);
+        };
+        commits.retain(|(owner, commit)| {
+            self.claims.get(&commit.partition).is_some_and(|c| c.owner == Some(*owner) && !c.lost)
+        });
+        if commits.is_empty() {
+            return self.committed(Err(CommitError::lost()), now);
+        }
+        let commits = commits.iter().map(|(_, commit)| commit.clone()).collect();
+        self.actions.push_back(Action::Commit { commits, limit: self.commits.limit });
     }
 
     pub(super) fn committed(&mut self, result: Result<(), CommitError>, now: Instant) {
@@ -197,7 +217,8 @@ impl Member {
             topic_id: claim.topic_id,
             finished: self.pipeline.finished(owner, most),
         });
-        Some((owner, Commit { partition: partition.clone(), epoch: watermark.epoch, checkpoint }))
+        let (partition, epoch, lease) = (partition.clone(), watermark.epoch, claim.lease);
+        Some((owner, Commit { partition, epoch, checkpoint, lease }))
     }
 }
 

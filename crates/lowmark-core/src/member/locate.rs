@@ -6,7 +6,10 @@ use super::{
     Action, Facts, Fault, Fetch, Member, Notice, OutOfRange, Query, Reset, Start, StoredCommit,
     Survey,
 };
-use crate::{Checkpoint, NO_EPOCH, Position, Span, TopicId, TopicPartition, Unusable};
+use crate::{
+    Amendment, Checkpoint, Holding, Kept, Lease, NO_EPOCH, Position, Span, StoreKind, TopicId,
+    TopicPartition, Unusable,
+};
 
 /// The wait before a lookup that repeats a failed one, or follows a refused fetch.
 const LOOKUP_DELAY: Duration = Duration::from_millis(250);
@@ -30,11 +33,15 @@ impl Member {
         };
         let mut queries = Vec::new();
         for (partition, claim) in &mut self.claims {
-            if claim.lookup == Some(Lookup::Wanted) {
+            // A load would take the lease from the partition's next owner.
+            let is_leaving =
+                claim.lost || self.rebalance.as_ref().is_some_and(|r| r.takes_away(partition));
+            if claim.lookup == Some(Lookup::Wanted) && !is_leaving {
                 claim.lookup = Some(Lookup::Asked(serial));
                 let progress = claim.owner.and_then(|owner| self.pipeline.progress(owner));
                 let position = progress.map(|progress| progress.read);
-                queries.push(Query { serial, partition: partition.clone(), position, time });
+                let (partition, amendment) = (partition.clone(), claim.amendment.clone());
+                queries.push(Query { serial, partition, position, time, amendment, kept: None });
             }
         }
         (!queries.is_empty()).then(|| {
@@ -81,8 +88,12 @@ impl Member {
     pub(super) fn displaced(&mut self, partition: &TopicPartition, now: Instant) {
         if let Some(claim) = self.claims.get_mut(partition) {
             claim.lookup = Some(Lookup::Wanted);
-            self.locate_at.get_or_insert(now + LOOKUP_DELAY);
+            self.locate_by(now + LOOKUP_DELAY);
         }
+    }
+
+    pub(super) fn locate_by(&mut self, at: Instant) {
+        self.locate_at = Some(self.locate_at.map_or(at, |earlier| earlier.min(at)));
     }
 
     pub(super) fn surveyed(&mut self, surveys: Vec<(TopicPartition, Survey)>, now: Instant) {
@@ -108,46 +119,58 @@ impl Member {
     }
 
     pub(super) fn located(&mut self, answers: Vec<(Query, Option<Facts>)>, now: Instant) {
+        let Some(serial) = answers.first().map(|(query, _)| query.serial) else { return };
+        let mut is_amended = false;
         for (query, facts) in answers {
-            self.lookup_done(query.serial, now);
-            let asked = Some(Lookup::Asked(query.serial));
-            let claim = self.claims.get(&query.partition);
+            let (partition, asked) = (&query.partition, Some(Lookup::Asked(query.serial)));
+            let claim = self.claims.get(partition);
             if self.drain_by.is_some() || claim.is_none_or(|claim| claim.lookup != asked) {
                 continue;
             }
-            match (facts, query.position) {
-                (None, _) => self.displaced(&query.partition, now),
+            let amendment = match (facts, query.position) {
+                (None, _) => {
+                    self.displaced(partition, now);
+                    None
+                }
                 (Some(facts), None) => self.begin(&query, &facts, now),
-                (Some(facts), Some(read)) => self.resume(&query.partition, read, &facts, now),
+                (Some(facts), Some(read)) => self.resume(partition, read, &facts, now),
+            };
+            if let Some(amendment) = amendment {
+                self.amend(partition, amendment, now);
+                is_amended = true;
             }
         }
+        let follow_up = if is_amended { self.locate() } else { None };
+        self.lookup_done(serial, follow_up, now);
     }
 
-    /// Begins the first ownership of a claim, from the group's commit.
-    fn begin(&mut self, query: &Query, facts: &Facts, now: Instant) {
-        let (partition, bounds) = (&query.partition, facts.survey.bounds);
-        let Some(commit) = &facts.commit else {
-            let offset = match self.settings.start {
-                Start::Earliest => bounds.start,
-                Start::Latest | Start::At(_) => facts.at_time.unwrap_or(bounds.end),
-            };
-            self.own(partition, Position::at(offset), Vec::new(), facts);
-            if self.settings.start != Start::Earliest {
-                // Until the start is committed, a restart would choose a later one.
-                self.owe_start(partition, now);
+    /// Begins the first ownership of a claim, from the store or else from the group's commit.
+    /// Returns what the store must change first, if anything.
+    fn begin(&mut self, query: &Query, facts: &Facts, now: Instant) -> Option<Amendment> {
+        let (partition, Survey { bounds, topic_id: log_id }) = (&query.partition, facts.survey);
+        let (lease, stored, (topic_id, finished)) = match (&query.kept, &facts.commit) {
+            (Some(Kept::Leased(lease, held)), _) => {
+                (Some(*lease), Some(held.position), (held.topic_id, Ok(held.finished.clone())))
             }
-            return;
+            (Some(Kept::Commit(commit)), _) | (None, Some(commit)) => {
+                (None, Some(commit.position), self.read_checkpoint(commit, bounds.end))
+            }
+            (None, None) => (None, None, (None, Ok(Vec::new()))),
         };
-
-        let (topic_id, finished) = self.read_checkpoint(commit, bounds.end);
-        let reset = find_reset(commit.position.offset, topic_id, facts);
+        let reset = stored.and_then(|stored| find_reset(stored.offset, topic_id, facts));
         if reset.is_some_and(|reset| !self.accept(partition, reset, now)) {
-            return;
+            return None;
         }
-        let (start, finished) = match reset {
-            None => (commit.position, finished),
-            Some(Reset::Expired { to, .. }) => (Position::at(to), finished),
-            Some(Reset::Truncated { to, .. } | Reset::Recreated { to, .. }) => {
+        if let Some(amendment) = rewind(lease, reset, facts) {
+            return Some(amendment);
+        }
+        let (start, finished) = match (reset, self.settings.start) {
+            (None, Start::Earliest) => (stored.unwrap_or(Position::at(bounds.start)), finished),
+            (None, Start::Latest | Start::At(_)) => {
+                (stored.unwrap_or(Position::at(facts.at_time.unwrap_or(bounds.end))), finished)
+            }
+            (Some(Reset::Expired { to, .. }), _) => (Position::at(to), finished),
+            (Some(Reset::Truncated { to, .. } | Reset::Recreated { to, .. }), _) => {
                 (Position::at(to), Ok(Vec::new()))
             }
         };
@@ -155,25 +178,47 @@ impl Member {
             self.notify(Notice::CheckpointIgnored(partition.clone(), why));
             Vec::new()
         });
-        self.own(partition, start, finished, facts);
-        if reset.is_none() {
-            self.assume_acknowledged(partition, now);
+        if self.store == Some(StoreKind::Leased) && lease.is_none() {
+            return Some(Amendment::Seed(Holding::new(with_epoch(start, facts), log_id, finished)));
         }
+
+        self.own(partition, start, finished, facts);
+        self.claims.entry(partition.clone()).and_modify(|claim| claim.lease = lease);
+        let is_committed = reset.is_none()
+            && facts.commit.as_ref().is_some_and(|commit| commit.position.offset == start.offset);
+        if is_committed && (self.store.is_none() || query.kept.is_some() && topic_id == log_id) {
+            self.assume_acknowledged(partition, now);
+        } else if self.store.is_some() || stored.is_none() && self.settings.start != Start::Earliest
+        {
+            // The store and Kafka differ, or a restart would choose a later start.
+            self.owe_start(partition, now);
+        }
+        None
     }
 
-    /// Goes on after reading stopped at `read`.
-    fn resume(&mut self, partition: &TopicPartition, read: Position, facts: &Facts, now: Instant) {
+    /// Goes on after reading stopped at `read`. Returns what the store must change first.
+    fn resume(
+        &mut self,
+        partition: &TopicPartition,
+        read: Position,
+        facts: &Facts,
+        now: Instant,
+    ) -> Option<Amendment> {
         let claim = &self.claims[partition];
-        let (Some(owner), Some(progress)) = (claim.owner, self.progress(claim)) else { return };
+        let (owner, progress, lease) = (claim.owner?, self.progress(claim)?, claim.lease);
         let reset = find_reset(read.offset, claim.topic_id, facts);
         if reset.is_some_and(|reset| !self.accept(partition, reset, now)) {
-            return;
+            return None;
+        }
+        if let Some(amendment) = rewind(lease, reset, facts) {
+            return Some(amendment);
         }
         let (start, finished) = match reset {
             None | Some(Reset::Expired { .. }) => {
                 // The buffered records may be the last copies, so the ownership goes on.
                 self.pipeline.advance(owner, facts.survey.bounds.start);
-                return self.mark_located(partition, facts);
+                self.mark_located(partition, facts);
+                return None;
             }
             Some(Reset::Truncated { to, .. }) if progress.watermark.offset < to => {
                 let spans = self.pipeline.finished(owner, usize::MAX).into_iter();
@@ -187,6 +232,7 @@ impl Member {
         self.pipeline.release(owner);
         self.actions.push_back(Action::Interrupt);
         self.own(partition, start, finished, facts);
+        None
     }
 
     /// The topic id and the finished spans in a commit's metadata.
@@ -218,13 +264,10 @@ impl Member {
     }
 
     fn own(&mut self, name: &TopicPartition, start: Position, finished: Vec<Span>, facts: &Facts) {
-        // Without an epoch, a later cut below the start would go unnoticed. Any cut that is still
-        // to come ends the present leader's epoch.
-        let epoch = if start.epoch == NO_EPOCH { facts.leader_epoch } else { start.epoch };
-        let owner = self.pipeline.own(name.clone(), Position { epoch, ..start }, finished);
+        let owner = self.pipeline.own(name.clone(), with_epoch(start, facts), finished);
         let claim = self.claims.get_mut(name).expect("only a claim is located");
         claim.owner = Some(owner);
-        (claim.acknowledged, claim.owed) = (None, None);
+        (claim.acknowledged, claim.owed, claim.amendment) = (None, None, None);
         claim.committed = facts.commit.as_ref().map(|c| c.position.offset).or(claim.committed);
         self.mark_located(name, facts);
     }
@@ -237,6 +280,19 @@ impl Member {
         claim.topic_id = facts.survey.topic_id.or(claim.topic_id);
         self.refetch = true;
     }
+}
+
+/// Without an epoch, a later cut below a start would go unnoticed. Any cut that is still to come
+/// ends the present leader's epoch.
+fn with_epoch(start: Position, facts: &Facts) -> Position {
+    Position {
+        epoch: if start.epoch == NO_EPOCH { facts.leader_epoch } else { start.epoch },
+        ..start
+    }
+}
+
+fn rewind(lease: Option<Lease>, reset: Option<Reset>, facts: &Facts) -> Option<Amendment> {
+    Some(Amendment::Rewind(lease?, reset?.rewind(facts.survey.topic_id)?))
 }
 
 /// Whether `from`, a position in the topic `topic_id`, is still in the log.

@@ -4,7 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use crate::{Checkpoint, LogBounds, Owner, Position, TopicId, TopicPartition, Unusable};
+use crate::{
+    Amendment, Checkpoint, Kept, Lease, LogBounds, Owner, Position, TopicId, TopicPartition,
+    Unusable,
+};
 
 /// Something that happened outside.
 #[derive(Debug)]
@@ -37,6 +40,8 @@ pub enum Event {
     },
     /// The user asks for a commit. The number comes back in [`Action::Report`].
     CommitRequested(u64),
+    /// The answer to [`Action::Save`].
+    Saved(Result<(), CommitError>),
     /// The answer to [`Action::Commit`].
     Committed(Result<(), CommitError>),
     /// Drain, commit and close.
@@ -69,6 +74,13 @@ pub enum Action {
     Refetch(Vec<Fetch>),
     /// Wake the workers, so that those with aborted records drop them.
     Interrupt,
+    /// Save a commit in the store, and answer with [`Event::Saved`].
+    Save {
+        /// What to save.
+        commits: Vec<Commit>,
+        /// The most bytes of metadata for each partition.
+        limit: usize,
+    },
     /// Send a commit, and answer with [`Event::Committed`].
     Commit {
         /// What to commit.
@@ -125,6 +137,8 @@ pub struct Commit {
     pub epoch: i32,
     /// The offset, and what is finished beyond it.
     pub checkpoint: Arc<Checkpoint>,
+    /// The ownership's lease, if the store gives leases.
+    pub lease: Option<Lease>,
 }
 
 /// Why a commit was not acknowledged.
@@ -158,6 +172,18 @@ pub struct Query {
     pub position: Option<Position>,
     /// If there is no commit either, find the first offset from this time on.
     pub time: Option<SystemTime>,
+    /// What the store is to change before it is read.
+    pub amendment: Option<Amendment>,
+    /// What the store has. The driver fills it in where there is no position, before it asks Kafka,
+    /// and it is verified in place of the group's commit.
+    pub kept: Option<Kept>,
+}
+
+impl Query {
+    /// The position to verify, unless it is that of the group's commit.
+    pub fn known_position(&self) -> Option<Position> {
+        self.position.or(self.kept.as_ref().map(Kept::position))
+    }
 }
 
 /// What a lookup found. The commit is read before the log's bounds.
@@ -231,6 +257,8 @@ pub enum Notice {
     Reset(TopicPartition, Reset),
     /// A commit's metadata is ignored.
     CheckpointIgnored(TopicPartition, Unusable),
+    /// A partition's records are dropped, and it is loaded from the store again.
+    Reloading(TopicPartition),
     /// This many records were still running at the drain deadline.
     DrainTimedOut(usize),
     /// This many aborted records are still running: their handlers block.

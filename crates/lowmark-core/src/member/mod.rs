@@ -5,6 +5,7 @@ mod locate;
 mod messages;
 mod rebalance;
 mod settings;
+mod store;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
@@ -17,7 +18,10 @@ pub use self::messages::{
 };
 use self::rebalance::{Change, Rebalance};
 pub use self::settings::{OutOfRange, Settings, Start};
-use crate::{Limits, LogBounds, Owner, Pipeline, Progress, TopicId, TopicPartition};
+use crate::{
+    Amendment, Lease, Limits, LogBounds, Owner, Pipeline, Progress, StoreKind, TopicId,
+    TopicPartition,
+};
 
 /// What a consumer is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +43,12 @@ pub enum State {
 #[derive(Default)]
 struct Claim {
     owner: Option<Owner>,
+    lease: Option<Lease>,
+    /// When its lease last ended, and how many have in a row.
+    reloads: Option<(Instant, u32)>,
     lookup: Option<Lookup>,
+    /// What the store is to change in the next lookup.
+    amendment: Option<Amendment>,
     /// Whether the client has yet to learn the read position.
     moved: bool,
     /// Whether another member may have it already, so that no commit may be sent.
@@ -81,6 +90,7 @@ pub struct Member {
     /// The records of the owned partitions.
     pub pipeline: Pipeline,
     settings: Settings,
+    store: Option<StoreKind>,
     claims: BTreeMap<TopicPartition, Claim>,
     rebalance: Option<Rebalance>,
     /// The changes to come, and for a revoke whether it is a loss.
@@ -104,6 +114,7 @@ impl Member {
         Self {
             pipeline: Pipeline::new(limits),
             settings,
+            store: None,
             claims: BTreeMap::new(),
             rebalance: None,
             queued: VecDeque::new(),
@@ -136,6 +147,7 @@ impl Member {
             Event::RefetchDeferred(partitions) => self.refetch_later(partitions),
             Event::HookDone { serial, ok } => self.hook_done(serial, ok, now),
             Event::CommitRequested(request) => self.commits.request(request),
+            Event::Saved(result) => self.saved(result, now),
             Event::Committed(result) => self.committed(result, now),
             Event::Shutdown => self.shut_down(now + self.settings.drain_timeout),
             Event::Abandon => {

@@ -44,6 +44,10 @@ impl Rebalance {
         self.partitions.binary_search(partition).is_ok()
     }
 
+    pub(super) fn takes_away(&self, partition: &TopicPartition) -> bool {
+        self.change != Change::Assign && self.changes(partition)
+    }
+
     fn uncommitted(&self, error: CommitError) -> Action {
         match self.change {
             Change::Close => Action::Fail(Fault::Uncommitted(error)),
@@ -86,10 +90,14 @@ impl Member {
         }
     }
 
-    pub(super) fn lookup_done(&mut self, serial: u64, now: Instant) {
+    /// An assignment goes on once its lookup is done, or waits for the one that follows from it.
+    pub(super) fn lookup_done(&mut self, serial: u64, follow_up: Option<u64>, now: Instant) {
         let stage = Stage::Locating(serial);
         if let Some(rebalance) = self.rebalance.as_mut().filter(|r| r.stage == stage) {
-            rebalance.deadline = now;
+            match follow_up {
+                Some(serial) => rebalance.stage = Stage::Locating(serial),
+                None => rebalance.deadline = now,
+            }
         }
     }
 

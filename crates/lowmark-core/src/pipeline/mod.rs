@@ -42,6 +42,12 @@ pub struct Ticket {
     id: Id,
 }
 
+impl Ticket {
+    pub(crate) fn owner(self) -> Owner {
+        self.owner
+    }
+}
+
 /// The settings of a [`Pipeline`].
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -91,6 +97,7 @@ pub struct Pipeline {
     turns: Turns,
     served: u64,
     busy_slots: usize,
+    most_slots: usize,
     rate: Option<Rate>,
     retries: BinaryHeap<Reverse<(Instant, Ticket)>>,
     gathering: Gathering,
@@ -114,6 +121,7 @@ impl Pipeline {
             turns: Turns::default(),
             served: 0,
             busy_slots: 0,
+            most_slots: usize::MAX,
             rate: limits.rate.map(Rate::new),
             retries: BinaryHeap::new(),
             gathering: Gathering::default(),
@@ -220,7 +228,13 @@ impl Pipeline {
 
     /// Changes the number of slots. Work that runs is left to finish.
     pub fn set_concurrency(&mut self, concurrency: usize) {
-        self.limits.concurrency = concurrency;
+        self.limits.concurrency = concurrency.min(self.most_slots);
+    }
+
+    /// Limits the number of slots, whatever is set now or later.
+    pub fn cap_concurrency(&mut self, most: usize) {
+        self.most_slots = most;
+        self.set_concurrency(self.limits.concurrency);
     }
 
     /// How far an ownership has come, unless it has ended.

@@ -65,8 +65,9 @@ struct Chunk {
 pub enum Admitted {
     /// Its records are registered, apart from repeats and those that a checkpoint had finished.
     Yes,
-    /// The same, but its epoch disproved the restored checkpoint, whose rest is discarded.
-    CheckpointDisproved,
+    /// The same, but its epoch disproved the restored checkpoint at this offset, and the rest of
+    /// that is discarded.
+    CheckpointDisproved(i64),
     /// It was refused: it has new records at offsets that were read before.
     Diverged,
 }
@@ -134,7 +135,7 @@ impl Window {
                     Some(span) if span.epoch == slab.epoch() => unfinished &= !(1 << index),
                     Some(_) => {
                         self.restored.clear();
-                        admitted = Admitted::CheckpointDisproved;
+                        admitted = Admitted::CheckpointDisproved(offset);
                     }
                     None => {}
                 }

@@ -183,6 +183,7 @@ impl Rig {
 
     fn describe(&mut self, action: Action) -> String {
         let is_assign = matches!(action, Action::Assign(_));
+        let verb = if matches!(action, Action::Save { .. }) { "save" } else { "commit" };
         match action {
             Action::Locate(queries) => {
                 self.queries = queries;
@@ -197,14 +198,14 @@ impl Rig {
                 self.fetches = fetches;
                 format!("{} {from:?}", if is_assign { "assign" } else { "refetch" })
             }
-            Action::Commit { commits, limit } => {
+            Action::Commit { commits, limit } | Action::Save { commits, limit } => {
                 let describe = |Commit { checkpoint, .. }: &Commit| {
                     let spans =
                         checkpoint.finished.iter().map(|s| format!("+{:?}", s.start..s.end));
                     format!(" {}{}", checkpoint.offset, String::from_iter(spans))
                 };
                 let within = if limit == 4096 { String::new() } else { format!(" within {limit}") };
-                format!("commit{}{within}", String::from_iter(commits.iter().map(describe)))
+                format!("{verb}{}{within}", String::from_iter(commits.iter().map(describe)))
             }
             Action::Report { requests, result, .. } => {
                 format!("{} {requests:?}", if result.is_ok() { "ok" } else { "failed" })
@@ -213,6 +214,7 @@ impl Rig {
             Action::Close(by) => format!("close within {}", (by - self.now).as_millis()),
             Action::Notify(Notice::Reset(_, reset)) => format!("{reset:?}"),
             Action::Notify(Notice::CheckpointIgnored(_, why)) => format!("{why:?}"),
+            Action::Notify(Notice::Reloading(_)) => "reloading".to_owned(),
             Action::Notify(notice) => format!("{notice:?}"),
             Action::Fail(Fault::OutOfRange(_, reset)) => format!("fail {reset:?}"),
             Action::Fail(fault) => format!("fail {fault:?}"),

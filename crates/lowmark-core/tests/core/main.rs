@@ -10,4 +10,5 @@ mod positions;
 mod rebalances;
 mod records;
 mod simulation;
+mod stores;
 mod watermark;

@@ -142,7 +142,7 @@ fn restored_spans_are_carried_and_then_skipped_until_an_epoch_disproves_them() {
     assert_eq!(pipeline.finished(owner, 9), restored);
     assert_eq!(pipeline.admit(owner, slab(0, 0, None, 0..6)), Admitted::Yes);
     assert_eq!(pipeline.finished(owner, 9), restored);
-    assert_eq!(pipeline.admit(owner, slab(0, 1, None, 6..10)), Admitted::CheckpointDisproved);
+    assert_eq!(pipeline.admit(owner, slab(0, 1, None, 6..10)), Admitted::CheckpointDisproved(6));
     assert_eq!(pipeline.finished(owner, 9), [span(1, 3), span(5, 6)]);
     assert_eq!(offsets(&start_all(&mut pipeline)), [0, 3, 4, 6, 7, 8, 9]);
 }

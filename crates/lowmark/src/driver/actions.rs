@@ -1,6 +1,5 @@
 //! Carries out what the member decides.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use lowmark_core::{
@@ -10,7 +9,7 @@ use lowmark_core::{
 use super::Driver;
 use crate::metrics::Count;
 use crate::problems::{Source, printable};
-use crate::shared::{Note, Shared};
+use crate::shared::Note;
 use crate::{Assigned, Committed, Control, Error, ErrorKind, Revoked, TopicPartition};
 
 impl Driver<'_> {
@@ -19,7 +18,7 @@ impl Driver<'_> {
             Action::Assign(fetches) => self.consumer.assign(&fetches),
             Action::Unassign(partitions) => self.consumer.unassign(&partitions),
             Action::Refetch(fetches) => self.refetch(fetches),
-            Action::Locate(queries) => return self.lookups.locate(queries),
+            Action::Locate(queries) => return self.locate(queries),
             Action::RunHook { serial, hook, partitions } => {
                 return self.run_hook(serial, hook, partitions);
             }
@@ -27,12 +26,15 @@ impl Driver<'_> {
                 return self.hook.take().into_iter().for_each(|hook| hook.abort());
             }
             Action::Interrupt => return self.shared.interrupt(),
+            Action::Save { commits, limit } => return self.save(commits, limit),
             Action::Commit { commits, limit } => return self.commit(&commits, limit),
             Action::Report { requests, offsets, result } => {
                 return self.report(&requests, offsets, result);
             }
             Action::Notify(notice) => return self.notify(notice),
-            Action::Fail(fault) => return self.shared.fail(explain(fault)),
+            Action::Fail(fault) => {
+                return self.shared.fail(explain(fault, self.cost_of_lost_commit()));
+            }
             Action::Close(deadline) => return self.close_by = Some(deadline),
         };
         // A dead client refuses everything, and says why through its queue.
@@ -64,10 +66,10 @@ impl Driver<'_> {
             }
         };
         let Some(run) = run else { return self.events.push(Event::HookDone { serial, ok: true }) };
-        let mut answer = Answer { shared: self.shared.clone(), serial, ok: false };
+        let mut answer = self.reply(Event::HookDone { serial, ok: false });
         let task = self.plan.runtime.spawn(async move {
             match run.await {
-                Ok(()) => answer.ok = true,
+                Ok(()) => answer.event = Some(Event::HookDone { serial, ok: true }),
                 Err(failure) => {
                     let message =
                         format!("{} failed: {}", name(hook), printable(&failure.to_string()));
@@ -87,7 +89,7 @@ impl Driver<'_> {
 
     fn commit(&mut self, commits: &[Commit], limit: usize) {
         let meters = &self.shared.meters;
-        let encoded = commits.iter().map(|Commit { partition, epoch, checkpoint }| {
+        let encoded = commits.iter().map(|Commit { partition, epoch, checkpoint, .. }| {
             let encoded = checkpoint.encode(limit);
             meters.count(Count::CutCheckpoints, encoded.cut.into());
             (partition, Position { offset: checkpoint.offset, epoch: *epoch }, encoded.text)
@@ -133,6 +135,14 @@ impl Driver<'_> {
         }
     }
 
+    fn cost_of_lost_commit(&self) -> &'static str {
+        match &self.plan.keeper {
+            Some(keeper) if keeper.has_leases() => "lag tools see old offsets",
+            Some(_) => "some records may run again",
+            None => "some records will run again",
+        }
+    }
+
     fn notify(&self, notice: Notice) {
         let text = match notice {
             Notice::Reset(partition, reset) => {
@@ -145,6 +155,10 @@ impl Driver<'_> {
             Notice::CheckpointIgnored(partition, why) => {
                 format!("{partition}: the commit's metadata is ignored, because {why}")
             }
+            Notice::Reloading(partition) => format!(
+                "{partition} is loaded from the store again, after a rewind, a claim by another \
+                 consumer, or a transaction whose result is unknown"
+            ),
             Notice::DrainTimedOut(records) => {
                 format!(
                     "{records} records did not finish within the drain timeout, and are aborted"
@@ -156,8 +170,8 @@ impl Driver<'_> {
             ),
             Notice::Uncommitted(error) => {
                 let text = format!(
-                    "revoked partitions go without their last commit, so some records run again: \
-                     {error}"
+                    "revoked partitions go without their last commit, so {}: {error}",
+                    self.cost_of_lost_commit()
                 );
                 self.shared.meters.count(Count::CommitFailures, 1);
                 self.shared.note(Note::Commit(Err(Error::new(ErrorKind::Commit, &text))));
@@ -168,24 +182,11 @@ impl Driver<'_> {
     }
 }
 
-/// Answers for a hook when dropped, so also if the runtime drops its task.
-struct Answer {
-    shared: Arc<Shared>,
-    serial: u64,
-    ok: bool,
-}
-
-impl Drop for Answer {
-    fn drop(&mut self) {
-        self.shared.send(Event::HookDone { serial: self.serial, ok: self.ok });
-    }
-}
-
 fn name(hook: Hook) -> &'static str {
     if hook == Hook::Assign { "on_assign" } else { "on_revoke" }
 }
 
-fn explain(fault: Fault) -> Error {
+fn explain(fault: Fault, cost_of_lost_commit: &str) -> Error {
     match fault {
         Fault::OutOfRange(partition, reset) => {
             let message = format!("{partition}: {reset}");
@@ -199,7 +200,7 @@ fn explain(fault: Fault) -> Error {
         }
         Fault::Uncommitted(error) => Error::new(
             ErrorKind::Commit,
-            format!("the last commit failed, so some records will run again: {error}"),
+            format!("the last commit failed, so {cost_of_lost_commit}: {error}"),
         ),
     }
 }

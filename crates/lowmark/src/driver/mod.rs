@@ -3,6 +3,7 @@
 
 mod actions;
 mod joining;
+mod keeping;
 mod lookups;
 mod reading;
 
@@ -18,6 +19,7 @@ use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
 
 use self::joining::Session;
+use self::keeping::Errands;
 use self::lookups::Lookups;
 use crate::dead_letter::Post;
 use crate::hooks::Callback;
@@ -25,6 +27,7 @@ use crate::metrics::{self, Count, Publisher};
 use crate::problems::Source;
 use crate::settings::Settings;
 use crate::shared::Shared;
+use crate::store::Keeper;
 use crate::{Assigned, Error, ErrorKind, Failure, Revoked, TopicPartition};
 
 /// What the driver is given.
@@ -38,6 +41,7 @@ pub(crate) struct Plan {
     /// Tasks that last until the client has closed.
     pub(crate) tasks: JoinSet<()>,
     pub(crate) post: Option<Arc<Post>>,
+    pub(crate) keeper: Option<Arc<Keeper>>,
 }
 
 struct Driver<'a> {
@@ -45,6 +49,7 @@ struct Driver<'a> {
     plan: &'a Plan,
     consumer: Consumer,
     lookups: Lookups,
+    errands: Errands,
     /// Until the cluster has answered: when to give up.
     start_by: Option<Instant>,
     /// Once the client is dead, and another may help: when to make that.
@@ -103,6 +108,7 @@ fn drive(shared: &Arc<Shared>, plan: &Plan) -> Result<(), Error> {
         plan,
         consumer,
         lookups,
+        errands: Errands::default(),
         replace_at: None,
         session: Session::default(),
         start_by: Some(Instant::now() + plan.settings.startup_timeout),
@@ -115,6 +121,7 @@ fn drive(shared: &Arc<Shared>, plan: &Plan) -> Result<(), Error> {
     };
     let close_by = driver.run()?;
     driver.publish();
+    drop(driver.errands);
     // If the cluster is out of reach, a lookup may be stuck, and is left to end by itself.
     if driver.consumer.close(close_by) && driver.start_by.is_none() {
         driver.lookups.join();
@@ -130,6 +137,7 @@ impl Driver<'_> {
         loop {
             self.start();
             self.listen();
+            self.pass_on_loaded();
             let (actions, timeout) = self.shared.with(|core| {
                 let now = Instant::now();
                 for event in self.events.drain(..).chain(core.inbox.drain(..)) {

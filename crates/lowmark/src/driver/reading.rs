@@ -3,6 +3,8 @@
 //! A full partition is simply not read. The client stops fetching it when its queue is full too,
 //! so brief back-pressure needs no pause, which would throw the prefetch away.
 
+use std::time::Instant;
+
 use lowmark_core::{Admitted, Event, Owner, TopicPartition};
 use lowmark_kafka::{Next, Read};
 
@@ -24,21 +26,24 @@ impl Driver<'_> {
     fn admit(&mut self, owner: Owner, partition: TopicPartition, Read { slabs, mut next }: Read) {
         let mut disproved = false;
         self.shared.with(|core| {
-            let pipeline = &mut core.member.pipeline;
             for slab in slabs {
-                match pipeline.admit(owner, slab) {
+                match core.member.pipeline.admit(owner, slab) {
                     Admitted::Yes => {}
-                    Admitted::CheckpointDisproved => disproved = true,
+                    Admitted::CheckpointDisproved(offset) => {
+                        disproved = true;
+                        core.member.disproved(&partition, offset, Instant::now());
+                    }
                     Admitted::Diverged => return next = Next::Displaced,
                 }
             }
             match next {
-                Next::End(offset) => pipeline.advance(owner, offset),
-                Next::Room(bytes) => pipeline.want_room(owner, bytes),
+                Next::End(offset) => core.member.pipeline.advance(owner, offset),
+                Next::Room(bytes) => core.member.pipeline.want_room(owner, bytes),
                 _ => {}
             }
         });
         if disproved {
+            self.shared.wake_driver();
             let group = &self.shared.group;
             tracing::warn!(target: "lowmark", group, "{partition} was cut under its checkpoint, whose rest is ignored");
         }

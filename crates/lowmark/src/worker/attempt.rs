@@ -38,10 +38,10 @@ impl Pace {
     }
 }
 
-pub(super) enum Ended {
+pub(crate) enum Ended {
     Succeeded,
     Failed(Failure),
-    /// The ownership of one of its records was aborted.
+    /// It does not count, as when the ownership of one of its records was aborted.
     Aborted,
 }
 

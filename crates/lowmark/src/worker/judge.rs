@@ -10,12 +10,15 @@ use crate::dead_letter::Post;
 use crate::problems::{Throttle, printable};
 use crate::settings::OnFailure;
 use crate::shared::Shared;
+use crate::store::Keeper;
 use crate::{Decision, Error, ErrorKind, FailedRecords, Failure, Record};
 
 pub(crate) struct Judge {
     policy: Policy,
     on_failure: Option<OnFailure>,
     post: Option<Arc<Post>>,
+    /// Present if a record that is given up needs a marker.
+    marking: Option<Arc<Keeper>>,
     shared: Arc<Shared>,
     /// Apart, so that a flood of retries does not hide the records that are given up.
     retry_log: Throttle,
@@ -27,17 +30,20 @@ impl Judge {
         policy: Policy,
         on_failure: Option<OnFailure>,
         post: Option<Arc<Post>>,
+        marking: Option<Arc<Keeper>>,
         shared: Arc<Shared>,
     ) -> Self {
         let (retry_log, give_up_log) = Default::default();
-        Self { policy, on_failure, post, shared, retry_log, give_up_log }
+        Self { policy, on_failure, post, marking, shared, retry_log, give_up_log }
     }
 
     /// Whether a batch must be halved, so that no record is given up for another's fault.
     pub(super) fn bisects(&self, part: &[Started], failure: &Failure) -> bool {
         let gives_up =
             |record: &Started| self.policy.gives_up(failure.class(), record.attempt.number());
-        part.len() > 1 && singled_out(part, failure).is_none() && part.iter().any(gives_up)
+        part.len() > 1
+            && FailedRecords::singled_out(part, failure).is_none()
+            && part.iter().any(gives_up)
     }
 
     pub(super) fn settle_all(
@@ -57,8 +63,8 @@ impl Judge {
         failure: &Failure,
         settle: impl FnOnce(&mut Pipeline, &[Verdict]) -> Vec<bool>,
     ) {
-        let failures =
-            singled_out(part, failure).unwrap_or_else(|| vec![Some(failure); part.len()]);
+        let failures = FailedRecords::singled_out(part, failure)
+            .unwrap_or_else(|| vec![Some(failure); part.len()]);
         let rulings: Vec<_> = part
             .iter()
             .zip(failures)
@@ -72,6 +78,7 @@ impl Judge {
                 now + self.policy.delay(failure.class(), record.attempt.number(), jitter),
             ),
             Some((Decision::DeadLetter, _)) => Verdict::Hold,
+            Some((Decision::Skip, _)) if self.marking.is_some() => Verdict::Hold,
             Some((Decision::Skip, _)) => Verdict::Finished(Outcome::Skipped),
             Some(_) => Verdict::Park,
         };
@@ -108,7 +115,12 @@ impl Judge {
         let offset = record.attempt.record().offset;
         let (log, consequence) = match (decision, &self.post) {
             (Decision::Retry, _) => (&self.retry_log, "will be retried"),
-            (Decision::Skip, _) => (&self.give_up_log, "is skipped"),
+            (Decision::Skip, _) => {
+                if let Some(keeper) = &self.marking {
+                    keeper.give_up(record.clone(), Outcome::Skipped);
+                }
+                (&self.give_up_log, "is skipped")
+            }
             (Decision::DeadLetter, Some(post)) => {
                 post.send(record.clone(), &failure);
                 (&self.give_up_log, "goes to the dead-letter topic")
@@ -141,12 +153,4 @@ impl Judge {
             );
         }
     }
-}
-
-/// Each record's own failure, if the handler failed single records. If it named a record that is
-/// not here, it is not to be trusted about the rest, and the failure is that of all.
-fn singled_out<'a>(part: &[Started], failure: &'a Failure) -> Option<Vec<Option<&'a Failure>>> {
-    let failed = FailedRecords::within(failure).filter(|_| !failure.is_fatal())?;
-    let failures: Vec<_> = part.iter().map(|record| failed.of(&record.attempt)).collect();
-    (failures.iter().flatten().count() == failed.len()).then_some(failures)
 }

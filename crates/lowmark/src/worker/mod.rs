@@ -3,6 +3,7 @@
 
 mod attempt;
 mod judge;
+mod transactions;
 mod work;
 
 use std::future::poll_fn;
@@ -15,7 +16,9 @@ use tokio::runtime::Handle;
 
 use self::attempt::Pace;
 pub(crate) use self::judge::Judge;
-pub(crate) use self::work::{Batches, Records, Work};
+pub(crate) use self::transactions::Transactions;
+pub use self::transactions::{Called, Turn};
+pub(crate) use self::work::{Batches, Many, One, Records, Work};
 use crate::shared::{Hire, Shared};
 
 /// What every worker needs besides its handler.

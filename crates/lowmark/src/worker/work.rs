@@ -8,6 +8,45 @@ use super::Site;
 use super::attempt::{Ended, Pace, attempt, span};
 use crate::{BatchHandler, Handler, Record};
 
+/// Makes one attempt at a record, or at a batch's part.
+pub(crate) trait Runner: Send + Sync + 'static {
+    fn run(
+        &self,
+        site: &Site,
+        pace: &mut Pace,
+        records: &mut [Started],
+    ) -> impl Future<Output = Ended> + Send;
+}
+
+pub(crate) struct One<H>(pub(crate) H);
+
+impl<H: Handler> Runner for One<H> {
+    #[inline]
+    fn run(
+        &self,
+        site: &Site,
+        pace: &mut Pace,
+        records: &mut [Started],
+    ) -> impl Future<Output = Ended> + Send {
+        let span = span(site, records, false);
+        attempt(site, pace, records, span, |job| self.0.handle(Record(job[0].attempt.clone())))
+    }
+}
+
+pub(crate) struct Many<H>(pub(crate) H);
+
+impl<H: BatchHandler> Runner for Many<H> {
+    fn run(
+        &self,
+        site: &Site,
+        pace: &mut Pace,
+        records: &mut [Started],
+    ) -> impl Future<Output = Ended> + Send {
+        let span = span(site, records, true);
+        attempt(site, pace, records, span, |part| self.0.handle(Record::all(part)))
+    }
+}
+
 pub(crate) trait Work: Send + Sync + 'static {
     type Job: Send;
 
@@ -24,9 +63,9 @@ pub(crate) trait Work: Send + Sync + 'static {
     ) -> impl Future<Output = Option<Ticket>> + Send;
 }
 
-pub(crate) struct Records<H>(pub(crate) H);
+pub(crate) struct Records<R>(pub(crate) R);
 
-impl<H: Handler> Work for Records<H> {
+impl<R: Runner> Work for Records<R> {
     type Job = Started;
 
     #[inline]
@@ -36,12 +75,10 @@ impl<H: Handler> Work for Records<H> {
 
     async fn run(&self, job: Started, site: &Site, pace: &mut Pace) -> Option<Ticket> {
         let (ticket, mut job) = (job.ticket, [job]);
-        let span = span(site, &job, false);
-        let call = |job: &[Started]| self.0.handle(Record(job[0].attempt.clone()));
         let settle = |pipeline: &mut Pipeline, verdicts: &[Verdict]| {
             vec![pipeline.settle(ticket, verdicts[0])]
         };
-        match attempt(site, pace, &mut job, span, call).await {
+        match self.0.run(site, pace, &mut job).await {
             Ended::Succeeded => return Some(ticket),
             Ended::Failed(failure) => site.judge.fail(&job, &failure, settle),
             Ended::Aborted => site.judge.settle_all(1, Verdict::PutBack, settle),
@@ -50,12 +87,12 @@ impl<H: Handler> Work for Records<H> {
     }
 }
 
-pub(crate) struct Batches<H> {
+pub(crate) struct Batches<R> {
     pub(crate) limits: BatchLimits,
-    pub(crate) handler: H,
+    pub(crate) runner: R,
 }
 
-impl<H: BatchHandler> Work for Batches<H> {
+impl<R: Runner> Work for Batches<R> {
     type Job = Batch;
 
     fn start(&self, pipeline: &mut Pipeline, now: Instant) -> Option<Batch> {
@@ -63,12 +100,8 @@ impl<H: BatchHandler> Work for Batches<H> {
     }
 
     async fn run(&self, mut batch: Batch, site: &Site, pace: &mut Pace) -> Option<Ticket> {
-        let call = |part: &[Started]| {
-            self.handler.handle(part.iter().map(|record| Record(record.attempt.clone())).collect())
-        };
         while let size @ 1.. = batch.part().len() {
-            let span = span(site, batch.part(), true);
-            let verdict = match attempt(site, pace, batch.part(), span, call).await {
+            let verdict = match self.runner.run(site, pace, batch.part()).await {
                 Ended::Succeeded => Verdict::Finished(Outcome::Succeeded),
                 Ended::Aborted => Verdict::PutBack,
                 Ended::Failed(failure) if site.judge.bisects(batch.part(), &failure) => {

@@ -198,6 +198,7 @@ impl World {
                 node.closed = true;
                 self.hand_over(node, &node.holds.clone());
             }
+            Action::Save { .. } => unreachable!("there is no store"),
             Action::Notify(_) | Action::CancelHook => {}
         }
     }
@@ -238,7 +239,7 @@ impl World {
     }
 
     fn commit(&mut self, node: &mut Node, commits: Vec<Commit>, limit: usize) {
-        let store = |Commit { partition, epoch, checkpoint }| {
+        let store = |Commit { partition, epoch, checkpoint, .. }| {
             let position = Position { offset: checkpoint.offset, epoch };
             let commit = StoredCommit { position, metadata: checkpoint.encode(limit).text.into() };
             self.oracle.check_commit(&self.logs[number(&partition)], &commit);

@@ -1,0 +1,156 @@
+//! What a store outside Kafka keeps, and the leases with which a SQL store fences old owners.
+//!
+//! `docs/architecture.md` has the protocol.
+
+use std::collections::HashSet;
+
+use crate::{Order, Position, Span, Started, StoredCommit, TopicId};
+
+/// The kinds of store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StoreKind {
+    /// It keeps commits as Kafka does.
+    Plain,
+    /// It keeps a marker for each finished record, and takes markers only under a [`Lease`].
+    Leased,
+}
+
+/// The right to write one partition's progress. The next load or rewind ends it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Lease {
+    /// Never given out twice, for any partition.
+    pub generation: i64,
+    /// The store's number for the group's partition.
+    pub id: i64,
+}
+
+/// Records that a transaction finishes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Marker {
+    /// The lease of their partition.
+    pub lease: Lease,
+    /// Their offsets.
+    pub span: Span,
+}
+
+impl Marker {
+    /// One marker for each run of consecutive offsets.
+    pub fn covering<'a>(records: impl IntoIterator<Item = (Lease, &'a Started)>) -> Vec<Self> {
+        let marker = |(lease, Started { attempt, .. }): (Lease, &Started)| {
+            let start = attempt.record().offset;
+            Self { lease, span: Span { start, end: start + 1, epoch: attempt.epoch() } }
+        };
+        let mut markers: Vec<_> = records.into_iter().map(marker).collect();
+        markers.sort_by_key(|marker| (marker.lease, marker.span.start));
+        markers.dedup_by(|next, last| {
+            let joins = (last.lease, last.span.end, last.span.epoch)
+                == (next.lease, next.span.start, next.span.epoch);
+            last.span.end = if joins { next.span.end } else { last.span.end };
+            joins
+        });
+        markers
+    }
+
+    /// The leases of sorted markers, each once.
+    pub fn leases(markers: &[Self]) -> Vec<Lease> {
+        markers.chunk_by(|a, b| a.lease == b.lease).map(|run| run[0].lease).collect()
+    }
+}
+
+/// What a store has for a partition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Kept {
+    /// From a plain store.
+    Commit(StoredCommit),
+    /// From a store with leases.
+    Leased(Lease, Holding),
+}
+
+impl Kept {
+    /// Where the partition goes on.
+    pub fn position(&self) -> Position {
+        match self {
+            Self::Commit(commit) => commit.position,
+            Self::Leased(_, holding) => holding.position,
+        }
+    }
+}
+
+/// A partition's progress in a store with leases.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holding {
+    /// Everything before it is finished.
+    pub position: Position,
+    /// The topic that the offsets belong to.
+    pub topic_id: Option<TopicId>,
+    /// What is finished beyond the position: rising, and not overlapping.
+    pub finished: Vec<Span>,
+}
+
+impl Holding {
+    /// From a saved watermark, and markers in any order. The position moves over the markers that
+    /// follow it, so that retention which has passed only finished records is no loss.
+    pub fn new(mut position: Position, topic_id: Option<TopicId>, mut markers: Vec<Span>) -> Self {
+        markers.sort_by_key(|span| span.start);
+        let mut finished: Vec<Span> = Vec::new();
+        for span in markers {
+            let reached = finished.last().map_or(position.offset, |last| last.end);
+            match finished.last_mut() {
+                _ if span.end <= reached => {}
+                None if span.start <= reached => {
+                    position = Position { offset: span.end, epoch: span.epoch };
+                }
+                Some(last) if span.start <= reached && span.epoch == last.epoch => {
+                    last.end = span.end;
+                }
+                _ => finished.push(Span { start: span.start.max(reached), ..span }),
+            }
+        }
+        Self { position, topic_id, finished }
+    }
+}
+
+/// A change that a store with leases must make before an ownership can begin.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Amendment {
+    /// Take this in, unless the partition has been added meanwhile.
+    Seed(Holding),
+    /// Make this rewind, unless the lease has ended: its successor has seen the same log.
+    Rewind(Lease, Rewind),
+}
+
+/// Forgets that records were finished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rewind {
+    /// Markers are void from this offset on.
+    pub keep_below: i64,
+    /// Where a watermark above that goes.
+    pub to: i64,
+    /// The topic that the offsets belong to from then on.
+    pub topic_id: Option<TopicId>,
+}
+
+/// The records of a batch that neither failed nor follow a failed one in their lane. They can be
+/// applied in a transaction without the others.
+pub fn unaffected(
+    order: Order,
+    batch: &[Started],
+    failed: impl Fn(&Started) -> bool,
+) -> Vec<Started> {
+    let mut stopped = HashSet::new();
+    let mut rest = Vec::new();
+    for record in batch {
+        let lane = match order {
+            Order::Key => record.attempt.record().key,
+            Order::Partition => Some(&[][..]),
+            Order::Unordered => None,
+        };
+        let lane = lane.map(|lane| (record.attempt.partition(), lane));
+        if failed(record) {
+            stopped.extend(lane);
+        } else if lane.is_none_or(|lane| !stopped.contains(&lane)) {
+            rest.push(record.clone());
+        }
+    }
+    rest
+}

@@ -1,0 +1,115 @@
+//! What differs between the databases.
+
+use std::time::Duration;
+
+use futures::stream::BoxStream;
+use sqlx::error::DatabaseError;
+use sqlx::{Database, Either};
+
+/// A database that the store runs on: `sqlx::Postgres`, `sqlx::MySql` or `sqlx::Sqlite`.
+pub trait SqlDatabase: Dialect {}
+
+impl<DB: Dialect> SqlDatabase for DB {}
+
+/// The end of a statement, or one of its rows.
+pub(crate) type Step<DB> = Either<<DB as Database>::QueryResult, <DB as Database>::Row>;
+
+/// How a transaction holds its group's lock.
+#[derive(Clone, Copy)]
+pub enum Lock {
+    /// To write under leases.
+    Shared,
+    /// To end leases.
+    Exclusive,
+}
+
+/// Each piece of SQL here is whole statements, unless it says otherwise.
+pub trait Dialect: Database {
+    /// The script of each schema version, from 1.
+    const MIGRATIONS: &'static [&'static str];
+    /// What stands before and after a script, to make it safe beside other processes.
+    const AROUND_MIGRATION: (&'static str, &'static str);
+    /// Whether only one transaction can write at a time.
+    const HAS_ONE_WRITER: bool = false;
+    /// Begins a transaction in which each statement sees all that was committed before it.
+    const BEGIN: &'static str;
+    /// Follows a query outside a transaction.
+    const AFTER_READ: &'static str = "";
+    /// Ends a handler's transaction, also if the database has ended it.
+    const ROLLBACK: &'static str = "ROLLBACK;";
+    /// Follows the end of a handler's transaction. sqlx does not know of that end, and sends a
+    /// ROLLBACK of its own next.
+    const AFTER_HANDLER: &'static str;
+    /// The clauses after the table and at the end of the query that checks leases for markers.
+    const AROUND_FENCE: (&'static str, &'static str) = ("", "");
+    /// The words before and after the body of an INSERT that leaves out the rows which exist.
+    const AROUND_INSERT: (&'static str, &'static str) = ("INSERT", "ON CONFLICT DO NOTHING");
+
+    /// Begins a handler's transaction, which the server ends if the client is silent for `idle`.
+    fn begin_handler(idle: Duration) -> String;
+
+    /// Takes a group's lock until the transaction ends: one statement, or none.
+    fn lock(_group: &str, _lock: Lock) -> Option<String> {
+        None
+    }
+
+    /// An expression for a text, which no setting of the server reads in another way.
+    fn text(text: &str) -> String;
+
+    /// Whether an error says that a table does not exist.
+    fn is_missing_table(error: &dyn DatabaseError) -> bool;
+
+    /// Whether the error of a RELEASE says that the handler may have committed by itself.
+    fn is_ended_by_handler(_error: &dyn DatabaseError) -> bool {
+        false
+    }
+
+    /// Turns every commit into a rollback, or stops doing so, if the database can.
+    fn refuse_commits(
+        _connection: &mut Self::Connection,
+        _refuse: bool,
+    ) -> impl Future<Output = sqlx::Result<()>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Sends statements as one message.
+    fn send(
+        connection: &mut Self::Connection,
+        sql: String,
+    ) -> BoxStream<'_, sqlx::Result<Step<Self>>>;
+
+    /// Reads a column of integers.
+    fn integer(row: &Self::Row, column: usize) -> sqlx::Result<Option<i64>>;
+
+    /// Reads a column of text.
+    fn string(row: &Self::Row, column: usize) -> sqlx::Result<Option<String>>;
+}
+
+/// The methods that read the same for each database, but that sqlx offers for none in general.
+#[allow(unused_macros, reason = "a build may have no database")]
+macro_rules! plumbing {
+    () => {
+        fn send(
+            connection: &mut Self::Connection,
+            sql: String,
+        ) -> futures::stream::BoxStream<'_, sqlx::Result<super::Step<Self>>> {
+            // `statements` puts only numbers and `Self::text` into its SQL.
+            sqlx::raw_sql(sqlx::AssertSqlSafe(sql)).fetch_many(connection)
+        }
+
+        fn integer(row: &Self::Row, column: usize) -> sqlx::Result<Option<i64>> {
+            sqlx::Row::try_get(row, column)
+        }
+
+        fn string(row: &Self::Row, column: usize) -> sqlx::Result<Option<String>> {
+            sqlx::Row::try_get_unchecked(row, column)
+        }
+    };
+}
+
+#[cfg(feature = "mysql")]
+mod mysql;
+#[cfg(feature = "postgres")]
+mod postgres;
+#[cfg(feature = "sqlite")]
+mod sqlite;

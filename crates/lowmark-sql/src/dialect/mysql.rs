@@ -1,0 +1,44 @@
+//! MySQL and MariaDB. The lock of a lease is its entry in the index of generations, which a save
+//! does not touch.
+
+use std::time::Duration;
+
+use sqlx::error::DatabaseError;
+
+use super::Dialect;
+
+impl Dialect for sqlx::MySql {
+    const MIGRATIONS: &'static [&'static str] = &[include_str!("../../migrations/mysql/1.sql")];
+    // Each statement of a script commits by itself, so each may be repeated.
+    const AROUND_MIGRATION: (&'static str, &'static str) = ("", "COMMIT;");
+    const BEGIN: &'static str =
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; START TRANSACTION;";
+    // The pool's sessions may have autocommit off.
+    const AFTER_READ: &'static str = "COMMIT;";
+    const AFTER_HANDLER: &'static str = "SET autocommit = @lowmark_autocommit, \
+         wait_timeout = @lowmark_wait, net_write_timeout = @lowmark_write;";
+    const AROUND_FENCE: (&'static str, &'static str) =
+        ("FORCE INDEX (lowmark_generation)", "LOCK IN SHARE MODE");
+    const AROUND_INSERT: (&'static str, &'static str) = ("INSERT IGNORE", "");
+
+    /// A deadlock ends the transaction. With autocommit, a handler that went on would then commit
+    /// its later statements.
+    fn begin_handler(idle: Duration) -> String {
+        let (begin, seconds) = (Self::BEGIN, idle.as_millis().div_ceil(1000));
+        format!(
+            "SET @lowmark_autocommit = @@autocommit, @lowmark_wait = @@wait_timeout, \
+             @lowmark_write = @@net_write_timeout, \
+             autocommit = 0, wait_timeout = {seconds}, net_write_timeout = {seconds}; {begin}"
+        )
+    }
+
+    fn text(text: &str) -> String {
+        format!("X'{}'", hex::encode(text))
+    }
+
+    fn is_missing_table(error: &dyn DatabaseError) -> bool {
+        error.code().as_deref() == Some("42S02")
+    }
+
+    plumbing!();
+}

@@ -1,0 +1,55 @@
+//! PostgreSQL. The group's lock is advisory, because a shared row lock is a write to that row.
+
+use std::time::Duration;
+
+use sqlx::error::DatabaseError;
+
+use super::{Dialect, Lock};
+
+/// The first key of lowmark's advisory locks: "lowm" in ASCII. Migrations use the next number.
+const LOCK_CLASS: i32 = 1_819_244_397;
+
+impl Dialect for sqlx::Postgres {
+    const MIGRATIONS: &'static [&'static str] = &[include_str!("../../migrations/postgres/1.sql")];
+    const AROUND_MIGRATION: (&'static str, &'static str) = (
+        "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(1819244398, 0);",
+        "COMMIT;",
+    );
+    const BEGIN: &'static str = "BEGIN ISOLATION LEVEL READ COMMITTED;";
+    // A ROLLBACK outside a transaction would log a warning.
+    const AFTER_HANDLER: &'static str = "BEGIN;";
+
+    fn begin_handler(idle: Duration) -> String {
+        let (begin, ms) = (Self::BEGIN, idle.as_millis());
+        format!(
+            "{begin} SET LOCAL idle_in_transaction_session_timeout = {ms}; \
+             SET LOCAL tcp_user_timeout = {ms};"
+        )
+    }
+
+    fn lock(group: &str, lock: Lock) -> Option<String> {
+        let function = match lock {
+            Lock::Shared => "pg_advisory_xact_lock_shared",
+            Lock::Exclusive => "pg_advisory_xact_lock",
+        };
+        Some(format!(
+            "SELECT {function}({LOCK_CLASS}, {});",
+            crc32fast::hash(group.as_bytes()) >> 1
+        ))
+    }
+
+    fn text(text: &str) -> String {
+        format!("convert_from(decode('{}', 'hex'), 'UTF8') COLLATE \"C\"", hex::encode(text))
+    }
+
+    fn is_missing_table(error: &dyn DatabaseError) -> bool {
+        error.code().as_deref() == Some("42P01")
+    }
+
+    fn is_ended_by_handler(error: &dyn DatabaseError) -> bool {
+        // There is no transaction, or it is another one.
+        matches!(error.code().as_deref(), Some("25P01" | "3B001"))
+    }
+
+    plumbing!();
+}

@@ -1,0 +1,46 @@
+//! Why the store could not do what it was asked.
+
+use std::time::Duration;
+
+use lowmark::{Failure, TopicPartition};
+
+/// An error of the store.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The database or the pool returned an error.
+    #[error(transparent)]
+    Database(#[from] sqlx::Error),
+    /// The database did not answer within the [idle timeout](crate::SqlStore::idle_timeout).
+    #[error("the database did not answer within {0:?}")]
+    TimedOut(Duration),
+    /// The tables are missing.
+    #[error("lowmark's tables are missing: call `SqlStore::migrate`, or run its `MIGRATIONS`")]
+    NotMigrated,
+    /// A later release has migrated the tables to this version.
+    #[error("lowmark's tables have version {0}, which needs a later release of lowmark-sql")]
+    NewerSchema(i64),
+    /// A group's name has this many bytes, which is over 255.
+    #[error("the group's name has {0} bytes, and a SQL store takes at most 255")]
+    GroupTooLong(usize),
+    /// There is nothing to rewind for this group and partition.
+    #[error("the store has nothing for {1} in the group {0:?}")]
+    NotStored(String, TopicPartition),
+    /// The offset of a rewind is negative.
+    #[error("cannot rewind to the negative offset {0}")]
+    NegativeOffset(i64),
+    /// A row of lowmark's tables has a value that lowmark did not write.
+    #[error("a row of lowmark's tables is damaged: {0}")]
+    Damaged(String),
+}
+
+impl Error {
+    /// For the consumer, which waits out all that is not fatal.
+    pub(crate) fn into_failure(self) -> Failure {
+        match self {
+            Self::Database(sqlx::Error::PoolClosed) => Failure::fatal(self),
+            Self::Database(_) | Self::TimedOut(_) => self.into(),
+            _ => Failure::fatal(self),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The store's public face.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use lowmark::{Batching, Consumer, TopicPartition};
+use sqlx::Pool;
+
+use crate::handler::Singly;
+use crate::leases::check_group;
+use crate::session::Sessions;
+use crate::transaction::Transactions;
+use crate::{Error, SqlBatchHandler, SqlDatabase, SqlHandler, statements};
+
+/// What the servers take as a timeout.
+const IDLE_TIMEOUTS: (Duration, Duration) =
+    (Duration::from_secs(1), Duration::from_secs(24 * 24 * 60 * 60));
+
+/// Keeps consumers' offsets in the database that their handlers write to.
+///
+/// It borrows connections from the pool as it needs them. SQLite needs a file: a connection is
+/// closed when a handler is cancelled, and a database in memory could go with it.
+#[derive(Debug)]
+pub struct SqlStore<DB: SqlDatabase>(Sessions<DB>);
+
+impl<DB: SqlDatabase> SqlStore<DB> {
+    /// The SQL of each schema version, from 1, for teams that run their own migrations. A release
+    /// may add a script, and never changes one.
+    pub const MIGRATIONS: &'static [&'static str] = DB::MIGRATIONS;
+
+    /// A store in the pool's database. It uses no network.
+    pub fn new(pool: Pool<DB>) -> Self {
+        Self(Sessions::new(pool, Duration::from_secs(60)))
+    }
+
+    /// How long a handler's transaction may go without a statement before the server ends it, so
+    /// that a frozen process does not keep its row locks. It also limits the wait for each of the
+    /// store's own statements. The default is 60 s; it is kept between 1 s and 24 days.
+    #[must_use]
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.0.idle_timeout = timeout.clamp(IDLE_TIMEOUTS.0, IDLE_TIMEOUTS.1);
+        self
+    }
+
+    /// Creates or upgrades the tables. Many processes may call it at once. If the tables are up to
+    /// date it only reads, and needs no right to change the schema.
+    ///
+    /// # Errors
+    ///
+    /// The database's, or [`Error::NewerSchema`].
+    pub async fn migrate(&self) -> Result<(), Error> {
+        let (before, after) = DB::AROUND_MIGRATION;
+        for script in &DB::MIGRATIONS[self.0.version().await?..] {
+            self.0.write(format!("{before}{script}{after}")).await?;
+        }
+        Ok(())
+    }
+
+    /// Like [`Consumer::run`], with a transaction for each record.
+    ///
+    /// A partition starts from the database, or else from the group's commit in Kafka. The
+    /// consumer's concurrency is capped at the pool's size less one, and on SQLite at 1. While the
+    /// database is down, records wait, [`Status::problems`](lowmark::Status::problems) says why, and
+    /// no attempt is counted.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Consumer::run`]. Missing tables and a closed pool are
+    /// [`ErrorKind::Store`](lowmark::ErrorKind::Store).
+    pub fn run<H: SqlHandler<DB>>(
+        &self,
+        consumer: Consumer,
+        handler: H,
+    ) -> impl Future<Output = Result<(), lowmark::Error>> + Send + use<DB, H> {
+        self.start(consumer, None, Singly(handler))
+    }
+
+    /// Like [`run`](Self::run) and [`Consumer::run_batch`], with a transaction for each batch.
+    ///
+    /// Every failure rolls the whole transaction back. After
+    /// [`FailedRecords`](lowmark::FailedRecords), the batch runs again at once without those records
+    /// and the later ones of their lanes.
+    pub fn run_batch<H: SqlBatchHandler<DB>>(
+        &self,
+        consumer: Consumer,
+        batching: Batching,
+        handler: H,
+    ) -> impl Future<Output = Result<(), lowmark::Error>> + Send + use<DB, H> {
+        self.start(consumer, Some(batching), handler)
+    }
+
+    /// Where each of a group's partitions would start now.
+    pub async fn offsets(&self, group: &str) -> Result<BTreeMap<TopicPartition, i64>, Error> {
+        check_group(group)?;
+        self.0.check_schema().await?;
+        let holdings = self.0.holdings(statements::read::<DB>(group, None)).await?;
+        Ok(holdings.into_iter().map(|(name, (_, held))| (name, held.position.offset)).collect())
+    }
+
+    /// Has a partition's records run again from `offset` on. It never skips a record: unfinished
+    /// ones before `offset` stay so. The group may be running, and then follows within seconds.
+    ///
+    /// # Errors
+    ///
+    /// The database's, or [`Error::NotStored`] if the group has never had the partition.
+    pub async fn rewind(
+        &self,
+        group: &str,
+        partition: &TopicPartition,
+        offset: i64,
+    ) -> Result<(), Error> {
+        if offset < 0 {
+            return Err(Error::NegativeOffset(offset));
+        }
+        if !self.offsets(group).await?.contains_key(partition) {
+            return Err(Error::NotStored(group.to_owned(), partition.clone()));
+        }
+        self.0.write(statements::rewind::<DB>(group, partition, offset)).await
+    }
+
+    fn start<H: SqlBatchHandler<DB>>(
+        &self,
+        consumer: Consumer,
+        batching: Option<Batching>,
+        handler: H,
+    ) -> impl Future<Output = Result<(), lowmark::Error>> + Send + use<DB, H> {
+        // One connection is left for loads and saves.
+        let spare = self.0.pool.options().get_max_connections().saturating_sub(1) as usize;
+        let slots = if DB::HAS_ONE_WRITER { 1 } else { spare.max(1) };
+        let transactions = Transactions { sessions: self.0.clone(), handler };
+        lowmark::__transactional::run(
+            consumer,
+            Arc::new(self.0.clone()),
+            slots,
+            batching,
+            transactions,
+        )
+    }
+}
+
+impl<DB: SqlDatabase> Clone for SqlStore<DB> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}

@@ -1,0 +1,158 @@
+//! PostgreSQL, MySQL and MariaDB on loopback, in a temporary folder.
+
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use rustix::process::{Signal, geteuid};
+use tempfile::TempDir;
+
+use crate::daemon::{Daemon, Launch, free_port, run};
+
+/// The user `nobody`. PostgreSQL refuses to run as root.
+const NOBODY: u32 = 65_534;
+
+/// A kind of database server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "they are the products' names")]
+pub enum Engine {
+    Postgres,
+    MySql,
+    MariaDb,
+}
+
+impl Engine {
+    /// The URL of the server that a process's tests share: `LOWMARK_TEST_POSTGRES`,
+    /// `LOWMARK_TEST_MYSQL` or `LOWMARK_TEST_MARIADB`, whose user must be allowed to create
+    /// databases, or else that of one which is started on first use and ends with the process.
+    pub fn shared_url(self) -> String {
+        static SERVERS: [OnceLock<Result<DatabaseServer>>; 3] = [const { OnceLock::new() }; 3];
+        env::var(format!("LOWMARK_TEST_{self:?}").to_uppercase()).unwrap_or_else(|_| match SERVERS
+            [self as usize]
+            .get_or_init(|| DatabaseServer::start(self))
+        {
+            Ok(server) => server.url(),
+            Err(error) => panic!("{error:#}"),
+        })
+    }
+
+    /// One of its programs: from where Debian or `.ci/run` puts it, or else from the `PATH`.
+    fn program(self, name: &str) -> Command {
+        let folders = match self {
+            Self::Postgres => {
+                let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+                versions.map(|version| version.path().join("bin")).collect()
+            }
+            Self::MySql => {
+                vec![Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/mysql/bin")]
+            }
+            Self::MariaDb => vec![PathBuf::from("/usr/sbin")],
+        };
+        let found = folders.iter().map(|folder| folder.join(name)).filter(|p| p.exists()).max();
+        Command::new(found.unwrap_or_else(|| name.into()))
+    }
+}
+
+/// A running server, with its default durability. Dropping it stops it and removes its files, and
+/// so does this process's death.
+pub struct DatabaseServer {
+    engine: Engine,
+    port: u16,
+    daemon: Option<Daemon>,
+    folder: TempDir,
+}
+
+impl DatabaseServer {
+    /// Starts one, and waits until it serves.
+    pub fn start(engine: Engine) -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("lowmark-database-").tempdir()?;
+        let mut server = Self { engine, port: free_port()?, daemon: None, folder };
+        let mut create = match engine {
+            Engine::Postgres => {
+                let mut initdb = engine.program("initdb");
+                initdb.args([
+                    "-U",
+                    "postgres",
+                    "-A",
+                    "trust",
+                    "-E",
+                    "UTF8",
+                    "--no-locale",
+                    "-N",
+                    "data",
+                ]);
+                initdb
+            }
+            Engine::MySql => server.mysql("mysqld", &["--initialize-insecure"]),
+            Engine::MariaDb => server.mysql(
+                "mariadb-install-db",
+                &["--auth-root-authentication-method=normal", "--skip-test-db"],
+            ),
+        };
+        if let Some(user) = server.user() {
+            std::os::unix::fs::chown(server.folder.path(), Some(user), Some(user))?;
+            create.uid(user).gid(user);
+        }
+        run(create.current_dir(server.folder.path())).with_context(|| {
+            format!("cannot set up {engine:?}; `.ci/run` shows how to install it")
+        })?;
+        server.restart()?;
+        Ok(server)
+    }
+
+    /// The URL of its administrator.
+    pub fn url(&self) -> String {
+        match self.engine {
+            Engine::Postgres => format!("postgres://postgres@127.0.0.1:{}/postgres", self.port),
+            _ => format!("mysql://root@127.0.0.1:{}/mysql", self.port),
+        }
+    }
+
+    /// Makes it crash, and keeps its files.
+    pub fn kill(&mut self) {
+        self.daemon = None;
+    }
+
+    /// Starts it again on the same files and port, and waits until it serves.
+    pub fn restart(&mut self) -> Result<()> {
+        self.kill();
+        let (folder, port) = (self.folder.path(), format!("--port={}", self.port));
+        let socket = format!("--socket={}", folder.join("socket").display());
+        let usual = [&*port, &*socket, "--bind-address=127.0.0.1", "--max-connections=400"];
+        let (command, ready, signal) = match self.engine {
+            Engine::Postgres => {
+                let mut postgres = self.engine.program("postgres");
+                postgres.args(["-D", "data", "-h", "127.0.0.1", "-k", "", "-N", "400", &port]);
+                // SIGKILL would leave its other processes running.
+                (postgres, "ready to accept connections", Signal::QUIT)
+            }
+            Engine::MySql => {
+                let arguments = [&usual[..], &["--mysqlx=OFF", "--skip-log-bin"]].concat();
+                (self.mysql("mysqld", &arguments), "ready for connections", Signal::KILL)
+            }
+            Engine::MariaDb => {
+                (self.mysql("mariadbd", &usual), "ready for connections", Signal::KILL)
+            }
+        };
+        let (name, user) = (&format!("{:?}", self.engine), self.user());
+        self.daemon = Some(Daemon::start(Launch { name, command, folder, ready, signal, user })?);
+        Ok(())
+    }
+
+    fn mysql(&self, program: &str, arguments: &[&str]) -> Command {
+        let (mut command, folder) = (self.engine.program(program), self.folder.path().display());
+        command.arg("--no-defaults").arg(format!("--datadir={folder}/data"));
+        command
+            .arg(format!("--tmpdir={folder}"))
+            .args(geteuid().is_root().then_some("--user=root"));
+        command.args(arguments);
+        command
+    }
+
+    fn user(&self) -> Option<u32> {
+        (self.engine == Engine::Postgres && geteuid().is_root()).then_some(NOBODY)
+    }
+}

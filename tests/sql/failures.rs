@@ -1,0 +1,206 @@
+//! Handlers that fail, or that spoil their transaction.
+
+use lowmark::{ErrorKind, FailedRecords, Failure, Record};
+use lowmark_testkit::{Books, Gate, Scenario, Sql, post, until, until_eq, wait};
+use sqlx::Connection;
+
+use crate::helpers::*;
+
+on!(every_database:
+    a_failed_attempt_leaves_no_trace,
+    a_nested_transaction_is_a_savepoint,
+    a_batch_runs_again_without_its_failed_records,
+    a_batch_is_halved_until_its_bad_record_is_alone,
+    a_batch_that_names_a_stranger_fails_whole,
+    a_drain_that_times_out_rolls_back,
+);
+on!([sqlite postgres]: a_swallowed_error_loses_nothing, a_deferred_constraint_is_the_handlers_fault);
+on!([mysql mariadb]: a_swallowed_deadlock_applies_nothing_twice);
+on!([postgres]: a_handler_that_commits_stops_the_consumer);
+on!([sqlite]: a_handler_cannot_commit);
+
+fn a_failed_attempt_leaves_no_trace<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 2, 6);
+    let handler = async |record: Record, tx: &mut DB::Connection| {
+        post::<DB>(&record, tx).await?;
+        match (record.offset(), record.attempt()) {
+            (1, 1) => Err("a passing fault".into()),
+            (2, 1) => panic!("a bug"),
+            (3, 1) => std::future::pending().await,
+            (4, 1) => Ok(DB::run(tx, "SELECT 1 FROM nowhere").await.map(drop)?),
+            _ => Ok(()),
+        }
+    };
+    let member = run(member(s).with(|b| b.handler_timeout(ms(1000))), &books.store(4), handler);
+    s.until_commit(0, 6);
+    member.stop();
+    books.audit(records(2, 0..6));
+}
+
+fn a_nested_transaction_is_a_savepoint<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 3);
+    let handler = async |record: Record, tx: &mut DB::Connection| {
+        let mut dropped = tx.begin().await?;
+        post::<DB>(&record, &mut dropped).await?;
+        drop(dropped);
+        let mut kept = tx.begin().await?;
+        post::<DB>(&record, &mut kept).await?;
+        kept.commit().await?;
+        if record.attempt() == 1 { Err("after the inner commit".into()) } else { Ok(()) }
+    };
+    let member = run(member(s), &books.store(4), handler);
+    s.until_commit(0, 3);
+    member.stop();
+    books.audit(records(1, 0..3));
+}
+
+fn a_swallowed_error_loses_nothing<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 3);
+    let handler = async |record: Record, tx: &mut DB::Connection| {
+        post::<DB>(&record, tx).await?;
+        if record.attempt() == 1 {
+            let how = if is_sqlite::<DB>() { "OR ROLLBACK" } else { "" };
+            DB::run(tx, format!("INSERT {how} INTO accounts (id) VALUES (1)")).await.unwrap_err();
+            let _ = post::<DB>(&record, tx).await;
+        }
+        Ok(())
+    };
+    let member = run(member(s), &books.store(4), handler);
+    s.until_commit(0, 3);
+    member.stop();
+    books.audit(records(1, 0..3));
+}
+
+fn a_swallowed_deadlock_applies_nothing_twice<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 1);
+    let lock = |ids: &str| format!("UPDATE accounts SET latest = latest - 1 WHERE id {ids}");
+    // The smaller transaction is the victim, and that is the handler's.
+    let mut rival = wait(DB::Connection::connect(&books.url)).unwrap();
+    wait(DB::run(&mut rival, format!("BEGIN; {}", lock("> 100")))).unwrap();
+    let (has_locked, has_lost) = (Gate::default(), Gate::default());
+    let (locked, lost) = (has_locked.clone(), has_lost.clone());
+    let handler = async move |record: Record, tx: &mut DB::Connection| {
+        if record.attempt() == 1 {
+            DB::run(tx, lock("= 2")).await?;
+            locked.open();
+            if DB::run(tx, lock("= 101")).await.is_err_and(|e| e.to_string().contains("Deadlock")) {
+                lost.open();
+            }
+        }
+        post::<DB>(&record, tx).await
+    };
+    let member = run(member(s), &books.store(4), handler);
+    until(|| has_locked.is_open());
+    wait(DB::run(&mut rival, format!("{}; ROLLBACK", lock("= 2")))).unwrap();
+    s.until_commit(0, 1);
+    member.stop();
+    assert!(has_lost.is_open());
+    books.audit(records(1, 0..1));
+}
+
+fn a_deferred_constraint_is_the_handlers_fault<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 3);
+    books.query(
+        "CREATE TABLE cards (account BIGINT REFERENCES accounts DEFERRABLE INITIALLY DEFERRED)",
+    );
+    let handler = async |record: Record, tx: &mut DB::Connection| {
+        let account = if record.offset() == 1 { -1 } else { 1 };
+        DB::run(tx, format!("INSERT INTO cards VALUES ({account})")).await?;
+        post::<DB>(&record, tx).await
+    };
+    let member = run(member(s).with(|b| b.max_attempts(2).skip_failed()), &books.store(4), handler);
+    s.until_commit(0, 3);
+    member.stop();
+    books.audit(records(1, [0, 2]));
+}
+
+async fn commit_by_itself<DB: Sql>(record: Record, tx: &mut DB::Connection) -> Result<(), Failure> {
+    post::<DB>(&record, tx).await?;
+    let _ = DB::run(tx, "COMMIT").await;
+    Ok(())
+}
+
+fn a_handler_that_commits_stops_the_consumer<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 3);
+    let error = run(member(s), &books.store(4), commit_by_itself::<DB>).result().unwrap_err();
+    assert_eq!((error.kind(), error.offset()), (ErrorKind::Handler, Some(0)));
+    assert!(error.to_string().contains("the handler ended lowmark's transaction"), "{error}");
+}
+
+fn a_handler_cannot_commit<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 3);
+    let member = member(s).with(|builder| builder.max_attempts(2));
+    let error = run(member, &books.store(4), commit_by_itself::<DB>).result().unwrap_err();
+    assert!(error.to_string().contains("its transaction had failed or ended"), "{error}");
+    books.audit([]);
+}
+
+fn a_batch_runs_again_without_its_failed_records<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 3, 12);
+    // It stops at the first bad record, so that each is found in a run of its own.
+    let handler = async |records: Vec<Record>, tx: &mut DB::Connection| {
+        let mut failed = FailedRecords::new();
+        for record in &records {
+            post::<DB>(record, tx).await?;
+            match record.offset() {
+                4 => failed.push(record, Failure::retry_after("stuck", HOUR)),
+                5 => failed.push(record, Failure::permanent("bad")),
+                _ => continue,
+            }
+            break;
+        }
+        failed.into_result()
+    };
+    let member = run_batch(member(s).with(|b| b.skip_failed()), &books.store(4), 12, handler);
+    s.until_checkpoint(0, 4, [5, 6, 8, 9, 11]);
+    assert_eq!(member.partition(0, |p| p.oldest_unfinished).unwrap().failures, 1);
+    member.stop();
+    books.audit(records(3, [0, 1, 2, 3, 6, 8, 9, 11]));
+}
+
+fn a_batch_is_halved_until_its_bad_record_is_alone<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 3, 16);
+    let teller =
+        Teller::judging(|r| if r.offset() == 5 { Err(Failure::permanent("bad")) } else { Ok(()) });
+    let member = run_batch(member(s).with(|b| b.skip_failed()), &books.store(4), 16, teller);
+    s.until_commit(0, 16);
+    member.stop();
+    books.audit(records(3, (0..16).filter(|&offset| offset != 5)));
+}
+
+/// The second run names a record that only the first had, which must not finish the others.
+fn a_batch_that_names_a_stranger_fails_whole<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 4, 4);
+    let handler = async |records: Vec<Record>, tx: &mut DB::Connection| {
+        let mut failed = FailedRecords::new();
+        for record in &records {
+            post::<DB>(record, tx).await?;
+        }
+        if records[0].attempt() == 1 {
+            failed.push(&Record::builder().topic(records[0].topic()).offset(3).build(), "bad");
+        }
+        failed.into_result()
+    };
+    let member = run_batch(member(s), &books.store(4), 4, handler);
+    s.until_commit(0, 4);
+    member.stop();
+    books.audit(records(4, 0..4));
+}
+
+fn a_drain_that_times_out_rolls_back<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 3);
+    let has_written = Gate::default();
+    let written = has_written.clone();
+    let handler = async move |record: Record, tx: &mut DB::Connection| {
+        post::<DB>(&record, tx).await?;
+        written.open();
+        std::future::pending().await
+    };
+    let first = run(member(s).timeouts(ms(50), ms(10_000)), &books.store(4), handler);
+    until(|| has_written.is_open());
+    first.stop();
+    let second = run(member(s), &books.store(4), Teller::new());
+    until_eq(|| stored(s, books), Some(3));
+    second.stop();
+    books.audit(records(1, 0..3));
+}

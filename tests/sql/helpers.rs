@@ -1,0 +1,183 @@
+//! Consumers and handlers that many scenarios use.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use lowmark::{Batching, Failure, Record, TopicPartition};
+use lowmark_sql::{SqlBatchHandler, SqlHandler, SqlStore};
+use lowmark_testkit::{Books, Gate, Input, Member, Running, Scenario, Sql, post, until, wait};
+use tokio::runtime::{self, Runtime};
+
+pub(crate) const fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+pub(crate) const HOUR: Duration = Duration::from_secs(3600);
+
+pub(crate) fn is_sqlite<DB: Sql>() -> bool {
+    DB::NAME == "SQLite"
+}
+
+pub(crate) fn is_postgres<DB: Sql>() -> bool {
+    DB::NAME == "PostgreSQL"
+}
+
+/// Creates the topic with one partition, and writes records whose keys go round from 1 to `keys`.
+pub(crate) fn create(s: &Scenario, keys: i64, records: i64) {
+    s.create(1);
+    write(s, keys, 0..records);
+}
+
+pub(crate) fn write(s: &Scenario, keys: i64, offsets: Range<i64>) {
+    s.admin.write(&s.topic, offsets.map(|n| Input::to(0).key(1 + n % keys)), &[], None).unwrap();
+}
+
+/// What [`write`] put at these offsets, for an audit.
+pub(crate) fn records(
+    keys: i64,
+    offsets: impl IntoIterator<Item = i64>,
+) -> impl Iterator<Item = (i32, i64, i64)> {
+    offsets.into_iter().map(move |offset| (0, 1 + offset % keys, offset))
+}
+
+pub(crate) fn partition(s: &Scenario) -> TopicPartition {
+    TopicPartition::new(&s.topic, 0)
+}
+
+/// A member that takes the partition without asking the group, so that two can have it at once.
+pub(crate) fn member(s: &Scenario) -> Member {
+    s.bare_member().with(|builder| builder.partitions(&s.topic, [0]))
+}
+
+pub(crate) fn run<DB: Sql>(
+    member: Member,
+    store: &SqlStore<DB>,
+    handler: impl SqlHandler<DB>,
+) -> Running {
+    member.start(|consumer| store.run(consumer, handler))
+}
+
+pub(crate) fn run_batch<DB: Sql>(
+    member: Member,
+    store: &SqlStore<DB>,
+    size: usize,
+    handler: impl SqlBatchHandler<DB>,
+) -> Running {
+    member.start(|consumer| store.run_batch(consumer, Batching::new(size, ms(200)), handler))
+}
+
+pub(crate) fn stored<DB: Sql>(s: &Scenario, books: &Books<DB>) -> Option<i64> {
+    wait(books.store(1).offsets(&s.group)).unwrap().get(&partition(s)).copied()
+}
+
+pub(crate) fn markers<DB: Sql>(books: &Books<DB>) -> Vec<Vec<i64>> {
+    books.query("SELECT first_offset, last_offset FROM lowmark_done ORDER BY first_offset")
+}
+
+type Judge = dyn Fn(&Record) -> Result<(), Failure> + Send + Sync;
+
+/// Posts each record, and then returns what its judge says. It notes each call's offset and attempt.
+#[derive(Clone)]
+pub(crate) struct Teller {
+    judge: Arc<Judge>,
+    calls: Arc<Mutex<Vec<(i64, u32)>>>,
+}
+
+impl Teller {
+    pub(crate) fn new() -> Self {
+        Self::judging(|_| Ok(()))
+    }
+
+    pub(crate) fn judging(
+        judge: impl Fn(&Record) -> Result<(), Failure> + Send + Sync + 'static,
+    ) -> Self {
+        Self { judge: Arc::new(judge), calls: Arc::default() }
+    }
+
+    /// The chosen records fail, and then wait for an hour.
+    pub(crate) fn stuck_on(chosen: fn(i64) -> bool) -> Self {
+        Self::judging(move |record| match chosen(record.offset()) {
+            true => Err(Failure::retry_after("stuck", HOUR)),
+            false => Ok(()),
+        })
+    }
+
+    pub(crate) fn calls(&self) -> Vec<(i64, u32)> {
+        self.calls.lock().unwrap().clone()
+    }
+
+    /// The offsets of the calls, in rising order.
+    pub(crate) fn offsets(&self) -> Vec<i64> {
+        let mut offsets = Vec::from_iter(self.calls().into_iter().map(|(offset, _)| offset));
+        offsets.sort();
+        offsets
+    }
+
+    async fn tell<DB: Sql>(&self, record: &Record, tx: &mut DB::Connection) -> Result<(), Failure> {
+        self.calls.lock().unwrap().push((record.offset(), record.attempt()));
+        post::<DB>(record, tx).await.and_then(|()| (self.judge)(record))
+    }
+}
+
+impl<DB: Sql> SqlHandler<DB> for Teller {
+    async fn handle(&self, record: Record, tx: &mut DB::Connection) -> Result<(), Failure> {
+        self.tell::<DB>(&record, tx).await
+    }
+}
+
+impl<DB: Sql> SqlBatchHandler<DB> for Teller {
+    async fn handle(&self, records: Vec<Record>, tx: &mut DB::Connection) -> Result<(), Failure> {
+        for record in &records {
+            self.tell::<DB>(record, tx).await?;
+        }
+        Ok(())
+    }
+}
+
+/// A runtime with one thread, which a handler can stop as SIGSTOP would stop a process.
+pub(crate) struct Freezer {
+    pub(crate) runtime: Runtime,
+    pub(crate) ice: Ice,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Ice {
+    frozen: Arc<AtomicBool>,
+    thaw: Gate,
+}
+
+impl Freezer {
+    pub(crate) fn new() -> Self {
+        let runtime = runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+        Self { runtime: runtime.unwrap(), ice: Ice::default() }
+    }
+
+    pub(crate) fn member(&self, s: &Scenario) -> Member {
+        member(s).on(self.runtime.handle().clone())
+    }
+
+    pub(crate) fn until_frozen(&self) {
+        until(|| self.ice.frozen.load(Ordering::Relaxed));
+    }
+
+    pub(crate) fn thaw(&self) {
+        self.ice.thaw.open();
+    }
+}
+
+impl Drop for Freezer {
+    fn drop(&mut self) {
+        self.thaw();
+    }
+}
+
+impl Ice {
+    pub(crate) fn freeze_if(&self, condition: bool) {
+        if condition {
+            self.frozen.store(true, Ordering::Relaxed);
+            futures::executor::block_on(tokio::task::coop::unconstrained(self.thaw.pass()));
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! A database that is down, and connections that break.
+
+use std::cell::RefCell;
+
+use lowmark::{ErrorKind, Failure, Record};
+use lowmark_sql::SqlStore;
+use lowmark_testkit::{
+    Books, Broker, DatabaseServer, Engine, Fate, Gate, Scenario, Sql, Wire, post, until, until_eq,
+    wait,
+};
+use sqlx::Pool;
+
+use crate::helpers::*;
+
+on!(servers:
+    a_commit_without_an_answer_is_applied_once,
+    a_commit_that_arrives_late_is_fenced,
+    a_marker_without_an_answer_is_written_again,
+);
+on!(every_database: a_closed_pool_stops_the_consumer);
+
+fn wired<DB: Sql>(s: &Scenario, books: &Books<DB>) -> (Wire, SqlStore<DB>) {
+    let (wire, _runtime) = (Wire::to(&books.url).unwrap(), s.runtime().enter());
+    let store = SqlStore::new(Pool::connect_lazy(&wire.url).unwrap());
+    (wire, store)
+}
+
+fn a_commit_without_an_answer_is_applied_once<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 10);
+    let (wire, store) = wired(s, books);
+    [Fate::Delivered, Fate::Dropped, Fate::Delivered]
+        .into_iter()
+        .for_each(|f| wire.cut_at_commit(f));
+    let member = run(member(s).with(|b| b.max_attempts(1)), &store, Teller::new());
+    s.until_commit(0, 10);
+    member.stop();
+    until_eq(|| wire.cuts(), 3);
+    books.audit(records(1, 0..10));
+}
+
+fn a_commit_that_arrives_late_is_fenced<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 3);
+    books.query("CREATE TABLE notes (n BIGINT)");
+    let ((wire, store), late) = (wired(s, books), Gate::default());
+    wire.cut_at_commit(Fate::Delayed(late.clone()));
+    // It locks no row that the second try needs.
+    let handler = async |record: Record, tx: &mut DB::Connection| {
+        Ok(DB::run(tx, format!("INSERT INTO notes VALUES ({})", record.offset()))
+            .await
+            .map(drop)?)
+    };
+    let member = run(member(s), &store, handler);
+    s.until_commit(0, 3);
+    late.open();
+    until_eq(|| wire.cuts(), 1);
+    member.stop();
+    assert_eq!(books.query("SELECT n FROM notes ORDER BY n"), [[0], [1], [2]]);
+}
+
+fn a_marker_without_an_answer_is_written_again<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 2);
+    let (wire, store) = wired(s, books);
+    wire.cut_at("SELECT CASE count(*)", Fate::Delivered);
+    let teller =
+        Teller::judging(|r| if r.offset() == 0 { Err(Failure::permanent("no")) } else { Ok(()) });
+    let member = run(member(s).with(|b| b.skip_failed()), &store, teller.clone());
+    s.until_commit(0, 2);
+    member.stop();
+    assert_eq!((wire.cuts(), teller.offsets()), (1, vec![0, 1]));
+    books.audit(records(1, 1..2));
+}
+
+fn a_closed_pool_stops_the_consumer<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 3);
+    let pool = books.pool(4);
+    let member =
+        run(member(s).timeouts(ms(1000), ms(500)), &SqlStore::new(pool.clone()), Teller::new());
+    s.until_commit(0, 3);
+    wait(pool.close());
+    let error = member.result().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Store);
+    assert!(error.to_string().contains("closed pool"), "{error}");
+}
+
+/// One attempt is all that a record has, so an outage that counted would stop the consumer.
+fn wait_out_a_crash<DB: Sql>(engine: Engine) {
+    let server = RefCell::new(DatabaseServer::start(engine).unwrap());
+    let books = Books::<DB>::on(&server.borrow().url()).open();
+    Scenario::play(Broker::shared_kafka(), |s| {
+        create(s, 4, 20);
+        let (has_begun, has_crashed) = (Gate::default(), Gate::default());
+        let (begun, crashed) = (has_begun.clone(), has_crashed.clone());
+        let handler = async move |record: Record, tx: &mut DB::Connection| {
+            if record.offset() == 10 {
+                begun.open();
+                crashed.pass().await;
+            }
+            post::<DB>(&record, tx).await
+        };
+        let member = || s.member().with(|builder| builder.max_attempts(1).hook_timeout(ms(3000)));
+        let first = run(member(), &books.store(6), handler);
+        until(|| has_begun.is_open());
+        server.borrow_mut().kill();
+        has_crashed.open();
+        until(|| first.has_problem("waiting for the offset store"));
+        server.borrow_mut().restart().unwrap();
+        s.until_commit(0, 20);
+        until_eq(|| first.control.status().problems, [""; 0]);
+        first.stop();
+
+        server.borrow_mut().kill();
+        write(s, 4, 20..30);
+        let second = run(member(), &books.store(6), Teller::new());
+        until(|| second.has_problem("waiting for the offset store"));
+        server.borrow_mut().restart().unwrap();
+        s.until_commit(0, 30);
+        until_eq(|| second.control.status().problems, [""; 0]);
+        second.stop();
+        books.audit(records(4, 0..30));
+    });
+}
+
+#[test]
+#[ignore = "needs Apache Kafka and the database: run `just test-real`"]
+fn a_crash_of_postgres_is_waited_out() {
+    wait_out_a_crash::<sqlx::Postgres>(Engine::Postgres);
+}
+
+#[test]
+#[ignore = "needs Apache Kafka and the database: run `just test-real`"]
+fn a_crash_of_mysql_is_waited_out() {
+    wait_out_a_crash::<sqlx::MySql>(Engine::MySql);
+}
+
+#[test]
+#[ignore = "needs Apache Kafka and the database: run `just test-real`"]
+fn a_crash_of_mariadb_is_waited_out() {
+    wait_out_a_crash::<sqlx::MySql>(Engine::MariaDb);
+}
