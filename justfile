@@ -6,7 +6,7 @@ default:
 test:
     cargo test
 
-# The tests that need Apache Kafka, chaos included. They need Java 17, Maven and openssl.
+# The tests on Apache Kafka and the databases, chaos included. `.ci/run` installs what they need.
 test-real:
     cargo test -- --ignored
 
@@ -28,7 +28,11 @@ bench *arguments:
 
 # Kill workers and brokers on a three-broker cluster.
 chaos minutes="2" seed="":
-    LOWMARK_CHAOS_SECONDS=$(({{ minutes }} * 60)) LOWMARK_CHAOS_SEED={{ seed }} cargo test --test chaos -- --ignored --nocapture
+    LOWMARK_CHAOS_SECONDS=$(({{ minutes }} * 60)) LOWMARK_CHAOS_SEED={{ seed }} cargo test --test chaos nothing_is_lost -- --ignored --nocapture
+
+# Kill workers and databases under the SQL store, and audit the balances.
+chaos-sql minutes="1" seed="":
+    LOWMARK_CHAOS_SECONDS=$(({{ minutes }} * 60)) LOWMARK_CHAOS_SEED={{ seed }} cargo test --test chaos every_balance -- --ignored --nocapture
 
 # Run the core on virtual time, one schedule for each seed.
 simulate seeds="0..1000000":

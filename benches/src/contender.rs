@@ -4,13 +4,13 @@ use std::fmt;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use lowmark::{Consumer, Record};
+use lowmark::{Builder, Consumer, Record};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use serde::{Deserialize, Serialize};
 
-use crate::baselines;
 use crate::meter::{Meter, Sample};
 use crate::workload::Workload;
+use crate::{baselines, sql};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -20,6 +20,17 @@ pub(crate) enum Contender {
     BareLoop,
     TaskPerRecord,
     Barrier,
+    LowmarkSql,
+    WithoutStore,
+    WithoutStoreInTransaction,
+}
+
+impl Contender {
+    pub(crate) fn runs(self, workload: Workload) -> bool {
+        let writes =
+            matches!(self, Self::LowmarkSql | Self::WithoutStore | Self::WithoutStoreInTransaction);
+        writes == workload.engine().is_some()
+    }
 }
 
 impl fmt::Display for Contender {
@@ -36,6 +47,8 @@ pub(crate) struct Heat {
     pub(crate) group: String,
     pub(crate) workload: Workload,
     pub(crate) contender: Contender,
+    /// The URL of the server that the workload writes to.
+    pub(crate) server: Option<String>,
 }
 
 impl Heat {
@@ -45,6 +58,8 @@ impl Heat {
             (Workload::Noop, Contender::TaskPerRecord | Contender::Barrier) => 2_400_000,
             (Workload::Tail, Contender::BareLoop) => 800,
             (Workload::Tail, Contender::Barrier) => 20_000,
+            (Workload::SqlPostgres | Workload::SqlMysql, _) => 32_000,
+            (Workload::SqlPostgresBatch | Workload::SqlMysqlBatch, _) => 400_000,
             _ => self.workload.records(),
         }
     }
@@ -62,15 +77,24 @@ impl Heat {
             Contender::TaskPerRecord => {
                 runtime.block_on(baselines::task_per_record(self, meter))?
             }
+            Contender::LowmarkSql
+            | Contender::WithoutStore
+            | Contender::WithoutStoreInTransaction => {
+                PrometheusBuilder::new().install_recorder()?;
+                sql::run(self, meter, &runtime)?;
+            }
             Contender::Barrier => runtime.block_on(baselines::barrier(self, meter))?,
         }
         meter.sample()
     }
 
+    pub(crate) fn builder(&self, meter: &'static Meter) -> Builder {
+        let builder = Consumer::builder(&self.brokers, &self.group);
+        builder.topic(&self.topic).shutdown_on(meter.done.notified())
+    }
+
     async fn lowmark(&self, meter: &'static Meter) -> Result<()> {
-        let mut builder = Consumer::builder(&self.brokers, &self.group)
-            .topic(&self.topic)
-            .shutdown_on(meter.done.notified());
+        let mut builder = self.builder(meter);
         if let Some(slots) = self.workload.slots() {
             builder = builder.concurrency(slots);
         }

@@ -4,13 +4,14 @@ mod baselines;
 mod contender;
 mod meter;
 mod report;
+mod sql;
 mod workload;
 
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
-use lowmark_testkit::{Admin, Kafka, KafkaOptions};
+use lowmark_testkit::{Admin, Engine, Kafka, KafkaOptions};
 
 use crate::contender::{Contender, Heat};
 use crate::meter::Sample;
@@ -69,9 +70,11 @@ fn race(
     workload: Workload,
     options: &Options,
 ) -> Result<Vec<(Contender, Vec<Sample>)>> {
+    let contenders = Vec::from_iter(options.contenders.iter().filter(|c| c.runs(workload)));
+    ensure!(!contenders.is_empty(), "none of these contenders runs {workload}");
     eprintln!("{workload}: writing {} records", workload.records());
     workload.fill(&Admin::new(brokers), topic)?;
-    let mut results = Vec::from_iter(options.contenders.iter().map(|&c| (c, Vec::new())));
+    let mut results = Vec::from_iter(contenders.into_iter().map(|&c| (c, Vec::new())));
     for round in 0..=options.rounds {
         for (contender, samples) in &mut results {
             let sample = run_heat(&Heat {
@@ -80,6 +83,7 @@ fn race(
                 group: format!("{topic}-{contender}-{round}"),
                 workload,
                 contender: *contender,
+                server: workload.engine().map(Engine::shared_url),
             })?;
             eprintln!("{workload} round {round}: {contender} {:.0} records/s", sample.rate);
             samples.extend((round > 0).then_some(sample));

@@ -66,7 +66,7 @@ impl Meter {
     }
 
     #[inline]
-    fn count(&self) {
+    pub(crate) fn count(&self) {
         let handled = self.handled.fetch_add(1, Relaxed) + 1;
         if let Some(edge) = self.window.iter().position(|&edge| edge == handled) {
             self.marks[edge].get_or_init(|| Mark {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use lowmark_testkit::{Admin, Input};
+use lowmark_testkit::{Admin, Engine, Input};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const PARTITIONS: i32 = 16;
@@ -21,6 +21,14 @@ pub(crate) enum Workload {
     Noop,
     /// 5 ms, but 500 ms for 1 record in 100, in 1,000 slots.
     Tail,
+    /// One insert into PostgreSQL for each record.
+    SqlPostgres,
+    /// The same, in batches of 100.
+    SqlPostgresBatch,
+    /// One insert into MySQL for each record.
+    SqlMysql,
+    /// The same, in batches of 100.
+    SqlMysqlBatch,
 }
 
 impl Workload {
@@ -28,8 +36,21 @@ impl Workload {
     pub(crate) fn records(self) -> u64 {
         match self {
             Self::Noop => 8_000_000,
-            Self::Tail => 800_000,
+            _ => 800_000,
         }
+    }
+
+    /// The database that it writes to.
+    pub(crate) fn engine(self) -> Option<Engine> {
+        match self {
+            Self::SqlPostgres | Self::SqlPostgresBatch => Some(Engine::Postgres),
+            Self::SqlMysql | Self::SqlMysqlBatch => Some(Engine::MySql),
+            Self::Noop | Self::Tail => None,
+        }
+    }
+
+    pub(crate) fn is_batched(self) -> bool {
+        matches!(self, Self::SqlPostgresBatch | Self::SqlMysqlBatch)
     }
 
     /// The slots, unless the workload leaves them to each contender.

@@ -5,7 +5,9 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 
-use lowmark_testkit::{Broker, Input, Kafka, KafkaOptions, Scenario, free_port, until, until_eq};
+use lowmark_testkit::{
+    Books, Broker, Engine, Input, Kafka, KafkaOptions, Scenario, free_port, until, until_eq,
+};
 use rdkafka::Message;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -90,14 +92,58 @@ fn bulk_writer(s: &Scenario) {
     assert_eq!(Vec::from_iter(letters.iter().map(Message::payload)), [Some(&b"oops"[..])]);
 }
 
-lowmark_testkit::on_embedded!(minimal, service, bulk_writer);
+/// The second reads the topic of the first, from an offset that an editor has saved.
+fn minimal_and_file_store(s: &Scenario) {
+    minimal(s);
+    let folder = tempfile::tempdir().unwrap();
+    let (file, mut command) =
+        (folder.path().join("offsets.txt"), Command::new(env!("CARGO_BIN_EXE_file-store")));
+    fs::write(&file, "\u{feff} events  0 1 \r\n\r\nother 3 7\r\n").unwrap();
+    let example = Example::start(s, command.current_dir(&folder));
+    until_commit(s, "file-store", "events", 2);
+    assert_eq!(example.stop(Signal::INT), "partition 0 offset 1\n");
+    let text = fs::read_to_string(&file).unwrap();
+    assert!(text.starts_with("events 0 2 2.") && text.ends_with("\nother 3 7 \n"), "{text}");
+}
+
+fn file_store_names_a_bad_line(s: &Scenario) {
+    write(s, "events", [Input::to(0)]);
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("offsets.txt"), "events 0 1\nevents one 1\n").unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_file-store"));
+    let output = command.current_dir(&folder).env("BROKERS", &s.brokers).output().unwrap();
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && complaint.contains("offsets.txt, line 2"), "{complaint}");
+}
+
+fn bank(s: &Scenario) {
+    let books = Books::<sqlx::Postgres>::on(&Engine::Postgres.shared_url());
+    s.create_topic("transfers.dead", 1, &[]);
+    let transfer = |from, to, cents| format!(r#"{{"from":"{from}","to":"{to}","cents":{cents}}}"#);
+    let pairs = (0..100).flat_map(|_| [transfer("ann", "bob", 5), transfer("bob", "ann", 2)]);
+    let values = pairs.chain([transfer("ann", "bob", -1)]);
+    write(s, "transfers", values.map(|value| Input::to(0).payload(value)));
+    let mut command = Command::new(env!("CARGO_BIN_EXE_bank"));
+    let example = Example::start(s, command.env("DATABASE_URL", &books.url));
+    until_commit(s, "bank", "transfers", 201);
+    example.stop(Signal::INT);
+    assert_eq!(books.query("SELECT cents FROM accounts ORDER BY name"), [[-300], [300]]);
+    assert_eq!(s.admin.read("transfers.dead", 0).unwrap().len(), 1);
+}
+
+lowmark_testkit::on_embedded!(
+    minimal_and_file_store,
+    file_store_names_a_bad_line,
+    service,
+    bulk_writer
+);
 
 /// The examples' topics have fixed names, so they get a broker of their own.
 #[test]
-#[ignore = "needs Apache Kafka: run `just test-real`"]
+#[ignore = "needs Apache Kafka and PostgreSQL: run `just test-real`"]
 fn all_on_kafka() {
     let kafka = Kafka::start(KafkaOptions::default()).unwrap();
-    for example in [minimal, service, bulk_writer] {
+    for example in [minimal_and_file_store, service, bulk_writer, bank] {
         Scenario::play(Broker::Kafka(kafka.address()), example);
     }
 }

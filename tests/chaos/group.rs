@@ -12,29 +12,38 @@ use rustix::process::Signal;
 use crate::producer::{FIRST_PARTITIONS, MOST_PARTITIONS, produce};
 use crate::{Tally, WORKERS};
 
+/// How a group's workers are set up and reach their servers.
+pub(crate) struct Cast<'a> {
+    pub(crate) variant: Variant,
+    /// The brokers, for each worker.
+    pub(crate) routes: &'a [String],
+    pub(crate) database: Option<&'a str>,
+}
+
 struct Group<'a> {
     s: &'a Scenario,
-    variant: Variant,
-    routes: &'a [String],
+    cast: Cast<'a>,
     tally: &'a Tally,
     workers: [Option<Worker>; WORKERS],
 }
 
+/// Returns the number of partitions, all of whose records must have run.
 pub(crate) fn play(
     s: &Scenario,
-    variant: Variant,
-    routes: &[String],
+    cast: Cast<'_>,
     mut random: Rng,
     calm_at: Instant,
     tally: &Tally,
-) {
-    s.set_order(ORDERS[variant.order]);
+) -> i32 {
+    s.set_order(ORDERS[cast.variant.order]);
+    // A transaction for each record is far more work.
+    let burst = if cast.database.is_some() { 40 } else { 150 };
     s.create(FIRST_PARTITIONS);
     s.watch(MOST_PARTITIONS);
-    let mut group = Group { s, variant, routes, tally, workers: Default::default() };
+    let mut group = Group { s, cast, tally, workers: Default::default() };
     let (admin, topic, writes) = (&s.admin, &s.topic, random.fork());
     let partitions = thread::scope(|scope| {
-        let producer = scope.spawn(|| produce(admin, topic, writes, calm_at, tally));
+        let producer = scope.spawn(|| produce(admin, topic, burst, writes, calm_at, tally));
         (0..2).for_each(|slot| group.fill(slot));
         while Instant::now() < calm_at {
             sleep(Duration::from_millis(random.u64(500..6000)));
@@ -58,12 +67,12 @@ pub(crate) fn play(
         group.bury();
         group.workers.iter().all(Option::is_none)
     });
-    tally.add("records", (0..partitions).map(|partition| s.expect_what_is_in(partition)).sum());
     let entries = s.ledger.entries();
     let count = |counts: fn(&Entry) -> bool| entries.iter().filter(|entry| counts(entry)).count();
     tally.add("commits checked", count(|entry| matches!(entry, Entry::Committed { .. })));
     tally.add("ownerships", count(|entry| matches!(entry, Entry::Assigned { .. })));
     tally.add("ownerships lost", count(|e| matches!(e, Entry::Revoked { lost: true, .. })));
+    partitions
 }
 
 impl Group<'_> {
@@ -109,7 +118,8 @@ impl Group<'_> {
 
     fn fill(&mut self, slot: usize) {
         let program = env!("CARGO_BIN_EXE_lowmark-test-worker");
-        let start = || Worker::start(program, self.s, &self.routes[slot], self.variant, slot);
+        let Cast { variant, routes, database } = self.cast;
+        let start = || Worker::start(program, self.s, &routes[slot], variant, slot, database);
         self.workers[slot].get_or_insert_with(start);
     }
 

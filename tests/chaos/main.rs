@@ -1,4 +1,4 @@
-//! Groups of worker processes on a three-broker cluster, under a seeded schedule of faults.
+//! Groups of worker processes on Apache Kafka, under a seeded schedule of faults.
 //!
 //! The seed fixes the schedule; how the processes interleave is up to the machine.
 //! `LOWMARK_CHAOS_SEED` and `LOWMARK_CHAOS_SECONDS` choose the run.
@@ -6,15 +6,18 @@
 mod brokers;
 mod group;
 mod producer;
+mod sql;
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use fastrand::Rng;
 use lowmark_testkit::{Broker, Cluster, Scenario};
 use lowmark_tests::{Protocol, Variant};
+
+use crate::group::Cast;
 
 /// The groups in a round, and the most workers in each. Each of those has a link.
 const GROUPS: usize = 6;
@@ -54,16 +57,23 @@ fn variant(round: usize, group: usize) -> Variant {
     }
 }
 
-#[test]
-#[ignore = "needs Apache Kafka: run `just test-real` or `just chaos`"]
-fn nothing_is_lost_committed_early_or_out_of_order() {
+/// The seed, the length and the number of rounds. Runs take turns, because each fills the machine.
+fn begin(usual_seconds: u64) -> (Seed, Duration, usize, MutexGuard<'static, ()>) {
+    static TURN: Mutex<()> = Mutex::new(());
+    let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let setting = |name| env::var(name).ok().filter(|text| !text.is_empty());
     let number = |name| setting(name).map(|text| text.parse::<u64>().expect(name));
     let seed = Seed(number("LOWMARK_CHAOS_SEED").unwrap_or_else(|| fastrand::u64(..1_000_000)));
-    let length = Duration::from_secs(number("LOWMARK_CHAOS_SECONDS").unwrap_or(120));
+    let length = Duration::from_secs(number("LOWMARK_CHAOS_SECONDS").unwrap_or(usual_seconds));
     let rounds = length.div_duration_f64(LONGEST_ROUND).ceil().max(1.0) as usize;
     println!("seed {}: {rounds} rounds in {length:?}", seed.0);
+    (seed, length, rounds, turn)
+}
 
+#[test]
+#[ignore = "needs Apache Kafka: run `just test-real` or `just chaos`"]
+fn nothing_is_lost_committed_early_or_out_of_order() {
+    let (seed, length, rounds, _turn) = begin(120);
     let (mut random, tally) = (Rng::with_seed(seed.0), &Tally::default());
     let mut cluster = Cluster::start(WORKERS).unwrap();
     let links = std::mem::take(&mut cluster.links);
@@ -76,7 +86,9 @@ fn nothing_is_lost_committed_early_or_out_of_order() {
                 let (variant, random) = (variant(first + round, group), random.fork());
                 let play = move || {
                     Scenario::play(Broker::Kafka(address.clone()), |s| {
-                        group::play(s, variant, routes, random, calm_at, tally);
+                        let cast = Cast { variant, routes, database: None };
+                        let partitions = group::play(s, cast, random, calm_at, tally);
+                        tally.add("records", (0..partitions).map(|p| s.expect_what_is_in(p)).sum());
                     });
                 };
                 let thread = thread::Builder::new().name(format!("{variant:?}"));

@@ -15,6 +15,7 @@ pub(crate) const MOST_PARTITIONS: i32 = 8;
 pub(crate) fn produce(
     admin: &Admin,
     topic: &str,
+    burst: usize,
     mut random: Rng,
     end: Instant,
     tally: &Tally,
@@ -26,7 +27,7 @@ pub(crate) fn produce(
             let (input, key) = (Input::to(random.i32(0..partitions)), random.u8(..40));
             if key == 0 { input } else { input.key(key) }
         };
-        let inputs: Vec<_> = (0..150).map(input).collect();
+        let inputs: Vec<_> = (0..burst).map(input).collect();
         let written = admin.write(topic, inputs, &[], transaction).is_ok();
         tally.add("transactions committed", (written && transaction == Some(true)).into());
         tally.add("transactions aborted", (written && transaction == Some(false)).into());

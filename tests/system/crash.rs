@@ -10,7 +10,7 @@ const RECORDS: i32 = 1_000_000;
 
 fn start_worker(s: &Scenario) -> Worker {
     let variant = Variant { quick: true, ..Variant::default() };
-    Worker::start(env!("CARGO_BIN_EXE_lowmark-test-worker"), s, &s.brokers, variant, 0)
+    Worker::start(env!("CARGO_BIN_EXE_lowmark-test-worker"), s, &s.brokers, variant, 0, None)
 }
 
 /// The group's rows in Kafka's own tool, split into columns.

@@ -23,4 +23,5 @@ mod sources;
 mod spans;
 mod startup;
 mod static_members;
+mod stores;
 mod watermark;

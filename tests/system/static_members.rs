@@ -7,7 +7,7 @@ use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr as Code};
 use crate::helpers::*;
 
 on_kafka!(an_evicted_member_commits_nothing, a_taken_instance_is_waited_for);
-on_embedded!(an_outage_excuses_being_fenced_once);
+on_embedded!(an_outage_excuses_being_fenced_once, a_first_join_that_is_fenced_is_repeated);
 
 fn instance(member: Member) -> Member {
     member.with(|b| b.set("group.instance.id", "one"))
@@ -65,4 +65,14 @@ fn an_outage_excuses_being_fenced_once(s: &Scenario) {
     let error = member.result().unwrap_err();
     assert!(error.kind() == ErrorKind::Client && error.to_string().contains("fenced"), "{error}");
     assert_eq!(s.calls(0), [0, 1, 2]);
+}
+
+fn a_first_join_that_is_fenced_is_repeated(s: &Scenario) {
+    s.create(1);
+    s.fill(0, 1);
+    s.embedded().fail_next(RDKafkaApiKey::JoinGroup, &[Code::RD_KAFKA_RESP_ERR_FENCED_INSTANCE_ID]);
+    let member = instance(s.member()).run(succeed);
+    until(|| s.committed(0) == Some(1) || member.control.status().state == State::Stopped);
+    member.stop();
+    assert_eq!(logged(&[&s.group, "joining again"]).len(), 1);
 }

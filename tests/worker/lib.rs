@@ -48,6 +48,8 @@ pub struct Brief {
     pub ledger: PathBuf,
     pub member: u32,
     pub instance: usize,
+    /// The URL of the SQL store to run on, if any.
+    pub database: Option<String>,
 }
 
 /// When a worker is to send itself SIGKILL. It is a line on its standard input.
@@ -77,10 +79,12 @@ impl Worker {
         brokers: &str,
         variant: Variant,
         instance: usize,
+        database: Option<&str>,
     ) -> Self {
         let (member, ledger) = (s.next_member(), s.ledger.path().to_owned());
         let (brokers, group, topic) = (brokers.to_owned(), s.group.clone(), s.topic.clone());
-        let brief = Brief { variant, brokers, group, topic, ledger, member, instance };
+        let database = database.map(str::to_owned);
+        let brief = Brief { variant, brokers, group, topic, ledger, member, instance, database };
         let mut command = Command::new(program);
         command.arg(serde_json::to_string(&brief).unwrap()).stdin(Stdio::piped());
         Self { member, child: command.spawn().unwrap(), ledger: s.ledger.clone() }

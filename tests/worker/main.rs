@@ -8,9 +8,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use lowmark::{Batching, Builder, Consumer, Control, ErrorKind, FailedRecords, Failure, Record};
-use lowmark_testkit::{Ledger, Recorder};
+use lowmark_sql::SqlStore;
+use lowmark_testkit::{Ledger, Recorder, Sql, post};
 use lowmark_tests::{Brief, Doom, EXCUSED, ORDERS, Protocol, Variant};
 use rustix::process::{Signal, getpid, kill_process};
+use sqlx::pool::PoolOptions;
 use tokio::time::sleep;
 
 static DOOM: OnceLock<Doom> = OnceLock::new();
@@ -37,7 +39,13 @@ async fn main() -> anyhow::Result<ExitCode> {
     });
 
     let fails = move || fastrand::u32(..if quick { 1000 } else { 30 }) == 0;
-    let result = if batches {
+    let result = if let Some(url) = &brief.database {
+        match url.split(':').next() {
+            Some("sqlite") => keep_books::<sqlx::Sqlite>(url, consumer, batches).await?,
+            Some("mysql") => keep_books::<sqlx::MySql>(url, consumer, batches).await?,
+            _ => keep_books::<sqlx::Postgres>(url, consumer, batches).await?,
+        }
+    } else if batches {
         let handler = async move |records: Vec<Record>| {
             work(&control, quick).await;
             let mut failed = FailedRecords::new();
@@ -58,6 +66,49 @@ async fn main() -> anyhow::Result<ExitCode> {
         Err(error) if error.kind() == ErrorKind::Commit => Ok(EXCUSED.into()),
         Err(error) => Err(error).context(format!("member {} of {}", brief.member, brief.group)),
     }
+}
+
+/// Posts each record to its account, which is not idempotent, and fails some attempts afterwards.
+async fn keep_books<DB: Sql>(
+    url: &str,
+    consumer: Consumer,
+    batches: bool,
+) -> sqlx::Result<Result<(), lowmark::Error>> {
+    let pool = PoolOptions::<DB>::new().max_connections(5).connect_lazy(url)?;
+    let (store, control) = (SqlStore::new(pool).idle_timeout(ms(2000)), consumer.control());
+    let fails = || fastrand::u32(..60) == 0;
+    Ok(if batches {
+        let handler = async move |records: Vec<Record>, tx: &mut DB::Connection| {
+            let mut failed = FailedRecords::new();
+            for record in &records {
+                post::<DB>(record, tx).await?;
+            }
+            after_writing(&control).await;
+            records.iter().filter(|_| fails()).for_each(|record| failed.push(record, "one fault"));
+            if fails() { Err(Failure::from("a fault of all")) } else { failed.into_result() }
+        };
+        store.run_batch(consumer, Batching::new(20, ms(20)), handler).await
+    } else {
+        let handler = async move |record: Record, tx: &mut DB::Connection| {
+            post::<DB>(&record, tx).await?;
+            after_writing(&control).await;
+            if fails() { Err(Failure::from("a passing fault")) } else { Ok(()) }
+        };
+        store.run(consumer, handler).await
+    })
+}
+
+async fn after_writing(control: &Control) {
+    match DOOM.get() {
+        // The kill comes from another thread, so that the transaction goes on to its COMMIT.
+        Some(Doom::InCommit) => drop(std::thread::spawn(|| die_within(1_500))),
+        _ => work(control, true).await,
+    }
+}
+
+fn die_within(microseconds: u64) {
+    std::thread::sleep(Duration::from_micros(fastrand::u64(..microseconds)));
+    kill_process(getpid(), Signal::KILL).expect("a process may kill itself");
 }
 
 fn builder(brief: &Brief) -> Builder {
@@ -95,9 +146,7 @@ async fn work(control: &Control, quick: bool) {
             Doom::InCommit => drop(control.commit()),
             Doom::InDrain => control.shutdown(),
         }
-        let longest = if doom == Doom::InCommit { 3_000 } else { 30_000 };
-        std::thread::sleep(Duration::from_micros(fastrand::u64(..longest)));
-        kill_process(getpid(), Signal::KILL).expect("a process may kill itself");
+        die_within(if doom == Doom::InCommit { 3_000 } else { 30_000 });
     }
     match (quick, fastrand::u32(..1000)) {
         (true, 0) | (false, 0..10) => sleep(ms(500)).await,

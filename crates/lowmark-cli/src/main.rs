@@ -1,6 +1,7 @@
 //! The `lowmark` command line.
 
 mod demo;
+mod store;
 
 use std::process::ExitCode;
 
@@ -17,6 +18,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Demo(demo::Options),
+    Store(store::Options),
     /// One strategy of the demo, in a process that the demo kills.
     #[command(hide = true)]
     DemoChild,
@@ -26,6 +28,7 @@ enum Command {
 async fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Demo(options) => demo::run(options).await,
+        Command::Store(options) => store::run(options).await.map(|()| ExitCode::SUCCESS),
         Command::DemoChild => demo::run_child().await.map(|()| ExitCode::SUCCESS),
     };
     result.unwrap_or_else(|error| {

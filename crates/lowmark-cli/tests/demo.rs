@@ -28,7 +28,7 @@ fn assert_only_auto_commit_loses(arguments: &[&str]) {
 
     let rows: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
     let names = Vec::from_iter(rows.iter().map(|row| row["strategy"].as_str().unwrap()));
-    assert_eq!(names, ["auto-commit", "sync-commit", "barrier", "lowmark"]);
+    assert_eq!(names, ["auto-commit", "sync-commit", "barrier", "lowmark", "lowmark-sql"]);
     for row in &rows {
         let fields = Vec::from_iter(row.as_object().unwrap().keys());
         assert_eq!(
@@ -39,6 +39,7 @@ fn assert_only_auto_commit_loses(arguments: &[&str]) {
     }
     assert!(rows[0]["lost"].as_u64().unwrap() > 0, "{}", rows[0]);
     assert!(rows[1]["duplicates"].as_u64().unwrap() > 0, "{}", rows[1]);
+    assert_eq!(rows[4]["duplicates"], 0);
     for row in &rows[1..] {
         assert!(row["lost"] == 0 && row["out_of_order"] == 0, "{row}");
     }

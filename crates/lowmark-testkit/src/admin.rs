@@ -78,7 +78,9 @@ impl Admin {
     /// For these brokers.
     pub fn new(brokers: &str) -> Self {
         let mut config = ClientConfig::new();
-        config.set("bootstrap.servers", brokers).set_log_level(RDKafkaLogLevel::Critical);
+        // The client connects before rdkafka has set its level, so the property is needed too.
+        config.set("log_level", "2").set_log_level(RDKafkaLogLevel::Critical);
+        config.set("bootstrap.servers", brokers);
         Self(config)
     }
 

@@ -60,7 +60,7 @@ pub struct Books<DB: Sql> {
     /// Its URL.
     pub url: String,
     home: Home,
-    database: PhantomData<DB>,
+    database: PhantomData<fn() -> DB>,
 }
 
 enum Home {

@@ -106,8 +106,10 @@ impl DatabaseServer {
     /// The URL of its administrator.
     pub fn url(&self) -> String {
         match self.engine {
-            Engine::Postgres => format!("postgres://postgres@127.0.0.1:{}/postgres", self.port),
-            _ => format!("mysql://root@127.0.0.1:{}/mysql", self.port),
+            Engine::Postgres => {
+                format!("postgres://postgres@127.0.0.1:{}/postgres?sslmode=disable", self.port)
+            }
+            _ => format!("mysql://root@127.0.0.1:{}/mysql?sslmode=disabled", self.port),
         }
     }
 

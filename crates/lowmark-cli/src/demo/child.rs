@@ -1,6 +1,7 @@
 //! The child's side: its orders come on standard input, and its ledger goes to standard output.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::Once;
 use std::time::Duration;
 
@@ -33,6 +34,8 @@ pub(super) struct Brief {
     pub(super) access: Access,
     /// The name of both the topic and the group.
     pub(super) name: String,
+    /// The temporary folder of the strategy that has a database.
+    pub(super) folder: Option<PathBuf>,
 }
 
 /// A line that a child writes.
@@ -57,20 +60,22 @@ impl Line {
 pub(crate) async fn run_child() -> Result<()> {
     let brief = io::stdin().lines().next().context("only `lowmark demo` runs this command")??;
     let brief: Brief = serde_json::from_str(&brief)?;
+    let folder = brief.folder.clone();
     std::thread::spawn(|| {
         // The input ends when the parent does, however that comes about.
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        let _ = folder.map(std::fs::remove_dir_all);
         std::process::exit(1);
     });
     brief.strategy.consume(&brief).await
 }
 
-/// The work, which is the same under every strategy.
-pub(super) async fn handle(payload: Option<&[u8]>) -> Result<()> {
+/// The work, which is the same under every strategy. Returns the order's id.
+pub(super) async fn handle(payload: Option<&[u8]>) -> Result<usize> {
     static BEGAN: Once = Once::new();
     // If the pipe is broken, the next line says so.
     BEGAN.call_once(|| _ = Line::Began.write());
     let order: Order = serde_json::from_slice(payload.unwrap_or_default())?;
     tokio::time::sleep(Duration::from_millis(order.millis)).await;
-    Line::Finished(order.id).write()
+    Line::Finished(order.id).write().map(|()| order.id)
 }

@@ -1,9 +1,10 @@
-//! `lowmark demo`: four ways to commit, each killed in the middle of its work and audited.
+//! `lowmark demo`: five ways to commit, each killed in the middle of its work and audited.
 
 mod audit;
 mod child;
 mod cluster;
 mod orders;
+mod sql;
 mod strategies;
 mod trial;
 mod view;
@@ -20,7 +21,7 @@ pub(crate) use self::child::run_child;
 use self::cluster::Cluster;
 use self::strategies::Strategy;
 
-/// Kill four kinds of consumer in mid-batch, and count what each loses.
+/// Kill five kinds of consumer in mid-batch, and count what each loses.
 ///
 /// Each strategy handles keyed orders that take 5 ms, or 500 ms for one in a hundred. It is killed
 /// with SIGKILL halfway and restarted, and a ledger outside its process is then audited.

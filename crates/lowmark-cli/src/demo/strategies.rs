@@ -1,4 +1,4 @@
-//! The four consumers. Each runs until it has reached the end of every partition.
+//! The five consumers. Each runs until it has reached the end of every partition.
 //!
 //! All take fixed partitions, so that a restart does not wait for the dead member's session.
 
@@ -16,9 +16,10 @@ use tokio::task::{JoinSet, block_in_place};
 
 use super::child::{Brief, Line, handle};
 use super::orders::PARTITIONS;
+use super::sql;
 
 /// The records that run at once, and the size of the barrier's batch.
-const CONCURRENCY: usize = 256;
+pub(super) const CONCURRENCY: usize = 256;
 const SYNC_BATCH: usize = 100;
 /// The timer of both auto-commit and lowmark. It is short, because the demo is.
 const COMMIT_INTERVAL: Duration = Duration::from_millis(100);
@@ -30,11 +31,12 @@ pub(super) enum Strategy {
     SyncCommit,
     Barrier,
     Lowmark,
+    LowmarkSql,
 }
 
 impl Strategy {
-    pub(super) const ALL: [Self; 4] =
-        [Self::AutoCommit, Self::SyncCommit, Self::Barrier, Self::Lowmark];
+    pub(super) const ALL: [Self; 5] =
+        [Self::AutoCommit, Self::SyncCommit, Self::Barrier, Self::Lowmark, Self::LowmarkSql];
 
     /// As many orders as it handles in about five seconds.
     pub(super) fn orders(self) -> usize {
@@ -42,6 +44,7 @@ impl Strategy {
             Self::AutoCommit | Self::Lowmark => 100_000,
             Self::SyncCommit => 500,
             Self::Barrier => 2_400,
+            Self::LowmarkSql => 21_000,
         }
     }
 
@@ -50,7 +53,7 @@ impl Strategy {
             Self::AutoCommit => auto_commit(Source::new(brief, true)?).await,
             Self::SyncCommit => sync_commit(Source::new(brief, false)?).await,
             Self::Barrier => barrier(Source::new(brief, false)?).await,
-            Self::Lowmark => lowmark(brief).await,
+            Self::Lowmark | Self::LowmarkSql => lowmark(brief).await,
         }
     }
 }
@@ -65,7 +68,7 @@ impl fmt::Display for Strategy {
 async fn auto_commit(mut source: Source) -> Result<()> {
     let mut running = JoinSet::new();
     while let Some(record) = source.next().await? {
-        running.spawn(async move { handle(record.payload()).await });
+        running.spawn(async move { handle(record.payload()).await.map(drop) });
         if running.len() >= CONCURRENCY {
             running.join_next().await.transpose()?.transpose()?;
         }
@@ -111,7 +114,13 @@ async fn lowmark(brief: &Brief) -> Result<()> {
     let properties = brief.access.properties.iter();
     let consumer = properties.fold(builder, |b, (name, value)| b.set(name, value)).build()?;
     let control = consumer.control();
-    let run = consumer.run(async |record: lowmark::Record| Ok(handle(record.payload()).await?));
+    let handler = async |record: lowmark::Record| Ok(handle(record.payload()).await.map(drop)?);
+    let run = async {
+        match &brief.folder {
+            Some(folder) => sql::run(consumer, folder).await,
+            None => Ok(consumer.run(handler).await?),
+        }
+    };
     let watch = async {
         loop {
             tokio::time::sleep(Duration::from_millis(40)).await;
@@ -123,7 +132,7 @@ async fn lowmark(brief: &Brief) -> Result<()> {
             }
         }
     };
-    tokio::try_join!(async { Ok(run.await?) }, watch).map(drop)
+    tokio::try_join!(run, watch).map(drop)
 }
 
 /// A plain rdkafka consumer that knows when it has read everything.

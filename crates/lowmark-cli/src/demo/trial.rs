@@ -10,9 +10,9 @@ use tokio::process::Command;
 use super::audit::{Life, Row, audit};
 use super::child::{Brief, Line};
 use super::cluster::Cluster;
-use super::orders;
 use super::strategies::Strategy;
 use super::view::Progress;
+use super::{orders, sql};
 
 /// How long a child may go without finishing an order.
 const PATIENCE: Duration = Duration::from_secs(45);
@@ -22,9 +22,17 @@ pub(super) async fn run(cluster: &Cluster, strategy: Strategy, shows: bool) -> R
     let mut progress = Progress::new(strategy, &orders, shows);
     progress.say("writing orders");
     cluster.write(strategy, &orders).await?;
-    let brief = Brief { strategy, access: cluster.access.clone(), name: cluster.name(strategy) };
-    let killed = live(&brief, Some(orders.len() / 2), &mut progress).await?;
-    let restarted = live(&brief, None, &mut progress).await?;
+    let temporary = || tempfile::Builder::new().prefix("lowmark-demo-").tempdir();
+    let temporary = (strategy == Strategy::LowmarkSql).then(temporary).transpose()?;
+    let folder = temporary.as_ref().map(|folder| folder.path().to_owned());
+    let (access, name) = (cluster.access.clone(), cluster.name(strategy));
+    let brief = Brief { strategy, access, name, folder };
+    let mut killed = live(&brief, Some(orders.len() / 2), &mut progress).await?;
+    let mut restarted = live(&brief, None, &mut progress).await?;
+    if let Some(folder) = &brief.folder {
+        // What it handled in a transaction that the kill rolled back has left no trace.
+        (killed.finished, restarted.finished) = (Vec::new(), sql::ledger(folder).await?);
+    }
     progress.end();
     Ok(audit(strategy, &orders, &[killed, restarted]))
 }

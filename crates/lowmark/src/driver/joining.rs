@@ -1,8 +1,10 @@
 //! Joining the group: the first time, and again with a new client.
 //!
-//! librdkafka takes two passing states of a static member for fatal. After an outage it can repeat
-//! a request under its old member id, and so fence itself. And under `group.protocol=consumer` the
-//! broker refuses an instance until the session of the process before it has ended.
+//! librdkafka takes three passing states of a static member for fatal. After an outage it can
+//! repeat a request under its old member id, and so fence itself. A coordinator that dies during
+//! the first join has not stored the new member id, and its successor fences that for the old one.
+//! And under `group.protocol=consumer` the broker refuses an instance until the session of the
+//! process before it has ended.
 
 use std::time::{Duration, Instant};
 
@@ -23,6 +25,8 @@ const REPLACEMENT_DELAY: Duration = Duration::from_secs(1);
 pub(super) struct Session {
     member_id: Option<String>,
     ended: Option<Instant>,
+    /// Whether this client has completed a join.
+    pub(super) has_joined: bool,
 }
 
 impl Session {
@@ -75,6 +79,7 @@ impl Driver<'_> {
     pub(super) fn notice_silent_join(&mut self) {
         if self.is_starting() && self.consumer.has_member_epoch() {
             self.shared.problems.clear(Source::Group);
+            self.session.has_joined = true;
             self.events.push(Event::Joined);
         }
     }
@@ -84,10 +89,11 @@ impl Driver<'_> {
         let rejoins = match error.cause {
             _ if self.replace_at.is_some() => return,
             Cause::InstanceTaken => true,
-            // The new client starts without this excuse, so two processes do not take turns.
+            // A new client that has joined has no excuse, so two processes do not take turns.
             Cause::Fenced => {
                 self.session.observe(self.consumer.member_id());
-                self.session.ended.is_some_and(|at| at.elapsed() < AFTERMATH)
+                !self.session.has_joined
+                    || self.session.ended.is_some_and(|at| at.elapsed() < AFTERMATH)
             }
             _ => false,
         };

@@ -1,0 +1,100 @@
+//! `lowmark store`: an operator's view of a SQL store.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clap::{Args, Subcommand};
+use lowmark::TopicPartition;
+use lowmark_sql::{SqlDatabase, SqlStore};
+use sqlx::pool::PoolOptions;
+use sqlx::{ConnectOptions, Connection};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Create a SQL store's tables, show its offsets, or rewind them.
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  export DATABASE_URL=postgres://app@localhost/bank
+  lowmark store migrate
+  lowmark store offsets --group ledger
+  lowmark store rewind --group ledger --topic transfers --partition 3 --to 1200")]
+pub(crate) struct Options {
+    /// A postgres://, mysql:// or sqlite:// URL. Give one with a password in the environment.
+    #[arg(long, env = "DATABASE_URL", hide_env_values = true, global = true, value_name = "URL")]
+    database_url: Option<String>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Create or upgrade the tables.
+    Migrate,
+    /// Print the topic, partition and next offset of each of a group's partitions.
+    Offsets {
+        /// The consumer group.
+        #[arg(long)]
+        group: String,
+    },
+    /// Have records run again, and print the offsets. The group may be running.
+    Rewind {
+        /// The consumer group.
+        #[arg(long)]
+        group: String,
+        /// The topic.
+        #[arg(long)]
+        topic: String,
+        /// The partition.
+        #[arg(long)]
+        partition: i32,
+        /// The first offset to run again. Unfinished records before it are not skipped.
+        #[arg(long, value_name = "OFFSET")]
+        to: i64,
+    },
+}
+
+pub(crate) async fn run(options: Options) -> Result<()> {
+    let url = options.database_url.context("give --database-url, or set DATABASE_URL")?;
+    // No message repeats the URL, which may have a password.
+    match url.trim().split(':').next() {
+        Some("postgres" | "postgresql") => act::<sqlx::Postgres>(&url, options.command).await,
+        Some("mysql" | "mariadb") => act::<sqlx::MySql>(&url, options.command).await,
+        Some("sqlite") => act::<sqlx::Sqlite>(&url, options.command).await,
+        _ => bail!("the database's URL must start with postgres://, mysql:// or sqlite://"),
+    }
+}
+
+async fn act<DB: SqlDatabase>(url: &str, command: Command) -> Result<()> {
+    let options: <DB::Connection as Connection>::Options =
+        url.trim().parse().context("the database's URL is not valid")?;
+    // A pool would keep trying, and then say only that it timed out.
+    let probe =
+        async { anyhow::Ok(tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await??) };
+    probe.await.context("cannot connect to the database")?.close().await?;
+    let pool = PoolOptions::<DB>::new().max_connections(1).connect_lazy_with(options);
+    let result = carry_out(&SqlStore::new(pool.clone()), command).await;
+    pool.close().await;
+    result
+}
+
+async fn carry_out<DB: SqlDatabase>(store: &SqlStore<DB>, command: Command) -> Result<()> {
+    let group = match command {
+        Command::Migrate => return Ok(store.migrate().await?),
+        Command::Offsets { group } => group,
+        Command::Rewind { group, topic, partition, to } => {
+            store.rewind(&group, &TopicPartition::new(topic, partition), to).await?;
+            group
+        }
+    };
+    let offsets = store.offsets(&group).await?;
+    if offsets.is_empty() {
+        bail!("the store has nothing for the group {group:?}");
+    }
+    for (partition, offset) in offsets {
+        let (topic, number) = (partition.topic().escape_debug(), partition.partition());
+        writeln!(io::stdout(), "{topic}\t{number}\t{offset}")?;
+    }
+    Ok(())
+}

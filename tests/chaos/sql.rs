@@ -1,0 +1,104 @@
+//! The same groups on SQL stores, whose servers crash and whose connections are cut at COMMIT.
+//! The sleeps are the schedule.
+
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use lowmark_testkit::{
+    Books, Broker, DatabaseServer, Engine, Fate, Gate, Scenario, Sql, Wire, key_number,
+};
+use lowmark_tests::Variant;
+use rdkafka::Message;
+
+use crate::group::{self, Cast};
+use crate::{Tally, WORKERS, begin, variant};
+
+const RECOVERY: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy)]
+struct Round<'a> {
+    number: usize,
+    calm_at: Instant,
+    tally: &'a Tally,
+}
+
+#[test]
+#[ignore = "needs Apache Kafka and the databases: run `just test-real` or `just chaos-sql`"]
+fn every_balance_is_exact() {
+    let (seed, length, rounds, _turn) = begin(60);
+    let (mut random, tally) = (Rng::with_seed(seed.0), &Tally::default());
+    let [mut postgres, mut mysql, mut mariadb] = thread::scope(|scope| {
+        scope.spawn(lowmark_testkit::shared_brokers);
+        let start = |engine| scope.spawn(move || DatabaseServer::start(engine).unwrap());
+        [Engine::Postgres, Engine::MySql, Engine::MariaDb].map(start).map(|t| t.join().unwrap())
+    });
+    let first = random.usize(..6);
+    for number in first..first + rounds {
+        let round = Round { number, calm_at: Instant::now() + length / rounds as u32, tally };
+        let [a, b, c, d, e] = [(); 5].map(|()| random.fork());
+        thread::scope(|scope| {
+            scope.spawn(|| round.on_server::<sqlx::Postgres>(&mut postgres, 0, a));
+            scope.spawn(|| round.on_server::<sqlx::MySql>(&mut mysql, 2, b));
+            scope.spawn(|| round.on_server::<sqlx::MySql>(&mut mariadb, 4, c));
+            for (group, random) in [(6, d), (7, e)] {
+                let books = Books::in_file().open();
+                scope.spawn(move || round.play(&books, &books.url, group, random));
+            }
+        });
+        println!("after round {}: {:?}", number - first + 1, tally.0.lock().unwrap());
+    }
+}
+
+impl Round<'_> {
+    /// Runs a group with single records and one with batches.
+    fn on_server<DB: Sql>(self, server: &mut DatabaseServer, first: usize, mut random: Rng) {
+        let books = [(); 2].map(|()| Books::<DB>::on(&server.url()).open());
+        let wires = books.each_ref().map(|books| Wire::to(&books.url).unwrap());
+        thread::scope(|scope| {
+            for (index, (books, wire)) in books.iter().zip(&wires).enumerate() {
+                let (faults, cuts) = (random.fork(), random.fork());
+                scope.spawn(move || self.play(books, &wire.url, first + index, faults));
+                scope.spawn(move || self.cut(wire, cuts));
+            }
+            // The last crash leaves the server time to be back for the audit.
+            let mut calm = || Duration::from_secs(random.u64(15..35));
+            while let Some(calm) =
+                Some(calm()).filter(|&c| Instant::now() + c + RECOVERY < self.calm_at)
+            {
+                sleep(calm);
+                server.restart().unwrap();
+                self.tally.add("database crashes", 1);
+            }
+        });
+        self.tally.add("connections cut at COMMIT", wires.iter().map(Wire::cuts).sum());
+    }
+
+    fn play<DB: Sql>(self, books: &Books<DB>, url: &str, group: usize, random: Rng) {
+        // The audit checks the order of keys, which an unordered group does not keep.
+        let usual = variant(self.number, group % 6);
+        let variant = Variant { order: usual.order % 2, ..usual };
+        Scenario::play(Broker::shared_kafka(), |s| {
+            let cast =
+                Cast { variant, routes: &vec![s.brokers.clone(); WORKERS], database: Some(url) };
+            let partitions = group::play(s, cast, random, self.calm_at, self.tally);
+            let records = (0..partitions).flat_map(|p| s.admin.read(&s.topic, p).unwrap());
+            let records =
+                Vec::from_iter(records.map(|r| (r.partition(), key_number(r.key()), r.offset())));
+            self.tally.add("records", records.len());
+            books.audit(records);
+            assert_eq!(books.value("SELECT count(*) FROM lowmark_done"), 0, "markers are left");
+        });
+    }
+
+    fn cut(self, wire: &Wire, mut random: Rng) {
+        while Instant::now() < self.calm_at {
+            let late = Gate::default();
+            let fates = [Fate::Dropped, Fate::Delivered, Fate::Delayed(late.clone())];
+            wire.cut_at_commit(fates[random.usize(..3)].clone());
+            sleep(Duration::from_millis(random.u64(..1500)));
+            late.open();
+            sleep(Duration::from_millis(random.u64(..3000)));
+        }
+    }
+}
