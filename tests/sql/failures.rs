@@ -16,7 +16,11 @@ on!(every_database:
 );
 on!([sqlite postgres]: a_swallowed_error_loses_nothing, a_deferred_constraint_is_the_handlers_fault);
 on!([mysql mariadb]: a_swallowed_deadlock_applies_nothing_twice);
-on!([postgres]: a_handler_that_commits_stops_the_consumer);
+on!([postgres]:
+    a_handler_that_commits_stops_the_consumer,
+    a_handler_that_commits_and_fails_stops_the_consumer,
+    late_and_deferred_errors_of_any_kind_count,
+);
 on!([sqlite]: a_handler_cannot_commit);
 
 fn a_failed_attempt_leaves_no_trace<DB: Sql>(s: &Scenario, books: &Books<DB>) {
@@ -125,6 +129,41 @@ fn a_handler_that_commits_stops_the_consumer<DB: Sql>(s: &Scenario, books: &Book
     let error = run(member(s), &books.store(4), commit_by_itself::<DB>).result().unwrap_err();
     assert_eq!((error.kind(), error.offset()), (ErrorKind::Handler, Some(0)));
     assert!(error.to_string().contains("the handler ended lowmark's transaction"), "{error}");
+}
+
+fn a_handler_that_commits_and_fails_stops_the_consumer<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 3);
+    let handler = async |record: Record, tx: &mut DB::Connection| {
+        commit_by_itself::<DB>(record, tx).await.and(Err("afterwards".into()))
+    };
+    let error =
+        run(member(s).with(|b| b.max_attempts(3)), &books.store(4), handler).result().unwrap_err();
+    assert!(error.to_string().contains("the handler ended lowmark's transaction"), "{error}");
+    books.audit(records(1, 0..1));
+}
+
+fn late_and_deferred_errors_of_any_kind_count<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 4);
+    books.query(
+        "CREATE TABLE cards (n BIGINT); \
+         CREATE FUNCTION divide() RETURNS trigger AS 'BEGIN PERFORM 1 / NEW.n; RETURN NEW; END' \
+         LANGUAGE plpgsql; CREATE CONSTRAINT TRIGGER later AFTER INSERT ON cards \
+         INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION divide()",
+    );
+    let handler = async |record: Record, tx: &mut DB::Connection| {
+        post::<DB>(&record, tx).await?;
+        DB::run(tx, format!("INSERT INTO cards VALUES ({})", record.offset())).await?;
+        if let offset @ 1..3 = record.offset() {
+            DB::run(tx, "SELECT 1 / 0").await.unwrap_err();
+            let nested = tx.begin().await.map(drop);
+            return if offset == 1 { Ok(nested?) } else { Ok(()) };
+        }
+        Ok(())
+    };
+    let member = run(member(s).with(|b| b.max_attempts(2).skip_failed()), &books.store(4), handler);
+    s.until_commit(0, 4);
+    member.stop();
+    books.audit(records(1, 3..4));
 }
 
 fn a_handler_cannot_commit<DB: Sql>(s: &Scenario, books: &Books<DB>) {

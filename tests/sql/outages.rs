@@ -5,8 +5,8 @@ use std::cell::RefCell;
 use lowmark::{ErrorKind, Failure, Record};
 use lowmark_sql::SqlStore;
 use lowmark_testkit::{
-    Books, Broker, DatabaseServer, Engine, Fate, Gate, Scenario, Sql, Wire, post, until, until_eq,
-    wait,
+    Books, Broker, DatabaseServer, Engine, Fate, Gate, Scenario, Sql, Wire, logged, post, until,
+    until_eq, wait,
 };
 use sqlx::Pool;
 
@@ -15,6 +15,7 @@ use crate::helpers::*;
 on!(servers:
     a_commit_without_an_answer_is_applied_once,
     a_commit_that_arrives_late_is_fenced,
+    a_database_that_takes_no_writes_is_waited_out,
     a_marker_without_an_answer_is_written_again,
 );
 on!(every_database: a_closed_pool_stops_the_consumer);
@@ -68,6 +69,31 @@ fn a_marker_without_an_answer_is_written_again<DB: Sql>(s: &Scenario, books: &Bo
     member.stop();
     assert_eq!((wire.cuts(), teller.offsets()), (1, vec![0, 1]));
     books.audit(records(1, 1..2));
+}
+
+/// The handler hides the error's type, and one attempt is all that a record has.
+fn a_database_that_takes_no_writes_is_waited_out<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 0);
+    let handler = async |record: Record, tx: &mut DB::Connection| {
+        post::<DB>(&record, tx).await.map_err(|failure| Failure::permanent(failure.to_string()))
+    };
+    let pool = books.pool(1);
+    let member = run(member(s), &SqlStore::new(pool.clone()), handler);
+    s.until_commit(0, 0);
+    let read_only = match is_postgres::<DB>() {
+        true => "SET default_transaction_read_only = on",
+        false => "SET SESSION TRANSACTION READ ONLY",
+    };
+    wait(async { DB::run(&mut *pool.acquire().await?, read_only).await }).unwrap();
+    // The failed rollback closes that connection, and so ends the outage.
+    write(s, 1, 0..3);
+    until_eq(|| books.postings(), 3);
+    member.stop();
+    assert_eq!(
+        logged(&[&s.group, "waiting for the offset store", "only"]).len()
+            + logged(&[&s.group, "READ ONLY"]).len(),
+        1
+    );
 }
 
 fn a_closed_pool_stops_the_consumer<DB: Sql>(s: &Scenario, books: &Books<DB>) {

@@ -4,9 +4,13 @@ use lowmark::Record;
 use lowmark_sql::SqlStore;
 use lowmark_testkit::{Books, Gate, Scenario, Sql, post, until_eq, wait};
 
+use sqlx::Connection;
+
 use crate::helpers::*;
 
 on!(every_database: one_connection_is_enough);
+on!([sqlite]: a_nested_transaction_that_ends_all_leaves_none_open);
+on!([mysql mariadb]: a_load_does_not_believe_an_old_snapshot);
 on!(servers: a_connection_is_left_for_saves, connections_go_back_as_they_came);
 
 fn one_connection_is_enough<DB: Sql>(s: &Scenario, books: &Books<DB>) {
@@ -69,4 +73,43 @@ fn connections_go_back_as_they_came<DB: Sql>(s: &Scenario, books: &Books<DB>) {
         on_pool(&format!("UPDATE accounts SET latest = {last} WHERE id = 0"));
         assert_eq!(books.value("SELECT latest FROM accounts WHERE id = 0"), last);
     }
+}
+
+fn a_nested_transaction_that_ends_all_leaves_none_open<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 1);
+    let handler = async |_: Record, tx: &mut DB::Connection| {
+        let mut nested = tx.begin().await?;
+        let failed = DB::run(&mut nested, "INSERT OR ROLLBACK INTO accounts (id) VALUES (1)").await;
+        Err(lowmark::Failure::retry_after(failed.unwrap_err(), HOUR))
+    };
+    let pool = books.pool(1);
+    let member = run(member(s).with(|b| b.manual_commits()), &SqlStore::new(pool.clone()), handler);
+    until_eq(|| member.partition(0, |p| Some(p.failing)), Some(1));
+    wait(async { DB::run(&mut *pool.acquire().await?, "UPDATE accounts SET latest = 7").await })
+        .unwrap();
+    assert_eq!(books.value("SELECT latest FROM accounts WHERE id = 0"), 7);
+    member.stop();
+}
+
+/// The pool hands its connections out in turn: to the check of the schema, the claim and the read.
+fn a_load_does_not_believe_an_old_snapshot<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    let finish = |store: &SqlStore<DB>, end| {
+        let member = run(member(s), store, Teller::new());
+        until_eq(|| member.partition(0, |p| p.watermark), Some(end));
+        member.stop();
+    };
+    create(s, 1, 3);
+    finish(&books.store(4), 3);
+    let pool = books.pool(3);
+    let mut connections = [(); 3].map(|()| wait(pool.acquire()).unwrap());
+    let stale = "SET autocommit = 0; SELECT count(*) FROM lowmark_offsets";
+    wait(DB::run(&mut connections[2], stale)).unwrap();
+    for (connection, idle) in connections.into_iter().zip(1..) {
+        wait(async { drop(connection) });
+        until_eq(|| pool.num_idle(), idle);
+    }
+    write(s, 1, 3..6);
+    finish(&books.store(4), 6);
+    finish(&SqlStore::new(pool), 6);
+    books.audit(records(1, 0..6));
 }

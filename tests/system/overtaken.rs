@@ -1,7 +1,8 @@
 //! A new partition makes the client rejoin while a rebalance still waits for its answer.
 
 use lowmark::{Assigned, Revoked};
-use lowmark_testkit::{Gate, Member, Scenario, logged, on_kafka, until, until_eq};
+use lowmark_testkit::{Gate, Member, Scenario, logged, on_embedded, on_kafka, until, until_eq};
+use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr as Code};
 
 use crate::helpers::*;
 
@@ -10,6 +11,8 @@ on_kafka!(
     an_eager_drain_is_cut_short,
     a_cooperative_drain_is_cut_short
 );
+
+on_embedded!(an_eager_assignment_ends_with_its_generation);
 
 /// Notes each hook. `on_assign` waits at the gate.
 fn noting(s: &Scenario, strategy: &str, gate: Gate) -> (Notes<String>, Member) {
@@ -44,6 +47,24 @@ fn an_eager_assignment_is_lost(s: &Scenario) {
     s.fill(1, 3);
     (0..2).for_each(|partition| s.until_commit(partition, 3));
     assert_eq!(hooks.all(), ["assigned 1", "lost", "assigned 2"]);
+    member.stop();
+}
+
+/// The client joins a new generation, and hears nothing of its assignment there. Kafka would take
+/// its commits for the old partitions.
+fn an_eager_assignment_ends_with_its_generation(s: &Scenario) {
+    s.create(1);
+    let gate = Gate::default();
+    let (hooks, member) = noting(s, "range", gate.clone());
+    let member = member.with(|b| b.topic_pattern(format!("{}-more", s.topic))).run(succeed);
+    until_eq(|| hooks.all(), ["assigned 1"]);
+    s.embedded().fail_next(RDKafkaApiKey::SyncGroup, &[Code::RD_KAFKA_RESP_ERR_REBALANCE_IN_PROGRESS; 2]);
+    s.create_topic(&format!("{}-more", s.topic), 1, &[]);
+    let commit = || futures::executor::block_on(member.control.commit());
+    until(|| commit().is_err_and(|error| error.to_string().contains("the partitions were lost")));
+    assert_eq!(logged(&[&s.group, "lost: "]), [""; 0]);
+    gate.open();
+    until_eq(|| hooks.all(), ["assigned 1", "lost", "assigned 2"]);
     member.stop();
 }
 

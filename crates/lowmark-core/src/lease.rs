@@ -90,6 +90,9 @@ pub struct Holding {
 impl Holding {
     /// From a saved watermark, and markers in any order. The position moves over the markers that
     /// follow it, so that retention which has passed only finished records is no loss.
+    ///
+    /// Epochs never fall along a log, so a marker with an older one may be left from before a cut.
+    /// It stays beyond the position, for its first record to prove or disprove.
     pub fn new(mut position: Position, topic_id: Option<TopicId>, mut markers: Vec<Span>) -> Self {
         markers.sort_by_key(|span| span.start);
         let mut finished: Vec<Span> = Vec::new();
@@ -97,7 +100,7 @@ impl Holding {
             let reached = finished.last().map_or(position.offset, |last| last.end);
             match finished.last_mut() {
                 _ if span.end <= reached => {}
-                None if span.start <= reached => {
+                None if span.start <= reached && span.epoch >= position.epoch => {
                     position = Position { offset: span.end, epoch: span.epoch };
                 }
                 Some(last) if span.start <= reached && span.epoch == last.epoch => {

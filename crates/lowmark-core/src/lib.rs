@@ -8,6 +8,7 @@
 
 mod backoff;
 mod checkpoint;
+pub mod lag;
 mod lease;
 mod log;
 mod member;

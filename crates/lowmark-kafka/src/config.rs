@@ -24,11 +24,17 @@ impl Properties {
         self.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
     }
 
+    /// Whether a property has to do with reaching a cluster and logging in.
+    pub fn is_for_connecting(name: &str) -> bool {
+        CONNECTION_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+    }
+
     pub(crate) fn has_consumer_protocol(&self) -> bool {
         self.get("group.protocol").is_some_and(|name| name.eq_ignore_ascii_case("consumer"))
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+    /// The names and values.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
@@ -208,8 +214,7 @@ impl ProducerConfig {
     /// Starts from the consumer's brokers and credentials. It uses no network.
     pub fn new(consumer: &ConsumerConfig, user: &Properties) -> Result<Self, Error> {
         let mut all = Properties::default();
-        let connects = |name: &str| CONNECTION_PREFIXES.iter().any(|p| name.starts_with(p));
-        all.extend(consumer.0.iter().filter(|(name, _)| connects(name)));
+        all.extend(consumer.0.iter().filter(|(name, _)| Properties::is_for_connecting(name)));
         all.set("allow.auto.create.topics", false)
             // The Java client's choice of partition.
             .set("partitioner", "murmur2_random")

@@ -41,6 +41,8 @@ pub struct Consumer {
     /// The ownerships whose queues have filled since [`take_readable`](Self::take_readable).
     readable: Arc<Mutex<BTreeSet<Owner>>>,
     pending: Pending,
+    /// Under the eager protocol, the generation of the last assignment.
+    generation: Option<i32>,
     subscribed: bool,
     consumer_protocol: bool,
     longest_metadata: usize,
@@ -58,6 +60,7 @@ impl Consumer {
             readers: HashMap::new(),
             readable: Arc::default(),
             pending: Pending::default(),
+            generation: None,
             subscribed: false,
             consumer_protocol: config.0.has_consumer_protocol(),
             longest_metadata: 0,
@@ -115,7 +118,9 @@ impl Consumer {
                     let partitions: Vec<_> =
                         event.partitions().iter().map(Element::partition).collect();
                     if event.code() == Code::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
-                        self.pending.assigned(partitions, !self.is_incremental());
+                        let is_eager = !self.is_incremental();
+                        self.generation = self.membership().map(|(_, id)| id).filter(|_| is_eager);
+                        self.pending.assigned(partitions, is_eager);
                     } else {
                         self.pending.revoked(partitions, self.is_lost());
                     }
@@ -324,9 +329,13 @@ impl Consumer {
             }
     }
 
+    /// An eager assignment ends with its generation. The client can join the next one without a
+    /// revoke, and the broker would then take its commits for partitions that others have.
     fn is_lost(&self) -> bool {
         // SAFETY: the instance is live.
-        unsafe { sys::rd_kafka_assignment_lost(self.client.ptr()) != 0 }
+        let is_reported = unsafe { sys::rd_kafka_assignment_lost(self.client.ptr()) != 0 };
+        let has_ended = |then| self.membership().is_some_and(|(_, now)| now != then);
+        is_reported || self.generation.is_some_and(has_ended)
     }
 
     fn commit_result(&self, event: &Event<'_>) -> Result<(), CommitError> {

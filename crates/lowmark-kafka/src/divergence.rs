@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 use lowmark_core::{Position, TopicPartition};
 use rdkafka::bindings as sys;
 
+use crate::admin::unanswered;
 use crate::error::{check, check_owned};
 use crate::ffi::{List, Queue, Role, millis};
-use crate::lookup::{TIMEOUT, unanswered};
+use crate::lookup::TIMEOUT;
 use crate::reader::Reader;
 use crate::{Connector, ConsumerConfig, Error};
 

@@ -12,7 +12,7 @@ pub enum Cause {
     Config,
     /// A login, certificate or permission was refused.
     Refused,
-    /// A topic or partition does not exist.
+    /// A topic, partition or group does not exist.
     Missing,
     /// The client cannot go on.
     Fatal,
@@ -52,6 +52,7 @@ impl Error {
             | Code::RD_KAFKA_RESP_ERR_INVALID_SESSION_TIMEOUT
             | Code::RD_KAFKA_RESP_ERR_INCONSISTENT_GROUP_PROTOCOL => Cause::Config,
             Code::RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART
+            | Code::RD_KAFKA_RESP_ERR_GROUP_ID_NOT_FOUND
             | Code::RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC
             | Code::RD_KAFKA_RESP_ERR__UNKNOWN_PARTITION => Cause::Missing,
             Code::RD_KAFKA_RESP_ERR__FATAL => Cause::Fatal,
@@ -85,14 +86,25 @@ pub(crate) fn check(code: Code) -> Result<(), Error> {
 ///
 /// `error` is null, or an error object that the caller owns.
 pub(crate) unsafe fn check_owned(error: *mut sys::rd_kafka_error_t) -> Result<(), Error> {
-    if error.is_null() {
-        return Ok(());
-    }
-    // SAFETY: the object is live until it is destroyed here, after its text was copied.
+    // SAFETY: the object is live until it is destroyed here, after its text was copied. Destroying
+    // null does nothing.
     unsafe {
-        let message = text(sys::rd_kafka_error_string(error));
-        let code = codes::rd_kafka_error_code(error).known();
+        let result = check_borrowed(error);
         sys::rd_kafka_error_destroy(error);
-        Err(Error::with_code(code, message))
+        result
+    }
+}
+
+/// Turns an error object into a result.
+///
+/// # Safety
+///
+/// `error` is null, or a live error object.
+pub(crate) unsafe fn check_borrowed(error: *const sys::rd_kafka_error_t) -> Result<(), Error> {
+    // SAFETY: the caller's promise. Null has the code of no error.
+    match unsafe { codes::rd_kafka_error_code(error) }.known() {
+        Code::RD_KAFKA_RESP_ERR_NO_ERROR => Ok(()),
+        // SAFETY: the object is live, and its text is never null.
+        code => Err(Error::with_code(code, unsafe { text(sys::rd_kafka_error_string(error)) })),
     }
 }

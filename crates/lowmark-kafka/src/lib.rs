@@ -1,4 +1,4 @@
-//! lowmark's use of librdkafka: fetching, commits, lookups, dead letters and the embedded broker.
+//! lowmark's use of librdkafka: fetching, commits, admin requests, dead letters and the embedded broker.
 //!
 //! This crate is internal. Depend on `lowmark`; anything here may change in any release.
 //!
@@ -8,6 +8,7 @@
 
 #![allow(unsafe_code, reason = "this crate holds all of lowmark's calls into C")]
 
+pub mod admin;
 mod config;
 mod connector;
 mod consumer;
@@ -20,11 +21,12 @@ mod pending;
 mod producer;
 mod reader;
 
+pub use admin::Answers;
 pub use config::{ConsumerConfig, ProducerConfig, Properties};
 pub use connector::{Connector, Token};
 pub use consumer::{Consumer, GroupEvent};
 pub use embedded::EmbeddedBroker;
 pub use error::{Cause, Error};
-pub use lookup::{Answers, Lookup};
+pub use lookup::Lookup;
 pub use producer::Producer;
 pub use reader::{Next, Read};

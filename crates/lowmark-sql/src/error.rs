@@ -23,6 +23,9 @@ pub enum Error {
     /// A group's name has this many bytes, which is over 255.
     #[error("the group's name has {0} bytes, and a SQL store takes at most 255")]
     GroupTooLong(usize),
+    /// A partition was read back without the claim that was just made on it.
+    #[error("another consumer has claimed {0} too, or the database's reads lag behind its writes")]
+    Contested(TopicPartition),
     /// There is nothing to rewind for this group and partition.
     #[error("the store has nothing for {1} in the group {0:?}")]
     NotStored(String, TopicPartition),
@@ -39,7 +42,7 @@ impl Error {
     pub(crate) fn into_failure(self) -> Failure {
         match self {
             Self::Database(sqlx::Error::PoolClosed) => Failure::fatal(self),
-            Self::Database(_) | Self::TimedOut(_) => self.into(),
+            Self::Database(_) | Self::TimedOut(_) | Self::Contested(_) => self.into(),
             _ => Failure::fatal(self),
         }
     }

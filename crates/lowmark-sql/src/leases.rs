@@ -36,18 +36,20 @@ impl<DB: Dialect> Sessions<DB> {
         if self.version().await? < DB::MIGRATIONS.len() { Err(Error::NotMigrated) } else { Ok(()) }
     }
 
-    /// The id and the progress of each partition that a [`statements::read`] finds.
+    /// The lease and the progress of each partition that a [`statements::read`] finds.
     pub(crate) async fn holdings(
         &self,
         sql: String,
-    ) -> Result<BTreeMap<TopicPartition, (i64, Holding)>, Error> {
+    ) -> Result<BTreeMap<TopicPartition, (Lease, Holding)>, Error> {
         let mut found = BTreeMap::new();
         for row in &self.read(sql).await? {
             let topic = DB::string(row, 1)?.unwrap_or_default();
             let partition = TopicPartition::new(topic, number::<DB, _>(row, 2)?);
             let position =
                 Position { offset: number::<DB, _>(row, 4)?, epoch: number::<DB, _>(row, 5)? };
-            let saved = (number::<DB, i64>(row, 0)?, position, DB::string(row, 3)?, Vec::new());
+            let lease =
+                Lease { id: number::<DB, _>(row, 0)?, generation: number::<DB, _>(row, 9)? };
+            let saved = (lease, position, DB::string(row, 3)?, Vec::new());
             let (.., markers) = found.entry(partition).or_insert(saved);
             if let Some(start) = DB::integer(row, 6)? {
                 let end = number::<DB, i64>(row, 7)?.saturating_add(1);
@@ -55,16 +57,15 @@ impl<DB: Dialect> Sessions<DB> {
             }
         }
         let mut holdings = BTreeMap::new();
-        for (partition, (id, position, topic_id, markers)) in found {
+        for (partition, (lease, position, topic_id, markers)) in found {
             let topic_id = topic_id.map(|hex| u128::from_str_radix(&hex, 16).map(TopicId));
             let damaged = |_| Error::Damaged(format!("the topic_id of {partition}"));
             let holding = Holding::new(position, topic_id.transpose().map_err(damaged)?, markers);
-            holdings.insert(partition, (id, holding));
+            holdings.insert(partition, (lease, holding));
         }
         Ok(holdings)
     }
 
-    /// A lease that another claim ends before the read is found out like any other.
     async fn claim(
         &self,
         group: &str,
@@ -79,11 +80,19 @@ impl<DB: Dialect> Sessions<DB> {
         let topics = partitions.chunk_by(|a, b| a.topic() == b.topic());
         let sql = topics.map(|topic| statements::read::<DB>(group, Some(topic))).collect();
         let mut holdings = self.holdings(sql).await?;
-        let kept = |(query, generation): (&Query, i64)| {
-            let (partition, (id, holding)) = holdings.remove_entry(&query.partition)?;
-            Some((partition, Kept::Leased(Lease { generation, id }, holding)))
-        };
-        Ok(claims.into_iter().filter_map(kept).collect())
+        let mut kept = Vec::new();
+        for (query, generation) in claims {
+            let Some((partition, (lease, holding))) = holdings.remove_entry(&query.partition)
+            else {
+                continue;
+            };
+            // What an old snapshot or a replica shows would have finished records run again.
+            if lease.generation != generation {
+                return Err(Error::Contested(partition));
+            }
+            kept.push((partition, Kept::Leased(lease, holding)));
+        }
+        Ok(kept)
     }
 }
 

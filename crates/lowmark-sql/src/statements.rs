@@ -36,8 +36,10 @@ pub(crate) fn commit_handler<DB: Dialect>(group: &str, markers: &[Marker]) -> (S
     (format!("RELEASE SAVEPOINT lowmark; {lock} {insert} COMMIT; {after}"), before_commit)
 }
 
+/// The deletion deletes nothing, and fails if the database takes no writes.
 pub(crate) fn roll_back_handler<DB: Dialect>() -> String {
-    format!("{} {}", DB::ROLLBACK, DB::AFTER_HANDLER)
+    let (undo, after) = (DB::UNDO, DB::AFTER_HANDLER);
+    format!("{undo} DELETE FROM lowmark_done WHERE 1 = 0; ROLLBACK; {after}")
 }
 
 /// An earlier try may have committed. If a lease has ended, the deletions are rolled back too.
@@ -162,7 +164,8 @@ pub(crate) fn read<DB: Dialect>(group: &str, partitions: Option<&[&TopicPartitio
     });
     format!(
         "SELECT o.id, topic, partition_id, topic_id, next_offset, o.leader_epoch, first_offset, \
-         last_offset, d.leader_epoch FROM lowmark_offsets o LEFT JOIN lowmark_done d ON d.id = o.id \
+         last_offset, d.leader_epoch, generation \
+         FROM lowmark_offsets o LEFT JOIN lowmark_done d ON d.id = o.id \
          WHERE group_name = {} {chosen};",
         DB::text(group)
     )

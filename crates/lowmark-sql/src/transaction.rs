@@ -1,9 +1,11 @@
 //! One transaction of the user's handler, and who is to blame if it fails.
 
+use std::ops::ControlFlow;
+
 use futures::TryStreamExt;
 use lowmark::__transactional::{Called, Ending, Transactor, Turn};
 use lowmark::Failure;
-use sqlx::error::{DatabaseError, ErrorKind};
+use sqlx::error::DatabaseError;
 use sqlx::{AssertSqlSafe, Connection};
 
 use crate::dialect::Dialect;
@@ -54,40 +56,47 @@ impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactions<DB, H> {
         let connection = &mut *transaction;
         let ending = match turn.call(|records| self.handler.handle(records, connection)).await {
             Called::Succeeded => match self.commit(&turn, connection).await {
-                Ending::Committed => return Connected::Yes(Ending::Committed),
-                ending @ Ending::InDoubt(_) => return Connected::No(ending),
-                ending => ending,
+                ControlFlow::Break(over) => return over,
+                ControlFlow::Continue(ending) => ending,
             },
             Called::Failed(failure) => Ending::Failed(failure),
             Called::Dropped(ending) => return Connected::No(ending),
         };
-        match (self.end(connection, statements::roll_back_handler::<DB>()).await.1, ending) {
-            (Ok(()), ending) => Connected::Yes(ending),
-            (Err(_), Ending::Failed(failure)) if failure.is_fatal() => {
-                Connected::No(Ending::Failed(failure))
-            }
-            // The connection broke under the handler.
-            (Err(error), Ending::Failed(_)) => Connected::No(refused(error)),
-            (Err(_), ending) => Connected::No(ending),
-        }
+        let (_, undone) = self.end(connection, statements::roll_back_handler::<DB>()).await;
+        let is_clean = undone.is_ok();
+        let ending = match ending {
+            Ending::Failed(failure) if !failure.is_fatal() => blame::<DB>(failure, undone),
+            ending => ending,
+        };
+        if is_clean { Connected::Yes(ending) } else { Connected::No(ending) }
     }
 
-    /// It is not cancelled, because then nobody would know its result.
-    async fn commit(&self, turn: &Turn<'_>, connection: &mut DB::Connection) -> Ending {
+    /// It is not cancelled, because then nobody would know its result. It continues if the
+    /// transaction is still to be rolled back.
+    async fn commit(
+        &self,
+        turn: &Turn<'_>,
+        connection: &mut DB::Connection,
+    ) -> ControlFlow<Connected, Ending> {
         let (sql, before_commit) = statements::commit_handler::<DB>(turn.group(), turn.markers());
-        let (done, Err(error)) = self.end(connection, sql).await else { return Ending::Committed };
-        match &error {
-            Error::Database(sqlx::Error::Database(refusal)) => match done {
-                0 => Ending::Failed(spoiled::<DB>(&**refusal)),
-                _ if done < before_commit => refused(error),
-                _ if done == before_commit && is_deferred_check(&**refusal) => {
+        let (done, Err(error)) = self.end(connection, sql).await else {
+            return ControlFlow::Break(Connected::Yes(Ending::Committed));
+        };
+        let ending = match &error {
+            Error::Database(sqlx::Error::Database(why)) => match done {
+                0 if !DB::is_outage(&**why) => {
+                    return ControlFlow::Continue(Ending::Failed(spoiled::<DB>(&**why)));
+                }
+                _ if done < before_commit => return ControlFlow::Continue(refused(error)),
+                _ if done == before_commit && DB::is_deferred_check(&**why) => {
                     Ending::Failed(error.into())
                 }
                 _ => Ending::InDoubt(error.into()),
             },
-            Error::NotMigrated => refused(error),
+            Error::NotMigrated if done < before_commit => refused(error),
             _ => Ending::InDoubt(error.into()),
-        }
+        };
+        ControlFlow::Break(Connected::No(ending))
     }
 
     /// Sends the message that ends the transaction, and counts its statements that succeed.
@@ -114,16 +123,33 @@ fn refused(error: Error) -> Ending {
     Ending::Refused(error.into_failure())
 }
 
-/// The failure of a handler that returned `Ok` from a transaction that cannot commit.
+/// Who is to blame for a handler's failure, given how its rollback went.
+fn blame<DB: Dialect>(failure: Failure, undone: Result<(), Error>) -> Ending {
+    let own = failure.downcast_ref::<sqlx::Error>().and_then(sqlx::Error::as_database_error);
+    let error = match undone {
+        Ok(()) if own.is_some_and(DB::is_outage) => {
+            return Ending::Refused(failure.to_string().into());
+        }
+        Ok(()) => return Ending::Failed(failure),
+        Err(error) => error,
+    };
+    match &error {
+        Error::Database(sqlx::Error::Database(why)) if DB::is_ended_by_handler(&**why) => {
+            Ending::Failed(spoiled::<DB>(&**why))
+        }
+        // It is the late error of something that the handler had sent.
+        Error::Database(sqlx::Error::Database(why)) if !DB::is_outage(&**why) => {
+            Ending::Failed(failure)
+        }
+        _ => refused(error),
+    }
+}
+
+/// The failure of a handler whose transaction cannot commit.
 fn spoiled<DB: Dialect>(error: &dyn DatabaseError) -> Failure {
     if DB::is_ended_by_handler(error) {
         Failure::fatal("the handler ended lowmark's transaction, and may have committed its writes")
     } else {
         format!("the handler returned Ok, but its transaction had failed or ended: {error}").into()
     }
-}
-
-/// Whether a COMMIT was refused for what the handler wrote: by a constraint, or a trigger's RAISE.
-fn is_deferred_check(error: &dyn DatabaseError) -> bool {
-    error.kind() != ErrorKind::Other || error.code().is_some_and(|code| code.starts_with("P0"))
 }

@@ -198,6 +198,17 @@ fn a_failed_record_takes_the_rest_of_its_lane_out_of_a_batch() {
     assert_eq!(offsets(&unaffected(Order::Unordered, &batch, failed)), [0, 2, 3, 5]);
 }
 
+#[test]
+fn the_position_does_not_move_over_a_marker_from_before_a_cut() {
+    let new = Span { epoch: 2, ..span(45, 50) };
+    let holding =
+        Holding::new(Position { offset: 40, epoch: 0 }, ID, vec![span(50, 61), new, span(40, 45)]);
+    assert_eq!(
+        (holding.position, holding.finished),
+        (Position { offset: 50, epoch: 2 }, vec![span(50, 61)])
+    );
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
@@ -210,8 +221,7 @@ proptest! {
         let spans = Vec::from_iter(spans);
         let Holding { position, finished, .. } = Holding::new(Position::at(saved), None, spans.clone());
         let marked = |offset: &i64| spans.iter().any(|span| (span.start..span.end).contains(offset));
-        prop_assert_eq!(Some(position.offset), (saved..).find(|offset| !marked(offset)));
-        let held = Vec::from_iter(finished.iter().flat_map(|span| span.start..span.end));
-        prop_assert_eq!(held, Vec::from_iter((position.offset..60).filter(marked)));
+        let held = (saved..position.offset).chain(finished.iter().flat_map(|s| s.start..s.end));
+        prop_assert_eq!(Vec::from_iter(held), Vec::from_iter((saved..60).filter(marked)));
     }
 }

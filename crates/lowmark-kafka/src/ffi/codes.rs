@@ -35,6 +35,9 @@ impl RawCode {
 unsafe extern "C" {
     pub(crate) fn rd_kafka_event_error(event: *mut sys::rd_kafka_event_t) -> RawCode;
     pub(crate) fn rd_kafka_error_code(error: *const sys::rd_kafka_error_t) -> RawCode;
+    pub(crate) fn rd_kafka_ConfigResource_error(
+        resource: *const sys::rd_kafka_ConfigResource_t,
+    ) -> RawCode;
     pub(crate) fn rd_kafka_fatal_error(
         client: *mut sys::rd_kafka_t,
         text: *mut c_char,

@@ -70,7 +70,7 @@ impl Drop for List {
 /// # Safety
 ///
 /// `list` is null, or a list that stays unchanged for `'a`.
-pub(super) unsafe fn elements<'a>(
+pub(crate) unsafe fn elements<'a>(
     list: *const sys::rd_kafka_topic_partition_list_t,
 ) -> &'a [Element] {
     // SAFETY: the caller's promise; `Element` is transparent.

@@ -10,7 +10,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::time::Duration;
 
 pub(crate) use self::client::{Client, Role};
-pub(crate) use self::list::{Element, List};
+pub(crate) use self::list::{Element, List, elements};
 pub(crate) use self::message::Message;
 pub(crate) use self::queue::{Event, Queue};
 use crate::{Cause, Error};
@@ -23,6 +23,16 @@ use crate::{Cause, Error};
 pub(crate) unsafe fn text(pointer: *const c_char) -> String {
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
+}
+
+/// Copies a C string, which is empty if the pointer is null.
+///
+/// # Safety
+///
+/// `pointer` is null, or points to a NUL-terminated string.
+pub(crate) unsafe fn text_or_empty(pointer: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    if pointer.is_null() { String::new() } else { unsafe { text(pointer) } }
 }
 
 /// Borrows an array, which is absent if the pointer is null.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::stream::BoxStream;
-use sqlx::error::DatabaseError;
+use sqlx::error::{DatabaseError, ErrorKind};
 use sqlx::{Database, Either};
 
 /// A database that the store runs on: `sqlx::Postgres`, `sqlx::MySql` or `sqlx::Sqlite`.
@@ -35,8 +35,8 @@ pub trait Dialect: Database {
     const BEGIN: &'static str;
     /// Follows a query outside a transaction.
     const AFTER_READ: &'static str = "";
-    /// Ends a handler's transaction, also if the database has ended it.
-    const ROLLBACK: &'static str = "ROLLBACK;";
+    /// Undoes what a handler wrote, also if the database has, and stays in a transaction.
+    const UNDO: &'static str;
     /// Follows the end of a handler's transaction. sqlx does not know of that end, and sends a
     /// ROLLBACK of its own next.
     const AFTER_HANDLER: &'static str;
@@ -59,7 +59,15 @@ pub trait Dialect: Database {
     /// Whether an error says that a table does not exist.
     fn is_missing_table(error: &dyn DatabaseError) -> bool;
 
-    /// Whether the error of a RELEASE says that the handler may have committed by itself.
+    /// Whether an error says that the database takes no writes from anyone, or is going down.
+    fn is_outage(error: &dyn DatabaseError) -> bool;
+
+    /// Whether a COMMIT was refused for what the handler wrote, and so has surely rolled back.
+    fn is_deferred_check(error: &dyn DatabaseError) -> bool {
+        error.kind() != ErrorKind::Other
+    }
+
+    /// Whether an error about the savepoint says that the handler may have committed by itself.
     fn is_ended_by_handler(_error: &dyn DatabaseError) -> bool {
         false
     }

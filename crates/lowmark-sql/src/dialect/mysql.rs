@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use sqlx::error::DatabaseError;
+use sqlx::mysql::MySqlDatabaseError;
 
 use super::Dialect;
 
@@ -15,6 +16,8 @@ impl Dialect for sqlx::MySql {
         "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; START TRANSACTION;";
     // The pool's sessions may have autocommit off.
     const AFTER_READ: &'static str = "COMMIT;";
+    // With autocommit off, the next statement begins a transaction.
+    const UNDO: &'static str = "ROLLBACK;";
     const AFTER_HANDLER: &'static str = "SET autocommit = @lowmark_autocommit, \
          wait_timeout = @lowmark_wait, net_write_timeout = @lowmark_write;";
     const AROUND_FENCE: (&'static str, &'static str) =
@@ -38,6 +41,12 @@ impl Dialect for sqlx::MySql {
 
     fn is_missing_table(error: &dyn DatabaseError) -> bool {
         error.code().as_deref() == Some("42S02")
+    }
+
+    /// A full disk or table, a shutdown, three kinds of read-only mode, and a killed or idle session.
+    fn is_outage(error: &dyn DatabaseError) -> bool {
+        let number = error.try_downcast_ref().map(MySqlDatabaseError::number);
+        matches!(number, Some(1021 | 1114 | 1053 | 1290 | 1792 | 1836 | 1927 | 4031))
     }
 
     plumbing!();

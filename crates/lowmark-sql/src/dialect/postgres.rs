@@ -16,6 +16,7 @@ impl Dialect for sqlx::Postgres {
         "COMMIT;",
     );
     const BEGIN: &'static str = "BEGIN ISOLATION LEVEL READ COMMITTED;";
+    const UNDO: &'static str = "ROLLBACK TO SAVEPOINT lowmark;";
     // A ROLLBACK outside a transaction would log a warning.
     const AFTER_HANDLER: &'static str = "BEGIN;";
 
@@ -43,13 +44,28 @@ impl Dialect for sqlx::Postgres {
     }
 
     fn is_missing_table(error: &dyn DatabaseError) -> bool {
-        error.code().as_deref() == Some("42P01")
+        has_code(error, &["42P01"])
+    }
+
+    /// The connection, the operator, the system; an idle timeout, read-only mode and a full disk.
+    fn is_outage(error: &dyn DatabaseError) -> bool {
+        has_code(error, &["08", "57P", "58", "25P03", "25006", "53100"])
+    }
+
+    /// A deferred trigger can raise any code, so this goes by those that are not the handler's.
+    fn is_deferred_check(error: &dyn DatabaseError) -> bool {
+        !Self::is_outage(error) && !has_code(error, &["40", "53", "57", "XX"])
     }
 
     fn is_ended_by_handler(error: &dyn DatabaseError) -> bool {
-        // There is no transaction, or it is another one.
-        matches!(error.code().as_deref(), Some("25P01" | "3B001"))
+        // There is no transaction, or it is another one. sqlx has savepoints of its own.
+        has_code(error, &["25P01"])
+            || has_code(error, &["3B001"]) && error.message().contains("lowmark")
     }
 
     plumbing!();
+}
+
+fn has_code(error: &dyn DatabaseError, prefixes: &[&str]) -> bool {
+    error.code().is_some_and(|code| prefixes.iter().any(|prefix| code.starts_with(prefix)))
 }

@@ -12,9 +12,10 @@ impl Dialect for sqlx::Sqlite {
     const AROUND_MIGRATION: (&'static str, &'static str) = (Self::BEGIN, "COMMIT;");
     const HAS_ONE_WRITER: bool = true;
     const BEGIN: &'static str = "BEGIN IMMEDIATE;";
-    // A ROLLBACK outside a transaction is an error. A savepoint begins one if there is none.
-    const ROLLBACK: &'static str = "SAVEPOINT lowmark; ROLLBACK;";
-    const AFTER_HANDLER: &'static str = "BEGIN;";
+    // A savepoint begins a transaction if there is none.
+    const UNDO: &'static str = "SAVEPOINT lowmark; ROLLBACK; BEGIN;";
+    // sqlx leaves its ROLLBACK out if there is no transaction.
+    const AFTER_HANDLER: &'static str = "";
 
     fn begin_handler(_: Duration) -> String {
         Self::BEGIN.to_owned()
@@ -27,6 +28,12 @@ impl Dialect for sqlx::Sqlite {
 
     fn is_missing_table(error: &dyn DatabaseError) -> bool {
         error.message().starts_with("no such table")
+    }
+
+    /// SQLITE_READONLY, SQLITE_IOERR and SQLITE_FULL, with their extended codes.
+    fn is_outage(error: &dyn DatabaseError) -> bool {
+        let code = error.code().and_then(|code| code.parse::<i32>().ok());
+        matches!(code.map(|code| code & 0xff), Some(8 | 10 | 13))
     }
 
     /// Some errors end the transaction, and a handler that went on would commit its later statements.

@@ -115,7 +115,7 @@ impl Asker {
     }
 
     fn ping(&self) -> Result<(), ClientError> {
-        self.lookup.ping(PING_TIMEOUT).map(|_| self.touch())
+        self.lookup.ping(PING_TIMEOUT).map(|()| self.touch())
     }
 
     /// Keeps the answers, and makes the first error visible.

@@ -1,0 +1,11 @@
+//! How far any group is behind, and what that means. `docs/lag.md` defines each figure.
+
+mod history;
+mod offsets;
+mod timeline;
+mod verdict;
+
+pub use self::history::{History, Presence, Sight, Trend};
+pub use self::offsets::Offsets;
+pub use self::timeline::{Dated, Timeline};
+pub use self::verdict::{Thresholds, Verdict};

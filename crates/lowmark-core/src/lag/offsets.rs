@@ -1,0 +1,68 @@
+//! A group's place in one partition at one moment.
+
+use crate::Checkpoint;
+
+/// A group's commit and its partition's log. What is not known is `None`, and so is what follows
+/// from it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Offsets {
+    /// The next offset that the group would read.
+    pub committed: Option<i64>,
+    /// The oldest offset in the log.
+    pub log_start: Option<i64>,
+    /// The first offset of an open transaction, or else the log's end.
+    pub stable: Option<i64>,
+    /// One past the newest replicated offset.
+    pub log_end: Option<i64>,
+}
+
+impl Offsets {
+    /// The offsets that are in the log and still to be read. An empty log has none, with or without
+    /// a commit.
+    pub fn lag(&self) -> Option<u64> {
+        Some(distance(self.next()?, self.log_end?))
+    }
+
+    /// The part of the lag that no open transaction holds back.
+    pub fn readable(&self) -> Option<u64> {
+        Some(distance(self.next()?, self.stable?))
+    }
+
+    /// Commit − log start: how many more offsets retention can delete without harm.
+    pub fn lead(&self) -> Option<u64> {
+        Some(distance(self.log_start?, self.committed?))
+    }
+
+    /// The offsets that retention has deleted beyond the commit.
+    pub fn lost(&self) -> Option<u64> {
+        Some(distance(self.committed?, self.log_start?))
+    }
+
+    /// Whether the commit lies beyond the log's end, because the log was cut or the topic recreated.
+    pub fn is_beyond_end(&self) -> bool {
+        self.committed.zip(self.log_end).is_some_and(|(committed, end)| committed > end)
+    }
+
+    /// The first offset in the log that the group has not read.
+    #[doc(hidden)]
+    pub fn next(&self) -> Option<i64> {
+        let start = self.log_start?;
+        let empty = self.log_end.filter(|&end| end == start);
+        Some(self.committed.or(empty)?.max(start))
+    }
+
+    /// The part of the lag that is not finished, if the commit's metadata is lowmark's checkpoint.
+    #[doc(hidden)]
+    pub fn unfinished(&self, metadata: &[u8]) -> Option<u64> {
+        let Checkpoint { offset, finished, .. } = Checkpoint::decode(metadata).ok()?;
+        let (next, end) = (self.next()?, self.log_end?);
+        let fits = Some(offset) == self.committed && finished.last().is_none_or(|s| s.end <= end);
+        let done: u64 = finished.iter().map(|span| distance(span.start.max(next), span.end)).sum();
+        fits.then(|| distance(next, end) - done)
+    }
+}
+
+fn distance(from: i64, to: i64) -> u64 {
+    to.saturating_sub(from).max(0) as u64
+}

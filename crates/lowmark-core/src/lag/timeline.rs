@@ -1,0 +1,112 @@
+//! When a partition's records arrived. Times are milliseconds since the Unix epoch.
+//!
+//! An age always comes from something that was seen: a look at which the record was there, or a
+//! record's timestamp. Nothing is interpolated, so an age can be too low and never absurd.
+
+use std::time::Duration;
+
+/// Ages that are closer than this ratio, or than this many milliseconds, are not told apart.
+const RATIO: f64 = 1.1;
+const FINEST: i64 = 1000;
+
+/// An offset, and a time at which it existed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dated {
+    /// The offset.
+    pub offset: i64,
+    /// The time.
+    pub time: i64,
+}
+
+/// One partition's arrivals, for all groups.
+#[derive(Debug, Default)]
+pub struct Timeline {
+    /// Whether every offset is known to have a record, as it has without compaction.
+    pub is_dense: bool,
+    /// The newest readable offset, at each look that found a newer one. Oldest first.
+    seen: Vec<Dated>,
+    /// For what was there at the first look: times that the broker was asked for, each with the
+    /// first record from that time on.
+    searched: Vec<(i64, Option<Dated>)>,
+}
+
+impl Timeline {
+    /// Notes a look at which the offsets below `stable` could be read.
+    pub fn observe(&mut self, now: i64, stable: i64) {
+        let newest = Dated { offset: stable - 1, time: now };
+        match self.seen.last() {
+            Some(last) if last.offset == newest.offset => return,
+            // The log was cut, or the topic recreated.
+            Some(last) if last.offset > newest.offset => {
+                (self.seen, self.searched) = Default::default()
+            }
+            _ => {}
+        }
+        self.seen.push(newest);
+        let is_needless = |three: &[Dated]| is_close(now, three[0].time, three[2].time);
+        while let Some(before) = self.seen.windows(3).position(is_needless) {
+            self.seen.remove(before + 1);
+        }
+    }
+
+    /// How long the record at `offset` has been waiting, at least.
+    pub fn age(&self, offset: i64, now: i64) -> Option<Duration> {
+        let seen = self.seen.iter().find(|seen| seen.offset >= offset)?.time;
+        let since =
+            if self.saw_arrive(offset) { seen } else { self.written(offset, now)?.min(seen) };
+        Some(Duration::from_millis(now.saturating_sub(since).max(0) as u64))
+    }
+
+    /// The time to ask the broker for next, to bisect towards the age of the record at `offset`.
+    pub fn next_search(&self, offset: i64, now: i64) -> Option<i64> {
+        if self.saw_arrive(offset) || self.seen.last()?.offset < offset {
+            return None;
+        }
+        if self.searched.is_empty() {
+            return Some(0);
+        }
+        // The record is no older than one before it, and older than a time that leads past it.
+        let (mut older, mut newer) = (None, now);
+        for &(asked, found) in &self.searched {
+            match found {
+                Some(found) if found.offset == offset => return None,
+                Some(found) if found.offset < offset => {
+                    older = older.max(Some(found.time.max(asked)))
+                }
+                _ => newer = newer.min(asked),
+            }
+        }
+        let older = older.filter(|&older| !is_close(now, older, newer))?;
+        let middle = ((now - older) as f64 * (now - newer).max(FINEST / 2) as f64).sqrt();
+        Some(now - middle as i64)
+    }
+
+    /// Notes the broker's answer to a search.
+    pub fn searched(&mut self, asked: i64, found: Option<Dated>) {
+        self.searched.push((asked, found.filter(|found| found.time >= 0)));
+    }
+
+    fn saw_arrive(&self, offset: i64) -> bool {
+        self.seen.first().is_some_and(|first| first.offset < offset)
+    }
+
+    /// The time by which the record at `offset` was written, once its search has ended.
+    fn written(&self, offset: i64, now: i64) -> Option<i64> {
+        let has_timestamps = self.searched.iter().any(|(_, found)| found.is_some());
+        if !has_timestamps || self.next_search(offset, now).is_some() {
+            return None;
+        }
+        // If a search leads past a record, that is older than the time that was asked for. But
+        // compaction can leave a gap of any length, and then only a record that is there may count.
+        let dates = self.searched.iter().filter_map(|&(asked, found)| match found {
+            Some(found) if found.offset > offset && self.is_dense && asked > 0 => Some(asked),
+            Some(found) => (found.offset >= offset).then_some(found.time),
+            None => Some(asked),
+        });
+        Some(dates.min().unwrap_or(now))
+    }
+}
+
+fn is_close(now: i64, older: i64, newer: i64) -> bool {
+    newer.saturating_sub(older) <= FINEST || (now - older) as f64 <= (now - newer) as f64 * RATIO
+}

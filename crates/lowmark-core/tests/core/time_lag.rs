@@ -1,0 +1,106 @@
+//! Lag in seconds.
+
+use lowmark_core::lag::{Dated, Timeline};
+use proptest::prelude::*;
+
+use crate::helpers::seeded;
+
+const DAY: i64 = 86_400_000;
+const NOW: i64 = 20_000 * DAY;
+
+/// Searches a log of offsets and timestamps that was there at the first look. Returns the age of an
+/// offset in milliseconds, and the number of searches.
+fn search(log: &[(i64, i64)], offset: i64) -> (Option<i64>, usize) {
+    let (mut timeline, mut searches) = (Timeline::default(), 0);
+    timeline.is_dense = log.last().unwrap().0 + 1 == log.len() as i64;
+    timeline.observe(NOW, log.last().unwrap().0 + 1);
+    while let Some(asked) = timeline.next_search(offset, NOW) {
+        assert_eq!(timeline.age(offset, NOW), None);
+        let found = log.iter().find(|&&(_, time)| time >= asked);
+        timeline.searched(asked, found.map(|&(offset, time)| Dated { offset, time }));
+        searches += 1;
+        assert!(searches < 100);
+    }
+    (age(&timeline, offset, NOW), searches)
+}
+
+fn age(timeline: &Timeline, offset: i64, now: i64) -> Option<i64> {
+    timeline.age(offset, now).map(|age| age.as_millis() as i64)
+}
+
+#[test]
+fn a_burst_after_a_quiet_day_is_as_old_as_the_burst() {
+    let mut timeline = Timeline::default();
+    (0..8640).for_each(|look| timeline.observe(NOW + look * 10_000, 100));
+    timeline.observe(NOW + DAY, 1_000_000);
+    assert_eq!(age(&timeline, 100, NOW + DAY + 20_000), Some(20_000));
+    let log = [(0, NOW - DAY), (1, NOW - 20_000), (2, NOW - 20_000)];
+    assert_eq!([search(&log, 1).0, search(&log, 0).0], [Some(20_000), Some(DAY)]);
+}
+
+#[test]
+fn old_records_that_are_written_again_count_from_their_arrival() {
+    let mut timeline = Timeline::default();
+    timeline.observe(NOW, 10);
+    timeline.observe(NOW + 5000, 500);
+    assert_eq!(
+        (timeline.next_search(10, NOW + 8000), age(&timeline, 10, NOW + 8000)),
+        (None, Some(3000))
+    );
+    // Unwatched, they are no older than the record before them.
+    let log = [(0, NOW - 60_000), (1, NOW - 3000 * DAY), (2, NOW - 3000 * DAY)];
+    assert!(search(&log, 1).0.is_some_and(|age| (54_000..=60_000).contains(&age)));
+}
+
+#[test]
+fn a_gap_that_compaction_left_has_the_age_of_the_next_record() {
+    assert_eq!(search(&[(900, NOW - 30_000)], 10), (Some(30_000), 1));
+    assert_eq!(search(&[(3, NOW - 400 * DAY), (900, NOW - 30_000)], 10).0, Some(30_000));
+}
+
+#[test]
+fn a_log_without_timestamps_has_no_age_and_one_from_the_future_is_new() {
+    assert_eq!(search(&[(0, -1), (1, -1)], 1).0, None);
+    assert_eq!(search(&[(0, NOW + DAY), (1, NOW + DAY)], 1).0, Some(0));
+}
+
+#[test]
+fn a_log_that_shrinks_forgets_its_past() {
+    let mut timeline = Timeline::default();
+    [(0, 0), (1, 100), (DAY, 2), (DAY + 1000, 50)]
+        .into_iter()
+        .for_each(|(at, end)| timeline.observe(NOW + at, end));
+    assert_eq!(age(&timeline, 20, NOW + DAY + 5000), Some(4000));
+}
+
+#[test]
+fn a_week_of_looks_is_thinned_and_stays_within_a_tenth() {
+    let (mut timeline, looks) = (Timeline::default(), 7 * 1440);
+    (0..=looks).for_each(|minute| timeline.observe(NOW + minute * 60_000, minute));
+    assert!(format!("{timeline:?}").matches("offset").count() < 200);
+    for offset in 0..looks {
+        let (truth, told) =
+            ((looks - offset - 1) * 60_000, age(&timeline, offset, NOW + 7 * DAY).unwrap());
+        assert!(told <= truth && truth as f64 <= told as f64 * 1.1, "{told} for {truth}");
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_search_is_short_never_too_high_and_within_a_tenth(
+        mut ages in prop::collection::vec((0..34u32, 1.0..2.0f64), 1..200),
+        choice: prop::sample::Index,
+    ) {
+        ages.sort_by(|a, b| b.partial_cmp(a).unwrap());
+        let times = ages.iter().map(|&(power, factor)| NOW - (factor * (1u64 << power) as f64) as i64);
+        let log = Vec::from_iter((0..).zip(times));
+        let &(offset, time) = choice.get(&log);
+        let (told, searches) = search(&log, offset);
+        let (told, truth) = (told.unwrap(), NOW - time);
+        prop_assert!(searches <= 12, "{searches} searches");
+        prop_assert!(told <= truth, "{told} for {truth}");
+        prop_assert!(truth as f64 <= told as f64 * 1.1 + 1000.0, "{told} for {truth}");
+    }
+}

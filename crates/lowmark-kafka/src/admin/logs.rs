@@ -1,0 +1,82 @@
+//! Offsets in logs. The client sends one request to each leader.
+
+use lowmark_core::{Position, TopicPartition};
+use rdkafka::bindings::{self as sys, rd_kafka_IsolationLevel_t as Isolation};
+
+use super::{Admin, Answers, Operation, results};
+use crate::Error;
+use crate::error::check;
+use crate::ffi::{Element, List, Queue};
+
+/// A place in a log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Point {
+    /// Its oldest offset.
+    Start,
+    /// One past its newest.
+    End,
+    /// The first record from this time on, in milliseconds since the Unix epoch.
+    Time(i64),
+}
+
+/// Where a [`Point`] is.
+#[derive(Clone, Copy, Debug)]
+pub struct Found {
+    /// The offset, which is negative if there is no such record.
+    pub position: Position,
+    /// The record's timestamp, for a time.
+    pub timestamp: i64,
+}
+
+impl Admin {
+    /// Finds a point in each partition, which must have a leader. With `stable`, the log ends at
+    /// its first open transaction.
+    pub fn offsets<'a>(
+        &self,
+        wanted: impl IntoIterator<Item = (&'a TopicPartition, Point)>,
+        stable: bool,
+    ) -> Result<Answers<Found>, Error> {
+        let list = List::of(wanted.into_iter().map(|(partition, point)| {
+            let code = match point {
+                Point::Start => -2,
+                Point::End => -1,
+                Point::Time(time) => time.max(0),
+            };
+            (partition, Position::at(code))
+        }));
+        if list.elements().is_empty() {
+            return Ok(Answers::new());
+        }
+        let queue = Queue::new(&self.client);
+        let event =
+            self.request(Operation::RD_KAFKA_ADMIN_OP_LISTOFFSETS, None, &queue, |options| {
+                // SAFETY: all four are live, and the call copies the list and the options. The setter
+                // returns no error for a value of its enum.
+                unsafe {
+                    if stable {
+                        let level = Isolation::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED;
+                        sys::rd_kafka_AdminOptions_set_isolation_level(options, level);
+                    }
+                    sys::rd_kafka_ListOffsets(self.client.ptr(), list.ptr(), options, queue.ptr());
+                }
+            })?;
+        // SAFETY: the event is this request's result, and owns all that is borrowed here.
+        // `Element` is transparent.
+        unsafe {
+            let result = sys::rd_kafka_event_ListOffsets_result(event.ptr());
+            let infos = results(|count| sys::rd_kafka_ListOffsets_result_infos(result, count));
+            let answers = infos.iter().map(|&info| {
+                let element =
+                    &*sys::rd_kafka_ListOffsetsResultInfo_topic_partition(info).cast::<Element>();
+                let timestamp = sys::rd_kafka_ListOffsetsResultInfo_timestamp(info);
+                let found = Found { position: element.position(), timestamp };
+                // The client leaves its own mark where a leader has not answered.
+                let is_answered = found.position.offset != i64::from(sys::RD_KAFKA_OFFSET_INVALID);
+                let answer = check(element.code())
+                    .and(is_answered.then_some(found).ok_or_else(super::unanswered));
+                (element.partition(), answer)
+            });
+            Ok(answers.collect())
+        }
+    }
+}

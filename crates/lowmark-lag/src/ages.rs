@@ -1,0 +1,100 @@
+//! How old unread records are, and how old their topics let them get.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use lowmark_core::lag::{Dated, Timeline};
+use lowmark_kafka::admin::{Admin, Point, Retention};
+
+use crate::{PartitionLag, Report, TopicPartition};
+
+/// How long one look may go on searching by time. The next look goes on from there.
+const SEARCH_FOR: Duration = Duration::from_secs(2);
+/// How long the topics' settings are believed, and how many are asked for at a time.
+const SETTINGS_LAST: Duration = Duration::from_mins(10);
+const SETTINGS_AT_ONCE: usize = 200;
+
+#[derive(Default)]
+pub(crate) struct Ages {
+    timelines: BTreeMap<TopicPartition, Timeline>,
+    /// Nothing for a topic whose settings the user may not read.
+    retention: BTreeMap<String, (Instant, Option<Retention>)>,
+    /// The time of the last look.
+    now: i64,
+}
+
+impl Ages {
+    pub(crate) fn update(&mut self, admin: &Admin, report: &Report) {
+        let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        self.now = since_epoch.as_millis() as i64;
+        let rows = || report.groups.iter().flat_map(|group| &group.partitions);
+        let read = BTreeSet::from_iter(rows().map(|row| &row.partition));
+        // A group that has a problem has no rows, and its logs must not be forgotten for that.
+        if report.groups.iter().all(|group| group.problem.is_none()) {
+            self.timelines.retain(|partition, _| read.contains(partition));
+        }
+        let behind = || rows().filter(|row| row.offsets.readable() > Some(0));
+        self.read_retention(admin, behind().map(|row| row.partition.topic()).collect());
+        for partition in read {
+            let Some(stable) = report.logs.get(partition).and_then(|log| log.stable) else {
+                continue;
+            };
+            let is_dense = self.settings(partition).is_some_and(|settings| !settings.compacts);
+            let timeline = self.timelines.entry(partition.clone()).or_default();
+            timeline.is_dense = is_dense;
+            timeline.observe(self.now, stable);
+        }
+        self.search(
+            admin,
+            behind().filter_map(|row| Some((&row.partition, row.offsets.next()?))).collect(),
+        );
+    }
+
+    pub(crate) fn age(&self, row: &PartitionLag) -> Option<Duration> {
+        self.timelines.get(&row.partition)?.age(row.offsets.next()?, self.now)
+    }
+
+    pub(crate) fn retention(&self, partition: &TopicPartition) -> Option<Duration> {
+        self.settings(partition)?.age
+    }
+
+    fn settings(&self, partition: &TopicPartition) -> Option<Retention> {
+        self.retention.get(partition.topic())?.1
+    }
+
+    fn read_retention(&mut self, admin: &Admin, topics: BTreeSet<&str>) {
+        self.retention.retain(|_, (at, _)| at.elapsed() < SETTINGS_LAST);
+        let new =
+            Vec::from_iter(topics.into_iter().filter(|&topic| !self.retention.contains_key(topic)));
+        for topics in new.chunks(SETTINGS_AT_ONCE) {
+            let Ok(mut found) = admin.retention(topics) else { return };
+            let entry = |&topic: &&str| (topic.to_owned(), (Instant::now(), found.remove(topic)));
+            self.retention.extend(topics.iter().map(entry));
+        }
+    }
+
+    /// Each round asks for one time in each partition, with one request to each leader.
+    fn search(&mut self, admin: &Admin, mut wanted: BTreeSet<(&TopicPartition, i64)>) {
+        let stop_at = Instant::now() + SEARCH_FOR;
+        while !wanted.is_empty() && Instant::now() < stop_at {
+            let mut times = BTreeMap::new();
+            wanted.retain(|&(partition, offset)| {
+                let time =
+                    self.timelines.get(partition).and_then(|t| t.next_search(offset, self.now));
+                time.map(|time| times.entry(partition).or_insert(time)).is_some()
+            });
+            let points = times.iter().map(|(&partition, &time)| (partition, Point::Time(time)));
+            let Ok(answers) = admin.offsets(points, false) else { return };
+            wanted.retain(|(partition, _)| answers.get(partition).is_some_and(Result::is_ok));
+            for (partition, answer) in answers {
+                if let (Ok(found), Some(timeline)) = (answer, self.timelines.get_mut(&partition)) {
+                    let (offset, time) = (found.position.offset, found.timestamp);
+                    timeline.searched(
+                        times[&partition],
+                        (offset >= 0).then_some(Dated { offset, time }),
+                    );
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! The connection, and single looks through it.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use lowmark_kafka::admin::Admin;
+use lowmark_kafka::{Cause, Properties};
+
+use crate::look::{Scope, look};
+use crate::{Error, ErrorKind, GroupLag, Report, properties};
+
+/// The longest timeout that the client takes for a request.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
+
+/// A Kafka cluster. Its clones share their connections, and its calls need a tokio runtime.
+///
+/// It needs the right to describe the groups and their topics. For the time until retention by age,
+/// it needs that to describe the topics' configs too.
+#[derive(Clone)]
+pub struct Cluster {
+    admin: Arc<Admin>,
+    brokers: Arc<str>,
+}
+
+/// A cluster's settings; see [`Cluster::builder`].
+#[derive(Debug)]
+#[must_use]
+pub struct ClusterBuilder {
+    brokers: String,
+    properties: Properties,
+    timeout: Duration,
+}
+
+impl Cluster {
+    /// Starts its settings. `brokers` is `host:port`, or several of them with commas between.
+    pub fn builder(brokers: impl Into<String>) -> ClusterBuilder {
+        let (properties, timeout) = (Properties::default(), Duration::from_secs(10));
+        ClusterBuilder { brokers: brokers.into(), properties, timeout }
+    }
+
+    /// One group's lag.
+    ///
+    /// # Errors
+    ///
+    /// See [`ErrorKind`]. A partition that cannot be looked up is no error.
+    pub async fn group(&self, name: &str) -> Result<GroupLag, Error> {
+        let scope = Scope { names: Some([name.to_owned()].into()), ..Scope::default() };
+        let (mut report, errors) = self.ask(move |admin| look(admin, &scope, [])).await?;
+        if let Some(error) = errors.into_iter().next() {
+            return Err(Error::client(error.context(format!("group {name:?}"))));
+        }
+        let missing =
+            || Error::new(ErrorKind::UnknownGroup, format!("group {name:?} does not exist"));
+        report.groups.pop().ok_or_else(missing)
+    }
+
+    /// Every group's lag.
+    ///
+    /// # Errors
+    ///
+    /// See [`ErrorKind`]. A group that cannot be looked up is no error.
+    pub async fn groups(&self) -> Result<Report, Error> {
+        Ok(self.ask(|admin| look(admin, &Scope::default(), [])).await?.0)
+    }
+
+    /// Runs blocking requests, once a broker has answered. It is for lowmark's command line.
+    #[doc(hidden)]
+    pub async fn ask<T: Send + 'static>(
+        &self,
+        requests: impl FnOnce(&Admin) -> Result<T, lowmark_kafka::Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let Self { admin, brokers } = self.clone();
+        let explain = move |error: lowmark_kafka::Error| match error.cause {
+            Cause::Refused => error.context(format!("the login to {brokers:?} failed")),
+            _ => error.context(format!(
+                "no answer from {brokers:?} (are the address and security.protocol right?)"
+            )),
+        };
+        let ask = move || admin.reach().map_err(explain).and_then(|()| requests(&admin));
+        match tokio::task::spawn_blocking(ask).await.map_err(|error| error.try_into_panic()) {
+            Ok(answer) => answer.map_err(Error::client),
+            Err(Ok(panic)) => std::panic::resume_unwind(panic),
+            Err(Err(cancelled)) => Err(Error::new(ErrorKind::Unreachable, cancelled)),
+        }
+    }
+}
+
+impl fmt::Debug for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cluster").field(&self.brokers).finish()
+    }
+}
+
+impl ClusterBuilder {
+    /// Sets a librdkafka property, such as those of TLS and SASL.
+    pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
+        self.properties.set(name, value);
+        self
+    }
+
+    /// Takes the connection's settings from a client's properties file, with Java's names or
+    /// librdkafka's. Its other settings, and its brokers, are left out.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`], with what to do about a setting that librdkafka has no match for.
+    pub fn properties_file(mut self, path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let read = properties::read(path, &mut self.properties);
+        read.map(|()| self).map_err(|why| Error::new(ErrorKind::Config, format!("{path:?}: {why}")))
+    }
+
+    /// How long each request may take. The default is 10 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Checks the settings, and starts to connect in the background.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`].
+    pub fn build(self) -> Result<Cluster, Error> {
+        let Self { brokers, properties, timeout } = self;
+        if brokers.split(',').all(|broker| broker.trim().is_empty()) {
+            return Err(Error::new(ErrorKind::Config, "the list of brokers is empty"));
+        }
+        if timeout.as_millis() == 0 || timeout > LONGEST_TIMEOUT {
+            return Err(Error::new(ErrorKind::Config, "the timeout must be from 1 ms to an hour"));
+        }
+        let admin = Admin::new(&brokers, &properties, timeout).map_err(Error::client)?;
+        Ok(Cluster { admin: Arc::new(admin), brokers: brokers.into() })
+    }
+}

@@ -1,0 +1,197 @@
+//! One look at groups: their members, then their commits, then the logs. In that order no commit
+//! can lie beyond an end merely because the group has read on.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use lowmark_core::StoredCommit;
+use lowmark_kafka::admin::{Admin, Group, Point};
+use lowmark_kafka::{Cause, Error};
+
+use crate::{GroupLag, Offsets, PartitionLag, Report, TopicPartition};
+
+/// A coordinator that is loading or has just moved is asked again, for this long.
+const RETRY_FOR: Duration = Duration::from_secs(1);
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+pub(crate) type Filter = Option<Box<dyn Fn(&str) -> bool + Send + Sync>>;
+type Commits = BTreeMap<TopicPartition, StoredCommit>;
+type Logs = BTreeMap<TopicPartition, Result<Offsets, Error>>;
+
+/// What to look at.
+#[derive(Default)]
+pub(crate) struct Scope {
+    /// These groups, in place of those that the brokers list.
+    pub(crate) names: Option<BTreeSet<String>>,
+    pub(crate) groups: Filter,
+    pub(crate) topics: Filter,
+    /// Whether to look up the logs that no group reads too.
+    pub(crate) all_logs: bool,
+}
+
+fn admits(filter: &Filter, name: &str) -> bool {
+    filter.as_ref().is_none_or(|admits| admits(name))
+}
+
+/// Also returns the errors of the groups that have a problem. The groups in `known` are looked at
+/// if a broker fails to list its own, so that they show as unknown and not as deleted.
+pub(crate) fn look(
+    admin: &Admin,
+    scope: &Scope,
+    known: impl IntoIterator<Item = String>,
+) -> Result<(Report, Vec<Error>), Error> {
+    let mut report = Report::default();
+    let mut names = match &scope.names {
+        Some(names) => names.clone(),
+        None => {
+            let (listed, errors) = admin.list_groups()?;
+            report
+                .problems
+                .extend(errors.iter().map(|e| format!("a broker did not list its groups: {e}")));
+            let known = known.into_iter().filter(|_| !errors.is_empty());
+            listed.into_iter().map(|group| group.name).chain(known).collect()
+        }
+    };
+    names.retain(|name| admits(&scope.groups, name));
+    let mut groups = read_groups(admin, names, scope)?;
+
+    let mut partitions = BTreeSet::new();
+    for (group, commits) in groups.values().flatten() {
+        partitions.extend(
+            commits.keys().chain(group.members.iter().flat_map(|m| &m.partitions)).cloned(),
+        );
+    }
+    partitions.retain(|partition| admits(&scope.topics, partition.topic()));
+    let mut logs = read_starts(admin, scope, partitions)?;
+    // A log can be purged up to a commit that is newer than the one that was read.
+    let is_passed = |(partition, commit): (&TopicPartition, &StoredCommit)| {
+        let log = logs.get(partition).and_then(|log| log.as_ref().ok());
+        log.is_some_and(|log| log.log_start > Some(commit.position.offset))
+    };
+    let passed =
+        groups.iter().filter(|(_, read)| read.as_ref().is_ok_and(|(_, c)| c.iter().any(is_passed)));
+    let passed = passed.map(|(name, _)| name.clone()).collect();
+    groups.extend(read_groups(admin, passed, scope)?);
+    read_point(admin, &mut logs, Point::End, true, |log| &mut log.stable);
+    read_point(admin, &mut logs, Point::End, false, |log| &mut log.log_end);
+
+    let mut errors = Vec::new();
+    for (name, read) in groups {
+        match read {
+            Ok((group, commits)) => {
+                let group = assemble(name, group, &commits, &logs);
+                let is_wanted = scope.topics.is_none() || !group.partitions.is_empty();
+                report.groups.extend(is_wanted.then_some(group));
+            }
+            // One that was listed has been deleted since.
+            Err(error) if error.cause == Cause::Missing => {
+                report.missing_groups.extend(scope.names.is_some().then_some(name));
+            }
+            Err(error) => {
+                report.groups.push(GroupLag {
+                    name,
+                    problem: Some(error.to_string()),
+                    ..GroupLag::default()
+                });
+                errors.push(error);
+            }
+        }
+    }
+    report.logs =
+        logs.into_iter().map(|(partition, log)| (partition, log.unwrap_or_default())).collect();
+    Ok((report, errors))
+}
+
+fn read_groups(
+    admin: &Admin,
+    mut names: BTreeSet<String>,
+    scope: &Scope,
+) -> Result<BTreeMap<String, Result<(Group, Commits), Error>>, Error> {
+    let (mut all, give_up_at) = (BTreeMap::new(), Instant::now() + RETRY_FOR);
+    loop {
+        let described = admin.groups(&names)?;
+        let found = described.iter().filter_map(|(name, group)| {
+            Some((name.as_str(), group.as_ref().ok()?.coordinator.as_ref().map(|broker| broker.id)))
+        });
+        let mut commits = admin.commits(&Vec::from_iter(found)).into_iter();
+        for (name, group) in described {
+            let read = group.and_then(|group| {
+                let mut commits = commits.next().expect("each group has an answer")?;
+                commits.retain(|partition, _| admits(&scope.topics, partition.topic()));
+                Ok((group, commits))
+            });
+            if !read.as_ref().is_err_and(|error| error.cause == Cause::Transient) {
+                names.remove(&name);
+            }
+            all.insert(name, read);
+        }
+        if names.is_empty() || give_up_at < Instant::now() {
+            return Ok(all);
+        }
+        std::thread::sleep(RETRY_AFTER);
+    }
+}
+
+fn read_starts(
+    admin: &Admin,
+    scope: &Scope,
+    mut partitions: BTreeSet<TopicPartition>,
+) -> Result<Logs, Error> {
+    let mut unread = if scope.all_logs { admin.topic_names()? } else { Vec::new() };
+    unread.retain(|topic| admits(&scope.topics, topic));
+    let topics = admin.topics(
+        partitions.iter().map(TopicPartition::topic).chain(unread.iter().map(String::as_str)),
+    )?;
+    partitions.extend(unread.iter().flat_map(|topic| topics.partitions(topic).unwrap_or_default()));
+    let log = |partition| {
+        let log = topics.led(&partition).map(|_| Offsets::default());
+        (partition, log)
+    };
+    let mut logs = partitions.into_iter().map(log).collect();
+    read_point(admin, &mut logs, Point::Start, false, |log| &mut log.log_start);
+    Ok(logs)
+}
+
+/// A log that fails is not asked about again, so that a dead leader costs one timeout.
+fn read_point(
+    admin: &Admin,
+    logs: &mut Logs,
+    point: Point,
+    stable: bool,
+    field: fn(&mut Offsets) -> &mut Option<i64>,
+) {
+    let healthy = logs.iter().filter(|(_, log)| log.is_ok());
+    let answers = admin.offsets(healthy.map(|(partition, _)| (partition, point)), stable);
+    for (partition, log) in logs {
+        let Ok(offsets) = log else { continue };
+        match answers.as_ref().map(|answers| answers.get(partition)) {
+            Ok(Some(Ok(found))) => {
+                *field(offsets) = Some(found.position.offset).filter(|&offset| offset >= 0)
+            }
+            Ok(Some(Err(error))) | Err(error) => *log = Err(error.clone()),
+            Ok(None) => {}
+        }
+    }
+}
+
+fn assemble(name: String, group: Group, commits: &Commits, logs: &Logs) -> GroupLag {
+    let Group { state, protocol, is_standalone, members, .. } = group;
+    let members = Vec::from_iter(members.into_iter().map(Arc::new));
+    let mut owners = BTreeMap::from_iter(commits.keys().map(|partition| (partition, None)));
+    owners.extend(members.iter().flat_map(|m| m.partitions.iter().map(|p| (p, Some(m.clone())))));
+    let partitions = owners.into_iter().filter_map(|(partition, member)| {
+        let ((partition, log), commit) = (logs.get_key_value(partition)?, commits.get(partition));
+        let mut offsets = log.as_ref().copied().unwrap_or_default();
+        offsets.committed = commit.map(|commit| commit.position.offset);
+        Some(PartitionLag {
+            leader_epoch: commit.map(|commit| commit.position.epoch).filter(|&epoch| epoch >= 0),
+            member,
+            unfinished: commit.and_then(|commit| offsets.unfinished(&commit.metadata)),
+            problem: log.as_ref().err().map(ToString::to_string),
+            ..PartitionLag::new(partition.clone(), offsets)
+        })
+    });
+    let partitions = partitions.collect();
+    GroupLag { name, state, protocol, members, partitions, problem: None, is_standalone }
+}

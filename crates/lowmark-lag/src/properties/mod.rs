@@ -1,0 +1,77 @@
+//! Reads a client's properties file, and puts its connection's settings into librdkafka's words.
+//!
+//! No message here repeats a value that may be a secret, nor a line that is no known setting.
+
+mod sasl;
+#[cfg(test)]
+mod tests;
+mod tls;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use java_properties::PropertiesIter;
+use lowmark_kafka::Properties;
+
+const LARGEST_FILE: usize = 1 << 20;
+
+/// Java's settings that only tune what librdkafka does in its own way, and the brokers.
+const NEEDLESS: &[&str] = &[
+    "bootstrap.",
+    "client.dns.lookup",
+    "client.rack",
+    "sasl.kerberos.",
+    "sasl.login.",
+    "security.providers",
+    "socket.connection.setup.timeout.max.ms",
+    "ssl.enabled.protocols",
+    "ssl.keymanager.algorithm",
+    "ssl.protocol",
+    "ssl.secure.random.implementation",
+    "ssl.trustmanager.algorithm",
+];
+
+type Settings = BTreeMap<String, String>;
+
+pub(crate) fn read(path: &Path, into: &mut Properties) -> Result<(), String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path)
+        .and_then(|file| file.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| error.to_string())? > LARGEST_FILE {
+        return Err("it is over 1 MiB, which no properties file is".to_owned());
+    }
+    translate(&bytes)?.into_iter().for_each(|(name, value)| _ = into.set(name, value));
+    Ok(())
+}
+
+fn translate(bytes: &[u8]) -> Result<Settings, String> {
+    let mut settings = Settings::new();
+    let mut lines = PropertiesIter::new_with_encoding(bytes, encoding_rs::UTF_8);
+    // Kafka trims each value too.
+    let add = |name: String, value: String| {
+        _ = settings.insert(name.trim().to_owned(), value.trim().to_owned())
+    };
+    lines.read_into(add).map_err(|error| {
+        let line = error.line_number().unwrap_or_default();
+        format!("line {line} has a broken escape: write a backslash as two")
+    })?;
+    if settings.contains_key("config.providers") {
+        return Err("config.providers is not supported: write the values into the file".to_owned());
+    }
+    settings.retain(|name, _| Properties::is_for_connecting(name));
+    sasl::translate(&mut settings)?;
+    tls::translate(&mut settings)?;
+    settings.retain(|name, value| {
+        !value.is_empty()
+            && name != "ssl.provider"
+            && !NEEDLESS.iter().any(|needless| name.starts_with(needless))
+    });
+    Ok(settings)
+}
+
+/// Takes a setting out, which counts as absent if it is empty.
+fn take(settings: &mut Settings, name: &str) -> Option<String> {
+    settings.remove(name).filter(|value| !value.is_empty())
+}

@@ -1,0 +1,55 @@
+//! Java's logins.
+
+use regex::Regex;
+
+use super::{Settings, take};
+
+const INSTEAD: &str = "use PLAIN, SCRAM or a client certificate";
+
+pub(super) fn translate(settings: &mut Settings) -> Result<(), String> {
+    let jaas = take(settings, "sasl.jaas.config");
+    let protocol = settings.get("security.protocol").map(|name| name.to_ascii_uppercase());
+    if protocol.is_some_and(|name| !name.starts_with("SASL")) {
+        settings.retain(|name, _| !name.starts_with("sasl."));
+        return Ok(());
+    }
+    let mechanism = take(settings, "sasl.mechanism").or(take(settings, "sasl.mechanisms"));
+    match mechanism.map(|name| name.to_ascii_uppercase()) {
+        Some(name) if name == "PLAIN" || name.starts_with("SCRAM-") => {
+            settings.insert("sasl.mechanism".to_owned(), name);
+        }
+        Some(name) => return Err(format!("sasl.mechanism {name:?} is not supported: {INSTEAD}")),
+        None if settings.contains_key("security.protocol") => {
+            return Err(format!(
+                "without sasl.mechanism the login is Kerberos, which is not supported: {INSTEAD}"
+            ));
+        }
+        None => {}
+    }
+    if settings.contains_key("sasl.client.callback.handler.class") {
+        return Err(format!("sasl.client.callback.handler.class names Java code: {INSTEAD}"));
+    }
+    let Some(jaas) = jaas else { return Ok(()) };
+    let options = options(&jaas);
+    for name in ["username", "password"] {
+        let value = options.get(name).ok_or_else(|| {
+            format!("sasl.jaas.config has no {name}=\"…\": if it has several lines, end each but the last with a backslash")
+        })?;
+        settings.insert(format!("sasl.{name}"), value.clone());
+    }
+    if options.get("tokenauth").is_some_and(|value| value == "true") {
+        return Err(format!("delegation tokens are not supported: {INSTEAD}"));
+    }
+    Ok(())
+}
+
+/// The options of a JAAS entry: `name=word`, `name="text"` or `name='text'`.
+fn options(jaas: &str) -> Settings {
+    let option = r#"([\w.]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s;"']+))"#;
+    let [option, escape] =
+        [option, r"\\(.)"].map(|pattern| Regex::new(pattern).expect("it is valid"));
+    let options = option.captures_iter(jaas).map(|found| found.extract().1);
+    options
+        .map(|[name, value]| (name.to_owned(), escape.replace_all(value, "$1").into_owned()))
+        .collect()
+}
