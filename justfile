@@ -26,6 +26,11 @@ kafka:
 bench *arguments:
     cargo run --release --bin lowmark-bench -- {{ arguments }}
 
+# `lowmark groups` beside Kafka's tool, and the exporter's memory.
+bench-lag:
+    cargo build --release --bins
+    target/release/lag-bench
+
 # Kill workers and brokers on a three-broker cluster.
 chaos minutes="2" seed="":
     LOWMARK_CHAOS_SECONDS=$(({{ minutes }} * 60)) LOWMARK_CHAOS_SEED={{ seed }} cargo test --test chaos nothing_is_lost -- --ignored --nocapture

@@ -1,12 +1,11 @@
 //! Runs each example as its user would.
 
 use std::fs;
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 
 use lowmark_testkit::{
-    Books, Broker, Engine, Input, Kafka, KafkaOptions, Scenario, free_port, until, until_eq,
+    Books, Broker, Engine, Input, Kafka, KafkaOptions, Scenario, free_port, http_get, until,
+    until_eq,
 };
 use rdkafka::Message;
 use rustix::process::{Pid, Signal, kill_process};
@@ -52,12 +51,12 @@ fn minimal(s: &Scenario) {
 
 fn service(s: &Scenario) {
     let address = format!("127.0.0.1:{}", free_port().unwrap());
-    let get = |path: &str| {
-        let (mut stream, mut answer) = (TcpStream::connect(&address).ok()?, String::new());
-        write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
-        stream.read_to_string(&mut answer).ok().map(|_| answer)
+    let answers = |path, text| {
+        until(|| {
+            http_get(&address, path)
+                .is_ok_and(|(code, body)| format!(" {code} {body}").contains(text))
+        });
     };
-    let answers = |path, text| until(|| get(path).is_some_and(|answer| answer.contains(text)));
     let mut command = Command::new(env!("CARGO_BIN_EXE_service"));
     let example = Example::start(s, command.env("LISTEN", &address));
     // Its topic is not there yet.

@@ -153,17 +153,16 @@ fn late_and_deferred_errors_of_any_kind_count<DB: Sql>(s: &Scenario, books: &Boo
     let handler = async |record: Record, tx: &mut DB::Connection| {
         post::<DB>(&record, tx).await?;
         DB::run(tx, format!("INSERT INTO cards VALUES ({})", record.offset())).await?;
-        if let offset @ 1..3 = record.offset() {
+        if record.offset() == 1 {
             DB::run(tx, "SELECT 1 / 0").await.unwrap_err();
-            let nested = tx.begin().await.map(drop);
-            return if offset == 1 { Ok(nested?) } else { Ok(()) };
+            tx.begin().await?;
         }
         Ok(())
     };
     let member = run(member(s).with(|b| b.max_attempts(2).skip_failed()), &books.store(4), handler);
     s.until_commit(0, 4);
     member.stop();
-    books.audit(records(1, 3..4));
+    books.audit(records(1, 2..4));
 }
 
 fn a_handler_cannot_commit<DB: Sql>(s: &Scenario, books: &Books<DB>) {

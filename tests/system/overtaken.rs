@@ -58,7 +58,8 @@ fn an_eager_assignment_ends_with_its_generation(s: &Scenario) {
     let (hooks, member) = noting(s, "range", gate.clone());
     let member = member.with(|b| b.topic_pattern(format!("{}-more", s.topic))).run(succeed);
     until_eq(|| hooks.all(), ["assigned 1"]);
-    s.embedded().fail_next(RDKafkaApiKey::SyncGroup, &[Code::RD_KAFKA_RESP_ERR_REBALANCE_IN_PROGRESS; 2]);
+    s.embedded()
+        .fail_next(RDKafkaApiKey::SyncGroup, &[Code::RD_KAFKA_RESP_ERR_REBALANCE_IN_PROGRESS; 2]);
     s.create_topic(&format!("{}-more", s.topic), 1, &[]);
     let commit = || futures::executor::block_on(member.control.commit());
     until(|| commit().is_err_and(|error| error.to_string().contains("the partitions were lost")));

@@ -1,42 +1,15 @@
 //! TLS and SASL, against one Apache Kafka with a listener for each.
 
-use std::fs;
-use std::path::Path;
-use std::process::Command;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use lowmark::{Builder, Consumer, Error, ErrorKind, Failure, OAuthToken, Record};
-use lowmark_testkit::{Broker, Kafka, KafkaOptions, Scenario, free_port, logged, until};
+use lowmark_testkit::{Broker, Scenario, SecureKafka, logged, until};
 
 use crate::helpers::*;
 
-const PASSWORD: &str = "right-horse-battery";
-
-/// Makes a self-signed certificate for 127.0.0.1. Returns its file, its key's, and one with both.
-fn certificate(folder: &Path, name: &str) -> [String; 3] {
-    let [cert, key, both] =
-        ["crt", "key", "pem"].map(|end| format!("{}/{name}.{end}", folder.display()));
-    let made = Command::new("openssl")
-        .args([
-            "req",
-            "-x509",
-            "-newkey",
-            "rsa:2048",
-            "-nodes",
-            "-days",
-            "2",
-            "-subj",
-            &format!("/CN={name}"),
-        ])
-        .args(["-addext", "subjectAltName=IP:127.0.0.1", "-out", &cert, "-keyout", &key])
-        .output()
-        .expect("these tests need the openssl command");
-    assert!(made.status.success(), "{made:?}");
-    fs::write(&both, [fs::read(&key).unwrap(), fs::read(&cert).unwrap()].concat()).unwrap();
-    [cert, key, both]
-}
+const PASSWORD: &str = SecureKafka::PASSWORD;
 
 /// An unsigned token, which the broker's built-in validator takes.
 fn token(life: Duration) -> OAuthToken {
@@ -77,27 +50,10 @@ fn expect(result: Result<(), Error>, kind: ErrorKind, text: &str) {
 #[test]
 #[ignore = "needs Apache Kafka: run `just test-real`"]
 fn each_kind_of_login_works_and_each_refusal_is_named() {
-    let folder = tempfile::tempdir().unwrap();
-    let [broker_cert, _, broker_store] = certificate(folder.path(), "broker");
-    let [client_cert, client_key, _] = certificate(folder.path(), "client");
-    let [tls, mutual, sasl] = [(); 3].map(|()| free_port().unwrap());
-    let module = "org.apache.kafka.common.security";
-    let kafka = Kafka::start(KafkaOptions {
-        listeners: vec![("TLS", "SSL", tls), ("MUTUAL", "SSL", mutual), ("SASL", "SASL_SSL", sasl)],
-        properties: format!(
-            "ssl.keystore.type=PEM\nssl.keystore.location={broker_store}\n\
-             ssl.truststore.type=PEM\nssl.truststore.location={client_cert}\n\
-             listener.name.mutual.ssl.client.auth=required\n\
-             sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER\n\
-             listener.name.sasl.plain.sasl.jaas.config={module}.plain.PlainLoginModule required user_ann=\"{PASSWORD}\";\n\
-             listener.name.sasl.scram-sha-256.sasl.jaas.config={module}.scram.ScramLoginModule required;\n\
-             listener.name.sasl.scram-sha-512.sasl.jaas.config={module}.scram.ScramLoginModule required;\n\
-             listener.name.sasl.oauthbearer.sasl.jaas.config={module}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub=\"broker\";"
-        ),
-        format_arguments: [256, 512].map(|bits| format!("--add-scram=SCRAM-SHA-{bits}=[name=ann,password={PASSWORD}]")).into(),
-        ..KafkaOptions::default()
-    })
-    .unwrap();
+    let secure = SecureKafka::start();
+    let SecureKafka { kafka, tls, mutual, sasl, broker_cert, client_cert, client_key, .. } =
+        &secure;
+    let (tls, mutual, sasl) = (*tls, *mutual, *sasl);
 
     Scenario::play(Broker::Kafka(kafka.address()), |s| {
         s.create(1);
@@ -105,13 +61,13 @@ fn each_kind_of_login_works_and_each_refusal_is_named() {
         s.fill(0, 1);
         s.excuse(0, 0..1);
         let encrypted =
-            |b: Builder| b.set("security.protocol", "ssl").set("ssl.ca.location", &broker_cert);
+            |b: Builder| b.set("security.protocol", "ssl").set("ssl.ca.location", broker_cert);
         let login = |b, mechanism: &str| {
             encrypted(b).set("security.protocol", "sasl_ssl").set("sasl.mechanism", mechanism)
         };
 
         consume(s, tls, encrypted).unwrap();
-        let wrong_ca = |b| encrypted(b).set("ssl.ca.location", &client_cert);
+        let wrong_ca = |b| encrypted(b).set("ssl.ca.location", client_cert);
         expect(consume(s, tls, wrong_ca), ErrorKind::Refused, "certificate verify failed");
         expect(
             consume(s, tls, |b| b.startup_timeout(ms(3000))),
@@ -121,8 +77,8 @@ fn each_kind_of_login_works_and_each_refusal_is_named() {
 
         let identified = |b| {
             encrypted(b)
-                .set("ssl.certificate.location", &client_cert)
-                .set("ssl.key.location", &client_key)
+                .set("ssl.certificate.location", client_cert)
+                .set("ssl.key.location", client_key)
         };
         consume(s, mutual, identified).unwrap();
         let error = consume(s, mutual, |b| encrypted(b).startup_timeout(ms(5000))).unwrap_err();

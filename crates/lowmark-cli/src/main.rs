@@ -1,15 +1,23 @@
 //! The `lowmark` command line.
 
 mod demo;
+mod exporter;
+mod groups;
+mod lag;
+mod options;
 mod store;
+mod text;
+mod top;
 
+use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
-/// A Kafka consumer that runs thousands of records at once, and never commits past unfinished work.
+/// A Kafka consumer that runs thousands of records at once, and the tools that show any group's lag.
 #[derive(Parser)]
-#[command(name = "lowmark", version)]
+#[command(name = "lowmark", version, after_help = "`lowmark help COMMAND` has examples.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -17,22 +25,65 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Demo(demo::Options),
+    Groups(Box<groups::Options>),
+    Lag(lag::Options),
+    Top(top::Options),
+    Exporter(exporter::Options),
     Store(store::Options),
+    Demo(demo::Options),
+    /// Print a shell's completions.
+    #[command(after_help = "\
+Examples:
+  source <(lowmark completions bash)
+  lowmark completions fish > ~/.config/fish/completions/lowmark.fish")]
+    Completions {
+        /// The shell.
+        shell: Shell,
+    },
     /// One strategy of the demo, in a process that the demo kills.
     #[command(hide = true)]
     DemoChild,
 }
 
-#[tokio::main]
-async fn main() -> ExitCode {
-    let result = match Cli::parse().command {
-        Command::Demo(options) => demo::run(options).await,
-        Command::Store(options) => store::run(options).await.map(|()| ExitCode::SUCCESS),
-        Command::DemoChild => demo::run_child().await.map(|()| ExitCode::SUCCESS),
-    };
-    result.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
-        ExitCode::FAILURE
-    })
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let result = runtime.block_on(run(command));
+        // A request that a broker leaves unanswered must not hold up the exit.
+        runtime.shutdown_background();
+        result
+    });
+    match result {
+        Ok(code) => code,
+        // The reader, such as `head`, has had enough.
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|e: &io::Error| e.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::from(141)
+        }
+        Err(error) => {
+            eprintln!("Error: {}", text::printable(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Groups(options) => return groups::run(*options).await,
+        Command::Lag(options) => return lag::run(options).await,
+        Command::Demo(options) => return demo::run(options).await,
+        Command::Top(options) => top::run(options).await?,
+        Command::Exporter(options) => exporter::run(options).await?,
+        Command::Store(options) => store::run(options).await?,
+        Command::DemoChild => demo::run_child().await?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "lowmark", &mut script);
+            io::stdout().write_all(&script)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
 }

@@ -3,9 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use lowmark_core::{
-    Facts, LogBounds, NO_EPOCH, Query, StoredCommit, Survey, TopicPartition,
-};
+use lowmark_core::{Facts, LogBounds, NO_EPOCH, Query, StoredCommit, Survey, TopicPartition};
 
 use crate::admin::{Admin, Answers, Point, unanswered};
 use crate::divergence::find_cuts;

@@ -65,6 +65,16 @@ impl Cluster {
         Ok(self.ask(|admin| look(admin, &Scope::default(), [])).await?.0)
     }
 
+    /// The lag of these groups, as [`groups`](Self::groups) gives that of all.
+    pub async fn named_groups(
+        &self,
+        names: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Report, Error> {
+        let scope =
+            Scope { names: Some(names.into_iter().map(Into::into).collect()), ..Scope::default() };
+        Ok(self.ask(move |admin| look(admin, &scope, [])).await?.0)
+    }
+
     /// Runs blocking requests, once a broker has answered. It is for lowmark's command line.
     #[doc(hidden)]
     pub async fn ask<T: Send + 'static>(

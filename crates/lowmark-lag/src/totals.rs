@@ -37,7 +37,8 @@ pub struct Totals {
 }
 
 impl Totals {
-    pub(crate) fn of(partitions: &[PartitionLag]) -> Self {
+    /// The totals of any partitions.
+    pub fn of(partitions: &[PartitionLag]) -> Self {
         fn sum<T: Add<Output = T>>(values: impl Iterator<Item = Option<T>>) -> Option<T> {
             values.flatten().reduce(T::add)
         }

@@ -166,9 +166,14 @@ pub fn shared_brokers() -> String {
 
 /// Runs one of Kafka's own tools, and returns what it printed.
 pub fn tool(main_class: &str, arguments: &[&str]) -> Result<String> {
+    run(tool_command(main_class)?.args(arguments)).context("Apache Kafka needs Java 17 or later")
+}
+
+/// The command of one of Kafka's own tools.
+pub fn tool_command(main_class: &str) -> Result<Command> {
     let mut java = Command::new("java");
     java.args(["-XX:TieredStopAtLevel=1", "-XX:-UsePerfData", "-cp", class_path()?, main_class]);
-    run(java.args(arguments)).context("Apache Kafka needs Java 17 or later")
+    Ok(java)
 }
 
 /// Has Maven fetch the jars, unless an earlier run with the same `pom.xml` has.

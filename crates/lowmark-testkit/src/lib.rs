@@ -17,8 +17,10 @@ mod link;
 mod logs;
 mod member;
 mod observer;
+mod prometheus;
 mod recorder;
 mod scenario;
+mod secure;
 mod wait;
 mod wire;
 
@@ -29,13 +31,15 @@ pub use cluster::Cluster;
 pub use daemon::free_port;
 pub use database::{DatabaseServer, Engine};
 pub use gate::Gate;
-pub use kafka::{Kafka, KafkaOptions, shared_brokers, tool};
+pub use kafka::{Kafka, KafkaOptions, shared_brokers, tool, tool_command};
 pub use ledger::{Entry, Ledger, Log};
 pub use link::{Link, Weather};
 pub use logs::logged;
 pub use member::{Member, Running};
+pub use prometheus::{Prometheus, http_get};
 pub use recorder::{Recorded, Recorder};
 pub use scenario::{Broker, Scenario};
+pub use secure::SecureKafka;
 pub use wait::{until, until_eq};
 pub use wire::{Fate, Wire};
 

@@ -12,14 +12,15 @@ mod view;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use clap::{Args, ValueEnum};
+use anyhow::Result;
+use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::audit::Row;
 pub(crate) use self::child::run_child;
 use self::cluster::Cluster;
 use self::strategies::Strategy;
+use crate::options::{self, Format};
 
 /// Kill five kinds of consumer in mid-batch, and count what each loses.
 ///
@@ -44,22 +45,12 @@ pub(crate) struct Options {
     format: Format,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Format {
-    Table,
-    Json,
-}
-
 pub(crate) async fn run(options: Options) -> Result<ExitCode> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
-    let property = |text: &String| {
-        // The text is not repeated, because it may be a secret.
-        let (name, value) = text.split_once('=').context("a property must be NAME=VALUE")?;
-        Ok((name.trim().to_owned(), value.to_owned()))
-    };
-    let properties = options.property.iter().map(property).collect::<Result<_>>()?;
+    let properties =
+        options.property.iter().map(|text| options::property(text)).collect::<Result<_>>()?;
     let cluster = Cluster::new(options.bootstrap_server, properties)?;
     let outcome = tokio::select! {
         biased;

@@ -1,0 +1,125 @@
+//! `lowmark groups` beside Kafka's tool, and the exporter's memory. `docs/performance.md` has the
+//! method. It needs the `lowmark` binary beside itself.
+
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use lowmark_testkit::{Admin, Input, Kafka, KafkaOptions, free_port, http_get, tool_command};
+
+const GROUPS: usize = 200;
+const PARTITIONS_EACH: i32 = 10;
+const ROUNDS: usize = 5;
+const WARM_UP_ROUNDS: usize = 2;
+const EXPORTER_RUNS_FOR: Duration = Duration::from_secs(30);
+
+fn main() -> Result<()> {
+    let kafka = Kafka::start(KafkaOptions { optimize: true, ..KafkaOptions::default() })?;
+    let (brokers, lowmark) = (kafka.address(), env::current_exe()?.with_file_name("lowmark"));
+    eprintln!("making {GROUPS} groups, each with a topic of {PARTITIONS_EACH} partitions");
+    fill(&Admin::new(&brokers))?;
+
+    let (mut ours, mut kafkas) = (
+        Command::new(&lowmark),
+        tool_command("org.apache.kafka.tools.consumer.group.ConsumerGroupCommand")?,
+    );
+    ours.arg("groups");
+    for command in [&mut ours, &mut kafkas] {
+        command.args(["--bootstrap-server", &brokers, "--describe", "--all-groups"]);
+    }
+    let mut rounds = Vec::new();
+    for round in 0..WARM_UP_ROUNDS + ROUNDS {
+        let ((our_time, our_rows), (kafkas_time, kafkas_rows)) =
+            (time(&mut ours)?, time(&mut kafkas)?);
+        ensure!(
+            our_rows == kafkas_rows && our_rows.len() > GROUPS * PARTITIONS_EACH as usize,
+            "the tables differ"
+        );
+        eprintln!("round {round}: lowmark {our_time:.3} s, Kafka {kafkas_time:.3} s");
+        rounds.extend((round >= WARM_UP_ROUNDS).then_some([
+            our_time,
+            kafkas_time,
+            kafkas_time / our_time,
+        ]));
+    }
+    println!("| Figure | Median (range) |\n|---|--:|");
+    for (at, name) in ["`lowmark groups`, s", "Kafka's tool, s", "Kafka's tool ÷ `lowmark groups`"]
+        .iter()
+        .enumerate()
+    {
+        let mut values = Vec::from_iter(rounds.iter().map(|round| round[at]));
+        values.sort_by(f64::total_cmp);
+        println!(
+            "| {name} | {:.2} ({:.2}–{:.2}) |",
+            values[ROUNDS / 2],
+            values[0],
+            values[ROUNDS - 1]
+        );
+    }
+    println!(
+        "| The exporter's peak memory, MB | {:.0} |",
+        exporter_megabytes(Command::new(&lowmark), &brokers)?
+    );
+    Ok(())
+}
+
+fn fill(admin: &Admin) -> Result<()> {
+    let make = |number: usize| {
+        let name = format!("bench-{number:03}");
+        admin.create_topic(&name, PARTITIONS_EACH, &[])?;
+        let inputs = (0..10 * PARTITIONS_EACH).map(|n| Input::to(n % PARTITIONS_EACH));
+        admin.write(&name, inputs, &[("enable.idempotence", "false")], None)?;
+        admin.commit_all(&name, &name, PARTITIONS_EACH, 5)
+    };
+    thread::scope(|scope| {
+        let threads = Vec::from_iter(
+            (0..8).map(|first| scope.spawn(move || (first..GROUPS).step_by(8).try_for_each(make))),
+        );
+        threads.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
+    })
+}
+
+/// The seconds from a command's start to its end, and the lines that it printed.
+fn time(command: &mut Command) -> Result<(f64, Vec<String>)> {
+    let began = Instant::now();
+    let output = command.output()?;
+    let seconds = began.elapsed().as_secs_f64();
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let mut lines = Vec::from_iter(
+        String::from_utf8(output.stdout)?.lines().filter(|l| !l.is_empty()).map(str::to_owned),
+    );
+    lines.sort();
+    Ok((seconds, lines))
+}
+
+/// With every metric on, and a look and a scrape each second.
+fn exporter_megabytes(mut lowmark: Command, brokers: &str) -> Result<f64> {
+    let address = format!("127.0.0.1:{}", free_port()?);
+    lowmark.args([
+        "exporter",
+        "--bootstrap-server",
+        brokers,
+        "--listen",
+        &address,
+        "--interval",
+        "1s",
+    ]);
+    let mut exporter = lowmark.arg("--kafka-lag-exporter").stderr(Stdio::null()).spawn()?;
+    let (began, mut page) = (Instant::now(), String::new());
+    while began.elapsed() < EXPORTER_RUNS_FOR {
+        thread::sleep(Duration::from_secs(1));
+        page = http_get(&address, "/metrics").map(|(_, page)| page).unwrap_or_default();
+    }
+    let status = fs::read_to_string(format!("/proc/{}/status", exporter.id()));
+    exporter.kill().and_then(|()| exporter.wait())?;
+    let series = page.matches("\nlowmark_partition_time_lag_seconds{").count();
+    ensure!(
+        series == GROUPS * PARTITIONS_EACH as usize,
+        "the exporter has timed {series} partitions"
+    );
+    let peak = status?.lines().find_map(|line| {
+        line.strip_prefix("VmHWM:")?.strip_suffix("kB")?.trim().parse::<f64>().ok()
+    });
+    Ok(peak.context("the kernel gives no peak memory")? * 1024.0 / 1e6)
+}

@@ -1,0 +1,207 @@
+//! `--describe`.
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use lowmark_kafka::Cause;
+use lowmark_kafka::admin::Group;
+use lowmark_lag::{Cluster, GroupLag, GroupMember, GroupState, PartitionLag, TopicPartition};
+
+use super::Complaints;
+use crate::text::{Column, UNKNOWN, plain, printable, table};
+
+pub(super) async fn offsets(
+    cluster: &Cluster,
+    names: BTreeSet<String>,
+    verbose: bool,
+    complaints: &mut Complaints,
+) -> Result<()> {
+    let report = cluster.named_groups(names).await?;
+    report.missing_groups.iter().for_each(|name| complaints.add_missing(name));
+    for group in &report.groups {
+        if let Some(problem) = &group.problem {
+            complaints
+                .add(format!("Consumer group '{}' could not be described: {problem}", group.name));
+            continue;
+        }
+        note_state(&group.name, group.state);
+        for PartitionLag { partition, problem, .. } in &group.partitions {
+            problem
+                .iter()
+                .for_each(|problem| eprintln!("\nWarning: {partition}: {}", printable(problem)));
+        }
+        io::stdout().write_all(offset_table(group, verbose).as_bytes())?;
+    }
+    Ok(())
+}
+
+fn offset_table(group: &GroupLag, verbose: bool) -> String {
+    let columns = [
+        ("GROUP", 15),
+        ("TOPIC", 15),
+        ("PARTITION", 10),
+        ("LEADER-EPOCH", 15),
+        ("CURRENT-OFFSET", 15),
+        ("LOG-END-OFFSET", 15),
+        ("LAG", 15),
+        ("CONSUMER-ID", 15),
+        ("HOST", 15),
+        ("CLIENT-ID", 0),
+    ];
+    let row = |row: Option<&PartitionLag>, member: Option<&GroupMember>| {
+        let (committed, end) =
+            row.map_or((None, None), |row| (row.offsets.committed, row.offsets.log_end));
+        vec![
+            group.name.clone(),
+            plain(row.map(|row| row.partition.topic())),
+            plain(row.map(|row| row.partition.partition())),
+            plain(row.and_then(|row| row.leader_epoch)),
+            plain(committed),
+            plain(end),
+            // Kafka's lag counts deleted records too.
+            plain(end.zip(committed).map(|(end, committed)| end - committed)),
+            plain(member.map(|member| &member.consumer_id)),
+            plain(member.map(|member| &member.host)),
+            plain(member.map(|member| &member.client_id)),
+        ]
+    };
+    let rows =
+        group.partitions.iter().map(|partition| row(Some(partition), partition.member.as_deref()));
+    let idle = group.members.iter().filter(|member| member.partitions.is_empty());
+    let rows = Vec::from_iter(rows.chain(idle.map(|member| row(None, Some(member)))));
+    if rows.is_empty() {
+        return String::new();
+    }
+    chosen_table(&columns, rows, |title| verbose || title != "LEADER-EPOCH")
+}
+
+pub(super) async fn groups(
+    cluster: &Cluster,
+    names: BTreeSet<String>,
+    view: fn(&str, &Group, bool) -> String,
+    verbose: bool,
+    complaints: &mut Complaints,
+) -> Result<()> {
+    for (name, group) in cluster.ask(move |admin| admin.groups(&names)).await? {
+        match group {
+            Ok(group) => {
+                note_state(&name, group.state);
+                io::stdout().write_all(view(&name, &group, verbose).as_bytes())?;
+            }
+            Err(error) if error.cause == Cause::Missing => complaints.add_missing(&name),
+            Err(error) => {
+                complaints.add(format!("Consumer group '{name}' could not be described: {error}"))
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The client does not pass on epochs and target assignments, which only the consumer protocol has.
+pub(super) fn members(name: &str, group: &Group, verbose: bool) -> String {
+    let columns = [
+        ("GROUP", 15),
+        ("CONSUMER-ID", 15),
+        ("GROUP-INSTANCE-ID", 17),
+        ("HOST", 15),
+        ("CLIENT-ID", 15),
+        ("#PARTITIONS", if verbose { 15 } else { 16 }),
+        ("CURRENT-EPOCH", 15),
+        ("CURRENT-ASSIGNMENT", 20),
+        ("TARGET-EPOCH", 15),
+        ("TARGET-ASSIGNMENT", 20),
+    ];
+    let row = |member: &GroupMember| {
+        let GroupMember { consumer_id, instance_id, host, client_id, partitions, .. } =
+            member.clone();
+        let (count, assigned) = (partitions.len().to_string(), assignment(&partitions));
+        let unknown = || UNKNOWN.to_owned();
+        let instance_id = instance_id.unwrap_or_default();
+        vec![
+            name.to_owned(),
+            consumer_id,
+            instance_id,
+            host,
+            client_id,
+            count,
+            unknown(),
+            assigned,
+            unknown(),
+            unknown(),
+        ]
+    };
+    let has_static = group.members.iter().any(|member| member.instance_id.is_some());
+    chosen_table(&columns, group.members.iter().map(row).collect(), |title| match title {
+        "GROUP-INSTANCE-ID" => has_static,
+        _ => verbose || !title.starts_with("CURRENT") && !title.starts_with("TARGET"),
+    })
+}
+
+pub(super) fn state(name: &str, group: &Group, verbose: bool) -> String {
+    let columns = [
+        ("GROUP", 15),
+        ("COORDINATOR (ID)", 25),
+        ("ASSIGNMENT-STRATEGY", 20),
+        ("STATE", 20),
+        ("GROUP-EPOCH", 15),
+        ("TARGET-ASSIGNMENT-EPOCH", 25),
+        ("#MEMBERS", 0),
+    ];
+    let row = vec![
+        name.to_owned(),
+        plain(
+            group
+                .coordinator
+                .as_ref()
+                .map(|broker| format!("{}:{}  ({})", broker.host, broker.port, broker.id)),
+        ),
+        plain(Some(&group.assignor).filter(|assignor| !assignor.is_empty())),
+        group.state.to_string(),
+        UNKNOWN.to_owned(),
+        UNKNOWN.to_owned(),
+        group.members.len().to_string(),
+    ];
+    chosen_table(&columns, vec![row], |title| verbose || !title.ends_with("EPOCH"))
+}
+
+/// An empty line, and a table with the chosen columns.
+fn chosen_table(
+    columns: &[Column],
+    rows: Vec<Vec<String>>,
+    is_chosen: impl Fn(&str) -> bool,
+) -> String {
+    let choose = |row: Vec<String>| {
+        row.into_iter()
+            .zip(columns)
+            .filter(|(_, (title, _))| is_chosen(title))
+            .map(|(cell, _)| cell)
+            .collect()
+    };
+    let chosen = Vec::from_iter(columns.iter().copied().filter(|(title, _)| is_chosen(title)));
+    format!("\n{}", table(&chosen, rows.into_iter().map(choose).collect(), " "))
+}
+
+fn assignment(partitions: &[TopicPartition]) -> String {
+    let topics = partitions.chunk_by(|a, b| a.topic() == b.topic()).map(|partitions| {
+        let numbers =
+            Vec::from_iter(partitions.iter().map(|partition| partition.partition().to_string()));
+        format!("{}:{}", partitions[0].topic(), numbers.join(","))
+    });
+    plain(Some(Vec::from_iter(topics).join(";")).filter(|text| !text.is_empty()))
+}
+
+fn note_state(name: &str, state: GroupState) {
+    let note = match state {
+        GroupState::Empty => {
+            format!("\nConsumer group '{}' has no active members.\n", printable(name))
+        }
+        GroupState::PreparingRebalance
+        | GroupState::CompletingRebalance
+        | GroupState::Reconciling => {
+            format!("\nWarning: Consumer group '{}' is rebalancing.\n", printable(name))
+        }
+        _ => return,
+    };
+    eprint!("{note}");
+}

@@ -1,0 +1,122 @@
+//! `lowmark groups`, with the flags, columns and messages of `kafka-consumer-groups.sh`.
+
+mod describe;
+mod list;
+mod plan_file;
+mod reset;
+
+use std::collections::BTreeSet;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::{ArgGroup, Args};
+use lowmark_lag::Cluster;
+
+use crate::options::Connection;
+use crate::text::printable;
+
+/// List, describe and reset consumer groups, as kafka-consumer-groups.sh does.
+#[derive(Args)]
+#[command(
+    group = ArgGroup::new("action").required(true),
+    group = ArgGroup::new("chosen").conflicts_with("list"),
+    after_help = "\
+Examples:
+  lowmark groups --bootstrap-server localhost:9092 --list
+  lowmark groups --bootstrap-server localhost:9092 --describe --all-groups
+  lowmark groups --bootstrap-server kafka:9093 --command-config client.properties \\
+      --describe --group billing --members
+  lowmark groups --bootstrap-server localhost:9092 --reset-offsets --group billing \\
+      --topic orders:0,1 --by-duration PT2H --execute"
+)]
+pub(crate) struct Options {
+    /// List the groups.
+    #[arg(long, group = "action")]
+    list: bool,
+    /// Describe groups: their offsets and lag, or their members, or their state.
+    #[arg(long, group = "action", requires = "chosen")]
+    describe: bool,
+    /// Move the offsets of groups that have no members.
+    #[arg(long, group = "action", requires_all = ["chosen", "target"], conflicts_with_all = ["state", "view"])]
+    reset_offsets: bool,
+    /// A group. Repeat it for more.
+    #[arg(long = "group", value_name = "NAME", group = "chosen")]
+    groups: Vec<String>,
+    /// Every group.
+    #[arg(long, group = "chosen")]
+    all_groups: bool,
+    /// With --describe: the offsets, which are the default.
+    #[arg(long, group = "view", conflicts_with_all = ["list", "state"])]
+    offsets: bool,
+    /// With --describe: the members.
+    #[arg(long, group = "view", conflicts_with_all = ["list", "state"])]
+    members: bool,
+    /// With --describe: the state. With --list: show the state, or list only these states.
+    #[arg(long, value_name = "STATES", num_args = 0..=1, value_delimiter = ',')]
+    state: Option<Vec<String>>,
+    /// With --list: show the type, or list only these types.
+    #[arg(long = "type", value_name = "TYPES", num_args = 0..=1, value_delimiter = ',', conflicts_with = "chosen")]
+    types: Option<Vec<String>>,
+    /// With --describe: more columns.
+    #[arg(long, conflicts_with_all = ["list", "reset_offsets"])]
+    verbose: bool,
+    #[command(flatten)]
+    reset: reset::Options,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+/// Counts the errors that do not stop the other groups from being handled.
+#[derive(Default)]
+struct Complaints(usize);
+
+impl Complaints {
+    fn add(&mut self, message: impl AsRef<str>) {
+        eprintln!("\nError: {}", printable(message.as_ref()));
+        self.0 += 1;
+    }
+
+    fn add_missing(&mut self, group: &str) {
+        self.add(format!("Consumer group '{group}' does not exist."));
+    }
+
+    fn add_unlisted(&mut self, errors: &[lowmark_kafka::Error]) {
+        errors
+            .iter()
+            .for_each(|error| self.add(format!("A broker did not list its groups: {error}")));
+    }
+}
+
+pub(crate) async fn run(options: Options) -> Result<ExitCode> {
+    let has_states = options.state.as_ref().is_some_and(|states| !states.is_empty());
+    ensure!(options.list || !has_states, "Option [describe] does not take a value for [state]");
+    let (cluster, mut complaints) = (options.connection.cluster()?, Complaints::default());
+    if options.list {
+        list::run(&cluster, options.types, options.state, &mut complaints).await?;
+    } else {
+        let names = names(&cluster, &options, &mut complaints).await?;
+        if options.reset_offsets {
+            let is_single = options.groups.len() == 1;
+            reset::run(&cluster, names, is_single, options.reset, &mut complaints).await?;
+        } else if options.members || options.state.is_some() {
+            let view = if options.members { describe::members } else { describe::state };
+            describe::groups(&cluster, names, view, options.verbose, &mut complaints).await?;
+        } else {
+            describe::offsets(&cluster, names, options.verbose, &mut complaints).await?;
+        }
+    }
+    Ok(if complaints.0 == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+async fn names(
+    cluster: &Cluster,
+    options: &Options,
+    complaints: &mut Complaints,
+) -> Result<BTreeSet<String>> {
+    if !options.all_groups {
+        return Ok(options.groups.iter().cloned().collect());
+    }
+    let (groups, errors) = cluster.ask(|admin| admin.list_groups()).await?;
+    complaints.add_unlisted(&errors);
+    Ok(groups.into_iter().map(|group| group.name).collect())
+}

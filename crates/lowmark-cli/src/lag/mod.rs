@@ -1,0 +1,138 @@
+//! `lowmark lag`: one report, for a person or a check.
+
+mod json;
+pub(crate) mod rows;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use lowmark_lag::{GroupLag, Report};
+
+use self::rows::{Field, Row, worst_first};
+use crate::options::{Format, Watching, duration};
+use crate::text::{UNKNOWN, printable, table};
+
+const LIMIT_PASSED: u8 = 3;
+
+/// Show how far groups are behind, and whether retention is about to reach them.
+#[derive(Args)]
+#[command(after_help = "\
+Exit codes:
+  0  All is known, and within the limits
+  1  An error, or something could not be looked up
+  2  Wrong arguments
+  3  --max-lag or --min-lead is passed
+
+Examples:
+  lowmark lag --bootstrap-server localhost:9092
+  lowmark lag --bootstrap-server localhost:9092 --group billing --partitions --watch 15s
+  lowmark lag --bootstrap-server localhost:9092 --group billing --max-lag 10000 --format json")]
+pub(crate) struct Options {
+    /// A row for each partition, and not for each topic.
+    #[arg(long)]
+    partitions: bool,
+    /// Watch for this long first. Rates need it, and so does a stall: see --stall-after.
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    watch: Option<Duration>,
+    /// How to print the report.
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+    /// Exit with 3 if a group's total lag is above this.
+    #[arg(long, value_name = "OFFSETS")]
+    max_lag: Option<u64>,
+    /// Exit with 3 if a partition has a lead below this and something to read, or has lost records.
+    #[arg(long, value_name = "OFFSETS")]
+    min_lead: Option<u64>,
+    #[command(flatten)]
+    watching: Watching,
+}
+
+pub(crate) async fn run(options: Options) -> Result<ExitCode> {
+    let monitor = options.watching.monitor()?.build();
+    let mut report = monitor.poll().await?;
+    if let Some(watch) = options.watch {
+        // A trend needs looks between the first and the last.
+        let looks = watch.as_secs().clamp(1, 12) as u32;
+        for _ in 0..looks {
+            tokio::time::sleep(watch / looks).await;
+            report = monitor.poll().await?;
+        }
+    }
+    worst_first(&mut report.groups);
+    let text = match options.format {
+        Format::Table => show(&report, options.partitions),
+        Format::Json => format!("{:#}\n", json::report(&report)),
+    };
+    io::stdout().write_all(text.as_bytes())?;
+
+    let passed =
+        Vec::from_iter(report.groups.iter().flat_map(|group| options.passed_limits(group)));
+    let problems = problems(&report);
+    problems.iter().for_each(|problem| eprintln!("Error: {}", printable(problem)));
+    passed.iter().for_each(|limit| eprintln!("{}", printable(limit)));
+    Ok(match (passed.is_empty(), problems.is_empty()) {
+        (false, _) => LIMIT_PASSED.into(),
+        (true, false) => ExitCode::FAILURE,
+        (true, true) => ExitCode::SUCCESS,
+    })
+}
+
+impl Options {
+    fn passed_limits(&self, group: &GroupLag) -> Vec<String> {
+        let (name, mut passed) = (&group.name, Vec::new());
+        if let Some((lag, most)) =
+            group.totals().lag.zip(self.max_lag).filter(|(lag, most)| lag > most)
+        {
+            passed.push(format!("Group '{name}' has a lag of {lag}, which is above {most}"));
+        }
+        for row in &group.partitions {
+            let is_exposed = row.offsets.lag() > Some(0) || row.offsets.lost() > Some(0);
+            if let Some((lead, least)) = row
+                .offsets
+                .lead()
+                .zip(self.min_lead)
+                .filter(|(lead, least)| lead < least && is_exposed)
+            {
+                passed.push(format!(
+                    "Group '{name}' has a lead of {lead} in {}, which is below {least}",
+                    row.partition
+                ));
+            }
+        }
+        passed
+    }
+}
+
+/// All that could not be looked up.
+pub(crate) fn problems(report: &Report) -> Vec<String> {
+    let mut problems = report.problems.clone();
+    problems.extend(
+        report.missing_groups.iter().map(|name| format!("Consumer group '{name}' does not exist.")),
+    );
+    for group in &report.groups {
+        let of_partitions = group
+            .partitions
+            .iter()
+            .filter_map(|p| Some(format!("{}: {}", p.partition, p.problem.as_ref()?)));
+        let all = group.problem.iter().cloned().chain(of_partitions);
+        problems.extend(all.map(|problem| format!("group '{}': {problem}", group.name)));
+    }
+    problems
+}
+
+fn show(report: &Report, by_partition: bool) -> String {
+    let rows =
+        report.groups.iter().flat_map(if by_partition { Row::partitions } else { Row::topics });
+    let rows = Vec::from_iter(rows);
+    if rows.is_empty() {
+        return "No group was found.\n".to_owned();
+    }
+    let has_values =
+        |field: &Field| field.is_essential() || rows.iter().any(|row| field.of(row) != UNKNOWN);
+    let fields = Vec::from_iter(Field::ALL.into_iter().filter(has_values));
+    let cells = rows.iter().map(|row| fields.iter().map(|field| field.of(row)).collect());
+    table(&Vec::from_iter(fields.iter().map(|field| (field.title(), 0))), cells.collect(), "  ")
+}

@@ -1,0 +1,95 @@
+//! `lowmark top`: a live view.
+
+mod board;
+#[cfg(test)]
+mod tests;
+mod view;
+
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use clap::Args;
+use lowmark_lag::{Error, Monitor, Report};
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event::{self, Event};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+use self::board::Board;
+use crate::options::{Watching, period};
+use crate::text::wants_colour;
+
+/// Watch groups live, the worst first.
+#[derive(Args)]
+#[command(after_help = "\
+Keys: up and down or j and k choose, Enter shows a group's partitions, Esc goes back, q quits.
+
+Examples:
+  lowmark top --bootstrap-server localhost:9092
+  lowmark top --bootstrap-server localhost:9092 --group-filter 'billing-.*' --interval 10s")]
+pub(crate) struct Options {
+    /// The time between looks.
+    #[arg(long, value_name = "TIME", value_parser = period, default_value = "2s")]
+    interval: Duration,
+    #[command(flatten)]
+    watching: Watching,
+}
+
+pub(crate) async fn run(options: Options) -> Result<()> {
+    ensure!(
+        io::stdout().is_terminal(),
+        "`lowmark top` needs a terminal; `lowmark lag` prints a report"
+    );
+    let monitor = options.watching.monitor()?.build();
+    // An error of the first look belongs on the plain screen.
+    let first = monitor.poll().await?;
+    if let Some(name) = first.missing_groups.first() {
+        bail!("Consumer group '{name}' does not exist.");
+    }
+    let mut board = Board::new(options.watching.brokers(), wants_colour());
+    board.update(Ok(first));
+    let mut terminal = ratatui::try_init()?;
+    let result = show(&mut terminal, board, looks(monitor, options.interval)).await;
+    ratatui::restore();
+    result
+}
+
+async fn show(
+    terminal: &mut DefaultTerminal,
+    mut board: Board,
+    mut looks: mpsc::Receiver<Result<Report, Error>>,
+) -> Result<()> {
+    let (mut terminate, mut hangup) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+    let (sender, mut events) = mpsc::channel(16);
+    std::thread::spawn(move || while sender.blocking_send(event::read()).is_ok() {});
+    loop {
+        terminal.draw(|frame| view::draw(frame, &mut board))?;
+        tokio::select! {
+            Some(event) = events.recv() => {
+                if let Event::Key(key) = event? && board.press(key).is_break() {
+                    return Ok(());
+                }
+            }
+            Some(look) = looks.recv() => board.update(look.map_err(|error| error.to_string())),
+            _ = terminate.recv() => return Ok(()),
+            _ = hangup.recv() => return Ok(()),
+            // The age of the data goes on while a look hangs.
+            () = tokio::time::sleep(Duration::from_secs(1)) => {}
+        }
+    }
+}
+
+fn looks(monitor: Monitor, interval: Duration) -> mpsc::Receiver<Result<Report, Error>> {
+    let (sender, receiver) = mpsc::channel(1);
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(interval).await;
+            if sender.send(monitor.poll().await).await.is_err() {
+                return;
+            }
+        }
+    });
+    receiver
+}

@@ -1,0 +1,110 @@
+use lowmark_lag::{GroupLag, Offsets, PartitionLag, Report, TopicPartition, Verdict};
+use ratatui::Terminal;
+use ratatui::backend::TestBackend;
+use ratatui::buffer::Buffer;
+use ratatui::crossterm::event::KeyCode;
+use ratatui::style::Color;
+
+use super::board::Board;
+use super::view::draw;
+
+/// Groups with two partitions, of which the second has the lag and the verdict.
+fn report(groups: &[(&str, i64, Verdict)]) -> Result<Report, String> {
+    let mut report = Report::default();
+    for &(name, lag, verdict) in groups {
+        let mut group = GroupLag::default();
+        group.name = name.to_owned();
+        for (number, lag, verdict) in [(0, 0, Verdict::Ok), (1, lag, verdict)] {
+            let mut offsets = Offsets::default();
+            (offsets.committed, offsets.log_start, offsets.log_end) =
+                (Some(40), Some(0), Some(40 + lag));
+            let mut row = PartitionLag::new(TopicPartition::new("orders", number), offsets);
+            (row.trend.verdict, row.trend.reason) = (verdict, format!("why {name}"));
+            row.unfinished = Some(lag.min(1) as u64);
+            group.partitions.push(row);
+        }
+        report.groups.push(group);
+    }
+    Ok(report)
+}
+
+fn buffer(board: &mut Board, width: u16, height: u16) -> Buffer {
+    let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+    terminal.draw(|frame| draw(frame, board)).unwrap().buffer.clone()
+}
+
+/// The screen's lines, each with single spaces.
+fn screen(board: &mut Board, width: u16) -> Vec<String> {
+    let buffer = buffer(board, width, 8);
+    let lines = buffer
+        .content
+        .chunks(width.into())
+        .map(|line| String::from_iter(line.iter().map(|cell| cell.symbol())));
+    lines.map(|line| Vec::from_iter(line.split_whitespace()).join(" ")).collect()
+}
+
+fn board(has_colour: bool) -> Board {
+    let mut board = Board::new("kafka:9092", has_colour);
+    for lag in [0, 100, 700] {
+        board.update(report(&[
+            ("audit", 5000, Verdict::Ok),
+            ("billing-of-the-north", lag, Verdict::Stalled),
+        ]));
+    }
+    board
+}
+
+#[test]
+fn the_worst_group_is_first_and_a_narrow_screen_keeps_what_matters() {
+    let wide = screen(&mut board(true), 120);
+    assert_eq!(wide[1], "GROUP VERDICT LAG HISTORY TIME-LAG UNFINISHED LEAD REASON");
+    assert_eq!(
+        wide[2],
+        "billing-of-the-north stalled 700 ▁▂█ - 1 40 orders[1]: why billing-of-the-north"
+    );
+    assert_eq!(
+        screen(&mut board(true), 40)[1..4],
+        ["GROUP VERDICT LAG HISTORY", "billin…-north stalled 700 ▁▂█", "audit ok 5,000 ███"]
+    );
+}
+
+#[test]
+fn the_choice_follows_its_group_and_opens_its_partitions() {
+    let mut board = board(true);
+    assert!(board.press(KeyCode::Down.into()).is_continue());
+    board.update(report(&[
+        ("audit", 9, Verdict::LostData),
+        ("billing-of-the-north", 1, Verdict::Ok),
+    ]));
+    assert!(board.press(KeyCode::Enter.into()).is_continue());
+    let lines = screen(&mut board, 50);
+    assert_eq!(
+        lines[..3],
+        [
+            "audit Unknown members: 0",
+            "TOPIC PART VERDICT LAG HISTORY HELD-BY",
+            "orders 1 lost data 9 ███▂ 40"
+        ]
+    );
+    board.update(report(&[]));
+    assert_eq!(screen(&mut board, 50)[5], "No group was found.");
+    assert!(board.press(KeyCode::Char('q').into()).is_break());
+}
+
+#[test]
+fn a_failed_look_marks_the_old_figures() {
+    let mut board = board(true);
+    board.update(Err("no answer\x1b[2J".to_owned()));
+    let lines = screen(&mut board, 80);
+    assert!(lines[0].starts_with("STALE for") && lines[2].contains("700"), "{lines:?}");
+    assert_eq!(lines[5], "no answer\\u{1b}[2J");
+}
+
+#[test]
+fn any_size_draws_and_colour_can_be_off() {
+    let coloured = |buffer: Buffer| buffer.content.iter().any(|cell| cell.fg != Color::Reset);
+    assert!(coloured(buffer(&mut board(true), 80, 8)));
+    for (width, height) in [(0, 0), (1, 1), (3, 20), (80, 8), (500, 2)] {
+        assert!(!coloured(buffer(&mut board(false), width, height)));
+    }
+}

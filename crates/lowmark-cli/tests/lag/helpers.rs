@@ -1,0 +1,56 @@
+//! Running the command, and making groups.
+
+use std::process::{Command, Output};
+
+use lowmark::{Failure, Record};
+use lowmark_testkit::{Running, Scenario};
+
+/// What a command left behind.
+#[derive(Debug)]
+pub(crate) struct Said {
+    pub(crate) code: i32,
+    pub(crate) out: String,
+    pub(crate) err: String,
+}
+
+impl From<Output> for Said {
+    fn from(Output { status, stdout, stderr }: Output) -> Self {
+        let [out, err] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self { code: status.code().unwrap(), out, err }
+    }
+}
+
+impl Said {
+    #[track_caller]
+    pub(crate) fn expect(self, code: i32, complaint: &str) -> Self {
+        assert!(self.code == code && self.err.contains(complaint), "{self:#?}");
+        self
+    }
+}
+
+/// The words of `line` are its arguments.
+pub(crate) fn command(brokers: &str, line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_lowmark"));
+    command.args(line.split(' ')).args(["--bootstrap-server", brokers]);
+    command
+}
+
+pub(crate) fn lowmark(brokers: &str, line: &str) -> Said {
+    command(brokers, line).output().unwrap().into()
+}
+
+pub(crate) async fn succeed(_: Record) -> Result<(), Failure> {
+    Ok(())
+}
+
+/// The scenario's group, with a member that is stuck at offset 3 of 20 and has finished the rest.
+pub(crate) fn stuck_member(s: &Scenario) -> Running {
+    s.create(1);
+    s.fill(0, 20);
+    let member = s.member().run(async |record: Record| match record.offset() {
+        3 => Err(Failure::retry_after("stuck", std::time::Duration::from_secs(3600))),
+        _ => Ok(()),
+    });
+    s.until_checkpoint(0, 3, 4..20);
+    member
+}

@@ -1,0 +1,56 @@
+# Prometheus rules for `lowmark exporter`. While its data is stale, only its own alerts fire.
+groups:
+  - name: lowmark
+    rules:
+      - alert: KafkaGroupLostData
+        expr: lowmark_group_verdict{verdict="lost_data"} and on (job, instance) lowmark_exporter_stale == 0
+        labels: { severity: critical }
+        annotations:
+          summary: "Retention deleted records that {{ $labels.consumergroup }} had not read."
+      - alert: KafkaGroupAboutToLoseData
+        expr: lowmark_group_verdict{verdict="about_to_lose_data"} and on (job, instance) lowmark_exporter_stale == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Retention is about to reach {{ $labels.consumergroup }}."
+      - alert: KafkaGroupStopped
+        expr: lowmark_group_verdict{verdict="stopped"} and on (job, instance) lowmark_exporter_stale == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.consumergroup }} has records to read, and no members."
+      - alert: KafkaGroupStalled
+        expr: lowmark_group_verdict{verdict="stalled"} and on (job, instance) lowmark_exporter_stale == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.consumergroup }} has members, and its commit stands still."
+      - alert: KafkaGroupFallingBehind
+        expr: lowmark_group_verdict{verdict="falling_behind"} and on (job, instance) lowmark_exporter_stale == 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The lag of {{ $labels.consumergroup }} keeps growing."
+      - alert: KafkaGroupRewound
+        expr: lowmark_group_verdict{verdict="rewound"} and on (job, instance) lowmark_exporter_stale == 0
+        labels: { severity: info }
+        annotations:
+          summary: "The commit of {{ $labels.consumergroup }} went back."
+      - alert: LowmarkExporterStale
+        expr: lowmark_exporter_stale == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "The exporter cannot reach Kafka, so no group is watched."
+      - alert: LowmarkExporterIncomplete
+        expr: lowmark_exporter_problems > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The exporter cannot look up some groups or partitions."
+      - alert: LowmarkExporterAbsent
+        expr: absent(lowmark_exporter_stale)
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "No exporter is being scraped."

@@ -1,0 +1,108 @@
+# promtool test rules monitoring/alerts_test.yml
+rule_files: [alerts.yml]
+tests:
+  - name: each verdict has its alert, after its wait and until the data is stale
+    interval: 1m
+    input_series:
+      - series: lowmark_exporter_stale
+        values: 0x19 1x10
+      - series: lowmark_group_verdict{consumergroup="a", verdict="lost_data"}
+        values: 1x30
+      - series: lowmark_group_verdict{consumergroup="b", verdict="about_to_lose_data"}
+        values: 1x30
+      - series: lowmark_group_verdict{consumergroup="c", verdict="stopped"}
+        values: 1x30
+      - series: lowmark_group_verdict{consumergroup="d", verdict="stalled"}
+        values: 1x30
+      - series: lowmark_group_verdict{consumergroup="e", verdict="falling_behind"}
+        values: 1x30
+      - series: lowmark_group_verdict{consumergroup="f", verdict="rewound"}
+        values: 1x30
+      - series: lowmark_group_verdict{consumergroup="g", verdict="ok"}
+        values: 1x30
+    alert_rule_test:
+      - eval_time: 0m
+        alertname: KafkaGroupLostData
+        exp_alerts:
+          - exp_labels: { consumergroup: a, verdict: lost_data, severity: critical }
+            exp_annotations:
+              summary: "Retention deleted records that a had not read."
+      - eval_time: 0m
+        alertname: KafkaGroupAboutToLoseData
+        exp_alerts: []
+      - eval_time: 1m
+        alertname: KafkaGroupAboutToLoseData
+        exp_alerts:
+          - exp_labels: { consumergroup: b, verdict: about_to_lose_data, severity: critical }
+            exp_annotations:
+              summary: "Retention is about to reach b."
+      - eval_time: 4m
+        alertname: KafkaGroupStopped
+        exp_alerts: []
+      - eval_time: 5m
+        alertname: KafkaGroupStopped
+        exp_alerts:
+          - exp_labels: { consumergroup: c, verdict: stopped, severity: warning }
+            exp_annotations:
+              summary: "c has records to read, and no members."
+      - eval_time: 4m
+        alertname: KafkaGroupStalled
+        exp_alerts: []
+      - eval_time: 5m
+        alertname: KafkaGroupStalled
+        exp_alerts:
+          - exp_labels: { consumergroup: d, verdict: stalled, severity: warning }
+            exp_annotations:
+              summary: "d has members, and its commit stands still."
+      - eval_time: 14m
+        alertname: KafkaGroupFallingBehind
+        exp_alerts: []
+      - eval_time: 15m
+        alertname: KafkaGroupFallingBehind
+        exp_alerts:
+          - exp_labels: { consumergroup: e, verdict: falling_behind, severity: warning }
+            exp_annotations:
+              summary: "The lag of e keeps growing."
+      - eval_time: 0m
+        alertname: KafkaGroupRewound
+        exp_alerts:
+          - exp_labels: { consumergroup: f, verdict: rewound, severity: info }
+            exp_annotations:
+              summary: "The commit of f went back."
+      - eval_time: 21m
+        alertname: KafkaGroupStalled
+        exp_alerts: []
+      - eval_time: 21m
+        alertname: LowmarkExporterStale
+        exp_alerts: []
+      - eval_time: 22m
+        alertname: LowmarkExporterStale
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: "The exporter cannot reach Kafka, so no group is watched."
+      - eval_time: 22m
+        alertname: LowmarkExporterAbsent
+        exp_alerts: []
+
+  - name: an exporter that is missing or half blind is noticed
+    interval: 1m
+    input_series:
+      - series: lowmark_exporter_problems
+        values: 0x4 2x20
+    alert_rule_test:
+      - eval_time: 14m
+        alertname: LowmarkExporterIncomplete
+        exp_alerts: []
+      - eval_time: 15m
+        alertname: LowmarkExporterIncomplete
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: "The exporter cannot look up some groups or partitions."
+      - eval_time: 5m
+        alertname: LowmarkExporterAbsent
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: "No exporter is being scraped."
