@@ -14,6 +14,7 @@ test-real:
 lint:
     cargo fmt --all --check
     cargo fmt --manifest-path fuzz/Cargo.toml --check
+    cargo fmt --manifest-path benches/peers/ruststream/Cargo.toml --check
     cargo clippy --workspace --all-targets -- -D warnings
     cargo clippy --manifest-path fuzz/Cargo.toml -- -D warnings
     RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps
@@ -25,6 +26,10 @@ kafka:
 # The benchmarks, or the workloads named.
 bench *arguments:
     cargo run --release --bin lowmark-bench -- {{ arguments }}
+
+# The core's cost per record.
+bench-core:
+    cargo bench -p lowmark-core --bench costs
 
 # `lowmark groups` beside Kafka's tool, and the exporter's memory.
 bench-lag:

@@ -1,5 +1,4 @@
-//! What teams write on rdkafka. None of these keeps key order, and only the barrier is safe in a
-//! crash.
+//! What teams write on rdkafka. The two that run records at once keep no order.
 
 use std::sync::Arc;
 
@@ -10,8 +9,7 @@ use rdkafka::util::Timeout;
 use rdkafka::{ClientConfig, Message};
 use tokio::sync::Semaphore;
 
-use crate::contender::Heat;
-use crate::meter::Meter;
+use crate::meter::{Heat, Meter, TUNING};
 
 const SLOTS: usize = 1_000;
 
@@ -23,26 +21,21 @@ enum Commits {
 }
 
 fn subscribe<C: FromClientConfig + Consumer>(heat: &Heat, commits: Commits) -> Result<C> {
-    let consumer: C = ClientConfig::new()
-        .set("bootstrap.servers", &heat.brokers)
-        .set("group.id", &heat.group)
-        .set("enable.auto.commit", (commits == Commits::Timer).to_string())
-        .set("enable.auto.offset.store", (commits != Commits::AtTheEnd).to_string())
-        // With the defaults, a full queue stops the fetching for a second.
-        .set("fetch.queue.backoff.ms", "2")
-        .set("fetch.wait.max.ms", "10")
-        // A short queue stays in the cache.
-        .set("queued.min.messages", "20000")
-        .set("max.partition.fetch.bytes", "262144")
-        .create()?;
+    let consumer: C =
+        ClientConfig::from_iter(TUNING.map(|(name, value)| (name.into(), value.into())))
+            .set("bootstrap.servers", &heat.brokers)
+            .set("group.id", &heat.group)
+            .set("enable.auto.commit", (commits == Commits::Timer).to_string())
+            .set("enable.auto.offset.store", (commits != Commits::AtTheEnd).to_string())
+            .create()?;
     consumer.subscribe(&[&heat.topic])?;
     Ok(consumer)
 }
 
 /// `poll`, and nothing else.
-pub(crate) fn bare_loop(heat: &Heat, meter: &Meter) -> Result<()> {
-    let consumer: BaseConsumer = subscribe(heat, Commits::AtTheEnd)?;
-    let mut left = heat.records();
+pub(crate) fn bare_loop(meter: &Meter) -> Result<()> {
+    let consumer: BaseConsumer = subscribe(&meter.heat, Commits::AtTheEnd)?;
+    let mut left = meter.heat.records;
     while left > 0 {
         if let Some(record) = consumer.poll(Timeout::Never) {
             meter.handle_blocking(record?.payload());
@@ -53,10 +46,10 @@ pub(crate) fn bare_loop(heat: &Heat, meter: &Meter) -> Result<()> {
 }
 
 /// `recv`, `detach`, a semaphore and `tokio::spawn`.
-pub(crate) async fn task_per_record(heat: &Heat, meter: &'static Meter) -> Result<()> {
-    let consumer: StreamConsumer = subscribe(heat, Commits::Timer)?;
-    let slots = Arc::new(Semaphore::new(heat.workload.slots().unwrap_or(SLOTS)));
-    let records = heat.records();
+pub(crate) async fn task_per_record(meter: &'static Meter) -> Result<()> {
+    let consumer: StreamConsumer = subscribe(&meter.heat, Commits::Timer)?;
+    let slots = Arc::new(Semaphore::new(meter.heat.slots.unwrap_or(SLOTS)));
+    let records = meter.heat.records;
     // On a runtime thread, its tasks go to that thread's queue and not the shared one.
     let feed = tokio::spawn(async move {
         for _ in 0..records {
@@ -73,10 +66,23 @@ pub(crate) async fn task_per_record(heat: &Heat, meter: &'static Meter) -> Resul
     feed.await?
 }
 
+/// Handles a batch in order, commits, and waits for the answer.
+pub(crate) fn sync_commit(meter: &Meter) -> Result<()> {
+    let consumer: BaseConsumer = subscribe(&meter.heat, Commits::EachBatch)?;
+    let records = meter.heat.records;
+    for (number, record) in (1..=records).zip(&consumer) {
+        meter.handle_blocking(record?.payload());
+        if number % SLOTS as u64 == 0 || number == records {
+            consumer.commit_consumer_state(CommitMode::Sync)?;
+        }
+    }
+    Ok(())
+}
+
 /// Runs a batch concurrently, waits for all of it, and commits without waiting for the answer.
-pub(crate) async fn barrier(heat: &Heat, meter: &Meter) -> Result<()> {
-    let consumer: BaseConsumer = subscribe(heat, Commits::EachBatch)?;
-    let (size, mut left) = (heat.workload.slots().unwrap_or(SLOTS), heat.records() as usize);
+pub(crate) async fn barrier(meter: &Meter) -> Result<()> {
+    let consumer: BaseConsumer = subscribe(&meter.heat, Commits::EachBatch)?;
+    let (size, mut left) = (meter.heat.slots.unwrap_or(SLOTS), meter.heat.records as usize);
     while left > 0 {
         let batch = consumer.iter().take(size.min(left)).collect::<Result<Vec<_>, _>>()?;
         futures::future::join_all(batch.iter().map(|record| meter.handle(record.payload()))).await;

@@ -1,35 +1,59 @@
-//! The contenders, and one run of one of them.
+//! The contenders, and how each is started in a process of its own.
 
 use std::fmt;
+use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::ValueEnum;
-use lowmark::{Builder, Consumer, Record};
+use lowmark_testkit::Engine;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use serde::{Deserialize, Serialize};
 
-use crate::meter::{Meter, Sample};
+use crate::meter::{Heat, Meter, Sample};
 use crate::workload::Workload;
-use crate::{baselines, sql};
+use crate::{baselines, ours, peers, sql};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Contender {
     Lowmark,
     LowmarkWithoutMetrics,
+    LowmarkStuck,
+    /// The process that follows a killed one.
+    #[value(skip)]
+    LowmarkRestarted,
+    LowmarkIdle,
     BareLoop,
     TaskPerRecord,
+    SyncCommit,
     Barrier,
+    Ruststream,
+    ParallelConsumer,
+    ParallelConsumerReactor,
+    KafkaClients,
     LowmarkSql,
     WithoutStore,
     WithoutStoreInTransaction,
 }
 
 impl Contender {
-    pub(crate) fn runs(self, workload: Workload) -> bool {
-        let writes =
-            matches!(self, Self::LowmarkSql | Self::WithoutStore | Self::WithoutStoreInTransaction);
-        writes == workload.engine().is_some()
+    pub(crate) fn is_on_jvm(self) -> bool {
+        matches!(self, Self::ParallelConsumer | Self::ParallelConsumerReactor | Self::KafkaClients)
+    }
+
+    /// The command that runs a heat, and prints its sample.
+    pub(crate) fn command(self, workload: Workload, heat: &Heat) -> Result<Command> {
+        if self.is_on_jvm() {
+            return peers::jvm(self, heat);
+        }
+        if self == Self::Ruststream {
+            return peers::ruststream(heat);
+        }
+        let server = workload.engine().map(Engine::shared_url);
+        let turn = Turn { contender: self, workload, heat: heat.clone(), server };
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["--turn", &serde_json::to_string(&turn)?]);
+        Ok(command)
     }
 }
 
@@ -39,69 +63,39 @@ impl fmt::Display for Contender {
     }
 }
 
-/// One contender's run in one round.
+/// A heat of a contender that is part of this program.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Heat {
-    pub(crate) brokers: String,
-    pub(crate) topic: String,
-    pub(crate) group: String,
-    pub(crate) workload: Workload,
+pub(crate) struct Turn {
     pub(crate) contender: Contender,
+    pub(crate) workload: Workload,
+    heat: Heat,
     /// The URL of the server that the workload writes to.
     pub(crate) server: Option<String>,
 }
 
-impl Heat {
-    /// How many records it handles. A slow contender starts near the topic's end.
-    pub(crate) fn records(&self) -> u64 {
-        match (self.workload, self.contender) {
-            (Workload::Noop, Contender::TaskPerRecord | Contender::Barrier) => 2_400_000,
-            (Workload::Tail, Contender::BareLoop) => 800,
-            (Workload::Tail, Contender::Barrier) => 20_000,
-            (Workload::SqlPostgres | Workload::SqlMysql, _) => 32_000,
-            (Workload::SqlPostgresBatch | Workload::SqlMysqlBatch, _) => 400_000,
-            _ => self.workload.records(),
-        }
-    }
-
+impl Turn {
     pub(crate) fn run(&self) -> Result<Sample> {
-        let meter = &*Box::leak(Box::new(Meter::new(self.workload, self.records())));
-        let runtime = tokio::runtime::Runtime::new()?;
+        use Contender::*;
+        let (meter, runtime) = (Meter::new(self.heat.clone()), tokio::runtime::Runtime::new()?);
+        if self.contender != LowmarkWithoutMetrics {
+            PrometheusBuilder::new().install_recorder()?;
+        }
         match self.contender {
-            Contender::Lowmark => {
-                PrometheusBuilder::new().install_recorder()?;
-                runtime.block_on(self.lowmark(meter))?;
+            Lowmark | LowmarkWithoutMetrics => runtime.block_on(ours::plain(meter))?,
+            LowmarkStuck => runtime.block_on(ours::stuck(meter))?,
+            LowmarkRestarted => return runtime.block_on(ours::restarted(meter)),
+            LowmarkIdle => return runtime.block_on(ours::idle(meter)),
+            BareLoop => baselines::bare_loop(meter)?,
+            TaskPerRecord => runtime.block_on(baselines::task_per_record(meter))?,
+            SyncCommit => baselines::sync_commit(meter)?,
+            Barrier => runtime.block_on(baselines::barrier(meter))?,
+            LowmarkSql | WithoutStore | WithoutStoreInTransaction => {
+                sql::run(self, meter, &runtime)?
             }
-            Contender::LowmarkWithoutMetrics => runtime.block_on(self.lowmark(meter))?,
-            Contender::BareLoop => baselines::bare_loop(self, meter)?,
-            Contender::TaskPerRecord => {
-                runtime.block_on(baselines::task_per_record(self, meter))?
+            Ruststream | ParallelConsumer | ParallelConsumerReactor | KafkaClients => {
+                bail!("{} is another program", self.contender)
             }
-            Contender::LowmarkSql
-            | Contender::WithoutStore
-            | Contender::WithoutStoreInTransaction => {
-                PrometheusBuilder::new().install_recorder()?;
-                sql::run(self, meter, &runtime)?;
-            }
-            Contender::Barrier => runtime.block_on(baselines::barrier(self, meter))?,
         }
         meter.sample()
-    }
-
-    pub(crate) fn builder(&self, meter: &'static Meter) -> Builder {
-        let builder = Consumer::builder(&self.brokers, &self.group);
-        builder.topic(&self.topic).shutdown_on(meter.done.notified())
-    }
-
-    async fn lowmark(&self, meter: &'static Meter) -> Result<()> {
-        let mut builder = self.builder(meter);
-        if let Some(slots) = self.workload.slots() {
-            builder = builder.concurrency(slots);
-        }
-        let handler = async move |record: Record| {
-            meter.handle(record.payload()).await;
-            Ok(())
-        };
-        Ok(builder.build()?.run(handler).await?)
     }
 }

@@ -1,102 +1,217 @@
-//! The handler that every contender calls, and the measurement of its steady state.
+//! The handler that every Rust contender calls, and the measurement of its steady state. The Rust
+//! peer includes this file, and `Meter.java` does the same for the JVM.
 
-use std::sync::OnceLock;
+use std::collections::BTreeMap;
+use std::fs;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-use crate::workload::Workload;
+/// Where a value has the handler's milliseconds, whether they count towards the utilisation, and
+/// the nanoseconds of the monotonic clock at which it was sent.
+pub(crate) const MILLIS: std::ops::Range<usize> = 0..2;
+pub(crate) const COUNTS: usize = 2;
+pub(crate) const SENT: std::ops::Range<usize> = 8..16;
 
-/// One heat's figures.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Sample {
-    /// Records per second.
-    pub(crate) rate: f64,
-    /// Total handler time / (slots × wall time).
-    pub(crate) utilisation: Option<f64>,
-    pub(crate) cpu_micros_per_record: f64,
-    pub(crate) peak_mebibytes: f64,
+/// librdkafka's fetching, tuned for the contenders that leave it to the user.
+pub(crate) const TUNING: [(&str, &str); 4] = [
+    // With the defaults, a full queue stops the fetching for a second.
+    ("fetch.queue.backoff.ms", "2"),
+    ("fetch.wait.max.ms", "10"),
+    // A short queue stays in the cache.
+    ("queued.min.messages", "20000"),
+    ("max.partition.fetch.bytes", "262144"),
+];
+
+const BURN: Duration = Duration::from_micros(100);
+
+/// What the handler does.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Work {
+    Nothing,
+    /// It waits for as long as the value says.
+    Wait,
+    /// It uses 100 µs of its thread's CPU time.
+    Burn,
+    /// It notes how long ago the value was sent.
+    Stamp,
 }
 
-struct Mark {
+/// One contender's run in one round.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Heat {
+    pub(crate) brokers: String,
+    pub(crate) topic: String,
+    pub(crate) group: String,
+    pub(crate) work: Work,
+    /// None leaves them to the contender.
+    pub(crate) slots: Option<usize>,
+    pub(crate) records: u64,
+    /// The numbers of finished records between which it is timed.
+    pub(crate) from: u64,
+    pub(crate) to: u64,
+}
+
+/// One heat's figures.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Sample {
+    pub(crate) handled: u64,
+    /// Records per second.
+    pub(crate) rate: f64,
+    /// The handlers' time, and the process's CPU time, over the wall time.
+    pub(crate) busy_slots: f64,
+    pub(crate) busy_cores: f64,
+    /// The latter by thread name.
+    pub(crate) threads: BTreeMap<String, f64>,
+    pub(crate) peak_mebibytes: f64,
+    pub(crate) p99_millis: Option<f64>,
+    /// The records that ran again after a kill.
+    pub(crate) replayed: Option<u64>,
+}
+
+/// The counters at one moment.
+pub(crate) struct Mark {
     at: Instant,
     cpu: Duration,
+    threads: BTreeMap<String, u64>,
+    handled: u64,
     handler_nanos: u64,
 }
 
-/// Measures from the end of the first tenth of the records to the start of the last.
 pub(crate) struct Meter {
-    workload: Workload,
-    records: u64,
-    window: [u64; 2],
+    pub(crate) heat: Heat,
     marks: [OnceLock<Mark>; 2],
     handled: AtomicU64,
     handler_nanos: AtomicU64,
+    latencies: Mutex<Vec<Duration>>,
     pub(crate) done: Notify,
 }
 
 impl Meter {
-    pub(crate) fn new(workload: Workload, records: u64) -> Self {
-        let (marks, handled, handler_nanos, done) = Default::default();
-        let window = [records / 10, records - records / 10];
-        Self { workload, records, window, marks, handled, handler_nanos, done }
+    pub(crate) fn new(heat: Heat) -> &'static Self {
+        let (marks, handled, handler_nanos, latencies, done) = Default::default();
+        Box::leak(Box::new(Self { heat, marks, handled, handler_nanos, latencies, done }))
     }
 
     #[inline]
     pub(crate) async fn handle(&self, value: Option<&[u8]>) {
-        if let Some(wait) = self.workload.wait(value) {
-            let start = Instant::now();
-            tokio::time::sleep(wait).await;
-            self.handler_nanos.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
-        }
+        let Some(value) = value.filter(|_| self.heat.work == Work::Wait) else {
+            return self.handle_blocking(value);
+        };
+        let start = Instant::now();
+        tokio::time::sleep(wait(value)).await;
+        self.waited(value, start);
         self.count();
     }
 
     #[inline]
     pub(crate) fn handle_blocking(&self, value: Option<&[u8]>) {
-        if let Some(wait) = self.workload.wait(value) {
-            std::thread::sleep(wait);
-            self.handler_nanos.fetch_add(wait.as_nanos() as u64, Relaxed);
+        match (self.heat.work, value.unwrap_or_default()) {
+            (Work::Nothing, _) => {}
+            (Work::Wait, value) => {
+                let start = Instant::now();
+                std::thread::sleep(wait(value));
+                self.waited(value, start);
+            }
+            (Work::Burn, _) => {
+                let end = clock(ClockId::ThreadCPUTime) + BURN;
+                while clock(ClockId::ThreadCPUTime) < end {}
+            }
+            (Work::Stamp, value) => {
+                let sent = u64::from_le_bytes(value[SENT].try_into().expect("it has 8 bytes"));
+                let latency = clock(ClockId::Monotonic) - Duration::from_nanos(sent);
+                if (self.heat.from..self.heat.to).contains(&self.handled.load(Relaxed)) {
+                    self.latencies.lock().expect("no handler panics").push(latency);
+                }
+            }
         }
         self.count();
+    }
+
+    fn waited(&self, value: &[u8], start: Instant) {
+        let nanos = start.elapsed().as_nanos() as u64 * u64::from(value[COUNTS]);
+        self.handler_nanos.fetch_add(nanos, Relaxed);
     }
 
     #[inline]
     pub(crate) fn count(&self) {
         let handled = self.handled.fetch_add(1, Relaxed) + 1;
-        if let Some(edge) = self.window.iter().position(|&edge| edge == handled) {
-            self.marks[edge].get_or_init(|| Mark {
-                at: Instant::now(),
-                cpu: clock_gettime(ClockId::ProcessCPUTime).try_into().expect("it is positive"),
-                handler_nanos: self.handler_nanos.load(Relaxed),
-            });
-        } else if handled == self.records {
+        if let Some(edge) = [self.heat.from, self.heat.to].iter().position(|&e| e == handled) {
+            self.marks[edge].get_or_init(|| self.mark());
+        }
+        if handled == self.heat.records {
             self.done.notify_one();
         }
     }
 
+    pub(crate) fn mark(&self) -> Mark {
+        Mark {
+            at: Instant::now(),
+            cpu: clock(ClockId::ProcessCPUTime),
+            handled: self.handled.load(Relaxed),
+            handler_nanos: self.handler_nanos.load(Relaxed),
+            threads: thread_nanos(),
+        }
+    }
+
     pub(crate) fn sample(&self) -> Result<Sample> {
+        let [start, end] = self.marks.each_ref().map(OnceLock::get);
+        let (start, end) = start.zip(end).context("it ended before its records did")?;
+        self.between(start, end)
+    }
+
+    pub(crate) fn between(&self, start: &Mark, end: &Mark) -> Result<Sample> {
+        let nanos = (end.at - start.at).as_nanos() as f64;
+        let thread = |(name, &total): (&String, &u64)| {
+            let used = total.saturating_sub(start.threads.get(name).copied().unwrap_or(0));
+            (name.clone(), used as f64 / nanos)
+        };
         let handled = self.handled.load(Relaxed);
-        ensure!(handled == self.records, "{handled} records were handled, of {}", self.records);
-        let [start, end] = self.marks.each_ref().map(|mark| mark.get().expect("all were handled"));
-        let (records, seconds) = ((self.window[1] - self.window[0]) as f64, end.at - start.at);
-        let busy = Duration::from_nanos(end.handler_nanos - start.handler_nanos);
+        let mut latencies = self.latencies.lock().expect("no handler panics");
+        latencies.sort();
         Ok(Sample {
-            rate: records / seconds.as_secs_f64(),
-            utilisation: self.workload.slots().map(|n| busy.div_duration_f64(seconds) / n as f64),
-            cpu_micros_per_record: (end.cpu - start.cpu).as_secs_f64() * 1e6 / records,
+            handled,
+            rate: (end.handled - start.handled) as f64 * 1e9 / nanos,
+            busy_slots: (end.handler_nanos - start.handler_nanos) as f64 / nanos,
+            busy_cores: (end.cpu - start.cpu).as_nanos() as f64 / nanos,
+            threads: end.threads.iter().map(thread).collect(),
             peak_mebibytes: peak_kibibytes()? / 1024.0,
+            p99_millis: latencies.get(latencies.len() * 99 / 100).map(|t| t.as_secs_f64() * 1e3),
+            replayed: None,
         })
     }
 }
 
+fn wait(value: &[u8]) -> Duration {
+    Duration::from_millis(
+        u16::from_le_bytes(value[MILLIS].try_into().expect("it has 2 bytes")).into(),
+    )
+}
+
+pub(crate) fn clock(id: ClockId) -> Duration {
+    clock_gettime(id).try_into().expect("it is positive")
+}
+
+fn thread_nanos() -> BTreeMap<String, u64> {
+    let mut all = BTreeMap::new();
+    for task in fs::read_dir("/proc/self/task").into_iter().flatten().flatten() {
+        let read = |file| fs::read_to_string(task.path().join(file)).unwrap_or_default();
+        let nanos = read("schedstat").split(' ').next().and_then(|nanos| nanos.parse().ok());
+        *all.entry(read("comm").trim().to_owned()).or_default() += nanos.unwrap_or(0);
+    }
+    all
+}
+
 /// `getrusage` would count the parent's memory at the time of the fork.
 fn peak_kibibytes() -> Result<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").context("benchmarks need Linux")?;
+    let status = fs::read_to_string("/proc/self/status").context("benchmarks need Linux")?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
     Ok(peak.context("the kernel gives no peak memory")?.trim().parse()?)
 }

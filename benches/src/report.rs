@@ -1,40 +1,87 @@
 //! A workload's results as a Markdown table.
 
-use crate::contender::Contender;
 use crate::meter::Sample;
+use crate::race::Row;
 use crate::workload::Workload;
 
-/// The first contender is the one that the others are compared with, round by round.
-pub(crate) fn table(workload: Workload, results: &[(Contender, Vec<Sample>)]) -> String {
-    let (reference, reference_samples) = &results[0];
-    let mut text = format!(
-        "\n| `{workload}` | Records/s | {reference} ÷ this | Utilisation, % | CPU per record, µs \
-         | Peak memory, MiB |\n|---|--:|--:|--:|--:|--:|\n"
-    );
-    for (contender, samples) in results {
-        let column = |read: fn(&Sample) -> Option<f64>, decimals| {
-            spread(samples.iter().filter_map(read).collect(), decimals)
-        };
-        let ratios = reference_samples.iter().zip(samples).map(|(a, b)| a.rate / b.rate);
-        let columns = [
-            contender.to_string(),
-            column(|sample| Some(sample.rate), 0),
-            spread(ratios.filter(|_| contender != reference).collect(), 2),
-            column(|sample| Some(sample.utilisation? * 100.0), 1),
-            column(|sample| Some(sample.cpu_micros_per_record), 2),
-            column(|sample| Some(sample.peak_mebibytes), 0),
-        ];
-        text += &format!("| {} |\n", columns.join(" | "));
+/// A figure, from a sample and the first row's sample of the same round.
+type Figure<'a> = &'a dyn Fn(&Sample, &Sample) -> Option<f64>;
+
+/// The first row is the one that the others are compared with, round by round. A column without a
+/// value is left out.
+pub(crate) fn table(workload: Workload, rows: &[Row]) -> String {
+    let rate = |sample: &Sample| Some(sample.rate).filter(|&rate| rate > 0.0);
+    let shows_cores = matches!(workload, Workload::Cpu | Workload::Scale);
+    let figures: [(&str, Figure<'_>); 9] = [
+        ("Records/s", &|sample, _| rate(sample)),
+        ("First row ÷ this", &|sample, first| {
+            Some(first.rate / rate(sample)?).filter(|_| !std::ptr::eq(sample, first))
+        }),
+        ("Utilisation, %", &|sample, _| {
+            Some(100.0 * sample.busy_slots / workload.usable_slots()? as f64)
+        }),
+        ("p99, ms", &|sample, _| sample.p99_millis),
+        ("p99 − the first row's, ms", &|sample, first| {
+            Some(sample.p99_millis? - first.p99_millis?).filter(|_| !std::ptr::eq(sample, first))
+        }),
+        ("Replay, in seconds of work", &|sample, _| Some(sample.replayed? as f64 / sample.rate)),
+        ("CPU, % of a core", &|sample, _| shows_cores.then_some(100.0 * sample.busy_cores)),
+        ("CPU per record, µs", &|sample, _| Some(1e6 * sample.busy_cores / rate(sample)?)),
+        ("Peak MiB", &|sample, _| Some(sample.peak_mebibytes)),
+    ];
+    let mut lines = vec![format!("| `{workload}` |"), "|---|".to_owned()];
+    lines.extend(rows.iter().map(|row| format!("| {} |", row.name)));
+    for (title, figure) in figures {
+        let cells = Vec::from_iter(rows.iter().map(|row| {
+            let rounds = row.samples.iter().zip(&rows[0].samples);
+            Spread::of(rounds.filter_map(|(sample, first)| figure(sample, first)))
+        }));
+        if cells.iter().any(Option::is_some) {
+            lines[0] += &format!(" {title} |");
+            lines[1] += "--:|";
+            for (line, cell) in lines[2..].iter_mut().zip(cells) {
+                *line += &cell.map_or(" |".to_owned(), |cell| format!(" {cell} |"));
+            }
+        }
     }
-    text
+    lines.join("\n") + "\n"
 }
 
-/// The median and the range.
-fn spread(mut values: Vec<f64>, decimals: usize) -> String {
-    values.sort_by(f64::total_cmp);
-    let (Some(low), Some(high)) = (values.first(), values.last()) else { return String::new() };
-    let median = values[(values.len() - 1) / 2].midpoint(values[values.len() / 2]);
-    format!("{median:.decimals$} ({low:.decimals$}–{high:.decimals$})")
+/// The median and the range of the rounds.
+#[derive(Clone, Copy)]
+pub(crate) struct Spread {
+    pub(crate) low: f64,
+    pub(crate) median: f64,
+    pub(crate) high: f64,
+}
+
+impl Spread {
+    pub(crate) fn of(values: impl IntoIterator<Item = f64>) -> Option<Self> {
+        let mut values = Vec::from_iter(values);
+        values.sort_by(f64::total_cmp);
+        let (&low, &high) = (values.first()?, values.last()?);
+        let median = values[(values.len() - 1) / 2].midpoint(values[values.len() / 2]);
+        Some(Self { low, median, high })
+    }
+}
+
+impl std::fmt::Display for Spread {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [median, low, high] = [self.median, self.low, self.high].map(short);
+        let dash = if self.low < 0.0 { " to " } else { "–" };
+        if low == high { f.write_str(&median) } else { write!(f, "{median} ({low}{dash}{high})") }
+    }
+}
+
+/// About three digits.
+pub(crate) fn short(value: f64) -> String {
+    let (value, unit) = match value.abs() {
+        1e6.. => (value / 1e6, "M"),
+        1e4.. => (value / 1e3, "k"),
+        _ => (value, ""),
+    };
+    let decimals = [10.0, 100.0].iter().filter(|&&limit| value.abs() < limit).count();
+    format!("{value:.decimals$}{unit}")
 }
 
 #[cfg(test)]
@@ -43,8 +90,9 @@ mod tests {
 
     #[test]
     fn gives_the_median_and_the_range() {
-        assert_eq!(spread(vec![9.0, 1.0, 2.0], 0), "2 (1–9)");
-        assert_eq!(spread(vec![9.0, 1.0, 2.0, 3.0], 1), "2.5 (1.0–9.0)");
-        assert_eq!(spread(vec![], 0), "");
+        let spread = |values: &[f64]| Spread::of(values.to_vec()).map(|spread| spread.to_string());
+        assert_eq!(spread(&[900.0, 1.0, 20.0]).unwrap(), "20.0 (1.00–900)");
+        assert_eq!(spread(&[9e6, -1.0, 2e4, 3e4]).unwrap(), "25.0k (-1.00 to 9.00M)");
+        assert_eq!(spread(&[]), None);
     }
 }

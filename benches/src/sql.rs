@@ -10,8 +10,9 @@ use sqlx::pool::PoolOptions;
 use sqlx::{Pool, QueryBuilder};
 use tokio::runtime::Runtime;
 
-use crate::contender::{Contender, Heat};
+use crate::contender::{Contender, Turn};
 use crate::meter::Meter;
+use crate::ours;
 
 const SLOTS: u32 = 16;
 const BATCH: usize = 100;
@@ -49,35 +50,38 @@ macro_rules! target {
 target!(sqlx::Postgres, "BYTEA");
 target!(sqlx::MySql, "VARBINARY(100)");
 
-pub(crate) fn run(heat: &Heat, meter: &'static Meter, runtime: &Runtime) -> Result<()> {
-    match heat.workload.engine() {
-        Some(Engine::Postgres) => run_on::<sqlx::Postgres>(heat, meter, runtime),
-        _ => run_on::<sqlx::MySql>(heat, meter, runtime),
+pub(crate) fn run(turn: &Turn, meter: &'static Meter, runtime: &Runtime) -> Result<()> {
+    match turn.workload.engine() {
+        Some(Engine::Postgres) => run_on::<sqlx::Postgres>(turn, meter, runtime),
+        _ => run_on::<sqlx::MySql>(turn, meter, runtime),
     }
 }
 
-fn run_on<DB: Target>(heat: &Heat, meter: &'static Meter, runtime: &Runtime) -> Result<()> {
-    let books = Books::<DB>::on(heat.server.as_ref().context("the heat has no server")?);
+fn run_on<DB: Target>(turn: &Turn, meter: &'static Meter, runtime: &Runtime) -> Result<()> {
+    let books = Books::<DB>::on(turn.server.as_ref().context("the heat has no server")?);
     books.query(format!(
         "CREATE TABLE results (part INT, place BIGINT, payload {}, PRIMARY KEY (part, place))",
         DB::BYTES
     ));
     runtime.block_on(async {
         let pool = PoolOptions::<DB>::new().max_connections(SLOTS + 1).connect(&books.url).await?;
-        let consumed = consume(heat, meter, pool.clone()).await;
+        let consumed = consume(turn, meter, pool.clone()).await;
         pool.close().await;
         consumed
     })?;
     let rows = books.value("SELECT count(*) FROM results");
-    ensure!(rows as u64 == heat.records(), "the table has {rows} rows");
+    ensure!(rows as u64 == meter.heat.records, "the table has {rows} rows");
     Ok(())
 }
 
-async fn consume<DB: Target>(heat: &Heat, meter: &'static Meter, pool: Pool<DB>) -> Result<()> {
-    let consumer = heat.builder(meter).concurrency(SLOTS as usize).build()?;
+async fn consume<DB: Target>(turn: &Turn, meter: &'static Meter, pool: Pool<DB>) -> Result<()> {
+    let consumer = ours::builder(&meter.heat)
+        .concurrency(SLOTS as usize)
+        .shutdown_on(meter.done.notified())
+        .build()?;
     let batching =
-        heat.workload.is_batched().then(|| Batching::new(BATCH, Duration::from_millis(5)));
-    if heat.contender == Contender::LowmarkSql {
+        turn.workload.is_batched().then(|| Batching::new(BATCH, Duration::from_millis(5)));
+    if turn.contender == Contender::LowmarkSql {
         let store = SqlStore::new(pool);
         store.migrate().await?;
         let many = async move |records: Vec<Record>, tx: &mut DB::Connection| {
@@ -94,7 +98,7 @@ async fn consume<DB: Target>(heat: &Heat, meter: &'static Meter, pool: Pool<DB>)
     let bare = Bare {
         pool,
         meter,
-        in_transaction: heat.contender == Contender::WithoutStoreInTransaction,
+        in_transaction: turn.contender == Contender::WithoutStoreInTransaction,
     };
     Ok(match batching {
         Some(batching) => {

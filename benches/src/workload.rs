@@ -1,26 +1,46 @@
-//! The workloads: their records, and what the handler does with one.
+//! The workloads: their topics, their handler, and who runs them.
 
 use std::fmt;
-use std::time::Duration;
 
-use anyhow::Result;
 use clap::ValueEnum;
-use lowmark_testkit::{Admin, Engine, Input};
+use lowmark_testkit::Engine;
 use serde::{Deserialize, Serialize};
 
-pub(crate) const PARTITIONS: i32 = 16;
-const KEYS: u64 = 100_000;
-const VALUE_BYTES: usize = 100;
-/// The first byte of the one value in a hundred that is slow in `tail`.
-const SLOW: u8 = 1;
+use crate::contender::Contender::{self, *};
+use crate::meter::Work;
+use crate::topic::Shape;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Workload {
     /// The handler does nothing.
     Noop,
+    /// 10 ms in 1,000 slots.
+    #[value(name = "io-10ms")]
+    #[serde(rename = "io-10ms")]
+    Io10ms,
+    /// 100 ms in 10,000 slots.
+    #[value(name = "io-100ms")]
+    #[serde(rename = "io-100ms")]
+    Io100ms,
+    /// 1 s in 100,000 slots, with 1,000,000 keys.
+    #[value(name = "io-1s")]
+    #[serde(rename = "io-1s")]
+    Io1s,
     /// 5 ms, but 500 ms for 1 record in 100, in 1,000 slots.
     Tail,
+    /// Zipf keys, 2 ms in 1,000 slots.
+    Skew,
+    /// 100 µs of CPU.
+    Cpu,
+    /// 5 ms in 1,000 slots. One record never finishes, and a kill follows a million more.
+    Stuck,
+    /// One full partition beside 63 idle ones.
+    OneBusy,
+    /// 10,000 records a second, as they arrive.
+    Latency,
+    /// More backlog, keys, partitions and bytes, and no traffic.
+    Scale,
     /// One insert into PostgreSQL for each record.
     SqlPostgres,
     /// The same, in batches of 100.
@@ -31,12 +51,176 @@ pub(crate) enum Workload {
     SqlMysqlBatch,
 }
 
+/// A row of a workload's table.
+pub(crate) struct Entry {
+    pub(crate) name: String,
+    pub(crate) contender: Contender,
+    pub(crate) shape: Shape,
+    /// How many it handles. A slow contender starts near the topic's end.
+    pub(crate) records: u64,
+}
+
 impl Workload {
-    /// The records in its topic.
-    pub(crate) fn records(self) -> u64 {
+    /// The first entry is the one that the others are compared with.
+    pub(crate) fn entries(self) -> Vec<Entry> {
+        let race = |shape: Shape, thousands: &[(Contender, f64)]| {
+            let entry = |&(contender, thousands): &(Contender, f64)| Entry {
+                name: contender.to_string(),
+                contender,
+                shape,
+                records: (thousands * 1e3) as u64,
+            };
+            Vec::from_iter(thousands.iter().map(entry))
+        };
+        let all = |shape: Shape, contenders: &[Contender]| {
+            race(
+                shape,
+                &Vec::from_iter(contenders.iter().map(|&c| (c, shape.records as f64 / 1e3))),
+            )
+        };
+        let case = |name: &str, contender, shape, records| Entry {
+            name: name.to_owned(),
+            contender,
+            shape,
+            records,
+        };
+        let quick = Shape::usual(4_000_000, 0);
         match self {
-            Self::Noop => 8_000_000,
-            _ => 800_000,
+            Self::Noop => race(
+                Shape::usual(8_000_000, 0),
+                &[
+                    (Lowmark, 8000.),
+                    (LowmarkWithoutMetrics, 8000.),
+                    (BareLoop, 8000.),
+                    (TaskPerRecord, 1600.),
+                    (SyncCommit, 1600.),
+                    (Barrier, 1600.),
+                    (Ruststream, 800.),
+                    (ParallelConsumer, 800.),
+                    (ParallelConsumerReactor, 800.),
+                    (KafkaClients, 4000.),
+                ],
+            ),
+            Self::Io10ms => race(
+                Shape::usual(640_000, 10),
+                &[
+                    (Lowmark, 320.),
+                    (TaskPerRecord, 320.),
+                    (Ruststream, 160.),
+                    (ParallelConsumer, 320.),
+                    (ParallelConsumerReactor, 320.),
+                    (KafkaClients, 640.),
+                ],
+            ),
+            Self::Io100ms => race(
+                Shape::usual(640_000, 100),
+                &[
+                    (Lowmark, 400.),
+                    (TaskPerRecord, 400.),
+                    (Ruststream, 160.),
+                    (ParallelConsumerReactor, 400.),
+                    (KafkaClients, 640.),
+                ],
+            ),
+            Self::Io1s => race(
+                Shape { keys: 1_000_000, ..Shape::usual(1_000_000, 1000) },
+                &[
+                    (Lowmark, 1000.),
+                    (TaskPerRecord, 1000.),
+                    (Ruststream, 200.),
+                    (ParallelConsumerReactor, 400.),
+                    (KafkaClients, 1000.),
+                ],
+            ),
+            Self::Tail => race(
+                Shape { millis: [5, 500], ..Shape::usual(480_000, 0) },
+                &[
+                    (Lowmark, 480.),
+                    (TaskPerRecord, 480.),
+                    (SyncCommit, 0.4),
+                    (Barrier, 9.6),
+                    (Ruststream, 48.),
+                    (ParallelConsumerReactor, 320.),
+                ],
+            ),
+            Self::Skew => all(
+                Shape { is_skewed: true, ..Shape::usual(16_000, 2) },
+                &[Lowmark, Ruststream, ParallelConsumer],
+            ),
+            Self::Cpu => race(Shape::usual(48_000, 0), &[(Lowmark, 48.), (BareLoop, 24.)]),
+            Self::Stuck => {
+                let shape = Shape::usual(1_040_000, 5);
+                vec![
+                    case("one record stuck", LowmarkStuck, shape, shape.records),
+                    case("none stuck", Lowmark, shape, shape.records),
+                ]
+            }
+            Self::OneBusy => {
+                let among = |partitions| Shape { partitions, filled: 1, ..quick };
+                vec![
+                    case("beside 63 idle", Lowmark, among(64), quick.records),
+                    case("alone", Lowmark, among(1), quick.records),
+                ]
+            }
+            Self::Latency => race(Shape::usual(0, 0), &[(Lowmark, 48.), (BareLoop, 48.)]),
+            Self::Scale => {
+                let large = Shape { value_bytes: 100_000, ..Shape::usual(16_000, 0) };
+                let wide = Shape { partitions: 1000, filled: 1000, ..quick };
+                vec![
+                    case("4,000,000 records", Lowmark, quick, quick.records),
+                    case("a tenth of the backlog", Lowmark, quick, quick.records / 10),
+                    case(
+                        "10 × the keys",
+                        Lowmark,
+                        Shape { keys: 1_000_000, ..quick },
+                        quick.records,
+                    ),
+                    case("1,000 partitions", Lowmark, wide, quick.records),
+                    case("100 KB values", Lowmark, large, large.records),
+                    case("no traffic", LowmarkIdle, quick, 0),
+                ]
+            }
+            _ => all(
+                Shape::usual(if self.is_batched() { 240_000 } else { 16_000 }, 0),
+                &[LowmarkSql, WithoutStore, WithoutStoreInTransaction],
+            ),
+        }
+    }
+
+    pub(crate) fn work(self) -> Work {
+        match self {
+            Self::Cpu => Work::Burn,
+            Self::Latency => Work::Stamp,
+            _ if self.slots().is_some() => Work::Wait,
+            _ => Work::Nothing,
+        }
+    }
+
+    /// The slots, unless the workload leaves them to each contender.
+    pub(crate) fn slots(self) -> Option<usize> {
+        match self {
+            Self::Io10ms | Self::Tail | Self::Skew | Self::Stuck => Some(1_000),
+            Self::Io100ms => Some(10_000),
+            Self::Io1s => Some(100_000),
+            _ => None,
+        }
+    }
+
+    /// The slots that the utilisation is a share of. The hottest key can use one.
+    pub(crate) fn usable_slots(self) -> Option<usize> {
+        if self == Self::Skew { Some(1) } else { self.slots() }
+    }
+
+    /// The numbers of finished records between which an entry is timed.
+    pub(crate) fn window(self, entry: &Entry) -> (u64, u64) {
+        let tenth = entry.records / 10;
+        match self {
+            // The other keys finish long before the hottest.
+            Self::Skew => (1, entry.records),
+            // What was sent before the group had formed has waited.
+            Self::Latency => (3 * tenth, 9 * tenth),
+            _ if entry.contender.is_on_jvm() => (5 * tenth, 9 * tenth),
+            _ => (tenth, 9 * tenth),
         }
     }
 
@@ -45,42 +229,12 @@ impl Workload {
         match self {
             Self::SqlPostgres | Self::SqlPostgresBatch => Some(Engine::Postgres),
             Self::SqlMysql | Self::SqlMysqlBatch => Some(Engine::MySql),
-            Self::Noop | Self::Tail => None,
+            _ => None,
         }
     }
 
     pub(crate) fn is_batched(self) -> bool {
         matches!(self, Self::SqlPostgresBatch | Self::SqlMysqlBatch)
-    }
-
-    /// The slots, unless the workload leaves them to each contender.
-    pub(crate) fn slots(self) -> Option<usize> {
-        (self == Self::Tail).then_some(1_000)
-    }
-
-    /// How long the handler waits.
-    #[inline]
-    pub(crate) fn wait(self, value: Option<&[u8]>) -> Option<Duration> {
-        let millis = || if value.and_then(<[u8]>::first) == Some(&SLOW) { 500 } else { 5 };
-        (self == Self::Tail).then(|| Duration::from_millis(millis()))
-    }
-
-    /// Writes as many records to each partition, with keys drawn evenly from that partition's.
-    pub(crate) fn fill(self, admin: &Admin, topic: &str) -> Result<()> {
-        const CHUNK: u64 = 800_000;
-        let (mut random, partitions) = (fastrand::Rng::with_seed(1), PARTITIONS as u64);
-        for _ in 0..self.records() / CHUNK {
-            let input = |number| {
-                let partition = number % partitions;
-                let key = random.u64(..KEYS / partitions) * partitions + partition;
-                let mut value = [0; VALUE_BYTES];
-                random.fill(&mut value);
-                value[0] = if random.u32(..100) == 0 { SLOW } else { 0 };
-                Input::to(partition as i32).key(key).payload(value)
-            };
-            admin.write(topic, (0..CHUNK).map(input), &[], None)?;
-        }
-        Ok(())
     }
 }
 

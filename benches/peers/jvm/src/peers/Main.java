@@ -1,0 +1,112 @@
+package peers;
+
+import com.google.gson.Gson;
+import io.confluent.parallelconsumer.ParallelConsumerOptions;
+import io.confluent.parallelconsumer.ParallelStreamProcessor;
+import io.confluent.parallelconsumer.reactor.ReactorProcessor;
+import java.time.Duration;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.Executors;
+import java.util.concurrent.Semaphore;
+import org.apache.kafka.clients.consumer.ConsumerRecord;
+import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.common.serialization.ByteArrayDeserializer;
+import org.apache.kafka.common.serialization.Deserializer;
+import org.apache.kafka.common.serialization.StringDeserializer;
+import reactor.core.publisher.Mono;
+import reactor.core.scheduler.Schedulers;
+
+/** Runs one heat: {@code Main CONTENDER HEAT_AS_JSON}. It prints the sample as JSON. */
+public final class Main {
+  private Main() {}
+
+  public static void main(String[] arguments) throws Exception {
+    Meter meter = new Meter(new Gson().fromJson(arguments[1], Meter.Heat.class));
+    switch (arguments[0]) {
+      case "parallel-consumer" -> core(meter);
+      case "parallel-consumer-reactor" -> reactor(meter);
+      case "kafka-clients" -> plain(meter);
+      default -> throw new IllegalArgumentException("no such contender: " + arguments[0]);
+    }
+    System.out.println(new Gson().toJson(meter.sample()));
+    System.exit(0);
+  }
+
+  /** Keys are strings, because Parallel Consumer compares them. */
+  private static KafkaConsumer<String, byte[]> consumer(Meter.Heat heat, boolean commits) {
+    Map<String, Object> properties =
+        Map.of(
+            "bootstrap.servers", heat.brokers(),
+            "group.id", heat.group(),
+            "enable.auto.commit", String.valueOf(commits),
+            "auto.commit.interval.ms", 1000,
+            "max.poll.records", 10_000,
+            "receive.buffer.bytes", 1 << 20,
+            "fetch.max.wait.ms", 10);
+    Deserializer<byte[]> values = new ByteArrayDeserializer();
+    return new KafkaConsumer<>(properties, new StringDeserializer(), values);
+  }
+
+  private static ParallelConsumerOptions<String, byte[]> options(Meter meter, int slotsWithoutWait) {
+    int slots = meter.waits() ? meter.heat.slots() : slotsWithoutWait;
+    return ParallelConsumerOptions.<String, byte[]>builder()
+        .consumer(consumer(meter.heat, false))
+        .ordering(ParallelConsumerOptions.ProcessingOrder.KEY)
+        .maxConcurrency(slots)
+        .messageBufferSize(Math.max(20_000, 2 * slots))
+        .commitInterval(Duration.ofSeconds(1))
+        .build();
+  }
+
+  private static void core(Meter meter) throws InterruptedException {
+    ParallelStreamProcessor<String, byte[]> processor =
+        ParallelStreamProcessor.createEosStreamProcessor(options(meter, 2));
+    processor.subscribe(List.of(meter.heat.topic()));
+    processor.poll(context -> meter.handleBlocking(context.value()));
+    meter.done.await();
+    processor.closeDrainFirst();
+  }
+
+  private static void reactor(Meter meter) throws InterruptedException {
+    ReactorProcessor<String, byte[]> processor =
+        new ReactorProcessor<>(options(meter, 10_000), Schedulers::immediate);
+    processor.subscribe(List.of(meter.heat.topic()));
+    processor.react(
+        context -> {
+          byte[] value = context.value();
+          long began = System.nanoTime();
+          // An empty Mono would never finish its record.
+          Mono<Long> work =
+              meter.waits()
+                  ? Mono.delay(Meter.waitOf(value)).doOnNext(zero -> meter.waited(value, began))
+                  : Mono.just(0L);
+          return work.doOnNext(zero -> meter.count());
+        });
+    meter.done.await();
+    processor.closeDrainFirst();
+  }
+
+  /** A thread pool behind a semaphore, with auto-commit and no order. */
+  private static void plain(Meter meter) throws InterruptedException {
+    Semaphore slots = new Semaphore(meter.waits() ? meter.heat.slots() : 10_000);
+    try (KafkaConsumer<String, byte[]> consumer = consumer(meter.heat, true);
+        ExecutorService pool =
+            meter.waits()
+                ? Executors.newVirtualThreadPerTaskExecutor()
+                : Executors.newFixedThreadPool(1)) {
+      consumer.subscribe(List.of(meter.heat.topic()));
+      while (meter.done.getCount() > 0) {
+        for (ConsumerRecord<String, byte[]> record : consumer.poll(Duration.ofMillis(100))) {
+          slots.acquire();
+          pool.execute(
+              () -> {
+                meter.handleBlocking(record.value());
+                slots.release();
+              });
+        }
+      }
+    }
+  }
+}

@@ -1,0 +1,90 @@
+package peers;
+
+import java.io.IOException;
+import java.lang.management.ManagementFactory;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.time.Duration;
+import java.util.Map;
+import java.util.concurrent.CountDownLatch;
+import java.util.concurrent.atomic.AtomicLong;
+import java.util.concurrent.atomic.LongAdder;
+import java.util.concurrent.locks.LockSupport;
+
+/** The handler that every JVM peer calls, and its measurement, as in {@code meter.rs}. */
+final class Meter {
+  record Heat(
+      String brokers, String topic, String group, Integer slots, long records, long from, long to) {}
+
+  private record Mark(long at, long cpu, long handlerNanos) {}
+
+  final Heat heat;
+  final CountDownLatch done = new CountDownLatch(1);
+  private final AtomicLong handled = new AtomicLong();
+  private final LongAdder handlerNanos = new LongAdder();
+  private final com.sun.management.OperatingSystemMXBean system =
+      ManagementFactory.getPlatformMXBean(com.sun.management.OperatingSystemMXBean.class);
+  private volatile Mark start;
+  private volatile Mark end;
+
+  Meter(Heat heat) {
+    this.heat = heat;
+  }
+
+  /** Only the workloads whose handler waits set the slots. */
+  boolean waits() {
+    return heat.slots() != null;
+  }
+
+  static Duration waitOf(byte[] value) {
+    return Duration.ofMillis((value[0] & 0xff) | (value[1] & 0xff) << 8);
+  }
+
+  void handleBlocking(byte[] value) {
+    if (waits()) {
+      long began = System.nanoTime();
+      long until = began + waitOf(value).toNanos();
+      for (long now = began; now < until; now = System.nanoTime()) {
+        LockSupport.parkNanos(until - now);
+      }
+      waited(value, began);
+    }
+    count();
+  }
+
+  void waited(byte[] value, long began) {
+    handlerNanos.add((System.nanoTime() - began) * value[2]);
+  }
+
+  void count() {
+    long count = handled.incrementAndGet();
+    if (count == heat.from()) {
+      start = mark();
+    }
+    if (count == heat.to()) {
+      end = mark();
+    }
+    if (count == heat.records()) {
+      done.countDown();
+    }
+  }
+
+  Map<String, Number> sample() throws IOException {
+    double nanos = end.at() - start.at();
+    String peak =
+        Files.readAllLines(Path.of("/proc/self/status")).stream()
+            .filter(line -> line.startsWith("VmHWM:"))
+            .findFirst()
+            .orElseThrow();
+    return Map.of(
+        "handled", handled.get(),
+        "rate", (heat.to() - heat.from()) * 1e9 / nanos,
+        "busy_slots", (end.handlerNanos() - start.handlerNanos()) / nanos,
+        "busy_cores", (end.cpu() - start.cpu()) / nanos,
+        "peak_mebibytes", Long.parseLong(peak.replaceAll("\\D", "")) / 1024.0);
+  }
+
+  private Mark mark() {
+    return new Mark(System.nanoTime(), system.getProcessCpuTime(), handlerNanos.sum());
+  }
+}

@@ -1,0 +1,47 @@
+//! Runs one heat on ruststream-rdkafka: tracked commits, and a worker for each hash of the key.
+
+#[allow(dead_code, reason = "it serves every Rust contender")]
+#[path = "../../../src/meter.rs"]
+mod meter;
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Context as _, Result};
+use ruststream_rdkafka::prelude::*;
+
+use crate::meter::{Meter, TUNING};
+
+#[derive(Deserialized)]
+struct Value<'a>(&'a [u8]);
+
+struct Metered(&'static Meter);
+
+impl Handle<Value<'_>> for Metered {
+    async fn handle(
+        &self,
+        value: &Value<'_>,
+        _: &(),
+        _: &mut Context<'_>,
+    ) -> Result<(), HandlerOutcome> {
+        self.0.handle(Some(value.0)).await;
+        Ok(())
+    }
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let meter = Meter::new(serde_json::from_str(&std::env::args().nth(1).context("no heat")?)?);
+    let heat = &meter.heat;
+    let topic = KafkaTopic::new(&heat.topic).group(&heat.group).commit(Commit::Tracked);
+    let topic = TUNING.into_iter().fold(topic, |topic, (name, value)| topic.config(name, value));
+    let source = subscriber(topic.lane_key(LaneKey::RecordKey), Metered(meter));
+    // A handler that never waits is quickest on one worker.
+    let workers = NonZeroUsize::try_from(heat.slots.unwrap_or(1))?;
+    let app = RustStream::new(AppInfo::new("peer", "0"))
+        .with_broker(KafkaBroker::new([&heat.brokers]), |broker| {
+            broker.include(source.workers_by_key(workers).build());
+        });
+    app.run_until(meter.done.notified()).await?;
+    println!("{}", serde_json::to_string(&meter.sample()?)?);
+    Ok(())
+}

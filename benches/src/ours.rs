@@ -1,0 +1,83 @@
+//! lowmark's heats, with its default settings.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use lowmark::{Builder, Consumer, Control, Record, Status};
+use rustix::process::{Signal, getpid, kill_process};
+
+use crate::meter::{Heat, Meter, Sample};
+use crate::topic::UNIQUE_KEY;
+
+const KILL_AFTER: u64 = 1_000_000;
+const IDLE_FOR: Duration = Duration::from_secs(4);
+
+pub(crate) fn builder(heat: &Heat) -> Builder {
+    let builder = Consumer::builder(&heat.brokers, &heat.group).topic(&heat.topic);
+    heat.slots.into_iter().fold(builder, Builder::concurrency)
+}
+
+/// A static member takes over from a killed one at once.
+fn replaceable(heat: &Heat) -> Result<Consumer> {
+    Ok(builder(heat).set("group.instance.id", "only").build()?)
+}
+
+async fn consume(consumer: Consumer, meter: &'static Meter) -> Result<()> {
+    let handler = async move |record: Record| {
+        meter.handle(record.payload()).await;
+        Ok(())
+    };
+    Ok(consumer.run(handler).await?)
+}
+
+pub(crate) async fn plain(meter: &'static Meter) -> Result<()> {
+    consume(builder(&meter.heat).shutdown_on(meter.done.notified()).build()?, meter).await
+}
+
+/// One record never finishes. After a million others the process prints its sample and is killed.
+pub(crate) async fn stuck(meter: &'static Meter) -> Result<()> {
+    let meter = Meter::new(Heat { records: KILL_AFTER, ..meter.heat.clone() });
+    let handler = async move |record: Record| {
+        if record.key() == Some(UNIQUE_KEY.as_bytes()) {
+            std::future::pending::<()>().await;
+        }
+        meter.handle(record.payload()).await;
+        Ok(())
+    };
+    tokio::select! {
+        ended = replaceable(&meter.heat)?.run(handler) => bail!("it ended by itself: {ended:?}"),
+        () = meter.done.notified() => println!("{}", serde_json::to_string(&meter.sample()?)?),
+    }
+    Ok(kill_process(getpid(), Signal::KILL)?)
+}
+
+/// Finishes what a killed process has left.
+pub(crate) async fn restarted(meter: &'static Meter) -> Result<Sample> {
+    once_caught_up(replaceable(&meter.heat)?, meter, Duration::ZERO).await
+}
+
+pub(crate) async fn idle(meter: &'static Meter) -> Result<Sample> {
+    once_caught_up(builder(&meter.heat).build()?, meter, IDLE_FOR).await
+}
+
+/// Measures for `span` from when there is no lag.
+async fn once_caught_up(
+    consumer: Consumer,
+    meter: &'static Meter,
+    span: Duration,
+) -> Result<Sample> {
+    let is_caught_up = |Status { partitions, .. }| {
+        !partitions.is_empty() && partitions.iter().all(|partition| partition.lag == Some(0))
+    };
+    let watch = async |control: Control| {
+        while !is_caught_up(control.status()) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        let start = meter.mark();
+        tokio::time::sleep(span).await;
+        let sample = meter.between(&start, &meter.mark());
+        control.shutdown();
+        sample
+    };
+    Ok(tokio::try_join!(watch(consumer.control()), consume(consumer, meter))?.0)
+}

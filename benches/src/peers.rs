@@ -1,0 +1,56 @@
+//! Builds the adapters in `peers/` on first use, and gives their commands.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Once;
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::contender::Contender;
+use crate::meter::Heat;
+
+/// `peers/NAME`, and the folder for what is built from it.
+fn folders(name: &str) -> (PathBuf, PathBuf) {
+    let home = Path::new(env!("CARGO_MANIFEST_DIR"));
+    (home.join("peers").join(name), home.join("../target/peers").join(name))
+}
+
+fn build(once: &Once, command: &mut Command) -> Result<()> {
+    if !once.is_completed() {
+        eprintln!("building a peer: {command:?}");
+        let status = command.stdout(io::stderr()).status().context("its tool did not start")?;
+        ensure!(status.success(), "the peer did not build ({status})");
+        once.call_once(|| {});
+    }
+    Ok(())
+}
+
+pub(crate) fn ruststream(heat: &Heat) -> Result<Command> {
+    static BUILT: Once = Once::new();
+    let (source, target) = folders("ruststream");
+    let mut cargo = Command::new("cargo");
+    cargo.args(["build", "--release", "--locked", "--target-dir"]).arg(&target).current_dir(source);
+    build(&BUILT, &mut cargo)?;
+    let mut peer = Command::new(target.join("release/ruststream-peer"));
+    peer.arg(serde_json::to_string(heat)?);
+    Ok(peer)
+}
+
+pub(crate) fn jvm(contender: Contender, heat: &Heat) -> Result<Command> {
+    static BUILT: Once = Once::new();
+    let (source, target) = folders("jvm");
+    let mut maven = Command::new("mvn");
+    maven.args(["-B", "-q", "compile"]).current_dir(source);
+    build(&BUILT, &mut maven)
+        .context("the JVM peers need Maven, and Java 21 or later in JAVA_HOME")?;
+
+    let jars = fs::read_to_string(target.join("classpath"))?;
+    let java =
+        env::var_os("JAVA_HOME").map_or("java".into(), |home| Path::new(&home).join("bin/java"));
+    let mut peer = Command::new(java);
+    peer.args(["-Xmx1g", "-XX:+UseParallelGC", "-XX:-UsePerfData", "-cp"]);
+    peer.arg(format!("{}:{jars}", target.join("classes").display()));
+    peer.args(["peers.Main", &contender.to_string(), &serde_json::to_string(heat)?]);
+    Ok(peer)
+}

@@ -1,0 +1,99 @@
+//! The topics that the workloads read.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use lowmark_testkit::{Admin, Input};
+use rustix::time::ClockId;
+
+use crate::meter::{COUNTS, MILLIS, SENT, clock};
+
+/// The key of a topic's first record, and of no other.
+pub(crate) const UNIQUE_KEY: &str = "unique";
+/// What arrives in a millisecond of a live topic.
+const LIVE_PER_MILLI: u64 = 10;
+/// The producer's receipts are held for this many records at a time.
+const CHUNK: u64 = 800_000;
+
+/// How a topic is filled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Shape {
+    pub(crate) partitions: u64,
+    /// The partitions that have records.
+    pub(crate) filled: u64,
+    pub(crate) records: u64,
+    pub(crate) keys: u64,
+    /// Whether the nth key comes 1/n as often as the first. Only the first one's time then counts.
+    pub(crate) is_skewed: bool,
+    pub(crate) value_bytes: usize,
+    /// The handler's time, and that for 1 record in 100.
+    pub(crate) millis: [u16; 2],
+}
+
+impl Shape {
+    pub(crate) fn usual(records: u64, millis: u16) -> Self {
+        let (partitions, keys, value_bytes, millis) = (16, 100_000, 100, [millis; 2]);
+        Self {
+            partitions,
+            filled: partitions,
+            records,
+            keys,
+            is_skewed: false,
+            value_bytes,
+            millis,
+        }
+    }
+
+    /// Makes the topic, and returns each partition's end.
+    pub(crate) fn create(self, admin: &Admin, topic: &str) -> Result<Vec<i64>> {
+        admin.create_topic(topic, self.partitions as i32, &[])?;
+        let (mut inputs, mut ends) = (self.inputs(), vec![0; self.partitions as usize]);
+        for first in (0..self.records).step_by(CHUNK as usize) {
+            let chunk = inputs.by_ref().take(CHUNK.min(self.records - first) as usize);
+            for (partition, ..) in admin.write(topic, chunk, &[("linger.ms", "100")], None)? {
+                ends[partition as usize] += 1;
+            }
+        }
+        Ok(ends)
+    }
+
+    /// Writes more records at a steady 10,000 a second, each with its time.
+    pub(crate) fn feed(self, admin: &Admin, topic: &str, records: u64) -> Result<()> {
+        let mut began = None;
+        let paced = self.inputs().zip(0..records).map(|(mut input, number)| {
+            let since = Duration::from_millis(number / LIVE_PER_MILLI);
+            thread::sleep(*began.get_or_insert_with(Instant::now) + since - Instant::now());
+            let sent = clock(ClockId::Monotonic).as_nanos() as u64;
+            input.payload.get_or_insert_default()[SENT].copy_from_slice(&sent.to_le_bytes());
+            input
+        });
+        admin.write(topic, paced, &[("linger.ms", "1")], None).map(drop)
+    }
+
+    /// A key stays in one partition. Without skew, every filled partition gets as many records.
+    fn inputs(self) -> impl Iterator<Item = Input> {
+        let mut random = fastrand::Rng::with_seed(1);
+        let ranks = if self.is_skewed { self.keys } else { 0 };
+        let weights = Vec::from_iter((1..=ranks).scan(0.0, |sum, rank| {
+            *sum += 1.0 / rank as f64;
+            Some(*sum)
+        }));
+        (0..).map(move |number: u64| {
+            let key = match weights.last() {
+                Some(total) => {
+                    let drawn = random.f64() * total;
+                    weights.partition_point(|&sum| sum < drawn) as u64
+                }
+                None => random.u64(..self.keys / self.filled) * self.filled + number % self.filled,
+            };
+            let mut value = vec![0; self.value_bytes];
+            random.fill(&mut value);
+            let millis = self.millis[usize::from(random.u32(..100) == 0)];
+            value[MILLIS].copy_from_slice(&millis.to_le_bytes());
+            value[COUNTS] = u8::from(!self.is_skewed || key == 0);
+            let input = Input::to((key % self.filled) as i32).payload(value);
+            if number == 0 { input.key(UNIQUE_KEY) } else { input.key(key) }
+        })
+    }
+}
