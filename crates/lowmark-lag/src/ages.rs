@@ -40,8 +40,9 @@ impl Ages {
                 continue;
             };
             let is_dense = self.settings(partition).is_some_and(|settings| !settings.compacts);
+            let retention = self.retention(partition);
             let timeline = self.timelines.entry(partition.clone()).or_default();
-            timeline.is_dense = is_dense;
+            (timeline.is_dense, timeline.retention) = (is_dense, retention);
             timeline.observe(self.now, stable);
         }
         self.search(

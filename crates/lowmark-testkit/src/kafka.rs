@@ -172,7 +172,8 @@ pub fn tool(main_class: &str, arguments: &[&str]) -> Result<String> {
 /// The command of one of Kafka's own tools.
 pub fn tool_command(main_class: &str) -> Result<Command> {
     let mut java = Command::new("java");
-    java.args(["-XX:TieredStopAtLevel=1", "-XX:-UsePerfData", "-cp", class_path()?, main_class]);
+    java.args(["-XX:TieredStopAtLevel=1", "-XX:-UsePerfData", "-cp", class_path()?]);
+    java.args(["-Dorg.slf4j.simpleLogger.defaultLogLevel=error", main_class]);
     Ok(java)
 }
 

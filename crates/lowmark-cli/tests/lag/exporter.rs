@@ -137,7 +137,7 @@ fn prometheus_scrapes_it_and_answers_the_dashboard() {
             .iter()
             .flat_map(|panel| panel["targets"].as_array().unwrap());
         let queries = Vec::from_iter(
-            targets.map(|target| target["expr"].as_str().unwrap().replace("$group", ".+")),
+            targets.map(|target| target["expr"].as_str().unwrap().replace("$group", "(?s).+")),
         );
         assert!(queries.len() > 10);
         queries.iter().for_each(|query| assert!(!values(query).is_empty(), "{query}"));

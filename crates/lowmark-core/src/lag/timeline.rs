@@ -23,16 +23,23 @@ pub struct Dated {
 pub struct Timeline {
     /// Whether every offset is known to have a record, as it has without compaction.
     pub is_dense: bool,
+    /// The age at which the topic deletes records. Near it, ages are told apart more finely.
+    pub retention: Option<Duration>,
     /// The newest readable offset, at each look that found a newer one. Oldest first.
     seen: Vec<Dated>,
-    /// For what was there at the first look: times that the broker was asked for, each with the
-    /// first record from that time on.
+    /// Times that the broker was asked for, each with the first record from that time on.
     searched: Vec<(i64, Option<Dated>)>,
 }
 
 impl Timeline {
     /// Notes a look at which the offsets below `stable` could be read.
     pub fn observe(&mut self, now: i64, stable: i64) {
+        // Of the searches that retention has passed, the first and the latest say it all.
+        let expiry = self.expiry(now);
+        let times = self.searched.iter().map(|&(asked, _)| asked);
+        let latest = times.filter(|&asked| Some(asked) <= expiry).max();
+        self.searched.retain(|&(asked, _)| asked == 0 || Some(asked) >= latest);
+
         let newest = Dated { offset: stable - 1, time: now };
         match self.seen.last() {
             Some(last) if last.offset == newest.offset => return,
@@ -51,15 +58,15 @@ impl Timeline {
 
     /// How long the record at `offset` has been waiting, at least.
     pub fn age(&self, offset: i64, now: i64) -> Option<Duration> {
-        let seen = self.seen.iter().find(|seen| seen.offset >= offset)?.time;
-        let since =
-            if self.saw_arrive(offset) { seen } else { self.written(offset, now)?.min(seen) };
+        let seen = self.seen_at(offset)?;
+        let written = self.needs_search(offset, now).then(|| self.written(offset, now)).flatten();
+        let since = written.or(self.saw_arrive(offset).then_some(seen))?.min(seen);
         Some(Duration::from_millis(now.saturating_sub(since).max(0) as u64))
     }
 
     /// The time to ask the broker for next, to bisect towards the age of the record at `offset`.
     pub fn next_search(&self, offset: i64, now: i64) -> Option<i64> {
-        if self.saw_arrive(offset) || self.seen.last()?.offset < offset {
+        if !self.needs_search(offset, now) {
             return None;
         }
         if self.searched.is_empty() {
@@ -76,14 +83,36 @@ impl Timeline {
                 _ => newer = newer.min(asked),
             }
         }
-        let older = older.filter(|&older| !is_close(now, older, newer))?;
-        let middle = ((now - older) as f64 * (now - newer).max(FINEST / 2) as f64).sqrt();
-        Some(now - middle as i64)
+        let older = older?;
+        if !is_close(now, older, newer) {
+            let middle = ((now - older) as f64 * (now - newer).max(FINEST / 2) as f64).sqrt();
+            return Some(now - middle as i64);
+        }
+        let expiry = self.expiry(now)?;
+        let older = older.max(expiry);
+        let is_sharp =
+            newer - older <= FINEST || (newer - expiry) as f64 <= (older - expiry) as f64 * RATIO;
+        (!is_sharp).then(|| older.midpoint(newer))
     }
 
     /// Notes the broker's answer to a search.
     pub fn searched(&mut self, asked: i64, found: Option<Dated>) {
         self.searched.push((asked, found.filter(|found| found.time >= 0)));
+    }
+
+    fn expiry(&self, now: i64) -> Option<i64> {
+        Some(now - i64::try_from(self.retention?.as_millis()).ok()?)
+    }
+
+    fn seen_at(&self, offset: i64) -> Option<i64> {
+        Some(self.seen.iter().find(|seen| seen.offset >= offset)?.time)
+    }
+
+    /// The looks do not tell how old a record was at the first, nor finely enough what is left once
+    /// half of its time has gone.
+    fn needs_search(&self, offset: i64, now: i64) -> bool {
+        let is_near = |seen| self.expiry(now).is_some_and(|expiry| seen <= expiry.midpoint(now));
+        self.seen_at(offset).is_some_and(|seen| !self.saw_arrive(offset) || is_near(seen))
     }
 
     fn saw_arrive(&self, offset: i64) -> bool {

@@ -1,5 +1,7 @@
 //! Lag in seconds.
 
+use std::time::Duration;
+
 use lowmark_core::lag::{Dated, Timeline};
 use proptest::prelude::*;
 
@@ -82,6 +84,28 @@ fn a_week_of_looks_is_thinned_and_stays_within_a_tenth() {
         let (truth, told) =
             ((looks - offset - 1) * 60_000, age(&timeline, offset, NOW + 7 * DAY).unwrap());
         assert!(told <= truth && truth as f64 <= told as f64 * 1.1, "{told} for {truth}");
+    }
+}
+
+/// A tenth of a week is longer than any warning.
+#[test]
+fn near_retention_the_time_that_is_left_is_within_a_tenth() {
+    let written = |minute| Dated { offset: minute, time: NOW + minute * 60_000 };
+    for first_look in [0, 7 * 1440 - 1] {
+        let mut timeline = Timeline::default();
+        (timeline.is_dense, timeline.retention) = (true, Some(Duration::from_hours(7 * 24)));
+        let minutes = first_look..=7 * 1440;
+        minutes.for_each(|minute| timeline.observe(written(minute).time, minute + 1));
+        let now = NOW + 7 * DAY;
+        for offset in [1000, 200, 30] {
+            while let Some(asked) = timeline.next_search(offset, now) {
+                timeline.searched(asked, Some(written((asked - NOW + 59_999).max(0) / 60_000)));
+            }
+            let left = (7 * DAY - age(&timeline, offset, now).unwrap()) / 60_000;
+            assert!((offset..=offset * 11 / 10).contains(&left), "{left} for {offset}");
+        }
+        timeline.observe(now + 7 * DAY, 99_999);
+        assert!(format!("{timeline:?}").matches("Some(Dated").count() <= 2);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Which groups there are, and their members.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use lowmark_core::TopicPartition;
@@ -100,6 +100,8 @@ pub struct GroupMember {
     pub partitions: Vec<TopicPartition>,
 }
 
+type Described = BTreeMap<String, Result<Group, Error>>;
+
 impl Admin {
     /// The consumer groups by name, and the errors of the brokers that did not list theirs.
     pub fn list_groups(&self) -> Result<(Vec<Listing>, Vec<Error>), Error> {
@@ -139,14 +141,22 @@ impl Admin {
 
     /// Describes each group. One that does not exist is [`Cause::Missing`]. The client sends a
     /// request for each, all at once.
-    pub fn groups(
-        &self,
-        names: &BTreeSet<String>,
-    ) -> Result<Vec<(String, Result<Group, Error>)>, Error> {
+    pub fn groups(&self, names: &BTreeSet<String>) -> Result<Described, Error> {
+        let mut all = self.describe(names)?;
+        // The client asks for one protocol and then the other, and a group can change in between.
+        let missing = all
+            .iter()
+            .filter(|(_, group)| group.as_ref().is_err_and(|error| error.cause == Cause::Missing));
+        let again = self.describe(&missing.map(|(name, _)| name.clone()).collect())?;
+        all.extend(again);
+        Ok(all)
+    }
+
+    fn describe(&self, names: &BTreeSet<String>) -> Result<Described, Error> {
         let names: Vec<_> =
             names.iter().map(|name| c_string(name, "a group's name")).collect::<Result<_, _>>()?;
         if names.is_empty() {
-            return Ok(Vec::new());
+            return Ok(Described::new());
         }
         let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
         let (operation, queue) =

@@ -40,8 +40,8 @@ impl Admin {
     /// no topic.
     pub fn new(brokers: &str, user: &Properties, timeout: Duration) -> Result<Self, Error> {
         let mut all = Properties::default();
-        // A broker that is back is found within a request's time.
-        all.set("client.id", "lowmark").set("reconnect.backoff.max.ms", 2_000);
+        // A broker that is back is found soon. It is also the time between reports of an outage.
+        all.set("client.id", "lowmark").set("reconnect.backoff.max.ms", 1_000);
         user.iter().for_each(|(name, value)| _ = all.set(name, value));
         all.set("allow.auto.create.topics", false).set("bootstrap.servers", brokers);
         let client = Arc::new(Client::new(Role::Producer, &all)?);
@@ -56,25 +56,30 @@ impl Admin {
     /// has refused the connection.
     pub fn reach(&self) -> Result<(), Error> {
         let complaints = || std::iter::from_fn(|| self.complaints.as_ref()?.poll(Duration::ZERO));
-        // What went wrong before this call may be over.
-        let mut last = complaints()
-            .filter_map(|event| event.check().err())
-            .filter(|e| e.cause == Cause::Refused)
-            .last();
+        // What went wrong before this call may be over, so it only explains a new failure.
+        let is_outage =
+            |event: &Event<'_>| event.code() == Code::RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN;
+        let old = complaints().filter(|event| !is_outage(event));
+        let mut last = old.filter_map(|event| event.check().err()).last();
         let (deadline, mut wait, mut outages) = (Instant::now() + self.timeout, KNOCK, 0);
         while self.metadata(false, wait.min(deadline - Instant::now())).is_err() {
             for event in complaints() {
                 match event.check() {
-                    _ if event.code() == Code::RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN => outages += 1,
+                    _ if is_outage(&event) => outages += 1,
                     Err(error) if error.cause == Cause::Refused => return Err(error),
                     result => last = result.err().or(last),
                 }
             }
-            if outages > 1 && last.is_some() || deadline <= Instant::now() {
+            // One outage can be a lone broker that has closed an idle connection.
+            if outages > 1 {
+                let closed = || Error::new(Cause::Transient, "the broker closes the connection");
+                return Err(last.unwrap_or_else(closed));
+            }
+            if deadline <= Instant::now() {
                 return Err(last.unwrap_or_else(unanswered));
             }
             // A distant broker needs longer than one knock for each answer.
-            wait *= 2;
+            wait = if outages == 0 { wait * 2 } else { wait };
         }
         Ok(())
     }
