@@ -59,7 +59,9 @@ impl Error {
             _ => Cause::Transient,
         };
         let message = message.into();
-        Self::new(cause, if message.is_empty() { describe(code) } else { message })
+        // The client passes on a broker's empty text, also after a prefix of its own.
+        let lacks_reason = message.is_empty() || message.ends_with(": ");
+        Self::new(cause, if lacks_reason { message + &describe(code) } else { message })
     }
 
     /// Says in front of the message what it is about.

@@ -11,7 +11,7 @@ use lowmark_kafka::{Cause, Error};
 
 use crate::{GroupLag, Offsets, PartitionLag, Report, TopicPartition};
 
-/// A coordinator that is loading or has just moved is asked again, for this long.
+/// A group whose coordinator moves between two requests is read again, for this long.
 const RETRY_FOR: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 

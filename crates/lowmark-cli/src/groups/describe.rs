@@ -49,14 +49,14 @@ fn offset_table(group: &GroupLag, verbose: bool) -> String {
         ("HOST", 15),
         ("CLIENT-ID", 0),
     ];
-    let row = |row: Option<&PartitionLag>, member: Option<&GroupMember>| {
-        let (committed, end) =
-            row.map_or((None, None), |row| (row.offsets.committed, row.offsets.log_end));
+    let row = |row: &PartitionLag| {
+        let (committed, end, member) =
+            (row.offsets.committed, row.offsets.log_end, row.member.as_ref());
         vec![
             group.name.clone(),
-            plain(row.map(|row| row.partition.topic())),
-            plain(row.map(|row| row.partition.partition())),
-            plain(row.and_then(|row| row.leader_epoch)),
+            row.partition.topic().to_owned(),
+            row.partition.partition().to_string(),
+            plain(row.leader_epoch),
             plain(committed),
             plain(end),
             // Kafka's lag counts deleted records too.
@@ -66,10 +66,7 @@ fn offset_table(group: &GroupLag, verbose: bool) -> String {
             plain(member.map(|member| &member.client_id)),
         ]
     };
-    let rows =
-        group.partitions.iter().map(|partition| row(Some(partition), partition.member.as_deref()));
-    let idle = group.members.iter().filter(|member| member.partitions.is_empty());
-    let rows = Vec::from_iter(rows.chain(idle.map(|member| row(None, Some(member)))));
+    let rows = Vec::from_iter(group.partitions.iter().map(row));
     if rows.is_empty() {
         return String::new();
     }

@@ -238,11 +238,7 @@ fn show(plans: &Plans) -> String {
         })
     });
     let columns = [("GROUP", 15), ("TOPIC", 15), ("PARTITION", 10), ("NEW-OFFSET", 0)];
-    if plans.is_empty() {
-        String::new()
-    } else {
-        format!("\n{}", table(&columns, rows.collect(), " "))
-    }
+    format!("\n{}", table(&columns, rows.collect(), " "))
 }
 
 /// Kafka's way to name a partition.

@@ -104,6 +104,18 @@ fn lists_and_descriptions_are_kafkas() {
     });
 }
 
+/// Its coordinator is still to be made and loaded.
+#[test]
+#[ignore = "needs Apache Kafka: run `just test-real`"]
+fn the_first_group_of_a_cluster_can_be_reset() {
+    let kafka = Kafka::start(KafkaOptions::default()).unwrap();
+    let admin = lowmark_testkit::Admin::new(&kafka.address());
+    admin.create_topic("t", 1, &[]).unwrap();
+    let line = "groups --reset-offsets --group g --topic t --to-latest --execute";
+    lowmark(&kafka.address(), line).expect(0, "");
+    assert_eq!(admin.committed("g", "t", 1).unwrap(), [Some(0)]);
+}
+
 #[test]
 #[ignore = "needs Apache Kafka: run `just test-real`"]
 fn resets_are_kafkas() {

@@ -223,7 +223,8 @@ impl History {
                 let reason = format!("the lag grew from {} to {readable}", self.looks[0].readable);
                 (Verdict::FallingBehind, reason)
             }
-            _ => (Verdict::Ok, "reading".to_owned()),
+            _ if self.was_active => (Verdict::Ok, "reading".to_owned()),
+            _ => (Verdict::Ok, "nothing has waited for long".to_owned()),
         }
     }
 

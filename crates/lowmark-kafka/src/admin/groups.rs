@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::time::{Duration, Instant};
 
 use lowmark_core::TopicPartition;
 use rdkafka::bindings::{
@@ -100,6 +101,10 @@ pub struct GroupMember {
     pub partitions: Vec<TopicPartition>,
 }
 
+/// A coordinator that is loading or has just moved is asked again, for this long.
+const LOADING: Duration = Duration::from_secs(3);
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+
 type Described = BTreeMap<String, Result<Group, Error>>;
 
 impl Admin {
@@ -143,12 +148,19 @@ impl Admin {
     /// request for each, all at once.
     pub fn groups(&self, names: &BTreeSet<String>) -> Result<Described, Error> {
         let mut all = self.describe(names)?;
+        let give_up_at = Instant::now() + LOADING.min(self.timeout);
+        let failed = |all: &Described, cause| {
+            let has_failed = |(_, group): &(&String, &Result<Group, Error>)| {
+                group.as_ref().is_err_and(|error| error.cause == cause)
+            };
+            BTreeSet::from_iter(all.iter().filter(has_failed).map(|(name, _)| name.clone()))
+        };
+        while !failed(&all, Cause::Transient).is_empty() && Instant::now() < give_up_at {
+            std::thread::sleep(RETRY_AFTER);
+            all.extend(self.describe(&failed(&all, Cause::Transient))?);
+        }
         // The client asks for one protocol and then the other, and a group can change in between.
-        let missing = all
-            .iter()
-            .filter(|(_, group)| group.as_ref().is_err_and(|error| error.cause == Cause::Missing));
-        let again = self.describe(&missing.map(|(name, _)| name.clone()).collect())?;
-        all.extend(again);
+        all.extend(self.describe(&failed(&all, Cause::Missing))?);
         Ok(all)
     }
 
