@@ -13,18 +13,19 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "Retention is about to reach {{ $labels.consumergroup }}."
-      - alert: KafkaGroupStopped
-        expr: lowmark_group_verdict{verdict="stopped"} and on (job, instance) lowmark_exporter_stale == 0
-        for: 5m
-        labels: { severity: warning }
-        annotations:
-          summary: "{{ $labels.consumergroup }} has records to read, and no members."
+      # One rule, because a consumer that keeps crashing goes back and forth between the two.
       - alert: KafkaGroupStalled
-        expr: lowmark_group_verdict{verdict="stalled"} and on (job, instance) lowmark_exporter_stale == 0
+        expr: max without (verdict) (lowmark_group_verdict{verdict=~"stalled|stopped"}) and on (job, instance) lowmark_exporter_stale == 0
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.consumergroup }} has members, and its commit stands still."
+          summary: "{{ $labels.consumergroup }} has records to read, and its commit stands still."
+      - alert: KafkaGroupUnknown
+        expr: lowmark_group_verdict{verdict="unknown"} and on (job, instance) lowmark_exporter_stale == 0
+        for: 30m
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $labels.consumergroup }} has no commit, or cannot be looked up."
       - alert: KafkaGroupFallingBehind
         expr: lowmark_group_verdict{verdict="falling_behind"} and on (job, instance) lowmark_exporter_stale == 0
         for: 15m

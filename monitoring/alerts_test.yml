@@ -37,23 +37,17 @@ tests:
             exp_annotations:
               summary: "Retention is about to reach b."
       - eval_time: 4m
-        alertname: KafkaGroupStopped
-        exp_alerts: []
-      - eval_time: 5m
-        alertname: KafkaGroupStopped
-        exp_alerts:
-          - exp_labels: { consumergroup: c, verdict: stopped, severity: warning }
-            exp_annotations:
-              summary: "c has records to read, and no members."
-      - eval_time: 4m
         alertname: KafkaGroupStalled
         exp_alerts: []
       - eval_time: 5m
         alertname: KafkaGroupStalled
         exp_alerts:
-          - exp_labels: { consumergroup: d, verdict: stalled, severity: warning }
+          - exp_labels: { consumergroup: c, severity: warning }
             exp_annotations:
-              summary: "d has members, and its commit stands still."
+              summary: "c has records to read, and its commit stands still."
+          - exp_labels: { consumergroup: d, severity: warning }
+            exp_annotations:
+              summary: "d has records to read, and its commit stands still."
       - eval_time: 14m
         alertname: KafkaGroupFallingBehind
         exp_alerts: []
@@ -106,3 +100,27 @@ tests:
           - exp_labels: { severity: warning }
             exp_annotations:
               summary: "No exporter is being scraped."
+  - name: a consumer that keeps crashing, and one that never commits
+    interval: 1m
+    input_series:
+      - series: lowmark_exporter_stale
+        values: 0x30
+      - series: lowmark_group_verdict{consumergroup="a", verdict="stalled"}
+        values: 1 1 1 stale _ _ 1
+      - series: lowmark_group_verdict{consumergroup="a", verdict="stopped"}
+        values: _ _ _ 1 1 1 stale
+      - series: lowmark_group_verdict{consumergroup="b", verdict="unknown"}
+        values: 1x30
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: KafkaGroupStalled
+        exp_alerts:
+          - exp_labels: { consumergroup: a, severity: warning }
+            exp_annotations:
+              summary: "a has records to read, and its commit stands still."
+      - eval_time: 30m
+        alertname: KafkaGroupUnknown
+        exp_alerts:
+          - exp_labels: { consumergroup: b, verdict: unknown, severity: info }
+            exp_annotations:
+              summary: "b has no commit, or cannot be looked up."

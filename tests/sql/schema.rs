@@ -9,10 +9,22 @@ use crate::helpers::*;
 on!(every_database:
     many_processes_migrate_at_once,
     the_scripts_alone_make_the_tables,
+    tables_of_format_1_open_whole,
     tables_that_are_missing_or_too_new_stop_the_consumer,
     names_that_look_alike_stay_apart,
     what_cannot_work_is_refused_at_once,
 );
+
+/// The store can be used from any task.
+const _: fn(SqlStore<sqlx::Postgres>, lowmark::TopicPartition) = |store, partition| {
+    tokio::spawn(async move {
+        store
+            .migrate()
+            .await
+            .and(store.offsets("g").await)
+            .and(store.rewind("g", &partition, 0).await)
+    });
+};
 
 fn drop_tables<DB: Sql>(books: &Books<DB>) {
     books.query("DROP TABLE lowmark_schema; DROP TABLE lowmark_done; DROP TABLE lowmark_offsets");
@@ -36,6 +48,26 @@ fn the_scripts_alone_make_the_tables<DB: Sql>(s: &Scenario, books: &Books<DB>) {
     member.stop();
     wait(books.store(1).migrate()).unwrap();
     assert_eq!(stored(s, books), Some(3));
+}
+
+/// The fixtures are what users have stored, and never change.
+fn tables_of_format_1_open_whole<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    let schema = match DB::NAME {
+        "PostgreSQL" => include_str!("fixtures/format-1/postgres.sql"),
+        "SQLite" => include_str!("fixtures/format-1/sqlite.sql"),
+        _ => include_str!("fixtures/format-1/mysql.sql"),
+    };
+    assert_eq!(SqlStore::<DB>::MIGRATIONS[0], schema);
+    let rows = include_str!("fixtures/format-1/rows.sql");
+    drop_tables(books);
+    books
+        .query(schema.to_owned() + &rows.replace("{group}", &s.group).replace("{topic}", &s.topic));
+    wait(books.store(1).migrate()).unwrap();
+    create(s, 9, 9);
+    let member = run(member(s), &books.store(4), Teller::new());
+    s.until_commit(0, 9);
+    member.stop();
+    books.audit(records(9, [2, 5, 6, 8]));
 }
 
 fn tables_that_are_missing_or_too_new_stop_the_consumer<DB: Sql>(s: &Scenario, books: &Books<DB>) {

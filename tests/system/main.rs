@@ -3,6 +3,7 @@
 
 mod batches;
 mod brokers;
+mod changeover;
 mod checkpoints;
 mod commits;
 mod control;

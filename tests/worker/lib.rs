@@ -123,3 +123,9 @@ impl Drop for Worker {
         }
     }
 }
+
+/// The manual's snippets compile.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/stores.md")]
+struct Manual;

@@ -28,7 +28,7 @@ pub(crate) struct Connection {
     #[arg(short = 'X', long, value_name = "NAME=VALUE")]
     property: Vec<String>,
     /// How long each request may take, in milliseconds.
-    #[arg(long, value_name = "MS", default_value_t = 10_000)]
+    #[arg(long, value_name = "MS", default_value_t = 10_000, value_parser = clap::value_parser!(u64).range(1..=3_600_000))]
     timeout: u64,
 }
 
@@ -79,7 +79,7 @@ pub(crate) struct Judging {
     /// How soon retention must be due for a warning.
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "1h")]
     retention_warning: Duration,
-    /// A lag up to this counts as none. Take 1 for clients that stop at a transaction's marker.
+    /// A lag or a loss up to this counts as none. Take 1 for clients that stop at a transaction's marker.
     #[arg(long, value_name = "OFFSETS", default_value_t = 0)]
     tolerated_lag: u64,
 }
@@ -103,7 +103,7 @@ impl Watching {
     pub(crate) fn monitor(&self) -> Result<MonitorBuilder> {
         let Self { connection, selection, judging } = self;
         let mut thresholds = Thresholds::default();
-        (thresholds.stall, thresholds.window) = (judging.stall_after, judging.window);
+        (thresholds.stall_after, thresholds.window) = (judging.stall_after, judging.window);
         thresholds.retention_warning = judging.retention_warning;
         thresholds.tolerated_lag = judging.tolerated_lag;
         let mut builder = Monitor::builder(connection.cluster()?).thresholds(thresholds);
@@ -132,7 +132,10 @@ fn whole(pattern: &str) -> Result<Regex, regex::Error> {
 
 /// The text is not repeated in an error, because it may be a secret.
 pub(crate) fn property(text: &str) -> Result<(String, String)> {
-    let (name, value) = text.split_once('=').context("a property must be NAME=VALUE")?;
+    let is_name =
+        |name: &str| name.trim().chars().all(|c| c.is_ascii_alphanumeric() || "._".contains(c));
+    let parts = text.split_once('=').filter(|(name, _)| is_name(name));
+    let (name, value) = parts.context("a property must be NAME=VALUE")?;
     Ok((name.trim().to_owned(), value.to_owned()))
 }
 

@@ -61,7 +61,11 @@ impl Error {
         let message = message.into();
         // The client passes on a broker's empty text, also after a prefix of its own.
         let lacks_reason = message.is_empty() || message.ends_with(": ");
-        Self::new(cause, if lacks_reason { message + &describe(code) } else { message })
+        let mut message = if lacks_reason { message + &describe(code) } else { message };
+        if code == Code::RD_KAFKA_RESP_ERR_INCONSISTENT_GROUP_PROTOCOL {
+            message += "; set a partition.assignment.strategy that the group's other members have";
+        }
+        Self::new(cause, message)
     }
 
     /// Says in front of the message what it is about.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use lowmark_core::lag::{Dated, Timeline};
+use lowmark_core::lag::{Dated, Timeline, first_unread};
 use lowmark_kafka::admin::{Admin, Point, Retention};
 
 use crate::{PartitionLag, Report, TopicPartition};
@@ -40,23 +40,25 @@ impl Ages {
                 continue;
             };
             let is_dense = self.settings(partition).is_some_and(|settings| !settings.compacts);
-            let retention = self.retention(partition);
+            let retention = self.settings(partition).and_then(|settings| settings.age);
             let timeline = self.timelines.entry(partition.clone()).or_default();
             (timeline.is_dense, timeline.retention) = (is_dense, retention);
             timeline.observe(self.now, stable);
         }
         self.search(
             admin,
-            behind().filter_map(|row| Some((&row.partition, row.offsets.next()?))).collect(),
+            behind()
+                .filter_map(|row| Some((&row.partition, first_unread(&row.offsets)?)))
+                .collect(),
         );
     }
 
     pub(crate) fn age(&self, row: &PartitionLag) -> Option<Duration> {
-        self.timelines.get(&row.partition)?.age(row.offsets.next()?, self.now)
+        self.timelines.get(&row.partition)?.age(first_unread(&row.offsets)?, self.now)
     }
 
-    pub(crate) fn retention(&self, partition: &TopicPartition) -> Option<Duration> {
-        self.settings(partition)?.age
+    pub(crate) fn time_left(&self, row: &PartitionLag) -> Option<Duration> {
+        self.timelines.get(&row.partition)?.time_left(first_unread(&row.offsets)?, self.now)
     }
 
     fn settings(&self, partition: &TopicPartition) -> Option<Retention> {

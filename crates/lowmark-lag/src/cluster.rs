@@ -14,7 +14,8 @@ use crate::{Error, ErrorKind, GroupLag, Report, properties};
 /// The longest timeout that the client takes for a request.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// A Kafka cluster. Its clones share their connections, and its calls need a tokio runtime.
+/// A Kafka cluster. Its clones share their connections, and its calls panic outside a tokio
+/// runtime.
 ///
 /// It needs the right to describe the groups and their topics. For the time until retention by age,
 /// it needs that to describe the topics' configs too.
@@ -52,7 +53,7 @@ impl Cluster {
             return Err(Error::client(error.context(format!("group {name:?}"))));
         }
         let missing =
-            || Error::new(ErrorKind::UnknownGroup, format!("group {name:?} does not exist"));
+            || Error::new(ErrorKind::MissingGroup, format!("group {name:?} does not exist"));
         report.groups.pop().ok_or_else(missing)
     }
 
@@ -66,6 +67,10 @@ impl Cluster {
     }
 
     /// The lag of these groups, as [`groups`](Self::groups) gives that of all.
+    ///
+    /// # Errors
+    ///
+    /// See [`ErrorKind`]. A group that does not exist is in [`Report::missing_groups`].
     pub async fn named_groups(
         &self,
         names: impl IntoIterator<Item = impl Into<String>>,

@@ -13,7 +13,7 @@ pub enum ErrorKind {
     /// A login, a certificate or a permission was refused.
     Refused,
     /// The group does not exist.
-    UnknownGroup,
+    MissingGroup,
 }
 
 /// An error. Its text is complete, and has no secret.

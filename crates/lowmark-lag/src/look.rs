@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use lowmark_core::StoredCommit;
+use lowmark_core::lag::unfinished_lag;
 use lowmark_kafka::admin::{Admin, Group, Point};
 use lowmark_kafka::{Cause, Error};
 
@@ -187,7 +188,7 @@ fn assemble(name: String, group: Group, commits: &Commits, logs: &Logs) -> Group
         Some(PartitionLag {
             leader_epoch: commit.map(|commit| commit.position.epoch).filter(|&epoch| epoch >= 0),
             member,
-            unfinished: commit.and_then(|commit| offsets.unfinished(&commit.metadata)),
+            unfinished: commit.and_then(|commit| unfinished_lag(&offsets, &commit.metadata)),
             problem: log.as_ref().err().map(ToString::to_string),
             ..PartitionLag::new(partition.clone(), offsets)
         })

@@ -46,6 +46,10 @@ impl Monitor {
     /// # Errors
     ///
     /// As for [`Cluster::groups`]. The monitor can be polled again afterwards.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime, or if a filter panics.
     pub async fn poll(&self) -> Result<Report, Error> {
         let watch = self.watch.clone();
         self.cluster.ask(move |admin| watch.lock().poll(admin)).await
@@ -78,6 +82,15 @@ impl MonitorBuilder {
     }
 
     /// Sets where verdicts change.
+    ///
+    /// ```
+    /// # use lowmark_lag::{MonitorBuilder, Thresholds};
+    /// # fn example(builder: MonitorBuilder) -> MonitorBuilder {
+    /// let mut thresholds = Thresholds::default();
+    /// thresholds.stall_after = std::time::Duration::from_secs(300);
+    /// builder.thresholds(thresholds)
+    /// # }
+    /// ```
     pub fn thresholds(mut self, thresholds: Thresholds) -> Self {
         self.watch.thresholds = thresholds;
         self
@@ -117,8 +130,8 @@ impl Watch {
         };
         let rows = group.partitions.iter_mut().map(|row| {
             let mut history = before.remove(&row.partition).unwrap_or_default();
-            let (age, retention) = (self.ages.age(row), self.ages.retention(&row.partition));
-            let sight = Sight { offsets: row.offsets, presence, age, retention };
+            let (age, time_left) = (self.ages.age(row), self.ages.time_left(row));
+            let sight = Sight { offsets: row.offsets, presence, age, time_left };
             row.trend = history.observe(now, &sight, &self.thresholds);
             if let Some(problem) = &row.problem {
                 row.trend.reason.clone_from(problem);

@@ -87,7 +87,7 @@ impl GroupLag {
 }
 
 impl PartitionLag {
-    /// A partition of which only the offsets are known, for tests.
+    /// A partition of which only the offsets are known, to test code that reads reports.
     pub fn new(partition: TopicPartition, offsets: Offsets) -> Self {
         let trend = Trend::default();
         Self {

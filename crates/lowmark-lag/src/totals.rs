@@ -13,7 +13,7 @@ pub struct Totals {
     /// The number of partitions.
     pub partitions: usize,
     /// Those whose lag is not known, and so is not in the sum.
-    pub unknown: usize,
+    pub unknown_partitions: usize,
     /// The sum of the lags.
     pub lag: Option<u64>,
     /// The part of it that no open transaction holds back.
@@ -24,7 +24,7 @@ pub struct Totals {
     pub lost: Option<u64>,
     /// The least lead of a partition that has something to read, or else of any.
     pub lead: Option<u64>,
-    /// The longest time lag.
+    /// The longest time lag; `None` also if that is zero and another is not known.
     pub time_lag: Option<Duration>,
     /// The sum of the offsets committed per second.
     pub consume_rate: Option<f64>,
@@ -53,7 +53,7 @@ impl Totals {
         let is_lowmark = partitions.iter().any(|partition| partition.unfinished.is_some());
         Self {
             partitions: partitions.len(),
-            unknown: partitions.len() - known().count(),
+            unknown_partitions: partitions.len() - known().count(),
             lag: sum(offsets().map(|offsets| offsets.lag())),
             readable: sum(offsets().map(|offsets| offsets.readable())),
             unfinished: sum(known().map(|p| p.unfinished.or(p.offsets.lag())))

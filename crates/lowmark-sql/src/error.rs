@@ -27,8 +27,14 @@ pub enum Error {
     #[error("another consumer has claimed {0} too, or the database's reads lag behind its writes")]
     Contested(TopicPartition),
     /// There is nothing to rewind for this group and partition.
-    #[error("the store has nothing for {1} in the group {0:?}")]
-    NotStored(String, TopicPartition),
+    #[error("the store has nothing for {partition} in the group {group:?}")]
+    #[non_exhaustive]
+    NotStored {
+        /// The group.
+        group: String,
+        /// The partition.
+        partition: TopicPartition,
+    },
     /// The offset of a rewind is negative.
     #[error("cannot rewind to the negative offset {0}")]
     NegativeOffset(i64),

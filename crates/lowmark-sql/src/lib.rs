@@ -47,7 +47,3 @@ pub use crate::dialect::SqlDatabase;
 pub use crate::error::Error;
 pub use crate::handler::{SqlBatchHandler, SqlHandler};
 pub use crate::store::SqlStore;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/stores.md")]
-struct Manual;

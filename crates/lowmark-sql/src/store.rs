@@ -67,7 +67,8 @@ impl<DB: SqlDatabase> SqlStore<DB> {
     /// # Errors
     ///
     /// As for [`Consumer::run`]. Missing tables and a closed pool are
-    /// [`ErrorKind::Store`](lowmark::ErrorKind::Store).
+    /// [`ErrorKind::Store`](lowmark::ErrorKind::Store). A consumer with an `offset_store`, and a
+    /// group's name of over 255 bytes, are [`ErrorKind::Config`](lowmark::ErrorKind::Config).
     pub fn run<H: SqlHandler<DB>>(
         &self,
         consumer: Consumer,
@@ -81,6 +82,23 @@ impl<DB: SqlDatabase> SqlStore<DB> {
     /// Every failure rolls the whole transaction back. After
     /// [`FailedRecords`](lowmark::FailedRecords), the batch runs again at once without those records
     /// and the later ones of their lanes.
+    ///
+    /// ```no_run
+    /// # use lowmark::{Batching, Consumer, Record};
+    /// # async fn example(store: lowmark_sql::SqlStore<sqlx::Postgres>, consumer: Consumer) -> Result<(), lowmark::Error> {
+    /// let batching = Batching::new(100, std::time::Duration::from_millis(20));
+    /// let insert = async |records: Vec<Record>, tx: &mut sqlx::PgConnection| {
+    ///     let payloads: Vec<_> = records.iter().map(Record::payload).collect();
+    ///     sqlx::query("INSERT INTO events SELECT unnest($1)").bind(payloads).execute(tx).await?;
+    ///     Ok(())
+    /// };
+    /// store.run_batch(consumer, batching, insert).await
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`run`](Self::run) and [`Consumer::run_batch`].
     pub fn run_batch<H: SqlBatchHandler<DB>>(
         &self,
         consumer: Consumer,
@@ -91,6 +109,10 @@ impl<DB: SqlDatabase> SqlStore<DB> {
     }
 
     /// Where each of a group's partitions would start now.
+    ///
+    /// # Errors
+    ///
+    /// The database's, or one about its tables or the group's name; see [`Error`].
     pub async fn offsets(&self, group: &str) -> Result<BTreeMap<TopicPartition, i64>, Error> {
         check_group(group)?;
         self.0.check_schema().await?;
@@ -103,7 +125,8 @@ impl<DB: SqlDatabase> SqlStore<DB> {
     ///
     /// # Errors
     ///
-    /// The database's, or [`Error::NotStored`] if the group has never had the partition.
+    /// As for [`offsets`](Self::offsets); [`Error::NegativeOffset`]; and [`Error::NotStored`] if the
+    /// group has never had the partition.
     pub async fn rewind(
         &self,
         group: &str,
@@ -114,7 +137,7 @@ impl<DB: SqlDatabase> SqlStore<DB> {
             return Err(Error::NegativeOffset(offset));
         }
         if !self.offsets(group).await?.contains_key(partition) {
-            return Err(Error::NotStored(group.to_owned(), partition.clone()));
+            return Err(Error::NotStored { group: group.to_owned(), partition: partition.clone() });
         }
         self.0.write(statements::rewind::<DB>(group, partition, offset)).await
     }

@@ -71,6 +71,17 @@ impl Builder {
 
     /// Gets tokens for `sasl.mechanism=OAUTHBEARER`: at the start, and when 80% of the last one's
     /// life has passed. A call that fails, or takes longer than the hook timeout, is repeated.
+    ///
+    /// ```
+    /// # use lowmark::{Builder, OAuthToken};
+    /// # async fn log_in() -> std::io::Result<(String, std::time::SystemTime)> { unreachable!() }
+    /// # fn example(builder: Builder) -> Builder {
+    /// builder.set("sasl.mechanism", "OAUTHBEARER").oauth_token(async || {
+    ///     let (token, expiry) = log_in().await?;
+    ///     Ok(OAuthToken::new(token, "billing", expiry))
+    /// })
+    /// # }
+    /// ```
     pub fn oauth_token<F, Fut>(mut self, fetch: F) -> Self
     where
         F: AsyncFn() -> Result<OAuthToken, Failure>
@@ -227,6 +238,20 @@ impl Builder {
 /// # Starting, rebalancing and stopping
 impl Builder {
     /// Runs before the first record of new partitions. If it fails, the consumer stops.
+    ///
+    /// ```
+    /// use lowmark::{Assigned, Consumer, Revoked};
+    ///
+    /// let builder = Consumer::builder("localhost:9092", "billing")
+    ///     .on_assign(async |assigned: Assigned| {
+    ///         println!("warming the cache for {:?}", assigned.partitions);
+    ///         Ok(())
+    ///     })
+    ///     .on_revoke(async |revoked: Revoked| {
+    ///         println!("dropping the cache for {:?}", revoked.partitions);
+    ///         Ok(())
+    ///     });
+    /// ```
     pub fn on_assign<F, Fut>(mut self, hook: F) -> Self
     where
         F: AsyncFn(Assigned) -> Result<(), Failure> + FnOnce(Assigned) -> Fut,

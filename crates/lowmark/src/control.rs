@@ -51,7 +51,12 @@ impl Control {
     /// [`on_commit`](crate::Builder::on_commit) gets the answer either way. A commit that fails is
     /// repeated in the background.
     ///
-    /// A handler's own record has not finished while the handler runs.
+    /// A handler's own record has not finished while the handler runs. Before `run` there is
+    /// nothing to commit, and the answer is `Ok`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Commit`], or [`ErrorKind::Stopped`] once the consumer has.
     pub fn commit(&self) -> PendingCommit {
         PendingCommit(self.0.request_commit())
     }

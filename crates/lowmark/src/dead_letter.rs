@@ -1,30 +1,10 @@
-//! Writes failed records to the dead-letter topic. A record that waits for it keeps its lane, but
-//! no slot.
+//! The dead-letter topic's settings.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use futures::StreamExt;
-use lowmark_core::{Backoff, Outcome, Started, Verdict};
-use lowmark_kafka::{Connector, Producer, ProducerConfig, Properties};
-use parking_lot::RwLock;
-use tokio::sync::{Semaphore, mpsc, oneshot};
-
-use crate::metrics::Count;
-use crate::problems::Source;
-use crate::shared::Shared;
-use crate::store::Keeper;
-use crate::{Error, Failure};
-
-/// The most bytes of the `lowmark.error` header.
-const ERROR_BYTES: usize = 1024;
-/// The most letters that the client holds a copy of.
-const IN_FLIGHT: usize = 256;
-const RETRY: Backoff = Backoff { first: Duration::from_millis(100), cap: Duration::from_secs(5) };
+use lowmark_kafka::Properties;
 
 /// A dead-letter topic; see [`Builder::dead_letter`](crate::Builder::dead_letter).
 ///
-/// A dead letter has the record's key, value and headers, and then these headers as text:
+/// A dead letter has the record's key, payload and headers, and then these headers as text:
 /// `lowmark.origin.topic`, `lowmark.origin.partition`, `lowmark.origin.offset`,
 /// `lowmark.origin.timestamp` (milliseconds), `lowmark.group`, `lowmark.attempts` and
 /// `lowmark.error` (cut to 1,024 bytes). It is written with `acks=all`, again and again until it is
@@ -58,116 +38,5 @@ impl From<&str> for DeadLetter {
 impl From<String> for DeadLetter {
     fn from(topic: String) -> Self {
         Self::topic(topic)
-    }
-}
-
-struct Letter {
-    record: Started,
-    error: Box<str>,
-    failed_writes: u32,
-}
-
-pub(crate) struct Post {
-    topic: String,
-    /// The driver takes it out, because dropping it blocks.
-    producer: RwLock<Option<Producer>>,
-    queue: mpsc::UnboundedSender<Letter>,
-    /// A letter that backs off holds none, so that refused letters do not hold up the others.
-    flights: Semaphore,
-    /// Present if a record that is given up needs a marker.
-    marking: Option<Arc<Keeper>>,
-    shared: Arc<Shared>,
-}
-
-impl Post {
-    /// Returns the future that delivers the letters too. It never ends.
-    pub(crate) fn new(
-        connector: &Connector,
-        config: &ProducerConfig,
-        topic: String,
-        marking: Option<Arc<Keeper>>,
-        shared: Arc<Shared>,
-    ) -> Result<(Arc<Self>, impl Future<Output = ()> + use<>), Error> {
-        let producer = Some(Producer::new(connector, config, &topic).map_err(Error::client)?);
-        let (queue, mut letters) = mpsc::unbounded_channel();
-        let (producer, flights) = (producer.into(), Semaphore::new(IN_FLIGHT));
-        let post = Arc::new(Self { topic, producer, queue, flights, marking, shared });
-        let deliver = {
-            let post = post.clone();
-            futures::stream::poll_fn(move |context| letters.poll_recv(context))
-                .for_each_concurrent(None, move |letter| post.clone().deliver(letter))
-        };
-        Ok((post, deliver))
-    }
-
-    /// Takes a record whose verdict was [`Verdict::Hold`].
-    pub(crate) fn send(&self, record: Started, failure: &Failure) {
-        let error = failure.to_string();
-        let error = error[..error.floor_char_boundary(ERROR_BYTES)].into();
-        self.enqueue(Letter { record, error, failed_writes: 0 });
-    }
-
-    pub(crate) fn close(&self) {
-        let producer = self.producer.write().take();
-        drop(producer);
-    }
-
-    fn enqueue(&self, letter: Letter) {
-        // It fails only once the consumer has stopped, which leaves the record unfinished.
-        let _ = self.queue.send(letter);
-    }
-
-    async fn deliver(self: Arc<Self>, mut letter: Letter) {
-        let Started { ticket, attempt } = &letter.record;
-        let flight = self.flights.acquire().await;
-        if attempt.is_aborted() {
-            return self.shared.problems.clear(Source::DeadLetter);
-        }
-        let written = self.write(&letter).await;
-        drop(flight);
-        match written {
-            Ok(Ok(())) => {
-                if letter.failed_writes > 0 {
-                    self.shared.problems.clear(Source::DeadLetter);
-                }
-                if let Some(keeper) = &self.marking {
-                    return keeper.give_up(letter.record, Outcome::DeadLettered);
-                }
-                let finished = Verdict::Finished(Outcome::DeadLettered);
-                self.shared.with(|core| core.member.pipeline.settle(*ticket, finished));
-            }
-            Ok(Err(error)) => {
-                let (topic, from, offset) =
-                    (&self.topic, attempt.partition(), attempt.record().offset);
-                let problem = format!(
-                    "{from} offset {offset} waits for the dead-letter topic {topic:?}: {error}"
-                );
-                self.shared.problems.set(Source::DeadLetter, problem);
-                self.shared.meters.count(Count::DeadLetterFailures, 1);
-                letter.failed_writes = letter.failed_writes.saturating_add(1);
-                tokio::time::sleep(RETRY.delay(letter.failed_writes, fastrand::f64())).await;
-                self.enqueue(letter);
-            }
-            Err(_closed) => {}
-        }
-    }
-
-    fn write(&self, letter: &Letter) -> oneshot::Receiver<Result<(), lowmark_kafka::Error>> {
-        let attempt = &letter.record.attempt;
-        let record = attempt.record();
-        let headers = [
-            ("lowmark.origin.topic", attempt.partition().topic().to_owned()),
-            ("lowmark.origin.partition", attempt.partition().partition().to_string()),
-            ("lowmark.origin.offset", record.offset.to_string()),
-            ("lowmark.origin.timestamp", record.timestamp.to_string()),
-            ("lowmark.group", self.shared.group.clone()),
-            ("lowmark.attempts", attempt.number().to_string()),
-            ("lowmark.error", letter.error.to_string()),
-        ];
-        let (done, result) = oneshot::channel();
-        if let Some(producer) = &*self.producer.read() {
-            producer.send(record, &headers, move |result| drop(done.send(result)));
-        }
-        result
     }
 }

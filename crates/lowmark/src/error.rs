@@ -91,7 +91,7 @@ impl Error {
         self.0.offset
     }
 
-    /// What the handler or the hook returned.
+    /// What the handler, the hook or the offset store returned.
     pub fn failure(&self) -> Option<&Failure> {
         self.0.failure.as_ref()
     }

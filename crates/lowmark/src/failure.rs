@@ -29,6 +29,7 @@ type BoxError = Box<dyn StdError + Send + Sync>;
 ///
 /// Its text goes to the log and into dead letters, so keep secrets and payloads out of it.
 #[derive(Clone)]
+#[must_use = "return it, or the record counts as finished"]
 pub struct Failure(Arc<Classified>);
 
 /// It is the first source of a [`FailureError`], because a wrapper such as anyhow's hides the

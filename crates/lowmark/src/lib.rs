@@ -50,6 +50,7 @@ mod handler;
 mod hooks;
 mod metrics;
 mod oauth;
+mod post;
 mod problems;
 mod record;
 mod settings;
@@ -75,7 +76,3 @@ pub use crate::status::{OldestUnfinished, PartitionStatus, Status};
 #[doc(hidden)]
 pub use crate::store::transactional as __transactional;
 pub use crate::store::{MemoryStore, OffsetStore, StoredOffset};
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
-struct Readme;

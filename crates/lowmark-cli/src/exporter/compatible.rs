@@ -121,7 +121,6 @@ pub(super) fn kafka_lag_exporter(page: &mut Page, report: &Report, cluster_name:
     }
     for (name, help, value, combine) in [
         ("max_lag", "The largest lag.", lag_of, f64::max as fn(f64, f64) -> f64),
-        ("max_lag_seconds", "The largest lag in seconds.", time_lag, f64::max),
         ("sum_lag", "The sum of the lags.", lag_of, |a, b| a + b),
     ] {
         let total = |group: &GroupLag| group.partitions.iter().filter_map(value).reduce(combine);
@@ -131,6 +130,14 @@ pub(super) fn kafka_lag_exporter(page: &mut Page, report: &Report, cluster_name:
             .map(|group| (vec![group.name.clone()], total(group).unwrap_or(f64::NAN)));
         gauge(&format!("consumergroup_group_{name}"), help, &labels[..1], &mut series);
     }
+    let mut longest = report.groups.iter().map(|group| {
+        (
+            vec![group.name.clone()],
+            group.totals().time_lag.map_or(f64::NAN, |lag| lag.as_secs_f64()),
+        )
+    });
+    let help = "The largest lag in seconds.";
+    gauge("consumergroup_group_max_lag_seconds", help, &labels[..1], &mut longest);
     let help = "The sum of the lags in a topic.";
     gauge("consumergroup_group_topic_sum_lag", help, &labels[..2], &mut topic_sums(report, lag));
     gauge(

@@ -50,7 +50,9 @@ pub(super) fn write(page: &mut Page, report: &Report) {
         }
     }
 
-    let unknown = groups.iter().map(|(labels, totals)| (labels.clone(), totals.unknown as f64));
+    let known = groups.iter().zip(&report.groups).filter(|(_, group)| group.problem.is_none());
+    let unknown =
+        known.map(|((labels, totals), _)| (labels.clone(), totals.unknown_partitions as f64));
     page.gauge(
         "lowmark_group_unknown_partitions",
         "Partitions whose lag is not known.",

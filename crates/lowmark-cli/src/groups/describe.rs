@@ -27,9 +27,7 @@ pub(super) async fn offsets(
         }
         note_state(&group.name, group.state);
         for PartitionLag { partition, problem, .. } in &group.partitions {
-            problem
-                .iter()
-                .for_each(|problem| eprintln!("\nWarning: {partition}: {}", printable(problem)));
+            problem.iter().for_each(|problem| complaints.add(format!("{partition}: {problem}")));
         }
         io::stdout().write_all(offset_table(group, verbose).as_bytes())?;
     }

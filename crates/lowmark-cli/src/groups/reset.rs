@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, Args};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, civil};
+use lowmark_core::Checkpoint;
 use lowmark_kafka::Cause;
 use lowmark_kafka::admin::{Admin, Point};
 use lowmark_lag::{Cluster, GroupState, TopicPartition};
@@ -52,7 +53,7 @@ pub(super) struct Options {
     #[arg(long, group = "target", value_name = "N", allow_negative_numbers = true)]
     shift_by: Option<i64>,
     /// To the offsets in a CSV file, as --export prints it.
-    #[arg(long, group = "target", value_name = "FILE")]
+    #[arg(long, group = "target", value_name = "FILE", conflicts_with = "topics")]
     from_file: Option<PathBuf>,
     /// Only show the new offsets, which is the default.
     #[arg(long, conflicts_with = "execute")]
@@ -96,6 +97,9 @@ pub(super) async fn run(
     let mut plans = Plans::new();
     for (name, plan) in planned.await? {
         match plan {
+            Ok(offsets) if is_single && offsets.is_empty() => {
+                complaints.add(format!("Consumer group '{name}' has no offsets to reset."));
+            }
             Ok(offsets) if execute && !offsets.is_empty() => {
                 let (group, new) = (name.clone(), offsets.clone());
                 match cluster.ask(move |admin| admin.set_commits(&group, &new)).await {
@@ -142,6 +146,14 @@ impl Options {
             None if self.all_topics => commits.keys().cloned().collect(),
             None => self.named_partitions(admin)?,
         };
+        for (partition, commit) in commits.iter().filter(|(p, _)| partitions.contains(p)) {
+            if Checkpoint::decode(&commit.metadata).is_ok_and(|found| !found.finished.is_empty()) {
+                let name = name(partition);
+                eprintln!(
+                    "WARN: A reset drops the checkpoint of {name}: what has finished beyond its commit runs again."
+                );
+            }
+        }
         let topics = admin.topics(partitions.iter().map(TopicPartition::topic))?;
         partitions
             .iter()

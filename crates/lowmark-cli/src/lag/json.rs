@@ -10,7 +10,7 @@ pub(super) fn report(report: &Report) -> Value {
 }
 
 fn group(group: &GroupLag) -> Value {
-    let (verdict, reason) = group.verdict();
+    let ((verdict, reason), is_known) = (group.verdict(), group.problem.is_none());
     let topic = |(topic, sums)| with(totals(sums), json!({ "topic": topic }));
     let own = json!({
         "group": group.name,
@@ -18,11 +18,12 @@ fn group(group: &GroupLag) -> Value {
         "protocol": format!("{:?}", group.protocol).to_lowercase(),
         "verdict": verdict.name(),
         "reason": reason,
-        "members": Vec::from_iter(group.members.iter().map(|one| member(one))),
+        "members": is_known.then(|| Vec::from_iter(group.members.iter().map(|one| member(one)))),
+        "unknown_partitions": is_known.then(|| group.totals().unknown_partitions),
         "topics": Vec::from_iter(group.topics().map(topic)),
         "partitions": Vec::from_iter(group.partitions.iter().map(partition)),
     });
-    with(totals(group.totals()), own)
+    with(figures(group.totals()), own)
 }
 
 fn partition(row: &PartitionLag) -> Value {
@@ -33,7 +34,7 @@ fn partition(row: &PartitionLag) -> Value {
         "log_start": row.offsets.log_start,
         "stable": row.offsets.stable,
         "log_end": row.offsets.log_end,
-        "held_by": row.held_by(),
+        "held_by_offset": row.held_by(),
         "member": row.member.as_deref().map(member),
         "verdict": row.trend.verdict.name(),
         "reason": row.trend.reason,
@@ -47,17 +48,17 @@ fn member(member: &GroupMember) -> Value {
 }
 
 fn totals(totals: Totals) -> Value {
-    with(figures(totals), json!({ "unknown_partitions": totals.unknown }))
+    with(figures(totals), json!({ "unknown_partitions": totals.unknown_partitions }))
 }
 
 fn figures(totals: Totals) -> Value {
     let seconds = |time: Option<Duration>| time.map(|time| time.as_millis() as f64 / 1000.0);
     json!({
         "lag": totals.lag,
-        "readable": totals.readable,
-        "unfinished": totals.unfinished,
+        "readable_lag": totals.readable,
+        "unfinished_lag": totals.unfinished,
         "lead": totals.lead,
-        "lost": totals.lost,
+        "lost_offsets": totals.lost,
         "time_lag_seconds": seconds(totals.time_lag),
         "consume_rate": totals.consume_rate,
         "produce_rate": totals.produce_rate,

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use lowmark_lag::{GroupLag, Report};
+use lowmark_lag::{GroupLag, PartitionLag, Report};
 
 use self::rows::{Field, Row, worst_first};
 use crate::options::{Format, Watching, duration};
@@ -21,8 +21,8 @@ const LIMIT_PASSED: u8 = 3;
 #[derive(Args)]
 #[command(after_help = "\
 Exit codes:
-  0  All is known, and within the limits
-  1  An error, or something could not be looked up
+  0  All was looked up, and is within the limits
+  1  An error; with a limit, also a lag that is not known, or no group
   2  Wrong arguments
   3  --max-lag or --min-lead is passed
 
@@ -70,7 +70,10 @@ pub(crate) async fn run(options: Options) -> Result<ExitCode> {
 
     let passed =
         Vec::from_iter(report.groups.iter().flat_map(|group| options.passed_limits(group)));
-    let problems = problems(&report);
+    let mut problems = problems(&report);
+    if problems.is_empty() && options.max_lag.or(options.min_lead).is_some() {
+        problems = unchecked(&report);
+    }
     problems.iter().for_each(|problem| eprintln!("Error: {}", printable(problem)));
     passed.iter().for_each(|limit| eprintln!("{}", printable(limit)));
     Ok(match (passed.is_empty(), problems.is_empty()) {
@@ -104,6 +107,22 @@ impl Options {
         }
         passed
     }
+}
+
+/// What no limit can be checked against. It must not pass for healthy.
+fn unchecked(report: &Report) -> Vec<String> {
+    let mut all = Vec::from_iter(report.groups.is_empty().then(|| "no group was found".to_owned()));
+    for GroupLag { name, partitions, .. } in &report.groups {
+        all.extend(partitions.iter().filter_map(|PartitionLag { partition, offsets, .. }| {
+            let why = match offsets.lag() {
+                None => "has no commit",
+                Some(_) if offsets.is_beyond_end() => "has a commit that is beyond the log's end",
+                Some(_) => return None,
+            };
+            Some(format!("group '{name}': {partition} {why}"))
+        }));
+    }
+    all
 }
 
 /// All that could not be looked up.

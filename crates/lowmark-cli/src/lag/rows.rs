@@ -132,7 +132,9 @@ impl Field {
             Self::Stable => plain(offsets.stable.filter(|_| offsets.stable != offsets.log_end)),
             Self::End => plain(offsets.log_end),
             // A sum that leaves partitions out says so.
-            Self::Lag if totals.lag.is_some() && totals.unknown > 0 => count(totals.lag) + "+?",
+            Self::Lag if totals.lag.is_some() && totals.unknown_partitions > 0 => {
+                count(totals.lag) + "+?"
+            }
             Self::Lag => count(totals.lag),
             Self::Unfinished => count(totals.unfinished),
             Self::HeldBy => plain(partition.and_then(PartitionLag::held_by)),

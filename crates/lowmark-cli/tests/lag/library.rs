@@ -49,7 +49,7 @@ fn write_aged(s: &Scenario, partition: i32, ages: impl IntoIterator<Item = i64>)
 fn each_kind_of_group_is_seen(s: &Scenario) {
     s.create(2);
     (0..2).for_each(|partition| s.fill(partition, 5));
-    assert_eq!(wait(cluster(s).group(&s.group)).unwrap_err().kind(), ErrorKind::UnknownGroup);
+    assert_eq!(wait(cluster(s).group(&s.group)).unwrap_err().kind(), ErrorKind::MissingGroup);
     s.seed_commit(1, 2, "");
     let standalone = look(s);
     assert_eq!((standalone.state, standalone.totals().lag), (GroupState::Empty, Some(3)));
@@ -107,7 +107,7 @@ fn there_is_no_phantom_lag(s: &Scenario) {
         figures,
         [(None, None, None, false), known(0, 990, false), known(100, 0, false), known(0, 0, true)]
     );
-    assert_eq!((group.totals().lag, group.totals().unknown), (Some(100), 1));
+    assert_eq!((group.totals().lag, group.totals().unknown_partitions), (Some(100), 1));
     open.abort_transaction(TIMEOUT).unwrap();
 }
 
@@ -144,7 +144,7 @@ fn a_group_that_reads_on_never_has_a_negative_lag(s: &Scenario) {
 fn a_checkpoint_shows_what_is_unfinished_and_what_holds_it(s: &Scenario) {
     let member = stuck_member(s);
     let mut thresholds = Thresholds::default();
-    thresholds.stall = Duration::from_millis(200);
+    thresholds.stall_after = Duration::from_millis(200);
     let monitor = Monitor::builder(cluster(s)).group(&s.group).thresholds(thresholds).build();
     until_eq(|| poll(&monitor).verdict().0, Verdict::Stalled);
     let group = poll(&monitor);

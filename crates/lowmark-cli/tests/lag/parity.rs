@@ -154,6 +154,8 @@ fn resets_are_kafkas() {
         ours(s, "--reset-offsets --group new --topic orders --to-offset 99 --execute")
             .expect(0, "higher than latest");
         assert_eq!(commits("new"), [Some(10); 2]);
+        ours(s, "--reset-offsets --group typo --all-topics --to-latest")
+            .expect(1, "no offsets to reset");
         for (scope, complaint) in [
             ("--topic orders:7 --to-latest", "has no partition 7"),
             ("--topic nothing --to-latest", "does not exist"),

@@ -25,7 +25,7 @@ fn the_table_and_the_json_have_the_figures(s: &Scenario) {
     let (group, row) = (&report["groups"][0], &report["groups"][0]["partitions"][0]);
     let found = json!([
         group["lag"],
-        group["topics"][0]["unfinished"],
+        group["topics"][0]["unfinished_lag"],
         group["consume_rate"],
         group["protocol"]
     ]);
@@ -55,5 +55,8 @@ fn limits_have_an_exit_code_of_their_own(s: &Scenario) {
     lag("--min-lead 4").expect(3, "has a lead of 3");
     // The other group has nothing to read, so its lead does not count.
     lag(&format!("--min-lead 100 --group-exclude {}", s.group)).expect(0, "");
+    lag("--max-lag 100 --group-filter mistyped").expect(1, "no group was found");
+    s.admin.commit(&odd, &s.topic, 0, 99, "").unwrap();
+    lag("--max-lag 100").expect(1, "is beyond the log's end");
     lag("--max-lag 100 --group nobody").expect(1, "Consumer group 'nobody' does not exist.");
 }

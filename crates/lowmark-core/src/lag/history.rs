@@ -29,8 +29,8 @@ pub struct Sight {
     pub presence: Presence,
     /// How long its oldest unread record has been waiting.
     pub age: Option<Duration>,
-    /// The age at which its topic deletes records.
-    pub retention: Option<Duration>,
+    /// How long it is until its topic may delete that record for its age.
+    pub time_left: Option<Duration>,
 }
 
 /// What follows from watching a partition. What is not known is `None`.
@@ -134,7 +134,7 @@ impl History {
                 (self.still_since, self.was_active) = (None, true);
             }
         }
-        if committed < start {
+        if start.saturating_sub(committed).max(0) as u64 > limits.tolerated_lag {
             let reason =
                 format!("retention deleted {} offsets before they were read", start - committed);
             self.loss = Some((at, reason));
@@ -164,13 +164,12 @@ impl History {
         sight: &Sight,
         consume_rate: Option<f64>,
     ) -> Option<Duration> {
-        let by_age = sight.retention.zip(sight.age).map(|(most, age)| most.saturating_sub(age));
         // The start moves a segment at a time, so its rate is taken from one move to another.
         let deleted = self.deletions.front().zip(self.deletions.back());
         let delete_rate = deleted.and_then(|(first, last)| rate(*first, *last, |look| look.start));
         let closing = delete_rate.zip(consume_rate).map(|(delete, consume)| delete - consume);
         let lead = (look.committed - look.start).max(0) as u64;
-        by_age.into_iter().chain(closing.and_then(|closing| time_for(lead, closing))).min()
+        sight.time_left.into_iter().chain(closing.and_then(|closing| time_for(lead, closing))).min()
     }
 
     fn judge(
@@ -194,7 +193,7 @@ impl History {
         // A topic that keeps little, or is purged up to the commit, is no danger to a quick reader.
         let age = trend.time_lag.unwrap_or_default();
         let is_near = |left: &Duration| {
-            *left <= limits.retention_warning && *left <= age && age >= limits.stall
+            *left <= limits.retention_warning && *left <= age && age >= limits.stall_after
         };
         if let Some(left) = trend.time_to_loss.filter(is_near) {
             let reason = format!("retention may reach offset {committed} in {} s", left.as_secs());
@@ -210,11 +209,11 @@ impl History {
             };
         };
 
-        let is_old = !self.was_active && trend.time_lag.is_none_or(|age| age >= limits.stall);
+        let is_old = !self.was_active && trend.time_lag.is_none_or(|age| age >= limits.stall_after);
         let standing = || format!("the commit has stood at {committed} for {} s", still.as_secs());
         match sight.presence {
-            Presence::Members if still >= limits.stall => (Verdict::Stalled, standing()),
-            _ if still >= limits.stall => {
+            Presence::Members if still >= limits.stall_after => (Verdict::Stalled, standing()),
+            _ if still >= limits.stall_after => {
                 (Verdict::Stopped, format!("no members, and {}", standing()))
             }
             Presence::Nobody if is_old => (Verdict::Stopped, "no members".to_owned()),

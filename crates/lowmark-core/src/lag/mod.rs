@@ -6,6 +6,6 @@ mod timeline;
 mod verdict;
 
 pub use self::history::{History, Presence, Sight, Trend};
-pub use self::offsets::Offsets;
+pub use self::offsets::{Offsets, first_unread, unfinished_lag};
 pub use self::timeline::{Dated, Timeline};
 pub use self::verdict::{Thresholds, Verdict};

@@ -21,12 +21,12 @@ impl Offsets {
     /// The offsets that are in the log and still to be read. An empty log has none, with or without
     /// a commit.
     pub fn lag(&self) -> Option<u64> {
-        Some(distance(self.next()?, self.log_end?))
+        Some(distance(first_unread(self)?, self.log_end?))
     }
 
     /// The part of the lag that no open transaction holds back.
     pub fn readable(&self) -> Option<u64> {
-        Some(distance(self.next()?, self.stable?))
+        Some(distance(first_unread(self)?, self.stable?))
     }
 
     /// Commit − log start: how many more offsets retention can delete without harm.
@@ -43,24 +43,22 @@ impl Offsets {
     pub fn is_beyond_end(&self) -> bool {
         self.committed.zip(self.log_end).is_some_and(|(committed, end)| committed > end)
     }
+}
 
-    /// The first offset in the log that the group has not read.
-    #[doc(hidden)]
-    pub fn next(&self) -> Option<i64> {
-        let start = self.log_start?;
-        let empty = self.log_end.filter(|&end| end == start);
-        Some(self.committed.or(empty)?.max(start))
-    }
+/// The first offset in the log that the group has not read.
+pub fn first_unread(offsets: &Offsets) -> Option<i64> {
+    let start = offsets.log_start?;
+    let empty = offsets.log_end.filter(|&end| end == start);
+    Some(offsets.committed.or(empty)?.max(start))
+}
 
-    /// The part of the lag that is not finished, if the commit's metadata is lowmark's checkpoint.
-    #[doc(hidden)]
-    pub fn unfinished(&self, metadata: &[u8]) -> Option<u64> {
-        let Checkpoint { offset, finished, .. } = Checkpoint::decode(metadata).ok()?;
-        let (next, end) = (self.next()?, self.log_end?);
-        let fits = Some(offset) == self.committed && finished.last().is_none_or(|s| s.end <= end);
-        let done: u64 = finished.iter().map(|span| distance(span.start.max(next), span.end)).sum();
-        fits.then(|| distance(next, end) - done)
-    }
+/// The part of the lag that is not finished, if the commit's metadata is lowmark's checkpoint.
+pub fn unfinished_lag(offsets: &Offsets, metadata: &[u8]) -> Option<u64> {
+    let Checkpoint { offset, finished, .. } = Checkpoint::decode(metadata).ok()?;
+    let (next, end) = (first_unread(offsets)?, offsets.log_end?);
+    let fits = Some(offset) == offsets.committed && finished.last().is_none_or(|s| s.end <= end);
+    let done: u64 = finished.iter().map(|span| distance(span.start.max(next), span.end)).sum();
+    fits.then(|| distance(next, end) - done)
 }
 
 fn distance(from: i64, to: i64) -> u64 {

@@ -8,6 +8,8 @@ use std::time::Duration;
 /// Ages that are closer than this ratio, or than this many milliseconds, are not told apart.
 const RATIO: f64 = 1.1;
 const FINEST: i64 = 1000;
+/// A record that is read sooner than this after its arrival is not looked up.
+const WAITED: i64 = 60_000;
 
 /// An offset, and a time at which it existed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,9 +61,17 @@ impl Timeline {
     /// How long the record at `offset` has been waiting, at least.
     pub fn age(&self, offset: i64, now: i64) -> Option<Duration> {
         let seen = self.seen_at(offset)?;
-        let written = self.needs_search(offset, now).then(|| self.written(offset, now)).flatten();
-        let since = written.or(self.saw_arrive(offset).then_some(seen))?.min(seen);
+        let since =
+            if self.saw_arrive(offset) { seen } else { self.written(offset, now)?.min(seen) };
         Some(Duration::from_millis(now.saturating_sub(since).max(0) as u64))
+    }
+
+    /// How long it is until the topic may delete the record at `offset` for its age, at most. The
+    /// broker goes by the timestamp, which can be far older than the arrival.
+    pub fn time_left(&self, offset: i64, now: i64) -> Option<Duration> {
+        let written = self.needs_search(offset, now).then(|| self.written(offset, now)).flatten();
+        let stamped = Duration::from_millis(written.map_or(0, |at| (now - at).max(0) as u64));
+        Some(self.retention?.saturating_sub(self.age(offset, now)?.max(stamped)))
     }
 
     /// The time to ask the broker for next, to bisect towards the age of the record at `offset`.
@@ -108,11 +118,17 @@ impl Timeline {
         Some(self.seen.iter().find(|seen| seen.offset >= offset)?.time)
     }
 
-    /// The looks do not tell how old a record was at the first, nor finely enough what is left once
-    /// half of its time has gone.
+    /// The looks do not tell how old a record was at the first, nor what its timestamp is. That
+    /// matters once it has waited, unless it or a record before it has most of its time left: a log
+    /// is deleted from its start.
     fn needs_search(&self, offset: i64, now: i64) -> bool {
-        let is_near = |seen| self.expiry(now).is_some_and(|expiry| seen <= expiry.midpoint(now));
-        self.seen_at(offset).is_some_and(|seen| !self.saw_arrive(offset) || is_near(seen))
+        let is_young = |expiry: i64| {
+            let mut found = self.searched.iter().filter_map(|&(_, found)| found);
+            found.any(|found| found.offset <= offset && found.time > expiry.midpoint(now))
+        };
+        let may_be_near =
+            |seen| now - seen >= WAITED && self.expiry(now).is_some_and(|at| !is_young(at));
+        self.seen_at(offset).is_some_and(|seen| !self.saw_arrive(offset) || may_be_near(seen))
     }
 
     fn saw_arrive(&self, offset: i64) -> bool {

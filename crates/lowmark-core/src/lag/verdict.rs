@@ -3,7 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-/// A partition's health, from best to worst. A group has that of its worst partition.
+/// A partition's health, from best to worst. A group has that of its worst partition. A new verdict
+/// may take any place in that order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Verdict {
@@ -53,20 +54,20 @@ impl fmt::Display for Verdict {
 #[non_exhaustive]
 pub struct Thresholds {
     /// How long a commit may stand still with something to read. The default is a minute.
-    pub stall: Duration,
+    pub stall_after: Duration,
     /// What rates and trends are taken over, and how long a rewind or a loss is remembered. The
     /// default is five minutes.
     pub window: Duration,
     /// How soon retention must be due for a warning. The default is an hour.
     pub retention_warning: Duration,
-    /// A lag up to this counts as none. The default is 0. Take 1 for clients that do not commit
+    /// A lag or a loss up to this counts as none. The default is 0. Take 1 for clients that do not commit
     /// past a transaction's marker.
     pub tolerated_lag: u64,
 }
 
 impl Default for Thresholds {
     fn default() -> Self {
-        let [stall, window, retention_warning] = [1, 5, 60].map(Duration::from_mins);
-        Self { stall, window, retention_warning, tolerated_lag: 0 }
+        let [stall_after, window, retention_warning] = [1, 5, 60].map(Duration::from_mins);
+        Self { stall_after, window, retention_warning, tolerated_lag: 0 }
     }
 }

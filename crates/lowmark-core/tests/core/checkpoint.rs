@@ -78,7 +78,7 @@ proptest! {
 /// What is stored must open in every later release.
 #[test]
 fn format_1_stays_as_it_is() {
-    let text = "lowmark1:aqqqqqqqqqqqqqqqqqqqqqBlaSEUaCeA61PlGA";
+    let text = include_str!("fixtures/checkpoint-1.txt").trim_end();
     assert_eq!(example().encode(4096).text, text);
     assert_eq!(Checkpoint::decode(text.as_bytes()), Ok(example()));
 }

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use lowmark_core::lag::{History, Offsets, Presence, Sight, Thresholds, Trend, Verdict};
+use lowmark_core::lag::{
+    History, Offsets, Presence, Sight, Thresholds, Trend, Verdict, unfinished_lag,
+};
 use lowmark_core::{Checkpoint, Order};
 
 use crate::helpers::span;
@@ -28,7 +30,7 @@ struct Watch {
 impl Watch {
     fn new(presence: Presence) -> Self {
         let sight =
-            Sight { offsets: Offsets::default(), presence, age: seconds(0), retention: None };
+            Sight { offsets: Offsets::default(), presence, age: seconds(0), time_left: None };
         Self {
             history: History::default(),
             began: Instant::now(),
@@ -74,12 +76,12 @@ fn a_checkpoint_says_how_much_of_the_lag_is_unfinished() {
     let finished = vec![span(11, 20), span(30, 90)];
     let text =
         Checkpoint { offset: 10, order: Order::Key, topic_id: None, finished }.encode(4096).text;
-    let unfinished = |offsets: Offsets| offsets.unfinished(text.as_bytes());
+    let unfinished = |offsets: Offsets| unfinished_lag(&offsets, text.as_bytes());
     assert_eq!(unfinished(offsets(10, 0, 100, 100)), Some(21));
     assert_eq!(unfinished(offsets(10, 25, 100, 100)), Some(15));
     assert_eq!(unfinished(offsets(9, 0, 100, 100)), None);
     assert_eq!(unfinished(offsets(10, 0, 80, 80)), None);
-    assert_eq!(offsets(10, 0, 100, 100).unfinished(b"another client's"), None);
+    assert_eq!(unfinished_lag(&offsets(10, 0, 100, 100), b"another client's"), None);
 }
 
 #[test]
@@ -172,7 +174,7 @@ fn retention_by_age_warns_before_the_first_deletion() {
         [(86_400, 84_000, 2400, true), (86_400, 80_000, 6400, false), (600, 70, 530, false)]
     {
         let mut watch = Watch::new(Presence::Members);
-        (watch.sight.retention, watch.sight.age) = (seconds(retention), seconds(age));
+        (watch.sight.time_left, watch.sight.age) = (seconds(retention - age), seconds(age));
         let trend = watch.see(0, offsets(5, 0, 9, 9));
         assert_eq!(
             (trend.time_to_loss, trend.verdict == Verdict::AboutToLoseData),

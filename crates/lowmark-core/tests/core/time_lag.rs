@@ -101,11 +101,30 @@ fn near_retention_the_time_that_is_left_is_within_a_tenth() {
             while let Some(asked) = timeline.next_search(offset, now) {
                 timeline.searched(asked, Some(written((asked - NOW + 59_999).max(0) / 60_000)));
             }
-            let left = (7 * DAY - age(&timeline, offset, now).unwrap()) / 60_000;
+            let left = timeline.time_left(offset, now).unwrap().as_secs() as i64 / 60;
             assert!((offset..=offset * 11 / 10).contains(&left), "{left} for {offset}");
         }
         timeline.observe(now + 7 * DAY, 99_999);
         assert!(format!("{timeline:?}").matches("Some(Dated").count() <= 2);
+    }
+}
+
+#[test]
+fn a_backfill_is_young_and_yet_about_to_be_deleted() {
+    for (stamped, left) in [(NOW - DAY + 600_000, 480), (NOW, 86_280)] {
+        let mut timeline = Timeline::default();
+        (timeline.is_dense, timeline.retention) = (true, Some(Duration::from_hours(24)));
+        [0, 50].into_iter().for_each(|end| timeline.observe(NOW, end));
+        let now = NOW + 120_000;
+        while let Some(asked) = timeline.next_search(5, now) {
+            timeline.searched(
+                asked,
+                Some(Dated { offset: 0, time: stamped }).filter(|_| asked <= stamped),
+            );
+        }
+        assert_eq!(age(&timeline, 5, now), Some(120_000));
+        let told = timeline.time_left(5, now).unwrap().as_secs();
+        assert!((left..=left * 11 / 10).contains(&told), "{told}");
     }
 }
 

@@ -48,10 +48,12 @@ impl fmt::Display for GroupState {
 #[non_exhaustive]
 pub enum Protocol {
     /// The members agree on an assignment.
-    #[default]
     Classic,
     /// The broker assigns.
     Consumer,
+    /// The group could not be looked up.
+    #[default]
+    Unknown,
 }
 
 /// A group, as a list has it.

@@ -75,6 +75,7 @@ impl ErrorText {
     }
 
     pub(crate) fn into_error(self, cause: Cause) -> Error {
-        Error::new(cause, CStr::from_bytes_until_nul(&self.0).unwrap_or_default().to_string_lossy())
+        let text = CStr::from_bytes_until_nul(&self.0).unwrap_or_default().to_string_lossy();
+        Error::new(cause, text.trim_end())
     }
 }

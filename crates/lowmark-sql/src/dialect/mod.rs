@@ -7,6 +7,8 @@ use sqlx::error::{DatabaseError, ErrorKind};
 use sqlx::{Database, Either};
 
 /// A database that the store runs on: `sqlx::Postgres`, `sqlx::MySql` or `sqlx::Sqlite`.
+///
+/// It is sealed, and its supertrait's items are internal.
 pub trait SqlDatabase: Dialect {}
 
 impl<DB: Dialect> SqlDatabase for DB {}

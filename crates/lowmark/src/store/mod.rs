@@ -20,6 +20,8 @@ use crate::{Failure, TopicPartition};
 /// A call that fails, or takes longer than the [hook timeout](crate::Builder::hook_timeout), is
 /// repeated and shows in [`Status::problems`](crate::Status::problems). A permanent or fatal
 /// [`Failure`] stops the consumer. One consumer makes one save at a time.
+///
+/// [`MemoryStore`]'s source is the shortest example.
 pub trait OffsetStore: Send + Sync + 'static {
     /// What was last saved for these partitions, when they are assigned. Leave out those with
     /// nothing saved: they start from the group's commit in Kafka.

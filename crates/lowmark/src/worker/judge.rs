@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use lowmark_core::{Outcome, Pipeline, Policy, Started, Verdict};
 
-use crate::dead_letter::Post;
+use crate::post::Post;
 use crate::problems::{Throttle, printable};
 use crate::settings::OnFailure;
 use crate::shared::Shared;

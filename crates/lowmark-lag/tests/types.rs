@@ -1,0 +1,17 @@
+//! What the public types promise to the compiler.
+
+use lowmark_lag::{Cluster, Error, ErrorKind, Monitor, Report};
+
+fn shared<T: Send + Sync + 'static>(value: T) -> T {
+    value
+}
+
+#[tokio::test]
+async fn a_look_can_run_on_any_thread() {
+    let builder = Cluster::builder("127.0.0.1:1").timeout(std::time::Duration::from_millis(1));
+    let cluster = shared(builder.build().unwrap());
+    let monitor = shared(Monitor::builder(cluster.clone()).build());
+    let looks = async move { cluster.group("g").await.and(monitor.poll().await) };
+    let result: Result<Report, Error> = shared(tokio::spawn(looks).await.unwrap());
+    assert_eq!(result.unwrap_err().kind(), ErrorKind::Unreachable);
+}
