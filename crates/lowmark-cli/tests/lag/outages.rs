@@ -41,7 +41,7 @@ fn a_partition_without_a_leader_hides_nothing_else() {
     });
     let table = lowmark(&brokers, "lag").expect(1, "split[1]: the partition has no leader").out;
     assert!(table.contains("7+?") && table.contains("other"), "{table}");
-    let table = lowmark(&brokers, "groups --describe --all-groups").expect(0, "has no leader").out;
+    let table = lowmark(&brokers, "groups --describe --all-groups").expect(1, "has no leader").out;
     let rows =
         Vec::from_iter(table.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")));
     assert!(rows.contains(&"half-blind split 1 5 - - - - -".to_owned()), "{table}");

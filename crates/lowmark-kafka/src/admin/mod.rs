@@ -79,7 +79,7 @@ impl Admin {
                 return Err(last.unwrap_or_else(unanswered));
             }
             // A distant broker needs longer than one knock for each answer.
-            wait = if outages == 0 { wait * 2 } else { wait };
+            wait = if outages == 0 { self.timeout.min(wait * 2) } else { wait };
         }
         Ok(())
     }
