@@ -1,5 +1,6 @@
 //! The connection, and single looks through it.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -77,6 +78,13 @@ impl Cluster {
     ) -> Result<Report, Error> {
         let scope =
             Scope { names: Some(names.into_iter().map(Into::into).collect()), ..Scope::default() };
+        Ok(self.ask(move |admin| look(admin, &scope, [])).await?.0)
+    }
+
+    /// As much as Kafka's tool shows. It is for lowmark's command line.
+    #[doc(hidden)]
+    pub async fn commits_and_ends(&self, names: BTreeSet<String>) -> Result<Report, Error> {
+        let scope = Scope { names: Some(names), only_ends: true, ..Scope::default() };
         Ok(self.ask(move |admin| look(admin, &scope, [])).await?.0)
     }
 

@@ -29,6 +29,8 @@ pub(crate) struct Scope {
     pub(crate) topics: Filter,
     /// Whether to look up the logs that no group reads too.
     pub(crate) all_logs: bool,
+    /// Whether to leave out the logs' starts and stable offsets.
+    pub(crate) only_ends: bool,
 }
 
 fn admits(filter: &Filter, name: &str) -> bool {
@@ -74,7 +76,9 @@ pub(crate) fn look(
         groups.iter().filter(|(_, read)| read.as_ref().is_ok_and(|(_, c)| c.iter().any(is_passed)));
     let passed = passed.map(|(name, _)| name.clone()).collect();
     groups.extend(read_groups(admin, passed, scope)?);
-    read_point(admin, &mut logs, Point::End, true, |log| &mut log.stable);
+    if !scope.only_ends {
+        read_point(admin, &mut logs, Point::End, true, |log| &mut log.stable);
+    }
     read_point(admin, &mut logs, Point::End, false, |log| &mut log.log_end);
 
     let mut errors = Vec::new();
@@ -150,7 +154,9 @@ fn read_starts(
         (partition, log)
     };
     let mut logs = partitions.into_iter().map(log).collect();
-    read_point(admin, &mut logs, Point::Start, false, |log| &mut log.log_start);
+    if !scope.only_ends {
+        read_point(admin, &mut logs, Point::Start, false, |log| &mut log.log_start);
+    }
     Ok(logs)
 }
 

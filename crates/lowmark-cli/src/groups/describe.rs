@@ -17,7 +17,7 @@ pub(super) async fn offsets(
     verbose: bool,
     complaints: &mut Complaints,
 ) -> Result<()> {
-    let report = cluster.named_groups(names).await?;
+    let report = cluster.commits_and_ends(names).await?;
     report.missing_groups.iter().for_each(|name| complaints.add_missing(name));
     for group in &report.groups {
         if let Some(problem) = &group.problem {

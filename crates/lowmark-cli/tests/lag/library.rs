@@ -22,6 +22,7 @@ on_kafka!(
     time_lag_comes_from_records_that_are_there,
     retention_is_seen_coming,
     a_deleted_group_is_forgotten,
+    many_groups_and_partitions_are_all_found,
 );
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -220,4 +221,14 @@ fn a_deleted_group_is_forgotten(s: &Scenario) {
     assert_eq!(verdicts(), []);
     commit(9);
     assert_eq!(verdicts(), [Verdict::Ok]);
+}
+
+/// The groups are asked for by their likely coordinator, and the logs in several requests.
+fn many_groups_and_partitions_are_all_found(s: &Scenario) {
+    s.admin.create_topic(&s.topic, 210, &[]).unwrap();
+    s.admin.write(&s.topic, (0..210).map(Input::to), &[], None).unwrap();
+    let names = Vec::from_iter((0..17).map(|number| format!("{}-{number}", s.group)));
+    names.iter().for_each(|name| s.admin.commit_all(name, &s.topic, 210, 0).unwrap());
+    let groups = wait(cluster(s).named_groups(names)).unwrap().groups;
+    assert_eq!(Vec::from_iter(groups.iter().map(|group| group.totals().lag)), [Some(210); 17]);
 }

@@ -149,55 +149,60 @@ impl Admin {
     /// Describes each group. One that does not exist is [`Cause::Missing`]. The client sends a
     /// request for each, all at once.
     pub fn groups(&self, names: &BTreeSet<String>) -> Result<Described, Error> {
-        let mut all = self.describe(names)?;
+        let mut all = self.describe(self.by_coordinator(names))?;
         let give_up_at = Instant::now() + LOADING.min(self.timeout);
         let failed = |all: &Described, cause| {
             let has_failed = |(_, group): &(&String, &Result<Group, Error>)| {
                 group.as_ref().is_err_and(|error| error.cause == cause)
             };
-            BTreeSet::from_iter(all.iter().filter(has_failed).map(|(name, _)| name.clone()))
+            Vec::from_iter(all.iter().filter(has_failed).map(|(name, _)| name.clone()))
+        };
+        let again = |names: Vec<String>| {
+            self.describe([(None, names.iter().map(String::as_str).collect())])
         };
         while !failed(&all, Cause::Transient).is_empty() && Instant::now() < give_up_at {
             std::thread::sleep(RETRY_AFTER);
-            all.extend(self.describe(&failed(&all, Cause::Transient))?);
+            all.extend(again(failed(&all, Cause::Transient))?);
         }
         // The client asks for one protocol and then the other, and a group can change in between.
-        all.extend(self.describe(&failed(&all, Cause::Missing))?);
+        all.extend(again(failed(&all, Cause::Missing))?);
         Ok(all)
     }
 
-    fn describe(&self, names: &BTreeSet<String>) -> Result<Described, Error> {
-        let names: Vec<_> =
-            names.iter().map(|name| c_string(name, "a group's name")).collect::<Result<_, _>>()?;
-        if names.is_empty() {
-            return Ok(Described::new());
+    /// Asks each broker about its groups, or else the coordinators that the client finds.
+    fn describe<'a>(
+        &self,
+        shares: impl IntoIterator<Item = (Option<i32>, Vec<&'a str>)>,
+    ) -> Result<Described, Error> {
+        let (queue, mut requests) = (Queue::new(&self.client), 0);
+        for (broker, names) in shares.into_iter().filter(|(_, names)| !names.is_empty()) {
+            let names = names.iter().map(|name| c_string(name, "a group's name"));
+            let names: Vec<_> = names.collect::<Result<_, _>>()?;
+            let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
+            let (client, first, count) = (self.client.ptr(), pointers.as_mut_ptr(), pointers.len());
+            self.send(Operation::RD_KAFKA_ADMIN_OP_DESCRIBECONSUMERGROUPS, broker, |options| {
+                // SAFETY: all are live, and the call copies the names.
+                unsafe {
+                    sys::rd_kafka_DescribeConsumerGroups(client, first, count, options, queue.ptr())
+                }
+            });
+            requests += 1;
         }
-        let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
-        let (operation, queue) =
-            (Operation::RD_KAFKA_ADMIN_OP_DESCRIBECONSUMERGROUPS, Queue::new(&self.client));
-        let event = self.request(operation, None, &queue, |options| {
-            let (names, count) = (pointers.as_mut_ptr(), pointers.len());
-            // SAFETY: all are live, and the call copies the names.
+        let mut described = Described::new();
+        for _ in 0..requests {
+            let event = self.receive(&queue)?;
+            // SAFETY: the event is such a request's result, and owns the descriptions.
             unsafe {
-                sys::rd_kafka_DescribeConsumerGroups(
-                    self.client.ptr(),
-                    names,
-                    count,
-                    options,
-                    queue.ptr(),
-                )
+                let result = sys::rd_kafka_event_DescribeConsumerGroups_result(event.ptr());
+                let all = results(|count| {
+                    sys::rd_kafka_DescribeConsumerGroups_result_groups(result, count)
+                });
+                described.extend(all.iter().map(|&group| {
+                    (text(sys::rd_kafka_ConsumerGroupDescription_group_id(group)), read(group))
+                }));
             }
-        })?;
-        // SAFETY: the event is this request's result, and owns the descriptions.
-        unsafe {
-            let result = sys::rd_kafka_event_DescribeConsumerGroups_result(event.ptr());
-            let all =
-                results(|count| sys::rd_kafka_DescribeConsumerGroups_result_groups(result, count));
-            let named = |&group| {
-                (text(sys::rd_kafka_ConsumerGroupDescription_group_id(group)), read(group))
-            };
-            Ok(all.iter().map(named).collect())
         }
+        Ok(described)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Offsets in logs. The client sends one request to each leader.
+//! Offsets in logs. The client splits a request by leader.
 
 use lowmark_core::{Position, TopicPartition};
 use rdkafka::bindings::{self as sys, rd_kafka_IsolationLevel_t as Isolation};
@@ -7,6 +7,9 @@ use super::{Admin, Answers, Operation, results};
 use crate::Error;
 use crate::error::check;
 use crate::ffi::{Element, List, Queue};
+
+/// The client's time for a request grows with the square of its partitions.
+const AT_ONCE: usize = 200;
 
 /// A place in a log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +39,7 @@ impl Admin {
         wanted: impl IntoIterator<Item = (&'a TopicPartition, Point)>,
         stable: bool,
     ) -> Result<Answers<Found>, Error> {
-        let list = List::of(wanted.into_iter().map(|(partition, point)| {
+        let wanted = Vec::from_iter(wanted.into_iter().map(|(partition, point)| {
             let code = match point {
                 Point::Start => -2,
                 Point::End => -1,
@@ -44,12 +47,10 @@ impl Admin {
             };
             (partition, Position::at(code))
         }));
-        if list.elements().is_empty() {
-            return Ok(Answers::new());
-        }
-        let queue = Queue::new(&self.client);
-        let event =
-            self.request(Operation::RD_KAFKA_ADMIN_OP_LISTOFFSETS, None, &queue, |options| {
+        let (queue, mut answers) = (Queue::new(&self.client), Answers::new());
+        for part in wanted.chunks(AT_ONCE) {
+            let list = List::of(part.iter().copied());
+            self.send(Operation::RD_KAFKA_ADMIN_OP_LISTOFFSETS, None, |options| {
                 // SAFETY: all four are live, and the call copies the list and the options. The setter
                 // returns no error for a value of its enum.
                 unsafe {
@@ -59,7 +60,16 @@ impl Admin {
                     }
                     sys::rd_kafka_ListOffsets(self.client.ptr(), list.ptr(), options, queue.ptr());
                 }
-            })?;
+            });
+        }
+        for _ in wanted.chunks(AT_ONCE) {
+            answers.extend(self.receive_offsets(&queue)?);
+        }
+        Ok(answers)
+    }
+
+    fn receive_offsets(&self, queue: &Queue) -> Result<Answers<Found>, Error> {
+        let event = self.receive(queue)?;
         // SAFETY: the event is this request's result, and owns all that is borrowed here.
         // `Element` is transparent.
         unsafe {

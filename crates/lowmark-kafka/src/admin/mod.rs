@@ -1,6 +1,7 @@
 //! Blocking admin requests, from any thread.
 
 mod commits;
+mod coordinators;
 mod groups;
 mod logs;
 mod retention;

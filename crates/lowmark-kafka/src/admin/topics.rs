@@ -13,8 +13,8 @@ use crate::{Cause, Error};
 
 struct Topic {
     id: Option<TopicId>,
-    /// Whether each partition has a leader.
-    partitions: BTreeMap<i32, bool>,
+    /// Each partition's leader.
+    partitions: BTreeMap<i32, Option<i32>>,
 }
 
 /// Some topics, as a broker has described them.
@@ -120,14 +120,18 @@ impl Topics {
     ) -> Result<(Option<TopicId>, bool), Error> {
         let (name, number) = (partition.topic(), partition.partition());
         let topic = self.topic(name)?;
-        let is_led = topic.partitions.get(&number).ok_or_else(|| {
+        let leader = topic.partitions.get(&number).ok_or_else(|| {
             let count = topic.partitions.len();
             Error::new(
                 Cause::Missing,
                 format!("topic {name:?} has no partition {number}: it has {count}"),
             )
         })?;
-        Ok((topic.id, *is_led))
+        Ok((topic.id, leader.is_some()))
+    }
+
+    pub(super) fn leader(&self, partition: &TopicPartition) -> Option<i32> {
+        *self.topic(partition.topic()).ok()?.partitions.get(&partition.partition())?
     }
 
     fn topic(&self, name: &str) -> Result<&Topic, Error> {
@@ -159,8 +163,8 @@ unsafe fn read_topic(
                 results(|count| sys::rd_kafka_TopicDescription_partitions(topic, count));
             let partitions = partitions.iter().map(|&info| {
                 let leader = sys::rd_kafka_TopicPartitionInfo_leader(info);
-                let led = !leader.is_null() && sys::rd_kafka_Node_id(leader) >= 0;
-                (sys::rd_kafka_TopicPartitionInfo_partition(info), led)
+                let id = (!leader.is_null()).then(|| sys::rd_kafka_Node_id(leader));
+                (sys::rd_kafka_TopicPartitionInfo_partition(info), id.filter(|&id| id >= 0))
             });
             // Brokers before Kafka 2.8 give zero.
             Topic { id: (id != 0).then_some(TopicId(id)), partitions: partitions.collect() }
