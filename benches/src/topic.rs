@@ -16,6 +16,9 @@ const LIVE_PER_MILLI: u64 = 10;
 /// The producer's receipts are held for this many records at a time.
 const CHUNK: u64 = 800_000;
 
+/// Between the 16 KiB that a Java producer's batches have by default and librdkafka's 1 MB.
+const BATCHES: [(&str, &str); 2] = [("batch.size", "65536"), ("linger.ms", "100")];
+
 /// How a topic is filled.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Shape {
@@ -51,7 +54,7 @@ impl Shape {
         let (mut inputs, mut ends) = (self.inputs(), vec![0; self.partitions as usize]);
         for first in (0..self.records).step_by(CHUNK as usize) {
             let chunk = inputs.by_ref().take(CHUNK.min(self.records - first) as usize);
-            for (partition, ..) in admin.write(topic, chunk, &[("linger.ms", "100")], None)? {
+            for (partition, ..) in admin.write(topic, chunk, &BATCHES, None)? {
                 ends[partition as usize] += 1;
             }
         }

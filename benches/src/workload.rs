@@ -87,47 +87,46 @@ impl Workload {
         let quick = Shape::usual(4_000_000, 0);
         match self {
             Self::Noop => race(
-                Shape::usual(8_000_000, 0),
+                Shape::usual(6_400_000, 0),
                 &[
-                    (Lowmark, 8000.),
-                    (LowmarkWithoutMetrics, 8000.),
-                    (BareLoop, 8000.),
-                    (TaskPerRecord, 1600.),
-                    (SyncCommit, 1600.),
+                    (Lowmark, 6400.),
+                    (LowmarkWithoutMetrics, 6400.),
+                    (BareLoop, 6400.),
+                    (TaskPerRecord, 1200.),
+                    (SyncCommit, 1200.),
                     (Barrier, 1600.),
-                    (Ruststream, 800.),
-                    (ParallelConsumer, 800.),
-                    (ParallelConsumerReactor, 800.),
-                    (KafkaClients, 4000.),
+                    (Ruststream, 1600.),
+                    (ParallelConsumer, 480.),
+                    (ParallelConsumerReactor, 480.),
+                    (KafkaClients, 6400.),
                 ],
             ),
             Self::Io10ms => race(
-                Shape::usual(640_000, 10),
+                Shape::usual(480_000, 10),
                 &[
-                    (Lowmark, 320.),
-                    (TaskPerRecord, 320.),
+                    (Lowmark, 240.),
+                    (TaskPerRecord, 240.),
                     (Ruststream, 160.),
-                    (ParallelConsumer, 320.),
-                    (ParallelConsumerReactor, 320.),
-                    (KafkaClients, 640.),
+                    (ParallelConsumer, 240.),
+                    (ParallelConsumerReactor, 240.),
+                    (KafkaClients, 480.),
                 ],
             ),
             Self::Io100ms => race(
-                Shape::usual(640_000, 100),
+                Shape::usual(480_000, 100),
                 &[
                     (Lowmark, 400.),
                     (TaskPerRecord, 400.),
-                    (Ruststream, 160.),
-                    (ParallelConsumerReactor, 400.),
-                    (KafkaClients, 640.),
+                    (Ruststream, 48.),
+                    (ParallelConsumerReactor, 320.),
+                    (KafkaClients, 480.),
                 ],
             ),
             Self::Io1s => race(
                 Shape { keys: 1_000_000, ..Shape::usual(1_000_000, 1000) },
                 &[
                     (Lowmark, 1000.),
-                    (TaskPerRecord, 1000.),
-                    (Ruststream, 200.),
+                    (Ruststream, 12.8),
                     (ParallelConsumerReactor, 400.),
                     (KafkaClients, 1000.),
                 ],
@@ -137,14 +136,14 @@ impl Workload {
                 &[
                     (Lowmark, 480.),
                     (TaskPerRecord, 480.),
-                    (SyncCommit, 0.4),
-                    (Barrier, 9.6),
+                    (SyncCommit, 0.32),
+                    (Barrier, 8.),
                     (Ruststream, 48.),
-                    (ParallelConsumerReactor, 320.),
+                    (ParallelConsumerReactor, 240.),
                 ],
             ),
             Self::Skew => all(
-                Shape { is_skewed: true, ..Shape::usual(16_000, 2) },
+                Shape { is_skewed: true, ..Shape::usual(8_000, 2) },
                 &[Lowmark, Ruststream, ParallelConsumer],
             ),
             Self::Cpu => race(Shape::usual(48_000, 0), &[(Lowmark, 48.), (BareLoop, 24.)]),
@@ -181,7 +180,7 @@ impl Workload {
                 ]
             }
             _ => all(
-                Shape::usual(if self.is_batched() { 240_000 } else { 16_000 }, 0),
+                Shape::usual(if self.is_batched() { 240_000 } else { 12_000 }, 0),
                 &[LowmarkSql, WithoutStore, WithoutStoreInTransaction],
             ),
         }

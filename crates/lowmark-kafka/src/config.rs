@@ -164,13 +164,14 @@ impl ConsumerConfig {
         all.set("client.id", "lowmark")
             .set("queued.max.messages.kbytes", prefetch >> 10)
             .set("queued.min.messages", prefetch >> 7)
-            .set("max.partition.fetch.bytes", prefetch)
+            // A fetch that filled the queue would stop the next, however quickly it is read.
+            .set("max.partition.fetch.bytes", prefetch / 4)
             // Left unset, this would shrink to the limit of one queue.
             .set("fetch.max.bytes", 50 << 20)
             // A partition whose queue was full waits this long; the client's default is a second.
-            .set("fetch.queue.backoff.ms", 10)
+            .set("fetch.queue.backoff.ms", 2)
             // Idle partitions hold a broker's one fetch for this long while a full one waits.
-            .set("fetch.wait.max.ms", 50)
+            .set("fetch.wait.max.ms", 20)
             // As the Java client does. Without it a damaged batch reaches the handler.
             .set("check.crcs", true)
             // New partitions and matching topics are found this soon.

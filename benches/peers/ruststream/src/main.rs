@@ -7,14 +7,17 @@ mod meter;
 use std::num::NonZeroUsize;
 
 use anyhow::{Context as _, Result};
+use futures::future::OptionFuture;
 use ruststream_rdkafka::prelude::*;
+use tokio::sync::Semaphore;
 
 use crate::meter::{Meter, TUNING};
 
 #[derive(Deserialized)]
 struct Value<'a>(&'a [u8]);
 
-struct Metered(&'static Meter);
+/// The meter, and the slots if the handler waits.
+struct Metered(&'static Meter, Option<Semaphore>);
 
 impl Handle<Value<'_>> for Metered {
     async fn handle(
@@ -23,6 +26,7 @@ impl Handle<Value<'_>> for Metered {
         _: &(),
         _: &mut Context<'_>,
     ) -> Result<(), HandlerOutcome> {
+        let _slot = OptionFuture::from(self.1.as_ref().map(Semaphore::acquire)).await;
         self.0.handle(Some(value.0)).await;
         Ok(())
     }
@@ -34,13 +38,19 @@ async fn main() -> Result<()> {
     let heat = &meter.heat;
     let topic = KafkaTopic::new(&heat.topic).group(&heat.group).commit(Commit::Tracked);
     let topic = TUNING.into_iter().fold(topic, |topic, (name, value)| topic.config(name, value));
-    let source = subscriber(topic.lane_key(LaneKey::RecordKey), Metered(meter));
-    // A handler that never waits is quickest on one worker.
-    let workers = NonZeroUsize::try_from(heat.slots.unwrap_or(1))?;
-    let app = RustStream::new(AppInfo::new("peer", "0"))
-        .with_broker(KafkaBroker::new([&heat.brokers]), |broker| {
+    let source = subscriber(
+        topic.lane_key(LaneKey::RecordKey),
+        Metered(meter, heat.slots.map(Semaphore::new)),
+    );
+    // A handler that never waits is quickest on one worker. Otherwise a third record for one worker
+    // stops the reading, so it takes far more workers than slots to fill those.
+    let workers = NonZeroUsize::try_from(heat.slots.map_or(1, |_| 100_000))?;
+    let app = RustStream::new(AppInfo::new("peer", "0")).with_broker(
+        KafkaBroker::new([&heat.brokers]),
+        |broker| {
             broker.include(source.workers_by_key(workers).build());
-        });
+        },
+    );
     app.run_until(meter.done.notified()).await?;
     println!("{}", serde_json::to_string(&meter.sample()?)?);
     Ok(())

@@ -7,9 +7,12 @@ use super::{Admitted, Owner, Pipeline};
 use crate::Slab;
 
 /// Fresh records beyond these would only wait and fall out of the cache: so many in all, and
-/// within these bounds for each partition.
+/// within these bounds for each partition that has work. A lone one gets many, to bridge the fetches
+/// that wait for its idle neighbours.
 const READ_AHEAD: usize = 65_536;
-const READ_AHEAD_EACH: (usize, usize) = (256, 4096);
+const READ_AHEAD_EACH: (usize, usize) = (256, 32_768);
+/// Reading goes on once there is room for so many, or for half.
+const REFILL: usize = 2048;
 
 /// How much a partition may take in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,8 +32,10 @@ impl Pipeline {
         let (share, read_ahead) = (self.share(), self.read_ahead());
         let partition = self.get_mut(owner).filter(|partition| partition.stage == Stage::Open)?;
         let window = &partition.window;
-        if window.fresh() > read_ahead / 2 {
-            partition.full = Some(Full::ReadAhead);
+        let read_ahead = if partition.paused { READ_AHEAD_EACH.0 } else { read_ahead };
+        let low = read_ahead - (read_ahead / 2).min(REFILL);
+        if window.fresh() > low {
+            partition.full = Some(Full::ReadAhead(low));
             return None;
         }
         Some(Room {
@@ -78,10 +83,7 @@ impl Pipeline {
         let window = &self.partitions[index].window;
         let roomy = match self.partitions[index].full {
             None => false,
-            // The quick test comes first: this runs for every record.
-            Some(Full::ReadAhead) => {
-                window.fresh() <= READ_AHEAD_EACH.1 / 2 && window.fresh() <= self.read_ahead() / 2
-            }
+            Some(Full::ReadAhead(low)) => window.fresh() <= low,
             Some(Full::Bytes(bytes)) => {
                 window.unfinished() == 0 || window.bytes() + bytes <= self.share()
             }
@@ -105,6 +107,7 @@ impl Pipeline {
     }
 
     fn read_ahead(&self) -> usize {
-        (READ_AHEAD / self.partitions.len().max(1)).clamp(READ_AHEAD_EACH.0, READ_AHEAD_EACH.1)
+        let busy = (self.turns.len() + self.busy_slots).min(self.partitions.len());
+        (READ_AHEAD / busy.max(1)).clamp(READ_AHEAD_EACH.0, READ_AHEAD_EACH.1)
     }
 }

@@ -17,8 +17,8 @@ pub(super) enum Stage {
 /// What reading waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Full {
-    /// For the fresh records to start.
-    ReadAhead,
+    /// For the fresh records to fall to so many.
+    ReadAhead(usize),
     /// For memory in use to fall below this.
     Bytes(usize),
 }

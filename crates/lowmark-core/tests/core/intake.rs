@@ -12,9 +12,9 @@ fn the_budget_is_shared_evenly_and_again_after_a_release() {
     assert_eq!(pipeline.memory(), held);
     assert_eq!(
         pipeline.room(first),
-        Some(Room { records: 4094, bytes: 1000 - held, empty: false })
+        Some(Room { records: 32_766, bytes: 1000 - held, empty: false })
     );
-    assert_eq!(pipeline.room(second), Some(Room { records: 4096, bytes: 1000, empty: true }));
+    assert_eq!(pipeline.room(second), Some(Room { records: 32_768, bytes: 1000, empty: true }));
 
     pipeline.want_room(first, 1000 - held);
     assert_eq!(pipeline.take_roomy(), [first]);
@@ -28,20 +28,36 @@ fn the_budget_is_shared_evenly_and_again_after_a_release() {
 
 #[test]
 fn reading_stays_a_little_ahead_of_starting() {
-    for (partitions, half) in [(1, 2048), (32, 1024), (1000, 128)] {
+    // Only the neighbours that have work count.
+    for (neighbours, each, low, room) in
+        [(63, 0, 30_720, 2048), (31, 9, 1024, 1024), (999, 9, 128, 128)]
+    {
         let mut pipeline = Pipeline::new(LIMITS);
-        (1..partitions).for_each(|partition| _ = fill(&mut pipeline, partition, None, 0));
-        let owner = fill(&mut pipeline, 0, None, half + 2);
+        let owner = fill(&mut pipeline, 0, None, low + 2);
+        (1..=neighbours).for_each(|partition| _ = fill(&mut pipeline, partition, None, each));
         assert_eq!(pipeline.room(owner), None);
-        let mut start = || (pipeline.start().is_some(), pipeline.take_roomy());
-        assert_eq!([start(), start()], [(true, vec![]), (true, vec![owner])]);
-        assert_eq!(pipeline.room(owner).unwrap().records, half as usize);
+        let mut started = 0;
+        while pipeline.take_roomy().is_empty() {
+            let job = pipeline.start().unwrap();
+            started += usize::from(job.attempt.partition().partition() == 0);
+            pipeline.settle(job.ticket, Verdict::Finished(Outcome::Succeeded));
+            pipeline.free_slot();
+        }
+        assert_eq!((started, pipeline.room(owner).unwrap().records), (2, room));
     }
+}
+
+#[test]
+fn a_paused_partition_is_hardly_read() {
+    let mut pipeline = Pipeline::new(LIMITS);
+    pipeline.set_all_paused(true);
+    let owner = fill(&mut pipeline, 0, None, 0);
+    assert_eq!(pipeline.room(owner).unwrap().records, 256);
 }
 
 #[test]
 fn a_stuck_partition_lane_is_not_read_for() {
     let mut pipeline = Pipeline::new(Limits { order: Order::Partition, ..LIMITS });
-    let owner = fill(&mut pipeline, 0, None, 3000);
+    let owner = fill(&mut pipeline, 0, None, 31_000);
     assert_eq!((start_all(&mut pipeline).len(), pipeline.room(owner)), (1, None));
 }

@@ -1,14 +1,14 @@
 //! One call of the handler, guarded against panics, hangs and aborts.
 
 use std::future::poll_fn;
-use std::panic::AssertUnwindSafe;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use futures::FutureExt;
 use lowmark_core::Started;
-use tracing::{Instrument, Span, field};
+use tracing::level_filters::LevelFilter;
+use tracing::{Span, field};
 
 use super::Site;
 use crate::{Failure, TopicPartition};
@@ -56,27 +56,34 @@ pub(super) async fn attempt<F: Future<Output = Result<(), Failure>>>(
     let start = pace.now;
     let mut waited = false;
     let is_aborted = || records.iter().any(|record| record.attempt.is_aborted());
-    let guarded = async {
-        let mut handler = pin!(call(records));
-        let mut timer = None;
-        poll_fn(|context| {
-            if is_aborted() {
-                return Poll::Ready(Ended::Aborted);
-            }
-            if let Poll::Ready(result) = handler.as_mut().poll(context) {
-                return Poll::Ready(result.map_or_else(Ended::Failed, |()| Ended::Succeeded));
-            }
-            waited = true;
-            let Some(timeout) = site.timeout else { return Poll::Pending };
-            let sleep = || Box::pin(tokio::time::sleep_until((start + timeout).into()));
-            // A handler that uses up the task's budget on every poll must still time out.
-            let timer = tokio::task::coop::unconstrained(timer.get_or_insert_with(sleep));
-            pin!(timer).poll(context).map(|()| Ended::Failed(Failure::timed_out(timeout)))
-        })
-        .await
+    // The future is made and dropped in place, because moving it is a large part of a record's cost.
+    let (mut call, mut handler, mut timer) = (Some(call), pin!(None), None);
+    let mut step = |context: &mut Context<'_>| {
+        if let Some(call) = call.take() {
+            handler.set(Some(call(records)));
+        }
+        if is_aborted() {
+            return Poll::Ready(Ended::Aborted);
+        }
+        let running = handler.as_mut().as_pin_mut().expect("it has been called");
+        if let Poll::Ready(result) = running.poll(context) {
+            return Poll::Ready(result.map_or_else(Ended::Failed, |()| Ended::Succeeded));
+        }
+        waited = true;
+        let Some(timeout) = site.timeout else { return Poll::Pending };
+        let sleep = || Box::pin(tokio::time::sleep_until((start + timeout).into()));
+        // A handler that uses up the task's budget on every poll must still time out.
+        let timer = tokio::task::coop::unconstrained(timer.get_or_insert_with(sleep));
+        pin!(timer).poll(context).map(|()| Ended::Failed(Failure::timed_out(timeout)))
     };
-    let ended = AssertUnwindSafe(guarded).catch_unwind().instrument(span.clone()).await;
-    let ended = ended.unwrap_or_else(|panic| Ended::Failed(Failure::panicked(panic)));
+    let panicked = |panic| Ended::Failed(Failure::panicked(panic));
+    let ended = poll_fn(|context| {
+        let stepped = catch_unwind(AssertUnwindSafe(|| span.in_scope(|| step(context))));
+        stepped.unwrap_or_else(|panic| Poll::Ready(panicked(panic)))
+    })
+    .await;
+    let dropped = catch_unwind(AssertUnwindSafe(|| span.in_scope(|| handler.set(None))));
+    let ended = dropped.map_or_else(panicked, |()| ended);
 
     pace.now = Instant::now();
     if waited {
@@ -105,6 +112,16 @@ fn cancel(records: &mut [Started], ended: Ended) -> Ended {
 /// of its records share.
 #[inline]
 pub(super) fn span(site: &Site, records: &[Started], is_batch: bool) -> Span {
+    // With tracing's feature `log`, which sqlx and axum turn on, the macro would format its fields
+    // even without a subscriber.
+    if LevelFilter::current() < LevelFilter::INFO {
+        Span::none()
+    } else {
+        new_span(site, records, is_batch)
+    }
+}
+
+fn new_span(site: &Site, records: &[Started], is_batch: bool) -> Span {
     let first = &records[0].attempt;
     let all = |same: fn(&TopicPartition, &TopicPartition) -> bool| {
         records.iter().all(|record| same(record.attempt.partition(), first.partition()))
