@@ -88,7 +88,8 @@ pub(crate) async fn barrier(meter: &Meter) -> Result<()> {
         futures::future::join_all(batch.iter().map(|record| meter.handle(record.payload()))).await;
         left -= batch.len();
         let mode = if left == 0 { CommitMode::Sync } else { CommitMode::Async };
-        consumer.commit_consumer_state(mode).context("the barrier's commit failed")?;
+        // The stored offsets would be read later, when they include the next batch.
+        consumer.commit(&consumer.position()?, mode).context("the barrier's commit failed")?;
     }
     Ok(())
 }

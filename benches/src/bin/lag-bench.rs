@@ -7,6 +7,7 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use lowmark_testkit::{Admin, Input, Kafka, KafkaOptions, free_port, http_get, tool_command};
+use rdkafka::consumer::{BaseConsumer, Consumer};
 
 const GROUPS: usize = 200;
 const PARTITIONS_EACH: i32 = 10;
@@ -28,10 +29,22 @@ fn main() -> Result<()> {
     for command in [&mut ours, &mut kafkas] {
         command.args(["--bootstrap-server", &brokers, "--describe", "--all-groups"]);
     }
+    println!("| Groups | `lowmark groups`, s | Kafka's tool, s | Ratio |\n|---|--:|--:|--:|");
+    println!("| Without members | {} |", race(&mut ours, &mut kafkas)?);
+    let members = join(&Admin::new(&brokers))?;
+    println!("| Each with a member | {} |", race(&mut ours, &mut kafkas)?);
+    let megabytes = exporter_megabytes(Command::new(&lowmark), &brokers)?;
+    println!("\nThe exporter's peak memory is {megabytes:.0} MB.");
+    // Each takes a moment to leave its group.
+    thread::scope(|scope| members.into_iter().for_each(|member| _ = scope.spawn(|| drop(member))));
+    Ok(())
+}
+
+/// The cells of a row: the two times and their ratio, each as the median and the range.
+fn race(ours: &mut Command, kafkas: &mut Command) -> Result<String> {
     let mut rounds = Vec::new();
     for round in 0..WARM_UP_ROUNDS + ROUNDS {
-        let ((our_time, our_rows), (kafkas_time, kafkas_rows)) =
-            (time(&mut ours)?, time(&mut kafkas)?);
+        let ((our_time, our_rows), (kafkas_time, kafkas_rows)) = (time(ours)?, time(kafkas)?);
         ensure!(
             our_rows == kafkas_rows && our_rows.len() > GROUPS * PARTITIONS_EACH as usize,
             "the tables differ"
@@ -43,30 +56,38 @@ fn main() -> Result<()> {
             kafkas_time / our_time,
         ]));
     }
-    println!("| Figure | Median (range) |\n|---|--:|");
-    for (at, name) in ["`lowmark groups`, s", "Kafka's tool, s", "Kafka's tool ÷ `lowmark groups`"]
-        .iter()
-        .enumerate()
-    {
+    let cell = |at: usize| {
         let mut values = Vec::from_iter(rounds.iter().map(|round| round[at]));
         values.sort_by(f64::total_cmp);
-        println!(
-            "| {name} | {:.2} ({:.2}–{:.2}) |",
-            values[ROUNDS / 2],
-            values[0],
-            values[ROUNDS - 1]
-        );
+        format!("{:.2} ({:.2}–{:.2})", values[ROUNDS / 2], values[0], values[ROUNDS - 1])
+    };
+    Ok([0, 1, 2].map(cell).join(" | "))
+}
+
+fn name(number: usize) -> String {
+    format!("bench-{number:03}")
+}
+
+/// Gives each group a member that has its partitions, and does not read them.
+fn join(admin: &Admin) -> Result<Vec<BaseConsumer>> {
+    let mut members = Vec::new();
+    for name in (0..GROUPS).map(name) {
+        let member = admin.consumer(&name)?;
+        member.subscribe(&[&name])?;
+        members.push(member);
     }
-    println!(
-        "| The exporter's peak memory, MB | {:.0} |",
-        exporter_megabytes(Command::new(&lowmark), &brokers)?
-    );
-    Ok(())
+    for member in &members {
+        while member.assignment()?.count() == 0 {
+            member.poll(Duration::from_millis(1)).transpose()?;
+        }
+        member.pause(&member.assignment()?)?;
+    }
+    Ok(members)
 }
 
 fn fill(admin: &Admin) -> Result<()> {
     let make = |number: usize| {
-        let name = format!("bench-{number:03}");
+        let name = name(number);
         admin.create_topic(&name, PARTITIONS_EACH, &[])?;
         let inputs = (0..10 * PARTITIONS_EACH).map(|n| Input::to(n % PARTITIONS_EACH));
         admin.write(&name, inputs, &[("enable.idempotence", "false")], None)?;

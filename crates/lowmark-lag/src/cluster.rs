@@ -81,10 +81,10 @@ impl Cluster {
         Ok(self.ask(move |admin| look(admin, &scope, [])).await?.0)
     }
 
-    /// As much as Kafka's tool shows. It is for lowmark's command line.
+    /// As much as Kafka's tool shows, of these groups or else of all. It is for lowmark's command line.
     #[doc(hidden)]
-    pub async fn commits_and_ends(&self, names: BTreeSet<String>) -> Result<Report, Error> {
-        let scope = Scope { names: Some(names), only_ends: true, ..Scope::default() };
+    pub async fn commits_and_ends(&self, names: Option<BTreeSet<String>>) -> Result<Report, Error> {
+        let scope = Scope { names, only_ends: true, ..Scope::default() };
         Ok(self.ask(move |admin| look(admin, &scope, [])).await?.0)
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use lowmark_core::StoredCommit;
 use lowmark_core::lag::unfinished_lag;
-use lowmark_kafka::admin::{Admin, Group, Point};
+use lowmark_kafka::admin::{Admin, Group, Listing, Point};
 use lowmark_kafka::{Cause, Error};
 
 use crate::{GroupLag, Offsets, PartitionLag, Report, TopicPartition};
@@ -45,19 +45,20 @@ pub(crate) fn look(
     known: impl IntoIterator<Item = String>,
 ) -> Result<(Report, Vec<Error>), Error> {
     let mut report = Report::default();
-    let mut names = match &scope.names {
-        Some(names) => names.clone(),
+    let (mut names, mut listed) = match &scope.names {
+        Some(names) => (names.clone(), Vec::new()),
         None => {
             let (listed, errors) = admin.list_groups()?;
             report
                 .problems
                 .extend(errors.iter().map(|e| format!("a broker did not list its groups: {e}")));
             let known = known.into_iter().filter(|_| !errors.is_empty());
-            listed.into_iter().map(|group| group.name).chain(known).collect()
+            (listed.iter().map(|group| group.name.clone()).chain(known).collect(), listed)
         }
     };
     names.retain(|name| admits(&scope.groups, name));
-    let mut groups = read_groups(admin, names, scope)?;
+    listed.retain(|group| names.contains(&group.name));
+    let mut groups = read_groups(admin, names, listed, scope)?;
 
     let mut partitions = BTreeSet::new();
     for (group, commits) in groups.values().flatten() {
@@ -75,7 +76,7 @@ pub(crate) fn look(
     let passed =
         groups.iter().filter(|(_, read)| read.as_ref().is_ok_and(|(_, c)| c.iter().any(is_passed)));
     let passed = passed.map(|(name, _)| name.clone()).collect();
-    groups.extend(read_groups(admin, passed, scope)?);
+    groups.extend(read_groups(admin, passed, Vec::new(), scope)?);
     if !scope.only_ends {
         read_point(admin, &mut logs, Point::End, true, |log| &mut log.stable);
     }
@@ -111,11 +112,14 @@ pub(crate) fn look(
 fn read_groups(
     admin: &Admin,
     mut names: BTreeSet<String>,
+    mut listed: Vec<Listing>,
     scope: &Scope,
 ) -> Result<BTreeMap<String, Result<(Group, Commits), Error>>, Error> {
     let (mut all, give_up_at) = (BTreeMap::new(), Instant::now() + RETRY_FOR);
     loop {
-        let described = admin.groups(&names)?;
+        let mut described = admin.empty_groups(&std::mem::take(&mut listed));
+        let others = names.iter().filter(|&name| !described.contains_key(name));
+        described.extend(admin.groups(&others.cloned().collect())?);
         let found = described.iter().filter_map(|(name, group)| {
             Some((name.as_str(), group.as_ref().ok()?.coordinator.as_ref().map(|broker| broker.id)))
         });

@@ -13,11 +13,12 @@ use crate::text::{Column, UNKNOWN, plain, printable, table};
 
 pub(super) async fn offsets(
     cluster: &Cluster,
-    names: BTreeSet<String>,
+    names: Option<BTreeSet<String>>,
     verbose: bool,
     complaints: &mut Complaints,
 ) -> Result<()> {
     let report = cluster.commits_and_ends(names).await?;
+    report.problems.iter().for_each(|problem| complaints.add(problem));
     report.missing_groups.iter().for_each(|name| complaints.add_missing(name));
     for group in &report.groups {
         if let Some(problem) = &group.problem {

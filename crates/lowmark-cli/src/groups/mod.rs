@@ -93,17 +93,17 @@ pub(crate) async fn run(options: Options) -> Result<ExitCode> {
     let (cluster, mut complaints) = (options.connection.cluster()?, Complaints::default());
     if options.list {
         list::run(&cluster, options.types, options.state, &mut complaints).await?;
-    } else {
+    } else if options.reset_offsets {
+        let (names, is_single) =
+            (names(&cluster, &options, &mut complaints).await?, options.groups.len() == 1);
+        reset::run(&cluster, names, is_single, options.reset, &mut complaints).await?;
+    } else if options.members || options.state.is_some() {
         let names = names(&cluster, &options, &mut complaints).await?;
-        if options.reset_offsets {
-            let is_single = options.groups.len() == 1;
-            reset::run(&cluster, names, is_single, options.reset, &mut complaints).await?;
-        } else if options.members || options.state.is_some() {
-            let view = if options.members { describe::members } else { describe::state };
-            describe::groups(&cluster, names, view, options.verbose, &mut complaints).await?;
-        } else {
-            describe::offsets(&cluster, names, options.verbose, &mut complaints).await?;
-        }
+        let view = if options.members { describe::members } else { describe::state };
+        describe::groups(&cluster, names, view, options.verbose, &mut complaints).await?;
+    } else {
+        let names = (!options.all_groups).then(|| options.groups.into_iter().collect());
+        describe::offsets(&cluster, names, options.verbose, &mut complaints).await?;
     }
     Ok(if complaints.0 == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -63,6 +63,7 @@ pub struct Listing {
     pub name: String,
     pub state: GroupState,
     pub protocol: Protocol,
+    pub is_standalone: bool,
 }
 
 /// The broker that keeps a group.
@@ -138,6 +139,9 @@ impl Admin {
                     name: text(sys::rd_kafka_ConsumerGroupListing_group_id(listing)),
                     state,
                     protocol,
+                    is_standalone: sys::rd_kafka_ConsumerGroupListing_is_simple_consumer_group(
+                        listing,
+                    ) != 0,
                 }
             }));
             groups.sort_by(|a, b| a.name.cmp(&b.name));
@@ -167,6 +171,27 @@ impl Admin {
         // The client asks for one protocol and then the other, and a group can change in between.
         all.extend(again(failed(&all, Cause::Missing))?);
         Ok(all)
+    }
+
+    /// Describes the listed groups that have no members, without a request for each. Their assignor
+    /// is left out, and their coordinator is only the likely one's id.
+    pub fn empty_groups(&self, listed: &[Listing]) -> Described {
+        let empty = listed.iter().filter(|group| group.state == GroupState::Empty);
+        let empty = BTreeMap::from_iter(empty.map(|group| (group.name.as_str(), group)));
+        let names = empty.keys().map(|&name| name.to_owned()).collect();
+        let mut all = Described::new();
+        for (id, names) in self.by_coordinator(&names) {
+            all.extend(names.into_iter().map(|name| {
+                let &Listing { state, protocol, is_standalone, .. } = empty[name];
+                let coordinator = id.map(|id| Coordinator { id, ..Coordinator::default() });
+                let (assignor, members) = Default::default();
+                (
+                    name.to_owned(),
+                    Ok(Group { state, protocol, is_standalone, assignor, coordinator, members }),
+                )
+            }));
+        }
+        all
     }
 
     /// Asks each broker about its groups, or else the coordinators that the client finds.
