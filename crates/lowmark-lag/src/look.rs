@@ -18,6 +18,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 pub(crate) type Filter = Option<Box<dyn Fn(&str) -> bool + Send + Sync>>;
 type Commits = BTreeMap<TopicPartition, StoredCommit>;
+type Groups = BTreeMap<String, Result<(Group, Commits), Error>>;
 type Logs = BTreeMap<TopicPartition, Result<Offsets, Error>>;
 
 /// What to look at.
@@ -114,7 +115,7 @@ fn read_groups(
     mut names: BTreeSet<String>,
     mut listed: Vec<Listing>,
     scope: &Scope,
-) -> Result<BTreeMap<String, Result<(Group, Commits), Error>>, Error> {
+) -> Result<Groups, Error> {
     let (mut all, give_up_at) = (BTreeMap::new(), Instant::now() + RETRY_FOR);
     loop {
         let mut described = admin.empty_groups(&std::mem::take(&mut listed));
