@@ -41,6 +41,6 @@ mod tests {
     #[test]
     fn the_hash_is_javas() {
         let names = ["hello", "🦀", "billing", "polygenelubricants"];
-        assert_eq!(names.map(super::hash), [99_162_322, 1_773_314, 109_829_509, 0]);
+        assert_eq!(names.map(super::hash), [99_162_322, 1_772_802, 109_829_509, 0]);
     }
 }
