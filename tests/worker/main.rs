@@ -123,6 +123,8 @@ fn builder(brief: &Brief) -> Builder {
         .drain_timeout(ms(3000))
         .close_timeout(ms(3000))
         .startup_timeout(ms(120_000))
+        // It ends a stall of the consumer protocol, which `docs/guarantees.md` describes.
+        .set("max.poll.interval.ms", 25_000)
         .backoff(ms(5), ms(50));
     let session = if brief.variant.quick { 6000 } else { 3000 };
     let classic =
