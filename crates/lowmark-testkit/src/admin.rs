@@ -239,9 +239,13 @@ impl Admin {
     }
 
     fn await_partitions(&self, topic: &str, partitions: i32) -> Result<()> {
-        let admin = self.admin()?;
-        let serves = |p| admin.inner().fetch_watermarks(topic, p, Duration::from_secs(1)).is_ok();
-        until(|| [partitions - 1, 0].into_iter().all(serves));
+        // A new client each time, because one can keep a lagging broker's count of partitions.
+        let all_serve = |admin: AdminClient<DefaultClientContext>| {
+            let serves =
+                |p| admin.inner().fetch_watermarks(topic, p, Duration::from_secs(2)).is_ok();
+            [partitions - 1, 0].into_iter().all(serves)
+        };
+        until(|| self.admin().is_ok_and(all_serve));
         Ok(())
     }
 
