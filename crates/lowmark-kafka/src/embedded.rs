@@ -86,6 +86,12 @@ impl EmbeddedBroker {
             );
         }
     }
+
+    /// Drops the errors that are left for one kind of request.
+    pub fn stop_failing(&self, request: RDKafkaApiKey) {
+        // SAFETY: the cluster is live.
+        unsafe { sys::rd_kafka_mock_clear_request_errors(self.cluster, request.into()) }
+    }
 }
 
 impl Drop for EmbeddedBroker {
