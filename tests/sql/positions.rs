@@ -1,6 +1,7 @@
 //! Where a partition starts, and stored positions that the log no longer has.
 
 use std::cell::RefCell;
+use std::sync::Mutex;
 
 use lowmark::{ErrorKind, Failure, OutOfRange, Record, Start};
 use lowmark_testkit::{
@@ -118,7 +119,11 @@ fn a_recreated_topic_meets_the_policy<DB: Sql>(s: &Scenario, books: &Books<DB>) 
 
 /// In each log the records from 6 on are replaced: under a watermark, under markers, and under a
 /// consumer that is running.
-fn replace_records<DB: Sql>(books: impl Fn() -> Books<DB>, kafka: &RefCell<Kafka>) {
+fn replace_records<DB: Sql>(books: impl Fn() -> Books<DB>) {
+    // A cut restarts the broker, and several starting at once would starve the other tests.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
+    let kafka = RefCell::new(Kafka::start(KafkaOptions::default()).unwrap());
     let address = kafka.borrow().address();
     for (stuck, is_running) in [(-1, false), (2, false), (2, true)] {
         let books = &books().open();
@@ -142,9 +147,23 @@ fn replace_records<DB: Sql>(books: impl Fn() -> Books<DB>, kafka: &RefCell<Kafka
     }
 }
 
-#[test]
-#[ignore = "needs Apache Kafka and the database: run `just test-real`"]
-fn a_cut_log_voids_the_markers_of_what_it_lost() {
-    let kafka = RefCell::new(Kafka::start(KafkaOptions::default()).unwrap());
-    replace_records(|| Books::<sqlx::Postgres>::on(&Engine::Postgres.shared_url()), &kafka);
+mod a_cut_log_voids_the_markers_of_what_it_lost {
+    use super::*;
+
+    macro_rules! on_own_kafka {
+        ($($test:ident: $books:expr,)*) => {$(
+            #[test]
+            #[ignore = "needs Apache Kafka and the database: run `just test-real`"]
+            fn $test() {
+                replace_records(|| $books);
+            }
+        )*};
+    }
+
+    on_own_kafka! {
+        sqlite: Books::in_file(),
+        postgres: Books::<sqlx::Postgres>::on(&Engine::Postgres.shared_url()),
+        mysql: Books::<sqlx::MySql>::on(&Engine::MySql.shared_url()),
+        mariadb: Books::<sqlx::MySql>::on(&Engine::MariaDb.shared_url()),
+    }
 }

@@ -2,13 +2,13 @@
 
 use lowmark::Record;
 use lowmark_sql::SqlStore;
-use lowmark_testkit::{Books, Gate, Scenario, Sql, post, until_eq, wait};
+use lowmark_testkit::{Books, Gate, Scenario, Sql, post, until, until_eq, wait};
 
 use sqlx::Connection;
 
 use crate::helpers::*;
 
-on!(every_database: one_connection_is_enough);
+on!(every_database: one_connection_is_enough, a_backlog_does_not_starve_the_pools_other_users);
 on!([sqlite]: a_nested_transaction_that_ends_all_leaves_none_open);
 on!([mysql mariadb]: a_load_does_not_believe_an_old_snapshot);
 on!(servers: a_connection_is_left_for_saves, connections_go_back_as_they_came);
@@ -20,6 +20,21 @@ fn one_connection_is_enough<DB: Sql>(s: &Scenario, books: &Books<DB>) {
     s.until_commit(0, 50);
     member.stop();
     books.audit(records(5, 0..50));
+}
+
+fn a_backlog_does_not_starve_the_pools_other_users<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    // It is more work than the pool's timeout allows for.
+    create(s, 1, 2000);
+    let handler = async |record: Record, tx: &mut DB::Connection| {
+        tokio::time::sleep(ms(30)).await;
+        post::<DB>(&record, tx).await
+    };
+    let pool = books.pool(1);
+    let member = run(member(s).with(|b| b.manual_commits()), &SqlStore::new(pool.clone()), handler);
+    until(|| books.postings() > 0);
+    wait(async { pool.acquire().await.map(drop) }).unwrap();
+    member.stop();
+    assert!(books.postings() < 2000);
 }
 
 fn a_connection_is_left_for_saves<DB: Sql>(s: &Scenario, books: &Books<DB>) {

@@ -36,6 +36,7 @@ mod dialect;
 mod error;
 mod handler;
 mod leases;
+mod loan;
 mod session;
 mod statements;
 mod store;

@@ -56,6 +56,10 @@ fn insert_markers<DB: Dialect>(markers: &[Marker]) -> String {
     let (count, generations) = (leases.len(), list(leases.iter().map(|lease| lease.generation)));
     let rows = markers.iter().enumerate().map(|(at, Marker { lease: Lease { id, .. }, span })| {
         let id = match at {
+            // Without the aggregate, it is quicker to plan.
+            0 if count == 1 => format!(
+                "(SELECT {id} FROM lowmark_offsets {index} WHERE generation = {generations} {lock})"
+            ),
             0 => format!(
                 "(SELECT CASE count(*) WHEN {count} THEN {id} END FROM lowmark_offsets {index} \
                  WHERE generation IN ({generations}) {lock})"

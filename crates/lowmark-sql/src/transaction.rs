@@ -30,7 +30,11 @@ impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactor for Transactions<DB, H> {
             Some(Err(error)) => return refused(error),
             None => return Ending::Aborted,
         };
-        match self.run(turn, &mut session.connection).await {
+        match self.run(turn, session.connection()).await {
+            Connected::Yes(Ending::Committed) => {
+                session.pass_on(&self.sessions.lender);
+                Ending::Committed
+            }
             Connected::Yes(ending) => {
                 session.release();
                 ending
