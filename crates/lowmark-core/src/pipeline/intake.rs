@@ -6,11 +6,10 @@ use super::partition::{Full, Stage};
 use super::{Admitted, Owner, Pipeline};
 use crate::Slab;
 
-/// Fresh records beyond these would only wait and fall out of the cache: so many in all, and
-/// within these bounds for each partition that has work. A lone one gets many, to bridge the fetches
-/// that wait for its idle neighbours.
+/// Fresh records beyond these would only wait and fall out of the cache. The partitions that have
+/// unfinished records share them. A lone one gets all, to bridge the fetches for its idle neighbours.
 const READ_AHEAD: usize = 65_536;
-const READ_AHEAD_EACH: (usize, usize) = (256, 32_768);
+const LEAST_READ_AHEAD: usize = 256;
 /// Reading goes on once there is room for so many, or for half.
 const REFILL: usize = 2048;
 
@@ -32,7 +31,7 @@ impl Pipeline {
         let (share, read_ahead) = (self.share(), self.read_ahead());
         let partition = self.get_mut(owner).filter(|partition| partition.stage == Stage::Open)?;
         let window = &partition.window;
-        let read_ahead = if partition.paused { READ_AHEAD_EACH.0 } else { read_ahead };
+        let read_ahead = if partition.paused { LEAST_READ_AHEAD } else { read_ahead };
         let low = read_ahead - (read_ahead / 2).min(REFILL);
         if window.fresh() > low {
             partition.full = Some(Full::ReadAhead(low));
@@ -107,7 +106,6 @@ impl Pipeline {
     }
 
     fn read_ahead(&self) -> usize {
-        let busy = (self.turns.len() + self.busy_slots).min(self.partitions.len());
-        (READ_AHEAD / busy.max(1)).clamp(READ_AHEAD_EACH.0, READ_AHEAD_EACH.1)
+        (READ_AHEAD / self.busy_partitions.max(1)).max(LEAST_READ_AHEAD)
     }
 }

@@ -95,6 +95,8 @@ pub struct Pipeline {
     partitions: Arena<Partition>,
     generation: u32,
     turns: Turns,
+    /// How many partitions have unfinished records.
+    busy_partitions: usize,
     served: u64,
     busy_slots: usize,
     most_slots: usize,
@@ -119,6 +121,7 @@ impl Pipeline {
             partitions: Arena::new(),
             generation: 0,
             turns: Turns::default(),
+            busy_partitions: 0,
             served: 0,
             busy_slots: 0,
             most_slots: usize::MAX,
@@ -156,6 +159,7 @@ impl Pipeline {
             failing: 0,
             last_served: 0,
             full: None,
+            is_busy: false,
         });
         owner
     }
@@ -179,7 +183,8 @@ impl Pipeline {
     pub fn release(&mut self, owner: Owner) {
         if self.get(owner).is_some() {
             self.abort(owner);
-            self.partitions.remove(owner.index as usize);
+            let released = self.partitions.remove(owner.index as usize);
+            self.busy_partitions -= usize::from(released.is_busy);
             self.retries.retain(|Reverse((_, ticket))| ticket.owner != owner);
             self.share_again();
         }
@@ -293,7 +298,10 @@ impl Pipeline {
 
     /// Brings a partition's turn up to date after a change, and notices what the driver waits for.
     fn review(&mut self, index: usize) {
-        let partition = &self.partitions[index];
+        let partition = &mut self.partitions[index];
+        self.busy_partitions -= usize::from(partition.is_busy);
+        partition.is_busy = partition.window.unfinished() > 0;
+        self.busy_partitions += usize::from(partition.is_busy);
         if partition.has_work() {
             self.turns.set(index, partition.running, partition.last_served);
         } else {

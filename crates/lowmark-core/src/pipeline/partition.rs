@@ -37,6 +37,8 @@ pub(super) struct Partition {
     pub(super) failing: usize,
     pub(super) last_served: u64,
     pub(super) full: Option<Full>,
+    /// Whether it had unfinished records when it was last reviewed.
+    pub(super) is_busy: bool,
 }
 
 /// A record that a worker is to run.

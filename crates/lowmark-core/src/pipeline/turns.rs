@@ -16,10 +16,6 @@ struct Turn {
 }
 
 impl Turns {
-    pub(super) fn len(&self) -> usize {
-        self.heap.len()
-    }
-
     pub(super) fn first(&self) -> Option<usize> {
         self.heap.first().map(|turn| turn.partition)
     }

@@ -12,9 +12,9 @@ fn the_budget_is_shared_evenly_and_again_after_a_release() {
     assert_eq!(pipeline.memory(), held);
     assert_eq!(
         pipeline.room(first),
-        Some(Room { records: 32_766, bytes: 1000 - held, empty: false })
+        Some(Room { records: 65_534, bytes: 1000 - held, empty: false })
     );
-    assert_eq!(pipeline.room(second), Some(Room { records: 32_768, bytes: 1000, empty: true }));
+    assert_eq!(pipeline.room(second), Some(Room { records: 65_536, bytes: 1000, empty: true }));
 
     pipeline.want_room(first, 1000 - held);
     assert_eq!(pipeline.take_roomy(), [first]);
@@ -30,7 +30,7 @@ fn the_budget_is_shared_evenly_and_again_after_a_release() {
 fn reading_stays_a_little_ahead_of_starting() {
     // Only the neighbours that have work count.
     for (neighbours, each, low, room) in
-        [(63, 0, 30_720, 2048), (31, 9, 1024, 1024), (999, 9, 128, 128)]
+        [(63, 0, 63_488, 2048), (31, 9, 1024, 1024), (999, 9, 128, 128)]
     {
         let mut pipeline = Pipeline::new(LIMITS);
         let owner = fill(&mut pipeline, 0, None, low + 2);
@@ -48,6 +48,23 @@ fn reading_stays_a_little_ahead_of_starting() {
 }
 
 #[test]
+fn the_read_ahead_is_shared_by_the_partitions_with_unfinished_records() {
+    let mut pipeline = Pipeline::new(LIMITS);
+    let [idle, busy, leaving] =
+        [(0, 0), (1, 5), (2, 1)].map(|(p, count)| fill(&mut pipeline, p, None, count));
+    (3..20).for_each(|partition| _ = fill(&mut pipeline, partition, None, 0));
+    let jobs = start_all(&mut pipeline);
+    assert_eq!((jobs.len(), pipeline.room(idle).unwrap().records), (6, 32_768));
+    for job in jobs.iter().filter(|job| job.attempt.partition().partition() == 1) {
+        pipeline.settle(job.ticket, Verdict::Finished(Outcome::Succeeded));
+    }
+    assert_eq!(pipeline.room(busy).unwrap().records, 65_536);
+    pipeline.release(leaving);
+    fill(&mut pipeline, 20, None, 1);
+    assert_eq!(pipeline.room(idle).unwrap().records, 65_536);
+}
+
+#[test]
 fn a_paused_partition_is_hardly_read() {
     let mut pipeline = Pipeline::new(LIMITS);
     pipeline.set_all_paused(true);
@@ -58,6 +75,6 @@ fn a_paused_partition_is_hardly_read() {
 #[test]
 fn a_stuck_partition_lane_is_not_read_for() {
     let mut pipeline = Pipeline::new(Limits { order: Order::Partition, ..LIMITS });
-    let owner = fill(&mut pipeline, 0, None, 31_000);
+    let owner = fill(&mut pipeline, 0, None, 64_000);
     assert_eq!((start_all(&mut pipeline).len(), pipeline.room(owner)), (1, None));
 }
