@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use anyhow::Result;
+use lowmark_bench::{Spread, short};
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use crate::race::Row;
-use crate::report::{Spread, short};
 use crate::workload::Workload;
 
 const FIRST: RGBColor = RGBColor(0x1f, 0x6f, 0xeb);

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
+use lowmark_bench::Spread;
 use lowmark_testkit::{Admin, Input, Kafka, KafkaOptions, free_port, http_get, tool_command};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 
@@ -57,9 +58,7 @@ fn race(ours: &mut Command, kafkas: &mut Command) -> Result<String> {
         ]));
     }
     let cell = |at: usize| {
-        let mut values = Vec::from_iter(rounds.iter().map(|round| round[at]));
-        values.sort_by(f64::total_cmp);
-        format!("{:.2} ({:.2}–{:.2})", values[ROUNDS / 2], values[0], values[ROUNDS - 1])
+        Spread::of(rounds.iter().map(|round| round[at])).expect("there are rounds").to_string()
     };
     Ok([0, 1, 2].map(cell).join(" | "))
 }

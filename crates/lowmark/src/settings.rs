@@ -9,7 +9,7 @@ use lowmark_core::{Backoff, LONGEST_WAIT, Limits, Policy};
 use lowmark_kafka::{ConsumerConfig, ProducerConfig, Properties};
 
 use crate::hooks::Callback;
-use crate::store::transactional::Store;
+use crate::store::backend::Store;
 use crate::{
     Assigned, Committed, DeadLetter, Decision, Error, ErrorKind, Failure, OAuthToken, Order,
     OutOfRange, Record, Revoked, Start, TopicPartition,

@@ -164,9 +164,12 @@ impl Admin {
         let again = |names: Vec<String>| {
             self.describe([(None, names.iter().map(String::as_str).collect())])
         };
-        while !failed(&all, Cause::Transient).is_empty() && Instant::now() < give_up_at {
+        while let waiting = failed(&all, Cause::Transient)
+            && !waiting.is_empty()
+            && Instant::now() < give_up_at
+        {
             std::thread::sleep(RETRY_AFTER);
-            all.extend(again(failed(&all, Cause::Transient))?);
+            all.extend(again(waiting)?);
         }
         // The client asks for one protocol and then the other, and a group can change in between.
         all.extend(again(failed(&all, Cause::Missing))?);

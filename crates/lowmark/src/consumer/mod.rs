@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use crate::settings::{Callbacks, Clients, Settings, require};
 use crate::shared::{Note, Shared};
 use crate::store::Keeper;
-use crate::store::transactional::LeasedStore;
+use crate::store::backend::LeasedStore;
 use crate::worker::{Batches, Many, One, Records};
 use crate::{BatchHandler, Batching, Builder, Control, Error, ErrorKind, Handler};
 

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::transactional::{Answer, LeasedStore, Store};
+use super::backend::{Answer, LeasedStore, Store};
 use crate::problems::{Source, printable};
 use crate::shared::Shared;
 use crate::{Error, ErrorKind, Failure};

@@ -1,5 +1,6 @@
 //! Offsets that are kept outside Kafka.
 
+pub(crate) mod backend;
 mod keeper;
 mod memory;
 mod plain;

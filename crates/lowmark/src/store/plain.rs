@@ -3,7 +3,7 @@
 use futures::FutureExt;
 use lowmark_core::{Commit, Kept, NO_EPOCH, Position, Query, StoredCommit};
 
-use super::transactional::{Answer, Store};
+use super::backend::{Answer, Store};
 use crate::{Failure, OffsetStore, StoredOffset, TopicPartition};
 
 pub(crate) struct Plain<S>(pub(crate) S);

@@ -2,43 +2,15 @@
 
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
 pub use lowmark_core::{
     Amendment, Commit, Holding, Kept, Lease, Marker, NO_EPOCH, Position, Query, Rewind, Span,
     TopicId,
 };
 
+pub use super::backend::{Answer, LeasedStore, Store};
 use crate::worker::{Batches, Records, Transactions};
 pub use crate::worker::{Called, Turn};
-use crate::{Batching, Consumer, Error, Failure, TopicPartition};
-
-/// A store's answer. A permanent or fatal failure stops the consumer; any other is waited out.
-pub type Answer<'a, T> = BoxFuture<'a, Result<T, Failure>>;
-
-/// Any store.
-pub trait Store: Send + Sync + 'static {
-    /// Makes the amendments, takes new leases if it gives any, and returns what it then has.
-    fn load<'a>(
-        &'a self,
-        group: &'a str,
-        queries: &'a [Query],
-    ) -> Answer<'a, Vec<(TopicPartition, Kept)>>;
-
-    /// Saves the commits, except those whose leases have ended.
-    fn save<'a>(&'a self, group: &'a str, commits: &'a [Commit], limit: usize) -> Answer<'a, ()>;
-}
-
-/// A store with leases and markers.
-pub trait LeasedStore: Store {
-    /// Why it cannot keep this group's offsets, if it cannot.
-    fn check_group(&self, group: &str) -> Result<(), Failure>;
-
-    /// Those of the leases that have ended.
-    fn ended<'a>(&'a self, leases: &'a [Lease]) -> Answer<'a, Vec<Lease>>;
-
-    /// Writes markers by themselves. It fails if a lease has ended, and may be repeated.
-    fn mark<'a>(&'a self, group: &'a str, markers: &'a [Marker]) -> Answer<'a, ()>;
-}
+use crate::{Batching, Consumer, Error, Failure};
 
 /// Runs the user's handler in a transaction that also writes the markers.
 pub trait Transactor: Send + Sync + 'static {
