@@ -14,8 +14,8 @@
 //! store
 //!     .run(consumer, async |record: Record, tx: &mut PgConnection| {
 //!         sqlx::query("UPDATE pages SET views = views + 1 WHERE path = $1")
-//!             .bind(record.key())
-//!             .execute(tx)
+//!             .bind(record.key().map(String::from_utf8_lossy))
+//!             .execute(&mut *tx)
 //!             .await?;
 //!         Ok(())
 //!     })

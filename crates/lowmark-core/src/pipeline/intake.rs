@@ -6,8 +6,8 @@ use super::partition::{Full, Stage};
 use super::{Admitted, Owner, Pipeline};
 use crate::Slab;
 
-/// Fresh records beyond these would only wait and fall out of the cache. The partitions that have
-/// unfinished records share them. A lone one gets all, to bridge the fetches for its idle neighbours.
+/// Fresh records beyond these would only wait and fall out of the cache. The busy partitions share
+/// them. A lone one gets all, to bridge the fetches for its idle neighbours.
 const READ_AHEAD: usize = 65_536;
 const LEAST_READ_AHEAD: usize = 256;
 /// Reading goes on once there is room for so many, or for half.

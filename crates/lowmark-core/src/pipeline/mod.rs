@@ -95,7 +95,7 @@ pub struct Pipeline {
     partitions: Arena<Partition>,
     generation: u32,
     turns: Turns,
-    /// How many partitions have unfinished records.
+    /// How many partitions have records that run or can start.
     busy_partitions: usize,
     served: u64,
     busy_slots: usize,
@@ -300,9 +300,10 @@ impl Pipeline {
     fn review(&mut self, index: usize) {
         let partition = &mut self.partitions[index];
         self.busy_partitions -= usize::from(partition.is_busy);
-        partition.is_busy = partition.window.unfinished() > 0;
+        let has_work = partition.has_work();
+        partition.is_busy = has_work || partition.running > 0;
         self.busy_partitions += usize::from(partition.is_busy);
-        if partition.has_work() {
+        if has_work {
             self.turns.set(index, partition.running, partition.last_served);
         } else {
             self.turns.remove(index);

@@ -37,7 +37,7 @@ pub(super) struct Partition {
     pub(super) failing: usize,
     pub(super) last_served: u64,
     pub(super) full: Option<Full>,
-    /// Whether it had unfinished records when it was last reviewed.
+    /// Whether it counts among the pipeline's busy partitions.
     pub(super) is_busy: bool,
 }
 

@@ -48,7 +48,7 @@ fn reading_stays_a_little_ahead_of_starting() {
 }
 
 #[test]
-fn the_read_ahead_is_shared_by_the_partitions_with_unfinished_records() {
+fn the_read_ahead_is_shared_by_the_busy_partitions() {
     let mut pipeline = Pipeline::new(LIMITS);
     let [idle, busy, leaving] =
         [(0, 0), (1, 5), (2, 1)].map(|(p, count)| fill(&mut pipeline, p, None, count));
@@ -61,6 +61,9 @@ fn the_read_ahead_is_shared_by_the_partitions_with_unfinished_records() {
     assert_eq!(pipeline.room(busy).unwrap().records, 65_536);
     pipeline.release(leaving);
     fill(&mut pipeline, 20, None, 1);
+    assert_eq!(pipeline.room(idle).unwrap().records, 65_536);
+    fill(&mut pipeline, 21, None, 1);
+    pipeline.set_paused(vec![name(21)], true);
     assert_eq!(pipeline.room(idle).unwrap().records, 65_536);
 }
 
