@@ -1,7 +1,10 @@
-//! A new partition makes the client rejoin while a rebalance still waits for its answer.
+//! The group moves on while a rebalance still waits for its answer.
 
 use lowmark::{Assigned, Revoked};
-use lowmark_testkit::{Gate, Member, Scenario, logged, on_embedded, on_kafka, until, until_eq};
+use lowmark_testkit::{
+    Broker, Gate, Kafka, KafkaOptions, Link, Member, Scenario, Weather, free_port, logged,
+    on_embedded, on_kafka, until, until_eq,
+};
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr as Code};
 
 use crate::helpers::*;
@@ -95,6 +98,60 @@ fn drain_is_cut_short(s: &Scenario, strategy: &str) {
     gate.open();
     s.fill(2, 3);
     (0..3).for_each(|partition| s.until_commit(partition, 3));
+    first.stop();
+    second.stop();
+}
+
+/// After a heartbeat's connection has broken, the client tells the broker what it had before the
+/// assignment. So the broker gives a partition away without waiting for its revoke.
+#[test]
+#[ignore = "needs Apache Kafka: run `just test-real`"]
+fn an_unconfirmed_assignment_is_lost() {
+    let (mut link, port) = (Link::new().unwrap(), free_port().unwrap());
+    let proxied = vec![("LINK".to_owned(), port, link.add(port).unwrap())];
+    let _kafka = Kafka::start(KafkaOptions { proxied, ..KafkaOptions::default() }).unwrap();
+    Scenario::play(Broker::Kafka(link.brokers()), |s| give_away(s, &link));
+}
+
+fn give_away(s: &Scenario, link: &Link) {
+    s.create(2);
+    let (gate, (hooks, noted)) = (Gate::default(), Notes::new());
+    let first = s.bare_member().timeouts(ms(200_000), ms(5000));
+    let [assign, revoke] = [(); 2].map(|()| (first.recorder.clone(), noted.clone(), gate.clone()));
+    let first = first.with(|b| {
+        b.topic(&s.topic)
+            .set("group.protocol", "consumer")
+            .hook_timeout(ms(60_000))
+            .on_assign(async move |event: Assigned| {
+                assign.1.push("assigned");
+                assign.2.pass().await;
+                assign.0.assigned(&event)
+            })
+            .on_revoke(async move |event: Revoked| {
+                revoke.1.push(if event.lost { "lost" } else { "revoked" });
+                revoke.0.revoked(&event)
+            })
+    });
+    let first = first.run(succeed);
+    until_eq(|| hooks.all(), ["assigned"]);
+    let second = s.bare_member().with(|b| b.topic(&s.topic).set("group.protocol", "consumer"));
+    let second = second.run(succeed);
+    until(|| second.control.status().is_ready());
+    // The sleeps are the weather's schedule. A cut need not find a heartbeat on its way.
+    until(|| {
+        for (weather, lasts) in
+            [(Weather::Slow(ms(500)), 500), (Weather::Cut, 50), (Weather::Clear, 2500)]
+        {
+            link.set(weather);
+            std::thread::sleep(ms(lasts));
+        }
+        second.partitions().len() == 1
+    });
+    gate.open();
+    until(|| hooks.all().len() > 1);
+    assert_eq!(hooks.all(), ["assigned", "lost"]);
+    (0..2).for_each(|partition| s.fill(partition, 3));
+    (0..2).for_each(|partition| s.until_commit(partition, 3));
     first.stop();
     second.stop();
 }

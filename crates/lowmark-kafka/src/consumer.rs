@@ -14,6 +14,7 @@ use crate::error::{check, check_owned, describe};
 use crate::ffi::{Client, Element, Event, List, Queue, Role, text};
 use crate::pending::{Pending, Question};
 use crate::reader::Reader;
+use crate::unconfirmed::Unconfirmed;
 use crate::{Cause, Connector, ConsumerConfig, Error, Next, Read};
 
 /// What the group's queue reports.
@@ -43,6 +44,7 @@ pub struct Consumer {
     pending: Pending,
     /// Under the eager protocol, the generation of the last assignment.
     generation: Option<i32>,
+    unconfirmed: Option<Unconfirmed>,
     subscribed: bool,
     consumer_protocol: bool,
     longest_metadata: usize,
@@ -61,6 +63,7 @@ impl Consumer {
             readable: Arc::default(),
             pending: Pending::default(),
             generation: None,
+            unconfirmed: None,
             subscribed: false,
             consumer_protocol: config.0.has_consumer_protocol(),
             longest_metadata: 0,
@@ -115,14 +118,13 @@ impl Consumer {
             let event = self.queue.poll(Duration::ZERO)?;
             return Some(match event.kind() {
                 sys::RD_KAFKA_EVENT_REBALANCE => {
-                    let partitions: Vec<_> =
-                        event.partitions().iter().map(Element::partition).collect();
-                    if event.code() == Code::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
-                        let is_eager = !self.is_incremental();
-                        self.generation = self.membership().map(|(_, id)| id).filter(|_| is_eager);
-                        self.pending.assigned(partitions, is_eager);
+                    let partitions = event.partitions().iter().map(Element::partition).collect();
+                    let is_assignment = event.code() == Code::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
+                    drop(event);
+                    if is_assignment {
+                        self.assigned(partitions)
                     } else {
-                        self.pending.revoked(partitions, self.is_lost());
+                        self.revoked(partitions)
                     }
                     continue;
                 }
@@ -145,6 +147,7 @@ impl Consumer {
 
     /// Answers an assignment, or takes fixed partitions.
     pub fn assign(&mut self, fetches: &[Fetch]) -> Result<(), Error> {
+        self.unconfirmed.iter_mut().for_each(|assignment| assignment.answered(Instant::now()));
         if self.answer_is_moot() { Ok(()) } else { self.add(fetches) }
     }
 
@@ -259,6 +262,24 @@ impl Consumer {
             thread::park_timeout(Duration::from_millis(10));
         }
         false
+    }
+
+    fn assigned(&mut self, partitions: Vec<TopicPartition>) {
+        let (is_eager, epoch) = (!self.is_incremental(), self.membership().map(|(_, epoch)| epoch));
+        self.generation = epoch.filter(|_| is_eager);
+        self.unconfirmed = epoch
+            .filter(|_| self.consumer_protocol)
+            .map(|epoch| Unconfirmed::new(partitions.clone(), epoch));
+        self.pending.assigned(partitions, is_eager);
+    }
+
+    fn revoked(&mut self, partitions: Vec<TopicPartition>) {
+        let given_away = self.unconfirmed.take().is_some_and(|assignment| {
+            self.membership().is_some_and(|(_, epoch)| {
+                assignment.was_given_away(&partitions, epoch, Instant::now())
+            })
+        });
+        self.pending.revoked(partitions, given_away || self.is_lost());
     }
 
     fn answer_is_moot(&mut self) -> bool {

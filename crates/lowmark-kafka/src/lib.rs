@@ -20,6 +20,7 @@ mod lookup;
 mod pending;
 mod producer;
 mod reader;
+mod unconfirmed;
 
 pub use admin::Answers;
 pub use config::{ConsumerConfig, ProducerConfig, Properties};

@@ -28,14 +28,15 @@ pub struct Link {
 }
 
 impl Link {
-    pub(crate) fn new() -> Result<Self> {
+    /// One without proxies.
+    pub fn new() -> Result<Self> {
         let runtime =
             runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         Ok(Self { weather: watch::Sender::new(Weather::Clear), ports: Vec::new(), runtime })
     }
 
     /// Adds a proxy for a port, and returns its own.
-    pub(crate) fn add(&mut self, target: u16) -> Result<u16> {
+    pub fn add(&mut self, target: u16) -> Result<u16> {
         let listener = self.runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?;
         let (port, weather) = (listener.local_addr()?.port(), self.weather.subscribe());
         self.runtime.spawn(async move {
