@@ -7,7 +7,11 @@ use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr as Code};
 use crate::helpers::*;
 
 on_kafka!(an_evicted_member_commits_nothing, a_taken_instance_is_waited_for);
-on_embedded!(an_outage_excuses_being_fenced_once, a_first_join_that_is_fenced_is_repeated);
+on_embedded!(
+    an_outage_excuses_being_fenced_once,
+    a_first_join_that_is_fenced_is_repeated,
+    a_new_member_is_fenced_once_by_its_dead_predecessor
+);
 
 fn instance(member: Member) -> Member {
     member.with(|b| b.set("group.instance.id", "one"))
@@ -75,4 +79,17 @@ fn a_first_join_that_is_fenced_is_repeated(s: &Scenario) {
     until(|| s.committed(0) == Some(1) || member.control.status().state == State::Stopped);
     member.stop();
     assert_eq!(logged(&[&s.group, "joining again"]).len(), 1);
+}
+
+/// The join of a process that was killed can reach the broker after its successor's.
+fn a_new_member_is_fenced_once_by_its_dead_predecessor(s: &Scenario) {
+    s.create(1);
+    s.fill(0, 1);
+    s.embedded().fail_next(RDKafkaApiKey::Heartbeat, &[Code::RD_KAFKA_RESP_ERR_FENCED_INSTANCE_ID]);
+    let member = instance(s.member()).run(succeed);
+    let has_stopped = || member.control.status().state == State::Stopped;
+    until(|| !logged(&[&s.group, "joining again"]).is_empty() || has_stopped());
+    s.fill(0, 1);
+    until(|| s.committed(0) == Some(2) || has_stopped());
+    member.stop();
 }

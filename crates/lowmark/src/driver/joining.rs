@@ -1,8 +1,9 @@
 //! Joining the group: the first time, and again with a new client.
 //!
-//! librdkafka takes three passing states of a static member for fatal. After an outage it can
+//! librdkafka takes four passing states of a static member for fatal. After an outage it can
 //! repeat a request under its old member id, and so fence itself. A coordinator that dies during
 //! the first join has not stored the new member id, and its successor fences that for the old one.
+//! The last join of a killed process can arrive after that of the process which replaces it.
 //! And under `group.protocol=consumer` the broker refuses an instance until the session of the
 //! process before it has ended.
 
@@ -18,6 +19,9 @@ use crate::{Error, ErrorKind};
 
 /// For this long after the end of a session, a member that is fenced is taken to have fenced itself.
 const AFTERMATH: Duration = Duration::from_secs(60);
+/// For this long after its first join, it is taken to be fenced by a process that is dead. If that
+/// one lives and is as young, each joins again once, and the newer still has the last word.
+const YOUTH: Duration = Duration::from_secs(10);
 const REPLACEMENT_DELAY: Duration = Duration::from_secs(1);
 
 /// Notices the end of a session, which the client does not report during a rebalance.
@@ -26,7 +30,10 @@ pub(super) struct Session {
     member_id: Option<String>,
     ended: Option<Instant>,
     /// Whether this client has completed a join.
-    pub(super) has_joined: bool,
+    has_joined: bool,
+    /// When the first client did, while that session lasts.
+    first_joined: Option<Instant>,
+    is_replacement: bool,
 }
 
 impl Session {
@@ -34,9 +41,21 @@ impl Session {
         // A long outage counts from its end.
         let is_over = member_id.is_none() && self.ended.is_some();
         if is_over || self.member_id.is_some() && self.member_id != member_id {
-            self.ended = Some(Instant::now());
+            (self.ended, self.first_joined) = (Some(Instant::now()), None);
         }
         self.member_id = member_id;
+    }
+
+    pub(super) fn joined(&mut self) {
+        if !std::mem::replace(&mut self.has_joined, true) && !self.is_replacement {
+            self.first_joined = Some(Instant::now());
+        }
+    }
+
+    /// A replacement that has joined has no excuse, so two processes do not take turns.
+    fn excuses_being_fenced(&self) -> bool {
+        let within = |since: Option<Instant>, span| since.is_some_and(|at| at.elapsed() < span);
+        !self.has_joined || within(self.ended, AFTERMATH) || within(self.first_joined, YOUTH)
     }
 }
 
@@ -79,7 +98,7 @@ impl Driver<'_> {
     pub(super) fn notice_silent_join(&mut self) {
         if self.is_starting() && self.consumer.has_member_epoch() {
             self.shared.problems.clear(Source::Group);
-            self.session.has_joined = true;
+            self.session.joined();
             self.events.push(Event::Joined);
         }
     }
@@ -89,11 +108,9 @@ impl Driver<'_> {
         let rejoins = match error.cause {
             _ if self.replace_at.is_some() => return,
             Cause::InstanceTaken => true,
-            // A new client that has joined has no excuse, so two processes do not take turns.
             Cause::Fenced => {
                 self.session.observe(self.consumer.member_id());
-                !self.session.has_joined
-                    || self.session.ended.is_some_and(|at| at.elapsed() < AFTERMATH)
+                self.session.excuses_being_fenced()
             }
             _ => false,
         };
@@ -125,7 +142,7 @@ impl Driver<'_> {
                 self.events.push(Event::Committed(Err(error)));
             }
             (self.consumer, self.lookups) = connect(self.shared, self.plan, Vec::new())?;
-            self.session = Session::default();
+            self.session = Session { is_replacement: true, ..Session::default() };
             (self.replace_at, self.start_by) = (None, Some(Instant::now() + LONGEST_WAIT));
         }
         Ok(())

@@ -181,7 +181,7 @@ impl Driver<'_> {
         match event {
             GroupEvent::Assigned(partitions) => {
                 self.session.observe(self.consumer.member_id());
-                self.session.has_joined = true;
+                self.session.joined();
                 self.shared.problems.clear(Source::Group);
                 if let Err(error) = self.plan.settings.check_not_dead_letters(&partitions) {
                     self.shared.fail(error);
