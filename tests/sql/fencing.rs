@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use lowmark::{Failure, Order, Record};
+use lowmark::{Batching, Failure, Order, Record};
 use lowmark_sql::SqlStore;
-use lowmark_testkit::{Books, Guarantee, Running, Scenario, Sql, logged, post, until, until_eq};
+use lowmark_testkit::{
+    Books, Gate, Guarantee, Input, Running, Scenario, Sql, logged, post, until, until_eq,
+};
 use sqlx::Pool;
 use sqlx::pool::PoolOptions;
 
@@ -17,6 +19,7 @@ on!(servers:
     the_old_owners_failure_does_not_count,
     the_old_owner_cannot_move_the_watermark_back,
     a_frozen_process_loses_its_row_locks,
+    a_batch_needs_every_lease,
 );
 
 /// Starts a member that freezes in the transaction of 17, after it has read and before it writes.
@@ -151,4 +154,32 @@ fn rivals_apply_each_record_once<DB: Sql>(s: &Scenario, books: &Books<DB>) {
     rivals.into_iter().for_each(|rival| drop(rival.shut_down()));
     books.audit(records(40, 0..1500));
     assert!(logged(&[&s.topic, "is loaded from the store again"]).len() > 1);
+}
+
+fn a_batch_needs_every_lease<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    s.give_up(Guarantee::Fenced, "Kafka does not fence members with fixed partitions");
+    s.create(2);
+    s.admin.write(&s.topic, [Input::to(0).key(1), Input::to(1).key(2)], &[], None).unwrap();
+    let (has_begun, is_taken) = (Gate::default(), Gate::default());
+    let (begun, taken) = (has_begun.clone(), is_taken.clone());
+    let handler = async move |records: Vec<Record>, tx: &mut DB::Connection| {
+        begun.open();
+        taken.pass().await;
+        for record in &records {
+            post::<DB>(record, tx).await?;
+        }
+        Ok(())
+    };
+    let reading =
+        |numbers: &[i32]| s.bare_member().with(|b| b.partitions(&s.topic, numbers.to_vec()));
+    let (store, batching) = (books.store(4), Batching::new(2, Duration::from_secs(5)));
+    let old = reading(&[0, 1]).start(|consumer| store.run_batch(consumer, batching, handler));
+    until(|| has_begun.is_open());
+    let new = run(reading(&[1]), &books.store(4), Teller::new());
+    until_eq(|| books.postings(), 1);
+    is_taken.open();
+    until(|| books.postings() > 1);
+    new.stop();
+    old.stop();
+    books.audit([(0, 1, 0), (1, 2, 0)]);
 }

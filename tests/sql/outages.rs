@@ -61,7 +61,7 @@ fn a_commit_that_arrives_late_is_fenced<DB: Sql>(s: &Scenario, books: &Books<DB>
 fn a_marker_without_an_answer_is_written_again<DB: Sql>(s: &Scenario, books: &Books<DB>) {
     create(s, 1, 2);
     let (wire, store) = wired(s, books);
-    wire.cut_at("SELECT CASE count(*)", Fate::Delivered);
+    wire.cut_at("INSERT INTO lowmark_done", Fate::Delivered);
     let teller =
         Teller::judging(|r| if r.offset() == 0 { Err(Failure::permanent("no")) } else { Ok(()) });
     let member = run(member(s).with(|b| b.skip_failed()), &store, teller.clone());

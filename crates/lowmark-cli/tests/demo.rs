@@ -100,3 +100,14 @@ fn on_kafka_it_leaves_no_topic_or_group_behind() {
     let groups = "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand";
     assert_eq!(tool(groups, &[arguments[0], arguments[1], "--list"]).unwrap().trim(), "");
 }
+
+/// The README's `cargo run` needs exactly one default among the workspace's binaries.
+#[test]
+fn it_is_what_cargo_runs() {
+    let mut cargo = std::process::Command::new(env!("CARGO"));
+    let output = cargo.args(["metadata", "--no-deps", "--format-version=1"]).output().unwrap();
+    let workspace: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    let packages = workspace["packages"].as_array().unwrap().iter();
+    let defaults = Vec::from_iter(packages.filter_map(|package| package["default_run"].as_str()));
+    assert_eq!(defaults, ["lowmark"]);
+}
