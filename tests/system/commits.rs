@@ -82,20 +82,19 @@ fn an_outage_is_visible_and_waited_out(s: &Scenario) {
     s.fill(0, 10);
     let (gate, handler) = holding(|record| record.offset() == 5);
     let member = s.bare_member().with(|b| b.partitions(&s.topic, [0])).run(handler);
-    s.until_commit(0, 5);
+    let offsets = || member.partition(0, |p| p.watermark.zip(p.committed));
+    s.until_checkpoint(0, 5, 6..10);
+    until_eq(offsets, Some((5, 5)));
     s.embedded().set_up(false).unwrap();
     gate.open();
     until(|| member.has_problem(&s.brokers));
+    until_eq(offsets, Some((10, 5)));
     let status = member.control.status();
-    assert_eq!(
-        (status.partitions[0].watermark, status.partitions[0].committed),
-        (Some(10), Some(5))
-    );
 
     s.embedded().set_up(true).unwrap();
     s.until_commit(0, 10);
     until_eq(|| member.control.status().problems, [""; 0]);
-    assert!(member.control.status().last_broker_contact > status.last_broker_contact);
+    until(|| member.control.status().last_broker_contact > status.last_broker_contact);
     member.stop();
 }
 
