@@ -2,14 +2,15 @@
 
 use std::cell::Cell;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use lowmark_kafka::EmbeddedBroker;
-use rdkafka::ClientContext;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
+use rdkafka::{ClientContext, TopicPartitionList};
 
 use super::child::Access;
 use super::orders::{Order, PARTITIONS};
@@ -75,6 +76,9 @@ impl Cluster {
         for result in created.context("cannot create the demo's topics")? {
             result.map_err(|(topic, code)| anyhow!("cannot create the topic {topic}: {code}"))?;
         }
+        for name in &names {
+            self.await_coordinator(name).await?;
+        }
         Ok(())
     }
 
@@ -138,6 +142,20 @@ impl Cluster {
         )
     }
 
+    /// A new cluster makes its offsets topic on first use, and a plain consumer fails meanwhile.
+    async fn await_coordinator(&self, group: &str) -> Result<()> {
+        let client: BaseConsumer<_> =
+            self.access.config().set("group.id", group).create_with_context(Complaint::default())?;
+        let mut partitions = TopicPartitionList::new();
+        partitions.add_partition(group, 0);
+        let give_up_at = Instant::now() + 3 * TIMEOUT;
+        while let Err(error) = client.committed_offsets(partitions.clone(), 4 * KNOCK) {
+            ensure!(Instant::now() < give_up_at, "cannot read the offsets of {group}: {error}");
+            tokio::time::sleep(KNOCK).await;
+        }
+        Ok(())
+    }
+
     fn names(&self) -> [String; Strategy::ALL.len()] {
         Strategy::ALL.map(|strategy| self.name(strategy))
     }
@@ -146,6 +164,8 @@ impl Cluster {
         Ok(self.access.config().create_with_context(Complaint::default())?)
     }
 }
+
+impl ConsumerContext for Complaint {}
 
 impl rdkafka::producer::ProducerContext for Complaint {
     type DeliveryOpaque = ();
