@@ -148,10 +148,12 @@ impl Driver<'_> {
         Ok(())
     }
 
-    /// A consumer that has been running waits out a refusal, which a rotation of credentials or
-    /// permissions can cause. One that is starting reports it.
+    /// A consumer that has joined its group waits out a refusal, which a new token or a rotation of
+    /// credentials or permissions can cause. One that has not reports it.
     fn is_refusal_at_start(&self, error: &ClientError) -> bool {
-        matches!(error.cause, Cause::Refused | Cause::Config) && self.is_starting()
+        matches!(error.cause, Cause::Refused | Cause::Config)
+            && !self.session.has_joined
+            && self.is_starting()
     }
 
     fn is_starting(&self) -> bool {
