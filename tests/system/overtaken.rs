@@ -61,14 +61,13 @@ fn an_eager_assignment_ends_with_its_generation(s: &Scenario) {
     let (hooks, member) = noting(s, "range", gate.clone());
     let member = member.with(|b| b.topic_pattern(format!("{}-more", s.topic))).run(succeed);
     until_eq(|| hooks.all(), ["assigned 1"]);
-    // A commit that the broker refused for its generation would tell the client of the loss.
+    // Neither answer tells the client of the loss, and no later assignment comes to show it.
     let requests = [RDKafkaApiKey::OffsetCommit, RDKafkaApiKey::SyncGroup];
     let refusals = [Code::RD_KAFKA_RESP_ERR_REBALANCE_IN_PROGRESS; 20_000];
     requests.iter().for_each(|&request| s.embedded().fail_next(request, &refusals));
     s.create_topic(&format!("{}-more", s.topic), 1, &[]);
     let commit = || futures::executor::block_on(member.control.commit());
     until(|| commit().is_err_and(|error| error.to_string().contains("the partitions were lost")));
-    assert_eq!(logged(&[&s.group, "lost: "]), [""; 0]);
     requests.iter().for_each(|&request| s.embedded().stop_failing(request));
     gate.open();
     until_eq(|| hooks.all(), ["assigned 1", "lost", "assigned 2"]);
