@@ -20,6 +20,7 @@ on_both!(
 );
 on_embedded!(
     a_store_in_trouble_is_waited_for,
+    a_slow_load_shows_before_its_timeout,
     kafka_is_never_ahead_of_the_store,
     a_store_that_cannot_work_stops_the_consumer,
 );
@@ -177,6 +178,31 @@ fn a_store_in_trouble_is_waited_for(s: &Scenario) {
     until_eq(|| member.control.status().problems, [""; 0]);
     member.stop();
     assert_eq!(s.calls(0), [4, 5]);
+}
+
+fn a_slow_load_shows_before_its_timeout(s: &Scenario) {
+    struct Slow(Gate);
+
+    impl OffsetStore for Slow {
+        async fn load(&self, _: &str, _: &[TopicPartition]) -> Result<Vec<StoredOffset>, Failure> {
+            self.0.pass().await;
+            Ok(Vec::new())
+        }
+
+        async fn save(&self, _: &str, _: &[StoredOffset]) -> Result<(), Failure> {
+            Ok(())
+        }
+    }
+
+    s.create(1);
+    s.fill(0, 3);
+    let gate = Gate::default();
+    let member = on(s, Slow(gate.clone())).with(|b| b.hook_timeout(ms(30_000))).run(succeed);
+    until(|| member.has_problem("waiting for the offset store: no answer within 3s"));
+    gate.open();
+    s.until_commit(0, 3);
+    until_eq(|| member.control.status().problems, [""; 0]);
+    member.stop();
 }
 
 fn kafka_is_never_ahead_of_the_store(s: &Scenario) {

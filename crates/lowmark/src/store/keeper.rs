@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,7 +19,7 @@ use crate::problems::{Source, printable};
 use crate::shared::Shared;
 use crate::{Error, ErrorKind, Failure};
 
-/// How often the leases are checked, and how long a check may take before it shows as a problem.
+/// How often the leases are checked, and how long a check or a load may take before it shows as a problem.
 const WATCH_PERIOD: Duration = Duration::from_secs(3);
 /// The most records that were given up to mark in one transaction.
 const MARKED_AT_ONCE: usize = 1000;
@@ -55,7 +56,18 @@ impl Keeper {
 
     /// Fills in what the store has, and returns whether it answered.
     pub(crate) async fn load(&self, queries: &mut [Query]) -> bool {
-        let loaded = self.ask(self.patience, self.store.load(&self.shared.group, queries)).await;
+        let loaded = {
+            let mut load =
+                pin!(self.ask(self.patience, self.store.load(&self.shared.group, queries)));
+            match timeout(WATCH_PERIOD, &mut load).await {
+                Ok(loaded) => loaded,
+                // A pool keeps trying a refused connection, without a word.
+                Err(_) => {
+                    self.show::<()>(Source::Load, Err(unanswered(WATCH_PERIOD)));
+                    load.await
+                }
+            }
+        };
         let Some(loaded) = self.show(Source::Load, loaded) else { return false };
         let mut loaded = BTreeMap::from_iter(loaded);
         queries.iter_mut().for_each(|query| query.kept = loaded.remove(&query.partition));
@@ -183,7 +195,11 @@ impl Keeper {
         match timeout(patience, AssertUnwindSafe(call).catch_unwind()).await {
             Ok(Ok(answer)) => answer.inspect_err(|failure| self.stop_if_hopeless(failure)),
             Ok(Err(panic)) => Err(Failure::panicked(panic)),
-            Err(_) => Err(format!("no answer within {patience:?}").into()),
+            Err(_) => Err(unanswered(patience)),
         }
     }
+}
+
+fn unanswered(wait: Duration) -> Failure {
+    format!("no answer within {wait:?}").into()
 }
