@@ -1,17 +1,26 @@
 //! The store as a guest in the user's pool.
 
+use std::sync::{Arc, Mutex};
+
 use lowmark::Record;
 use lowmark_sql::SqlStore;
 use lowmark_testkit::{Books, Gate, Scenario, Sql, post, until, until_eq, wait};
-
-use sqlx::Connection;
+use sqlx::{Connection, Pool};
 
 use crate::helpers::*;
 
-on!(every_database: one_connection_is_enough, a_backlog_does_not_starve_the_pools_other_users);
+on!(every_database:
+    one_connection_is_enough,
+    a_backlog_does_not_starve_the_pools_other_users,
+    each_transaction_of_a_backlog_stands_alone,
+);
 on!([sqlite]: a_nested_transaction_that_ends_all_leaves_none_open);
 on!([mysql mariadb]: a_load_does_not_believe_an_old_snapshot);
-on!(servers: a_connection_is_left_for_saves, connections_go_back_as_they_came);
+on!(servers:
+    a_connection_is_left_for_saves,
+    connections_go_back_as_they_came,
+    handlers_read_committed_and_the_pool_keeps_its_own_level,
+);
 
 fn one_connection_is_enough<DB: Sql>(s: &Scenario, books: &Books<DB>) {
     create(s, 5, 50);
@@ -35,6 +44,55 @@ fn a_backlog_does_not_starve_the_pools_other_users<DB: Sql>(s: &Scenario, books:
     wait(async { pool.acquire().await.map(drop) }).unwrap();
     member.stop();
     assert!(books.postings() < 2000);
+}
+
+/// One lane's records follow each other on one connection.
+fn each_transaction_of_a_backlog_stands_alone<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+    create(s, 1, 40);
+    let handler = async |record: Record, tx: &mut DB::Connection| {
+        let mut nested = tx.begin().await?;
+        post::<DB>(&record, &mut nested).await?;
+        nested.commit().await?;
+        let fails = record.offset() % 5 == 4 && record.attempt() == 1;
+        if fails { Err(lowmark::Failure::retry_after("once", ms(1))) } else { Ok(()) }
+    };
+    let member = run(member(s), &books.store(2), handler);
+    s.until_commit(0, 40);
+    member.stop();
+    books.audit(records(1, 0..40));
+}
+
+fn handlers_read_committed_and_the_pool_keeps_its_own_level<DB: Sql>(
+    s: &Scenario,
+    books: &Books<DB>,
+) {
+    async fn sees_new_commits<DB: Sql>(tx: &mut DB::Connection, others: &Pool<DB>) -> bool {
+        let read = "SELECT latest FROM accounts WHERE id = 0";
+        let before = DB::run(tx, read).await.unwrap();
+        let change = "UPDATE accounts SET latest = latest + 1 WHERE id = 0";
+        DB::run(&mut others.acquire().await.unwrap(), change).await.unwrap();
+        DB::run(tx, read).await.unwrap() != before
+    }
+
+    create(s, 1, 20);
+    let (pool, others) = (books.pool(1), books.pool(1));
+    let level = match is_postgres::<DB>() {
+        true => "SET default_transaction_isolation = 'repeatable read'",
+        false => "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ",
+    };
+    wait(async { DB::run(&mut *pool.acquire().await?, level).await }).unwrap();
+    let (inner, seen) = (others.clone(), Arc::new(Mutex::new(Vec::new())));
+    let noted = seen.clone();
+    let handler = async move |_: Record, tx: &mut DB::Connection| {
+        let sees = sees_new_commits(tx, &inner).await;
+        noted.lock().unwrap().push(sees);
+        Ok(())
+    };
+    let member = run(member(s).with(|b| b.manual_commits()), &SqlStore::new(pool.clone()), handler);
+    until_eq(|| member.partition(0, |p| p.watermark), Some(20));
+    assert_eq!(*seen.lock().unwrap(), [true; 20]);
+    assert!(!wait(async { sees_new_commits(&mut *pool.begin().await.unwrap(), &others).await }));
+    member.stop();
 }
 
 fn a_connection_is_left_for_saves<DB: Sql>(s: &Scenario, books: &Books<DB>) {

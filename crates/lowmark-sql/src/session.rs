@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use futures::TryStreamExt;
 use sqlx::Pool;
+use sqlx::pool::PoolConnection;
 use tokio::sync::{Mutex, MutexGuard};
 
 use crate::Error;
 use crate::dialect::Dialect;
-use crate::loan::{Lender, Loan};
 
 #[derive(Debug)]
 pub(crate) struct Sessions<DB: Dialect> {
-    pub(crate) lender: Arc<Lender<DB>>,
+    pub(crate) pool: Pool<DB>,
     pub(crate) idle_timeout: Duration,
     /// The queue for a database with one writer, whose own way is to sleep and try again.
     writer: Arc<Mutex<()>>,
@@ -21,28 +21,40 @@ pub(crate) struct Sessions<DB: Dialect> {
 
 /// A connection. Unless it is [released](Self::release) it is closed, because it may be in the
 /// middle of a statement or a transaction, or have the store's settings.
-pub(crate) struct Session<'a, DB: Dialect> {
-    loan: Option<Loan<DB>>,
-    _turn: Option<MutexGuard<'a, ()>>,
-}
+pub(crate) struct Session<DB: Dialect>(Option<PoolConnection<DB>>);
 
 impl<DB: Dialect> Sessions<DB> {
     pub(crate) fn new(pool: Pool<DB>, idle_timeout: Duration) -> Self {
-        Self { lender: Arc::new(Lender::new(pool)), idle_timeout, writer: Arc::default() }
+        Self { pool, idle_timeout, writer: Arc::default() }
     }
 
-    pub(crate) async fn open(&self, writes: bool) -> Result<Session<'_, DB>, Error> {
-        let _turn =
-            if writes && DB::HAS_ONE_WRITER { Some(self.writer.lock().await) } else { None };
-        Ok(Session { loan: Some(self.lender.lend().await?), _turn })
+    /// Waits until a transaction may write. It must be over before the guard is dropped.
+    pub(crate) async fn turn_to_write(&self) -> Option<MutexGuard<'_, ()>> {
+        if DB::HAS_ONE_WRITER { Some(self.writer.lock().await) } else { None }
+    }
+
+    pub(crate) async fn open(&self) -> Result<Session<DB>, Error> {
+        Ok(Session(Some(self.pool.acquire().await?)))
     }
 
     pub(crate) async fn write(&self, sql: String) -> Result<(), Error> {
-        self.send(sql, true).await.map(drop)
+        let _turn = self.turn_to_write().await;
+        self.send_alone(sql).await.map(drop)
     }
 
     pub(crate) async fn read(&self, sql: String) -> Result<Vec<DB::Row>, Error> {
-        self.send(sql + DB::AFTER_READ, false).await
+        self.send_alone(sql + DB::AFTER_READ).await
+    }
+
+    /// Sends one message, and returns its rows.
+    pub(crate) async fn send(
+        &self,
+        connection: &mut DB::Connection,
+        sql: String,
+    ) -> Result<Vec<DB::Row>, Error> {
+        let steps = DB::send(connection, sql);
+        let rows = steps.try_filter_map(|step| std::future::ready(Ok(step.right())));
+        self.in_time(rows.try_collect()).await
     }
 
     /// Gives up on the database after the idle timeout.
@@ -59,11 +71,9 @@ impl<DB: Dialect> Sessions<DB> {
         }
     }
 
-    async fn send(&self, sql: String, writes: bool) -> Result<Vec<DB::Row>, Error> {
-        let mut session = self.open(writes).await?;
-        let steps = DB::send(session.connection(), sql);
-        let rows = steps.try_filter_map(|step| std::future::ready(Ok(step.right())));
-        let rows = self.in_time(rows.try_collect()).await?;
+    async fn send_alone(&self, sql: String) -> Result<Vec<DB::Row>, Error> {
+        let mut session = self.open().await?;
+        let rows = self.send(session.connection(), sql).await?;
         session.release();
         Ok(rows)
     }
@@ -71,29 +81,24 @@ impl<DB: Dialect> Sessions<DB> {
 
 impl<DB: Dialect> Clone for Sessions<DB> {
     fn clone(&self) -> Self {
-        Self { lender: self.lender.clone(), writer: self.writer.clone(), ..*self }
+        Self { pool: self.pool.clone(), writer: self.writer.clone(), ..*self }
     }
 }
 
-impl<DB: Dialect> Session<'_, DB> {
+impl<DB: Dialect> Session<DB> {
     pub(crate) fn connection(&mut self) -> &mut DB::Connection {
-        &mut self.loan.as_mut().expect("only the session's end takes its loan").connection
+        self.0.as_mut().expect("only the session's end takes its connection")
     }
 
     pub(crate) fn release(mut self) {
-        self.loan = None;
-    }
-
-    /// Releases it to the next session, if one comes soon.
-    pub(crate) fn pass_on(mut self, lender: &Lender<DB>) {
-        self.loan.take().into_iter().for_each(|loan| lender.pass_on(loan));
+        self.0 = None;
     }
 }
 
-impl<DB: Dialect> Drop for Session<'_, DB> {
+impl<DB: Dialect> Drop for Session<DB> {
     fn drop(&mut self) {
-        if let Some(loan) = &mut self.loan {
-            loan.connection.close_on_drop();
+        if let Some(connection) = &mut self.0 {
+            connection.close_on_drop();
         }
     }
 }

@@ -30,15 +30,16 @@ pub(crate) fn begin_handler<DB: Dialect>(idle: std::time::Duration) -> String {
 /// The RELEASE fails unless this is still the healthy transaction that was begun. Also returns the
 /// number of statements before the COMMIT.
 pub(crate) fn commit_handler<DB: Dialect>(group: &str, markers: &[Marker]) -> (String, usize) {
-    let (lock, after) = (DB::lock(group, Lock::Shared), DB::AFTER_HANDLER);
+    let lock = DB::lock(group, Lock::Shared);
     let before_commit = 2 + usize::from(lock.is_some());
     let (lock, insert) = (lock.unwrap_or_default(), insert_markers::<DB>(markers));
-    (format!("RELEASE SAVEPOINT lowmark; {lock} {insert} COMMIT; {after}"), before_commit)
+    let commit = if DB::CHAINS { "COMMIT AND CHAIN; SAVEPOINT lowmark;" } else { "COMMIT;" };
+    (format!("RELEASE SAVEPOINT lowmark; {lock} {insert} {commit}"), before_commit)
 }
 
 /// The deletion deletes nothing, and fails if the database takes no writes.
 pub(crate) fn roll_back_handler<DB: Dialect>() -> String {
-    let (undo, after) = (DB::UNDO, DB::AFTER_HANDLER);
+    let (undo, after) = (DB::UNDO, DB::AFTER_HANDLERS);
     format!("{undo} DELETE FROM lowmark_done WHERE 1 = 0; ROLLBACK; {after}")
 }
 

@@ -9,6 +9,7 @@ use sqlx::Pool;
 
 use crate::handler::Singly;
 use crate::leases::check_group;
+use crate::loan::Lender;
 use crate::session::Sessions;
 use crate::transaction::Transactions;
 use crate::{Error, SqlBatchHandler, SqlDatabase, SqlHandler, statements};
@@ -149,9 +150,9 @@ impl<DB: SqlDatabase> SqlStore<DB> {
         handler: H,
     ) -> impl Future<Output = Result<(), lowmark::Error>> + Send + use<DB, H> {
         // One connection is left for loads and saves.
-        let spare = self.0.lender.pool.options().get_max_connections().saturating_sub(1) as usize;
+        let spare = self.0.pool.options().get_max_connections().saturating_sub(1) as usize;
         let slots = if DB::HAS_ONE_WRITER { 1 } else { spare.max(1) };
-        let transactions = Transactions { sessions: self.0.clone(), handler };
+        let transactions = Transactions { lender: Lender::new(self.0.clone()), handler };
         lowmark::__transactional::run(
             consumer,
             Arc::new(self.0.clone()),

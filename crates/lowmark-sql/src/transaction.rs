@@ -6,14 +6,13 @@ use futures::TryStreamExt;
 use lowmark::__transactional::{Called, Ending, Transactor, Turn};
 use lowmark::Failure;
 use sqlx::error::DatabaseError;
-use sqlx::{AssertSqlSafe, Connection};
 
 use crate::dialect::Dialect;
-use crate::session::Sessions;
+use crate::loan::Lender;
 use crate::{Error, SqlBatchHandler, statements};
 
 pub(crate) struct Transactions<DB: Dialect, H> {
-    pub(crate) sessions: Sessions<DB>,
+    pub(crate) lender: Lender<DB>,
     pub(crate) handler: H,
 }
 
@@ -25,18 +24,22 @@ enum Connected {
 
 impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactor for Transactions<DB, H> {
     async fn transact(&self, turn: Turn<'_>) -> Ending {
-        let mut session = match turn.unless_aborted(self.sessions.open(true)).await {
-            Some(Ok(session)) => session,
+        let begin = async {
+            let turn_to_write = self.lender.sessions.turn_to_write().await;
+            self.lender.lend().await.map(|loan| (turn_to_write, loan))
+        };
+        let (_turn_to_write, mut loan) = match turn.unless_aborted(begin).await {
+            Some(Ok(begun)) => begun,
             Some(Err(error)) => return refused(error),
             None => return Ending::Aborted,
         };
-        match self.run(turn, session.connection()).await {
+        match self.run(turn, loan.connection()).await {
             Connected::Yes(Ending::Committed) => {
-                session.pass_on(&self.sessions.lender);
+                self.lender.pass_on(loan);
                 Ending::Committed
             }
             Connected::Yes(ending) => {
-                session.release();
+                loan.release();
                 ending
             }
             Connected::No(ending) => ending,
@@ -46,18 +49,6 @@ impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactor for Transactions<DB, H> {
 
 impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactions<DB, H> {
     async fn run(&self, mut turn: Turn<'_>, connection: &mut DB::Connection) -> Connected {
-        // Begun through sqlx, so that the handler's own `begin` makes a savepoint.
-        let begin = self.sessions.in_time(async {
-            let sql = statements::begin_handler::<DB>(self.sessions.idle_timeout);
-            let mut transaction = connection.begin_with(AssertSqlSafe(sql)).await?;
-            DB::refuse_commits(&mut transaction, true).await.map(|()| transaction)
-        });
-        let mut transaction = match turn.unless_aborted(begin).await {
-            Some(Ok(transaction)) => transaction,
-            Some(Err(error)) => return Connected::No(refused(error)),
-            None => return Connected::No(Ending::Aborted),
-        };
-        let connection = &mut *transaction;
         let ending = match turn.call(|records| self.handler.handle(records, connection)).await {
             Called::Succeeded => match self.commit(&turn, connection).await {
                 ControlFlow::Break(over) => return over,
@@ -118,7 +109,7 @@ impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactions<DB, H> {
             }
             Ok(())
         };
-        let result = self.sessions.in_time(send).await;
+        let result = self.lender.sessions.in_time(send).await;
         (done, result)
     }
 }

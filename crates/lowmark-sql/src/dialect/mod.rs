@@ -39,9 +39,11 @@ pub trait Dialect: Database {
     const AFTER_READ: &'static str = "";
     /// Undoes what a handler wrote, also if the database has, and stays in a transaction.
     const UNDO: &'static str;
-    /// Follows the end of a handler's transaction. sqlx does not know of that end, and sends a
-    /// ROLLBACK of its own next.
-    const AFTER_HANDLER: &'static str;
+    /// Whether a handler's commit also begins the next handler's transaction.
+    const CHAINS: bool = false;
+    /// Follows the last handler's transaction on a connection. sqlx does not know of its end, and
+    /// sends a ROLLBACK of its own next.
+    const AFTER_HANDLERS: &'static str;
     /// The clauses after the table and at the end of the query that checks leases for markers.
     const AROUND_FENCE: (&'static str, &'static str) = ("", "");
     /// The words before and after the body of an INSERT that leaves out the rows which exist.

@@ -18,7 +18,9 @@ impl Dialect for sqlx::MySql {
     const AFTER_READ: &'static str = "COMMIT;";
     // With autocommit off, the next statement begins a transaction.
     const UNDO: &'static str = "ROLLBACK;";
-    const AFTER_HANDLER: &'static str = "SET autocommit = @lowmark_autocommit, \
+    // The next transaction keeps the isolation level, and has no snapshot or lock yet.
+    const CHAINS: bool = true;
+    const AFTER_HANDLERS: &'static str = "SET autocommit = @lowmark_autocommit, \
          wait_timeout = @lowmark_wait, net_write_timeout = @lowmark_write;";
     const AROUND_FENCE: (&'static str, &'static str) =
         ("FORCE INDEX (lowmark_generation)", "LOCK IN SHARE MODE");

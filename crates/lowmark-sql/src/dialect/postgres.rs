@@ -17,8 +17,10 @@ impl Dialect for sqlx::Postgres {
     );
     const BEGIN: &'static str = "BEGIN ISOLATION LEVEL READ COMMITTED;";
     const UNDO: &'static str = "ROLLBACK TO SAVEPOINT lowmark;";
+    // `now()` would be the time at which the last commit was sent, and could go back within a lane.
+    const CHAINS: bool = false;
     // A ROLLBACK outside a transaction would log a warning.
-    const AFTER_HANDLER: &'static str = "BEGIN;";
+    const AFTER_HANDLERS: &'static str = "BEGIN;";
 
     fn begin_handler(idle: Duration) -> String {
         let (begin, ms) = (Self::BEGIN, idle.as_millis());

@@ -15,7 +15,7 @@ impl Dialect for sqlx::Sqlite {
     // A savepoint begins a transaction if there is none.
     const UNDO: &'static str = "SAVEPOINT lowmark; ROLLBACK; BEGIN;";
     // sqlx leaves its ROLLBACK out if there is no transaction.
-    const AFTER_HANDLER: &'static str = "";
+    const AFTER_HANDLERS: &'static str = "";
 
     fn begin_handler(_: Duration) -> String {
         Self::BEGIN.to_owned()
