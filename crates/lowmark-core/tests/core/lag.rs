@@ -198,3 +198,69 @@ fn retention_by_size_is_timed_from_one_deletion_to_another() {
         (seconds(800), Verdict::AboutToLoseData)
     );
 }
+
+#[test]
+fn only_an_empty_log_is_judged_without_all_offsets() {
+    let mut unreachable = Offsets::default();
+    unreachable.committed = Some(5);
+    for (offsets, verdict, reason, time) in [
+        (offsets(None, 7, 7, 7), Verdict::Ok, "nothing to read", seconds(0)),
+        (offsets(None, 0, 9, 9), Verdict::Unknown, "no commit", None),
+        (unreachable, Verdict::Unknown, "the log could not be looked up", None),
+    ] {
+        let trend = Watch::new(Presence::Members).see(0, offsets);
+        assert_eq!((trend.verdict, &*trend.reason), (verdict, reason));
+        assert_eq!((trend.time_lag, trend.time_to_catch_up), (time, time));
+    }
+}
+
+#[test]
+fn a_standstill_has_rates_of_zero_and_a_cut_log_has_none() {
+    let mut watch = Watch::new(Presence::Members);
+    let trend = watch.follow(20, |_| offsets(5, 0, 90, 90));
+    assert_eq!((trend.consume_rate, trend.produce_rate), (Some(0.0), Some(0.0)));
+    assert_eq!(trend.time_to_catch_up, None);
+    assert_eq!(watch.see(30, offsets(5, 0, 50, 50)).produce_rate, None);
+}
+
+#[test]
+fn rates_cover_one_window_in_few_looks_however_often_those_come() {
+    // The group reads 10 a second, and 20 after the first hour.
+    let read = |t: i64| offsets(10 * t + 10 * (t - 3600).max(0), 0, 1 << 30, 1 << 30);
+    for (step, until) in [(1, 3920), (10, 3920), (600, 4200)] {
+        let mut watch = Watch::new(Presence::Members);
+        let trends = (0..=until).step_by(step).map(|at| watch.see(at, read(at as i64)));
+        let rates = Vec::from_iter(trends.map(|trend| trend.consume_rate));
+        assert_eq!(rates.last(), Some(&Some(20.0)), "every {step} s");
+        let halfway = rates[3750 / step].unwrap();
+        assert!(step == 600 || (14.5..=15.0).contains(&halfway), "{halfway} every {step} s");
+        assert!(format!("{:?}", watch.history).matches("readable").count() <= 26);
+    }
+}
+
+#[test]
+fn retention_by_size_goes_by_the_last_eight_deletions() {
+    // A segment goes every 100 s: of 9,000 up to 1,000 s, and then of 1,000.
+    let start = |t: i64| t / 100 * 1000 + t.min(1000) / 100 * 8000;
+    let log = |t| offsets(200_000, start(t), 300_000, 300_000);
+    let left = |until| Watch::new(Presence::Members).follow(until, log).time_to_loss;
+    assert!(left(1600) < seconds(5000));
+    assert_eq!(left(1700), seconds(10_300));
+}
+
+#[test]
+fn a_steady_lag_is_ok_and_the_reason_says_what_was_seen() {
+    let mut watch = Watch::new(Presence::Members);
+    assert_eq!(watch.see(0, offsets(0, 0, 50, 50)).reason, "nothing has waited for long");
+    let trend = watch.follow(600, |t| offsets(10 * t, 0, 50 + 10 * t, 50 + 10 * t));
+    assert_eq!((trend.verdict, &*trend.reason), (Verdict::Ok, "reading"));
+    watch.limits.tolerated_lag = 1;
+    assert_eq!(watch.see(610, offsets(6099, 0, 6100, 6100)).reason, "nothing to read");
+}
+
+#[test]
+fn a_verdict_has_a_name_for_programs_and_words_for_people() {
+    let verdict = Verdict::AboutToLoseData;
+    assert_eq!(verdict.name(), "about_to_lose_data");
+    assert_eq!(format!("{verdict:>19}"), " about to lose data");
+}

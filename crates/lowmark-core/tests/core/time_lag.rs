@@ -128,6 +128,49 @@ fn a_backfill_is_young_and_yet_about_to_be_deleted() {
     }
 }
 
+/// Searches a log that has a record for each second from `first` on, and is kept for a day. Returns
+/// the number of searches.
+fn searches(timeline: &mut Timeline, first: i64, offset: i64, now: i64) -> usize {
+    (timeline.is_dense, timeline.retention) = (true, Some(Duration::from_hours(24)));
+    let search = || {
+        let asked = timeline.next_search(offset, now)?;
+        let found = (asked - first + 999).max(0) / 1000;
+        timeline.searched(asked, Some(Dated { offset: found, time: first + found * 1000 }));
+        Some(())
+    };
+    std::iter::from_fn(search).take(100).count()
+}
+
+#[test]
+fn the_broker_is_asked_only_while_the_answer_matters() {
+    let mut timeline = Timeline::default();
+    [0, 50].into_iter().for_each(|end| timeline.observe(NOW, end));
+    let mut ask = |offset, after| searches(&mut timeline, NOW - 50_000, offset, NOW + after);
+    assert_eq!([ask(5, 59_999), ask(5, 60_000), ask(7, DAY / 3)], [0, 1, 0]);
+    assert!(ask(7, DAY * 2 / 3) > 0);
+
+    // The closer a record is to its deletion, the finer the search, down to a second.
+    let counts = [0, 40_000, 4000, 400, 3].map(|offset| {
+        let mut timeline = Timeline::default();
+        timeline.observe(NOW, 86_400);
+        searches(&mut timeline, NOW - DAY, offset, NOW)
+    });
+    assert!(counts.is_sorted_by(|a, b| a < b), "{counts:?}");
+    assert!(
+        counts.iter().zip([1, 10, 14, 17, 22]).all(|(&count, most)| count <= most),
+        "{counts:?}"
+    );
+}
+
+#[test]
+fn a_search_is_not_repeated_at_the_next_look() {
+    let mut timeline = Timeline::default();
+    timeline.observe(NOW, 100_000);
+    assert!(searches(&mut timeline, NOW - 100_000_000, 50_000, NOW) > 1);
+    timeline.observe(NOW, 100_000);
+    assert_eq!(searches(&mut timeline, NOW - 100_000_000, 50_000, NOW), 0);
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
