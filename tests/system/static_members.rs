@@ -1,12 +1,21 @@
 //! Members with a `group.instance.id`.
 
+use std::time::Duration;
+
 use lowmark::{ErrorKind, State};
 use lowmark_testkit::{Member, Scenario, logged, on_embedded, on_kafka, until, until_eq};
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr as Code};
 
 use crate::helpers::*;
 
-on_kafka!(an_evicted_member_commits_nothing, a_taken_instance_is_waited_for);
+on_kafka!(
+    an_evicted_member_commits_nothing,
+    a_taken_instance_is_waited_for,
+    an_eager_group_reads_what_was_added_while_its_leader_was_away,
+    a_cooperative_group_reads_what_was_added_while_its_leader_was_away,
+    a_restart_with_another_topic_reads_it,
+    a_partition_in_a_long_drain_is_not_overlooked
+);
 on_embedded!(
     an_outage_excuses_being_fenced_once,
     a_first_join_that_is_fenced_is_repeated,
@@ -48,6 +57,67 @@ fn a_taken_instance_is_waited_for(s: &Scenario) {
     s.until_commit(0, 3);
     until_eq(|| new.control.status().problems, [""; 0]);
     new.stop();
+}
+
+fn an_eager_group_reads_what_was_added_while_its_leader_was_away(s: &Scenario) {
+    grows_during_a_restart(s, "range");
+}
+
+fn a_cooperative_group_reads_what_was_added_while_its_leader_was_away(s: &Scenario) {
+    grows_during_a_restart(s, "cooperative-sticky");
+}
+
+/// Its session outlasts a restart.
+fn lasting(member: Member) -> Member {
+    instance(member).with(|b| b.set("session.timeout.ms", 45_000))
+}
+
+fn grows_during_a_restart(s: &Scenario, assignor: &'static str) {
+    let member = || lasting(s.member()).with(|b| b.set("partition.assignment.strategy", assignor));
+    s.create(1);
+    s.fill(0, 2);
+    let old = member().run(succeed);
+    s.until_commit(0, 2);
+    old.stop();
+    s.grow(2);
+    s.fill(1, 3);
+    let new = member().run(succeed);
+    s.until_commit(1, 3);
+    s.fill(0, 1);
+    s.until_commit(0, 3);
+    new.stop();
+    assert_eq!([s.calls(0), s.calls(1)], [[0, 1, 2]; 2]);
+    assert_eq!(logged(&[&s.group, "no member has"]).len(), 1);
+}
+
+fn a_restart_with_another_topic_reads_it(s: &Scenario) {
+    let first = format!("{}-first", s.topic);
+    s.create_topic(&first, 1, &[]);
+    s.create(1);
+    s.fill(0, 3);
+    let member = || lasting(s.bare_member()).with(|b| b.topic(&first));
+    let old = member().run(succeed);
+    until(|| old.control.status().is_ready());
+    old.stop();
+    let new = member().with(|b| b.topic(&s.topic)).run(succeed);
+    s.until_commit(0, 3);
+    new.stop();
+}
+
+/// The drain outlasts the newcomer's look at the group.
+fn a_partition_in_a_long_drain_is_not_overlooked(s: &Scenario) {
+    s.create(2);
+    (0..2).for_each(|partition| s.fill(partition, 1));
+    let (gate, handler) = holding(|_| true);
+    let old = instance(s.member()).with(|b| b.drain_timeout(Duration::from_secs(7))).run(handler);
+    (0..2).for_each(|partition| s.until_commit(partition, 0));
+    let new = s.member().with(|b| b.set("group.instance.id", "two")).run(succeed);
+    until(|| (0..2).any(|partition| s.committed(partition) == Some(1)));
+    gate.open();
+    (0..2).for_each(|partition| s.until_commit(partition, 1));
+    old.stop();
+    new.stop();
+    assert_eq!(logged(&[&s.group, "no member has"]), [""; 0]);
 }
 
 fn an_outage_excuses_being_fenced_once(s: &Scenario) {

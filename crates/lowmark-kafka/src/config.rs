@@ -192,6 +192,11 @@ impl ConsumerConfig {
         Duration::from_millis(set.unwrap_or(300_000))
     }
 
+    /// Whether this is a static member under the classic protocol.
+    pub fn is_classic_and_static(&self) -> bool {
+        self.0.get("group.instance.id").is_some() && !self.0.has_consumer_protocol()
+    }
+
     /// The SASL mechanism, if one is set.
     pub fn sasl_mechanism(&self) -> Option<&str> {
         self.0.get("sasl.mechanism").or(self.0.get("sasl.mechanisms"))

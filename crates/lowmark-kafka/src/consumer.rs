@@ -81,6 +81,14 @@ impl Consumer {
         check(unsafe { sys::rd_kafka_subscribe(self.client.ptr(), List::naming(&topics).ptr()) })
     }
 
+    /// Leaves the group and joins it again, which makes it rebalance. The client sends no heartbeat
+    /// until the revoke is answered.
+    pub fn rejoin(&mut self, topics: &[String]) -> Result<(), Error> {
+        // SAFETY: the instance is live.
+        check(unsafe { sys::rd_kafka_unsubscribe(self.client.ptr()) })?;
+        self.subscribe(topics)
+    }
+
     /// Whether a group that speaks `group.protocol=consumer` has taken this member in.
     pub fn has_member_epoch(&self) -> bool {
         self.consumer_protocol && self.membership().is_some_and(|(_, epoch)| epoch > 0)

@@ -1,11 +1,12 @@
 //! Blocking questions to the cluster: topics, log bounds and the group's commits.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use lowmark_core::{Facts, LogBounds, NO_EPOCH, Query, StoredCommit, Survey, TopicPartition};
 
-use crate::admin::{Admin, Answers, Point, unanswered};
+use crate::admin::{Admin, Answers, GroupState, Point, unanswered};
 use crate::divergence::find_cuts;
 use crate::error::check;
 use crate::ffi::{Element, List, codes, millis};
@@ -46,6 +47,29 @@ impl Lookup {
     pub fn survey(&self, partitions: &[TopicPartition]) -> Result<Answers<Survey>, Error> {
         let logs = self.logs(partitions)?.into_iter();
         Ok(logs.map(|(partition, log)| (partition, log.map(|(survey, _)| survey))).collect())
+    }
+
+    /// The partitions, of these topics and of those that the group reads, which have neither a member
+    /// nor a commit; `None` while it rebalances. One with a commit may be on its way to a member:
+    /// a cooperative group is stable while the old owner drains.
+    pub fn overlooked(
+        &self,
+        group: &str,
+        topics: &BTreeSet<String>,
+    ) -> Result<Option<Vec<TopicPartition>>, Error> {
+        let group = self.admin.group(group)?;
+        if group.state != GroupState::Stable {
+            return Ok(None);
+        }
+        let held = BTreeSet::from_iter(group.members.iter().flat_map(|member| &member.partitions));
+        let read = held.iter().map(|partition| partition.topic());
+        let names = BTreeSet::from_iter(read.chain(topics.iter().map(String::as_str)));
+        let topics = self.admin.topics(names.iter().copied())?;
+        let all = names.iter().filter_map(|name| topics.partitions(name).ok()).flatten();
+        let free = Vec::from_iter(all.filter(|partition| !held.contains(partition)));
+        let commits = self.committed(free.iter())?.into_iter();
+        let untouched = commits.filter(|(_, commit)| matches!(commit, Ok(None)));
+        Ok(Some(untouched.map(|(partition, _)| partition).collect()))
     }
 
     /// The facts that each query asks for.

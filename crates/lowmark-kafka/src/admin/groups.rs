@@ -10,7 +10,7 @@ use rdkafka::bindings::{
     rd_kafka_consumer_group_type_t as RawType,
 };
 
-use super::{Admin, Operation, results};
+use super::{Admin, Operation, results, unanswered};
 use crate::error::check_borrowed;
 use crate::ffi::{Element, Queue, c_string, elements, text, text_or_empty};
 use crate::{Cause, Error};
@@ -174,6 +174,11 @@ impl Admin {
         // The client asks for one protocol and then the other, and a group can change in between.
         all.extend(again(failed(&all, Cause::Missing))?);
         Ok(all)
+    }
+
+    /// Describes a group, without a second try.
+    pub(crate) fn group(&self, name: &str) -> Result<Group, Error> {
+        self.describe([(None, vec![name])])?.remove(name).ok_or_else(unanswered)?
     }
 
     /// Describes the listed groups that have no members, without a request for each. Their assignor

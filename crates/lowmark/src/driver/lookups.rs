@@ -12,6 +12,7 @@ use lowmark_core::{Event, Query, State, TopicPartition};
 use lowmark_kafka::{Answers, Error as ClientError, Lookup};
 use parking_lot::Mutex;
 
+use super::overlooked::Overlooked;
 use crate::problems::Source;
 use crate::shared::Shared;
 use crate::{Error, ErrorKind};
@@ -26,6 +27,7 @@ type Readiness = Result<(), Option<ClientError>>;
 pub(super) struct Lookups {
     queries: mpsc::Sender<Vec<Query>>,
     readiness: Arc<Mutex<Readiness>>,
+    pub(super) overlooked: Arc<Overlooked>,
     thread: JoinHandle<()>,
 }
 
@@ -33,16 +35,24 @@ impl Lookups {
     pub(super) fn spawn(
         lookup: Lookup,
         required: Vec<TopicPartition>,
+        overlooked: Overlooked,
         shared: Arc<Shared>,
     ) -> Result<Self, Error> {
         let (queries, inbox) = mpsc::channel();
         let readiness = Arc::new(Mutex::new(Err(None)));
-        let asker = Asker { lookup, inbox, shared, readiness: readiness.clone() };
+        let overlooked = Arc::new(overlooked);
+        let asker = Asker {
+            lookup,
+            inbox,
+            shared,
+            readiness: readiness.clone(),
+            overlooked: overlooked.clone(),
+        };
         let thread = thread::Builder::new()
             .name("lowmark-lookups".to_owned())
             .spawn(move || asker.run(&required))
             .map_err(|error| Error::new(ErrorKind::Client, error))?;
-        Ok(Self { queries, readiness, thread })
+        Ok(Self { queries, readiness, overlooked, thread })
     }
 
     pub(super) fn readiness(&self) -> Readiness {
@@ -67,6 +77,7 @@ struct Asker {
     inbox: mpsc::Receiver<Vec<Query>>,
     shared: Arc<Shared>,
     readiness: Arc<Mutex<Readiness>>,
+    overlooked: Arc<Overlooked>,
 }
 
 impl Asker {
@@ -89,6 +100,7 @@ impl Asker {
                 Ok(queries) => self.locate(queries),
                 Err(RecvTimeoutError::Timeout) => {
                     self.survey();
+                    self.overlooked.look(&self.lookup, &self.shared.group);
                     survey_at = Instant::now() + SURVEY_PERIOD;
                 }
                 Err(RecvTimeoutError::Disconnected) => return,

@@ -5,6 +5,7 @@ mod actions;
 mod joining;
 mod keeping;
 mod lookups;
+mod overlooked;
 mod reading;
 
 use std::collections::BTreeSet;
@@ -21,6 +22,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use self::joining::Session;
 use self::keeping::Errands;
 use self::lookups::Lookups;
+use self::overlooked::Overlooked;
 use crate::hooks::Callback;
 use crate::metrics::{self, Count, Publisher};
 use crate::post::Post;
@@ -55,6 +57,8 @@ struct Driver<'a> {
     /// Once the client is dead, and another may help: when to make that.
     replace_at: Option<Instant>,
     session: Session,
+    /// The partitions without a member for which it last made the group rebalance.
+    rejoined_for: Vec<TopicPartition>,
     /// What the member has yet to hear.
     events: Vec<Event>,
     /// The ownerships that may have both records and room.
@@ -95,7 +99,7 @@ fn connect(
 ) -> Result<(Consumer, Lookups), Error> {
     let consumer = Consumer::new(&plan.connector, &plan.config).map_err(Error::client)?;
     let lookup = Lookup::new(&consumer, plan.connector.clone(), &plan.config);
-    Ok((consumer, Lookups::spawn(lookup, required, shared.clone())?))
+    Ok((consumer, Lookups::spawn(lookup, required, Overlooked::new(plan), shared.clone())?))
 }
 
 fn drive(shared: &Arc<Shared>, plan: &Plan) -> Result<(), Error> {
@@ -111,6 +115,7 @@ fn drive(shared: &Arc<Shared>, plan: &Plan) -> Result<(), Error> {
         errands: Errands::default(),
         replace_at: None,
         session: Session::default(),
+        rejoined_for: Vec::new(),
         start_by: Some(Instant::now() + plan.settings.startup_timeout),
         events: Vec::new(),
         readable: BTreeSet::new(),
@@ -161,6 +166,7 @@ impl Driver<'_> {
                 self.notice_silent_join();
                 self.session.observe(self.consumer.member_id());
                 self.consumer.shelve_unread();
+                self.rejoin_for_overlooked();
             }
             if self.events.is_empty() && self.readable.is_empty() {
                 let wake_at =
@@ -182,6 +188,7 @@ impl Driver<'_> {
             GroupEvent::Assigned(partitions) => {
                 self.session.observe(self.consumer.member_id());
                 self.session.joined();
+                self.lookups.overlooked.assigned();
                 self.shared.problems.clear(Source::Group);
                 if let Err(error) = self.plan.settings.check_not_dead_letters(&partitions) {
                     self.shared.fail(error);
