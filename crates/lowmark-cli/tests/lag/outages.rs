@@ -29,13 +29,19 @@ fn a_partition_without_a_leader_hides_nothing_else() {
     admin.commit_all("half-blind", "split", 2, 5).unwrap();
     admin.commit_all("other", "whole", 1, 1).unwrap();
 
+    // Each of these goes to all three brokers, of which two refuse.
+    let reset = "groups --reset-offsets --group other --all-topics --shift-by 1 --execute";
+    lowmark(&brokers, reset).expect(0, "");
+    assert_eq!(admin.committed("other", "whole", 1).unwrap(), [Some(2)]);
+    lowmark(&brokers, "groups --describe --group nobody").expect(1, "does not exist");
+
     cluster.nodes[1].kill();
     let lag =
         lowmark_lag::Cluster::builder(&brokers).timeout(Duration::from_secs(2)).build().unwrap();
     until(|| {
         let Ok(report) = wait(lag.groups()) else { return false };
         let rows = Vec::from_iter(report.groups.iter().flat_map(|group| &group.partitions));
-        Vec::from_iter(rows.iter().map(|row| row.offsets.lag())) == [Some(7), None, Some(3)]
+        Vec::from_iter(rows.iter().map(|row| row.offsets.lag())) == [Some(7), None, Some(2)]
             && rows[1].problem.as_deref() == Some("the partition has no leader")
             && report.problems.is_empty()
     });

@@ -1,5 +1,6 @@
 //! Any group's commits.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 use lowmark_core::{Position, StoredCommit, TopicPartition};
@@ -8,44 +9,43 @@ use rdkafka::bindings as sys;
 use super::{Admin, Operation, results, unanswered};
 use crate::Error;
 use crate::error::{check, check_borrowed};
-use crate::ffi::{Element, List, Queue, c_string, elements};
+use crate::ffi::{Element, Event, List, Queue, c_string, elements};
+
+type Commits = BTreeMap<TopicPartition, StoredCommit>;
 
 impl Admin {
     /// The commits of each group, given with its coordinator if that is known. The client takes one
     /// group in a request, so all requests are sent before the first answer is read.
-    pub fn commits(
-        &self,
-        groups: &[(&str, Option<i32>)],
-    ) -> Vec<Result<BTreeMap<TopicPartition, StoredCommit>, Error>> {
+    pub fn commits(&self, groups: &[(&str, Option<i32>)]) -> Vec<Result<Commits, Error>> {
+        let brokers = LazyCell::new(|| self.brokers());
         let send = |&(group, coordinator): &(&str, Option<i32>)| {
             let (name, queue) = (c_string(group, "a group's name")?, Queue::new(&self.client));
-            self.send(
-                Operation::RD_KAFKA_ADMIN_OP_LISTCONSUMERGROUPOFFSETS,
-                coordinator,
-                |options| {
-                    // SAFETY: null asks for every partition. The call copies the request, which is then
-                    // ours to destroy.
+            let brokers = coordinator.map_or_else(|| brokers.clone(), |id| Ok(vec![id]))?;
+            for &broker in &brokers {
+                let operation = Operation::RD_KAFKA_ADMIN_OP_LISTCONSUMERGROUPOFFSETS;
+                self.send(operation, Some(broker), |options| {
+                    // SAFETY: null asks for every partition. The call copies the request, which is
+                    // then ours to destroy.
                     unsafe {
+                        let (client, queue) = (self.client.ptr(), queue.ptr());
                         let mut request = sys::rd_kafka_ListConsumerGroupOffsets_new(
                             name.as_ptr(),
                             std::ptr::null(),
                         );
                         sys::rd_kafka_ListConsumerGroupOffsets(
-                            self.client.ptr(),
+                            client,
                             &mut request,
                             1,
                             options,
-                            queue.ptr(),
+                            queue,
                         );
                         sys::rd_kafka_ListConsumerGroupOffsets_destroy(request);
                     }
-                },
-            );
-            Ok(queue)
+                });
+            }
+            Ok((queue, brokers.len()))
         };
-        let receive = |queue: Result<Queue, Error>| {
-            let queue = queue?;
-            let event = self.receive(&queue)?;
+        let read = |event: &Event<'_>| {
             // SAFETY: the event is this request's result, and owns the group's.
             let partitions = unsafe {
                 let result = sys::rd_kafka_event_ListConsumerGroupOffsets_result(event.ptr());
@@ -60,6 +60,10 @@ impl Admin {
             };
             Ok(partitions.iter().filter_map(commit).collect())
         };
+        let receive = |sent: Result<(Queue, usize), Error>| {
+            let (queue, requests) = sent?;
+            self.coordinators_answer(&queue, requests, read)
+        };
         Vec::from_iter(groups.iter().map(send)).into_iter().map(receive).collect()
     }
 
@@ -69,38 +73,41 @@ impl Admin {
         group: &str,
         offsets: &BTreeMap<TopicPartition, i64>,
     ) -> Result<(), Error> {
-        let (name, queue) = (c_string(group, "a group's name")?, Queue::new(&self.client));
+        let name = c_string(group, "a group's name")?;
         let list =
             List::of(offsets.iter().map(|(partition, &offset)| (partition, Position::at(offset))));
-        let event = self.request(
-            Operation::RD_KAFKA_ADMIN_OP_ALTERCONSUMERGROUPOFFSETS,
-            None,
-            &queue,
-            |options| {
-                // SAFETY: the request copies the name and the list, and the call copies the request,
-                // which is then ours to destroy.
-                unsafe {
-                    let mut request =
-                        sys::rd_kafka_AlterConsumerGroupOffsets_new(name.as_ptr(), list.ptr());
-                    sys::rd_kafka_AlterConsumerGroupOffsets(
-                        self.client.ptr(),
-                        &mut request,
-                        1,
-                        options,
-                        queue.ptr(),
-                    );
-                    sys::rd_kafka_AlterConsumerGroupOffsets_destroy(request);
-                }
-            },
-        )?;
+        let (queue, brokers) = (Queue::new(&self.client), self.brokers()?);
+        for &broker in &brokers {
+            self.send(
+                Operation::RD_KAFKA_ADMIN_OP_ALTERCONSUMERGROUPOFFSETS,
+                Some(broker),
+                |options| {
+                    // SAFETY: the request copies the name and the list, and the call copies the
+                    // request, which is then ours to destroy.
+                    unsafe {
+                        let (client, queue) = (self.client.ptr(), queue.ptr());
+                        let mut request =
+                            sys::rd_kafka_AlterConsumerGroupOffsets_new(name.as_ptr(), list.ptr());
+                        sys::rd_kafka_AlterConsumerGroupOffsets(
+                            client,
+                            &mut request,
+                            1,
+                            options,
+                            queue,
+                        );
+                        sys::rd_kafka_AlterConsumerGroupOffsets_destroy(request);
+                    }
+                },
+            );
+        }
         // SAFETY: the event is this request's result, and owns the group's.
-        unsafe {
+        self.coordinators_answer(&queue, brokers.len(), |event| unsafe {
             let result = sys::rd_kafka_event_AlterConsumerGroupOffsets_result(event.ptr());
             partitions(results(|count| {
                 sys::rd_kafka_AlterConsumerGroupOffsets_result_groups(result, count)
             }))
             .map(drop)
-        }
+        })
     }
 }
 

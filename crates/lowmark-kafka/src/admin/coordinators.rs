@@ -1,10 +1,16 @@
-//! Which broker keeps which group. The client would ask twice for each group, one after another.
+//! Which broker keeps which group.
+//!
+//! Finding that out is not left to librdkafka, which frees a request twice and aborts the process
+//! if the request times out and the coordinator then comes back. A request goes to the likely
+//! coordinator, or else to every broker: all but the coordinator refuse it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use lowmark_core::TopicPartition;
 
-use super::Admin;
+use super::{Admin, unanswered};
+use crate::ffi::{Event, Queue};
+use crate::{Cause, Error};
 
 const OFFSETS_TOPIC: &str = "__consumer_offsets";
 /// Fewer groups are not worth a look at that topic.
@@ -28,6 +34,32 @@ impl Admin {
         }
         all
     }
+
+    pub(super) fn brokers(&self) -> Result<Vec<i32>, Error> {
+        Ok(self.metadata(false, self.timeout)?.brokers)
+    }
+
+    /// The coordinator's answer among those to so many requests, without waiting for the rest.
+    pub(super) fn coordinators_answer<T>(
+        &self,
+        queue: &Queue,
+        requests: usize,
+        read: impl Fn(&Event<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut answer = Err(unanswered());
+        for _ in 0..requests {
+            answer = self.receive(queue).and_then(|event| read(&event));
+            if !may_pass(&answer) {
+                break;
+            }
+        }
+        answer
+    }
+}
+
+/// It is also how a broker refuses a group that is not its own.
+pub(super) fn may_pass<T>(answer: &Result<T, Error>) -> bool {
+    answer.as_ref().is_err_and(|error| error.cause == Cause::Transient)
 }
 
 /// The size of Java's hash code, as the broker takes it.

@@ -10,6 +10,7 @@ use rdkafka::bindings::{
     rd_kafka_consumer_group_type_t as RawType,
 };
 
+use super::coordinators::may_pass;
 use super::{Admin, Operation, results, unanswered};
 use crate::error::check_borrowed;
 use crate::ffi::{Element, Queue, c_string, elements, text, text_or_empty};
@@ -104,9 +105,8 @@ pub struct GroupMember {
     pub partitions: Vec<TopicPartition>,
 }
 
-/// A coordinator that is loading or has just moved is asked again, for this long.
-const LOADING: Duration = Duration::from_secs(3);
-const RETRY_AFTER: Duration = Duration::from_millis(100);
+/// A coordinator that is new, loading or has just moved is asked again this often, until the timeout.
+const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 type Described = BTreeMap<String, Result<Group, Error>>;
 
@@ -153,8 +153,8 @@ impl Admin {
     /// Describes each group. One that does not exist is [`Cause::Missing`]. The client sends a
     /// request for each, all at once.
     pub fn groups(&self, names: &BTreeSet<String>) -> Result<Described, Error> {
+        let give_up_at = Instant::now() + self.timeout;
         let mut all = self.describe(self.by_coordinator(names))?;
-        let give_up_at = Instant::now() + LOADING.min(self.timeout);
         let failed = |all: &Described, cause| {
             let has_failed = |(_, group): &(&String, &Result<Group, Error>)| {
                 group.as_ref().is_err_and(|error| error.cause == cause)
@@ -202,37 +202,58 @@ impl Admin {
         all
     }
 
-    /// Asks each broker about its groups, or else the coordinators that the client finds.
+    /// Asks each broker about its groups, and all brokers about those without one.
     fn describe<'a>(
         &self,
         shares: impl IntoIterator<Item = (Option<i32>, Vec<&'a str>)>,
     ) -> Result<Described, Error> {
-        let (queue, mut requests) = (Queue::new(&self.client), 0);
+        let (queue, mut requests, mut open) = (Queue::new(&self.client), 0, BTreeSet::new());
         for (broker, names) in shares.into_iter().filter(|(_, names)| !names.is_empty()) {
+            open.extend(names.iter().copied());
             let names = names.iter().map(|name| c_string(name, "a group's name"));
             let names: Vec<_> = names.collect::<Result<_, _>>()?;
             let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
             let (client, first, count) = (self.client.ptr(), pointers.as_mut_ptr(), pointers.len());
-            self.send(Operation::RD_KAFKA_ADMIN_OP_DESCRIBECONSUMERGROUPS, broker, |options| {
-                // SAFETY: all are live, and the call copies the names.
-                unsafe {
-                    sys::rd_kafka_DescribeConsumerGroups(client, first, count, options, queue.ptr())
-                }
-            });
-            requests += 1;
+            for broker in broker.map_or_else(|| self.brokers(), |id| Ok(vec![id]))? {
+                self.send(
+                    Operation::RD_KAFKA_ADMIN_OP_DESCRIBECONSUMERGROUPS,
+                    Some(broker),
+                    |options| {
+                        // SAFETY: all are live, and the call copies the names.
+                        unsafe {
+                            sys::rd_kafka_DescribeConsumerGroups(
+                                client,
+                                first,
+                                count,
+                                options,
+                                queue.ptr(),
+                            )
+                        }
+                    },
+                );
+                requests += 1;
+            }
         }
         let mut described = Described::new();
-        for _ in 0..requests {
+        while requests > 0 && !open.is_empty() {
+            requests -= 1;
             let event = self.receive(&queue)?;
             // SAFETY: the event is such a request's result, and owns the descriptions.
-            unsafe {
+            let answers = unsafe {
                 let result = sys::rd_kafka_event_DescribeConsumerGroups_result(event.ptr());
                 let all = results(|count| {
                     sys::rd_kafka_DescribeConsumerGroups_result_groups(result, count)
                 });
-                described.extend(all.iter().map(|&group| {
+                Vec::from_iter(all.iter().map(|&group| {
                     (text(sys::rd_kafka_ConsumerGroupDescription_group_id(group)), read(group))
-                }));
+                }))
+            };
+            for (name, answer) in answers {
+                let is_news =
+                    if may_pass(&answer) { open.contains(&*name) } else { open.remove(&*name) };
+                if is_news {
+                    described.insert(name, answer);
+                }
             }
         }
         Ok(described)

@@ -38,14 +38,17 @@ pub struct Admin {
 
 impl Admin {
     /// A client of its own, whose requests may each take `timeout`. It joins no group, and creates
-    /// no topic.
+    /// none of the topics that it asks about.
     pub fn new(brokers: &str, user: &Properties, timeout: Duration) -> Result<Self, Error> {
         let mut all = Properties::default();
         // A broker that is back is found soon. It is also the time between reports of an outage.
         all.set("client.id", "lowmark").set("reconnect.backoff.max.ms", 1_000);
+        // The client crashes on a refused request for commits unless it has a group of its own. It
+        // only looks for that group's coordinator, which also makes a new cluster set those up.
+        all.set("group.id", "lowmark-lag").set("enable.auto.commit", false);
         user.iter().for_each(|(name, value)| _ = all.set(name, value));
         all.set("allow.auto.create.topics", false).set("bootstrap.servers", brokers);
-        let client = Arc::new(Client::new(Role::Producer, &all)?);
+        let client = Arc::new(Client::new(Role::Consumer, &all)?);
         Ok(Self { complaints: Some(Queue::main(&client)), client, timeout })
     }
 
@@ -97,7 +100,8 @@ impl Admin {
         self.receive(queue)
     }
 
-    /// Sends a request through `send`, to `broker` or else where the client sees fit.
+    /// Sends a request through `send`, to `broker` or else where the client sees fit. A request
+    /// about a group must name its broker: see [`coordinators`].
     fn send(
         &self,
         operation: Operation,

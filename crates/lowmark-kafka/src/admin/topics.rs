@@ -24,6 +24,7 @@ pub struct Topics(BTreeMap<String, Result<Topic, Error>>);
 pub(crate) struct Metadata {
     /// A broker that is up.
     pub(super) broker: i32,
+    pub(super) brokers: Vec<i32>,
     topics: Vec<String>,
 }
 
@@ -85,11 +86,12 @@ impl Admin {
             // A bootstrap connection has no id.
             let answering = listed.iter().find(|broker| broker.id == answer.orig_broker_id);
             let broker = answering.or(fastrand::choice(listed)).map(|broker| broker.id);
+            let brokers = listed.iter().map(|broker| broker.id).collect();
             let topics =
                 (0..answer.topic_cnt as usize).map(|at| text((*answer.topics.add(at)).topic));
             let topics = topics.collect();
             sys::rd_kafka_metadata_destroy(metadata);
-            Ok(Metadata { broker: broker.ok_or_else(unanswered)?, topics })
+            Ok(Metadata { broker: broker.ok_or_else(unanswered)?, brokers, topics })
         }
     }
 }
