@@ -5,6 +5,7 @@
 
 mod brokers;
 mod group;
+mod lag;
 mod producer;
 mod sql;
 
@@ -96,6 +97,7 @@ fn nothing_is_lost_committed_early_or_out_of_order() {
             }
             let (links, weather) = (&links, random.fork());
             scope.spawn(move || brokers::spoil_links(links, weather, calm_at, tally));
+            scope.spawn(move || lag::watch(address, calm_at, tally));
             brokers::kill_brokers(&mut cluster, random.fork(), calm_at, tally);
         });
         println!("after round {}: {:?}", round + 1, tally.0.lock().unwrap());
