@@ -21,28 +21,18 @@ impl Admin {
         let send = |&(group, coordinator): &(&str, Option<i32>)| {
             let (name, queue) = (c_string(group, "a group's name")?, Queue::new(&self.client));
             let brokers = coordinator.map_or_else(|| brokers.clone(), |id| Ok(vec![id]))?;
-            for &broker in &brokers {
-                let operation = Operation::RD_KAFKA_ADMIN_OP_LISTCONSUMERGROUPOFFSETS;
-                self.send(operation, Some(broker), |options| {
-                    // SAFETY: null asks for every partition. The call copies the request, which is
-                    // then ours to destroy.
-                    unsafe {
-                        let (client, queue) = (self.client.ptr(), queue.ptr());
-                        let mut request = sys::rd_kafka_ListConsumerGroupOffsets_new(
-                            name.as_ptr(),
-                            std::ptr::null(),
-                        );
-                        sys::rd_kafka_ListConsumerGroupOffsets(
-                            client,
-                            &mut request,
-                            1,
-                            options,
-                            queue,
-                        );
-                        sys::rd_kafka_ListConsumerGroupOffsets_destroy(request);
-                    }
-                });
-            }
+            let operation = Operation::RD_KAFKA_ADMIN_OP_LISTCONSUMERGROUPOFFSETS;
+            self.send_to_each(operation, &brokers, |options| {
+                // SAFETY: null asks for every partition. The call copies the request, which is then
+                // ours to destroy.
+                unsafe {
+                    let (client, queue) = (self.client.ptr(), queue.ptr());
+                    let mut request =
+                        sys::rd_kafka_ListConsumerGroupOffsets_new(name.as_ptr(), std::ptr::null());
+                    sys::rd_kafka_ListConsumerGroupOffsets(client, &mut request, 1, options, queue);
+                    sys::rd_kafka_ListConsumerGroupOffsets_destroy(request);
+                }
+            });
             Ok((queue, brokers.len()))
         };
         let read = |event: &Event<'_>| {
@@ -77,29 +67,18 @@ impl Admin {
         let list =
             List::of(offsets.iter().map(|(partition, &offset)| (partition, Position::at(offset))));
         let (queue, brokers) = (Queue::new(&self.client), self.brokers()?);
-        for &broker in &brokers {
-            self.send(
-                Operation::RD_KAFKA_ADMIN_OP_ALTERCONSUMERGROUPOFFSETS,
-                Some(broker),
-                |options| {
-                    // SAFETY: the request copies the name and the list, and the call copies the
-                    // request, which is then ours to destroy.
-                    unsafe {
-                        let (client, queue) = (self.client.ptr(), queue.ptr());
-                        let mut request =
-                            sys::rd_kafka_AlterConsumerGroupOffsets_new(name.as_ptr(), list.ptr());
-                        sys::rd_kafka_AlterConsumerGroupOffsets(
-                            client,
-                            &mut request,
-                            1,
-                            options,
-                            queue,
-                        );
-                        sys::rd_kafka_AlterConsumerGroupOffsets_destroy(request);
-                    }
-                },
-            );
-        }
+        let operation = Operation::RD_KAFKA_ADMIN_OP_ALTERCONSUMERGROUPOFFSETS;
+        self.send_to_each(operation, &brokers, |options| {
+            // SAFETY: the request copies the name and the list, and the call copies the request,
+            // which is then ours to destroy.
+            unsafe {
+                let (client, queue) = (self.client.ptr(), queue.ptr());
+                let mut request =
+                    sys::rd_kafka_AlterConsumerGroupOffsets_new(name.as_ptr(), list.ptr());
+                sys::rd_kafka_AlterConsumerGroupOffsets(client, &mut request, 1, options, queue);
+                sys::rd_kafka_AlterConsumerGroupOffsets_destroy(request);
+            }
+        });
         // SAFETY: the event is this request's result, and owns the group's.
         self.coordinators_answer(&queue, brokers.len(), |event| unsafe {
             let result = sys::rd_kafka_event_AlterConsumerGroupOffsets_result(event.ptr());

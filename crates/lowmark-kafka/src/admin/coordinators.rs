@@ -7,8 +7,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use lowmark_core::TopicPartition;
+use rdkafka::bindings as sys;
 
-use super::{Admin, unanswered};
+use super::{Admin, Operation, unanswered};
 use crate::ffi::{Event, Queue};
 use crate::{Cause, Error};
 
@@ -37,6 +38,18 @@ impl Admin {
 
     pub(super) fn brokers(&self) -> Result<Vec<i32>, Error> {
         Ok(self.metadata(false, self.timeout)?.brokers)
+    }
+
+    /// Sends a request about groups to each broker that may be their coordinator.
+    pub(super) fn send_to_each(
+        &self,
+        operation: Operation,
+        brokers: &[i32],
+        send: impl Fn(*mut sys::rd_kafka_AdminOptions_t),
+    ) {
+        for &broker in brokers {
+            self.send(operation, Some(broker), &send);
+        }
     }
 
     /// The coordinator's answer among those to so many requests, without waiting for the rest.

@@ -214,25 +214,13 @@ impl Admin {
             let names: Vec<_> = names.collect::<Result<_, _>>()?;
             let mut pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
             let (client, first, count) = (self.client.ptr(), pointers.as_mut_ptr(), pointers.len());
-            for broker in broker.map_or_else(|| self.brokers(), |id| Ok(vec![id]))? {
-                self.send(
-                    Operation::RD_KAFKA_ADMIN_OP_DESCRIBECONSUMERGROUPS,
-                    Some(broker),
-                    |options| {
-                        // SAFETY: all are live, and the call copies the names.
-                        unsafe {
-                            sys::rd_kafka_DescribeConsumerGroups(
-                                client,
-                                first,
-                                count,
-                                options,
-                                queue.ptr(),
-                            )
-                        }
-                    },
-                );
-                requests += 1;
-            }
+            let brokers = broker.map_or_else(|| self.brokers(), |id| Ok(vec![id]))?;
+            let operation = Operation::RD_KAFKA_ADMIN_OP_DESCRIBECONSUMERGROUPS;
+            // SAFETY: all are live, and the call copies the names.
+            self.send_to_each(operation, &brokers, |options| unsafe {
+                sys::rd_kafka_DescribeConsumerGroups(client, first, count, options, queue.ptr())
+            });
+            requests += brokers.len();
         }
         let mut described = Described::new();
         while requests > 0 && !open.is_empty() {

@@ -101,7 +101,7 @@ impl Admin {
     }
 
     /// Sends a request through `send`, to `broker` or else where the client sees fit. A request
-    /// about a group must name its broker: see [`coordinators`].
+    /// about a group must name its broker: see [`Self::send_to_each`].
     fn send(
         &self,
         operation: Operation,
