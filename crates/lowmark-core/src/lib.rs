@@ -8,6 +8,8 @@
 
 mod backoff;
 mod checkpoint;
+mod client;
+pub mod fetch;
 pub mod lag;
 mod lease;
 mod log;
@@ -18,6 +20,7 @@ mod slab;
 
 pub use backoff::Backoff;
 pub use checkpoint::{Checkpoint, Encoded, Span, Unusable};
+pub use client::{Cause, ClientError, ClientState};
 pub use lease::{Amendment, Holding, Kept, Lease, Marker, Rewind, StoreKind, unaffected};
 pub use log::{LONGEST_WAIT, LogBounds, NO_EPOCH, Order, Position, TopicId, TopicPartition};
 pub use member::{
