@@ -10,23 +10,23 @@ use std::time::{Duration, Instant};
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use lowmark_core::{
     Checkpoint, Limits, Order, Outcome, Owner, Pipeline, Position, RawRecord, Slab, SlabBuilder,
-    Span, Ticket, TopicPartition, Verdict,
+    Span, RecordId, TopicPartition, Settlement,
 };
 
 const UNFINISHED: [usize; 4] = [1_000, 10_000, 100_000, 1_000_000];
 const PARTITIONS: usize = 16;
 
 /// A pipeline in which a steady number of records run.
-struct Flow {
+struct SteadyLoad {
     pipeline: Pipeline,
     /// Each partition, with its next offset.
     partitions: Vec<(TopicPartition, Owner, i64)>,
-    running: VecDeque<Ticket>,
+    running: VecDeque<RecordId>,
     keys: u64,
     random: fastrand::Rng,
 }
 
-impl Flow {
+impl SteadyLoad {
     fn new(order: Order, unfinished: usize) -> Self {
         let limits =
             Limits { order, concurrency: usize::MAX, memory_budget: usize::MAX, rate: None };
@@ -38,9 +38,9 @@ impl Flow {
         // About one record in ten finds its lane busy.
         let keys = (10 * unfinished / PARTITIONS) as u64;
         let random = fastrand::Rng::with_seed(1);
-        let mut flow = Self { pipeline, partitions, running: VecDeque::new(), keys, random };
-        (0..unfinished).for_each(|_| _ = flow.start());
-        flow
+        let mut load = Self { pipeline, partitions, running: VecDeque::new(), keys, random };
+        (0..unfinished).for_each(|_| _ = load.start());
+        load
     }
 
     /// Starts a record. Returns the time that went into making slabs, which is not the core's.
@@ -48,7 +48,7 @@ impl Flow {
         let mut outside = Duration::ZERO;
         loop {
             if let Some(started) = self.pipeline.start() {
-                self.running.push_back(started.ticket);
+                self.running.push_back(started.id);
                 return outside;
             }
             for (name, owner, next) in &mut self.partitions {
@@ -67,11 +67,11 @@ impl Flow {
     }
 
     /// Finishes records, each one of the oldest 256 at random, and starts as many.
-    fn turn_over(&mut self, records: u64) -> Duration {
+    fn replace_records(&mut self, records: u64) -> Duration {
         let (began, mut outside) = (Instant::now(), Duration::ZERO);
         for _ in 0..records {
             let ticket = self.running.swap_remove_front(self.random.usize(..256));
-            self.pipeline.settle(ticket.expect("it runs"), Verdict::Finished(Outcome::Succeeded));
+            self.pipeline.settle(ticket.expect("it runs"), Settlement::Finished(Outcome::Succeeded));
             self.pipeline.free_slot();
             outside += self.start();
         }
@@ -84,9 +84,9 @@ fn records(criterion: &mut Criterion) {
     for (name, order) in [("watermark", Order::Unordered), ("lanes", Order::Key)] {
         let mut group = criterion.benchmark_group(name);
         for unfinished in UNFINISHED {
-            let mut flow = Flow::new(order, unfinished);
+            let mut load = SteadyLoad::new(order, unfinished);
             group.bench_function(BenchmarkId::from_parameter(unfinished), |bencher| {
-                bencher.iter_custom(|records| flow.turn_over(records));
+                bencher.iter_custom(|records| load.replace_records(records));
             });
         }
     }

@@ -95,8 +95,8 @@ impl Checkpoint {
     pub fn decode(metadata: &[u8]) -> Result<Self, Unusable> {
         let Some(text) = metadata.strip_prefix(PREFIX.as_bytes()) else {
             let version = metadata.strip_prefix(FAMILY.as_bytes()).and_then(<[u8]>::first);
-            let ours = version.is_some_and(u8::is_ascii_digit);
-            return Err(if ours { Unusable::UnknownVersion } else { Unusable::Foreign });
+            let is_lowmarks = version.is_some_and(u8::is_ascii_digit);
+            return Err(if is_lowmarks { Unusable::UnknownVersion } else { Unusable::Foreign });
         };
         let bytes = URL_SAFE_NO_PAD.decode(text).map_err(|_| Unusable::Damaged)?;
         bytes

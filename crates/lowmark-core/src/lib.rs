@@ -3,33 +3,40 @@
 //! This crate is internal. Depend on `lowmark`, which re-exports what a service needs; anything
 //! here may change in any release.
 //!
-//! There is no I/O, clock or thread here. A [`Pipeline`] decides which record runs next, and a
-//! [`Member`] turns the group's [`Event`]s and the time into [`Action`]s.
+//! There is no I/O, clock or thread here. [`Membership`] decides what the group client's reports
+//! mean, and turns them into [`Event`]s. A [`Member`] turns events and the time into [`Action`]s,
+//! and its [`Pipeline`] decides which record runs next.
 
 mod backoff;
 mod checkpoint;
 mod client;
 pub mod fetch;
 pub mod lag;
-mod lease;
+mod lane;
 mod log;
 mod member;
+mod membership;
 mod pipeline;
 mod policy;
 mod slab;
+mod store;
 
 pub use backoff::Backoff;
 pub use checkpoint::{Checkpoint, Encoded, Span, Unusable};
 pub use client::{Cause, ClientError, ClientState};
-pub use lease::{Amendment, Holding, Kept, Lease, Marker, Rewind, StoreKind, unaffected};
-pub use log::{LONGEST_WAIT, LogBounds, NO_EPOCH, Order, Position, TopicId, TopicPartition};
+pub use lane::Order;
+pub use log::{LONGEST_WAIT, LogBounds, NO_EPOCH, Position, TopicId, TopicPartition};
 pub use member::{
-    Action, Commit, CommitError, Event, Facts, Fault, Fetch, Hook, Member, Notice, OutOfRange,
-    PartitionView, Query, Reset, Settings, Start, State, StoredCommit, Survey,
+    Action, Commit, CommitError, Destination, Event, Fault, Hook, LogState, LookupResult, Member,
+    Notice, OutOfRange, PartitionView, Query, Reset, Settings, Start, State, Usage,
 };
+pub use membership::{Answer, Membership, Recovery};
 pub use pipeline::{
     Admitted, Batch, BatchLimits, Counters, Limits, Oldest, Outcome, Owner, Pipeline, Progress,
-    Room, Started, Ticket, Verdict,
+    RecordId, Room, Settlement, Started,
 };
 pub use policy::{Class, Decision, Policy};
 pub use slab::{Attempt, RawHeaders, RawRecord, Slab, SlabBuilder, encode_header};
+pub use store::{
+    Lease, Marker, Rewind, StoreChange, StoreKind, Stored, StoredCommit, StoredProgress, unaffected,
+};

@@ -10,20 +10,6 @@ pub const NO_EPOCH: i32 = -1;
 /// Longer waits are cut to this, so that adding one to an instant cannot overflow.
 pub const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 
-/// Which records must run one after another. Such records form a *lane*.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Order {
-    /// A lane is a key within a partition. A record without a key is a lane of its own; an empty
-    /// key is a key.
-    #[default]
-    Key,
-    /// A lane is a whole partition.
-    Partition,
-    /// Every record is a lane of its own.
-    Unordered,
-}
-
 /// One partition of one topic.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicPartition {
@@ -54,7 +40,7 @@ impl fmt::Display for TopicPartition {
     }
 }
 
-/// Tells a topic from an earlier one of the same name.
+/// A topic's id (KIP-516), which tells it from an earlier topic of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TopicId(pub u128);
 

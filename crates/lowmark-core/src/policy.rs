@@ -52,7 +52,7 @@ impl Policy {
         }
     }
 
-    /// Whether the record is to blame for good. A batch that fails like this is bisected.
+    /// Whether the failure counts as permanent. A batch that fails like this is bisected.
     pub fn gives_up(&self, class: Class, attempt: u32) -> bool {
         match class {
             Class::Fatal => false,

@@ -86,7 +86,7 @@ struct Entry {
     timestamp: i64,
     start: u32,
     key: u32,
-    /// Taken while the key is in the cache and no lock is held.
+    /// It is computed during the copy, while the key is in the CPU cache and no lock is held.
     key_hash: u32,
     payload: u32,
     headers: u32,
@@ -137,16 +137,11 @@ impl Slab {
         self.offset(0)..self.offset(self.len() - 1) + 1
     }
 
+    /// A record's key with its hash, unless the key is null.
     #[inline]
-    pub(crate) fn key(&self, index: usize) -> Option<&[u8]> {
-        let entry = &self.entries[index];
-        (entry.key != NULL).then(|| &self.bytes[entry.start as usize..][..entry.key as usize])
-    }
-
-    #[inline]
-    pub(crate) fn key_hash(&self, index: usize) -> Option<u32> {
-        let entry = &self.entries[index];
-        (entry.key != NULL).then_some(entry.key_hash)
+    pub(crate) fn hashed_key(&self, index: usize) -> Option<(u32, &[u8])> {
+        let Entry { start, key, key_hash, .. } = self.entries[index];
+        (key != NULL).then(|| (key_hash, &self.bytes[start as usize..][..key as usize]))
     }
 
     #[inline]
@@ -199,7 +194,7 @@ impl SlabBuilder {
         self.bytes.extend_from_slice(record.headers.0);
     }
 
-    /// Seals the slab, which must hold from one to [`Slab::MAX_RECORDS`] records.
+    /// Finishes the slab, which must hold from one to [`Slab::MAX_RECORDS`] records.
     pub fn build(self, partition: TopicPartition, epoch: i32) -> Arc<Slab> {
         assert!((1..=Slab::MAX_RECORDS).contains(&self.entries.len()));
         Arc::new(Slab {
@@ -239,6 +234,11 @@ impl Attempt {
     #[inline]
     pub fn partition(&self) -> &TopicPartition {
         &self.slab.partition
+    }
+
+    /// The record's slab, and its index there.
+    pub(crate) fn place(&self) -> (&Slab, usize) {
+        (&self.slab, self.index.into())
     }
 
     /// The record's leader epoch.

@@ -77,8 +77,8 @@ impl FailedRecords {
     }
 
     /// Each record's own failure, if the handler failed single records. If it named a record that
-    /// is not here, it is not to be trusted about the rest, and the failure is that of all.
-    pub(crate) fn singled_out<'a>(
+    /// is not in `part`, its list cannot be trusted, and the failure counts for all.
+    pub(crate) fn per_record<'a>(
         part: &[Started],
         failure: &'a Failure,
     ) -> Option<Vec<Option<&'a Failure>>> {
@@ -87,13 +87,13 @@ impl FailedRecords {
         (failures.iter().flatten().count() == failed.0.len()).then_some(failures)
     }
 
-    /// Adds the records that a failure singles out, and returns whether it does so.
+    /// Adds the single records that a failure names. Returns whether it names any.
     pub(crate) fn adopt(&mut self, part: &[Started], failure: &Failure) -> bool {
-        let failed = Self::singled_out(part, failure).and(Self::within(failure));
+        let failed = Self::per_record(part, failure).and(Self::within(failure));
         failed.map(|failed| self.0.extend(failed.0.clone())).is_some()
     }
 
-    /// The same failure, in a form that singles out no record of any batch.
+    /// The same failure, in a form that names no single record.
     pub(crate) fn of_all(failure: Failure) -> Failure {
         let is_partial = Self::within(&failure).is_some() && !failure.is_fatal();
         if is_partial { failure.to_string().into() } else { failure }

@@ -64,24 +64,24 @@ impl Control {
     /// Starts no more records, in any partition, also those assigned later. Running records finish,
     /// commits go on, and the consumer stays in its group.
     pub fn pause(&self) {
-        self.0.with(|core| core.member.pipeline.set_all_paused(true));
+        self.0.with(|core| core.member.set_all_paused(true));
     }
 
     /// Ends every pause.
     pub fn resume(&self) {
-        self.0.with(|core| core.member.pipeline.set_all_paused(false));
+        self.0.with(|core| core.member.set_all_paused(false));
     }
 
     /// Pauses some partitions. The pause lasts through rebalances, until they are resumed.
     pub fn pause_partitions(&self, partitions: impl IntoIterator<Item = TopicPartition>) {
         let partitions = partitions.into_iter().collect();
-        self.0.with(|core| core.member.pipeline.set_paused(partitions, true));
+        self.0.with(|core| core.member.set_paused(partitions, true));
     }
 
     /// Resumes some partitions, also after [`pause`](Self::pause).
     pub fn resume_partitions(&self, partitions: impl IntoIterator<Item = TopicPartition>) {
         let partitions = partitions.into_iter().collect();
-        self.0.with(|core| core.member.pipeline.set_paused(partitions, false));
+        self.0.with(|core| core.member.set_paused(partitions, false));
     }
 
     /// Changes the number of slots. If more than that are in use, their work is left to finish.
@@ -92,7 +92,7 @@ impl Control {
     pub fn set_concurrency(&self, concurrency: usize) -> Result<(), Error> {
         let slots = NonZeroUsize::new(concurrency)
             .ok_or_else(|| Error::new(ErrorKind::Config, "concurrency must be at least 1"))?;
-        self.0.with(|core| core.member.pipeline.set_concurrency(slots.get()));
+        self.0.with(|core| core.member.set_concurrency(slots.get()));
         Ok(())
     }
 

@@ -50,13 +50,15 @@ mod handler;
 mod hooks;
 mod metrics;
 mod oauth;
-mod post;
 mod problems;
 mod record;
 mod settings;
 mod shared;
 mod status;
 mod store;
+#[doc(hidden)]
+#[path = "transactional/mod.rs"]
+pub mod __transactional;
 mod worker;
 
 pub use lowmark_core::{Decision, Order, OutOfRange, Start, State, TopicPartition};
@@ -73,6 +75,4 @@ pub use crate::hooks::{Assigned, Revoked};
 pub use crate::oauth::OAuthToken;
 pub use crate::record::{Header, Record, RecordBuilder};
 pub use crate::status::{OldestUnfinished, PartitionStatus, Status};
-#[doc(hidden)]
-pub use crate::store::transactional as __transactional;
 pub use crate::store::{MemoryStore, OffsetStore, StoredOffset};

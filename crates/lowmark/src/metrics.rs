@@ -3,14 +3,14 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use lowmark_core::Counters;
+use lowmark_core::{Counters, PartitionView, Usage};
 use metrics::{Label, SharedString, Unit, counter, gauge, histogram};
 use parking_lot::Mutex;
 
 use crate::failure::Cause;
-use crate::{Failure, PartitionStatus, Status, TopicPartition};
+use crate::{Failure, PartitionStatus, TopicPartition};
 
 /// How often the metrics are published.
 pub(crate) const PERIOD: Duration = Duration::from_secs(1);
@@ -121,7 +121,7 @@ impl Meters {
     }
 }
 
-/// The driver's side. It registers each metric anew every time, because an exporter may have
+/// Publishes the metrics. It registers each one again every time, because an exporter may have
 /// dropped it as idle, or been installed late.
 #[derive(Default)]
 pub(crate) struct Publisher {
@@ -130,7 +130,9 @@ pub(crate) struct Publisher {
 }
 
 impl Publisher {
-    pub(crate) fn publish(&mut self, meters: &Meters, status: &Status, totals: Counters) {
+    pub(crate) fn publish(&mut self, meters: &Meters, usage: Usage, views: Vec<PartitionView>) {
+        let (totals, now) = (usage.counters, SystemTime::now());
+        let statuses = Vec::from_iter(views.into_iter().map(|v| PartitionStatus::new(v, now)));
         let add = |(name, description): (&'static str, &'static str), label, amount| {
             metrics::describe_counter!(name, description);
             counter!(name, meters.labels(label)).increment(amount);
@@ -172,7 +174,7 @@ impl Publisher {
             metrics::describe_gauge!(name, description);
             gauge!(name, meters.labels(None)).set(value.map_or(f64::NAN, |value| value as f64));
         };
-        let partitions = || status.partitions.iter();
+        let partitions = || statuses.iter();
         set(
             "lowmark_consumer_lag_max",
             "The highest lag",
@@ -184,13 +186,13 @@ impl Publisher {
             partitions().filter_map(|p| p.lead).min(),
         );
         set("lowmark_consumer_partitions", "Assigned partitions", Some(partitions().len() as u64));
-        set("lowmark_consumer_busy_slots", "Slots in use", Some(status.busy_slots as u64));
+        set("lowmark_consumer_busy_slots", "Slots in use", Some(usage.busy_slots as u64));
         set(
             "lowmark_consumer_memory_bytes",
             "The memory budget in use",
-            Some(status.memory as u64),
+            Some(usage.memory as u64),
         );
-        self.publish_partitions(meters, &status.partitions);
+        self.publish_partitions(meters, &statuses);
     }
 
     fn publish_partitions(&mut self, meters: &Meters, partitions: &[PartitionStatus]) {
@@ -211,7 +213,7 @@ impl Publisher {
             metrics::describe_gauge!(name, description);
         }
         let current = partitions.iter().map(|status| status.partition.clone()).collect();
-        // The facade cannot remove a series, so a revoked partition's last word is "not a number".
+        // The facade cannot remove a series, so a revoked partition's gauges are set to NaN.
         self.partitions.difference(&current).for_each(|revoked| set(revoked, None));
         partitions.iter().for_each(|status| set(&status.partition, Some(status)));
         self.partitions = current;

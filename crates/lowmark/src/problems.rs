@@ -1,4 +1,5 @@
-//! Trouble that the consumer waits out, kept visible in the status and, sparingly, in the log.
+//! The problems that the consumer waits out. They show in the status and, at a limited rate, in
+//! the log.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

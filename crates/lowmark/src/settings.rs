@@ -149,7 +149,7 @@ impl Settings {
         Ok(Clients { dead_letter: dead_letter.transpose()?, consumer })
     }
 
-    /// What a pattern matches is known only from an assignment.
+    /// It is also called for each assignment, because only that shows what a pattern matches.
     pub(crate) fn check_not_dead_letters(&self, sources: &[TopicPartition]) -> Result<(), Error> {
         let Some(DeadLetter { topic, properties }) = &self.dead_letter else { return Ok(()) };
         let consumed = sources.iter().any(|source| source.topic() == topic);

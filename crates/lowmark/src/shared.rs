@@ -11,7 +11,7 @@ use std::time::{Instant, SystemTime};
 
 use lowmark_core::{Event, Member};
 use parking_lot::Mutex;
-use slab::Slab;
+use slab::Slab as Arena;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::metrics::Meters;
@@ -19,27 +19,25 @@ use crate::problems::Problems;
 use crate::{Committed, Error, PartitionStatus, State, Status};
 
 /// What the `run` future is told.
-pub(crate) enum Note {
+pub(crate) enum Notification {
     Commit(Result<Committed, Error>),
     Stopping,
     Stopped,
 }
 
 /// Starts worker tasks.
-pub(crate) trait Hire: Send + Sync {
-    fn hire(self: Arc<Self>, workers: usize);
+pub(crate) trait SpawnWorkers: Send + Sync {
+    fn spawn(self: Arc<Self>, workers: usize);
 }
 
 pub(crate) struct Core {
     pub(crate) member: Member,
-    /// Events from other threads. The driver handles them after the group's own.
-    pub(crate) inbox: Vec<Event>,
     pub(crate) requests: HashMap<u64, oneshot::Sender<Result<Committed, Error>>>,
     last_request: u64,
     /// Present while the consumer runs. It holds the handler, which may hold a `Control`.
-    pub(crate) employer: Option<Arc<dyn Hire>>,
+    pub(crate) pool: Option<Arc<dyn SpawnWorkers>>,
     /// Every worker, to interrupt it.
-    pub(crate) workers: Slab<Waker>,
+    pub(crate) workers: Arena<Waker>,
     /// The workers that are about to look for a record, and the most that may be.
     pub(crate) searching: usize,
     pub(crate) most_searching: usize,
@@ -51,12 +49,14 @@ pub(crate) struct Core {
 }
 
 impl Core {
-    /// How many workers to start. Each that finds a record asks again, so slow handlers soon fill
-    /// every slot, while quick ones need only a few tasks. Two at a time, because tokio keeps the
-    /// last spawned task for the current thread, whose handler may be about to burn CPU.
+    /// How many workers to start. Each worker that finds a record asks again, so slow handlers soon
+    /// fill every slot, while quick ones need only a few tasks.
+    ///
+    /// They start two at a time. tokio runs the last spawned task on the spawning thread (its "LIFO
+    /// slot", tokio-rs/tokio#4941), and that thread may be about to run a handler that uses the CPU.
     #[inline]
-    pub(crate) fn vacancies(&mut self) -> usize {
-        let wanted = self.member.pipeline.openings().min(self.most_searching);
+    pub(crate) fn workers_needed(&mut self) -> usize {
+        let wanted = self.member.startable().min(self.most_searching);
         let workers = wanted.saturating_sub(self.searching).min(2);
         self.searching += workers;
         workers
@@ -66,23 +66,24 @@ impl Core {
 pub(crate) struct Shared {
     pub(crate) group: String,
     pub(crate) core: Mutex<Core>,
+    /// Events from other threads. The driver handles them after the group's own.
+    pub(crate) inbox: Mutex<Vec<Event>>,
     pub(crate) problems: Problems,
     pub(crate) meters: Meters,
     pub(crate) driver: OnceLock<Thread>,
     pub(crate) stopped: watch::Sender<bool>,
-    notes: mpsc::UnboundedSender<Note>,
+    notifications: mpsc::UnboundedSender<Notification>,
 }
 
 impl Shared {
-    pub(crate) fn new(group: &str, member: Member) -> (Arc<Self>, mpsc::UnboundedReceiver<Note>) {
-        let (notes, receiver) = mpsc::unbounded_channel();
+    pub(crate) fn new(group: &str, member: Member) -> (Arc<Self>, mpsc::UnboundedReceiver<Notification>) {
+        let (notifications, receiver) = mpsc::unbounded_channel();
         let core = Core {
             member,
-            inbox: Vec::new(),
             requests: HashMap::new(),
             last_request: 0,
-            employer: None,
-            workers: Slab::new(),
+            pool: None,
+            workers: Arena::new(),
             searching: 0,
             most_searching: 0,
             last_contact: None,
@@ -93,11 +94,12 @@ impl Shared {
         let shared = Self {
             group: group.to_owned(),
             core: Mutex::new(core),
+            inbox: Mutex::default(),
             problems: Problems::new(group),
             meters: Meters::new(group),
             driver: OnceLock::new(),
             stopped: watch::Sender::new(false),
-            notes,
+            notifications,
         };
         (Arc::new(shared), receiver)
     }
@@ -106,15 +108,15 @@ impl Shared {
     pub(crate) fn with<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
         let mut core = self.core.lock();
         let result = change(&mut core);
-        let attention = core.member.pipeline.take_attention() || !core.inbox.is_empty();
-        let workers = core.vacancies();
-        let employer = core.employer.as_ref().filter(|_| workers > 0).cloned();
+        let wakeup = core.member.take_wakeup();
+        let workers = core.workers_needed();
+        let pool = core.pool.as_ref().filter(|_| workers > 0).cloned();
         drop(core);
-        if attention {
+        if wakeup {
             self.wake_driver();
         }
-        if let Some(employer) = employer {
-            employer.hire(workers);
+        if let Some(pool) = pool {
+            pool.spawn(workers);
         }
         result
     }
@@ -132,19 +134,22 @@ impl Shared {
     }
 
     pub(crate) fn send(&self, event: Event) {
-        self.with(|core| core.inbox.extend((!core.stopped).then_some(event)));
+        if !*self.stopped.borrow() {
+            self.inbox.lock().push(event);
+            self.wake_driver();
+        }
     }
 
-    pub(crate) fn note(&self, note: Note) {
+    pub(crate) fn notify(&self, notification: Notification) {
         // Nobody listens once the `run` future is gone.
-        let _ = self.notes.send(note);
+        let _ = self.notifications.send(notification);
     }
 
     /// No record starts after this returns.
     pub(crate) fn shut_down(&self, how: Event) {
-        self.with(|core| core.member.pipeline.close());
+        self.with(|core| core.member.stop_starting());
         self.send(how);
-        self.note(Note::Stopping);
+        self.notify(Notification::Stopping);
     }
 
     pub(crate) fn fail(&self, error: Error) {
@@ -161,43 +166,44 @@ impl Shared {
     pub(crate) fn request_commit(&self) -> oneshot::Receiver<Result<Committed, Error>> {
         let (answer, receiver) = oneshot::channel();
         self.with(|core| {
-            if core.employer.is_some() {
+            if core.pool.is_some() {
                 core.last_request += 1;
                 core.requests.insert(core.last_request, answer);
-                core.inbox.push(Event::CommitRequested(core.last_request));
+                self.inbox.lock().push(Event::CommitRequested(core.last_request));
             } else if !core.stopped {
                 // It has not started, so there is nothing to commit.
                 let _ = answer.send(Ok(Committed::default()));
             }
         });
+        self.wake_driver();
         receiver
     }
 
-    /// Ends the consumer for those who watch it, and lets go of the handler.
+    /// Shows the consumer as stopped, and drops the handler.
     pub(crate) fn mark_stopped(&self) {
         let mut core = self.core.lock();
         core.stopped = true;
         core.most_searching = 0;
-        let leftovers = (core.employer.take(), std::mem::take(&mut core.requests));
+        let unused = (core.pool.take(), std::mem::take(&mut core.requests));
         drop(core);
-        drop(leftovers);
+        drop(unused);
         self.stopped.send_replace(true);
-        self.note(Note::Stopped);
+        self.notify(Notification::Stopped);
     }
 
     pub(crate) fn status(&self) -> Status {
         let (problems, now) = (self.problems.list(), SystemTime::now());
         let core = self.core.lock();
-        let pipeline = &core.member.pipeline;
+        let usage = core.member.usage();
         let partitions = core.member.partitions().into_iter();
         Status {
             state: if core.stopped { State::Stopped } else { core.member.state() },
             problems,
             last_broker_contact: core.last_contact,
             last_commit: core.last_commit,
-            concurrency: pipeline.limits().concurrency,
-            busy_slots: pipeline.busy_slots(),
-            memory: pipeline.memory(),
+            concurrency: usage.concurrency,
+            busy_slots: usage.busy_slots,
+            memory: usage.memory,
             partitions: partitions.map(|view| PartitionStatus::new(view, now)).collect(),
         }
     }

@@ -1,28 +1,21 @@
-//! Where each ownership starts, and what to do when the log has moved from under a position.
+//! Where each ownership starts, and what to do when a position is no longer in the log.
 
 use std::time::{Duration, Instant};
 
 use super::{
-    Action, Facts, Fault, Fetch, Member, Notice, OutOfRange, Query, Reset, Start, StoredCommit,
-    Survey,
+    Action, Claim, Fault, LogState, LookupResult, Member, Notice, OutOfRange, Query, Reset, Start,
 };
+use crate::fetch::Fetch;
 use crate::{
-    Amendment, Checkpoint, Holding, Kept, Lease, NO_EPOCH, Position, Span, StoreKind, TopicId,
-    TopicPartition, Unusable,
+    Checkpoint, Lease, NO_EPOCH, Position, Span, StoreChange, StoreKind, Stored, StoredCommit,
+    StoredProgress, TopicId, TopicPartition, Unusable,
 };
 
-/// The wait before a lookup that repeats a failed one, or follows a refused fetch.
+/// The wait before a lookup that repeats a failed one, or verifies a read position.
 const LOOKUP_DELAY: Duration = Duration::from_millis(250);
 
-/// A claim's need for facts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Lookup {
-    Wanted,
-    Asked(u64),
-}
-
 impl Member {
-    /// Asks about every claim that wants a lookup, and returns the lookup's serial.
+    /// Looks up every claim that wants it. Returns the lookup's serial, if any claim did.
     pub(super) fn locate(&mut self) -> Option<u64> {
         self.locate_at = None;
         let serial = self.next_serial();
@@ -33,15 +26,18 @@ impl Member {
         };
         let mut queries = Vec::new();
         for (partition, claim) in &mut self.claims {
-            // A load would take the lease from the partition's next owner.
-            let is_leaving =
-                claim.lost || self.rebalance.as_ref().is_some_and(|r| r.takes_away(partition));
-            if claim.lookup == Some(Lookup::Wanted) && !is_leaving {
-                claim.lookup = Some(Lookup::Asked(serial));
-                let progress = claim.owner.and_then(|owner| self.pipeline.progress(owner));
-                let position = progress.map(|progress| progress.read);
-                let (partition, amendment) = (partition.clone(), claim.amendment.clone());
-                queries.push(Query { serial, partition, position, time, amendment, kept: None });
+            // Loading a partition that is being revoked would take the lease from its next owner.
+            let is_leaving = self.rebalance.as_ref().is_some_and(|r| r.takes_away(partition));
+            if !is_leaving && claim.ask(serial) {
+                let progress = claim.owner().and_then(|owner| self.pipeline.progress(owner));
+                queries.push(Query {
+                    serial,
+                    partition: partition.clone(),
+                    position: progress.map(|progress| progress.read),
+                    time,
+                    store_change: claim.store_change().cloned(),
+                    stored: None,
+                });
             }
         }
         (!queries.is_empty()).then(|| {
@@ -50,124 +46,99 @@ impl Member {
         })
     }
 
-    pub(super) fn plan_lookups(&mut self, now: Instant) {
-        if self.locate_at.is_some_and(|at| at <= now) {
-            self.locate();
-        }
-        // The client would take a new assignment for the answer to a pending rebalance.
-        if self.rebalance.is_none() && std::mem::take(&mut self.refetch) {
-            let fetches = self.fetches(&self.assignment());
-            if fetches.iter().any(|fetch| fetch.moved) {
-                self.actions.push_back(Action::Refetch(fetches));
-            }
-        }
-    }
-
-    /// The positions to give to the client.
-    pub(super) fn fetches(&mut self, partitions: &[TopicPartition]) -> Vec<Fetch> {
-        let fetch = |partition: &TopicPartition| {
-            let claim = self.claims.get_mut(partition)?;
-            let owner = claim.owner.filter(|_| claim.lookup.is_none());
-            let from = owner.and_then(|o| Some((o, self.pipeline.progress(o)?.read)));
-            Some(Fetch {
-                partition: partition.clone(),
-                from,
-                moved: std::mem::take(&mut claim.moved),
-            })
-        };
-        partitions.iter().filter_map(fetch).collect()
-    }
-
-    pub(super) fn refetch_later(&mut self, partitions: Vec<TopicPartition>) {
-        for partition in partitions {
-            self.claims.entry(partition).and_modify(|claim| claim.moved = true);
-        }
-        self.refetch = true;
-    }
-
-    pub(super) fn displaced(&mut self, partition: &TopicPartition, now: Instant) {
-        if let Some(claim) = self.claims.get_mut(partition) {
-            claim.lookup = Some(Lookup::Wanted);
-            self.locate_by(now + LOOKUP_DELAY);
-        }
-    }
-
     pub(super) fn locate_by(&mut self, at: Instant) {
         self.locate_at = Some(self.locate_at.map_or(at, |earlier| earlier.min(at)));
     }
 
-    pub(super) fn surveyed(&mut self, surveys: Vec<(TopicPartition, Survey)>, now: Instant) {
-        for (partition, survey) in surveys {
+    /// Gives the fetcher the positions that were located for these partitions. A partition that is
+    /// part of a rebalance waits for the end of that, so that no record runs before `on_assign`.
+    pub(super) fn start_fetching(&mut self, partitions: &[TopicPartition]) {
+        let is_changing = |p| self.rebalance.as_ref().is_some_and(|r| r.changes(p));
+        let fetch = |partition: &TopicPartition| {
+            let owner = self.claims.get_mut(partition)?.start_fetching()?;
+            Some(Fetch {
+                owner,
+                partition: partition.clone(),
+                from: self.pipeline.progress(owner)?.read,
+            })
+        };
+        let fetches: Vec<_> =
+            partitions.iter().filter(|p| !is_changing(p)).filter_map(fetch).collect();
+        if !fetches.is_empty() {
+            self.actions.push_back(Action::Fetch(fetches));
+        }
+    }
+
+    /// Stops reading a partition until a lookup has checked its read position against the log.
+    pub(super) fn verify(&mut self, partition: &TopicPartition, now: Instant) {
+        if self.claims.get_mut(partition).is_some_and(Claim::verify) {
+            self.locate_by(now + LOOKUP_DELAY);
+            self.pipeline.request_wakeup();
+        }
+    }
+
+    pub(super) fn logs_described(&mut self, logs: Vec<(TopicPartition, LogState)>, now: Instant) {
+        for (partition, log) in logs {
             let Some(claim) = self.claims.get_mut(&partition) else { continue };
-            claim.bounds = Some(survey.bounds);
-            claim.topic_id = claim.topic_id.or(survey.topic_id);
-            // The client can stop fetching without a word: the pause of a rebalance drops a queued
-            // error if it races with a read. An open transaction looks the same, so this looks once.
-            let progress = claim.owner.and_then(|owner| self.pipeline.progress(owner));
-            let hungry = progress.filter(|p| !p.full && p.read.offset != survey.bounds.end);
-            claim.starved = hungry.map(|progress| match claim.starved {
-                Some((at, surveys)) if at == progress.read.offset => {
-                    (at, surveys.saturating_add(1))
-                }
-                _ => (progress.read.offset, 1),
-            });
-            let is_silent = matches!(claim.starved, Some((_, 2)));
-            if (is_silent || differ(claim.topic_id, survey.topic_id)) && claim.lookup.is_none() {
-                self.displaced(&partition, now);
+            claim.bounds = Some(log.bounds);
+            claim.topic_id = claim.topic_id.or(log.topic_id);
+            if differ(claim.topic_id, log.topic_id) {
+                self.verify(&partition, now);
             }
         }
     }
 
-    pub(super) fn located(&mut self, answers: Vec<(Query, Option<Facts>)>, now: Instant) {
+    pub(super) fn located(&mut self, answers: Vec<(Query, Option<LookupResult>)>, now: Instant) {
         let Some(serial) = answers.first().map(|(query, _)| query.serial) else { return };
-        let mut is_amended = false;
-        for (query, facts) in answers {
-            let (partition, asked) = (&query.partition, Some(Lookup::Asked(query.serial)));
-            let claim = self.claims.get(partition);
-            if self.drain_by.is_some() || claim.is_none_or(|claim| claim.lookup != asked) {
-                continue;
-            }
-            let amendment = match (facts, query.position) {
+        let (mut answered, mut changes_store) = (Vec::new(), false);
+        for (query, found) in answers {
+            let partition = &query.partition;
+            let claim = self.claims.get_mut(partition).filter(|claim| claim.awaits(query.serial));
+            let Some(claim) = claim.filter(|_| self.drain_by.is_none()) else { continue };
+            let change = match (found, query.position) {
                 (None, _) => {
-                    self.displaced(partition, now);
+                    claim.lookup_failed(query.serial);
+                    self.locate_by(now + LOOKUP_DELAY);
                     None
                 }
-                (Some(facts), None) => self.begin(&query, &facts, now),
-                (Some(facts), Some(read)) => self.resume(partition, read, &facts, now),
+                (Some(found), None) => self.begin(&query, &found, now),
+                (Some(found), Some(read)) => self.resume(partition, read, &found, now),
             };
-            if let Some(amendment) = amendment {
-                self.amend(partition, amendment, now);
-                is_amended = true;
+            if let Some(change) = change {
+                self.change_store(partition, change, now);
+                changes_store = true;
             }
+            answered.push(query.partition);
         }
-        let follow_up = if is_amended { self.locate() } else { None };
+        self.start_fetching(&answered);
+        let follow_up = if changes_store { self.locate() } else { None };
         self.lookup_done(serial, follow_up, now);
     }
 
     /// Begins the first ownership of a claim, from the store or else from the group's commit.
     /// Returns what the store must change first, if anything.
-    fn begin(&mut self, query: &Query, facts: &Facts, now: Instant) -> Option<Amendment> {
-        let (partition, Survey { bounds, topic_id: log_id }) = (&query.partition, facts.survey);
-        let (lease, stored, (topic_id, finished)) = match (&query.kept, &facts.commit) {
-            (Some(Kept::Leased(lease, held)), _) => {
-                (Some(*lease), Some(held.position), (held.topic_id, Ok(held.finished.clone())))
+    fn begin(&mut self, query: &Query, found: &LookupResult, now: Instant) -> Option<StoreChange> {
+        let (partition, LogState { bounds, topic_id: log_id }) = (&query.partition, found.log);
+        let (lease, stored, (topic_id, finished)) = match (&query.stored, &found.commit) {
+            (Some(Stored::Leased(lease, saved)), _) => {
+                (Some(*lease), Some(saved.position), (saved.topic_id, Ok(saved.finished.clone())))
             }
-            (Some(Kept::Commit(commit)), _) | (None, Some(commit)) => {
+            (Some(Stored::Commit(commit)), _) | (None, Some(commit)) => {
                 (None, Some(commit.position), self.read_checkpoint(commit, bounds.end))
             }
             (None, None) => (None, None, (None, Ok(Vec::new()))),
         };
-        let reset = stored.and_then(|stored| find_reset(stored.offset, topic_id, facts));
+        let reset = stored.and_then(|stored| find_reset(stored.offset, topic_id, found));
         if reset.is_some_and(|reset| !self.accept(partition, reset, now)) {
             return None;
         }
-        if let Some(amendment) = rewind(lease, reset, facts) {
-            return Some(amendment);
+        if let Some(change) = rewind(lease, reset, found) {
+            return Some(change);
         }
         let (start, finished) = match (reset, self.settings.start) {
             (None, Start::Earliest) => (stored.unwrap_or(Position::at(bounds.start)), finished),
             (None, Start::Latest | Start::At(_)) => {
-                (stored.unwrap_or(Position::at(facts.at_time.unwrap_or(bounds.end))), finished)
+                (stored.unwrap_or(Position::at(found.at_time.unwrap_or(bounds.end))), finished)
             }
             (Some(Reset::Expired { to, .. }), _) => (Position::at(to), finished),
             (Some(Reset::Truncated { to, .. } | Reset::Recreated { to, .. }), _) => {
@@ -179,45 +150,45 @@ impl Member {
             Vec::new()
         });
         if self.store == Some(StoreKind::Leased) && lease.is_none() {
-            return Some(Amendment::Seed(Holding::new(with_epoch(start, facts), log_id, finished)));
+            return Some(StoreChange::Seed(StoredProgress::new(with_epoch(start, found), log_id, finished)));
         }
 
-        self.own(partition, start, finished, facts);
-        self.claims.entry(partition.clone()).and_modify(|claim| claim.lease = lease);
+        self.own(partition, (start, finished), lease, found);
         let is_committed = reset.is_none()
-            && facts.commit.as_ref().is_some_and(|commit| commit.position.offset == start.offset);
-        if is_committed && (self.store.is_none() || query.kept.is_some() && topic_id == log_id) {
-            self.assume_acknowledged(partition, now);
+            && found.commit.as_ref().is_some_and(|commit| commit.position.offset == start.offset);
+        if is_committed && (self.store.is_none() || query.stored.is_some() && topic_id == log_id) {
+            self.assume_start_committed(partition, now);
         } else if self.store.is_some() || stored.is_none() && self.settings.start != Start::Earliest
         {
-            // The store and Kafka differ, or a restart would choose a later start.
-            self.owe_start(partition, now);
+            // Either the store and Kafka differ, or a restart without a commit would start later.
+            self.commit_start(partition, now);
         }
         None
     }
 
-    /// Goes on after reading stopped at `read`. Returns what the store must change first.
+    /// Continues after the reading stopped at `read`. Returns what the store must change first, if
+    /// anything.
     fn resume(
         &mut self,
         partition: &TopicPartition,
         read: Position,
-        facts: &Facts,
+        found: &LookupResult,
         now: Instant,
-    ) -> Option<Amendment> {
+    ) -> Option<StoreChange> {
         let claim = &self.claims[partition];
-        let (owner, progress, lease) = (claim.owner?, self.progress(claim)?, claim.lease);
-        let reset = find_reset(read.offset, claim.topic_id, facts);
+        let (owner, progress, lease) = (claim.owner()?, self.progress(claim)?, claim.lease());
+        let reset = find_reset(read.offset, claim.topic_id, found);
         if reset.is_some_and(|reset| !self.accept(partition, reset, now)) {
             return None;
         }
-        if let Some(amendment) = rewind(lease, reset, facts) {
-            return Some(amendment);
+        if let Some(change) = rewind(lease, reset, found) {
+            return Some(change);
         }
         let (start, finished) = match reset {
             None | Some(Reset::Expired { .. }) => {
                 // The buffered records may be the last copies, so the ownership goes on.
-                self.pipeline.advance(owner, facts.survey.bounds.start);
-                self.mark_located(partition, facts);
+                self.pipeline.advance(owner, found.log.bounds.start);
+                self.note_log(partition, found).verified();
                 return None;
             }
             Some(Reset::Truncated { to, .. }) if progress.watermark.offset < to => {
@@ -229,9 +200,9 @@ impl Member {
                 (Position::at(to), Vec::new())
             }
         };
-        self.pipeline.release(owner);
+        self.end_ownerships(vec![owner]);
         self.actions.push_back(Action::Interrupt);
-        self.own(partition, start, finished, facts);
+        self.own(partition, (start, finished), lease, found);
         None
     }
 
@@ -244,7 +215,7 @@ impl Member {
         if commit.metadata.is_empty() {
             return (None, Ok(Vec::new()));
         }
-        let order = self.pipeline.limits().order;
+        let order = self.order();
         match Checkpoint::decode(&commit.metadata) {
             Err(why) => (None, Err(why)),
             Ok(checkpoint) => match checkpoint.check(commit.position.offset, order, log_end) {
@@ -263,49 +234,51 @@ impl Member {
         self.settings.out_of_range == OutOfRange::Continue
     }
 
-    fn own(&mut self, name: &TopicPartition, start: Position, finished: Vec<Span>, facts: &Facts) {
-        let owner = self.pipeline.own(name.clone(), with_epoch(start, facts), finished);
-        let claim = self.claims.get_mut(name).expect("only a claim is located");
-        claim.owner = Some(owner);
-        (claim.acknowledged, claim.owed, claim.amendment) = (None, None, None);
-        claim.committed = facts.commit.as_ref().map(|c| c.position.offset).or(claim.committed);
-        self.mark_located(name, facts);
+    fn own(
+        &mut self,
+        partition: &TopicPartition,
+        (start, finished): (Position, Vec<Span>),
+        lease: Option<Lease>,
+        found: &LookupResult,
+    ) {
+        let owner = self.pipeline.own(partition.clone(), with_epoch(start, found), finished);
+        let claim = self.note_log(partition, found);
+        claim.own(owner, lease);
+        claim.committed = found.commit.as_ref().map(|c| c.position.offset).or(claim.committed);
     }
 
-    fn mark_located(&mut self, partition: &TopicPartition, facts: &Facts) {
-        let claim = self.claims.get_mut(partition).expect("only a claim is located");
-        claim.lookup = None;
-        claim.moved = true;
-        claim.bounds = Some(facts.survey.bounds);
-        claim.topic_id = facts.survey.topic_id.or(claim.topic_id);
-        self.refetch = true;
+    fn note_log(&mut self, partition: &TopicPartition, found: &LookupResult) -> &mut Claim {
+        let claim = self.claims.get_mut(partition).expect("only an assigned partition is located");
+        claim.bounds = Some(found.log.bounds);
+        claim.topic_id = found.log.topic_id.or(claim.topic_id);
+        claim
     }
 }
 
-/// Without an epoch, a later cut below a start would go unnoticed. Any cut that is still to come
-/// ends the present leader's epoch.
-fn with_epoch(start: Position, facts: &Facts) -> Position {
+/// Gives the present leader's epoch to a position that has none. Any later truncation ends that
+/// epoch, so it can then be detected (KIP-320).
+fn with_epoch(start: Position, found: &LookupResult) -> Position {
     Position {
-        epoch: if start.epoch == NO_EPOCH { facts.leader_epoch } else { start.epoch },
+        epoch: if start.epoch == NO_EPOCH { found.leader_epoch } else { start.epoch },
         ..start
     }
 }
 
-fn rewind(lease: Option<Lease>, reset: Option<Reset>, facts: &Facts) -> Option<Amendment> {
-    Some(Amendment::Rewind(lease?, reset?.rewind(facts.survey.topic_id)?))
+fn rewind(lease: Option<Lease>, reset: Option<Reset>, found: &LookupResult) -> Option<StoreChange> {
+    Some(StoreChange::Rewind(lease?, reset?.rewind(found.log.topic_id)?))
 }
 
-/// Whether `from`, a position in the topic `topic_id`, is still in the log.
-fn find_reset(from: i64, topic_id: Option<TopicId>, facts: &Facts) -> Option<Reset> {
-    let bounds = facts.survey.bounds;
-    if differ(topic_id, facts.survey.topic_id) {
+/// The reset that is needed, if offset `from` of the topic `topic_id` is no longer in the log.
+fn find_reset(from: i64, topic_id: Option<TopicId>, found: &LookupResult) -> Option<Reset> {
+    let bounds = found.log.bounds;
+    if differ(topic_id, found.log.topic_id) {
         Some(Reset::Recreated { from, to: bounds.start })
     } else if from < bounds.start {
         Some(Reset::Expired { from, to: bounds.start })
-    } else if let Some(cut) = facts.diverged_at.filter(|&cut| cut < from) {
+    } else if let Some(cut) = found.diverged_at.filter(|&cut| cut < from) {
         Some(Reset::Truncated { from, to: cut.max(bounds.start) })
     } else if from > bounds.end {
-        // Nothing says where the cut was, so any record may be new.
+        // The truncation point is unknown, so any record may be new.
         Some(Reset::Truncated { from, to: bounds.start })
     } else {
         None

@@ -4,12 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use crate::{
-    Amendment, Checkpoint, Kept, Lease, LogBounds, Owner, Position, TopicId, TopicPartition,
+use super::Destination;
+use crate::fetch::Fetch;
+use crate::{StoredCommit,
+    StoreChange, Checkpoint, Stored, Lease, LogBounds, Owner, Position, TopicId, TopicPartition,
     Unusable,
 };
 
-/// Something that happened outside.
+/// Something that the member must know of.
 #[derive(Debug)]
 pub enum Event {
     /// The group has taken this member in, perhaps without an assignment.
@@ -23,14 +25,10 @@ pub enum Event {
         /// Whether another member may have them already.
         lost: bool,
     },
-    /// The answer to [`Action::Locate`], with no facts for a partition that could not be looked up.
-    Located(Vec<(Query, Option<Facts>)>),
-    /// What the logs look like now.
-    Surveyed(Vec<(TopicPartition, Survey)>),
-    /// The log no longer continues at a partition's read position, and reading it has stopped.
-    Displaced(TopicPartition),
-    /// An [`Action::Refetch`] of these partitions was left undone, because a rebalance has begun.
-    RefetchDeferred(Vec<TopicPartition>),
+    /// The answer to [`Action::Locate`], with no result for a partition that could not be looked up.
+    Located(Vec<(Query, Option<LookupResult>)>),
+    /// The logs' present bounds and topic ids.
+    LogsDescribed(Vec<(TopicPartition, LogState)>),
     /// The answer to [`Action::RunHook`].
     HookDone {
         /// The action's serial.
@@ -40,13 +38,11 @@ pub enum Event {
     },
     /// The user asks for a commit. The number comes back in [`Action::Report`].
     CommitRequested(u64),
-    /// The answer to [`Action::Save`].
-    Saved(Result<(), CommitError>),
     /// The answer to [`Action::Commit`].
     Committed(Result<(), CommitError>),
     /// Drain, commit and close.
     Shutdown,
-    /// The same, without a drain.
+    /// Commit and close, without a drain.
     Abandon,
 }
 
@@ -66,23 +62,20 @@ pub enum Action {
     },
     /// Stop the hook that is running.
     CancelHook,
-    /// Answer an assignment, and read its partitions.
-    Assign(Vec<Fetch>),
+    /// Answer an assignment.
+    Assign(Vec<TopicPartition>),
     /// Answer a revoke.
     Unassign(Vec<TopicPartition>),
-    /// Fetch the moved partitions from their new positions. The list has the whole assignment.
-    Refetch(Vec<Fetch>),
+    /// Read these partitions from these positions.
+    Fetch(Vec<Fetch>),
+    /// Stop reading for these ownerships, which have ended.
+    StopFetching(Vec<Owner>),
     /// Wake the workers, so that those with aborted records drop them.
     Interrupt,
-    /// Save a commit in the store, and answer with [`Event::Saved`].
-    Save {
-        /// What to save.
-        commits: Vec<Commit>,
-        /// The most bytes of metadata for each partition.
-        limit: usize,
-    },
     /// Send a commit, and answer with [`Event::Committed`].
     Commit {
+        /// Where to send it.
+        to: Destination,
         /// What to commit.
         commits: Vec<Commit>,
         /// The most bytes of metadata for each partition.
@@ -97,7 +90,7 @@ pub enum Action {
         /// The broker's answer.
         result: Result<(), CommitError>,
     },
-    /// Make something visible.
+    /// Log and count something.
     Notify(Notice),
     /// The consumer is stopping, and its result is this error.
     Fail(Fault),
@@ -115,17 +108,6 @@ pub enum Hook {
         /// Whether the partitions were lost.
         lost: bool,
     },
-}
-
-/// Where to fetch a partition from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fetch {
-    /// The partition.
-    pub partition: TopicPartition,
-    /// Who takes its records and from where; nothing while that is being looked up.
-    pub from: Option<(Owner, Position)>,
-    /// Whether the client is fetching from somewhere else.
-    pub moved: bool,
 }
 
 /// One partition's part of a commit, from one snapshot.
@@ -156,7 +138,7 @@ pub enum CommitError {
 }
 
 impl CommitError {
-    pub(super) fn lost() -> Self {
+    pub(crate) fn lost() -> Self {
         Self::Evicted("the partitions were lost".to_owned())
     }
 }
@@ -173,46 +155,37 @@ pub struct Query {
     /// If there is no commit either, find the first offset from this time on.
     pub time: Option<SystemTime>,
     /// What the store is to change before it is read.
-    pub amendment: Option<Amendment>,
-    /// What the store has. The driver fills it in where there is no position, before it asks Kafka,
-    /// and it is verified in place of the group's commit.
-    pub kept: Option<Kept>,
+    pub store_change: Option<StoreChange>,
+    /// What the store has. For a query without a position, the driver fills it in before it asks
+    /// Kafka, and it is then verified in place of the group's commit.
+    pub stored: Option<Stored>,
 }
 
 impl Query {
     /// The position to verify, unless it is that of the group's commit.
     pub fn known_position(&self) -> Option<Position> {
-        self.position.or(self.kept.as_ref().map(Kept::position))
+        self.position.or(self.stored.as_ref().map(Stored::position))
     }
 }
 
 /// What a lookup found. The commit is read before the log's bounds.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Facts {
+pub struct LookupResult {
     /// The group's commit.
     pub commit: Option<StoredCommit>,
     /// The log.
-    pub survey: Survey,
+    pub log: LogState,
     /// The epoch of the partition's present leader.
     pub leader_epoch: i32,
-    /// If the log was cut below the verified position, the first offset that may differ.
+    /// If the log was truncated below the verified position, the first offset that may differ.
     pub diverged_at: Option<i64>,
     /// The first offset from the query's time on, if there is one.
     pub at_time: Option<i64>,
 }
 
-/// A commit as the broker keeps it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct StoredCommit {
-    /// Its offset and epoch.
-    pub position: Position,
-    /// Its metadata, which anyone may have written.
-    pub metadata: Vec<u8>,
-}
-
-/// What a partition's log looks like.
+/// A partition's log at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Survey {
+pub struct LogState {
     /// Its offsets.
     pub bounds: LogBounds,
     /// Its topic's id, if the broker gives one.
@@ -225,7 +198,7 @@ pub struct Survey {
 pub enum Reset {
     /// Retention deleted unread records.
     Expired { from: i64, to: i64 },
-    /// The log was cut.
+    /// The log was truncated.
     Truncated { from: i64, to: i64 },
     /// The topic is another one of the same name.
     Recreated { from: i64, to: i64 },
@@ -257,6 +230,8 @@ pub enum Notice {
     Reset(TopicPartition, Reset),
     /// A commit's metadata is ignored.
     CheckpointIgnored(TopicPartition, Unusable),
+    /// A record's leader epoch shows that the log was truncated under a restored checkpoint.
+    CheckpointDisproved(TopicPartition),
     /// A partition's records are dropped, and it is loaded from the store again.
     Reloading(TopicPartition),
     /// This many records were still running at the drain deadline.

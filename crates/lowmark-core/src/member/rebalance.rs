@@ -5,7 +5,6 @@
 
 use std::time::{Duration, Instant};
 
-use super::locate::Lookup;
 use super::{Action, Claim, CommitError, Fault, Hook, Member, Notice};
 use crate::{Owner, TopicPartition};
 
@@ -15,10 +14,17 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 const ABORT_GRACE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Change {
+enum Change {
     Assign,
     Revoke,
     Close,
+}
+
+/// An assignment or a revoke that has not begun.
+pub(super) struct QueuedChange {
+    change: Change,
+    partitions: Vec<TopicPartition>,
+    lost: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,16 +63,21 @@ impl Rebalance {
 }
 
 impl Member {
+    pub(super) fn assigned(&mut self, partitions: Vec<TopicPartition>) {
+        self.queued.push_back(QueuedChange { change: Change::Assign, partitions, lost: false });
+    }
+
     pub(super) fn revoked(&mut self, partitions: Vec<TopicPartition>, lost: bool) {
         if lost {
             self.lose(&partitions);
         }
         self.owners(&partitions).into_iter().for_each(|owner| self.pipeline.drain(owner));
-        self.queued.push_back((Change::Revoke, partitions, lost));
+        self.queued.push_back(QueuedChange { change: Change::Revoke, partitions, lost });
     }
 
-    /// The group has evicted this member, so a revoke need wait no longer. The other partitions
-    /// are left for the client to report as lost, because only that brings them back.
+    /// The group has evicted this member, so a revoke that is under way becomes a loss. The other
+    /// partitions stay until the client reports them as lost, because the client assigns them again
+    /// only after that report.
     pub(super) fn evicted(&mut self) {
         if let Some(Rebalance { change: Change::Revoke, partitions, .. }) = &self.rebalance {
             self.lose(&partitions.clone());
@@ -83,14 +94,14 @@ impl Member {
                 self.release(&partitions);
             }
             Some(rebalance) => {
-                let deadline = self.in_time(rebalance.stage, rebalance.deadline);
+                let deadline = self.within_shutdown(rebalance.stage, rebalance.deadline);
                 self.rebalance = Some(Rebalance { deadline, ..rebalance });
             }
             None => {}
         }
     }
 
-    /// An assignment goes on once its lookup is done, or waits for the one that follows from it.
+    /// Lets an assignment continue after its lookup, or makes it wait for a follow-up lookup.
     pub(super) fn lookup_done(&mut self, serial: u64, follow_up: Option<u64>, now: Instant) {
         let stage = Stage::Locating(serial);
         if let Some(rebalance) = self.rebalance.as_mut().filter(|r| r.stage == stage) {
@@ -139,7 +150,7 @@ impl Member {
                 }
                 Stage::Done => {
                     self.end_rebalance();
-                    self.remember_owed(now);
+                    self.retry_unsent(now);
                 }
                 _ => return,
             }
@@ -155,23 +166,22 @@ impl Member {
     fn begin_rebalance(&mut self, now: Instant) -> bool {
         // Closing the client answers the changes that a shutdown leaves in the queue.
         let next = match self.drain_by {
-            Some(_) => Some((Change::Close, self.assignment(), false)),
+            Some(_) => Some(QueuedChange { change: Change::Close, partitions: self.assignment(), lost: false }),
             None => self.queued.pop_front(),
         };
-        let Some((change, mut partitions, lost)) = next else { return false };
+        let Some(QueuedChange { change, mut partitions, lost }) = next else { return false };
         partitions.sort();
         let (stage, deadline) = if change == Change::Assign {
             self.release(&partitions);
             for partition in &partitions {
-                let claim = Claim { lookup: Some(Lookup::Wanted), ..Claim::default() };
-                self.claims.insert(partition.clone(), claim);
+                self.claims.insert(partition.clone(), Claim::new());
             }
             let serial = if partitions.is_empty() { None } else { self.locate() };
             serial.map_or((Stage::Done, now), |s| (Stage::Locating(s), now + LOOKUP_TIMEOUT))
         } else {
             self.owners(&partitions).into_iter().for_each(|owner| self.pipeline.drain(owner));
             if lost && !self.any_lost(&partitions) {
-                // Their assignment was itself in the queue when the loss came.
+                // These partitions had no claims yet when the loss was reported.
                 self.lose(&partitions);
             }
             if self.any_lost(&partitions) {
@@ -180,7 +190,7 @@ impl Member {
                 (Stage::Draining, now + self.settings.drain_timeout)
             }
         };
-        let deadline = self.in_time(stage, deadline);
+        let deadline = self.within_shutdown(stage, deadline);
         self.rebalance = Some(Rebalance { change, partitions, stage, deadline });
         true
     }
@@ -214,34 +224,29 @@ impl Member {
 
     fn end_rebalance(&mut self) {
         let Some(Rebalance { change, partitions, .. }) = self.rebalance.take() else { return };
-        self.claims.values_mut().for_each(|claim| claim.starved = None);
-        if change != Change::Assign {
-            self.release(&partitions);
+        if change == Change::Assign {
+            self.joined = true;
+            self.actions.push_back(Action::Assign(partitions.clone()));
+            return self.start_fetching(&partitions);
         }
-        let action = match (change, self.drain_by) {
-            (Change::Assign, _) => {
-                self.joined = true;
-                Action::Assign(self.fetches(&partitions))
-            }
-            (Change::Close, Some(drain_by)) => {
-                self.closed = true;
-                Action::Close(drain_by + self.settings.close_timeout)
-            }
-            _ => Action::Unassign(partitions),
-        };
-        self.actions.push_back(action);
+        self.release(&partitions);
+        self.closed = change == Change::Close;
+        self.actions.push_back(match self.drain_by.filter(|_| self.closed) {
+            Some(drain_by) => Action::Close(drain_by + self.settings.close_timeout),
+            None => Action::Unassign(partitions),
+        });
     }
 
     fn enter(&mut self, stage: Stage, deadline: Instant) {
-        let deadline = self.in_time(stage, deadline);
+        let deadline = self.within_shutdown(stage, deadline);
         if let Some(rebalance) = &mut self.rebalance {
             (rebalance.stage, rebalance.deadline) = (stage, deadline);
         }
     }
 
-    /// Brings a deadline forward, so that in a shutdown the later stages keep part of the close
-    /// timeout, whatever the earlier ones do.
-    fn in_time(&self, stage: Stage, deadline: Instant) -> Instant {
+    /// In a shutdown, limits a stage's deadline to its share of the close timeout, so that a slow
+    /// stage leaves time for the later ones.
+    fn within_shutdown(&self, stage: Stage, deadline: Instant) -> Instant {
         let Some(drain_by) = self.drain_by else { return deadline };
         let tenths = match stage {
             Stage::Locating(_) | Stage::Draining => 0,
@@ -254,7 +259,7 @@ impl Member {
 
     fn lose(&mut self, partitions: &[TopicPartition]) {
         self.abort(partitions);
-        // `on_revoke` has been told that a commit follows.
+        // `on_revoke` was told that a commit follows, so the user must hear that none does.
         if let Some(rebalance) = &self.rebalance
             && let Stage::Hook(_, Hook::Revoke { lost: false }) | Stage::Committing =
                 rebalance.stage
@@ -263,24 +268,21 @@ impl Member {
             self.actions.push_back(rebalance.uncommitted(CommitError::lost()));
         }
         for partition in partitions {
-            self.claims.entry(partition.clone()).and_modify(|claim| claim.lost = true);
+            self.claims.entry(partition.clone()).and_modify(Claim::lose);
         }
     }
 
     fn release(&mut self, partitions: &[TopicPartition]) {
-        for partition in partitions {
-            if let Some(owner) = self.claims.remove(partition).and_then(|claim| claim.owner) {
-                self.pipeline.release(owner);
-            }
-        }
+        let owners = partitions.iter().filter_map(|p| self.claims.remove(p)?.owner()).collect();
+        self.end_ownerships(owners);
     }
 
     fn any_lost(&self, partitions: &[TopicPartition]) -> bool {
-        partitions.iter().any(|p| self.claims.get(p).is_some_and(|claim| claim.lost))
+        partitions.iter().any(|p| self.claims.get(p).is_some_and(Claim::is_lost))
     }
 
     fn owners(&self, partitions: &[TopicPartition]) -> Vec<Owner> {
-        partitions.iter().filter_map(|p| self.claims.get(p)?.owner).collect()
+        partitions.iter().filter_map(|p| self.claims.get(p)?.owner()).collect()
     }
 
     /// The running records of the partitions that are changing.

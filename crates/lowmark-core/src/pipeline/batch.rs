@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::window::Place;
-use super::{Owner, Pipeline, Started, Ticket, Verdict};
+use super::{Owner, Pipeline, Started, RecordId, Settlement};
 
 /// When a batch goes out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,23 +16,23 @@ pub struct BatchLimits {
     pub linger: Duration,
 }
 
-/// The batch that is being gathered. Its records hold their lanes, but no slot.
+/// The batch that is being filled. Its records hold their lanes, but no slot.
 #[derive(Default)]
-pub(super) struct Gathering {
-    tickets: Vec<Ticket>,
+pub(super) struct OpenBatch {
+    records: Vec<RecordId>,
     bytes: usize,
     deadline: Option<Instant>,
     due: bool,
 }
 
-impl Gathering {
+impl OpenBatch {
     #[inline]
     pub(super) fn is_due(&self) -> bool {
         self.due
     }
 
     pub(super) fn flush(&mut self) {
-        self.due = !self.tickets.is_empty();
+        self.due = !self.records.is_empty();
         self.deadline = None;
     }
 
@@ -75,35 +75,35 @@ impl Pipeline {
             return None;
         }
         self.gather(limits, now);
-        if !self.gathering.due {
+        if !self.open_batch.due {
             return None;
         }
-        let mut part = Vec::with_capacity(self.gathering.tickets.len());
-        for Ticket { owner, id } in std::mem::take(&mut self.gathering).tickets {
+        let mut part = Vec::with_capacity(self.open_batch.records.len());
+        for RecordId { owner, index: id } in std::mem::take(&mut self.open_batch).records {
             let partition = &mut self.partitions[owner.index as usize];
             partition.window.cell_mut(id).place = Place::Running;
             part.push(partition.started(id));
         }
-        part.sort_by_cached_key(|started| (started.ticket.owner, started.attempt.record().offset));
+        part.sort_by_cached_key(|started| (started.id.owner, started.attempt.record().offset));
         self.busy_slots += 1;
         Some(Batch { parts: vec![part] })
     }
 
-    /// Settles the current part, with one verdict for each record, and moves on to the next part.
-    /// Returns for each verdict whether it counted.
-    pub fn settle_part(&mut self, batch: &mut Batch, verdicts: &[Verdict]) -> Vec<bool> {
+    /// Settles the current part, with one settlement for each record, and moves on to the next part.
+    /// Returns for each settlement whether it counted.
+    pub fn settle_part(&mut self, batch: &mut Batch, settlements: &[Settlement]) -> Vec<bool> {
         let part = batch.parts.pop().unwrap_or_default();
-        assert_eq!(part.len(), verdicts.len());
+        assert_eq!(part.len(), settlements.len());
         let counted = part
             .iter()
-            .zip(verdicts)
-            .map(|(started, &verdict)| self.settle(started.ticket, verdict))
+            .zip(settlements)
+            .map(|(started, &settlement)| self.settle(started.id, settlement))
             .collect();
         // What was taken back must leave the later parts now, before another slot can start it.
         batch.parts.retain_mut(|part| {
-            part.retain(|&Started { ticket, .. }| {
-                self.get(ticket.owner)
-                    .is_some_and(|p| p.window.cell(ticket.id).place == Place::Running)
+            part.retain(|&Started { id: record, .. }| {
+                self.get(record.owner)
+                    .is_some_and(|p| p.window.cell(record.index).place == Place::Running)
             });
             !part.is_empty()
         });
@@ -112,38 +112,38 @@ impl Pipeline {
 
     fn gather(&mut self, limits: &BatchLimits, now: Instant) {
         let mut follower = None;
-        while self.gathering.tickets.len() < limits.records && self.has_token() {
-            let Some(ticket) = follower.or_else(|| self.take()) else { break };
-            let partition = &mut self.partitions[ticket.owner.index as usize];
-            let size = partition.window.record(ticket.id).size();
-            if self.gathering.tickets.is_empty() {
-                self.gathering.deadline = Some(now + limits.linger);
-            } else if self.gathering.bytes + size > limits.bytes {
-                partition.put_back(ticket.id);
-                self.review(ticket.owner.index as usize);
-                return self.gathering.flush();
+        while self.open_batch.records.len() < limits.records && self.has_token() {
+            let Some(record) = follower.or_else(|| self.take()) else { break };
+            let partition = &mut self.partitions[record.owner.index as usize];
+            let size = partition.window.record(record.index).size();
+            if self.open_batch.records.is_empty() {
+                self.open_batch.deadline = Some(now + limits.linger);
+            } else if self.open_batch.bytes + size > limits.bytes {
+                partition.put_back(record.index);
+                self.refresh(record.owner.index as usize);
+                return self.open_batch.flush();
             }
-            follower = partition.window.cell(ticket.id).next.map(|id| Ticket { id, ..ticket });
-            self.gathering.tickets.push(ticket);
-            self.gathering.bytes += size;
-            self.occupy(ticket, Place::Gathered);
+            follower = partition.window.cell(record.index).next.map(|id| RecordId { index: id, ..record });
+            self.open_batch.records.push(record);
+            self.open_batch.bytes += size;
+            self.occupy(record, Place::Batched);
         }
-        if self.gathering.tickets.len() >= limits.records || self.gathering.bytes >= limits.bytes {
-            self.gathering.flush();
+        if self.open_batch.records.len() >= limits.records || self.open_batch.bytes >= limits.bytes {
+            self.open_batch.flush();
         }
-        self.gathering.handle_timeout(now);
-        self.attention |= self.gathering.deadline == Some(now + limits.linger);
+        self.open_batch.handle_timeout(now);
+        self.wakeup |= self.open_batch.deadline == Some(now + limits.linger);
     }
 
     /// Takes an ownership's records out of the batch that is being gathered.
-    pub(super) fn ungather(&mut self, owner: Owner) {
+    pub(super) fn remove_from_batch(&mut self, owner: Owner) {
         let partition = &mut self.partitions[owner.index as usize];
-        for Ticket { id, .. } in self.gathering.tickets.extract_if(.., |t| t.owner == owner) {
-            self.gathering.bytes -= partition.window.record(id).size();
+        for RecordId { index: id, .. } in self.open_batch.records.extract_if(.., |t| t.owner == owner) {
+            self.open_batch.bytes -= partition.window.record(id).size();
             partition.put_back(id);
         }
-        if self.gathering.tickets.is_empty() {
-            self.gathering = Gathering::default();
+        if self.open_batch.records.is_empty() {
+            self.open_batch = OpenBatch::default();
         }
     }
 }

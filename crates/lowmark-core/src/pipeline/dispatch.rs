@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 use std::time::Instant;
 
-use super::partition::Stage;
+use super::partition::RunState;
 use super::rate::Rate;
 use super::window::Place;
-use super::{Pipeline, Started, Ticket};
+use super::{Pipeline, Started, RecordId};
 
 /// How a record came to be finished.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,17 +20,18 @@ pub enum Outcome {
 }
 
 /// What becomes of a started record. Unless it is finished, the later records of its lane in the
-/// same batch are taken back too, and their verdicts are ignored.
+/// same batch are taken back too, and their settlements are ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Settlement {
     /// It is finished.
     Finished(Outcome),
     /// It failed, and runs again from this time on.
     Retry(Instant),
-    /// It failed, and keeps its lane until another verdict comes.
+    /// It failed, and keeps its lane until it is settled again: after its dead letter or its
+    /// marker is written.
     Hold,
     /// It failed, and does not run again in this ownership.
-    Park,
+    Stop,
     /// Its attempt was cancelled, and does not count.
     PutBack,
 }
@@ -51,8 +52,8 @@ pub struct Counters {
 impl Pipeline {
     /// The number of slots that could be given work now. It may be too high, never too low.
     #[inline]
-    pub fn openings(&self) -> usize {
-        let has_work = self.gathering.is_due() || self.turns.first().is_some() && self.has_token();
+    pub fn startable(&self) -> usize {
+        let has_work = self.open_batch.is_due() || self.queue.first().is_some() && self.has_token();
         if has_work { self.limits.concurrency.saturating_sub(self.busy_slots) } else { 0 }
     }
 
@@ -67,10 +68,10 @@ impl Pipeline {
         if self.busy_slots >= self.limits.concurrency || !self.has_token() {
             return None;
         }
-        let ticket = self.take()?;
-        self.occupy(ticket, Place::Running);
+        let record = self.take()?;
+        self.occupy(record, Place::Running);
         self.busy_slots += 1;
-        Some(self.partitions[ticket.owner.index as usize].started(ticket.id))
+        Some(self.partitions[record.owner.index as usize].started(record.index))
     }
 
     /// Gives a slot back, once the handler's future has been dropped.
@@ -79,25 +80,26 @@ impl Pipeline {
         self.busy_slots -= 1;
     }
 
-    /// Reports what became of a record. Returns whether the verdict counted: it does not after
+    /// Reports what became of a record. Returns whether the settlement counted: it does not after
     /// the record was taken back, or its ownership was aborted.
-    pub fn settle(&mut self, ticket: Ticket, verdict: Verdict) -> bool {
-        let Ticket { owner, id } = ticket;
+    pub fn settle(&mut self, record: RecordId, settlement: Settlement) -> bool {
+        let RecordId { owner, index: id } = record;
         let Some(partition) = self.get_mut(owner) else { return false };
         match partition.window.cell(id).place {
-            // It waits for an earlier record of its lane, but its attempt has failed all the same.
-            Place::Waiting if matches!(verdict, Verdict::Retry(_)) => {
+            // An earlier record of its lane failed in the same batch, so this one was taken back. Its
+            // own attempt failed too, and counts.
+            Place::Waiting if matches!(settlement, Settlement::Retry(_)) => {
                 partition.count_failure(id);
                 return false;
             }
-            Place::Waiting | Place::Gathered => return false,
+            Place::Waiting | Place::Batched => return false,
             Place::Running => {}
             Place::Held => partition.held -= 1,
         }
-        let counts = partition.stage != Stage::Aborted;
-        match verdict {
+        let counts = partition.state != RunState::Aborted;
+        match settlement {
             _ if !counts => partition.recall(id),
-            Verdict::Finished(outcome) => {
+            Settlement::Finished(outcome) => {
                 partition.finish(id);
                 *match outcome {
                     Outcome::Succeeded => &mut self.counters.succeeded,
@@ -105,21 +107,21 @@ impl Pipeline {
                     Outcome::DeadLettered => &mut self.counters.dead_lettered,
                 } += 1;
             }
-            Verdict::PutBack => partition.put_back(id),
-            Verdict::Retry(_) | Verdict::Hold | Verdict::Park => {
+            Settlement::PutBack => partition.put_back(id),
+            Settlement::Retry(_) | Settlement::Hold | Settlement::Stop => {
                 partition.count_failure(id);
                 partition.recall(id);
-                if verdict == Verdict::Hold {
+                if settlement == Settlement::Hold {
                     partition.occupy(id, Place::Held);
                     partition.held += 1;
-                } else if let Verdict::Retry(at) = verdict {
-                    self.attention |= self.retries.peek().is_none_or(|first| at < first.0.0);
-                    self.retries.push(Reverse((at, ticket)));
+                } else if let Settlement::Retry(at) = settlement {
+                    self.wakeup |= self.retries.peek().is_none_or(|first| at < first.0.0);
+                    self.retries.push(Reverse((at, record)));
                     self.counters.retries += 1;
                 }
             }
         }
-        self.review(owner.index as usize);
+        self.refresh(owner.index as usize);
         counts
     }
 
@@ -132,22 +134,22 @@ impl Pipeline {
     pub fn timeout(&self) -> Option<Instant> {
         let retry = self.retries.peek().map(|first| first.0.0);
         let refill = self.rate.as_ref().and_then(Rate::timeout);
-        [retry, refill, self.gathering.timeout()].into_iter().flatten().min()
+        [retry, refill, self.open_batch.timeout()].into_iter().flatten().min()
     }
 
     /// Ends the back-offs and the linger that are due, and refills the rate limit.
     pub fn handle_timeout(&mut self, now: Instant) {
-        while let Some(&Reverse((_, ticket))) = self.retries.peek().filter(|first| first.0.0 <= now)
+        while let Some(&Reverse((_, record))) = self.retries.peek().filter(|first| first.0.0 <= now)
         {
             self.retries.pop();
-            let partition = &mut self.partitions[ticket.owner.index as usize];
-            partition.lanes.make_ready(&partition.window, ticket.id);
-            self.review(ticket.owner.index as usize);
+            let partition = &mut self.partitions[record.owner.index as usize];
+            partition.lanes.make_ready(&partition.window, record.index);
+            self.refresh(record.owner.index as usize);
         }
         if let Some(rate) = &mut self.rate {
             rate.refill(now);
         }
-        self.gathering.handle_timeout(now);
+        self.open_batch.handle_timeout(now);
     }
 
     #[inline]
@@ -156,23 +158,23 @@ impl Pipeline {
     }
 
     /// Finds the next record. The caller occupies it or puts it back.
-    pub(super) fn take(&mut self) -> Option<Ticket> {
+    pub(super) fn take(&mut self) -> Option<RecordId> {
         loop {
-            let index = self.turns.first()?;
+            let index = self.queue.first()?;
             let partition = &mut self.partitions[index];
             if let Some(id) = partition.lanes.take(&mut partition.window) {
-                return Some(Ticket { owner: partition.owner, id });
+                return Some(RecordId { owner: partition.owner, index: id });
             }
-            self.review(index);
+            self.refresh(index);
         }
     }
 
-    pub(super) fn occupy(&mut self, ticket: Ticket, place: Place) {
-        let index = ticket.owner.index as usize;
+    pub(super) fn occupy(&mut self, record: RecordId, place: Place) {
+        let index = record.owner.index as usize;
         self.served += 1;
         self.partitions[index].last_served = self.served;
-        self.partitions[index].occupy(ticket.id, place);
-        self.attention |= self.rate.as_mut().is_some_and(Rate::spend);
-        self.review(index);
+        self.partitions[index].occupy(record.index, place);
+        self.wakeup |= self.rate.as_mut().is_some_and(Rate::spend);
+        self.refresh(index);
     }
 }

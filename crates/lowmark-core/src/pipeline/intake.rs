@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use super::partition::{Full, Stage};
+use super::partition::{Full, RunState};
 use super::{Admitted, Owner, Pipeline};
 use crate::Slab;
 
-/// Fresh records beyond these would only wait and fall out of the cache. The busy partitions share
-/// them. A lone one gets all, to bridge the fetches for its idle neighbours.
+/// The most records that are read and have not joined a lane, shared among the busy partitions.
+/// More would only wait, and drop out of the CPU cache.
 const READ_AHEAD: usize = 65_536;
 const LEAST_READ_AHEAD: usize = 256;
-/// Reading goes on once there is room for so many, or for half.
+/// Reading resumes once there is room for this many records, or for half of the partition's share.
 const REFILL: usize = 2048;
 
 /// How much a partition may take in.
@@ -25,11 +25,11 @@ pub struct Room {
 }
 
 impl Pipeline {
-    /// The room that an ownership has. With none, it shows in [`take_roomy`](Self::take_roomy)
+    /// The room that an ownership has. With none, it shows in [`take_resumable`](Self::take_resumable)
     /// once it has some.
     pub fn room(&mut self, owner: Owner) -> Option<Room> {
         let (share, read_ahead) = (self.share(), self.read_ahead());
-        let partition = self.get_mut(owner).filter(|partition| partition.stage == Stage::Open)?;
+        let partition = self.get_mut(owner).filter(|partition| partition.state == RunState::Open)?;
         let window = &partition.window;
         let read_ahead = if partition.paused { LEAST_READ_AHEAD } else { read_ahead };
         let low = read_ahead - (read_ahead / 2).min(REFILL);
@@ -45,24 +45,24 @@ impl Pipeline {
     }
 
     /// Says that the next record needs `bytes` of room, which the ownership did not have. It shows
-    /// in [`take_roomy`](Self::take_roomy) once it has.
+    /// in [`take_resumable`](Self::take_resumable) once it has.
     pub fn want_room(&mut self, owner: Owner, bytes: usize) {
         if let Some(partition) = self.get_mut(owner) {
             partition.full = Some(Full::Bytes(bytes));
-            self.notice_room(owner.index as usize);
+            self.check_room(owner.index as usize);
         }
     }
 
     /// The ownerships that were full and have room again.
-    pub fn take_roomy(&mut self) -> Vec<Owner> {
-        std::mem::take(&mut self.roomy)
+    pub fn take_resumable(&mut self) -> Vec<Owner> {
+        std::mem::take(&mut self.resumable)
     }
 
     /// Registers records as unfinished.
     pub fn admit(&mut self, owner: Owner, slab: Arc<Slab>) -> Admitted {
         let Some(partition) = self.get_mut(owner) else { return Admitted::Yes };
         let admitted = partition.window.admit(slab);
-        self.review(owner.index as usize);
+        self.refresh(owner.index as usize);
         admitted
     }
 
@@ -78,27 +78,27 @@ impl Pipeline {
         self.partitions.iter().map(|(_, partition)| partition.window.bytes()).sum()
     }
 
-    pub(super) fn notice_room(&mut self, index: usize) {
+    pub(super) fn check_room(&mut self, index: usize) {
         let window = &self.partitions[index].window;
-        let roomy = match self.partitions[index].full {
+        let resumable = match self.partitions[index].full {
             None => false,
             Some(Full::ReadAhead(low)) => window.fresh() <= low,
             Some(Full::Bytes(bytes)) => {
                 window.unfinished() == 0 || window.bytes() + bytes <= self.share()
             }
         };
-        if roomy {
+        if resumable {
             let partition = &mut self.partitions[index];
             partition.full = None;
-            self.roomy.push(partition.owner);
-            self.attention = true;
+            self.resumable.push(partition.owner);
+            self.wakeup = true;
         }
     }
 
     /// The shares have grown, so every full partition looks again.
-    pub(super) fn share_again(&mut self) {
+    pub(super) fn resume_all(&mut self) {
         let full = self.partitions.iter_mut().filter_map(|(_, p)| p.full.take().map(|_| p.owner));
-        self.roomy.extend(full);
+        self.resumable.extend(full);
     }
 
     fn share(&self) -> usize {

@@ -11,6 +11,7 @@ use hashbrown::hash_table::Entry;
 
 use super::window::{Id, Place, Window};
 use crate::Order;
+use crate::lane::Lane;
 
 pub(super) struct Lanes {
     order: Order,
@@ -42,7 +43,7 @@ impl Lanes {
             window.cell_mut(id).follows = true;
             let previous = window.cell_mut(previous);
             previous.next = Some(id);
-            if previous.place == Place::Gathered {
+            if previous.place == Place::Batched {
                 return Some(id);
             }
         }
@@ -62,17 +63,18 @@ impl Lanes {
             if cell.place == Place::Waiting {
                 self.make_ready(window, next);
             }
-        } else if let Some(hash) = self.hash(window, id) {
-            let entry = self.tails.find_entry(hash, |tail| tail.1 == id);
+        } else if let Some(lane) = window.lane(self.order, id) {
+            let entry = self.tails.find_entry(table_hash(lane), |tail| tail.1 == id);
             entry.expect("an unfinished record is in its lane").remove();
         }
     }
 
     /// Puts a record at the end of its lane, and returns the record before it.
     fn join(&mut self, window: &Window, id: Id) -> Option<Id> {
-        let (hash, by_key) = (self.hash(window, id)?, self.order == Order::Key);
+        let lane = window.lane(self.order, id)?;
+        let hash = table_hash(lane);
         let same =
-            |tail: &(u64, Id)| tail.0 == hash && (!by_key || window.key(tail.1) == window.key(id));
+            |tail: &(u64, Id)| tail.0 == hash && window.lane(self.order, tail.1) == Some(lane);
         match self.tails.entry(hash, same, |tail| tail.0) {
             Entry::Occupied(mut tail) => Some(std::mem::replace(&mut tail.get_mut().1, id)),
             Entry::Vacant(tail) => {
@@ -82,19 +84,15 @@ impl Lanes {
         }
     }
 
-    /// Under partition order no fresh record can overtake, so none is searched or read for.
+    /// While a partition's only lane is busy, no fresh record can start, so none is searched for.
     fn only_lane_is_busy(&self, window: &Window) -> bool {
-        self.order == Order::Partition
-            && self.tails.iter().any(|tail| window.cell(tail.1).place != Place::Gathered)
+        self.order.has_one_lane()
+            && self.tails.iter().any(|tail| window.cell(tail.1).place != Place::Batched)
     }
+}
 
-    /// The hash of a record's lane, or nothing if the record is a lane of its own.
-    fn hash(&self, window: &Window, id: Id) -> Option<u64> {
-        match self.order {
-            // The table reads both ends of a hash.
-            Order::Key => window.key_hash(id).map(|hash| u64::from(hash) * 0x1_0000_0001),
-            Order::Partition => Some(0),
-            Order::Unordered => None,
-        }
-    }
+/// hashbrown uses both the high and the low bits of a hash, so the 32 bits are repeated.
+#[inline]
+fn table_hash(lane: Lane<'_>) -> u64 {
+    u64::from(lane.hash) * 0x1_0000_0001
 }

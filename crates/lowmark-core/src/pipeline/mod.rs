@@ -6,7 +6,7 @@ mod intake;
 mod lanes;
 mod partition;
 mod rate;
-mod turns;
+mod queue;
 mod window;
 
 use std::cmp::Reverse;
@@ -15,15 +15,15 @@ use std::time::Instant;
 
 use ::slab::Slab as Arena;
 
-use self::batch::Gathering;
+use self::batch::OpenBatch;
 pub use self::batch::{Batch, BatchLimits};
-pub use self::dispatch::{Counters, Outcome, Verdict};
+pub use self::dispatch::{Counters, Outcome, Settlement};
 pub use self::intake::Room;
 use self::lanes::Lanes;
 pub use self::partition::Started;
-use self::partition::{Partition, Stage};
+use self::partition::{Partition, RunState};
 use self::rate::Rate;
-use self::turns::Turns;
+use self::queue::PartitionQueue;
 pub use self::window::Admitted;
 use self::window::{Id, Window};
 use crate::{Order, Position, Span, TopicPartition};
@@ -35,14 +35,14 @@ pub struct Owner {
     generation: u32,
 }
 
-/// Names a started record within its ownership.
+/// Names a started record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket {
+pub struct RecordId {
     owner: Owner,
-    id: Id,
+    index: Id,
 }
 
-impl Ticket {
+impl RecordId {
     pub(crate) fn owner(self) -> Owner {
         self.owner
     }
@@ -94,23 +94,25 @@ pub struct Pipeline {
     limits: Limits,
     partitions: Arena<Partition>,
     generation: u32,
-    turns: Turns,
+    queue: PartitionQueue,
     /// How many partitions have records that run or can start.
     busy_partitions: usize,
+    /// Counts the records that have started, to tell which partition has waited longest.
     served: u64,
     busy_slots: usize,
     most_slots: usize,
     rate: Option<Rate>,
-    retries: BinaryHeap<Reverse<(Instant, Ticket)>>,
-    gathering: Gathering,
+    retries: BinaryHeap<Reverse<(Instant, RecordId)>>,
+    open_batch: OpenBatch,
     /// Whether a partition is paused, unless it is among the exceptions.
     paused: bool,
     pause_exceptions: BTreeSet<TopicPartition>,
     closed: bool,
     counters: Counters,
     /// Partitions that were full and have room again.
-    roomy: Vec<Owner>,
-    attention: bool,
+    resumable: Vec<Owner>,
+    /// Whether the driver has something to do.
+    wakeup: bool,
 }
 
 impl Pipeline {
@@ -120,20 +122,20 @@ impl Pipeline {
             limits,
             partitions: Arena::new(),
             generation: 0,
-            turns: Turns::default(),
+            queue: PartitionQueue::default(),
             busy_partitions: 0,
             served: 0,
             busy_slots: 0,
             most_slots: usize::MAX,
             rate: limits.rate.map(Rate::new),
             retries: BinaryHeap::new(),
-            gathering: Gathering::default(),
+            open_batch: OpenBatch::default(),
             paused: false,
             pause_exceptions: BTreeSet::new(),
             closed: false,
             counters: Counters::default(),
-            roomy: Vec::new(),
-            attention: false,
+            resumable: Vec::new(),
+            wakeup: false,
         }
     }
 
@@ -151,7 +153,7 @@ impl Pipeline {
             paused: self.is_paused(&name),
             name,
             owner,
-            stage: if self.closed { Stage::Draining } else { Stage::Open },
+            state: if self.closed { RunState::Draining } else { RunState::Open },
             window: Window::new(start, restored),
             lanes: Lanes::new(self.limits.order),
             running: 0,
@@ -166,8 +168,8 @@ impl Pipeline {
 
     /// Starts no more records of an ownership.
     pub fn drain(&mut self, owner: Owner) {
-        if self.get(owner).is_some_and(|partition| partition.stage == Stage::Open) {
-            self.set_stage(owner, Stage::Draining);
+        if self.get(owner).is_some_and(|partition| partition.state == RunState::Open) {
+            self.set_state(owner, RunState::Draining);
         }
     }
 
@@ -175,7 +177,7 @@ impl Pipeline {
     pub fn abort(&mut self, owner: Owner) {
         if let Some(partition) = self.get(owner) {
             partition.window.cancel();
-            self.set_stage(owner, Stage::Aborted);
+            self.set_state(owner, RunState::Aborted);
         }
     }
 
@@ -185,19 +187,19 @@ impl Pipeline {
             self.abort(owner);
             let released = self.partitions.remove(owner.index as usize);
             self.busy_partitions -= usize::from(released.is_busy);
-            self.retries.retain(|Reverse((_, ticket))| ticket.owner != owner);
-            self.share_again();
+            self.retries.retain(|Reverse((_, record))| record.owner != owner);
+            self.resume_all();
         }
     }
 
     /// Drains every ownership, present and future. A short batch still goes out.
     pub fn close(&mut self) {
         self.closed = true;
-        self.gathering.flush();
+        self.open_batch.flush();
         for (index, partition) in &mut self.partitions {
-            if partition.stage == Stage::Open {
-                partition.stage = Stage::Draining;
-                self.turns.remove(index);
+            if partition.state == RunState::Open {
+                partition.state = RunState::Draining;
+                self.queue.remove(index);
             }
         }
     }
@@ -249,7 +251,7 @@ impl Pipeline {
             watermark: window.position(window.watermark()),
             read: window.position(window.read()),
             buffered: window.unfinished(),
-            running: partition.awaited(),
+            running: partition.draining(),
             failing: *failing,
             full: partition.full.is_some(),
             oldest: window.oldest().map(|id| Oldest {
@@ -264,10 +266,20 @@ impl Pipeline {
         self.get(owner).map_or_else(Vec::new, |partition| partition.window.finished(most))
     }
 
+    /// The partition of an ownership, unless that has ended.
+    pub fn partition(&self, owner: Owner) -> Option<&TopicPartition> {
+        Some(&self.get(owner)?.name)
+    }
+
+    /// Makes the next [`take_wakeup`](Self::take_wakeup) return `true`.
+    pub(crate) fn request_wakeup(&mut self) {
+        self.wakeup = true;
+    }
+
     /// Whether, since the last call, room appeared, a drain ended or the next timeout moved closer.
     #[inline]
-    pub fn take_attention(&mut self) -> bool {
-        std::mem::take(&mut self.attention)
+    pub fn take_wakeup(&mut self) -> bool {
+        std::mem::take(&mut self.wakeup)
     }
 
     fn get(&self, owner: Owner) -> Option<&Partition> {
@@ -278,10 +290,10 @@ impl Pipeline {
         self.partitions.get_mut(owner.index as usize).filter(|partition| partition.owner == owner)
     }
 
-    fn set_stage(&mut self, owner: Owner, stage: Stage) {
-        self.ungather(owner);
-        self.partitions[owner.index as usize].stage = stage;
-        self.review(owner.index as usize);
+    fn set_state(&mut self, owner: Owner, state: RunState) {
+        self.remove_from_batch(owner);
+        self.partitions[owner.index as usize].state = state;
+        self.refresh(owner.index as usize);
     }
 
     fn apply_pauses(&mut self) {
@@ -289,28 +301,29 @@ impl Pipeline {
             self.partitions.iter().map(|(_, p)| (p.owner, self.is_paused(&p.name))).collect();
         for (owner, paused) in states {
             if paused {
-                self.ungather(owner);
+                self.remove_from_batch(owner);
             }
             self.partitions[owner.index as usize].paused = paused;
-            self.review(owner.index as usize);
+            self.refresh(owner.index as usize);
         }
     }
 
-    /// Brings a partition's turn up to date after a change, and notices what the driver waits for.
-    fn review(&mut self, index: usize) {
+    /// Updates a partition's place in the queue after a change, and wakes the driver if the
+    /// partition has finished draining or has room again.
+    fn refresh(&mut self, index: usize) {
         let partition = &mut self.partitions[index];
         self.busy_partitions -= usize::from(partition.is_busy);
         let has_work = partition.has_work();
         partition.is_busy = has_work || partition.running > 0;
         self.busy_partitions += usize::from(partition.is_busy);
         if has_work {
-            self.turns.set(index, partition.running, partition.last_served);
+            self.queue.set(index, partition.running, partition.last_served);
         } else {
-            self.turns.remove(index);
-            self.attention |= partition.stage != Stage::Open && partition.awaited() == 0;
+            self.queue.remove(index);
+            self.wakeup |= partition.state != RunState::Open && partition.draining() == 0;
         }
         if partition.full.is_some() {
-            self.notice_room(index);
+            self.check_room(index);
         }
     }
 }

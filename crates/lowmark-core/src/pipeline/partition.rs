@@ -2,11 +2,11 @@
 
 use super::lanes::Lanes;
 use super::window::{Id, Place, Window};
-use super::{Owner, Ticket};
+use super::{Owner, RecordId};
 use crate::{Attempt, TopicPartition};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum RunState {
     Open,
     /// No record starts; the running ones still count.
     Draining,
@@ -26,11 +26,11 @@ pub(super) enum Full {
 pub(super) struct Partition {
     pub(super) name: TopicPartition,
     pub(super) owner: Owner,
-    pub(super) stage: Stage,
+    pub(super) state: RunState,
     pub(super) paused: bool,
     pub(super) window: Window,
     pub(super) lanes: Lanes,
-    /// The records that are gathered, running or held.
+    /// The records that are batched, running or held.
     pub(super) running: usize,
     pub(super) held: usize,
     /// The unfinished records that have failed.
@@ -45,19 +45,19 @@ pub(super) struct Partition {
 #[derive(Clone)]
 pub struct Started {
     /// Identifies it when its result is reported.
-    pub ticket: Ticket,
+    pub id: RecordId,
     /// The record.
     pub attempt: Attempt,
 }
 
 impl Partition {
     pub(super) fn has_work(&self) -> bool {
-        self.stage == Stage::Open && !self.paused && self.lanes.has_work(&self.window)
+        self.state == RunState::Open && !self.paused && self.lanes.has_work(&self.window)
     }
 
     /// The records that a revoke waits for. After an abort those are only the ones with a handler.
-    pub(super) fn awaited(&self) -> usize {
-        self.running - if self.stage == Stage::Aborted { self.held } else { 0 }
+    pub(super) fn draining(&self) -> usize {
+        self.running - if self.state == RunState::Aborted { self.held } else { 0 }
     }
 
     pub(super) fn occupy(&mut self, id: Id, place: Place) {
@@ -66,7 +66,7 @@ impl Partition {
     }
 
     pub(super) fn started(&self, id: Id) -> Started {
-        Started { ticket: Ticket { owner: self.owner, id }, attempt: self.window.attempt(id) }
+        Started { id: RecordId { owner: self.owner, index: id }, attempt: self.window.attempt(id) }
     }
 
     pub(super) fn finish(&mut self, id: Id) {
@@ -94,7 +94,7 @@ impl Partition {
         }
     }
 
-    /// Recalls a record as if it had never been taken.
+    /// Takes a record back, and lets it start again without a back-off.
     pub(super) fn put_back(&mut self, id: Id) {
         self.recall(id);
         if !self.window.cell(id).follows {

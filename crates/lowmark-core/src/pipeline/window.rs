@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use ::slab::Slab as Arena;
 
-use crate::{Attempt, Position, RawRecord, Slab, Span};
+use crate::lane::Lane;
+use crate::{Attempt, Order, Position, RawRecord, Slab, Span};
 
 /// Names an unfinished record within its window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,7 +35,7 @@ pub(super) enum Place {
     #[default]
     Waiting,
     /// It is in the batch that is being gathered.
-    Gathered,
+    Batched,
     /// It is with a worker.
     Running,
     /// It is on its way to the dead-letter topic.
@@ -60,13 +61,13 @@ struct Chunk {
     fresh: u128,
 }
 
-/// What came of offering a slab.
+/// The result of admitting a slab.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admitted {
     /// Its records are registered, apart from repeats and those that a checkpoint had finished.
     Yes,
-    /// The same, but its epoch disproved the restored checkpoint at this offset, and the rest of
-    /// that is discarded.
+    /// Its records are registered, but its leader epoch disproved the restored checkpoint at this
+    /// offset. The rest of that checkpoint is discarded.
     CheckpointDisproved(i64),
     /// It was refused: it has new records at offsets that were read before.
     Diverged,
@@ -254,13 +255,9 @@ impl Window {
         self.chunks[id.chunk()].slab.offset(id.index())
     }
 
-    pub(super) fn key(&self, id: Id) -> Option<&[u8]> {
-        self.chunks[id.chunk()].slab.key(id.index())
-    }
-
     #[inline]
-    pub(super) fn key_hash(&self, id: Id) -> Option<u32> {
-        self.chunks[id.chunk()].slab.key_hash(id.index())
+    pub(super) fn lane(&self, order: Order, id: Id) -> Option<Lane<'_>> {
+        Lane::of(order, &self.chunks[id.chunk()].slab, id.index())
     }
 
     pub(super) fn record(&self, id: Id) -> RawRecord<'_> {

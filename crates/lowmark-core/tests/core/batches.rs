@@ -24,13 +24,13 @@ fn records_bytes_and_linger_close_it() {
     }
     let mut pipeline = Pipeline::new(LIMITS);
     let owner = fill(&mut pipeline, 0, None, 1);
-    assert_eq!((next(&mut pipeline, BATCH, now), pipeline.take_attention()), (None, true));
+    assert_eq!((next(&mut pipeline, BATCH, now), pipeline.take_wakeup()), (None, true));
     pipeline.admit(owner, slab(0, 0, None, [1]));
     assert_eq!(
-        (next(&mut pipeline, BATCH, now + ms(49)), pipeline.take_attention()),
+        (next(&mut pipeline, BATCH, now + ms(49)), pipeline.take_wakeup()),
         (None, false)
     );
-    assert_eq!((pipeline.timeout(), pipeline.openings()), (Some(now + ms(50)), 0));
+    assert_eq!((pipeline.timeout(), pipeline.startable()), (Some(now + ms(50)), 0));
     assert_eq!(next(&mut pipeline, BATCH, now + ms(50)), Some(vec![0, 1]));
 }
 
@@ -49,12 +49,12 @@ fn it_takes_several_records_of_a_lane_and_one_slot() {
 fn a_revoke_takes_its_records_out_and_a_shutdown_sends_the_rest() {
     let (mut pipeline, now) = (Pipeline::new(LIMITS), Instant::now());
     let limits = BatchLimits { records: 9, bytes: 41, ..BATCH };
-    let [kept, revoked] = [(0, 1), (1, 3)].map(|(p, count)| fill(&mut pipeline, p, None, count));
+    let [stored, revoked] = [(0, 1), (1, 3)].map(|(p, count)| fill(&mut pipeline, p, None, count));
     assert_eq!(next(&mut pipeline, limits, now), None);
     pipeline.drain(revoked);
-    pipeline.admit(kept, slab(0, 0, None, 1..4));
+    pipeline.admit(stored, slab(0, 0, None, 1..4));
     assert_eq!(next(&mut pipeline, limits, now), None);
-    pipeline.admit(kept, slab(0, 0, None, [4]));
+    pipeline.admit(stored, slab(0, 0, None, [4]));
     assert_eq!(next(&mut pipeline, limits, now), Some(vec![0, 1, 2, 3]));
     assert_eq!(next(&mut pipeline, limits, now), None);
     pipeline.close();
@@ -69,7 +69,7 @@ fn a_bisection_runs_the_older_half_first_and_drops_what_follows_a_failure() {
     batch.bisect();
     assert_eq!(offsets(batch.part()), [0, 1, 2]);
     let counted =
-        pipeline.settle_part(&mut batch, &[Verdict::Retry(now), Verdict::Retry(now), DONE]);
+        pipeline.settle_part(&mut batch, &[Settlement::Retry(now), Settlement::Retry(now), DONE]);
     assert_eq!((counted, batch.part().len()), (vec![true, false, false], 0));
 
     pipeline.handle_timeout(now);

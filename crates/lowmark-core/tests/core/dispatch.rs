@@ -1,4 +1,4 @@
-//! Which record gets a slot, and what its verdict does.
+//! Which record gets a slot, and what its settlement does.
 
 use std::time::Instant;
 
@@ -10,10 +10,10 @@ use crate::helpers::*;
 fn a_slot_goes_to_the_partition_with_the_fewest_running_and_then_the_longest_wait() {
     let mut pipeline = Pipeline::new(Limits { concurrency: 3, ..LIMITS });
     (0..3).for_each(|partition| _ = fill(&mut pipeline, partition, None, 9));
-    assert_eq!(pipeline.openings(), 3);
+    assert_eq!(pipeline.startable(), 3);
     let partition = |started: &Started| started.attempt.partition().partition();
     let first = start_all(&mut pipeline);
-    assert_eq!((offsets(&first), pipeline.openings()), (vec![0, 0, 0], 0));
+    assert_eq!((offsets(&first), pipeline.startable()), (vec![0, 0, 0], 0));
     end(&mut pipeline, &first[1], DONE);
     assert_eq!(partition(&pipeline.start().unwrap()), partition(&first[1]));
     pipeline.set_concurrency(6);
@@ -26,11 +26,11 @@ fn a_busy_lane_offers_no_opening() {
     for order in [Order::Key, Order::Partition] {
         let mut pipeline = Pipeline::new(Limits { order, ..LIMITS });
         fill(&mut pipeline, 0, Some("key"), 3);
-        assert_eq!((start_all(&mut pipeline).len(), pipeline.openings()), (1, 0));
+        assert_eq!((start_all(&mut pipeline).len(), pipeline.startable()), (1, 0));
     }
     let mut pipeline = Pipeline::new(LIMITS);
     fill(&mut pipeline, 0, None, 1);
-    assert_eq!((pipeline.start().is_some(), pipeline.openings()), (true, 0));
+    assert_eq!((pipeline.start().is_some(), pipeline.startable()), (true, 0));
 }
 
 #[test]
@@ -56,9 +56,9 @@ fn verdicts_show_in_the_progress_and_the_counters() {
     let (mut pipeline, now) = (Pipeline::new(LIMITS), Instant::now());
     let owner = fill(&mut pipeline, 0, None, 6);
     let started = start_all(&mut pipeline);
-    let skipped = Verdict::Finished(Outcome::Skipped);
-    let verdicts = [Verdict::Retry(now), Verdict::Hold, Verdict::Park, skipped, DONE];
-    started.iter().zip(verdicts).for_each(|(s, verdict)| assert!(end(&mut pipeline, s, verdict)));
+    let skipped = Settlement::Finished(Outcome::Skipped);
+    let settlements = [Settlement::Retry(now), Settlement::Hold, Settlement::Stop, skipped, DONE];
+    started.iter().zip(settlements).for_each(|(s, settlement)| assert!(end(&mut pipeline, s, settlement)));
     let figures = |pipeline: &Pipeline| {
         let progress = pipeline.progress(owner).unwrap();
         (progress.buffered, progress.running, progress.failing, progress.oldest.unwrap())
@@ -67,8 +67,8 @@ fn verdicts_show_in_the_progress_and_the_counters() {
 
     pipeline.handle_timeout(now);
     let again = pipeline.start().unwrap();
-    end(&mut pipeline, &again, Verdict::Retry(now));
-    pipeline.settle(started[1].ticket, Verdict::Finished(Outcome::DeadLettered));
+    end(&mut pipeline, &again, Settlement::Retry(now));
+    pipeline.settle(started[1].id, Settlement::Finished(Outcome::DeadLettered));
     assert_eq!(figures(&pipeline), (3, 1, 2, Oldest { timestamp: 1000, failures: 2 }));
     let counters = Counters { succeeded: 1, skipped: 1, dead_lettered: 1, retries: 2 };
     assert_eq!(pipeline.counters(), counters);
@@ -79,14 +79,14 @@ fn only_a_nearer_retry_or_the_end_of_a_drain_wakes_the_driver() {
     let (mut pipeline, now) = (Pipeline::new(LIMITS), Instant::now());
     let owner = fill(&mut pipeline, 0, None, 7);
     let started = start_all(&mut pipeline);
-    let wakes = |pipeline: &mut Pipeline, index: usize, verdict| {
-        end(pipeline, &started[index], verdict);
-        pipeline.take_attention()
+    let wakes = |pipeline: &mut Pipeline, index: usize, settlement| {
+        end(pipeline, &started[index], settlement);
+        pipeline.take_wakeup()
     };
     assert!(!wakes(&mut pipeline, 0, DONE));
     let retries = [(1, 5), (2, 9), (3, 5), (4, 2)];
     let woken =
-        retries.map(|(index, wait)| wakes(&mut pipeline, index, Verdict::Retry(now + ms(wait))));
+        retries.map(|(index, wait)| wakes(&mut pipeline, index, Settlement::Retry(now + ms(wait))));
     assert_eq!((woken, pipeline.timeout()), ([true, false, false, true], Some(now + ms(2))));
     pipeline.drain(owner);
     assert_eq!([5, 6].map(|index| wakes(&mut pipeline, index, DONE)), [false, true]);
@@ -97,12 +97,12 @@ fn an_abort_cancels_and_waits_for_no_dead_letter() {
     let mut pipeline = Pipeline::new(LIMITS);
     let owner = fill(&mut pipeline, 0, None, 2);
     let started = start_all(&mut pipeline);
-    end(&mut pipeline, &started[0], Verdict::Hold);
+    end(&mut pipeline, &started[0], Settlement::Hold);
     pipeline.abort(owner);
     pipeline.drain(owner);
     assert!(started[1].attempt.is_aborted() && started[1].attempt.is_cancelled());
     assert_eq!(pipeline.progress(owner).unwrap().running, 1);
-    assert!(!pipeline.settle(started[0].ticket, DONE) && !end(&mut pipeline, &started[1], DONE));
+    assert!(!pipeline.settle(started[0].id, DONE) && !end(&mut pipeline, &started[1], DONE));
     let progress = pipeline.progress(owner).unwrap();
     assert_eq!((progress.watermark.offset, progress.running), (0, 0));
 }
@@ -125,15 +125,15 @@ fn the_rate_holds_and_a_rest_saves_only_a_twentieth_of_a_second() {
         let mut pipeline = Pipeline::new(Limits { rate: Some(rate), concurrency: 9999, ..LIMITS });
         fill(&mut pipeline, 0, None, 2000);
         let began = Instant::now();
-        assert_eq!((start_all(&mut pipeline).len(), pipeline.take_attention()), (1, true));
+        assert_eq!((start_all(&mut pipeline).len(), pipeline.take_wakeup()), (1, true));
         pipeline.handle_timeout(began);
         let (mut now, mut started) = (began, 0);
         for _ in 0..ticks {
-            assert_eq!(pipeline.openings(), 0);
+            assert_eq!(pipeline.startable(), 0);
             now = pipeline.timeout().unwrap();
             pipeline.handle_timeout(now);
             started += start_all(&mut pipeline).len() as u32;
-            assert!(!pipeline.take_attention());
+            assert!(!pipeline.take_wakeup());
         }
         assert_eq!((now - began, started), (ms(1000), rate));
         pipeline.handle_timeout(now + ms(9000));

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
+pub(crate) use lowmark_core::fetch::{Fetch, Next, Read};
 use lowmark_core::*;
 use proptest::test_runner::{Config, RngSeed};
 
-pub(crate) const DONE: Verdict = Verdict::Finished(Outcome::Succeeded);
+pub(crate) const DONE: Settlement = Settlement::Finished(Outcome::Succeeded);
 pub(crate) const LIMITS: Limits =
     Limits { order: Order::Key, concurrency: 100, memory_budget: 1 << 30, rate: None };
 pub(crate) const SETTINGS: Settings = Settings {
@@ -74,9 +75,9 @@ pub(crate) fn start_all(pipeline: &mut Pipeline) -> Vec<Started> {
     std::iter::from_fn(|| pipeline.start()).collect()
 }
 
-pub(crate) fn end(pipeline: &mut Pipeline, started: &Started, verdict: Verdict) -> bool {
+pub(crate) fn end(pipeline: &mut Pipeline, started: &Started, settlement: Settlement) -> bool {
     pipeline.free_slot();
-    pipeline.settle(started.ticket, verdict)
+    pipeline.settle(started.id, settlement)
 }
 
 pub(crate) fn offsets(started: &[Started]) -> Vec<i64> {
@@ -84,16 +85,16 @@ pub(crate) fn offsets(started: &[Started]) -> Vec<i64> {
 }
 
 /// A log of 0 to 99 under its first leader, with this commit.
-pub(crate) fn facts(commit: Option<(i64, &str)>) -> Facts {
+pub(crate) fn found(commit: Option<(i64, &str)>) -> LookupResult {
     let commit = commit.map(|(offset, metadata)| StoredCommit {
         position: Position { offset, epoch: 0 },
         metadata: metadata.into(),
     });
-    let survey = Survey { bounds: LogBounds { start: 0, end: 100 }, topic_id: Some(TopicId(1)) };
-    Facts { commit, survey, leader_epoch: 0, diverged_at: None, at_time: None }
+    let log = LogState { bounds: LogBounds { start: 0, end: 100 }, topic_id: Some(TopicId(1)) };
+    LookupResult { commit, log, leader_epoch: 0, diverged_at: None, at_time: None }
 }
 
-pub(crate) struct Rig {
+pub(crate) struct TestMember {
     pub(crate) member: Member,
     pub(crate) now: Instant,
     /// The last of each that the member has asked for.
@@ -102,7 +103,7 @@ pub(crate) struct Rig {
     hook: u64,
 }
 
-impl Rig {
+impl TestMember {
     pub(crate) fn new(settings: Settings) -> Self {
         let (member, now) = (Member::new(settings, LIMITS), Instant::now());
         Self { member, now, queries: Vec::new(), fetches: Vec::new(), hook: 0 }
@@ -110,24 +111,24 @@ impl Rig {
 
     /// A member that has partition 0 with a commit at 0, and `count` records running there.
     pub(crate) fn running(settings: Settings, count: i64) -> (Self, Vec<Started>) {
-        let mut rig = Self::new(settings);
-        rig.assign(0, facts(Some((0, ""))));
-        let started = rig.run(0..count);
-        (rig, started)
+        let mut test = Self::new(settings);
+        test.assign(0, found(Some((0, ""))));
+        let started = test.run(0..count);
+        (test, started)
     }
 
     /// Assigns a partition, and returns what follows from the lookup and the hook.
-    pub(crate) fn assign(&mut self, partition: i32, facts: Facts) -> String {
+    pub(crate) fn assign(&mut self, partition: i32, found: LookupResult) -> String {
         assert_eq!(self.tell(Event::Assigned(vec![name(partition)])), "locate");
-        format!("{}; {}", self.find(Some(facts)), self.end_hook(true))
+        format!("{}; {}", self.find(Some(found)), self.end_hook(true))
     }
 
     pub(crate) fn revoke(&mut self, partition: i32, lost: bool) -> String {
         self.tell(Event::Revoked { partitions: vec![name(partition)], lost })
     }
 
-    pub(crate) fn find(&mut self, facts: Option<Facts>) -> String {
-        let answers = self.queries.iter().map(|query| (query.clone(), facts.clone())).collect();
+    pub(crate) fn find(&mut self, found: Option<LookupResult>) -> String {
+        let answers = self.queries.iter().map(|query| (query.clone(), found.clone())).collect();
         self.tell(Event::Located(answers))
     }
 
@@ -141,17 +142,20 @@ impl Rig {
 
     /// Admits records to the partition that was last assigned, and starts them.
     pub(crate) fn run(&mut self, offsets: std::ops::Range<i64>) -> Vec<Started> {
-        let Fetch { partition, from, .. } = &self.fetches[0];
-        if !offsets.is_empty() {
-            self.member
-                .pipeline
-                .admit(from.unwrap().0, slab(partition.partition(), 0, None, offsets));
-        }
-        start_all(&mut self.member.pipeline)
+        let partition = self.fetches[0].partition.partition();
+        let slabs = (!offsets.is_empty()).then(|| slab(partition, 0, None, offsets));
+        self.read(Vec::from_iter(slabs), Next::More);
+        std::iter::from_fn(|| self.member.start()).collect()
+    }
+
+    /// Gives the member a read of the partition that was last fetched.
+    pub(crate) fn read(&mut self, slabs: Vec<Arc<Slab>>, next: Next) {
+        self.member.admit(self.fetches[0].owner, Read { slabs, next }, self.now);
     }
 
     pub(crate) fn finish(&mut self, started: &Started) -> String {
-        end(&mut self.member.pipeline, started, DONE);
+        self.member.free_slot();
+        self.member.settle(started.id, DONE);
         self.member.tick(self.now);
         self.actions()
     }
@@ -178,13 +182,13 @@ impl Rig {
 
     fn actions(&mut self) -> String {
         let actions: Vec<_> = std::iter::from_fn(|| self.member.poll()).collect();
-        Vec::from_iter(actions.into_iter().map(|action| self.describe(action))).join(", ")
+        Vec::from_iter(actions.into_iter().filter_map(|action| self.describe(action))).join(", ")
     }
 
-    fn describe(&mut self, action: Action) -> String {
-        let is_assign = matches!(action, Action::Assign(_));
-        let verb = if matches!(action, Action::Save { .. }) { "save" } else { "commit" };
-        match action {
+    /// The simulation checks that fetches are stopped, so that action is left out here.
+    fn describe(&mut self, action: Action) -> Option<String> {
+        Some(match action {
+            Action::StopFetching(_) => return None,
             Action::Locate(queries) => {
                 self.queries = queries;
                 "locate".to_owned()
@@ -193,12 +197,14 @@ impl Rig {
                 self.hook = serial;
                 format!("{hook:?} hook")
             }
-            Action::Assign(fetches) | Action::Refetch(fetches) => {
-                let from = Vec::from_iter(fetches.iter().filter_map(|f| Some(f.from?.1.offset)));
+            Action::Assign(_) => "assign".to_owned(),
+            Action::Fetch(fetches) => {
+                let from = Vec::from_iter(fetches.iter().map(|fetch| fetch.from.offset));
                 self.fetches = fetches;
-                format!("{} {from:?}", if is_assign { "assign" } else { "refetch" })
+                format!("fetch {from:?}")
             }
-            Action::Commit { commits, limit } | Action::Save { commits, limit } => {
+            Action::Commit { to, commits, limit } => {
+                let verb = if to == Destination::Store { "save" } else { "commit" };
                 let describe = |Commit { checkpoint, .. }: &Commit| {
                     let spans =
                         checkpoint.finished.iter().map(|s| format!("+{:?}", s.start..s.end));
@@ -219,6 +225,6 @@ impl Rig {
             Action::Fail(Fault::OutOfRange(_, reset)) => format!("fail {reset:?}"),
             Action::Fail(fault) => format!("fail {fault:?}"),
             other => format!("{other:?}"),
-        }
+        })
     }
 }

@@ -17,11 +17,11 @@ fn the_budget_is_shared_evenly_and_again_after_a_release() {
     assert_eq!(pipeline.room(second), Some(Room { records: 65_536, bytes: 1000, empty: true }));
 
     pipeline.want_room(first, 1000 - held);
-    assert_eq!(pipeline.take_roomy(), [first]);
+    assert_eq!(pipeline.take_resumable(), [first]);
     pipeline.want_room(first, 1001 - held);
-    assert_eq!(pipeline.take_roomy(), []);
+    assert_eq!(pipeline.take_resumable(), []);
     pipeline.release(second);
-    assert_eq!(pipeline.take_roomy(), [first]);
+    assert_eq!(pipeline.take_resumable(), [first]);
     pipeline.drain(first);
     assert_eq!(pipeline.room(first), None);
 }
@@ -37,10 +37,10 @@ fn reading_stays_a_little_ahead_of_starting() {
         (1..=neighbours).for_each(|partition| _ = fill(&mut pipeline, partition, None, each));
         assert_eq!(pipeline.room(owner), None);
         let mut started = 0;
-        while pipeline.take_roomy().is_empty() {
+        while pipeline.take_resumable().is_empty() {
             let job = pipeline.start().unwrap();
             started += usize::from(job.attempt.partition().partition() == 0);
-            pipeline.settle(job.ticket, Verdict::Finished(Outcome::Succeeded));
+            pipeline.settle(job.id, Settlement::Finished(Outcome::Succeeded));
             pipeline.free_slot();
         }
         assert_eq!((started, pipeline.room(owner).unwrap().records), (2, room));
@@ -56,7 +56,7 @@ fn the_read_ahead_is_shared_by_the_busy_partitions() {
     let jobs = start_all(&mut pipeline);
     assert_eq!((jobs.len(), pipeline.room(idle).unwrap().records), (6, 32_768));
     for job in jobs.iter().filter(|job| job.attempt.partition().partition() == 1) {
-        pipeline.settle(job.ticket, Verdict::Finished(Outcome::Succeeded));
+        pipeline.settle(job.id, Settlement::Finished(Outcome::Succeeded));
     }
     assert_eq!(pipeline.room(busy).unwrap().records, 65_536);
     pipeline.release(leaving);

@@ -7,6 +7,7 @@ mod dispatch;
 mod helpers;
 mod intake;
 mod lag;
+mod membership;
 mod positions;
 mod rebalances;
 mod records;

@@ -10,8 +10,8 @@ use lowmark_core::{Event, Member};
 use tokio::sync::mpsc;
 
 use crate::settings::{Callbacks, Clients, Settings, require};
-use crate::shared::{Note, Shared};
-use crate::store::Keeper;
+use crate::shared::{Notification, Shared};
+use crate::store::StoreClient;
 use crate::store::backend::LeasedStore;
 use crate::worker::{Batches, Many, One, Records};
 use crate::{BatchHandler, Batching, Builder, Control, Error, ErrorKind, Handler};
@@ -22,18 +22,19 @@ pub struct Consumer {
     settings: Settings,
     callbacks: Callbacks,
     clients: Clients,
-    keeper: Option<Arc<Keeper>>,
-    notes: mpsc::UnboundedReceiver<Note>,
-    life: Life,
+    store: Option<Arc<StoreClient>>,
+    notifications: mpsc::UnboundedReceiver<Notification>,
+    guard: StopOnDrop,
 }
 
 /// Ends the consumer when it, or its `run` future, is dropped.
-struct Life {
+struct StopOnDrop {
     shared: Arc<Shared>,
+    /// Whether the driver thread has started.
     driven: bool,
 }
 
-impl Drop for Life {
+impl Drop for StopOnDrop {
     fn drop(&mut self) {
         if self.driven { self.shared.shut_down(Event::Abandon) } else { self.shared.mark_stopped() }
     }
@@ -51,29 +52,31 @@ impl Consumer {
 
     pub(crate) fn new(mut settings: Settings, mut callbacks: Callbacks, clients: Clients) -> Self {
         settings.member.built_at = SystemTime::now();
-        let (shared, notes) =
+        let (shared, notifications) =
             Shared::new(&settings.group, Member::new(settings.member, settings.limits));
-        let keep = |store| Keeper::new(store, None, settings.member.hook_timeout, shared.clone());
-        let keeper = callbacks.offset_store.take().map(keep);
-        Self { settings, callbacks, clients, keeper, notes, life: Life { shared, driven: false } }
+        let client = |store| StoreClient::new(store, None, settings.member.hook_timeout, shared.clone());
+        let store = callbacks.offset_store.take().map(client);
+        Self { settings, callbacks, clients, store, notifications, guard: StopOnDrop { shared, driven: false } }
     }
 
-    pub(crate) fn keep(&mut self, store: Arc<dyn LeasedStore>) -> Result<Arc<Keeper>, Error> {
+    /// Keeps the offsets in a SQL store, which can run at most `slots` transactions at once.
+    pub(crate) fn use_leased_store(&mut self, store: Arc<dyn LeasedStore>, slots: usize) -> Result<Arc<StoreClient>, Error> {
         require(
-            self.keeper.is_none(),
+            self.store.is_none(),
             "a consumer with an offset_store cannot run on a SQL store",
         )?;
         store
             .check_group(&self.settings.group)
             .map_err(|why| Error::new(ErrorKind::Config, why))?;
-        let (patience, shared) = (self.settings.member.hook_timeout, self.life.shared.clone());
-        let keeper = Keeper::new(store.clone(), Some(store), patience, shared);
-        Ok(self.keeper.insert(keeper).clone())
+        let (timeout, shared) = (self.settings.member.hook_timeout, self.guard.shared.clone());
+        shared.with(|core| core.member.cap_concurrency(slots));
+        let store = StoreClient::new(store.clone(), Some(store), timeout, shared);
+        Ok(self.store.insert(store).clone())
     }
 
     /// A handle to steer and watch this consumer. It works before `run`, too.
     pub fn control(&self) -> Control {
-        Control(self.life.shared.clone())
+        Control(self.guard.shared.clone())
     }
 
     /// Runs `handler` for each record, until a shutdown or an error.

@@ -10,53 +10,55 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 
 use super::Consumer;
-use crate::driver::{self, Plan};
-use crate::post::Post;
-use crate::shared::Note;
-use crate::worker::{self, Judge, Work};
+use crate::driver::{self, DriverSetup};
+use crate::dead_letter::DeadLetterWriter;
+use crate::store::GivenUp;
+use crate::shared::Notification;
+use crate::worker::{Settler, Work, WorkerPool};
 use crate::{Error, ErrorKind, oauth};
 
 impl Consumer {
     pub(crate) async fn run_work(self, work: impl Work) -> Result<(), Error> {
-        let Self { settings, mut callbacks, clients, keeper, mut notes, mut life } = self;
+        let Self { settings, mut callbacks, clients, store, mut notifications, mut guard } = self;
         let runtime =
             Handle::try_current().map_err(|error| Error::new(ErrorKind::Config, error))?;
         // Made first, so that a runtime without timers panics here and not in a worker.
         let mut deadline = std::pin::pin!(sleep_until(Instant::now()));
-        let shared = life.shared.clone();
+        let shared = guard.shared.clone();
         let connector = Arc::new(Connector::default());
 
         let mut tasks = tokio::task::JoinSet::new();
-        if let Some(keeper) = &keeper {
-            tasks.spawn(keeper.clone().attend());
+        if let Some(store) = &store {
+            tasks.spawn(store.clone().watch());
         }
-        let marking = keeper.clone().filter(|keeper| keeper.has_leases());
-        let mut post = None;
+        let given_up = GivenUp::new(store.clone(), shared.clone());
+        tasks.spawn(given_up.clone().write_markers());
+        let mut dead_letters = None;
         if let Some((topic, config)) = clients.dead_letter {
             let (new, deliver) =
-                Post::new(&connector, &config, topic, marking.clone(), shared.clone())?;
+                DeadLetterWriter::new(&connector, &config, topic, given_up.clone(), shared.clone())?;
             tasks.spawn(deliver);
-            post = Some(new);
+            dead_letters = Some(new);
         }
         if let Some(source) = callbacks.oauth_token {
             let timeout = settings.member.hook_timeout;
             tasks.spawn(oauth::refresh(source, timeout, connector.clone(), shared.clone()));
         }
-        let judge = Judge::new(
+        let settler = Settler::new(
             settings.policy,
             callbacks.on_failure,
-            post.clone(),
-            marking,
+            dead_letters.clone(),
+            given_up,
             shared.clone(),
         );
-        worker::employ(work, judge, settings.handler_timeout, &shared, &runtime);
+        WorkerPool::start(work, settler, settings.handler_timeout, &shared, &runtime);
 
         let shutdown_time = settings.member.drain_timeout + settings.member.close_timeout;
         let (on_assign, on_revoke) = (callbacks.on_assign, callbacks.on_revoke);
         let config = clients.consumer;
         driver::spawn(
             shared.clone(),
-            Plan {
+            DriverSetup {
                 settings,
                 config,
                 connector,
@@ -64,11 +66,11 @@ impl Consumer {
                 on_revoke,
                 runtime,
                 tasks,
-                post,
-                keeper,
+                dead_letters,
+                store,
             },
         )?;
-        life.driven = true;
+        guard.driven = true;
 
         let mut signals: FuturesUnordered<_> = callbacks.shutdown_on.into_iter().collect();
         let mut stopping = false;
@@ -76,18 +78,18 @@ impl Consumer {
             tokio::select! {
                 biased;
                 Some(()) = signals.next(), if !stopping => shared.shut_down(Event::Shutdown),
-                note = notes.recv() => match note {
-                    Some(Note::Commit(result)) => {
+                notification = notifications.recv() => match notification {
+                    Some(Notification::Commit(result)) => {
                         if let Some(on_commit) = &mut callbacks.on_commit {
                             on_commit(result);
                         }
                     }
-                    Some(Note::Stopping) if stopping => {}
-                    Some(Note::Stopping) => {
+                    Some(Notification::Stopping) if stopping => {}
+                    Some(Notification::Stopping) => {
                         stopping = true;
                         deadline.as_mut().reset(Instant::now() + shutdown_time);
                     }
-                    Some(Note::Stopped) | None => break,
+                    Some(Notification::Stopped) | None => break,
                 },
                 // The client can take longer to destroy itself. That goes on in the background.
                 () = &mut deadline, if stopping => break,

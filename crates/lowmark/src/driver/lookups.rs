@@ -1,6 +1,6 @@
-//! The thread for questions that block: whether the cluster is there, where partitions start, and
-//! every few seconds how their logs look. The client's own figures come from fetches, so they
-//! would freeze while a partition is paused or full.
+//! The thread for requests that block: whether the cluster answers, where partitions start, and
+//! every few seconds the bounds of their logs. Fetch replies have those bounds too, but they would
+//! go stale while a partition is paused or full.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,15 +9,15 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use lowmark_core::{Event, Query, State, TopicPartition};
-use lowmark_kafka::{Answers, Error as ClientError, Lookup};
+use lowmark_kafka::{Answers, Error as ClientError, LookupClient};
 use parking_lot::Mutex;
 
-use super::overlooked::Overlooked;
+use super::unassigned::UnassignedPartitions;
 use crate::problems::Source;
 use crate::shared::Shared;
 use crate::{Error, ErrorKind};
 
-const SURVEY_PERIOD: Duration = Duration::from_secs(3);
+const DESCRIBE_PERIOD: Duration = Duration::from_secs(3);
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
 const STARTUP_RETRY: Duration = Duration::from_millis(250);
 
@@ -27,32 +27,32 @@ type Readiness = Result<(), Option<ClientError>>;
 pub(super) struct Lookups {
     queries: mpsc::Sender<Vec<Query>>,
     readiness: Arc<Mutex<Readiness>>,
-    pub(super) overlooked: Arc<Overlooked>,
+    pub(super) unassigned: Arc<UnassignedPartitions>,
     thread: JoinHandle<()>,
 }
 
 impl Lookups {
     pub(super) fn spawn(
-        lookup: Lookup,
+        lookup: LookupClient,
         required: Vec<TopicPartition>,
-        overlooked: Overlooked,
+        unassigned: UnassignedPartitions,
         shared: Arc<Shared>,
     ) -> Result<Self, Error> {
         let (queries, inbox) = mpsc::channel();
         let readiness = Arc::new(Mutex::new(Err(None)));
-        let overlooked = Arc::new(overlooked);
-        let asker = Asker {
+        let unassigned = Arc::new(unassigned);
+        let worker = LookupThread {
             lookup,
             inbox,
             shared,
             readiness: readiness.clone(),
-            overlooked: overlooked.clone(),
+            unassigned: unassigned.clone(),
         };
         let thread = thread::Builder::new()
             .name("lowmark-lookups".to_owned())
-            .spawn(move || asker.run(&required))
+            .spawn(move || worker.run(&required))
             .map_err(|error| Error::new(ErrorKind::Client, error))?;
-        Ok(Self { queries, readiness, overlooked, thread })
+        Ok(Self { queries, readiness, unassigned, thread })
     }
 
     pub(super) fn readiness(&self) -> Readiness {
@@ -72,19 +72,19 @@ impl Lookups {
     }
 }
 
-struct Asker {
-    lookup: Lookup,
+struct LookupThread {
+    lookup: LookupClient,
     inbox: mpsc::Receiver<Vec<Query>>,
     shared: Arc<Shared>,
     readiness: Arc<Mutex<Readiness>>,
-    overlooked: Arc<Overlooked>,
+    unassigned: Arc<UnassignedPartitions>,
 }
 
-impl Asker {
+impl LookupThread {
     fn run(&self, required: &[TopicPartition]) {
         loop {
             let ready = self.ping().and_then(|()| self.lookup.check_exist(required));
-            self.note(ready.as_ref().err());
+            self.show(ready.as_ref().err());
             *self.readiness.lock() = ready.clone().map_err(Some);
             self.shared.wake_driver();
             if ready.is_ok() {
@@ -94,14 +94,14 @@ impl Asker {
                 return;
             }
         }
-        let mut survey_at = Instant::now() + SURVEY_PERIOD;
+        let mut describe_at = Instant::now() + DESCRIBE_PERIOD;
         loop {
-            match self.inbox.recv_timeout(survey_at.saturating_duration_since(Instant::now())) {
+            match self.inbox.recv_timeout(describe_at.saturating_duration_since(Instant::now())) {
                 Ok(queries) => self.locate(queries),
                 Err(RecvTimeoutError::Timeout) => {
-                    self.survey();
-                    self.overlooked.look(&self.lookup, &self.shared.group);
-                    survey_at = Instant::now() + SURVEY_PERIOD;
+                    self.describe_logs();
+                    self.unassigned.search(&self.lookup, &self.shared.group);
+                    describe_at = Instant::now() + DESCRIBE_PERIOD;
                 }
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -109,45 +109,45 @@ impl Asker {
     }
 
     fn locate(&self, queries: Vec<Query>) {
-        let mut found = self.sift(self.lookup.locate(&queries));
+        let mut found = self.keep_answers(self.lookup.locate(&queries));
         let answers = queries.into_iter().map(|query| {
-            let facts = found.remove(&query.partition);
-            (query, facts)
+            let result = found.remove(&query.partition);
+            (query, result)
         });
         self.shared.send(Event::Located(answers.collect()));
     }
 
-    fn survey(&self) {
+    fn describe_logs(&self) {
         let partitions = self.shared.core.lock().member.assignment();
         if partitions.is_empty() {
-            return self.note(self.ping().err().as_ref());
+            return self.show(self.ping().err().as_ref());
         }
-        let surveys = self.sift(self.lookup.survey(&partitions));
-        self.shared.send(Event::Surveyed(surveys.into_iter().collect()));
+        let logs = self.keep_answers(self.lookup.survey(&partitions));
+        self.shared.send(Event::LogsDescribed(logs.into_iter().collect()));
     }
 
     fn ping(&self) -> Result<(), ClientError> {
-        self.lookup.ping(PING_TIMEOUT).map(|()| self.touch())
+        self.lookup.ping(PING_TIMEOUT).map(|()| self.note_contact())
     }
 
     /// Keeps the answers, and makes the first error visible.
-    fn sift<T>(&self, answers: Result<Answers<T>, ClientError>) -> BTreeMap<TopicPartition, T> {
+    fn keep_answers<T>(&self, answers: Result<Answers<T>, ClientError>) -> BTreeMap<TopicPartition, T> {
         let (mut found, mut error) = (BTreeMap::new(), answers.as_ref().err().cloned());
-        for (partition, answer) in answers.inspect(|_| self.touch()).into_iter().flatten() {
+        for (partition, answer) in answers.inspect(|_| self.note_contact()).into_iter().flatten() {
             match answer {
                 Ok(answer) => _ = found.insert(partition, answer),
                 Err(why) => _ = error.get_or_insert(why.context(partition)),
             }
         }
-        self.note(error.as_ref());
+        self.show(error.as_ref());
         found
     }
 
-    fn touch(&self) {
+    fn note_contact(&self) {
         self.shared.core.lock().last_contact = Some(Instant::now());
     }
 
-    fn note(&self, error: Option<&ClientError>) {
+    fn show(&self, error: Option<&ClientError>) {
         let problems = &self.shared.problems;
         match error {
             Some(error) => {
@@ -155,7 +155,7 @@ impl Asker {
             }
             None => {
                 problems.clear(Source::Lookup);
-                // A member that cannot join keeps the client's reason in view.
+                // While the member cannot join, the client's error says why, so it stays.
                 if self.shared.core.lock().member.state() != State::Starting {
                     problems.clear(Source::Client);
                 }

@@ -1,12 +1,15 @@
-//! The driver thread. It owns the client and the deadlines, so that neither membership nor commits
-//! depend on the handlers or on the runtime.
+//! The driver thread. It owns the clients and the deadlines, so that neither membership nor commits
+//! depend on the handlers or on the runtime. It makes no decision of its own: it carries reports to
+//! the core, and carries out the core's actions.
 
 mod actions;
-mod joining;
-mod keeping;
+mod group;
 mod lookups;
-mod overlooked;
 mod reading;
+mod reports;
+mod store_tasks;
+mod trace;
+mod unassigned;
 
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,26 +17,26 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
-use lowmark_core::{Event, Owner};
-use lowmark_kafka::{Connector, Consumer, ConsumerConfig, GroupEvent, Lookup};
+use lowmark_core::fetch::Fetcher;
+use lowmark_core::{Event, Membership, Owner};
+use lowmark_kafka::{Connector, ConsumerConfig, GroupClient, LookupClient, RdKafkaFetcher};
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
 
-use self::joining::Session;
-use self::keeping::Errands;
 use self::lookups::Lookups;
-use self::overlooked::Overlooked;
+use self::store_tasks::StoreTasks;
+use self::trace::BackPressureTrace;
+use self::unassigned::UnassignedPartitions;
+use crate::dead_letter::DeadLetterWriter;
 use crate::hooks::Callback;
-use crate::metrics::{self, Count, Publisher};
-use crate::post::Post;
-use crate::problems::Source;
+use crate::metrics::{self, Publisher};
 use crate::settings::Settings;
 use crate::shared::Shared;
-use crate::store::Keeper;
+use crate::store::StoreClient;
 use crate::{Assigned, Error, ErrorKind, Failure, Revoked, TopicPartition};
 
 /// What the driver is given.
-pub(crate) struct Plan {
+pub(crate) struct DriverSetup {
     pub(crate) settings: Settings,
     pub(crate) config: ConsumerConfig,
     pub(crate) connector: Arc<Connector>,
@@ -42,37 +45,37 @@ pub(crate) struct Plan {
     pub(crate) runtime: Handle,
     /// Tasks that last until the client has closed.
     pub(crate) tasks: JoinSet<()>,
-    pub(crate) post: Option<Arc<Post>>,
-    pub(crate) keeper: Option<Arc<Keeper>>,
+    pub(crate) dead_letters: Option<Arc<DeadLetterWriter>>,
+    pub(crate) store: Option<Arc<StoreClient>>,
 }
 
 struct Driver<'a> {
     shared: &'a Arc<Shared>,
-    plan: &'a Plan,
-    consumer: Consumer,
+    setup: &'a DriverSetup,
+    client: GroupClient,
+    membership: Membership,
+    fetcher: Box<dyn Fetcher>,
     lookups: Lookups,
-    errands: Errands,
-    /// Until the cluster has answered: when to give up.
+    store_tasks: StoreTasks,
+    /// Set until the cluster has answered: when to give up.
     start_by: Option<Instant>,
-    /// Once the client is dead, and another may help: when to make that.
-    replace_at: Option<Instant>,
-    session: Session,
-    /// The partitions without a member for which it last made the group rebalance.
+    /// The unassigned partitions for which it last made the group rebalance.
     rejoined_for: Vec<TopicPartition>,
-    /// What the member has yet to hear.
+    /// The events that the member has not been given yet.
     events: Vec<Event>,
     /// The ownerships that may have both records and room.
     readable: BTreeSet<Owner>,
     hook: Option<AbortHandle>,
     commit_sent: Option<Instant>,
     publisher: Publisher,
+    back_pressure: BackPressureTrace,
     close_by: Option<Instant>,
 }
 
-pub(crate) fn spawn(shared: Arc<Shared>, mut plan: Plan) -> Result<(), Error> {
+pub(crate) fn spawn(shared: Arc<Shared>, mut setup: DriverSetup) -> Result<(), Error> {
     let run = move || {
         shared.driver.get_or_init(thread::current);
-        let driven = catch_unwind(AssertUnwindSafe(|| drive(&shared, &plan)));
+        let driven = catch_unwind(AssertUnwindSafe(|| drive(&shared, &setup)));
         let panicked = |panic| {
             Error::new(ErrorKind::Client, format!("the driver {}", Failure::panicked(panic)))
         };
@@ -81,93 +84,90 @@ pub(crate) fn spawn(shared: Arc<Shared>, mut plan: Plan) -> Result<(), Error> {
             shared.with(|core| core.member.handle(Event::Abandon, Instant::now()));
             shared.interrupt();
         }
-        plan.tasks.abort_all();
-        if let Some(post) = &plan.post {
-            post.close();
+        setup.tasks.abort_all();
+        if let Some(dead_letters) = &setup.dead_letters {
+            dead_letters.close();
         }
-        drop(plan);
+        drop(setup);
         shared.mark_stopped();
     };
     let thread = thread::Builder::new().name("lowmark-driver".to_owned()).spawn(run);
     thread.map(drop).map_err(|error| Error::new(ErrorKind::Client, error))
 }
 
+/// Makes a group client, and a lookup thread that shares its connections.
 fn connect(
     shared: &Arc<Shared>,
-    plan: &Plan,
+    setup: &DriverSetup,
     required: Vec<TopicPartition>,
-) -> Result<(Consumer, Lookups), Error> {
-    let consumer = Consumer::new(&plan.connector, &plan.config).map_err(Error::client)?;
-    let lookup = Lookup::new(&consumer, plan.connector.clone(), &plan.config);
-    Ok((consumer, Lookups::spawn(lookup, required, Overlooked::new(plan), shared.clone())?))
+) -> Result<(GroupClient, Lookups), Error> {
+    let DriverSetup { connector, config, settings, .. } = setup;
+    let client = GroupClient::new(connector, config).map_err(Error::client)?;
+    let lookup = LookupClient::new(&client, connector.clone(), config);
+    let unassigned = UnassignedPartitions::new(config, settings.sources.topics.clone());
+    Ok((client, Lookups::spawn(lookup, required, unassigned, shared.clone())?))
 }
 
-fn drive(shared: &Arc<Shared>, plan: &Plan) -> Result<(), Error> {
+fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
+    // The span puts the group's name on the DEBUG lines of the core and of the fetcher.
+    let _span = tracing::debug_span!(target: "lowmark", "driver", group = shared.group).entered();
     // A topic that the subscription may create need not exist before it.
-    let creates = plan.settings.properties.get("allow.auto.create.topics") == Some("true");
-    let required = if creates { Vec::new() } else { plan.settings.sources.named() };
-    let (consumer, lookups) = connect(shared, plan, required)?;
+    let creates = setup.settings.properties.get("allow.auto.create.topics") == Some("true");
+    let required = if creates { Vec::new() } else { setup.settings.sources.named() };
+    let (client, lookups) = connect(shared, setup, required)?;
+    let fetcher = RdKafkaFetcher::new(&setup.connector, &setup.config).map_err(Error::client)?;
     let mut driver = Driver {
         shared,
-        plan,
-        consumer,
+        setup,
+        client,
+        membership: Membership::new(setup.config.has_consumer_protocol()),
+        fetcher: Box::new(fetcher),
         lookups,
-        errands: Errands::default(),
-        replace_at: None,
-        session: Session::default(),
+        store_tasks: StoreTasks::default(),
         rejoined_for: Vec::new(),
-        start_by: Some(Instant::now() + plan.settings.startup_timeout),
+        start_by: Some(Instant::now() + setup.settings.startup_timeout),
         events: Vec::new(),
         readable: BTreeSet::new(),
         hook: None,
         commit_sent: None,
         publisher: Publisher::default(),
+        back_pressure: BackPressureTrace::default(),
         close_by: None,
     };
     let close_by = driver.run()?;
     driver.publish();
-    drop(driver.errands);
-    // If the cluster is out of reach, a lookup may be stuck, and is left to end by itself.
-    if driver.consumer.close(close_by) && driver.start_by.is_none() {
+    driver.store_tasks = StoreTasks::default();
+    // If the cluster is out of reach, a lookup may be stuck. It is then left to end by itself.
+    if driver.leave_group(close_by) && driver.start_by.is_none() {
         driver.lookups.join();
     }
     Ok(())
 }
 
 impl Driver<'_> {
-    /// Returns the deadline for closing the client.
+    /// Runs until the member has closed. Returns the deadline for leaving the group.
     fn run(&mut self) -> Result<Instant, Error> {
-        let longest_park = self.plan.config.max_poll_interval() / 4;
+        let longest_park = self.setup.config.max_poll_interval() / 4;
         let mut publish_at = Instant::now();
         loop {
             self.start();
-            self.listen();
-            self.pass_on_loaded();
-            let (actions, timeout) = self.shared.with(|core| {
-                let now = Instant::now();
-                for event in self.events.drain(..).chain(core.inbox.drain(..)) {
-                    core.member.handle(event, now);
-                }
-                core.member.tick(now);
-                self.readable.extend(core.member.pipeline.take_roomy());
-                (Vec::from_iter(std::iter::from_fn(|| core.member.poll())), core.member.timeout())
-            });
-            actions.into_iter().for_each(|action| self.act(action));
+            self.poll_clients();
+            self.locate_loaded();
+            let timeout = self.step_member();
             if let Some(close_by) = self.close_by {
                 return Ok(close_by);
             }
-            self.replace_client()?;
+            self.replace_dead_client()?;
             self.read();
 
             let now = Instant::now();
             if publish_at <= now {
                 publish_at = now + metrics::PERIOD;
                 self.publish();
-                self.notice_silent_join();
-                self.session.observe(self.consumer.member_id());
-                self.consumer.shelve_unread();
-                self.rejoin_for_overlooked();
+                self.observe_session();
+                self.rejoin_for_unassigned();
             }
+            self.take_membership_events();
             if self.events.is_empty() && self.readable.is_empty() {
                 let wake_at =
                     [timeout, self.start_by].into_iter().flatten().fold(publish_at, Instant::min);
@@ -176,52 +176,32 @@ impl Driver<'_> {
         }
     }
 
-    fn listen(&mut self) {
-        while let Some(event) = self.consumer.poll() {
-            self.hear(event);
+    /// Gives the member its events and the time, and carries out its actions. Returns when the
+    /// member is next due.
+    fn step_member(&mut self) -> Option<Instant> {
+        self.events.append(&mut self.shared.inbox.lock());
+        self.events.iter().for_each(trace::event);
+        let (actions, timeout) = self.shared.with(|core| {
+            let now = Instant::now();
+            self.events.drain(..).for_each(|event| core.member.handle(event, now));
+            core.member.tick(now);
+            self.readable.extend(core.member.take_resumable());
+            (Vec::from_iter(std::iter::from_fn(|| core.member.poll())), core.member.timeout())
+        });
+        for action in actions {
+            trace::action(&action);
+            self.act(action);
         }
-    }
-
-    fn hear(&mut self, event: GroupEvent) {
-        let group = &self.shared.group;
-        match event {
-            GroupEvent::Assigned(partitions) => {
-                self.session.observe(self.consumer.member_id());
-                self.session.joined();
-                self.lookups.overlooked.assigned();
-                self.shared.problems.clear(Source::Group);
-                if let Err(error) = self.plan.settings.check_not_dead_letters(&partitions) {
-                    self.shared.fail(error);
-                }
-                tracing::info!(target: "lowmark", group, "assigned: {}", names(&partitions));
-                self.shared.meters.count(Count::Rebalances, 1);
-                self.events.push(Event::Assigned(partitions));
-            }
-            GroupEvent::Revoked { partitions, lost } => {
-                if lost {
-                    tracing::warn!(target: "lowmark", group, "lost: {}", names(&partitions));
-                } else {
-                    tracing::info!(target: "lowmark", group, "revoked: {}", names(&partitions));
-                }
-                self.events.push(Event::Revoked { partitions, lost });
-            }
-            GroupEvent::Committed(result) => {
-                if let Some(sent) = self.commit_sent.take() {
-                    self.shared.meters.time_commit(sent.elapsed());
-                }
-                self.events.push(Event::Committed(result));
-            }
-            GroupEvent::Error(error) => self.trouble(error),
-        }
+        self.take_membership_events();
+        timeout
     }
 
     fn publish(&mut self) {
-        let totals = self.shared.core.lock().member.pipeline.counters();
-        self.publisher.publish(&self.shared.meters, &self.shared.status(), totals);
+        let (usage, partitions) = {
+            let member = &self.shared.core.lock().member;
+            (member.usage(), member.partitions())
+        };
+        self.back_pressure.trace(&partitions);
+        self.publisher.publish(&self.shared.meters, usage, partitions);
     }
-}
-
-fn names(partitions: &[TopicPartition]) -> String {
-    let names: Vec<_> = partitions.iter().map(ToString::to_string).collect();
-    if names.is_empty() { "nothing".to_owned() } else { names.join(" ") }
 }

@@ -1,7 +1,7 @@
-//! What the keeper needs of a store. It is internal, and may change in any release.
+//! What a consumer needs of a store. It is internal, and may change in any release.
 
 use futures::future::BoxFuture;
-use lowmark_core::{Commit, Kept, Lease, Marker, Query};
+use lowmark_core::{Commit, Stored, Lease, Marker, Query};
 
 use crate::{Failure, TopicPartition};
 
@@ -10,12 +10,12 @@ pub type Answer<'a, T> = BoxFuture<'a, Result<T, Failure>>;
 
 /// Any store.
 pub trait Store: Send + Sync + 'static {
-    /// Makes the amendments, takes new leases if it gives any, and returns what it then has.
+    /// Makes the queries' store changes, takes new leases if it gives any, and returns what it then has.
     fn load<'a>(
         &'a self,
         group: &'a str,
         queries: &'a [Query],
-    ) -> Answer<'a, Vec<(TopicPartition, Kept)>>;
+    ) -> Answer<'a, Vec<(TopicPartition, Stored)>>;
 
     /// Saves the commits, except those whose leases have ended.
     fn save<'a>(&'a self, group: &'a str, commits: &'a [Commit], limit: usize) -> Answer<'a, ()>;

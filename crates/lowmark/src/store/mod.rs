@@ -1,14 +1,15 @@
 //! Offsets that are kept outside Kafka.
 
 pub(crate) mod backend;
-mod keeper;
+mod client;
+mod given_up;
 mod memory;
 mod plain;
-pub mod transactional;
 
 use std::sync::Arc;
 
-pub(crate) use self::keeper::Keeper;
+pub(crate) use self::client::StoreClient;
+pub(crate) use self::given_up::GivenUp;
 pub use self::memory::MemoryStore;
 pub(crate) use self::plain::Plain;
 use crate::{Failure, TopicPartition};

@@ -1,7 +1,7 @@
 //! Puts commits into an [`OffsetStore`], with `{offset}.{leader epoch}.{checkpoint}` as metadata.
 
 use futures::FutureExt;
-use lowmark_core::{Commit, Kept, NO_EPOCH, Position, Query, StoredCommit};
+use lowmark_core::{Commit, Stored, NO_EPOCH, Position, Query, StoredCommit};
 
 use super::backend::{Answer, Store};
 use crate::{Failure, OffsetStore, StoredOffset, TopicPartition};
@@ -13,7 +13,7 @@ impl<S: OffsetStore> Store for Plain<S> {
         &'a self,
         group: &'a str,
         queries: &'a [Query],
-    ) -> Answer<'a, Vec<(TopicPartition, Kept)>> {
+    ) -> Answer<'a, Vec<(TopicPartition, Stored)>> {
         async move {
             let partitions = Vec::from_iter(queries.iter().map(|query| query.partition.clone()));
             self.0.load(group, &partitions).await?.into_iter().map(read).collect()
@@ -30,7 +30,7 @@ impl<S: OffsetStore> Store for Plain<S> {
     }
 }
 
-fn read(stored: StoredOffset) -> Result<(TopicPartition, Kept), Failure> {
+fn read(stored: StoredOffset) -> Result<(TopicPartition, Stored), Failure> {
     let StoredOffset { partition, offset, metadata } = stored;
     if offset < 0 {
         return Err(Failure::fatal(format!("it has the negative offset {offset} for {partition}")));
@@ -42,5 +42,5 @@ fn read(stored: StoredOffset) -> Result<(TopicPartition, Kept), Failure> {
         _ => (None, &*metadata),
     };
     let position = Position { offset, epoch: epoch.unwrap_or(NO_EPOCH).max(NO_EPOCH) };
-    Ok((partition, Kept::Commit(StoredCommit { position, metadata: checkpoint.into() })))
+    Ok((partition, Stored::Commit(StoredCommit { position, metadata: checkpoint.into() })))
 }

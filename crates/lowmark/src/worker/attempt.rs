@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -10,21 +11,27 @@ use lowmark_core::Started;
 use tracing::level_filters::LevelFilter;
 use tracing::{Span, field};
 
-use super::Site;
+use crate::shared::Shared;
 use crate::{Failure, TopicPartition};
 
 /// A worker whose handler never waits gives its thread back to the runtime this often.
-const STINT: Duration = Duration::from_micros(100);
+const TIME_SLICE: Duration = Duration::from_micros(100);
 
-/// A worker's sense of time. It reads the clock once per attempt.
-pub(crate) struct Pace {
-    now: Instant,
-    rested: Instant,
+/// What every attempt needs besides its handler.
+pub(crate) struct AttemptContext {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) timeout: Option<Duration>,
 }
 
-impl Pace {
-    pub(super) fn new(now: Instant) -> Self {
-        Self { now, rested: now }
+/// The time as a worker last read it, which is once for each attempt.
+pub(crate) struct WorkerClock {
+    now: Instant,
+    yielded_at: Instant,
+}
+
+impl WorkerClock {
+    pub(crate) fn new(now: Instant) -> Self {
+        Self { now, yielded_at: now }
     }
 
     #[inline]
@@ -33,8 +40,8 @@ impl Pace {
     }
 
     #[inline]
-    pub(super) fn is_tired(&self) -> bool {
-        self.now.saturating_duration_since(self.rested) > STINT
+    pub(super) fn should_yield(&self) -> bool {
+        self.now.saturating_duration_since(self.yielded_at) > TIME_SLICE
     }
 }
 
@@ -46,19 +53,19 @@ pub(crate) enum Ended {
 }
 
 /// Runs the handler on `records`. Its future has been dropped when this returns.
-pub(super) async fn attempt<F: Future<Output = Result<(), Failure>>>(
-    site: &Site,
-    pace: &mut Pace,
+pub(crate) async fn attempt<F: Future<Output = Result<(), Failure>>>(
+    context: &AttemptContext,
+    clock: &mut WorkerClock,
     records: &mut [Started],
     span: Span,
     call: impl FnOnce(&[Started]) -> F,
 ) -> Ended {
-    let start = pace.now;
+    let start = clock.now;
     let mut waited = false;
     let is_aborted = || records.iter().any(|record| record.attempt.is_aborted());
     // The future is made and dropped in place, because moving it is a large part of a record's cost.
     let (mut call, mut handler, mut timer) = (Some(call), pin!(None), None);
-    let mut step = |context: &mut Context<'_>| {
+    let mut step = |task: &mut Context<'_>| {
         if let Some(call) = call.take() {
             handler.set(Some(call(records)));
         }
@@ -66,30 +73,30 @@ pub(super) async fn attempt<F: Future<Output = Result<(), Failure>>>(
             return Poll::Ready(Ended::Aborted);
         }
         let running = handler.as_mut().as_pin_mut().expect("it has been called");
-        if let Poll::Ready(result) = running.poll(context) {
+        if let Poll::Ready(result) = running.poll(task) {
             return Poll::Ready(result.map_or_else(Ended::Failed, |()| Ended::Succeeded));
         }
         waited = true;
-        let Some(timeout) = site.timeout else { return Poll::Pending };
+        let Some(timeout) = context.timeout else { return Poll::Pending };
         let sleep = || Box::pin(tokio::time::sleep_until((start + timeout).into()));
-        // A handler that uses up the task's budget on every poll must still time out.
+        // A handler that uses up tokio's cooperative budget on every poll must still time out.
         let timer = tokio::task::coop::unconstrained(timer.get_or_insert_with(sleep));
-        pin!(timer).poll(context).map(|()| Ended::Failed(Failure::timed_out(timeout)))
+        pin!(timer).poll(task).map(|()| Ended::Failed(Failure::timed_out(timeout)))
     };
     let panicked = |panic| Ended::Failed(Failure::panicked(panic));
-    let ended = poll_fn(|context| {
-        let stepped = catch_unwind(AssertUnwindSafe(|| span.in_scope(|| step(context))));
+    let ended = poll_fn(|task| {
+        let stepped = catch_unwind(AssertUnwindSafe(|| span.in_scope(|| step(task))));
         stepped.unwrap_or_else(|panic| Poll::Ready(panicked(panic)))
     })
     .await;
     let dropped = catch_unwind(AssertUnwindSafe(|| span.in_scope(|| handler.set(None))));
     let ended = dropped.map_or_else(panicked, |()| ended);
 
-    pace.now = Instant::now();
+    clock.now = Instant::now();
     if waited {
-        pace.rested = pace.now;
+        clock.yielded_at = clock.now;
     }
-    site.shared.meters.time_attempt(start, pace.now);
+    context.shared.meters.time_attempt(start, clock.now);
     // A handler that sees one record of its batch cancelled may return early from them all.
     if is_aborted() {
         return cancel(records, Ended::Aborted);
@@ -111,17 +118,17 @@ fn cancel(records: &mut [Started], ended: Ended) -> Ended {
 /// The span of one attempt, with OpenTelemetry's messaging attributes. A batch has those that all
 /// of its records share.
 #[inline]
-pub(super) fn span(site: &Site, records: &[Started], is_batch: bool) -> Span {
+pub(crate) fn span(context: &AttemptContext, records: &[Started], is_batch: bool) -> Span {
     // With tracing's feature `log`, which sqlx and axum turn on, the macro would format its fields
-    // even without a subscriber.
+    // even without a subscriber (`if_log_enabled!` in tracing's macros.rs).
     if LevelFilter::current() < LevelFilter::INFO {
         Span::none()
     } else {
-        new_span(site, records, is_batch)
+        new_span(context, records, is_batch)
     }
 }
 
-fn new_span(site: &Site, records: &[Started], is_batch: bool) -> Span {
+fn new_span(context: &AttemptContext, records: &[Started], is_batch: bool) -> Span {
     let first = &records[0].attempt;
     let all = |same: fn(&TopicPartition, &TopicPartition) -> bool| {
         records.iter().all(|record| same(record.attempt.partition(), first.partition()))
@@ -138,7 +145,7 @@ fn new_span(site: &Site, records: &[Started], is_batch: bool) -> Span {
         messaging.system = "kafka",
         messaging.operation.name = "process",
         messaging.operation.type = "process",
-        messaging.consumer.group.name = site.shared.group,
+        messaging.consumer.group.name = context.shared.group,
         messaging.destination.name = topic(),
         messaging.destination.partition.id =
             all(TopicPartition::eq).then(|| first.partition().partition().to_string()),

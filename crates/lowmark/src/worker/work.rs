@@ -1,92 +1,151 @@
-//! The two things that a slot can hold: a record, or a batch.
+//! What a slot can hold, a record or a batch, and how its handler is called.
 
 use std::time::Instant;
 
-use lowmark_core::{Batch, BatchLimits, Outcome, Pipeline, Started, Ticket, Verdict};
+use lowmark_core::{Batch, BatchLimits, Member, Settlement, Started};
 
-use super::Site;
-use super::attempt::{Ended, Pace, attempt, span};
+use super::attempt::{AttemptContext, Ended, WorkerClock, attempt, span};
 use crate::{BatchHandler, Handler, Record};
 
-/// Makes one attempt at a record, or at a batch's part.
+/// Makes one attempt at a record, or at a part of a batch.
 pub(crate) trait Runner: Send + Sync + 'static {
     fn run(
         &self,
-        site: &Site,
-        pace: &mut Pace,
+        context: &AttemptContext,
+        clock: &mut WorkerClock,
         records: &mut [Started],
     ) -> impl Future<Output = Ended> + Send;
 }
 
+/// Calls a [`Handler`].
 pub(crate) struct One<H>(pub(crate) H);
 
 impl<H: Handler> Runner for One<H> {
     #[inline]
     fn run(
         &self,
-        site: &Site,
-        pace: &mut Pace,
+        context: &AttemptContext,
+        clock: &mut WorkerClock,
         records: &mut [Started],
     ) -> impl Future<Output = Ended> + Send {
-        let span = span(site, records, false);
-        attempt(site, pace, records, span, |job| self.0.handle(Record(job[0].attempt.clone())))
+        let span = span(context, records, false);
+        attempt(context, clock, records, span, |job| self.0.handle(Record(job[0].attempt.clone())))
     }
 }
 
+/// Calls a [`BatchHandler`].
 pub(crate) struct Many<H>(pub(crate) H);
 
 impl<H: BatchHandler> Runner for Many<H> {
     fn run(
         &self,
-        site: &Site,
-        pace: &mut Pace,
+        context: &AttemptContext,
+        clock: &mut WorkerClock,
         records: &mut [Started],
     ) -> impl Future<Output = Ended> + Send {
-        let span = span(site, records, true);
-        attempt(site, pace, records, span, |part| self.0.handle(Record::all(part)))
+        let span = span(context, records, true);
+        attempt(context, clock, records, span, |part| self.0.handle(Record::all(part)))
     }
 }
 
-pub(crate) trait Work: Send + Sync + 'static {
-    type Job: Send;
+/// The records in one slot.
+pub(crate) trait Job: Send {
+    /// The records of the next attempt.
+    fn records(&mut self) -> &mut [Started];
 
-    /// Takes a slot and a job, under the lock.
-    fn start(&self, pipeline: &mut Pipeline, now: Instant) -> Option<Self::Job>;
+    /// Settles all records of the attempt alike.
+    fn settle_all(&mut self, member: &mut Member, settlement: Settlement);
 
-    /// Runs a job and settles it. It may return a record that succeeded instead, for the worker to
-    /// settle when it takes the lock for its next job.
-    fn run(
-        &self,
-        job: Self::Job,
-        site: &Site,
-        pace: &mut Pace,
-    ) -> impl Future<Output = Option<Ticket>> + Send;
+    /// Settles each record of the attempt, and returns for each whether that counted.
+    fn settle_each(&mut self, member: &mut Member, settlements: &[Settlement]) -> Vec<bool>;
+
+    /// Splits the records of the attempt in two. Returns `false` if there is only one.
+    fn bisect(&mut self) -> bool;
+
+    /// Whether records are left to run after an attempt was settled or bisected.
+    fn has_more(&mut self) -> bool;
 }
 
+impl Job for Started {
+    #[inline]
+    fn records(&mut self) -> &mut [Started] {
+        std::slice::from_mut(self)
+    }
+
+    #[inline]
+    fn settle_all(&mut self, member: &mut Member, settlement: Settlement) {
+        member.settle(self.id, settlement);
+    }
+
+    fn settle_each(&mut self, member: &mut Member, settlements: &[Settlement]) -> Vec<bool> {
+        vec![member.settle(self.id, settlements[0])]
+    }
+
+    fn bisect(&mut self) -> bool {
+        false
+    }
+
+    #[inline]
+    fn has_more(&mut self) -> bool {
+        false
+    }
+}
+
+impl Job for Batch {
+    fn records(&mut self) -> &mut [Started] {
+        self.part()
+    }
+
+    fn settle_all(&mut self, member: &mut Member, settlement: Settlement) {
+        let settlements = vec![settlement; self.part().len()];
+        member.settle_part(self, &settlements);
+    }
+
+    fn settle_each(&mut self, member: &mut Member, settlements: &[Settlement]) -> Vec<bool> {
+        member.settle_part(self, settlements)
+    }
+
+    fn bisect(&mut self) -> bool {
+        let has_several = self.part().len() > 1;
+        if has_several {
+            Batch::bisect(self);
+        }
+        has_several
+    }
+
+    fn has_more(&mut self) -> bool {
+        !self.part().is_empty()
+    }
+}
+
+/// A kind of job, with the runner for it.
+pub(crate) trait Work: Send + Sync + 'static {
+    type Job: Job;
+
+    /// Takes a slot and a job, under the lock.
+    fn start(&self, member: &mut Member, now: Instant) -> Option<Self::Job>;
+
+    fn runner(&self) -> &impl Runner;
+}
+
+/// One record in each slot.
 pub(crate) struct Records<R>(pub(crate) R);
 
 impl<R: Runner> Work for Records<R> {
     type Job = Started;
 
     #[inline]
-    fn start(&self, pipeline: &mut Pipeline, _: Instant) -> Option<Started> {
-        pipeline.start()
+    fn start(&self, member: &mut Member, _: Instant) -> Option<Started> {
+        member.start()
     }
 
-    async fn run(&self, job: Started, site: &Site, pace: &mut Pace) -> Option<Ticket> {
-        let (ticket, mut job) = (job.ticket, [job]);
-        let settle = |pipeline: &mut Pipeline, verdicts: &[Verdict]| {
-            vec![pipeline.settle(ticket, verdicts[0])]
-        };
-        match self.0.run(site, pace, &mut job).await {
-            Ended::Succeeded => return Some(ticket),
-            Ended::Failed(failure) => site.judge.fail(&job, &failure, settle),
-            Ended::Aborted => site.judge.settle_all(1, Verdict::PutBack, settle),
-        }
-        None
+    #[inline]
+    fn runner(&self) -> &impl Runner {
+        &self.0
     }
 }
 
+/// One batch in each slot.
 pub(crate) struct Batches<R> {
     pub(crate) limits: BatchLimits,
     pub(crate) runner: R,
@@ -95,28 +154,11 @@ pub(crate) struct Batches<R> {
 impl<R: Runner> Work for Batches<R> {
     type Job = Batch;
 
-    fn start(&self, pipeline: &mut Pipeline, now: Instant) -> Option<Batch> {
-        pipeline.start_batch(&self.limits, now)
+    fn start(&self, member: &mut Member, now: Instant) -> Option<Batch> {
+        member.start_batch(&self.limits, now)
     }
 
-    async fn run(&self, mut batch: Batch, site: &Site, pace: &mut Pace) -> Option<Ticket> {
-        while let size @ 1.. = batch.part().len() {
-            let verdict = match self.runner.run(site, pace, batch.part()).await {
-                Ended::Succeeded => Verdict::Finished(Outcome::Succeeded),
-                Ended::Aborted => Verdict::PutBack,
-                Ended::Failed(failure) if site.judge.bisects(batch.part(), &failure) => {
-                    batch.bisect();
-                    continue;
-                }
-                Ended::Failed(failure) => {
-                    let part = batch.part().to_vec();
-                    site.judge
-                        .fail(&part, &failure, |p, verdicts| p.settle_part(&mut batch, verdicts));
-                    continue;
-                }
-            };
-            site.judge.settle_all(size, verdict, |p, verdicts| p.settle_part(&mut batch, verdicts));
-        }
-        None
+    fn runner(&self) -> &impl Runner {
+        &self.runner
     }
 }

@@ -1,6 +1,6 @@
-//! The model of a partition: its log, its leader epochs and the group's commit.
+//! The model of a partition in Kafka: its log, its leader epochs and the group's commit.
 
-use lowmark_core::{Checkpoint, Facts, LogBounds, Position, Query, StoredCommit, Survey, TopicId};
+use lowmark_core::{Checkpoint, LookupResult, LogBounds, Position, Query, StoredCommit, LogState, TopicId};
 
 /// A record. Its id tells it from an earlier one at the same offset.
 #[derive(Clone, Copy, Debug)]
@@ -67,16 +67,16 @@ impl Log {
         (first < position.offset).then_some(first)
     }
 
-    pub(super) fn survey(&self) -> Survey {
-        Survey { bounds: self.bounds, topic_id: Some(self.topic_id) }
+    pub(super) fn state(&self) -> LogState {
+        LogState { bounds: self.bounds, topic_id: Some(self.topic_id) }
     }
 
-    pub(super) fn locate(&self, query: &Query) -> Facts {
+    pub(super) fn locate(&self, query: &Query) -> LookupResult {
         let commit = self.commit.clone().filter(|_| query.position.is_none());
-        let position = query.position.or(commit.as_ref().map(|commit| commit.position));
+        let position = query.known_position().or(commit.as_ref().map(|commit| commit.position));
         let diverged_at = position.and_then(|position| self.diverged_at(position));
         let leader_epoch = self.epochs.len() as i32 - 1;
-        Facts { commit, survey: self.survey(), leader_epoch, diverged_at, at_time: None }
+        LookupResult { commit, log: self.state(), leader_epoch, diverged_at, at_time: None }
     }
 
     /// The records that a consumer starting from `commit` would not run.

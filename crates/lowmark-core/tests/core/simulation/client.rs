@@ -1,108 +1,179 @@
-//! The model client: it reads in small slabs, repeats itself, and can go back without a word.
+//! The model of librdkafka's group client, with the ways in which it leaves a rebalance or a
+//! session. It checks what the real [`Membership`](lowmark_core::Membership) makes of them.
 
-use lowmark_core::{Admitted, Event, Fetch, Member, Owner, Position, RawRecord, Slab, SlabBuilder};
+use std::collections::VecDeque;
+use std::time::Instant;
 
-use super::driver::{Node, name, number};
-use super::workers::tag;
-use super::world::{Step, World, ms};
+use lowmark_core::{Answer, Cause, ClientError, ClientState, Recovery};
 
-pub(super) struct Reader {
-    pub(super) owner: Owner,
-    /// The oracle's number for the ownership.
-    pub(super) ownership: usize,
-    position: Position,
-    halted: bool,
-    pub(super) full: bool,
+use super::driver::{Node, names};
+use super::world::{World, ms};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Protocol {
+    Eager,
+    Cooperative,
+    Consumer,
+}
+
+#[derive(Default)]
+pub(super) struct Client {
+    /// Tells it from the client that it replaces.
+    pub(super) number: u64,
+    pub(super) state: ClientState,
+    /// The partitions that it has reported as assigned, and not yet given up.
+    pub(super) assignment: Vec<usize>,
+    /// The answers that it needs, in order.
+    pub(super) expects: VecDeque<Answer>,
+    /// The partitions that the coordinator counts as this client's.
+    pub(super) owns: Vec<usize>,
+    /// The coordinator refuses a commit from another generation.
+    pub(super) generation: i32,
+    /// Whether the coordinator has ended its session.
+    pub(super) is_evicted: bool,
+    /// Whether it is in a new eager generation, and has not reported its assignment there.
+    pub(super) is_rejoining: bool,
+    pub(super) is_dead: bool,
+    /// When it first joined.
+    pub(super) joined_at: Option<Instant>,
+    /// When it last got a new session after losing one.
+    pub(super) rejoined_at: Option<Instant>,
+    /// Its last rebalance, if that was an assignment, and when it was answered.
+    last_assignment: Option<(Vec<usize>, Instant)>,
+}
+
+impl Client {
+    pub(super) fn new(number: u64, protocol: Protocol) -> Self {
+        let is_eager = protocol == Protocol::Eager;
+        let state = ClientState { generation: Some(0), is_eager, ..ClientState::default() };
+        Self { number, state, ..Self::default() }
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        self.expects.is_empty() && !self.is_evicted && !self.is_rejoining && !self.is_dead
+    }
+
+    pub(super) fn next_generation(&mut self) {
+        self.generation += 1;
+        self.state.generation = Some(self.generation);
+    }
 }
 
 impl World {
-    pub(super) fn follow(&mut self, node: &mut Node, fetches: Vec<Fetch>) {
-        for Fetch { partition, from, moved } in fetches {
-            let partition = number(&partition);
-            let Some((owner, position)) = from.filter(|_| moved) else { continue };
-            let ownership = match node.readers.get(&partition) {
-                Some(reader) if reader.owner == owner => reader.ownership,
-                earlier => {
-                    earlier.inspect(|reader| self.oracle.revoke(reader.ownership, true));
-                    self.oracle.own(&self.logs[partition], node.known.get(&partition))
+    pub(super) fn report_assignment(&mut self, node: &mut Node, partitions: Vec<usize>) {
+        let client = &mut node.client;
+        if self.protocol == Protocol::Eager {
+            client.expects.clear();
+            client.assignment.clear();
+        }
+        client.is_rejoining = false;
+        client.owns.extend(&partitions);
+        client.assignment.extend(&partitions);
+        client.expects.push_back(Answer::Assign);
+        // It cannot be given away before its answer, so the time is set then.
+        client.last_assignment = Some((partitions.clone(), self.now));
+        node.membership.assigned(names(&partitions), &client.state, self.now);
+        self.drive(node);
+    }
+
+    pub(super) fn report_revoke(&mut self, node: &mut Node, partitions: Vec<usize>) {
+        let client = &mut node.client;
+        client.last_assignment = None;
+        client.expects.push_back(Answer::Unassign(names(&partitions)));
+        node.membership.revoked(names(&partitions), &client.state, self.now);
+        self.drive(node);
+    }
+
+    /// The driver passes one of the member's answers on to the client.
+    pub(super) fn answer_client(&mut self, node: &mut Node, answer: Answer) {
+        let client = &mut node.client;
+        if client.is_dead {
+            return;
+        }
+        assert_eq!(client.expects.pop_front(), Some(answer.clone()), "an answer is misplaced");
+        if let Answer::Unassign(revoked) = answer {
+            let stays = |partition: &usize| !revoked.contains(&names(&[*partition])[0]);
+            client.owns.retain(stays);
+            client.assignment.retain(stays);
+            if std::mem::take(&mut client.state.assignment_lost) {
+                client.is_evicted = false;
+            }
+            // An eager client that is rejoining is in its next generation already.
+            if !client.is_evicted && !client.is_rejoining {
+                client.next_generation();
+            }
+        } else if let Some((_, answered_at)) = &mut client.last_assignment {
+            *answered_at = self.now;
+        }
+        self.plan_coordination();
+    }
+
+    /// The group gives some of a node's partitions to others, without waiting for its answer.
+    pub(super) fn move_on_without(&mut self, node: &mut Node) {
+        let client = &mut node.client;
+        if client.is_dead || client.is_evicted || client.is_rejoining {
+            return;
+        }
+        match (self.protocol, client.expects.back().cloned(), client.last_assignment.clone()) {
+            // A subscribed topic changes, and the client joins the next generation at once.
+            (Protocol::Eager, Some(_), _) => {
+                client.owns.clear();
+                client.is_rejoining = true;
+                client.next_generation();
+            }
+            (Protocol::Cooperative, Some(Answer::Unassign(revoked)), _) => {
+                client.owns.retain(|partition| !revoked.contains(&names(&[*partition])[0]));
+                client.next_generation();
+                match self.random.choice(client.owns.clone()).filter(|_| self.random.bool()) {
+                    Some(partition) => self.report_revoke(node, vec![partition]),
+                    None => self.report_assignment(node, Vec::new()),
                 }
-            };
-            let reader = Reader { owner, ownership, position, halted: false, full: false };
-            node.readers.insert(partition, reader);
-        }
-        self.plan_fetch(node);
-    }
-
-    pub(super) fn plan_fetch(&mut self, node: &mut Node) {
-        if !std::mem::replace(&mut node.fetching, true) {
-            let wait = ms(self.random.u64(..5));
-            self.after(wait, Step::Fetch(node.number));
-        }
-    }
-
-    pub(super) fn fetch(&mut self, node: &mut Node) {
-        node.fetching = false;
-        for partition in Vec::from_iter(node.readers.keys().copied()) {
-            let reader = node.readers.get_mut(&partition).expect("it was listed");
-            if !reader.halted && !reader.full && self.read(&mut node.member, reader, partition) {
-                self.plan_fetch(node);
-            } else if node.readers[&partition].halted && !node.readers[&partition].full {
-                node.readers.entry(partition).and_modify(|reader| reader.full = true);
-                self.tell(node, Event::Displaced(name(partition)));
             }
+            // A heartbeat failed during the last assignment.
+            (Protocol::Consumer, None, Some((new, at))) if self.now < at + ms(2000) => {
+                let Some(partition) = self.random.choice(new) else { return };
+                client.owns.retain(|&owned| owned != partition);
+                client.next_generation();
+                self.report_revoke(node, vec![partition]);
+            }
+            _ => {}
         }
+        self.plan_coordination();
     }
 
-    /// Reads one slab, and returns whether there may be more.
-    fn read(&mut self, member: &mut Member, reader: &mut Reader, partition: usize) -> bool {
-        let (repeats, seeks_back) = (self.strikes(15), self.strikes(2));
-        let (log, pipeline) = (&self.logs[partition], &mut member.pipeline);
-        let Some(room) = pipeline.room(reader.owner) else {
-            reader.full = true;
-            return false;
+    /// The coordinator refuses a static member. The cause is chosen from those that are possible
+    /// now, and the node must stop only if it is a live process with the same `group.instance.id`.
+    pub(super) fn fence(&mut self, node: &mut Node) {
+        let client = &node.client;
+        let seconds = |since: Option<Instant>| since.map(|at| (self.now - at).as_secs());
+        let first_session = client.joined_at.filter(|_| client.number == 0);
+        let (cause, expected) = match (self.protocol, seconds(client.rejoined_at)) {
+            _ if client.is_dead || client.is_evicted => return,
+            (Protocol::Consumer, _) if client.joined_at.is_some() => return,
+            (Protocol::Consumer, _) => (Cause::InstanceTaken, Recovery::Replace),
+            // The coordinator died during the first join.
+            _ if client.joined_at.is_none() => (Cause::Fenced, Recovery::Replace),
+            // The client repeats a request under the member id of its last session.
+            _ if client.state.member_id.is_none() => (Cause::Fenced, Recovery::Replace),
+            (_, Some(..58)) => (Cause::Fenced, Recovery::Replace),
+            // The node sees the end of a session a little late, so this is close to the limit.
+            (_, Some(..62)) => return,
+            // A killed predecessor's last join arrives late.
+            (_, None) if seconds(first_session).is_some_and(|age| age < 10) => {
+                (Cause::Fenced, Recovery::Replace)
+            }
+            _ => (Cause::Fenced, Recovery::Stop),
         };
-        let mut offset = reader.position.offset;
-        match log.diverged_at(reader.position) {
-            // The client may go back to the cut without a word.
-            Some(cut) if seeks_back && cut < log.bounds.end => offset = cut,
-            None if (log.bounds.start..=log.bounds.end).contains(&offset) => {
-                offset -= if repeats { self.random.i64(1..4) } else { 0 };
-            }
-            _ => reader.halted = true,
+        let (error, state) = (ClientError::new(cause, "fenced"), node.member.state());
+        let recovery = node.membership.failed(&error, &client.state, state, self.now);
+        assert_eq!(recovery, expected, "after {cause:?}");
+        let again = node.membership.failed(&error, &client.state, state, self.now);
+        assert!(again == Recovery::Ignore || expected == Recovery::Stop, "it is replaced twice");
+        (node.client.is_dead, node.client.is_evicted) = (true, true);
+        if recovery == Recovery::Stop {
+            self.tell(node, lowmark_core::Event::Shutdown);
         }
-        let records = log.from(offset);
-        let Some(first) = records.first().filter(|_| !reader.halted) else {
-            if !reader.halted {
-                reader.position.offset = log.bounds.end;
-                pipeline.advance(reader.owner, log.bounds.end);
-            }
-            return false;
-        };
-        let needs = |count| Slab::footprint(count, count * 17);
-        let mut count = records.iter().take_while(|record| record.epoch == first.epoch).count();
-        count = count.min(room.records).min(self.random.usize(1..8));
-        while count > usize::from(room.empty) && needs(count) > room.bytes {
-            count -= 1;
-        }
-        if count == 0 {
-            reader.full = true;
-            pipeline.want_room(reader.owner, needs(1));
-            return false;
-        }
-        let mut slab = SlabBuilder::new(count, count * 17);
-        for record in &records[..count] {
-            let (key, payload) = (record.key.as_slice(), tag(reader.ownership, record.id));
-            let (key, payload) = (record.key.map(|_| key), Some(&payload[..]));
-            slab.push(RawRecord { offset: record.offset, key, payload, ..RawRecord::default() });
-        }
-        let slab = slab.build(name(partition), first.epoch);
-        reader.halted = pipeline.admit(reader.owner, slab) == Admitted::Diverged;
-        let last = records[count - 1];
-        if !reader.halted && last.offset >= reader.position.offset {
-            let new = records[..count].iter().filter(|r| r.offset >= reader.position.offset);
-            self.oracle.deliver(reader.ownership, log, new);
-            reader.position = Position { offset: last.offset + 1, epoch: last.epoch };
-        }
-        !reader.halted
+        self.drive(node);
+        self.reassign();
     }
 }

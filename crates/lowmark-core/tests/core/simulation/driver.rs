@@ -1,45 +1,41 @@
-//! One process: a real [`Member`], and a model of the driver around it.
+//! One process: a real [`Member`] and [`Membership`], and a model of the driver around them.
 //!
-//! The member is ticked only when it says so, and must then have nothing left to do.
+//! The member is ticked only when it asks to be, and must then have nothing left to do.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
 
 use lowmark_core::{
-    Action, Commit, CommitError, Event, Member, Notice, Position, StoredCommit, TopicPartition,
+    Action, Answer, Commit, CommitError, Destination, Event, Member, Membership, Notice, Position,
+    Query, Stored, StoredCommit, TopicPartition,
 };
 
-use super::client::Reader;
+use super::client::{Client, Protocol};
+use super::fetcher::Reader;
+use super::group::CommitRequest;
 use super::workers::Job;
 use super::world::{Step, World, ms};
-
-pub(super) fn name(partition: usize) -> TopicPartition {
-    TopicPartition::new("topic", partition as i32)
-}
-
-/// The rebalance that the group waits for an answer to.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Asked {
-    Assign,
-    Revoke { lost: bool },
-}
 
 pub(super) struct Node {
     pub(super) number: usize,
     pub(super) member: Member,
-    pub(super) holds: Vec<usize>,
-    pub(super) asked: Option<Asked>,
-    pub(super) evicted: bool,
-    pub(super) generation: u32,
+    pub(super) membership: Membership,
+    pub(super) client: Client,
     pub(super) readers: BTreeMap<usize, Reader>,
     pub(super) jobs: BTreeMap<u64, Job>,
+    pub(super) paused: Vec<usize>,
     /// The commit requests that have no answer yet.
     pub(super) requests: Vec<u64>,
+    /// What the store has taken of the commit that is in flight.
+    pub(super) saved: Vec<Commit>,
+    /// What is on its way to the coordinator. It is empty while a save is.
     in_flight: Option<Vec<(usize, StoredCommit)>>,
     /// For each partition, the commit that it started from or that was last acknowledged.
     pub(super) known: BTreeMap<usize, StoredCommit>,
-    /// Whether the present revoke cannot hand everything over.
-    excused: bool,
+    /// The partitions that the member was told are lost, until it has given them up.
+    lost: Vec<usize>,
+    /// Whether the present revoke could not commit all that had finished.
+    may_repeat_work: bool,
     wake_at: Option<Instant>,
     pub(super) fetching: bool,
     /// Lookups are answered in order, as one thread does them.
@@ -50,34 +46,33 @@ pub(super) struct Node {
 
 impl Node {
     pub(super) fn new(number: usize, world: &World) -> Self {
-        let (holds, readers, jobs, requests, known) = Default::default();
-        let (asked, in_flight, wake_at, stop_by) = Default::default();
-        let (evicted, excused, fetching, closed) = Default::default();
-        let (member, lookups_until) = (Member::new(world.settings, world.limits), world.now);
+        let mut member = Member::new(world.settings, world.limits);
+        world.store.iter().for_each(|store| member.use_store(store.kind()));
         Self {
             number,
             member,
-            holds,
-            asked,
-            evicted,
-            generation: 0,
-            readers,
-            jobs,
-            requests,
-            in_flight,
-            known,
-            excused,
-            wake_at,
-            fetching,
-            lookups_until,
-            stop_by,
-            closed,
+            membership: Membership::new(world.protocol == Protocol::Consumer),
+            client: Client::new(0, world.protocol),
+            readers: BTreeMap::new(),
+            jobs: BTreeMap::new(),
+            paused: Vec::new(),
+            requests: Vec::new(),
+            saved: Vec::new(),
+            in_flight: None,
+            known: BTreeMap::new(),
+            lost: Vec::new(),
+            may_repeat_work: false,
+            wake_at: None,
+            fetching: false,
+            lookups_until: world.now,
+            stop_by: None,
+            closed: false,
         }
     }
 }
 
 impl World {
-    /// Lets something happen to a node, if it lives, and then all that follows from it.
+    /// Lets something happen to a node, if it still runs, and then all that follows from it.
     pub(super) fn visit(&mut self, number: usize, happen: impl FnOnce(&mut Self, &mut Node)) {
         let Some(mut node) = self.nodes.get_mut(number).and_then(Option::take) else { return };
         happen(self, &mut node);
@@ -85,7 +80,7 @@ impl World {
             assert!(round < 1000, "the driver spins");
             self.start_jobs(&mut node);
             let is_due = node.wake_at.is_some_and(|at| at <= self.now);
-            if !(node.member.pipeline.take_attention() || is_due) || node.closed {
+            if !(node.member.take_wakeup() || is_due) || node.closed {
                 break;
             }
             node.member.tick(self.now);
@@ -94,15 +89,15 @@ impl World {
         if node.closed {
             return self.node_left();
         }
-        assert!(node.member.pipeline.take_roomy().is_empty(), "room appeared without a word");
+        assert!(node.member.take_resumable().is_empty(), "room appeared without a wake-up");
         let timeout = node.member.timeout();
         assert!(
             timeout.is_none() || node.wake_at.is_some() && node.wake_at <= timeout,
-            "overslept"
+            "the timeout moved closer without a wake-up"
         );
         if timeout.is_some() && self.random.u8(..4) == 0 {
             node.member.tick(self.now);
-            assert!(node.member.poll().is_none(), "something was due, and nothing said so");
+            assert!(node.member.poll().is_none(), "something was due without a wake-up");
             self.drive(&mut node);
             self.start_jobs(&mut node);
         }
@@ -112,30 +107,45 @@ impl World {
     }
 
     pub(super) fn tell(&mut self, node: &mut Node, event: Event) {
-        self.narrate(format_args!("node {} hears {event:?}", node.number));
+        self.handle(node, event);
+        self.drive(node);
+    }
+
+    fn handle(&mut self, node: &mut Node, event: Event) {
+        self.print(format_args!("node {} hears {event:?}", node.number));
         match &event {
-            Event::Assigned(_) => node.asked = Some(Asked::Assign),
             Event::Revoked { partitions, lost } => {
-                (node.asked, node.excused) = (Some(Asked::Revoke { lost: *lost }), *lost);
-                let readers = partitions.iter().filter_map(|p| node.readers.get(&number(p)));
+                let partitions = Vec::from_iter(partitions.iter().map(number));
+                let client = &node.client;
+                let is_gone = |p| client.is_evicted || !client.owns.contains(p);
+                // Under the eager protocol, the next generation may have assigned it again.
+                let is_loss = partitions.iter().all(is_gone) || self.protocol == Protocol::Eager;
+                assert!(is_loss || !lost, "an ordinary revoke is taken for a loss");
+                node.may_repeat_work |= lost;
+                let readers = partitions.iter().filter_map(|p| node.readers.get(p));
                 readers.for_each(|reader| self.oracle.revoke(reader.ownership, *lost));
+                node.lost.extend(partitions.iter().filter(|_| *lost));
             }
             Event::Committed(result) => {
                 let commits = node.in_flight.take().expect("a commit was sent");
                 node.known.extend(commits.into_iter().filter(|_| result.is_ok()));
-                node.excused |= matches!(result, Err(CommitError::Evicted(_)));
+                node.may_repeat_work |= matches!(result, Err(CommitError::Evicted(_)));
             }
             Event::Located(answers) => {
-                let commits = answers.iter().filter_map(|(query, facts)| {
-                    Some((number(&query.partition), facts.as_ref()?.commit.clone()?))
-                });
-                node.known.extend(commits);
+                for (query, found) in answers {
+                    let start = match &query.stored {
+                        Some(Stored::Commit(commit)) => Some(commit.clone()),
+                        // The oracle checks each of its transactions.
+                        Some(Stored::Leased(..)) => None,
+                        None => found.as_ref().and_then(|found| found.commit.clone()),
+                    };
+                    node.known.extend(start.map(|commit| (number(&query.partition), commit)));
+                }
             }
             Event::Shutdown | Event::Abandon => self.begin_stop(node),
             _ => {}
         }
         node.member.handle(event, self.now);
-        self.drive(node);
     }
 
     fn begin_stop(&self, node: &mut Node) {
@@ -143,12 +153,26 @@ impl World {
         node.stop_by.get_or_insert(self.now + allowed);
     }
 
-    fn drive(&mut self, node: &mut Node) {
-        while let Some(action) = node.member.poll() {
-            self.act(node, action);
+    /// Passes events and actions between the membership, the member and the models, until there
+    /// are no more.
+    pub(super) fn drive(&mut self, node: &mut Node) {
+        loop {
+            if let Some(action) = node.member.poll() {
+                self.act(node, action);
+            } else if let Some(event) = node.membership.poll() {
+                self.handle(node, event);
+            } else if node.membership.tick(&node.member, self.now) {
+                assert!(node.client.is_dead && node.member.assignment().is_empty());
+                node.client = Client::new(node.client.number + 1, self.protocol);
+                self.plan_coordination();
+            } else if let Some(event) = node.membership.poll() {
+                self.handle(node, event);
+            } else {
+                break;
+            }
         }
-        for owner in node.member.pipeline.take_roomy() {
-            node.readers.values_mut().filter(|r| r.owner == owner).for_each(|r| r.full = false);
+        for owner in node.member.take_resumable() {
+            node.readers.values_mut().filter(|r| r.owner == owner).for_each(|r| r.waits = false);
             self.plan_fetch(node);
         }
         let timeout = node.member.timeout();
@@ -160,47 +184,66 @@ impl World {
 
     fn act(&mut self, node: &mut Node, action: Action) {
         assert!(!node.closed, "{action:?} follows the close");
-        self.narrate(format_args!("node {} does {action:?}", node.number));
+        self.print(format_args!("node {} does {action:?}", node.number));
         match action {
             Action::Locate(queries) => {
-                let answer = |query: lowmark_core::Query| {
-                    let facts = self.logs[number(&query.partition)].locate(&query);
-                    (query, Some(facts).filter(|_| !self.strikes(10)))
-                };
-                let event = Event::Located(queries.into_iter().map(answer).collect());
-                self.answer_lookup(node, event);
+                let answers = queries.into_iter().map(|query| self.locate(query)).collect();
+                self.answer_lookup(node, Event::Located(answers));
             }
             Action::RunHook { serial, .. } => {
-                let (wait, ok) = (self.delay(), !self.strikes(40));
+                let (wait, ok) = (self.delay(), !self.happens(40));
                 self.after(wait, Step::Tell(node.number, Event::HookDone { serial, ok }));
             }
-            Action::Assign(fetches) => {
-                assert!(node.asked.take() == Some(Asked::Assign), "nobody asked for this");
-                self.follow(node, fetches);
-                self.plan_coordination();
+            Action::Assign(_) => self.answer(node, Answer::Assign),
+            Action::Unassign(partitions) => {
+                self.check_handed_over(node, &Vec::from_iter(partitions.iter().map(number)));
+                node.may_repeat_work &= node.stop_by.is_some() || !node.lost.is_empty();
+                self.answer(node, Answer::Unassign(partitions));
             }
-            Action::Refetch(fetches) => self.follow(node, fetches),
-            Action::Unassign(partitions) => self.unassign(node, &partitions),
+            Action::Fetch(fetches) => self.start_fetches(node, fetches),
+            Action::StopFetching(owners) => self.stop_fetches(node, &owners),
             Action::Interrupt => self.interrupt(node),
-            Action::Commit { commits, limit } => self.commit(node, commits, limit),
+            Action::Commit { to, commits, limit } => {
+                assert!(node.in_flight.replace(Vec::new()).is_none(), "two commits in flight");
+                match to {
+                    Destination::Group => self.commit(node, &commits, limit),
+                    Destination::Store => self.save(node, commits, limit),
+                }
+            }
             Action::Report { requests, .. } => {
                 let open = node.requests.len();
                 node.requests.retain(|request| !requests.contains(request));
                 assert_eq!(open - node.requests.len(), requests.len(), "answered twice");
             }
-            Action::Notify(Notice::Uncommitted(_)) => node.excused = true,
+            Action::Notify(Notice::Uncommitted(_) | Notice::Reloading(_)) => {
+                node.may_repeat_work = true;
+            }
             Action::Fail(_) => {
-                node.excused = true;
+                node.may_repeat_work = true;
                 self.begin_stop(node);
             }
             Action::Close(deadline) => {
                 assert!(self.now <= deadline && Some(deadline) <= node.stop_by);
                 node.closed = true;
-                self.hand_over(node, &node.holds.clone());
+                self.check_handed_over(node, &Vec::from_iter(node.readers.keys().copied()));
             }
-            Action::Save { .. } => unreachable!("there is no store"),
             Action::Notify(_) | Action::CancelHook => {}
         }
+    }
+
+    fn answer(&mut self, node: &mut Node, answer: Answer) {
+        if node.membership.answer(self.now) != Some(Answer::Skip) {
+            self.answer_client(node, answer);
+        }
+    }
+
+    fn locate(&mut self, mut query: Query) -> (Query, Option<lowmark_core::LookupResult>) {
+        if let Some(store) = self.store.as_mut().filter(|_| query.position.is_none()) {
+            self.serial += 1;
+            query.stored = store.load(&query, self.serial as i64);
+        }
+        let found = self.logs[number(&query.partition)].locate(&query);
+        (query, Some(found).filter(|_| !self.happens(10)))
     }
 
     fn answer_lookup(&mut self, node: &mut Node, event: Event) {
@@ -208,58 +251,91 @@ impl World {
         self.after(node.lookups_until - self.now, Step::Tell(node.number, event));
     }
 
-    pub(super) fn survey(&mut self, node: &mut Node) {
-        self.after(ms(400), Step::Survey(node.number));
-        let survey = |p: TopicPartition| (p.clone(), self.logs[number(&p)].survey());
-        let event = Event::Surveyed(node.member.assignment().into_iter().map(survey).collect());
-        self.answer_lookup(node, event);
+    /// What the driver does on timers: it describes the logs, and checks the session and the leases.
+    pub(super) fn observe(&mut self, node: &mut Node) {
+        self.after(ms(400), Step::Observe(node.number));
+        let describe = |p: TopicPartition| (p.clone(), self.logs[number(&p)].state());
+        let logs = node.member.assignment().into_iter().map(describe).collect();
+        self.answer_lookup(node, Event::LogsDescribed(logs));
+        self.check_leases(node, &node.member.leases());
+        node.membership.observe(&node.client.state, node.member.state(), self.now);
+        node.member.tick(self.now);
+        self.drive(node);
     }
 
-    fn unassign(&mut self, node: &mut Node, partitions: &[TopicPartition]) {
-        let Some(Asked::Revoke { lost }) = node.asked.take() else { panic!("nobody asked") };
-        let partitions: Vec<_> = partitions.iter().map(number).collect();
-        self.hand_over(node, &partitions);
-        node.holds.retain(|partition| !partitions.contains(partition));
-        node.generation += 1;
-        node.evicted &= !lost;
-        node.excused &= node.stop_by.is_some();
-        self.plan_coordination();
-    }
-
-    fn hand_over(&mut self, node: &mut Node, partitions: &[usize]) {
+    fn check_handed_over(&mut self, node: &mut Node, partitions: &[usize]) {
         let is_whole = self.settings.checkpoint_limit.min(self.metadata_limit) == 4096;
+        node.lost.retain(|partition| !partitions.contains(partition));
         for partition in partitions {
             let known = node.known.remove(partition);
             let Some(reader) = node.readers.remove(partition) else { continue };
-            if is_whole && !node.excused && !node.evicted {
+            assert!(reader.is_stopped, "a partition is fetched after its revoke");
+            // A store with leases has each record's marker, whatever was committed.
+            if is_whole && !node.may_repeat_work && !node.client.is_evicted && !self.has_leases() {
                 self.oracle.check_handed_over(reader.ownership, &self.logs[*partition], known);
             }
-            self.oracle.revoke(reader.ownership, true);
         }
     }
 
-    fn commit(&mut self, node: &mut Node, commits: Vec<Commit>, limit: usize) {
-        let store = |Commit { partition, epoch, checkpoint, .. }| {
-            let position = Position { offset: checkpoint.offset, epoch };
-            let commit = StoredCommit { position, metadata: checkpoint.encode(limit).text.into() };
-            self.oracle.check_commit(&self.logs[number(&partition)], &commit);
-            assert!(node.holds.contains(&number(&partition)), "a commit for another's partition");
-            (number(&partition), commit)
-        };
-        let commits: Vec<_> = commits.into_iter().map(store).collect();
-        assert!(node.asked != Some(Asked::Revoke { lost: true }), "a commit after a loss");
-        assert!(node.in_flight.replace(commits.clone()).is_none(), "two commits in flight");
+    fn commit(&mut self, node: &mut Node, commits: &[Commit], limit: usize) {
+        let is_saved = self.store.is_none() || commits.iter().all(|it| node.saved.contains(it));
+        assert!(is_saved, "Kafka gets a commit that the store does not have");
+        let commits =
+            Vec::from_iter(commits.iter().map(|it| (number(&it.partition), encode(it, limit))));
+        for (partition, commit) in &commits {
+            self.oracle.check_commit(&self.logs[*partition], commit);
+            assert!(!node.lost.contains(partition), "a commit after a loss");
+        }
+        let client = &node.client;
+        if !node.membership.begin_commit(&client.state) {
+            assert!(client.is_evicted || client.is_rejoining, "a member's commit is held back");
+            return;
+        }
+        assert!(!client.state.assignment_lost, "a commit after the client knows of a loss");
+        let owns_all = commits.iter().all(|(partition, _)| client.owns.contains(partition));
+        assert!(owns_all, "a commit for another member's partition");
+        node.in_flight = Some(commits.clone());
         // A commit that fails may be lost, or be stored before or after its failure is known.
-        let (fails, number, generation) = (self.strikes(5), node.number, node.generation);
+        let (fails, generation) = (self.happens(5), client.state.generation.unwrap_or(-1));
+        let (node, client) = (node.number, client.number);
         if fails {
-            let (wait, error) = (self.delay(), CommitError::Other("timed out".into()));
-            self.after(wait, Step::Tell(number, Event::Committed(Err(error))));
+            let (wait, result) = (self.delay(), Err(CommitError::Other("timed out".into())));
+            self.after(wait, Step::CommitResult { node, client, result });
         }
         if !fails || self.random.bool() {
+            let request = CommitRequest { node, client, generation, commits, answers: !fails };
             let wait = self.delay();
-            self.after(wait, Step::Store { node: number, generation, commits, answers: !fails });
+            self.after(wait, Step::Commit(request));
         }
     }
+
+    pub(super) fn commit_result(
+        &mut self,
+        node: &mut Node,
+        client: u64,
+        result: Result<(), CommitError>,
+    ) {
+        if node.client.number == client && !node.client.is_dead {
+            node.membership.committed(result);
+            self.drive(node);
+        }
+    }
+}
+
+pub(super) fn encode(Commit { epoch, checkpoint, .. }: &Commit, limit: usize) -> StoredCommit {
+    let position = Position { offset: checkpoint.offset, epoch: *epoch };
+    StoredCommit { position, metadata: checkpoint.encode(limit).text.into() }
+}
+
+pub(super) fn name(partition: usize) -> TopicPartition {
+    TopicPartition::new("topic", partition as i32)
+}
+
+/// Sorted, as the member's answers are.
+pub(super) fn names(partitions: &[usize]) -> Vec<TopicPartition> {
+    let mut names = Vec::from_iter(partitions.iter().copied().map(name));
+    names.sort();
+    names
 }
 
 pub(super) fn number(partition: &TopicPartition) -> usize {

@@ -1,4 +1,4 @@
-//! What happens to the logs and the nodes in the storm, and how it ends.
+//! What happens to the logs and the nodes during the faults, and how those end.
 
 use lowmark_core::{Event, TopicId};
 
@@ -7,19 +7,22 @@ use super::world::{Step, World, ms};
 
 impl World {
     pub(super) fn fault(&mut self) {
-        if self.now >= self.calm_at {
+        if self.now >= self.faults_end_at {
             return;
         }
         let wait = ms(self.random.u64(..60));
         self.after(wait, Step::Fault);
+        if self.is_lull() {
+            return;
+        }
         let partition = self.random.usize(..self.logs.len());
-        let living = self.living();
-        let node = self.random.choice(&living).copied().unwrap_or(0);
+        let running_nodes = self.running_nodes();
+        let node = self.random.choice(&running_nodes).copied().unwrap_or(0);
         // A commit without a checkpoint does not say which topic it is for.
         let commits_have_ids = self.settings.checkpoint_limit.min(self.metadata_limit) == 4096;
         let log = &mut self.logs[partition];
         let somewhere = self.random.i64(log.bounds.start..=log.bounds.end);
-        let fault = self.random.u8(..100);
+        let fault = self.random.u8(..114);
         match fault {
             0..50 => {
                 for _ in 0..self.random.u8(1..8) {
@@ -35,7 +38,7 @@ impl World {
             65 if commits_have_ids => log.recreate(TopicId(u128::from(self.serial) + 2)),
             // Compaction.
             66..68 => log.records.retain(|record| record.offset != somewhere),
-            68..74 if living.len() < 3 => self.start_node(),
+            68..74 if running_nodes.len() < 3 => self.start_node(),
             74..78 => self.remove_node(node),
             78..81 => self.visit(node, |world, node| world.tell(node, Event::Shutdown)),
             81 => self.visit(node, |world, node| world.tell(node, Event::Abandon)),
@@ -43,26 +46,33 @@ impl World {
             85..90 => self.reassign(),
             90..95 => self.visit(node, Self::request_commit),
             95..98 => self.visit(node, |world, node| {
-                node.member.pipeline.set_paused(vec![name(partition)], world.random.bool());
+                let paused = world.random.bool();
+                node.paused.retain(|&other| other != partition);
+                node.paused.extend(paused.then_some(partition));
+                node.member.set_paused(vec![name(partition)], paused);
             }),
-            98.. => self.visit(node, |world, node| {
-                node.member.pipeline.set_concurrency(world.random.usize(1..10));
+            100..108 => self.visit(node, Self::move_on_without),
+            108..112 if self.static_members => self.visit(node, Self::fence),
+            112.. => self.end_lease(partition),
+            98..100 => self.visit(node, |world, node| {
+                node.member.set_concurrency(world.random.usize(1..10));
             }),
             _ => {}
         }
-        let log = self.logs[partition].survey();
-        self.narrate(format_args!("fault {fault}: node {node}, or partition {partition} {log:?}"));
-        for node in self.living() {
+        let log = self.logs[partition].state();
+        self.print(format_args!("fault {fault}: node {node}, or partition {partition} {log:?}"));
+        for node in self.running_nodes() {
             self.visit(node, Self::plan_fetch);
         }
     }
 
-    /// The storm is over: pauses end, and under manual commits the user asks for them.
-    pub(super) fn calm(&mut self) {
+    /// Ends the pauses. Under manual commits, the user now asks for commits.
+    pub(super) fn end_faults(&mut self) {
         self.after(ms(250), Step::Check);
-        for node in self.living() {
+        for node in self.running_nodes() {
             self.visit(node, |world, node| {
-                node.member.pipeline.set_all_paused(false);
+                node.paused.clear();
+                node.member.set_all_paused(false);
                 if world.settings.commit_interval.is_none() {
                     world.request_commit(node);
                 }

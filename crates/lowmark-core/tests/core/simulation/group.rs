@@ -1,15 +1,26 @@
-//! The model coordinator: it moves partitions between nodes, and fences their commits.
+//! The model coordinator. It moves partitions between nodes, and checks the generation of a commit.
+//! Like Kafka's, it does not check that the sender owns the partitions.
 
-use lowmark_core::{CommitError, Event, StoredCommit};
+use lowmark_core::{CommitError, StoredCommit};
 
-use super::driver::{Node, name};
+use super::client::Protocol;
+use super::driver::Node;
 use super::world::{Step, World, ms};
+
+pub(super) struct CommitRequest {
+    pub(super) node: usize,
+    pub(super) client: u64,
+    pub(super) generation: i32,
+    pub(super) commits: Vec<(usize, StoredCommit)>,
+    /// Whether the sender still waits for the result.
+    pub(super) answers: bool,
+}
 
 impl World {
     pub(super) fn start_node(&mut self) {
         let number = self.nodes.len();
         self.nodes.push(Some(Node::new(number, self)));
-        self.after(ms(0), Step::Survey(number));
+        self.after(ms(0), Step::Observe(number));
         self.reassign();
     }
 
@@ -21,25 +32,28 @@ impl World {
     }
 
     pub(super) fn node_left(&mut self) {
-        if self.living().is_empty() {
+        if self.running_nodes().is_empty() {
             let wait = self.delay();
             self.after(wait, Step::Start);
         }
         self.reassign();
     }
 
-    /// The node's session ends. It runs on until it finds out.
+    /// The node's session ends. It runs on until its client finds out.
     pub(super) fn evict(&mut self, node: usize) {
-        if let Some(Some(node)) = self.nodes.get_mut(node) {
-            node.evicted = true;
-            node.generation += 1;
+        if let Some(Some(Node { client, .. })) = self.nodes.get_mut(node)
+            && client.state.member_id.is_some()
+            && !client.is_rejoining
+        {
+            client.is_evicted = true;
+            client.generation += 1;
             self.reassign();
         }
     }
 
     pub(super) fn reassign(&mut self) {
-        let living = self.living();
-        self.targets.fill_with(|| self.random.choice(&living).copied());
+        let nodes = self.running_nodes();
+        self.targets.fill_with(|| self.random.choice(&nodes).copied());
         self.plan_coordination();
     }
 
@@ -49,46 +63,67 @@ impl World {
     }
 
     pub(super) fn coordinate(&mut self) {
-        for number in self.living() {
-            let members = self.nodes.iter().flatten().filter(|node| !node.evicted);
-            let taken: Vec<_> = members.flat_map(|node| node.holds.clone()).collect();
-            let is_its = |partition: &usize| self.targets[*partition] == Some(number);
-            let free = (0..self.logs.len()).filter(|p| is_its(p) && !taken.contains(p));
-            let free: Vec<_> = free.collect();
-            let node = self.nodes[number].as_mut().expect("it is living");
-            let surplus: Vec<_> = node.holds.iter().copied().filter(|p| !is_its(p)).collect();
-            let names = |partitions: &[usize]| partitions.iter().copied().map(name).collect();
-            let starts_over =
-                self.eager && !node.holds.is_empty() && free.len() + surplus.len() > 0;
-            let event = if node.asked.is_some() {
-                continue;
-            } else if node.evicted || starts_over {
-                Event::Revoked { partitions: names(&node.holds), lost: node.evicted }
-            } else if !surplus.is_empty() {
-                Event::Revoked { partitions: names(&surplus), lost: false }
-            } else if !free.is_empty() {
-                node.holds.extend(&free);
-                Event::Assigned(names(&free))
-            } else {
-                continue;
-            };
-            self.visit(number, |world, node| world.tell(node, event));
+        for number in self.running_nodes() {
+            let clients = self.nodes.iter().flatten().map(|node| &node.client);
+            let members = clients.filter(|client| !client.is_evicted);
+            let taken: Vec<_> = members.flat_map(|client| client.owns.clone()).collect();
+            self.visit(number, |world, node| world.coordinate_node(node, &taken));
+        }
+    }
+
+    fn coordinate_node(&mut self, node: &mut Node, taken: &[usize]) {
+        let is_target = |partition: &usize| self.targets[*partition] == Some(node.number);
+        let free = (0..self.logs.len()).filter(|p| is_target(p) && !taken.contains(p));
+        let (free, client) = (Vec::from_iter(free), &mut node.client);
+        let surplus = Vec::from_iter(client.owns.iter().copied().filter(|p| !is_target(p)));
+        if client.is_dead {
+            return;
+        }
+        if client.is_evicted {
+            // The client knows of the loss at once, and reports it after any earlier rebalance.
+            (client.state.assignment_lost, client.state.member_id) =
+                (true, None);
+            if client.expects.is_empty() {
+                let assignment = client.assignment.clone();
+                self.report_revoke(node, assignment);
+            }
+            return;
+        }
+        if !client.expects.is_empty() && !client.is_rejoining {
+            return;
+        }
+        let joins = client.state.member_id.is_none();
+        if joins {
+            self.serial += 1;
+            client.state.member_id = Some(self.serial.to_string());
+            client.rejoined_at = client.joined_at.map(|_| self.now);
+            client.joined_at.get_or_insert(self.now);
+            client.next_generation();
+        }
+        // Under `group.protocol=consumer` the client does not report an empty assignment.
+        let reports_join = joins && self.protocol != Protocol::Consumer || client.is_rejoining;
+        let is_changing = free.len() + surplus.len() > 0;
+        if self.protocol == Protocol::Eager && !client.owns.is_empty() && is_changing {
+            let all = client.owns.clone();
+            self.report_revoke(node, all);
+        } else if !surplus.is_empty() {
+            self.report_revoke(node, surplus);
+        } else if !free.is_empty() || reports_join {
+            self.report_assignment(node, free);
         }
     }
 
     /// A commit reaches the coordinator, perhaps long after its sender has given up on it.
-    pub(super) fn store(
-        &mut self,
-        node: usize,
-        generation: u32,
-        commits: Vec<(usize, StoredCommit)>,
-        answers: bool,
-    ) {
+    pub(super) fn coordinator_commits(&mut self, request: CommitRequest) {
+        let CommitRequest { node, client, generation, commits, answers } = request;
         let longest = commits.iter().map(|(_, commit)| commit.metadata.len()).max().unwrap_or(0);
-        let result = match &self.nodes[node] {
+        let result = match self.nodes[node].as_ref().map(|node| &node.client) {
             None => return,
-            Some(node) if node.evicted => Err(CommitError::Evicted("unknown member".into())),
-            Some(node) if node.generation != generation => Err(CommitError::Other("stale".into())),
+            Some(sender) if sender.number != client => return,
+            Some(sender) if sender.is_evicted => Err(CommitError::Evicted("unknown member".into())),
+            Some(sender) if sender.generation != generation => {
+                Err(CommitError::Other("stale".into()))
+            }
             _ if longest > self.metadata_limit => Err(CommitError::TooLarge(longest)),
             _ => Ok(()),
         };
@@ -98,7 +133,7 @@ impl World {
         }
         if answers {
             let wait = self.delay();
-            self.after(wait, Step::Tell(node, Event::Committed(result)));
+            self.after(wait, Step::CommitResult { node, client, result });
         }
     }
 }

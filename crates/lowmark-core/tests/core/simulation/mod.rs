@@ -1,4 +1,5 @@
-//! The real core on virtual time, against a model broker and group.
+//! The real core on virtual time, against models of the broker, the group, librdkafka's group
+//! client, a fetcher and the offset stores.
 //!
 //! A seed decides the settings and every fault. Safety is checked at each step; once the faults
 //! stop, every record must finish and be committed.
@@ -7,10 +8,12 @@
 
 mod broker;
 mod client;
+mod fetcher;
 mod driver;
 mod faults;
 mod group;
 mod oracle;
+mod store;
 mod workers;
 mod world;
 
@@ -28,9 +31,9 @@ fn seeds() -> Range<u64> {
 #[test]
 fn every_schedule_is_safe_and_finishes() {
     let (mut steps, mut records) = (0, 0);
-    let narrates = seeds().count() == 1;
+    let prints = seeds().count() == 1;
     for seed in seeds() {
-        let summary = catch_unwind(|| World::new(seed, narrates).run());
+        let summary = catch_unwind(|| World::new(seed, prints).run());
         let summary = summary.unwrap_or_else(|_| panic!("LOWMARK_SEEDS={seed}..{}", seed + 1));
         (steps, records) = (steps + summary.steps, records + summary.records);
     }

@@ -1,8 +1,9 @@
 //! What has really happened to each record, and the guarantees that follow from it.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
-use lowmark_core::{Order, StoredCommit, Verdict};
+use lowmark_core::{Order, StoredCommit, Settlement};
 
 use super::broker::{Log, Record};
 
@@ -35,12 +36,14 @@ pub(super) struct Oracle {
     order: Order,
     /// By record id: whether its handler ever finished it within an ownership.
     finished: Vec<bool>,
+    /// The ids that a store with leases has applied.
+    applied: BTreeSet<usize>,
     ownerships: Vec<Ownership>,
 }
 
 impl Oracle {
     pub(super) fn new(order: Order) -> Self {
-        Self { order, finished: Vec::new(), ownerships: Vec::new() }
+        Self { order, finished: Vec::new(), applied: BTreeSet::new(), ownerships: Vec::new() }
     }
 
     pub(super) fn write(&mut self) -> usize {
@@ -111,21 +114,28 @@ impl Oracle {
         }
     }
 
-    /// `counted` is the pipeline's word on whether the verdict counts, if it was asked.
-    pub(super) fn end(&mut self, tag: (usize, usize), verdict: Verdict, counted: Option<bool>) {
+    /// `counted` is the member's answer to the settlement, if it was given one.
+    pub(super) fn end(&mut self, tag: (usize, usize), settlement: Settlement, counted: Option<bool>) {
         let (ownership, counted) = (&mut self.ownerships[tag.0], counted == Some(true));
         assert!(!(counted && ownership.ended), "a result counts after its ownership");
         let index = ownership.find(tag.1);
         let this = &mut ownership.delivered[index];
-        let failed = matches!(verdict, Verdict::Retry(_)) || counted && verdict == Verdict::Hold;
+        let failed = matches!(settlement, Settlement::Retry(_)) || counted && settlement == Settlement::Hold;
         this.failures += u32::from(failed);
-        this.state = match verdict {
-            Verdict::Finished(_) if counted => State::Finished,
-            Verdict::Hold if counted => State::Running,
-            Verdict::Retry(at) if counted => State::Waiting(Some(at)),
+        this.state = match settlement {
+            Settlement::Finished(_) if counted => State::Finished,
+            Settlement::Hold if counted => State::Running,
+            Settlement::Retry(at) if counted => State::Waiting(Some(at)),
             _ => State::Waiting(None),
         };
         self.finished[tag.1] |= this.state == State::Finished;
+    }
+
+    /// A store with leases has committed a record's transaction. After a truncation whose place is
+    /// unknown, or a recreation, the whole log may run again.
+    pub(super) fn apply(&mut self, id: usize, log: &Log) {
+        assert!(self.applied.insert(id) || log.rewritten, "record {id} is applied twice");
+        self.finished[id] = true;
     }
 
     pub(super) fn check_commit(&self, log: &Log, commit: &StoredCommit) {

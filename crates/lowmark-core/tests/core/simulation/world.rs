@@ -1,19 +1,22 @@
-//! Virtual time, and all that lives in it.
+//! Virtual time, the settings of a run, and the steps that are planned.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use fastrand::Rng;
 use lowmark_core::{
-    BatchLimits, Event, Limits, Order, OutOfRange, Settings, Start, StoredCommit, Ticket, TopicId,
+    BatchLimits, Commit, CommitError, Event, Limits, Order, OutOfRange, Settings, Start, Started, State, StoreKind, TopicId,
 };
 
 use super::broker::Log;
+use super::client::Protocol;
 use super::driver::Node;
+use super::group::CommitRequest;
+use super::store::Store;
 use super::oracle::Oracle;
 
 /// Faults stop after this long, and everything must be done this much later.
-const STORM: Duration = Duration::from_millis(1500);
+const FAULT_PHASE: Duration = Duration::from_millis(1500);
 const RECOVERY: Duration = Duration::from_secs(60);
 
 pub(super) const fn ms(milliseconds: u64) -> Duration {
@@ -28,11 +31,16 @@ pub(super) enum Step {
     Check,
     Wake(usize),
     Fetch(usize),
-    Survey(usize),
+    Observe(usize),
     Tell(usize, Event),
     Return { node: usize, job: u64 },
-    Acknowledge { node: usize, ticket: Ticket, tag: (usize, usize) },
-    Store { node: usize, generation: u32, commits: Vec<(usize, StoredCommit)>, answers: bool },
+    Acknowledge { node: usize, record: Started },
+    /// A commit reaches the coordinator.
+    Commit(CommitRequest),
+    /// Its result reaches a node's client, unless that client has died.
+    CommitResult { node: usize, client: u64, result: Result<(), CommitError> },
+    /// A save reaches the store, perhaps after its sender has given up.
+    Save { node: usize, commits: Vec<Commit>, limit: usize, answers: bool },
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -46,13 +54,18 @@ pub(super) struct Summary {
 pub(super) struct World {
     pub(super) random: Rng,
     pub(super) now: Instant,
-    pub(super) calm_at: Instant,
-    agenda: BTreeMap<(Instant, u64), Step>,
+    pub(super) faults_end_at: Instant,
+    planned: BTreeMap<(Instant, u64), Step>,
     pub(super) serial: u64,
     pub(super) settings: Settings,
     pub(super) limits: Limits,
     pub(super) batching: Option<BatchLimits>,
-    pub(super) eager: bool,
+    pub(super) protocol: Protocol,
+    pub(super) static_members: bool,
+    pub(super) store: Option<Store>,
+    /// A time without faults in the middle of the run, which lets the rules' timers run out.
+    pub(super) lull: Option<(Instant, Duration)>,
+    began: Instant,
     /// The broker's limit on metadata.
     pub(super) metadata_limit: usize,
     pub(super) logs: Vec<Log>,
@@ -60,11 +73,11 @@ pub(super) struct World {
     pub(super) targets: Vec<Option<usize>>,
     pub(super) nodes: Vec<Option<Node>>,
     pub(super) oracle: Oracle,
-    narrates: bool,
+    prints: bool,
 }
 
 impl World {
-    pub(super) fn new(seed: u64, narrates: bool) -> Self {
+    pub(super) fn new(seed: u64, prints: bool) -> Self {
         let (mut random, now) = (Rng::with_seed(seed), Instant::now());
         let r = &mut random;
         let settings = Settings {
@@ -88,13 +101,19 @@ impl World {
             (r.u8(..3) == 0).then(|| BatchLimits { records: r.usize(1..8), bytes, linger });
         let log = |_| Log::new(pick(r, [0, 1 << 40]), TopicId(1));
         let logs: Vec<_> = (0..1 + seed % 3).map(log).collect();
+        let static_members = r.u8(..3) == 0;
+        let lull = (static_members && r.u8(..3) == 0).then(|| pick(r, [ms(2000), ms(12_000), ms(65_000)]));
         Self {
-            eager: r.bool(),
+            protocol: pick(r, [Protocol::Eager, Protocol::Cooperative, Protocol::Consumer]),
+            static_members,
+            store: pick(r, [None, None, Some(StoreKind::Plain), Some(StoreKind::Leased)]).map(Store::new),
+            lull: lull.map(|length| (now + FAULT_PHASE / 2, length)),
+            began: now,
             metadata_limit: pick(r, [4096, 4096, 4096, 50]),
             targets: vec![None; logs.len()],
             oracle: Oracle::new(limits.order),
-            calm_at: now + STORM,
-            agenda: BTreeMap::new(),
+            faults_end_at: now + FAULT_PHASE + lull.unwrap_or_default(),
+            planned: BTreeMap::new(),
             serial: 0,
             nodes: Vec::new(),
             random,
@@ -103,52 +122,55 @@ impl World {
             limits,
             batching,
             logs,
-            narrates,
+            prints,
         }
     }
 
     pub(super) fn run(mut self) -> Summary {
-        let began = self.now;
-        self.narrate(format_args!("{:?}", (self.settings, self.limits, self.batching, self.eager)));
+        self.print(format_args!("{:?}", (self.settings, self.limits, self.batching, self.protocol, self.store.as_ref().map(Store::kind))));
         self.after(ms(0), Step::Start);
         self.after(ms(0), Step::Fault);
-        self.after(STORM, Step::Check);
+        self.after(self.faults_end_at - self.now, Step::Check);
         for steps in 0.. {
-            let ((at, _), step) = self.agenda.pop_first().expect("a check is always planned");
+            let ((at, _), step) = self.planned.pop_first().expect("a check is always planned");
             self.now = at;
             if matches!(step, Step::Check) && self.is_done() {
                 let (records, last_random) = (self.oracle.records(), self.random.u64(..));
-                return Summary { steps, records, took: at - began, last_random };
+                return Summary { steps, records, took: at - self.began, last_random };
             }
-            assert!(at < self.calm_at + RECOVERY && steps < 200_000, "it does not finish");
+            assert!(at < self.faults_end_at + RECOVERY && steps < 200_000, "it does not finish");
             self.take(step);
         }
         unreachable!()
     }
 
-    pub(super) fn narrate(&self, what: std::fmt::Arguments<'_>) {
-        if self.narrates {
-            println!("{:?}: {what}", self.now + STORM - self.calm_at);
+    pub(super) fn print(&self, what: std::fmt::Arguments<'_>) {
+        if self.prints {
+            println!("{:?}: {what}", self.now - self.began);
         }
     }
 
     pub(super) fn after(&mut self, wait: Duration, step: Step) {
         self.serial += 1;
-        self.agenda.insert((self.now + wait, self.serial), step);
+        self.planned.insert((self.now + wait, self.serial), step);
     }
 
-    /// A short wait, or now and then in the storm a long one.
+    /// A short wait, or now and then during the faults a long one.
     pub(super) fn delay(&mut self) -> Duration {
-        let longest = if self.strikes(12) { 400 } else { 8 };
+        let longest = if self.happens(12) { 400 } else { 8 };
         ms(self.random.u64(..longest))
     }
 
     /// Whether a fault with these odds happens.
-    pub(super) fn strikes(&mut self, one_in: u32) -> bool {
-        self.now < self.calm_at && self.random.u32(..one_in) == 0
+    pub(super) fn happens(&mut self, one_in: u32) -> bool {
+        self.now < self.faults_end_at && !self.is_lull() && self.random.u32(..one_in) == 0
     }
 
-    pub(super) fn living(&self) -> Vec<usize> {
+    pub(super) fn is_lull(&self) -> bool {
+        self.lull.is_some_and(|(from, length)| (from..from + length).contains(&self.now))
+    }
+
+    pub(super) fn running_nodes(&self) -> Vec<usize> {
         (0..self.nodes.len()).filter(|&node| self.nodes[node].is_some()).collect()
     }
 
@@ -157,17 +179,21 @@ impl World {
             Step::Fault => self.fault(),
             Step::Coordinate => self.coordinate(),
             Step::Start => self.start_node(),
-            Step::Check => self.calm(),
+            Step::Check => self.end_faults(),
             Step::Wake(node) => self.visit(node, |_, _| {}),
             Step::Fetch(node) => self.visit(node, Self::fetch),
-            Step::Survey(node) => self.visit(node, Self::survey),
+            Step::Observe(node) => self.visit(node, Self::observe),
             Step::Tell(node, event) => self.visit(node, |world, node| world.tell(node, event)),
             Step::Return { node, job } => self.visit(node, |world, node| world.end_job(node, job)),
-            Step::Acknowledge { node, ticket, tag } => {
-                self.visit(node, |world, node| world.acknowledge(node, ticket, tag));
+            Step::Acknowledge { node, record } => {
+                self.visit(node, |world, node| world.acknowledge(node, &record));
             }
-            Step::Store { node, generation, commits, answers } => {
-                self.store(node, generation, commits, answers);
+            Step::Commit(request) => self.coordinator_commits(request),
+            Step::CommitResult { node, client, result } => {
+                self.visit(node, |world, node| world.commit_result(node, client, result));
+            }
+            Step::Save { node, commits, limit, answers } => {
+                self.store_saves(node, &commits, limit, answers);
             }
         }
     }
@@ -178,10 +204,11 @@ impl World {
             claimed.is_some_and(|commit| log.claimed_by(commit).len() == log.records.len())
                 && log.records.iter().all(|record| self.oracle.is_finished(record.id))
         };
-        let is_empty = |node: &Node| {
-            node.member.pipeline.memory() == 0 && node.member.pipeline.busy_slots() == 0
+        let is_idle = |node: &Node| {
+            let usage = node.member.usage();
+            usage.memory == 0 && usage.busy_slots == 0 && node.member.state() != State::Starting
         };
-        self.logs.iter().all(is_done) && self.nodes.iter().flatten().all(is_empty)
+        self.logs.iter().all(is_done) && self.nodes.iter().flatten().all(is_idle)
     }
 }
 

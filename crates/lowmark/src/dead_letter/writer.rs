@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use lowmark_core::{Backoff, Outcome, Started, Verdict};
+use lowmark_core::{Backoff, Outcome, Started};
 use lowmark_kafka::{Connector, Producer, ProducerConfig};
 use parking_lot::RwLock;
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -13,7 +13,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use crate::metrics::Count;
 use crate::problems::Source;
 use crate::shared::Shared;
-use crate::store::Keeper;
+use crate::store::GivenUp;
 use crate::{Error, Failure};
 
 /// The most bytes of the `lowmark.error` header.
@@ -28,40 +28,40 @@ struct Letter {
     failed_writes: u32,
 }
 
-pub(crate) struct Post {
+pub(crate) struct DeadLetterWriter {
     topic: String,
-    /// The driver takes it out, because dropping it blocks.
+    /// The driver thread takes it out to drop it, because that blocks.
     producer: RwLock<Option<Producer>>,
     queue: mpsc::UnboundedSender<Letter>,
-    /// A letter that backs off holds none, so that refused letters do not hold up the others.
-    flights: Semaphore,
-    /// Present if a record that is given up needs a marker.
-    marking: Option<Arc<Keeper>>,
+    /// One for each write in flight. A letter that backs off holds none, so that refused letters
+    /// do not hold up the others.
+    permits: Semaphore,
+    given_up: Arc<GivenUp>,
     shared: Arc<Shared>,
 }
 
-impl Post {
-    /// Returns the future that delivers the letters too. It never ends.
+impl DeadLetterWriter {
+    /// Also returns the future that delivers the letters, which never ends.
     pub(crate) fn new(
         connector: &Connector,
         config: &ProducerConfig,
         topic: String,
-        marking: Option<Arc<Keeper>>,
+        given_up: Arc<GivenUp>,
         shared: Arc<Shared>,
     ) -> Result<(Arc<Self>, impl Future<Output = ()> + use<>), Error> {
         let producer = Some(Producer::new(connector, config, &topic).map_err(Error::client)?);
         let (queue, mut letters) = mpsc::unbounded_channel();
-        let (producer, flights) = (producer.into(), Semaphore::new(IN_FLIGHT));
-        let post = Arc::new(Self { topic, producer, queue, flights, marking, shared });
+        let (producer, permits) = (producer.into(), Semaphore::new(IN_FLIGHT));
+        let writer = Arc::new(Self { topic, producer, queue, permits, given_up, shared });
         let deliver = {
-            let post = post.clone();
+            let writer = writer.clone();
             futures::stream::poll_fn(move |context| letters.poll_recv(context))
-                .for_each_concurrent(None, move |letter| post.clone().deliver(letter))
+                .for_each_concurrent(None, move |letter| writer.clone().deliver(letter))
         };
-        Ok((post, deliver))
+        Ok((writer, deliver))
     }
 
-    /// Takes a record whose verdict was [`Verdict::Hold`].
+    /// Takes a record that was settled with [`Hold`](lowmark_core::Settlement::Hold).
     pub(crate) fn send(&self, record: Started, failure: &Failure) {
         let error = failure.to_string();
         let error = error[..error.floor_char_boundary(ERROR_BYTES)].into();
@@ -79,23 +79,19 @@ impl Post {
     }
 
     async fn deliver(self: Arc<Self>, mut letter: Letter) {
-        let Started { ticket, attempt } = &letter.record;
-        let flight = self.flights.acquire().await;
+        let attempt = &letter.record.attempt;
+        let permit = self.permits.acquire().await;
         if attempt.is_aborted() {
             return self.shared.problems.clear(Source::DeadLetter);
         }
         let written = self.write(&letter).await;
-        drop(flight);
+        drop(permit);
         match written {
             Ok(Ok(())) => {
                 if letter.failed_writes > 0 {
                     self.shared.problems.clear(Source::DeadLetter);
                 }
-                if let Some(keeper) = &self.marking {
-                    return keeper.give_up(letter.record, Outcome::DeadLettered);
-                }
-                let finished = Verdict::Finished(Outcome::DeadLettered);
-                self.shared.with(|core| core.member.pipeline.settle(*ticket, finished));
+                self.given_up.finish(letter.record, Outcome::DeadLettered);
             }
             Ok(Err(error)) => {
                 let (topic, from, offset) =

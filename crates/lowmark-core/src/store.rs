@@ -4,7 +4,8 @@
 
 use std::collections::HashSet;
 
-use crate::{Order, Position, Span, Started, StoredCommit, TopicId};
+use crate::lane::Lane;
+use crate::{Order, Position, Span, Started, TopicId};
 
 /// The kinds of store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,28 +58,37 @@ impl Marker {
     }
 }
 
+/// A commit as the broker, or a plain store, keeps it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoredCommit {
+    /// Its offset and epoch.
+    pub position: Position,
+    /// Its metadata, which any client may have written.
+    pub metadata: Vec<u8>,
+}
+
 /// What a store has for a partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Kept {
+pub enum Stored {
     /// From a plain store.
     Commit(StoredCommit),
     /// From a store with leases.
-    Leased(Lease, Holding),
+    Leased(Lease, StoredProgress),
 }
 
-impl Kept {
-    /// Where the partition goes on.
+impl Stored {
+    /// Where the partition continues.
     pub fn position(&self) -> Position {
         match self {
             Self::Commit(commit) => commit.position,
-            Self::Leased(_, holding) => holding.position,
+            Self::Leased(_, progress) => progress.position,
         }
     }
 }
 
 /// A partition's progress in a store with leases.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Holding {
+pub struct StoredProgress {
     /// Everything before it is finished.
     pub position: Position,
     /// The topic that the offsets belong to.
@@ -87,12 +97,13 @@ pub struct Holding {
     pub finished: Vec<Span>,
 }
 
-impl Holding {
-    /// From a saved watermark, and markers in any order. The position moves over the markers that
-    /// follow it, so that retention which has passed only finished records is no loss.
+impl StoredProgress {
+    /// Combines a saved watermark with markers in any order. The position moves over the markers
+    /// that directly follow it, so that no loss is reported when retention deletes only finished
+    /// records.
     ///
-    /// Epochs never fall along a log, so a marker with an older one may be left from before a cut.
-    /// It stays beyond the position, for its first record to prove or disprove.
+    /// Leader epochs never fall along a log, so a marker with an older epoch may be left from before
+    /// a truncation. It stays beyond the position until its first record confirms or disproves it.
     pub fn new(mut position: Position, topic_id: Option<TopicId>, mut markers: Vec<Span>) -> Self {
         markers.sort_by_key(|span| span.start);
         let mut finished: Vec<Span> = Vec::new();
@@ -115,19 +126,20 @@ impl Holding {
 
 /// A change that a store with leases must make before an ownership can begin.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Amendment {
-    /// Take this in, unless the partition has been added meanwhile.
-    Seed(Holding),
-    /// Make this rewind, unless the lease has ended: its successor has seen the same log.
+pub enum StoreChange {
+    /// Add the partition with this progress, unless another member has added it meanwhile.
+    Seed(StoredProgress),
+    /// Make this rewind, unless the lease has ended. In that case the next owner has seen the same
+    /// log, and has made the rewind itself.
     Rewind(Lease, Rewind),
 }
 
-/// Forgets that records were finished.
+/// Makes a store forget that records were finished.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rewind {
     /// Markers are void from this offset on.
     pub keep_below: i64,
-    /// Where a watermark above that goes.
+    /// The new watermark, if the saved one is above `keep_below`.
     pub to: i64,
     /// The topic that the offsets belong to from then on.
     pub topic_id: Option<TopicId>,
@@ -143,12 +155,8 @@ pub fn unaffected(
     let mut stopped = HashSet::new();
     let mut rest = Vec::new();
     for record in batch {
-        let lane = match order {
-            Order::Key => record.attempt.record().key,
-            Order::Partition => Some(&[][..]),
-            Order::Unordered => None,
-        };
-        let lane = lane.map(|lane| (record.attempt.partition(), lane));
+        let (slab, index) = record.attempt.place();
+        let lane = Lane::of(order, slab, index).map(|lane| (record.attempt.partition(), lane));
         if failed(record) {
             stopped.extend(lane);
         } else if lane.is_none_or(|lane| !stopped.contains(&lane)) {

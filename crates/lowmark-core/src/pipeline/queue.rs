@@ -3,33 +3,33 @@
 /// The partitions that have work, as a binary heap whose keys can change: the fewest running
 /// records first, and among equals the one that was served longest ago.
 #[derive(Default)]
-pub(super) struct Turns {
-    heap: Vec<Turn>,
+pub(super) struct PartitionQueue {
+    heap: Vec<Entry>,
     /// Each partition's place in the heap.
     places: Vec<Option<usize>>,
 }
 
 #[derive(Clone, Copy)]
-struct Turn {
+struct Entry {
     rank: (usize, u64),
     partition: usize,
 }
 
-impl Turns {
+impl PartitionQueue {
     pub(super) fn first(&self) -> Option<usize> {
-        self.heap.first().map(|turn| turn.partition)
+        self.heap.first().map(|entry| entry.partition)
     }
 
     pub(super) fn set(&mut self, partition: usize, running: usize, last_served: u64) {
         if self.places.len() <= partition {
             self.places.resize(partition + 1, None);
         }
-        let turn = Turn { rank: (running, last_served), partition };
+        let entry = Entry { rank: (running, last_served), partition };
         let place = self.places[partition].unwrap_or_else(|| {
-            self.heap.push(turn);
+            self.heap.push(entry);
             self.heap.len() - 1
         });
-        self.sift(place, turn);
+        self.sift(place, entry);
     }
 
     pub(super) fn remove(&mut self, partition: usize) {
@@ -40,27 +40,27 @@ impl Turns {
         }
     }
 
-    /// Puts `turn` where it belongs, starting from a hole at `place`.
-    fn sift(&mut self, mut place: usize, turn: Turn) {
-        while place > 0 && turn.rank < self.heap[(place - 1) / 2].rank {
+    /// Puts `entry` where it belongs, starting from a hole at `place`.
+    fn sift(&mut self, mut place: usize, entry: Entry) {
+        while place > 0 && entry.rank < self.heap[(place - 1) / 2].rank {
             self.put(place, self.heap[(place - 1) / 2]);
             place = (place - 1) / 2;
         }
         while let Some(left) = self.heap.get(2 * place + 1) {
             let right = self.heap.get(2 * place + 2).is_some_and(|right| right.rank < left.rank);
             let child = 2 * place + 1 + usize::from(right);
-            if turn.rank <= self.heap[child].rank {
+            if entry.rank <= self.heap[child].rank {
                 break;
             }
             self.put(place, self.heap[child]);
             place = child;
         }
-        self.put(place, turn);
+        self.put(place, entry);
     }
 
-    fn put(&mut self, place: usize, turn: Turn) {
-        self.heap[place] = turn;
-        self.places[turn.partition] = Some(place);
+    fn put(&mut self, place: usize, entry: Entry) {
+        self.heap[place] = entry;
+        self.places[entry.partition] = Some(place);
     }
 }
 
@@ -73,18 +73,18 @@ mod tests {
     #[test]
     fn agrees_with_a_search_for_the_minimum() {
         let mut random = fastrand::Rng::with_seed(1);
-        let (mut turns, mut model) = (Turns::default(), BTreeMap::new());
+        let (mut queue, mut model) = (PartitionQueue::default(), BTreeMap::new());
         for served in 0..20_000 {
             let partition = random.usize(..40);
             if random.bool() {
                 let running = random.usize(..5);
-                turns.set(partition, running, served);
+                queue.set(partition, running, served);
                 model.insert(partition, (running, served));
             } else {
-                turns.remove(partition);
+                queue.remove(partition);
                 model.remove(&partition);
             }
-            assert_eq!(turns.first(), model.iter().min_by_key(|entry| entry.1).map(|e| *e.0));
+            assert_eq!(queue.first(), model.iter().min_by_key(|entry| entry.1).map(|e| *e.0));
         }
     }
 }

@@ -1,6 +1,10 @@
-//! The dead-letter topic's settings.
+//! The dead-letter topic: its settings, and the writer.
+
+mod writer;
 
 use lowmark_kafka::Properties;
+
+pub(crate) use self::writer::DeadLetterWriter;
 
 /// A dead-letter topic; see [`Builder::dead_letter`](crate::Builder::dead_letter).
 ///

@@ -1,0 +1,200 @@
+//! The state of one assigned partition.
+//!
+//! ```text
+//! assigned ─► Locating ─► Located ─► Fetching ─► Verifying
+//!                ▲           ▲                       │
+//!                │           └───────────────────────┘ the position is checked, or reset
+//!                └── from any state but Lost, when the store must be read again
+//!
+//! Any state becomes Lost when another member may have the partition.
+//! ```
+
+use std::time::Instant;
+
+use super::Commit;
+use crate::{Lease, LogBounds, Owner, StoreChange, TopicId};
+
+/// An assigned partition. Each reset of its position gives it a new [`Ownership`].
+pub(super) struct Claim {
+    state: ClaimState,
+    pub(super) topic_id: Option<TopicId>,
+    pub(super) bounds: Option<LogBounds>,
+    /// The group's committed offset.
+    pub(super) committed: Option<i64>,
+    /// When the partition was last loaded from the store again, and how many times in a row.
+    pub(super) reloads: Option<(Instant, u32)>,
+}
+
+enum ClaimState {
+    /// Its position is unknown. The store must make the change, if any, before it is read.
+    Locating(LookupState, Option<StoreChange>),
+    /// Its position is known, and the fetcher has not been given it.
+    Located(Ownership),
+    /// The fetcher reads it.
+    Fetching(Ownership),
+    /// The log may not continue at its read position. Its records run, and no more are read.
+    Verifying(LookupState, Ownership),
+    /// Another member may have it, so nothing is looked up, read or committed for it.
+    Lost(Option<Ownership>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum LookupState {
+    Wanted,
+    /// Only the answer with this serial counts.
+    Asked(u64),
+}
+
+/// What lasts for one ownership, besides its records.
+pub(super) struct Ownership {
+    pub(super) owner: Owner,
+    pub(super) lease: Option<Lease>,
+    /// The last commit that the broker is known to have, and since when.
+    pub(super) acknowledged: Option<(Commit, Instant)>,
+    /// A commit to send without waiting for the timer: one that failed, or a chosen start position.
+    /// It is sent as it is, so that under manual commits nothing newer is committed unasked.
+    pub(super) unsent: Option<Commit>,
+}
+
+impl Ownership {
+    pub(super) fn has_acknowledged(&self, commit: &Commit) -> bool {
+        self.acknowledged.as_ref().is_some_and(|(last, _)| last == commit)
+    }
+}
+
+impl Claim {
+    pub(super) fn new() -> Self {
+        let state = ClaimState::Locating(LookupState::Wanted, None);
+        Self { state, topic_id: None, bounds: None, committed: None, reloads: None }
+    }
+
+    pub(super) fn ownership(&self) -> Option<&Ownership> {
+        use ClaimState::*;
+        match &self.state {
+            Locating(..) | Lost(None) => None,
+            Located(it) | Fetching(it) | Verifying(_, it) | Lost(Some(it)) => Some(it),
+        }
+    }
+
+    pub(super) fn ownership_mut(&mut self) -> Option<&mut Ownership> {
+        use ClaimState::*;
+        match &mut self.state {
+            Locating(..) | Lost(None) => None,
+            Located(it) | Fetching(it) | Verifying(_, it) | Lost(Some(it)) => Some(it),
+        }
+    }
+
+    pub(super) fn owner(&self) -> Option<Owner> {
+        Some(self.ownership()?.owner)
+    }
+
+    pub(super) fn lease(&self) -> Option<Lease> {
+        self.ownership()?.lease
+    }
+
+    pub(super) fn store_change(&self) -> Option<&StoreChange> {
+        match &self.state {
+            ClaimState::Locating(_, change) => change.as_ref(),
+            _ => None,
+        }
+    }
+
+    pub(super) fn is_lost(&self) -> bool {
+        matches!(self.state, ClaimState::Lost(_))
+    }
+
+    pub(super) fn is_fetching(&self) -> bool {
+        matches!(self.state, ClaimState::Fetching(_))
+    }
+
+    /// Whether it waits for the answer to the lookup with this serial.
+    pub(super) fn awaits(&self, serial: u64) -> bool {
+        matches!(self.state, ClaimState::Locating(lookup, _) | ClaimState::Verifying(lookup, _)
+            if lookup == LookupState::Asked(serial))
+    }
+
+    /// Marks a wanted lookup as asked. Returns whether one was wanted.
+    pub(super) fn ask(&mut self, serial: u64) -> bool {
+        self.replace_lookup(LookupState::Wanted, LookupState::Asked(serial))
+    }
+
+    /// The lookup with this serial failed, and is wanted again.
+    pub(super) fn lookup_failed(&mut self, serial: u64) {
+        self.replace_lookup(LookupState::Asked(serial), LookupState::Wanted);
+    }
+
+    /// A lookup has begun a new ownership.
+    pub(super) fn own(&mut self, owner: Owner, lease: Option<Lease>) {
+        debug_assert!(matches!(self.state, ClaimState::Locating(..) | ClaimState::Verifying(..)));
+        self.state =
+            ClaimState::Located(Ownership { owner, lease, acknowledged: None, unsent: None });
+    }
+
+    /// A lookup has found that the ownership can go on.
+    pub(super) fn verified(&mut self) {
+        self.state = match self.take_state() {
+            ClaimState::Verifying(_, ownership) => ClaimState::Located(ownership),
+            other => other,
+        };
+    }
+
+    /// Returns the ownership to fetch for, if the fetcher has not been given its position.
+    pub(super) fn start_fetching(&mut self) -> Option<Owner> {
+        let (state, owner) = match self.take_state() {
+            ClaimState::Located(it @ Ownership { owner, .. }) => {
+                (ClaimState::Fetching(it), Some(owner))
+            }
+            other => (other, None),
+        };
+        self.state = state;
+        owner
+    }
+
+    /// Stops the reading until a lookup has checked the read position. Returns whether that lookup
+    /// is newly wanted.
+    pub(super) fn verify(&mut self) -> bool {
+        let (state, is_new) = match self.take_state() {
+            ClaimState::Located(it) | ClaimState::Fetching(it) => {
+                (ClaimState::Verifying(LookupState::Wanted, it), true)
+            }
+            other => (other, false),
+        };
+        self.state = state;
+        is_new
+    }
+
+    /// Ends the ownership, and returns it. Unless the claim is lost, the store is then read again.
+    pub(super) fn reload(&mut self, change: Option<StoreChange>) -> Option<Owner> {
+        let owner = self.owner();
+        self.state = match self.state {
+            ClaimState::Lost(_) => ClaimState::Lost(None),
+            _ => ClaimState::Locating(LookupState::Wanted, change),
+        };
+        owner
+    }
+
+    pub(super) fn lose(&mut self) {
+        use ClaimState::*;
+        self.state = Lost(match self.take_state() {
+            Locating(..) => None,
+            Located(it) | Fetching(it) | Verifying(_, it) => Some(it),
+            Lost(ownership) => ownership,
+        });
+    }
+
+    fn replace_lookup(&mut self, from: LookupState, to: LookupState) -> bool {
+        let (ClaimState::Locating(lookup, _) | ClaimState::Verifying(lookup, _)) = &mut self.state
+        else {
+            return false;
+        };
+        let matches = *lookup == from;
+        if matches {
+            *lookup = to;
+        }
+        matches
+    }
+
+    fn take_state(&mut self) -> ClaimState {
+        std::mem::replace(&mut self.state, ClaimState::Lost(None))
+    }
+}

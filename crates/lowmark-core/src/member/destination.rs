@@ -1,0 +1,58 @@
+//! Where a commit goes. It visits each destination in turn, and counts once all have taken it.
+
+use std::time::Instant;
+
+use super::{Action, Commit, CommitError, Member};
+use crate::Owner;
+
+/// A place that keeps commits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    /// The group's offsets in Kafka.
+    Group,
+    /// The user's offset store.
+    Store,
+}
+
+/// The one commit that has been sent and has no result yet.
+pub(super) struct InFlight {
+    pub(super) commits: Vec<(Owner, Commit)>,
+    /// The user's requests that its result answers.
+    pub(super) requests: Vec<u64>,
+    /// The destinations that it has not been sent to.
+    remaining: &'static [Destination],
+}
+
+impl Member {
+    pub(super) fn send_commit(&mut self, commits: Vec<(Owner, Commit)>, requests: Vec<u64>) {
+        let remaining: &[_] = match self.store {
+            // The store comes first, so that the group's offsets are never ahead of the store's.
+            Some(_) => &[Destination::Store, Destination::Group],
+            None => &[Destination::Group],
+        };
+        self.send_to_next(InFlight { commits, requests, remaining });
+    }
+
+    /// Takes one destination's result, and sends the commit on or ends it.
+    pub(super) fn destination_answered(&mut self, result: Result<(), CommitError>, now: Instant) {
+        let Some(mut commit) = self.in_flight.take() else { return };
+        if result.is_err() || commit.remaining.is_empty() {
+            return self.commit_ended(commit, result, now);
+        }
+        commit.commits.retain(|(owner, commit)| {
+            let claim = self.claims.get(&commit.partition);
+            claim.is_some_and(|claim| claim.owner() == Some(*owner) && !claim.is_lost())
+        });
+        if commit.commits.is_empty() {
+            return self.commit_ended(commit, Err(CommitError::lost()), now);
+        }
+        self.send_to_next(commit);
+    }
+
+    fn send_to_next(&mut self, commit: InFlight) {
+        let (&to, remaining) = commit.remaining.split_first().expect("a destination is left");
+        let commits = commit.commits.iter().map(|(_, commit)| commit.clone()).collect();
+        self.actions.push_back(Action::Commit { to, commits, limit: self.commits.limit() });
+        self.in_flight = Some(InFlight { remaining, ..commit });
+    }
+}

@@ -1,0 +1,211 @@
+//! Decides what the group client's reports mean for ownership: which revokes are losses, when no
+//! commit may be sent, and when to join again with a new client.
+//!
+//! The broker checks a commit's generation, but not whether its sender owns the partitions. So a
+//! member that overlooks a loss can overwrite the next owner's commits.
+
+mod session;
+mod unanswered;
+mod unconfirmed;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use self::session::GroupSession;
+pub use self::unanswered::Answer;
+use self::unanswered::Unanswered;
+use self::unconfirmed::Unconfirmed;
+use crate::{Cause, ClientError, ClientState, CommitError, Event, Member, State, TopicPartition};
+
+/// The wait before a dead client is replaced, so that a lasting refusal causes no busy loop.
+const REPLACEMENT_DELAY: Duration = Duration::from_secs(1);
+
+/// What to do about a client's error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recovery {
+    /// Show the error as a problem. The client recovers by itself.
+    Wait,
+    /// Make a new group client when [`Membership::tick`] says so.
+    Replace,
+    /// Nothing, because the client is already being replaced.
+    Ignore,
+    /// Stop the consumer with this error.
+    Stop,
+}
+
+/// Stands between the group client and the [`Member`]. Give it all that the client reports, and
+/// give the member all that [`poll`](Self::poll) returns.
+#[derive(Default)]
+pub struct Membership {
+    /// Whether the group uses `group.protocol=consumer` (KIP-848).
+    consumer_protocol: bool,
+    unanswered: Unanswered,
+    /// Under the eager protocol, the generation of the last assignment.
+    eager_generation: Option<i32>,
+    unconfirmed: Option<Unconfirmed>,
+    session: GroupSession,
+    /// Set while the client is dead: the earliest time to replace it.
+    replace_at: Option<Instant>,
+    commit_in_flight: bool,
+    events: VecDeque<Event>,
+}
+
+impl Membership {
+    /// The membership of a client that has not joined yet.
+    pub fn new(consumer_protocol: bool) -> Self {
+        Self { consumer_protocol, ..Self::default() }
+    }
+
+    /// The next event for the member.
+    pub fn poll(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// The client reports an assignment.
+    pub fn assigned(
+        &mut self,
+        partitions: Vec<TopicPartition>,
+        client: &ClientState,
+        now: Instant,
+    ) {
+        self.session.observe(client, now);
+        self.session.joined(now);
+        self.eager_generation = client.generation.filter(|_| client.is_eager);
+        self.unconfirmed = (client.generation.filter(|_| self.consumer_protocol))
+            .map(|epoch| Unconfirmed::new(partitions.clone(), epoch));
+        if let Some(lost) = self.unanswered.assigned(&partitions, client.is_eager) {
+            self.lose_overtaken(lost);
+        }
+        self.events.push_back(Event::Assigned(partitions));
+    }
+
+    /// The client reports a revoke.
+    pub fn revoked(&mut self, partitions: Vec<TopicPartition>, client: &ClientState, now: Instant) {
+        let last = self.unconfirmed.take().zip(client.generation);
+        let given_away =
+            last.is_some_and(|(last, epoch)| last.was_given_away(&partitions, epoch, now));
+        if given_away {
+            tracing::debug!(target: "lowmark", "a revoke of unconfirmed partitions is a loss");
+        }
+        if let Some(lost) = self.unanswered.revoked(&partitions) {
+            self.lose_overtaken(lost);
+        }
+        let lost = given_away || self.is_lost(client);
+        self.events.push_back(Event::Revoked { partitions, lost });
+    }
+
+    /// Takes the oldest rebalance that waits for an answer, if any does. Call it for each
+    /// [`Assign`](crate::Action::Assign) and [`Unassign`](crate::Action::Unassign) of the member.
+    pub fn answer(&mut self, now: Instant) -> Option<Answer> {
+        let answer = self.unanswered.answer();
+        if let (Some(Answer::Assign), Some(assignment)) = (&answer, &mut self.unconfirmed) {
+            assignment.answered(now);
+        }
+        answer
+    }
+
+    /// Whether a rebalance waits for its answer.
+    pub fn is_rebalancing(&self) -> bool {
+        !self.unanswered.is_empty()
+    }
+
+    /// Whether a commit may be sent now. If it may, report its result to
+    /// [`committed`](Self::committed). If it may not, the member is told that it failed.
+    pub fn begin_commit(&mut self, client: &ClientState) -> bool {
+        // librdkafka sends a commit with explicit offsets even after a loss
+        // (`rd_kafka_cgrp_offsets_commit` in rdkafka_cgrp.c), which can fence a static member.
+        self.commit_in_flight = !self.is_lost(client);
+        if !self.commit_in_flight {
+            self.events.push_back(Event::Committed(Err(CommitError::lost())));
+        }
+        self.commit_in_flight
+    }
+
+    /// The client reports a commit's result.
+    pub fn committed(&mut self, result: Result<(), CommitError>) {
+        self.commit_in_flight = false;
+        self.events.push_back(Event::Committed(result));
+    }
+
+    /// Looks for the changes that the client does not report. Call it about once a second.
+    pub fn observe(&mut self, client: &ClientState, state: State, now: Instant) {
+        // Under `group.protocol=consumer`, librdkafka reports an assignment only if it differs
+        // from the present one, so an empty first one shows only as a member epoch.
+        if self.consumer_protocol && state == State::Starting && client.generation > Some(0) {
+            self.session.joined(now);
+            self.events.push_back(Event::Joined);
+        }
+        self.session.observe(client, now);
+    }
+
+    /// Decides about an error of the group client or of the fetcher.
+    pub fn failed(
+        &mut self,
+        error: &ClientError,
+        client: &ClientState,
+        state: State,
+        now: Instant,
+    ) -> Recovery {
+        if self.replace_at.is_some() {
+            return Recovery::Ignore;
+        }
+        self.session.observe(client, now);
+        let recovery = match error.cause {
+            Cause::InstanceTaken => Recovery::Replace,
+            Cause::Fenced if self.session.may_rejoin_when_fenced(now) => Recovery::Replace,
+            Cause::Fenced | Cause::Fatal => Recovery::Stop,
+            _ if self.is_refusal_at_start(error, state) => Recovery::Stop,
+            _ => Recovery::Wait,
+        };
+        self.replace_at = (recovery == Recovery::Replace).then_some(now + REPLACEMENT_DELAY);
+        recovery
+    }
+
+    /// Whether an error is a refusal that stops the consumer, because it has never joined. After
+    /// a join, a refusal is waited out: a rotation of tokens or permissions can cause it.
+    pub fn is_refusal_at_start(&self, error: &ClientError, state: State) -> bool {
+        matches!(error.cause, Cause::Refused | Cause::Config)
+            && !self.session.has_joined()
+            && state == State::Starting
+    }
+
+    /// Whether the client is dead, and waits for its replacement.
+    pub fn is_replacing(&self) -> bool {
+        self.replace_at.is_some()
+    }
+
+    /// Makes the member give up the partitions of a dead client. Returns `true` once it has, and
+    /// the caller must then make a new client.
+    pub fn tick(&mut self, member: &Member, now: Instant) -> bool {
+        let Some(replace_at) = self.replace_at else { return false };
+        if !member.is_settled() || !self.events.is_empty() {
+            return false;
+        }
+        let partitions = member.assignment();
+        if !partitions.is_empty() {
+            self.events.push_back(Event::Revoked { partitions, lost: true });
+            return false;
+        }
+        if now < replace_at {
+            return false;
+        }
+        let session = GroupSession::of_replacement();
+        let old = std::mem::replace(self, Self { session, ..Self::new(self.consumer_protocol) });
+        if old.commit_in_flight {
+            self.committed(Err(CommitError::Other("the client was replaced".to_owned())));
+        }
+        true
+    }
+
+    /// An eager assignment ends with its generation. librdkafka can join the next generation
+    /// without reporting a revoke; see [`unanswered`].
+    fn is_lost(&self, client: &ClientState) -> bool {
+        let generations = self.eager_generation.zip(client.generation);
+        client.assignment_lost || generations.is_some_and(|(assigned, now)| assigned != now)
+    }
+
+    fn lose_overtaken(&mut self, partitions: Vec<TopicPartition>) {
+        tracing::debug!(target: "lowmark", "a new rebalance began before the last one had ended");
+        self.events.push_back(Event::Revoked { partitions, lost: true });
+    }
+}

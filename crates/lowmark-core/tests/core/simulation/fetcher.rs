@@ -1,0 +1,115 @@
+//! The model fetcher. It reads in small slabs, repeats records, and can go back to a truncation
+//! point without reporting it.
+
+use lowmark_core::fetch::{Fetch, Next, Read};
+use lowmark_core::{Owner, Position, RawRecord, Room, Slab, SlabBuilder};
+
+use super::driver::{Node, name, number};
+use super::workers::tag;
+use super::world::{Step, World, ms};
+
+pub(super) struct Reader {
+    pub(super) owner: Owner,
+    /// The oracle's number for the ownership.
+    pub(super) ownership: usize,
+    position: Position,
+    /// Whether it waits for room or for a new fetch.
+    pub(super) waits: bool,
+    pub(super) is_stopped: bool,
+}
+
+impl World {
+    pub(super) fn start_fetches(&mut self, node: &mut Node, fetches: Vec<Fetch>) {
+        for Fetch { partition, owner, from: position } in fetches {
+            let partition = number(&partition);
+            let ownership = match node.readers.get(&partition) {
+                Some(reader) if reader.owner == owner => reader.ownership,
+                earlier => {
+                    assert!(earlier.is_none_or(|it| it.is_stopped), "an old fetch was not stopped");
+                    self.oracle.own(&self.logs[partition], node.known.get(&partition))
+                }
+            };
+            let reader = Reader { owner, ownership, position, waits: false, is_stopped: false };
+            node.readers.insert(partition, reader);
+        }
+        self.plan_fetch(node);
+    }
+
+    pub(super) fn stop_fetches(&mut self, node: &mut Node, owners: &[Owner]) {
+        for reader in node.readers.values_mut().filter(|reader| owners.contains(&reader.owner)) {
+            reader.is_stopped = true;
+            self.oracle.revoke(reader.ownership, true);
+        }
+    }
+
+    pub(super) fn plan_fetch(&mut self, node: &mut Node) {
+        if !std::mem::replace(&mut node.fetching, true) {
+            let wait = ms(self.random.u64(..5));
+            self.after(wait, Step::Fetch(node.number));
+        }
+    }
+
+    pub(super) fn fetch(&mut self, node: &mut Node) {
+        node.fetching = false;
+        for partition in Vec::from_iter(node.readers.keys().copied()) {
+            let reader = node.readers.get_mut(&partition).expect("it was listed");
+            if reader.waits || reader.is_stopped {
+                continue;
+            }
+            let Some(room) = node.member.room(reader.owner) else {
+                reader.waits = true;
+                continue;
+            };
+            let read = self.read(reader, partition, room);
+            reader.waits = matches!(read.next, Next::NeedsRoom(_) | Next::OutOfRange);
+            let has_more = read.next == Next::More;
+            node.member.admit(reader.owner, read, self.now);
+            if has_more {
+                self.plan_fetch(node);
+            }
+        }
+    }
+
+    /// Reads one slab.
+    fn read(&mut self, reader: &mut Reader, partition: usize, room: Room) -> Read {
+        let (repeats, seeks_back) = (self.happens(15), self.happens(2));
+        let (log, nothing) = (&self.logs[partition], |next| Read { slabs: Vec::new(), next });
+        let mut offset = reader.position.offset;
+        match log.diverged_at(reader.position) {
+            Some(cut) if seeks_back && cut < log.bounds.end => offset = cut,
+            None if (log.bounds.start..=log.bounds.end).contains(&offset) => {
+                offset -= if repeats { self.random.i64(1..4) } else { 0 };
+            }
+            _ => return nothing(Next::OutOfRange),
+        }
+        let records = log.from(offset);
+        let Some(first) = records.first() else {
+            reader.position.offset = log.bounds.end;
+            return nothing(Next::End(log.bounds.end));
+        };
+        let needs = |count| Slab::footprint(count, count * 17);
+        let mut count = records.iter().take_while(|record| record.epoch == first.epoch).count();
+        count = count.min(room.records).min(self.random.usize(1..8));
+        while count > usize::from(room.empty) && needs(count) > room.bytes {
+            count -= 1;
+        }
+        if count == 0 {
+            return nothing(Next::NeedsRoom(needs(1)));
+        }
+        let mut slab = SlabBuilder::new(count, count * 17);
+        for record in &records[..count] {
+            let (key, payload) = (record.key.as_slice(), tag(reader.ownership, record.id));
+            let (key, payload) = (record.key.map(|_| key), Some(&payload[..]));
+            slab.push(RawRecord { offset: record.offset, key, payload, ..RawRecord::default() });
+        }
+        // The member must refuse a new leader's records at offsets that it has already read.
+        let diverges = first.offset < reader.position.offset && first.epoch > reader.position.epoch;
+        let last = records[count - 1];
+        if !diverges && last.offset >= reader.position.offset {
+            let new = records[..count].iter().filter(|r| r.offset >= reader.position.offset);
+            self.oracle.deliver(reader.ownership, log, new);
+            reader.position = Position { offset: last.offset + 1, epoch: last.epoch };
+        }
+        Read { slabs: vec![slab.build(name(partition), first.epoch)], next: Next::More }
+    }
+}

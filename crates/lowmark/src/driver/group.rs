@@ -1,0 +1,190 @@
+//! Connects the group client with the core's [`Membership`](lowmark_core::Membership): joining,
+//! answering rebalances, replacing a dead client, and leaving.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use lowmark_core::{Answer, Cause, ClientError, Event, LONGEST_WAIT, Recovery, State};
+use lowmark_kafka::GroupEvent;
+
+use super::trace::names;
+use super::{Driver, connect};
+use crate::metrics::Count;
+use crate::problems::Source;
+use crate::settings::Settings;
+use crate::{Error, ErrorKind};
+
+/// How often a closing client is asked whether it has left. It sends no event when it has.
+const CLOSE_POLL: Duration = Duration::from_millis(10);
+
+impl Driver<'_> {
+    /// Joins the group once the cluster has answered, or gives up at the start-up deadline.
+    pub(super) fn start(&mut self) {
+        let Some(start_by) = self.start_by else { return };
+        let Settings { sources, brokers, startup_timeout, .. } = &self.setup.settings;
+        match self.lookups.readiness() {
+            Ok(()) if sources.fixed.is_empty() => {
+                if let Err(error) = self.client.subscribe(&sources.subscription()) {
+                    let message =
+                        format!("cannot subscribe to {:?}: {error}", sources.subscription());
+                    self.shared.fail(Error::new(ErrorKind::Config, message));
+                }
+            }
+            Ok(()) => self.events.push(Event::Assigned(sources.fixed.clone())),
+            Err(Some(error)) if self.membership.is_refusal_at_start(&error, self.state()) => {
+                return self.shared.fail(Error::client(error));
+            }
+            Err(_) if Instant::now() < start_by => return,
+            Err(Some(error)) if error.cause == Cause::Missing => {
+                return self.shared.fail(Error::client(error));
+            }
+            Err(_) => {
+                let mut message = format!(
+                    "no answer from {brokers:?} within {startup_timeout:?} \
+                     (are the address and security.protocol right?)"
+                );
+                if let Some(problem) = self.shared.problems.list().first() {
+                    message = format!("{message}: {problem}");
+                }
+                return self.shared.fail(Error::new(ErrorKind::Unreachable, message));
+            }
+        }
+        self.start_by = None;
+    }
+
+    /// Takes in what the group client and the fetcher have to report.
+    pub(super) fn poll_clients(&mut self) {
+        while let Some(error) = self.poll_group() {
+            self.client_failed(error);
+        }
+        while let Some(error) = self.fetcher.poll(Instant::now()) {
+            self.client_failed(error);
+        }
+        self.take_membership_events();
+    }
+
+    /// Gives the group client's reports to the membership, up to the next error.
+    fn poll_group(&mut self) -> Option<ClientError> {
+        loop {
+            match self.client.poll()? {
+                GroupEvent::Assigned(partitions) => {
+                    self.membership.assigned(partitions, &self.client.state(), Instant::now());
+                }
+                GroupEvent::Revoked(partitions) => {
+                    self.membership.revoked(partitions, &self.client.state(), Instant::now());
+                }
+                GroupEvent::Committed(result) => {
+                    if let Some(sent) = self.commit_sent.take() {
+                        self.shared.meters.time_commit(sent.elapsed());
+                    }
+                    self.membership.committed(result);
+                }
+                GroupEvent::Error(error) => return Some(error),
+            }
+        }
+    }
+
+    /// Queues the membership's events for the member, and makes the rebalances visible.
+    pub(super) fn take_membership_events(&mut self) {
+        let (shared, group) = (self.shared, &self.shared.group);
+        while let Some(event) = self.membership.poll() {
+            match &event {
+                Event::Joined => shared.problems.clear(Source::Group),
+                Event::Assigned(partitions) => {
+                    self.lookups.unassigned.search_again();
+                    shared.problems.clear(Source::Group);
+                    if let Err(error) = self.setup.settings.check_not_dead_letters(partitions) {
+                        shared.fail(error);
+                    }
+                    tracing::info!(target: "lowmark", group, "assigned: {}", names(partitions));
+                    shared.meters.count(Count::Rebalances, 1);
+                }
+                Event::Revoked { partitions, lost: true } => {
+                    tracing::warn!(target: "lowmark", group, "lost: {}", names(partitions));
+                }
+                Event::Revoked { partitions, lost: false } => {
+                    tracing::info!(target: "lowmark", group, "revoked: {}", names(partitions));
+                }
+                _ => {}
+            }
+            self.events.push(event);
+        }
+    }
+
+    /// Whether the client must be given the member's answer to its oldest rebalance.
+    pub(super) fn takes_answer(&mut self) -> bool {
+        self.membership.answer(Instant::now()) != Some(Answer::Skip)
+    }
+
+    pub(super) fn observe_session(&mut self) {
+        self.membership.observe(&self.client.state(), self.state(), Instant::now());
+    }
+
+    pub(super) fn client_failed(&mut self, error: ClientError) {
+        let problems = &self.shared.problems;
+        match self.membership.failed(&error, &self.client.state(), self.state(), Instant::now()) {
+            Recovery::Wait => problems.set(Source::Client, error.message),
+            Recovery::Replace => {
+                problems.set(Source::Group, format!("joining again with a new client: {error}"));
+            }
+            Recovery::Ignore => {}
+            Recovery::Stop => self.shared.fail(Error::client(error)),
+        }
+    }
+
+    pub(super) fn replace_dead_client(&mut self) -> Result<(), Error> {
+        let is_due = self.membership.is_replacing()
+            && self.events.is_empty()
+            && self.membership.tick(&self.shared.core.lock().member, Instant::now());
+        if is_due {
+            (self.client, self.lookups) = connect(self.shared, self.setup, Vec::new())?;
+            (self.commit_sent, self.start_by) = (None, Some(Instant::now() + LONGEST_WAIT));
+        }
+        Ok(())
+    }
+
+    /// Makes the group rebalance if it has left partitions without a member. It does so only once
+    /// for the same partitions, because an assignor may leave them out on purpose.
+    pub(super) fn rejoin_for_unassigned(&mut self) {
+        if self.membership.is_rebalancing() || !self.shared.core.lock().member.is_settled() {
+            return;
+        }
+        let found = self.lookups.unassigned.take_found();
+        if found.is_empty() || found == self.rejoined_for {
+            return;
+        }
+        let group = &self.shared.group;
+        tracing::warn!(target: "lowmark", group, "no member has {}: rebalancing", names(&found));
+        self.rejoined_for = found;
+        let rejoined = self.client.rejoin(&self.setup.settings.sources.subscription());
+        if let Some(error) = rejoined.err().filter(|_| !self.client.is_dead()) {
+            self.shared.fail(Error::new(ErrorKind::Client, format!("cannot rejoin: {error}")));
+        }
+    }
+
+    /// Leaves the group, and waits no longer than the deadline. Returns whether it has left.
+    pub(super) fn leave_group(&mut self, deadline: Instant) -> bool {
+        let closing = self.client.begin_close();
+        while closing.is_ok() && Instant::now() < deadline {
+            while self.poll_group().is_some() {}
+            // The member has closed, so its rebalances are answered here. After a failed answer
+            // there is nothing to do but wait for the deadline.
+            while let Some(answer) = self.membership.answer(Instant::now()) {
+                let _ = match answer {
+                    Answer::Assign => self.client.assign(&[]),
+                    Answer::Unassign(partitions) => self.client.unassign(&partitions),
+                    Answer::Skip => Ok(()),
+                };
+            }
+            if self.client.is_closed() {
+                return true;
+            }
+            thread::park_timeout(CLOSE_POLL);
+        }
+        false
+    }
+
+    fn state(&self) -> State {
+        self.shared.core.lock().member.state()
+    }
+}

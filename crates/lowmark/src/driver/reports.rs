@@ -1,0 +1,121 @@
+//! Turns the member's commit results, notices and faults into logs, metrics and errors.
+
+use std::time::Instant;
+
+use lowmark_core::{CommitError, Fault, Hook, Notice, Reset};
+
+use super::Driver;
+use crate::metrics::Count;
+use crate::problems::Source;
+use crate::shared::Notification;
+use crate::{Committed, Error, ErrorKind, TopicPartition};
+
+impl Driver<'_> {
+    pub(super) fn fail(&self, fault: Fault) {
+        self.shared.fail(explain(fault, self.cost_of_lost_commit()));
+    }
+
+    pub(super) fn report(
+        &self,
+        requests: &[u64],
+        offsets: Vec<(TopicPartition, i64)>,
+        result: Result<(), CommitError>,
+    ) {
+        let shared = self.shared;
+        let result = match result {
+            Ok(()) => Ok(Committed { offsets: offsets.into_iter().collect() }),
+            Err(error) => Err(Error::new(ErrorKind::Commit, format!("a commit failed: {error}"))),
+        };
+        let acknowledged = result.as_ref().is_ok_and(|commit| !commit.offsets.is_empty());
+        shared.meters.count(Count::Commits, acknowledged.into());
+        shared.meters.count(Count::CommitFailures, result.is_err().into());
+        match &result {
+            Ok(_) => shared.problems.clear(Source::Commit),
+            Err(error) => shared.problems.set(Source::Commit, error.to_string()),
+        }
+        let waiting: Vec<_> = shared.with(|core| {
+            if acknowledged {
+                core.last_commit = Some(Instant::now());
+                core.last_contact = core.last_commit;
+            }
+            requests.iter().filter_map(|request| core.requests.remove(request)).collect()
+        });
+        shared.notify(Notification::Commit(result.clone()));
+        for answer in waiting {
+            // The caller may have chosen not to wait.
+            let _ = answer.send(result.clone());
+        }
+    }
+
+    fn cost_of_lost_commit(&self) -> &'static str {
+        match &self.setup.store {
+            Some(store) if store.has_leases() => "lag tools see old offsets",
+            Some(_) => "some records may run again",
+            None => "some records will run again",
+        }
+    }
+
+    pub(super) fn notify(&self, notice: Notice) {
+        let text = match notice {
+            Notice::Reset(partition, reset) => {
+                self.shared.meters.count(Count::Resets, 1);
+                if let Reset::Expired { from, to } = reset {
+                    self.shared.meters.count(Count::LostRecords, to.abs_diff(from));
+                }
+                format!("{partition}: {reset}")
+            }
+            Notice::CheckpointIgnored(partition, why) => {
+                format!("{partition}: the commit's metadata is ignored, because {why}")
+            }
+            Notice::CheckpointDisproved(partition) => {
+                format!("{partition} was cut under its checkpoint, whose rest is ignored")
+            }
+            Notice::Reloading(partition) => format!(
+                "{partition} is loaded from the store again, after a rewind, a claim by another \
+                 consumer, or a transaction whose result is unknown"
+            ),
+            Notice::DrainTimedOut(records) => {
+                format!(
+                    "{records} records did not finish within the drain timeout, and are aborted"
+                )
+            }
+            Notice::Blocked(records) => format!(
+                "{records} aborted records are still running: a handler blocks its thread, and may \
+                 overlap with the partition's next owner"
+            ),
+            Notice::Uncommitted(error) => {
+                let text = format!(
+                    "revoked partitions go without their last commit, so {}: {error}",
+                    self.cost_of_lost_commit()
+                );
+                self.shared.meters.count(Count::CommitFailures, 1);
+                self.shared.notify(Notification::Commit(Err(Error::new(ErrorKind::Commit, &text))));
+                text
+            }
+        };
+        tracing::warn!(target: "lowmark", group = self.shared.group, "{text}");
+    }
+}
+
+pub(super) fn hook_name(hook: Hook) -> &'static str {
+    if hook == Hook::Assign { "on_assign" } else { "on_revoke" }
+}
+
+fn explain(fault: Fault, cost_of_lost_commit: &str) -> Error {
+    match fault {
+        Fault::OutOfRange(partition, reset) => {
+            let message = format!("{partition}: {reset}");
+            Error::about(ErrorKind::OutOfRange, Some(partition), None, None, message)
+        }
+        Fault::HookFailed(hook) => {
+            Error::new(ErrorKind::Hook, format!("{} did not complete", hook_name(hook)))
+        }
+        Fault::HookTimedOut(hook) => {
+            Error::new(ErrorKind::Hook, format!("{} missed its deadline", hook_name(hook)))
+        }
+        Fault::Uncommitted(error) => Error::new(
+            ErrorKind::Commit,
+            format!("the last commit failed, so {cost_of_lost_commit}: {error}"),
+        ),
+    }
+}

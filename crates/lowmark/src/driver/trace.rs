@@ -1,0 +1,113 @@
+//! Logs the member's events and decisions at DEBUG, so that an incident can be read from a log.
+//! The driver does this outside the core's lock, because a subscriber is user code.
+
+use std::collections::BTreeSet;
+
+use lowmark_core::{Action, Commit, Event, PartitionView, TopicPartition};
+
+macro_rules! debug {
+    ($($arguments:tt)*) => { tracing::debug!(target: "lowmark", $($arguments)*) };
+}
+
+/// Rebalances are left out, because they are logged at INFO.
+pub(super) fn event(event: &Event) {
+    match event {
+        Event::Joined => debug!("joined the group"),
+        Event::Located(answers) => {
+            for (query, found) in answers {
+                let Some(found) = found else {
+                    debug!("the lookup of {} failed", query.partition);
+                    continue;
+                };
+                debug!(
+                    log = ?(found.log.bounds.start..found.log.bounds.end),
+                    leader_epoch = found.leader_epoch,
+                    committed = found.commit.as_ref().map(|commit| commit.position.offset),
+                    stored = query.stored.as_ref().map(|stored| stored.position().offset),
+                    read = query.position.map(|position| position.offset),
+                    truncated_at = found.diverged_at,
+                    "looked up {}", query.partition,
+                );
+            }
+        }
+        Event::HookDone { ok, .. } => debug!(ok, "the hook has ended"),
+        Event::CommitRequested(_) => debug!("a commit is requested"),
+        Event::Shutdown => debug!("shutting down"),
+        Event::Abandon => debug!("shutting down without a drain"),
+        Event::Assigned(_)
+        | Event::Revoked { .. }
+        | Event::LogsDescribed(_)
+        | Event::Committed(_) => {}
+    }
+}
+
+/// Notices and faults are left out, because they are logged at WARN and ERROR.
+pub(super) fn action(action: &Action) {
+    match action {
+        Action::Locate(queries) => {
+            for query in queries {
+                debug!(store_change = ?query.store_change, "looking up {}", query.partition);
+            }
+        }
+        Action::RunHook { hook, partitions, .. } => {
+            debug!("running the {hook:?} hook for {}", names(partitions));
+        }
+        Action::CancelHook => debug!("cancelling the hook"),
+        Action::Assign(partitions) => debug!("taking {}", names(partitions)),
+        Action::Unassign(partitions) => debug!("giving up {}", names(partitions)),
+        Action::Fetch(fetches) => {
+            for fetch in fetches {
+                let (offset, epoch) = (fetch.from.offset, fetch.from.epoch);
+                debug!(epoch, "fetching {} from offset {offset}", fetch.partition);
+            }
+        }
+        Action::StopFetching(owners) => debug!("{} ownerships have ended", owners.len()),
+        Action::Interrupt => debug!("aborting the records of ownerships that end"),
+        Action::Commit { to, commits, .. } => debug!(?to, "committing {}", offsets(commits)),
+        Action::Report { result: Ok(()), offsets, .. } => {
+            let offsets = offsets.iter().map(|(partition, offset)| format!("{partition}={offset}"));
+            debug!("committed {}", list(offsets));
+        }
+        Action::Report { result: Err(error), .. } => debug!("the commit failed: {error}"),
+        Action::Close(_) => debug!("leaving the group"),
+        Action::Notify(_) | Action::Fail(_) => {}
+    }
+}
+
+/// Logs which partitions wait for room. A busy partition fills and empties many times a second, so
+/// this compares one sample a second with the last one.
+#[derive(Default)]
+pub(super) struct BackPressureTrace {
+    full: BTreeSet<TopicPartition>,
+}
+
+impl BackPressureTrace {
+    pub(super) fn trace(&mut self, partitions: &[PartitionView]) {
+        let were_full = std::mem::take(&mut self.full);
+        for PartitionView { partition, progress, .. } in partitions {
+            let Some(progress) = progress else { continue };
+            let (buffered, running) = (progress.buffered, progress.running);
+            match (were_full.contains(partition), progress.full) {
+                (false, true) => debug!(buffered, running, "{partition} waits for room"),
+                (true, false) => debug!(buffered, running, "{partition} has room again"),
+                _ => {}
+            }
+            self.full.extend(progress.full.then(|| partition.clone()));
+        }
+    }
+}
+
+pub(super) fn names(partitions: &[TopicPartition]) -> String {
+    list(partitions.iter().map(ToString::to_string))
+}
+
+fn offsets(commits: &[Commit]) -> String {
+    list(commits.iter().map(|Commit { partition, checkpoint, .. }| {
+        format!("{partition}={}+{} spans", checkpoint.offset, checkpoint.finished.len())
+    }))
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    let items = Vec::from_iter(items);
+    if items.is_empty() { "nothing".to_owned() } else { items.join(" ") }
+}

@@ -1,0 +1,141 @@
+//! The loop of a worker, and how more workers are started.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+use tokio::runtime::Handle;
+
+use super::attempt::{AttemptContext, Ended, WorkerClock};
+use super::settle::Settler;
+use super::work::{Job, Runner, Work};
+use crate::shared::{Core, Shared, SpawnWorkers};
+
+pub(crate) struct WorkerPool<W> {
+    work: W,
+    settler: Settler,
+    context: AttemptContext,
+    runtime: Handle,
+}
+
+/// What a worker does next.
+enum Step<J> {
+    Run(J),
+    /// Let the runtime run other tasks, and then look for a job.
+    Yield,
+    Exit,
+}
+
+impl<W: Work> WorkerPool<W> {
+    /// From now on, workers are started whenever there is work for them.
+    pub(crate) fn start(
+        work: W,
+        settler: Settler,
+        timeout: Option<Duration>,
+        shared: &Arc<Shared>,
+        runtime: &Handle,
+    ) {
+        let context = AttemptContext { shared: shared.clone(), timeout };
+        let pool = Arc::new(Self { work, settler, context, runtime: runtime.clone() });
+        shared.with(|core| {
+            core.most_searching = 2 * runtime.metrics().num_workers();
+            core.pool = Some(pool);
+        });
+    }
+
+    async fn run_worker(self: Arc<Self>) {
+        let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+        let mut clock = WorkerClock::new(Instant::now());
+        let (key, mut step) = {
+            let mut core = self.context.shared.core.lock();
+            let key = core.workers.insert(waker);
+            (key, self.search(core, key, &clock))
+        };
+        loop {
+            step = match step {
+                Step::Run(mut job) => {
+                    let runner = self.work.runner();
+                    let ended = runner.run(&self.context, &mut clock, job.records()).await;
+                    self.end_attempt(job, ended, key, &clock)
+                }
+                Step::Yield => {
+                    tokio::task::yield_now().await;
+                    clock = WorkerClock::new(Instant::now());
+                    self.search(self.context.shared.core.lock(), key, &clock)
+                }
+                Step::Exit => return,
+            };
+        }
+    }
+
+    /// Looks for a job for a worker that holds no slot.
+    fn search(
+        self: &Arc<Self>,
+        mut core: MutexGuard<'_, Core>,
+        key: usize,
+        clock: &WorkerClock,
+    ) -> Step<W::Job> {
+        core.searching -= 1;
+        let step = self.start_job(&mut core, key, clock);
+        self.unlock(core);
+        step
+    }
+
+    /// Settles an attempt and takes the next job, both under one lock.
+    #[inline]
+    fn end_attempt(
+        self: &Arc<Self>,
+        mut job: W::Job,
+        ended: Ended,
+        key: usize,
+        clock: &WorkerClock,
+    ) -> Step<W::Job> {
+        let mut core = self.settler.settle(&mut job, ended);
+        if job.has_more() {
+            self.unlock(core);
+            return Step::Run(job);
+        }
+        core.member.free_slot();
+        // A worker yields without a job, so that other workers can start any record meanwhile.
+        let step = if clock.should_yield() {
+            core.searching += 1;
+            Step::Yield
+        } else {
+            self.start_job(&mut core, key, clock)
+        };
+        self.unlock(core);
+        step
+    }
+
+    #[inline]
+    fn start_job(&self, core: &mut Core, key: usize, clock: &WorkerClock) -> Step<W::Job> {
+        let job = self.work.start(&mut core.member, clock.now());
+        job.map(Step::Run).unwrap_or_else(|| {
+            core.workers.remove(key);
+            Step::Exit
+        })
+    }
+
+    /// Releases the lock, and then wakes the driver and starts workers as needed.
+    #[inline]
+    fn unlock(self: &Arc<Self>, mut core: MutexGuard<'_, Core>) {
+        let (wakeup, workers) = (core.member.take_wakeup(), core.workers_needed());
+        drop(core);
+        if wakeup {
+            self.context.shared.wake_driver();
+        }
+        if workers > 0 {
+            self.clone().spawn(workers);
+        }
+    }
+}
+
+impl<W: Work> SpawnWorkers for WorkerPool<W> {
+    fn spawn(self: Arc<Self>, workers: usize) {
+        for _ in 0..workers {
+            self.runtime.spawn(self.clone().run_worker());
+        }
+    }
+}

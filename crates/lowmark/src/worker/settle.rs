@@ -1,0 +1,156 @@
+//! Settles every attempt, whether it succeeded, failed or was aborted, and carries out the failure
+//! policy.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Instant;
+
+use lowmark_core::{Outcome, Policy, Settlement, Started};
+use parking_lot::MutexGuard;
+
+use super::attempt::Ended;
+use super::work::Job;
+use crate::dead_letter::DeadLetterWriter;
+use crate::problems::{Throttle, printable};
+use crate::settings::OnFailure;
+use crate::shared::{Core, Shared};
+use crate::store::GivenUp;
+use crate::{Decision, Error, ErrorKind, FailedRecords, Failure, Record};
+
+pub(crate) struct Settler {
+    policy: Policy,
+    on_failure: Option<OnFailure>,
+    dead_letters: Option<Arc<DeadLetterWriter>>,
+    given_up: Arc<GivenUp>,
+    shared: Arc<Shared>,
+    /// There are two, so that a flood of retries does not hide the records that are given up.
+    retry_log: Throttle,
+    give_up_log: Throttle,
+}
+
+impl Settler {
+    pub(crate) fn new(
+        policy: Policy,
+        on_failure: Option<OnFailure>,
+        dead_letters: Option<Arc<DeadLetterWriter>>,
+        given_up: Arc<GivenUp>,
+        shared: Arc<Shared>,
+    ) -> Self {
+        let (retry_log, give_up_log) = Default::default();
+        Self { policy, on_failure, dead_letters, given_up, shared, retry_log, give_up_log }
+    }
+
+    /// Tells the member what became of the records of a job's attempt. It returns the core still
+    /// locked, so that the worker takes the lock only once for a record that succeeds.
+    #[inline]
+    pub(super) fn settle(&self, job: &mut impl Job, ended: Ended) -> MutexGuard<'_, Core> {
+        let settlement = match ended {
+            Ended::Succeeded => Settlement::Finished(Outcome::Succeeded),
+            Ended::Aborted => Settlement::PutBack,
+            Ended::Failed(failure) => {
+                self.settle_failure(job, &failure);
+                return self.shared.core.lock();
+            }
+        };
+        let mut core = self.shared.core.lock();
+        job.settle_all(&mut core.member, settlement);
+        core
+    }
+
+    fn settle_failure(&self, job: &mut impl Job, failure: &Failure) {
+        let records = job.records().to_vec();
+        let failures = FailedRecords::per_record(&records, failure);
+        // A batch that fails as a whole is halved, so that no record is given up for another's fault.
+        let gives_up = |r: &Started| self.policy.gives_up(failure.class(), r.attempt.number());
+        if failures.is_none() && records.iter().any(gives_up) && job.bisect() {
+            return;
+        }
+        let failures = failures.unwrap_or_else(|| vec![Some(failure); records.len()]);
+        let decide = |(record, failure): (_, Option<_>)| Some(self.decide(record, failure?));
+        let decisions = Vec::from_iter(records.iter().zip(failures).map(decide));
+        // All records get the same jitter, so that those of a batch are retried together.
+        let (now, jitter) = (Instant::now(), fastrand::f64());
+        let settlement = |(record, decided): (&Started, &Option<(Decision, Failure)>)| match decided
+        {
+            None => Settlement::Finished(Outcome::Succeeded),
+            Some((Decision::Retry, failure)) => Settlement::Retry(
+                now + self.policy.delay(failure.class(), record.attempt.number(), jitter),
+            ),
+            Some((Decision::DeadLetter, _)) => Settlement::Hold,
+            Some((Decision::Skip, _)) if self.given_up.needs_markers() => Settlement::Hold,
+            Some((Decision::Skip, _)) => Settlement::Finished(Outcome::Skipped),
+            Some(_) => Settlement::Stop,
+        };
+        let settlements = Vec::from_iter(records.iter().zip(&decisions).map(settlement));
+        let counted = self.shared.with(|core| job.settle_each(&mut core.member, &settlements));
+        for ((record, decided), counted) in records.iter().zip(decisions).zip(counted) {
+            if let Some((decision, failure)) = decided.filter(|(_, f)| counted || f.is_fatal()) {
+                self.follow_up(record, decision, failure, now);
+            }
+        }
+    }
+
+    /// The decision, and the failure to report with it.
+    fn decide(&self, record: &Started, failure: &Failure) -> (Decision, Failure) {
+        let decision = self.policy.decide(failure.class(), record.attempt.number());
+        let Some(on_failure) = self.on_failure.as_ref().filter(|_| !failure.is_fatal()) else {
+            return (decision, failure.clone());
+        };
+        let record = Record(record.attempt.clone());
+        let misuse = match catch_unwind(AssertUnwindSafe(|| on_failure(&record, failure, decision)))
+        {
+            Ok(Decision::DeadLetter) if self.dead_letters.is_none() => {
+                "chose to dead-letter it, but no dead-letter topic is set".to_owned()
+            }
+            Ok(decision) => return (decision, failure.clone()),
+            Err(panic) => Failure::panicked(panic).to_string(),
+        };
+        (Decision::Stop, Failure::fatal(format!("{failure}; on_failure {misuse}")))
+    }
+
+    /// Logs a failure, and sends its record where the decision says.
+    fn follow_up(&self, record: &Started, decision: Decision, failure: Failure, now: Instant) {
+        self.shared.meters.count_failure(&failure);
+        let (partition, attempt) = (record.attempt.partition(), record.attempt.number());
+        let offset = record.attempt.record().offset;
+        let (log, consequence) = match (decision, &self.dead_letters) {
+            (Decision::Retry, _) => (&self.retry_log, "will be retried"),
+            (Decision::Skip, _) => {
+                if self.given_up.needs_markers() {
+                    self.given_up.finish(record.clone(), Outcome::Skipped);
+                }
+                (&self.give_up_log, "is skipped")
+            }
+            (Decision::DeadLetter, Some(dead_letters)) => {
+                dead_letters.send(record.clone(), &failure);
+                (&self.give_up_log, "goes to the dead-letter topic")
+            }
+            _ => {
+                let why = printable(&failure.to_string());
+                let message =
+                    format!("{partition} offset {offset} failed on attempt {attempt}: {why}");
+                let (partition, offset) = (Some(partition.clone()), Some(offset));
+                return self.shared.fail(Error::about(
+                    ErrorKind::Handler,
+                    partition,
+                    offset,
+                    Some(failure),
+                    message,
+                ));
+            }
+        };
+        if let Some(not_logged) = log.admit(now) {
+            tracing::warn!(
+                target: "lowmark",
+                group = self.shared.group,
+                topic = partition.topic(),
+                partition = partition.partition(),
+                offset,
+                attempt,
+                not_logged,
+                "a record failed and {consequence}: {}",
+                printable(&failure.to_string()),
+            );
+        }
+    }
+}
