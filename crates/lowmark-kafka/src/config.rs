@@ -3,8 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
+use lowmark_core::{Cause, ClientError as Error};
+
 use crate::ffi::{Client, Role};
-use crate::{Cause, Error};
 
 /// librdkafka properties, in the order they were set. `Debug` leaves the values out.
 #[derive(Clone, Default)]
@@ -69,7 +70,7 @@ impl Properties {
     fn try_out(&self, role: Role) -> Result<(), Error> {
         let mut offline = self.clone();
         offline.0.retain(|(name, _)| !BROKER_LISTS.contains(&name.as_str()));
-        Client::new(role, offline.set("log_level", 0)).map(drop)
+        Client::new(role, offline.set("log_level", 0).iter()).map(drop)
     }
 }
 
@@ -192,6 +193,11 @@ impl ConsumerConfig {
         Duration::from_millis(set.unwrap_or(300_000))
     }
 
+    /// Whether the group speaks `group.protocol=consumer` (KIP-848).
+    pub fn has_consumer_protocol(&self) -> bool {
+        self.0.has_consumer_protocol()
+    }
+
     /// Whether this is a static member under the classic protocol.
     pub fn is_classic_and_static(&self) -> bool {
         self.0.get("group.instance.id").is_some() && !self.0.has_consumer_protocol()
@@ -202,11 +208,18 @@ impl ConsumerConfig {
         self.0.get("sasl.mechanism").or(self.0.get("sasl.mechanisms"))
     }
 
-    /// The properties of a consumer that reads the same records, joins no group, and lets the
-    /// client move back to where a log was cut.
-    pub(crate) fn for_probe(&self) -> Self {
+    /// The properties of a consumer that reads the same records and joins no group. It keeps the
+    /// `group.id`, because librdkafka assigns partitions only with one (`rd_kafka_assign0` in
+    /// rdkafka_subscription.c).
+    pub(crate) fn for_fetcher(&self) -> Self {
         let mut all = self.0.clone();
         all.0.retain(|(name, _)| name != "group.instance.id");
+        Self(all)
+    }
+
+    /// A fetcher's properties, but librdkafka may move back to where a log was truncated.
+    pub(crate) fn for_probe(&self) -> Self {
+        let mut all = self.for_fetcher().0;
         all.set("auto.offset.reset", "earliest").set("queued.min.messages", 1);
         Self(all)
     }

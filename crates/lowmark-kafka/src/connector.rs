@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use rdkafka::bindings as sys;
 use rdkafka::types::RDKafkaRespErr as Code;
 
-use crate::ffi::{Client, ErrorText, Role, c_string};
+use crate::ffi::{Client, Consumer, ErrorText, Role, c_string};
 use crate::{Cause, Error, Properties};
 
 /// An OAUTHBEARER token.
@@ -52,19 +52,26 @@ impl Connector {
         live.iter().try_for_each(|client| give(client, &token))
     }
 
+    pub(crate) fn consumer(&self, properties: &Properties) -> Result<Consumer, Error> {
+        Consumer::new(properties.iter()).inspect(|consumer| self.register(consumer.client()))
+    }
+
     pub(crate) fn connect(
         &self,
         role: Role,
         properties: &Properties,
     ) -> Result<Arc<Client>, Error> {
-        let client = Arc::new(Client::new(role, properties)?);
+        Client::new(role, properties.iter()).map(Arc::new).inspect(|client| self.register(client))
+    }
+
+    /// Gives a new client the present token, and remembers it for the later ones.
+    fn register(&self, client: &Arc<Client>) {
         let mut clients = self.0.lock();
         clients.all.retain(|client| client.strong_count() > 0);
-        clients.all.push(Arc::downgrade(&client));
-        if let Some(Err(error)) = clients.token.as_ref().map(|token| give(&client, token)) {
+        clients.all.push(Arc::downgrade(client));
+        if let Some(Err(error)) = clients.token.as_ref().map(|token| give(client, token)) {
             tracing::warn!(%error, "a client waits for the next token");
         }
-        Ok(client)
     }
 }
 

@@ -1,72 +1,76 @@
-//! Finds out whether, and where, a log was cut below a position.
+//! Finds out whether, and where, a log was truncated below a position.
 //!
-//! librdkafka has no call for this. It checks a position's epoch on a seek, and unless it runs
-//! with `auto.offset.reset=error` it then moves back to the cut. So a short-lived consumer seeks
-//! to the position, and the first offset that it gets is the answer. Only a record or the log's
-//! end counts, so a gap that spans a change of leader is not taken for a cut.
+//! librdkafka has no public call for OffsetForLeaderEpoch (KIP-320). It sends that request after a
+//! seek, and unless `auto.offset.reset` is `error` it then moves back to the truncation point
+//! (`rd_kafka_toppar_handle_OffsetForLeaderEpoch` in rdkafka_offset.c). So a short-lived consumer
+//! seeks to the position, and the first offset that it gets is the answer. Only a record or the
+//! log's end counts, so a gap that spans a change of leader is not taken for a truncation.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
-use lowmark_core::{Position, TopicPartition};
-use rdkafka::bindings as sys;
+use lowmark_core::{ClientError as Error, Position, TopicPartition};
+use rdkafka::types::RDKafkaRespErr as Code;
 
-use crate::admin::unanswered;
-use crate::error::{check, check_owned};
-use crate::ffi::{List, Queue, Role, millis};
-use crate::lookup::TIMEOUT;
-use crate::reader::Reader;
-use crate::{Connector, ConsumerConfig, Error};
+use crate::config::ConsumerConfig;
+use crate::connector::Connector;
+use crate::ffi::error::unanswered;
+use crate::ffi::{List, PartitionQueue};
 
-type Found<'a> = (&'a TopicPartition, Result<i64, Error>);
+type FirstOffset<'a> = (&'a TopicPartition, Result<i64, Error>);
 
-/// For each position, the first offset to read from it on, which is lower if the log was cut.
-pub(crate) fn find_cuts<'a>(
+/// For each position, the first offset to read from it on, which is lower if the log was truncated.
+/// Each of the three steps may take `timeout`.
+pub(crate) fn find_truncations<'a>(
     connector: &Connector,
     config: &ConsumerConfig,
     positions: &[(&'a TopicPartition, Position)],
-) -> Result<Vec<Found<'a>>, Error> {
+    timeout: Duration,
+) -> Result<Vec<FirstOffset<'a>>, Error> {
     if positions.is_empty() {
         return Ok(Vec::new());
     }
-    let client = connector.connect(Role::Consumer, &config.0)?;
-    let reader = |&(partition, _): &(&TopicPartition, Position)| {
-        let thread = thread::current();
-        Reader::new(
-            partition.clone(),
-            Queue::split(&client, partition).notify(move || thread.unpark()),
-        )
-    };
-    let mut readers: Vec<_> = positions.iter().map(reader).collect();
+    let consumer = connector.consumer(&config.0)?;
+    let partitions = || positions.iter().map(|&(partition, _)| partition);
+    let mut queues = Vec::from_iter(partitions().map(|partition| {
+        let (mut queue, thread) = (consumer.split_queue(partition), thread::current());
+        queue.on_readable(move || thread.unpark());
+        queue
+    }));
 
-    // The client skips the check for a partition that it is not fetching yet.
-    let end = Position::at(sys::RD_KAFKA_OFFSET_END.into());
-    let ends = List::of(positions.iter().map(|&(partition, _)| (partition, end)));
-    // SAFETY: the instance and the list are live.
-    check(unsafe { sys::rd_kafka_assign(client.ptr(), ends.ptr()) })?;
-    let fetching = next_offsets(&mut readers);
+    // librdkafka skips the check for a partition that it is not fetching yet
+    // (`rd_kafka_offset_validate` in rdkafka_offset.c), so each first reads at its end.
+    consumer.assign(Some(&List::at_end(partitions())))?;
+    let ends = next_offsets(&mut queues, timeout);
 
-    let sought = positions.iter().zip(&fetching).filter(|(_, end)| end.is_some());
-    let seeks = List::of(sought.map(|(&position, _)| position));
-    // SAFETY: the instance and the list are live, and the error is ours.
-    unsafe {
-        check_owned(sys::rd_kafka_seek_partitions(client.ptr(), seeks.ptr(), millis(TIMEOUT)))?
-    };
-    seeks.elements().iter().try_for_each(|seek| check(seek.code()))?;
-    let firsts = fetching.into_iter().zip(next_offsets(&mut readers));
-    let firsts = firsts.map(|(end, first)| end.and(first).ok_or_else(unanswered));
-    Ok(positions.iter().map(|&(partition, _)| partition).zip(firsts).collect())
+    let fetching = positions.iter().zip(&ends).filter(|(_, end)| end.is_some());
+    consumer.seek(List::of(fetching.map(|(&position, _)| position)), timeout)?;
+    let firsts = ends.into_iter().zip(next_offsets(&mut queues, timeout));
+    Ok(partitions().zip(firsts.map(|(end, first)| end.and(first).ok_or_else(unanswered))).collect())
 }
 
-fn next_offsets(readers: &mut [Reader]) -> Vec<Option<i64>> {
-    let deadline = Instant::now() + TIMEOUT;
-    let wait = |reader: &mut Reader| loop {
+/// Waits for the [`next_offset`] of each queue.
+fn next_offsets(queues: &mut [PartitionQueue], timeout: Duration) -> Vec<Option<i64>> {
+    let deadline = Instant::now() + timeout;
+    let wait = |queue: &mut PartitionQueue| loop {
         let (offset, left) =
-            (reader.next_offset(), deadline.saturating_duration_since(Instant::now()));
+            (next_offset(queue), deadline.saturating_duration_since(Instant::now()));
         if offset.is_some() || left == Duration::ZERO {
             break offset;
         }
         thread::park_timeout(left);
     };
-    readers.iter_mut().map(wait).collect()
+    queues.iter_mut().map(wait).collect()
+}
+
+/// The offset of the next queued record, or of the log's end if that comes first.
+fn next_offset(queue: &mut PartitionQueue) -> Option<i64> {
+    while !queue.take(1) {
+        let (code, offset) = (queue.taken()[0].code(), queue.taken()[0].offset());
+        queue.free_taken();
+        if let Code::RD_KAFKA_RESP_ERR_NO_ERROR | Code::RD_KAFKA_RESP_ERR__PARTITION_EOF = code {
+            return Some(offset);
+        }
+    }
+    None
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use rdkafka::bindings as sys;
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr as Code};
 
-use crate::error::check;
-use crate::ffi::{Client, Role, c_string, millis, text};
+use crate::ffi::error::check;
+use crate::ffi::{Client, Role, array, c_string, millis, text};
 use crate::{Cause, Error, Properties};
 
 const BROKER: i32 = 1;
@@ -26,7 +26,7 @@ unsafe impl Sync for EmbeddedBroker {}
 impl EmbeddedBroker {
     /// Starts it on a free port.
     pub fn start() -> Result<Self, Error> {
-        let host = Client::new(Role::Producer, Properties::default().set("log_level", 0))?;
+        let host = Client::new(Role::Producer, Properties::default().set("log_level", 0).iter())?;
         // SAFETY: the instance is live, and outlives the cluster.
         let cluster = unsafe { sys::rd_kafka_mock_cluster_new(host.ptr(), 1) };
         if cluster.is_null() {
@@ -84,6 +84,26 @@ impl EmbeddedBroker {
                 errors.len(),
                 errors.as_ptr().cast(),
             );
+        }
+    }
+
+    /// Starts to record the requests that arrive, and forgets the earlier ones.
+    pub fn track_requests(&self) {
+        // SAFETY: the cluster is live.
+        unsafe { sys::rd_kafka_mock_start_request_tracking(self.cluster) }
+    }
+
+    /// How many requests with this API key have arrived since [`track_requests`](Self::track_requests).
+    pub fn count_requests(&self, key: i16) -> usize {
+        let mut length = 0;
+        // SAFETY: the cluster is live. The array holds copies, and is ours. It is null if empty.
+        unsafe {
+            let first = sys::rd_kafka_mock_get_requests(self.cluster, &mut length);
+            let Some(all) = array(first, length) else { return 0 };
+            let count =
+                all.iter().filter(|&&r| sys::rd_kafka_mock_request_api_key(r) == key).count();
+            sys::rd_kafka_mock_request_destroy_array(first, length);
+            count
         }
     }
 

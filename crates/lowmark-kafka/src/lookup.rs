@@ -4,29 +4,33 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use lowmark_core::{Facts, LogBounds, NO_EPOCH, Query, StoredCommit, Survey, TopicPartition};
+use lowmark_core::{
+    ClientError as Error, Facts, LogBounds, NO_EPOCH, Query, StoredCommit, Survey, TopicPartition,
+};
 
-use crate::admin::{Admin, Answers, GroupState, Point, unanswered};
-use crate::divergence::find_cuts;
-use crate::error::check;
+use crate::admin::{Admin, Answers, GroupState, Point};
+use crate::config::ConsumerConfig;
+use crate::connector::Connector;
+use crate::divergence::find_truncations;
+use crate::ffi::error::{check, unanswered};
 use crate::ffi::{Element, List, codes, millis};
-use crate::{Connector, Consumer, ConsumerConfig, Error};
+use crate::group::GroupClient;
 
 /// How long one request may take.
-pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Asks through a consumer's connections, from any thread.
-pub struct Lookup {
+/// Asks through a group client's connections, from any thread.
+pub struct LookupClient {
     admin: Admin,
     connector: Arc<Connector>,
     probe: ConsumerConfig,
 }
 
-impl Lookup {
-    /// Shares the connections of `consumer`, which was made from the other two arguments.
-    pub fn new(consumer: &Consumer, connector: Arc<Connector>, config: &ConsumerConfig) -> Self {
+impl LookupClient {
+    /// Shares the connections of `group`, which was made from the other two arguments.
+    pub fn new(group: &GroupClient, connector: Arc<Connector>, config: &ConsumerConfig) -> Self {
         Self {
-            admin: Admin::sharing(consumer.client.clone(), TIMEOUT),
+            admin: Admin::sharing(group.client().clone(), TIMEOUT),
             connector,
             probe: config.for_probe(),
         }
@@ -52,7 +56,7 @@ impl Lookup {
     /// The partitions, of these topics and of those that the group reads, which have neither a member
     /// nor a commit; `None` while it rebalances. One with a commit may be on its way to a member:
     /// a cooperative group is stable while the old owner drains.
-    pub fn overlooked(
+    pub fn unassigned_partitions(
         &self,
         group: &str,
         topics: &BTreeSet<String>,
@@ -116,7 +120,9 @@ impl Lookup {
             let set = |facts: &mut Facts, offset| facts.at_time = (offset >= 0).then_some(offset);
             amend(&partition, found.map(|found| found.position.offset), set);
         }
-        for (partition, found) in find_cuts(&self.connector, &self.probe, &to_verify)? {
+        for (partition, found) in
+            find_truncations(&self.connector, &self.probe, &to_verify, TIMEOUT)?
+        {
             amend(partition, found, |facts, offset| facts.diverged_at = Some(offset));
         }
         Ok(answers)
@@ -145,7 +151,7 @@ impl Lookup {
         &self,
         partitions: impl Iterator<Item = &'a TopicPartition>,
     ) -> Result<Answers<Option<StoredCommit>>, Error> {
-        let list = List::naming(partitions);
+        let list = List::without_offsets(partitions);
         if !list.elements().is_empty() {
             // SAFETY: the instance and the list are live, and nothing borrows the list's elements.
             check(unsafe {

@@ -10,8 +10,8 @@ use lowmark_core::RawRecord;
 use rdkafka::bindings::{self as sys, rd_kafka_vtype_t as Field};
 use rdkafka::types::RDKafkaRespErr as Code;
 
-use crate::error::{check, check_owned};
 use crate::ffi::codes::RawCode;
+use crate::ffi::error::{check, check_owned};
 use crate::ffi::{Client, Queue, Role, c_string, raw_parts};
 use crate::{Cause, Connector, Error, ProducerConfig};
 
@@ -119,7 +119,7 @@ fn report(queue: &Queue, stop: &AtomicBool) {
             }
             continue;
         };
-        if event.kind() != sys::RD_KAFKA_EVENT_DR {
+        if event.kind() != crate::ffi::EventKind::DeliveryReport {
             if event.code() != Code::RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN {
                 complaint = event.check().err().or(complaint);
             }

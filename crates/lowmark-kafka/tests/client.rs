@@ -4,23 +4,34 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
+use lowmark_core::fetch::{Fetch, Fetcher, Next};
 use lowmark_core::{
-    Fetch, Limits, Order, Pipeline, Position, Query, RawHeaders, RawRecord, Room, TopicPartition,
+    Limits, Order, Owner, Pipeline, Position, Query, RawHeaders, RawRecord, Room, TopicPartition,
     encode_header,
 };
 use lowmark_kafka::*;
 
 const TOPICS: [&str; 2] = ["left", "right"];
 const RECORDS: usize = 200;
-const PATIENCE: Duration = Duration::from_secs(120);
+/// API keys of the Kafka protocol.
+const FETCH: i16 = 1;
+const CONSUMER_GROUP_HEARTBEAT: i16 = 68;
+const ROOM: Room = Room { records: 5, bytes: 1 << 20, empty: true };
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-struct Rig {
-    consumer: Consumer,
-    lookup: Lookup,
+struct Fixture {
+    group: GroupClient,
+    fetcher: RdKafkaFetcher,
+    lookup: LookupClient,
     /// It gives out the names of ownerships.
     pipeline: Pipeline,
+    /// The ownership that was started last.
+    owner: Option<Owner>,
     rebalances: usize,
-    _broker: EmbeddedBroker,
+    /// The time that the fetcher was last told. The tests move it forward.
+    now: Instant,
+    config: ConsumerConfig,
+    broker: EmbeddedBroker,
 }
 
 fn config(broker: &EmbeddedBroker, properties: &[(&str, &str)]) -> Result<ConsumerConfig, Error> {
@@ -45,7 +56,7 @@ fn send(config: &ConsumerConfig, topic: &str, count: usize) -> Vec<Result<(), Er
     results.iter().take(count).collect()
 }
 
-impl Rig {
+impl Fixture {
     fn new(properties: &[(&str, &str)]) -> Self {
         let broker = EmbeddedBroker::start().unwrap();
         let config = config(&broker, properties).unwrap();
@@ -54,17 +65,28 @@ impl Rig {
             assert_eq!(send(&config, topic, RECORDS), vec![Ok(()); RECORDS]);
         }
         let connector = Arc::new(Connector::default());
-        let consumer = Consumer::new(&connector, &config).unwrap();
+        let group = GroupClient::new(&connector, &config).unwrap();
+        let fetcher = RdKafkaFetcher::new(&connector, &config).unwrap();
         let limits = Limits { order: Order::Key, concurrency: 1, memory_budget: 1, rate: None };
         let (lookup, pipeline) =
-            (Lookup::new(&consumer, connector, &config), Pipeline::new(limits));
-        Self { consumer, lookup, pipeline, rebalances: 0, _broker: broker }
+            (LookupClient::new(&group, connector, &config), Pipeline::new(limits));
+        Self {
+            group,
+            fetcher,
+            lookup,
+            pipeline,
+            owner: None,
+            rebalances: 0,
+            now: Instant::now(),
+            config,
+            broker,
+        }
     }
 
-    fn wait<T>(&mut self, mut find: impl FnMut(&mut Consumer) -> Option<T>) -> T {
-        let deadline = Instant::now() + PATIENCE;
+    fn wait<T>(&mut self, mut find: impl FnMut(&mut Self) -> Option<T>) -> T {
+        let deadline = Instant::now() + TIMEOUT;
         loop {
-            if let Some(found) = find(&mut self.consumer) {
+            if let Some(found) = find(self) {
                 return found;
             }
             assert!(Instant::now() < deadline);
@@ -72,36 +94,78 @@ impl Rig {
         }
     }
 
-    /// Subscribes to a topic, reads the start of it so that the rest stays queued, and commits.
-    fn visit(&mut self, topic: &str) -> Fetch {
-        self.consumer.subscribe(&[topic.to_owned()]).unwrap();
-        let (partition, start) = (TopicPartition::new(topic, 0), Position::at(0));
-        let owner = self.pipeline.own(partition.clone(), start, Vec::new());
-        let fetch = Fetch { partition, from: Some((owner, start)), moved: true };
+    /// Subscribes to a topic, and answers rebalances until it is assigned.
+    fn join(&mut self, topic: &str) -> TopicPartition {
+        self.group.subscribe(&[topic.to_owned()]).unwrap();
+        self.await_assignment(topic)
+    }
+
+    fn await_assignment(&mut self, topic: &str) -> TopicPartition {
         loop {
-            match self.wait(Consumer::poll) {
-                GroupEvent::Revoked { partitions, .. } => self.consumer.unassign(&partitions),
-                GroupEvent::Assigned(partitions) if partitions.is_empty() => {
-                    self.consumer.assign(&[])
+            match self.wait(|fixture| fixture.group.poll()) {
+                GroupEvent::Revoked(partitions) => {
+                    let owner = self.owner.take();
+                    self.fetcher.stop(owner.as_slice()).unwrap();
+                    self.group.unassign(&partitions).unwrap();
                 }
-                GroupEvent::Assigned(_) => break,
+                GroupEvent::Assigned(partitions) if partitions.is_empty() => {
+                    self.group.assign(&[]).unwrap();
+                }
+                GroupEvent::Assigned(mut partitions) => {
+                    assert_eq!(partitions, [TopicPartition::new(topic, 0)]);
+                    self.group.assign(&partitions).unwrap();
+                    self.rebalances += 1;
+                    return partitions.remove(0);
+                }
                 other => panic!("{other:?}"),
             }
-            .unwrap();
         }
-        self.consumer.assign(std::slice::from_ref(&fetch)).unwrap();
-        self.rebalances += 1;
-        self.read(&fetch, 0);
-        self.consumer.commit([(&fetch.partition, Position::at(5), "note".to_owned())]).unwrap();
-        assert!(matches!(self.wait(Consumer::poll), GroupEvent::Committed(Ok(()))));
+    }
+
+    /// Starts a fetch for a new ownership.
+    fn start(&mut self, partition: TopicPartition, offset: i64) -> Fetch {
+        let from = Position::at(offset);
+        let owner = self.pipeline.own(partition.clone(), from, Vec::new());
         self.pipeline.release(owner);
+        self.owner = Some(owner);
+        let fetch = Fetch { owner, partition, from };
+        self.fetcher.start(vec![fetch.clone()]).unwrap();
         fetch
     }
 
+    fn commit(&mut self, partition: &TopicPartition) {
+        self.group.commit([(partition, Position::at(5), "note".to_owned())]).unwrap();
+        let event = self.wait(|fixture| fixture.group.poll());
+        assert!(matches!(event, GroupEvent::Committed(Ok(()))), "{event:?}");
+    }
+
+    /// Joins a topic, reads the start of it so that the rest stays queued, and commits.
+    fn visit(&mut self, topic: &str) -> Fetch {
+        let partition = self.join(topic);
+        let fetch = self.start(partition, 0);
+        self.read(&fetch, 0);
+        self.commit(&fetch.partition);
+        fetch
+    }
+
+    /// Polls the fetcher once for each of so many seconds, without waiting for them.
+    fn advance(&mut self, seconds: u32) {
+        for _ in 0..seconds {
+            self.now += Duration::from_secs(1);
+            assert_eq!(self.fetcher.poll(self.now), None);
+        }
+    }
+
+    /// Waits for a read that does not end with an empty queue.
+    fn next(&mut self, owner: Owner) -> Next {
+        self.wait(|fixture| {
+            Some(fixture.fetcher.read(owner, ROOM).next).filter(|n| *n != Next::Empty)
+        })
+    }
+
     fn read(&mut self, fetch: &Fetch, offset: i64) {
-        let room = Room { records: 5, bytes: 1 << 20, empty: true };
-        let (owner, _) = fetch.from.unwrap();
-        let slab = self.wait(|consumer| consumer.read(owner, room)?.1.slabs.into_iter().next());
+        let slab =
+            self.wait(|fixture| fixture.fetcher.read(fetch.owner, ROOM).slabs.into_iter().next());
         let first = lowmark_core::Attempt::new(slab, 0, 1);
         let record = first.record();
         assert_eq!(
@@ -112,42 +176,57 @@ impl Rig {
         assert_eq!(Vec::from_iter(record.headers), headers);
     }
 
-    fn close(self) {
-        assert!(self.consumer.close(Instant::now() + PATIENCE));
+    fn close(mut self) {
+        self.group.begin_close().unwrap();
+        self.wait(|fixture| {
+            while let Some(event) = fixture.group.poll() {
+                match event {
+                    GroupEvent::Revoked(partitions) => fixture.group.unassign(&partitions).unwrap(),
+                    other => panic!("{other:?}"),
+                }
+            }
+            fixture.group.is_closed().then_some(())
+        });
+        assert!(!self.group.is_dead());
     }
 }
 
 #[test]
 fn a_consumer_goes_through_rebalances_with_records_queued() {
     let count = std::env::var("LOWMARK_REBALANCES").map_or(10, |count| count.parse().unwrap());
-    let mut rig = Rig::new(&[("group.protocol", "consumer")]);
-    while rig.rebalances < count {
-        rig.visit(TOPICS[rig.rebalances % 2]);
+    let mut fixture = Fixture::new(&[("group.protocol", "consumer")]);
+    while fixture.rebalances < count {
+        fixture.visit(TOPICS[fixture.rebalances % 2]);
     }
-    assert!(rig.consumer.has_member_epoch());
-    rig.close();
+    let state = fixture.group.state();
+    assert!(state.member_id.is_some() && state.generation > Some(0), "{state:?}");
+    assert!(!state.is_eager && !state.assignment_lost, "{state:?}");
+    fixture.group.rejoin(&[TOPICS[0].to_owned()]).unwrap();
+    fixture.await_assignment(TOPICS[0]);
+    fixture.close();
 }
 
 #[test]
 fn each_classic_protocol_refetches_and_looks_up() {
     for strategy in ["range", "cooperative-sticky"] {
-        let mut rig = Rig::new(&[("partition.assignment.strategy", strategy)]);
-        let mut fetch = rig.visit(TOPICS[0]);
-        fetch.from = fetch.from.map(|(owner, _)| (owner, Position::at(150)));
-        rig.consumer.refetch(vec![fetch.clone()]).unwrap();
-        rig.read(&fetch, 150);
+        let mut fixture = Fixture::new(&[("partition.assignment.strategy", strategy)]);
+        let mut fetch = fixture.visit(TOPICS[0]);
+        assert_eq!(fixture.group.state().is_eager, strategy == "range");
+        fetch.from = Position::at(150);
+        fixture.fetcher.start(vec![fetch.clone()]).unwrap();
+        fixture.read(&fetch, 150);
 
         let query = |topic| {
             let (partition, time) = (TopicPartition::new(topic, 0), Some(SystemTime::UNIX_EPOCH));
             Query { serial: 0, partition, position: None, time, amendment: None, kept: None }
         };
-        let found = rig.lookup.locate(&["left", "right"].map(query)).unwrap();
+        let found = fixture.lookup.locate(&["left", "right"].map(query)).unwrap();
         let [left, right] = [0, 1].map(|n| found[&query(TOPICS[n]).partition].clone().unwrap());
         assert_eq!((left.commit.unwrap().metadata, right.commit), (b"note".into(), None));
         assert_eq!(right.survey.bounds.end, RECORDS as i64);
-        let missing = rig.lookup.check_exist(&[TopicPartition::new("left", 7)]).unwrap_err();
+        let missing = fixture.lookup.check_exist(&[TopicPartition::new("left", 7)]).unwrap_err();
         assert_eq!(missing.cause, Cause::Missing);
-        rig.close();
+        fixture.close();
     }
 }
 
@@ -161,7 +240,7 @@ fn failures_free_what_they_took() {
     broker.set_up(false).unwrap();
     let config = ProducerConfig::new(&config, &Properties::default()).unwrap();
     let producer = Producer::new(&connector, &config, "left").unwrap();
-    let (value, principal, expires) = ("token".into(), "ann".into(), SystemTime::now() + PATIENCE);
+    let (value, principal, expires) = ("token".into(), "ann".into(), SystemTime::now() + TIMEOUT);
     let extensions = vec![("name".into(), "value".into())];
     // It is refused where the client has no TLS built in, and else ignored.
     let _ = connector.set_token(Token { value, principal, expires, extensions });
@@ -172,19 +251,72 @@ fn failures_free_what_they_took() {
 }
 
 #[test]
-fn a_shelved_partition_goes_on_in_order_also_in_its_next_assignment() {
-    let mut rig = Rig::new(&[("group.protocol", "consumer")]);
-    let shelve = |rig: &mut Rig| (0..2).for_each(|_| rig.consumer.shelve_unread());
-    let fetch = rig.visit(TOPICS[0]);
-    shelve(&mut rig);
-    let (owner, room) = (fetch.from.unwrap().0, Room { records: 1, bytes: 1 << 20, empty: true });
+fn a_paused_partition_goes_on_in_order_also_in_its_next_assignment() {
+    let mut fixture = Fixture::new(&[("group.protocol", "consumer")]);
+    let fetch = fixture.visit(TOPICS[0]);
+    fixture.advance(2);
+    let room = Room { records: 1, ..ROOM };
     for offset in 5..RECORDS as i64 {
-        let slab = rig.wait(|consumer| consumer.read(owner, room)?.1.slabs.pop());
+        let slab = fixture.wait(|fixture| fixture.fetcher.read(fetch.owner, room).slabs.pop());
         assert_eq!(lowmark_core::Attempt::new(slab, 0, 1).record().offset, offset);
     }
     for topic in [1, 0, 1] {
-        rig.visit(TOPICS[topic]);
-        shelve(&mut rig);
+        fixture.visit(TOPICS[topic]);
+        fixture.advance(2);
     }
-    rig.close();
+    fixture.close();
+}
+
+#[test]
+fn the_group_client_sends_no_fetch() {
+    let mut fixture = Fixture::new(&[("group.protocol", "consumer")]);
+    for topic in [TOPICS[0], TOPICS[1], TOPICS[0]] {
+        let partition = fixture.join(topic);
+        fixture.commit(&partition);
+        fixture.broker.track_requests();
+        assert_eq!(send(&fixture.config, topic, 1), [Ok(())]);
+        // An instance that was fetching would send dozens of requests during these heartbeats.
+        fixture.wait(|fixture| {
+            assert!(fixture.group.poll().is_none());
+            (fixture.broker.count_requests(CONSUMER_GROUP_HEARTBEAT) >= 5).then_some(())
+        });
+        assert_eq!(fixture.broker.count_requests(FETCH), 0);
+    }
+    let fetch = fixture.start(TopicPartition::new(TOPICS[0], 0), 0);
+    fixture.read(&fetch, 0);
+    assert!(fixture.broker.count_requests(FETCH) > 0);
+    fixture.close();
+}
+
+#[test]
+fn a_new_owner_replaces_a_fetch_that_was_out_of_range() {
+    let (mut fixture, partition) = (Fixture::new(&[]), TopicPartition::new(TOPICS[0], 0));
+    let old = fixture.start(partition.clone(), 1_000);
+    assert_eq!(fixture.next(old.owner), Next::OutOfRange);
+    let new = fixture.start(partition, 195);
+    fixture.fetcher.stop(&[old.owner]).unwrap();
+    assert!(fixture.fetcher.take_readable().contains(&new.owner));
+    fixture.read(&new, 195);
+    assert_eq!(fixture.fetcher.read(old.owner, ROOM).next, Next::Empty);
+    fixture.wait(|fixture| (fixture.next(new.owner) == Next::End(RECORDS as i64)).then_some(()));
+}
+
+#[test]
+fn a_fetch_that_gives_nothing_is_reported_once() {
+    let mut fixture = Fixture::new(&[]);
+    fixture.broker.set_up(false).unwrap();
+    let fetch = fixture.start(TopicPartition::new(TOPICS[0], 0), 0);
+    // Each round reads if the partition is readable, as the driver does, and then passes a second.
+    let round = |fixture: &mut Fixture| {
+        let is_readable = fixture.fetcher.take_readable().contains(&fetch.owner);
+        let next = is_readable.then(|| fixture.fetcher.read(fetch.owner, ROOM).next);
+        fixture.now += Duration::from_secs(1);
+        while fixture.fetcher.poll(fixture.now).is_some() {}
+        next.filter(|next| *next != Next::Empty)
+    };
+    assert_eq!(fixture.wait(round), Next::OutOfRange);
+    fixture.fetcher.start(vec![fetch.clone()]).unwrap();
+    assert_eq!((0..20).find_map(|_| round(&mut fixture)), None);
+    fixture.broker.set_up(true).unwrap();
+    fixture.read(&fetch, 0);
 }

@@ -8,7 +8,7 @@ use rdkafka::bindings as sys;
 
 use super::{Admin, Operation, results, unanswered};
 use crate::Error;
-use crate::error::{check, check_borrowed};
+use crate::ffi::error::{check, check_borrowed};
 use crate::ffi::{Element, Event, List, Queue, c_string, elements};
 
 type Commits = BTreeMap<TopicPartition, StoredCommit>;

@@ -12,7 +12,7 @@ use rdkafka::bindings::{
 
 use super::coordinators::may_pass;
 use super::{Admin, Operation, results, unanswered};
-use crate::error::check_borrowed;
+use crate::ffi::error::check_borrowed;
 use crate::ffi::{Element, Queue, c_string, elements, text, text_or_empty};
 use crate::{Cause, Error};
 

@@ -5,7 +5,7 @@ use rdkafka::bindings::{self as sys, rd_kafka_IsolationLevel_t as Isolation};
 
 use super::{Admin, Answers, Operation, results};
 use crate::Error;
-use crate::error::check;
+use crate::ffi::error::check;
 use crate::ffi::{Element, List, Queue};
 
 /// The client's time for a request grows with the square of its partitions.

@@ -19,6 +19,7 @@ pub use self::groups::{Coordinator, Group, GroupMember, GroupState, Listing, Pro
 pub use self::logs::{Found, Point};
 pub use self::retention::Retention;
 pub use self::topics::Topics;
+use crate::ffi::error::unanswered;
 use crate::ffi::{Client, ErrorText, Event, Queue, Role, millis};
 use crate::{Cause, Error, Properties};
 
@@ -48,7 +49,7 @@ impl Admin {
         all.set("group.id", "lowmark-lag").set("enable.auto.commit", false);
         user.iter().for_each(|(name, value)| _ = all.set(name, value));
         all.set("allow.auto.create.topics", false).set("bootstrap.servers", brokers);
-        let client = Arc::new(Client::new(Role::Consumer, &all)?);
+        let client = Arc::new(Client::new(Role::Consumer, all.iter())?);
         Ok(Self { complaints: Some(Queue::main(&client)), client, timeout })
     }
 
@@ -128,10 +129,6 @@ impl Admin {
         let event = queue.poll(self.timeout * 2).ok_or_else(unanswered)?;
         event.check().map(|()| event)
     }
-}
-
-pub(crate) fn unanswered() -> Error {
-    Error::new(Cause::Transient, "the broker did not answer")
 }
 
 /// Borrows the array of results that `list` gives together with its length.

@@ -7,7 +7,7 @@ use rdkafka::bindings::{self as sys, rd_kafka_ResourceType_t as Resource};
 
 use super::{Admin, Operation, results};
 use crate::Error;
-use crate::error::check;
+use crate::ffi::error::check;
 use crate::ffi::{Queue, c_string, codes, text, text_or_empty};
 
 /// What a topic deletes.

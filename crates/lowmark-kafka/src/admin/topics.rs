@@ -7,7 +7,7 @@ use lowmark_core::{TopicId, TopicPartition};
 use rdkafka::bindings as sys;
 
 use super::{Admin, Operation, results, unanswered};
-use crate::error::check;
+use crate::ffi::error::check;
 use crate::ffi::{Queue, array, c_string, codes, millis, text};
 use crate::{Cause, Error};
 

@@ -3,11 +3,12 @@
 use std::ffi::{c_char, c_int};
 use std::ptr::NonNull;
 
+use lowmark_core::{Cause, ClientError as Error};
 use rdkafka::bindings as sys;
 use rdkafka::types::{RDKafkaConfRes, RDKafkaRespErr as Code, RDKafkaType};
 
-use super::{ErrorText, c_string, codes, text};
-use crate::{Cause, Error, Properties};
+use super::codes;
+use super::raw::{ErrorText, c_string, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -24,10 +25,13 @@ unsafe impl Sync for Client {}
 
 impl Client {
     /// Sets the properties in order, so that a later one wins, also over an alias.
-    pub(crate) fn new(role: Role, properties: &Properties) -> Result<Self, Error> {
+    pub(crate) fn new<'a>(
+        role: Role,
+        properties: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Result<Self, Error> {
         // SAFETY: it takes no arguments, and never returns null.
         let conf = Conf(unsafe { sys::rd_kafka_conf_new() });
-        for (name, value) in properties.iter() {
+        for (name, value) in properties {
             conf.set(name, value).map_err(|error| error.context(format!("property {name:?}")))?;
         }
         let (kind, events) = match role {

@@ -7,7 +7,7 @@ use rdkafka::bindings as sys;
 use rdkafka::types::RDKafkaRespErr as Code;
 
 use super::codes::RawCode;
-use super::{array, text};
+use super::raw::{array, text};
 
 pub(crate) struct List(*mut sys::rd_kafka_topic_partition_list_t);
 
@@ -25,13 +25,21 @@ impl List {
         list
     }
 
-    pub(crate) fn naming<'a>(partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Self {
-        let nowhere = Position::at(sys::RD_KAFKA_OFFSET_INVALID.into());
-        Self::of(partitions.into_iter().map(|partition| (partition, nowhere)))
+    pub(crate) fn without_offsets<'a>(
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> Self {
+        let invalid = Position::at(sys::RD_KAFKA_OFFSET_INVALID.into());
+        Self::of(partitions.into_iter().map(|partition| (partition, invalid)))
+    }
+
+    /// Each partition at the end of its log.
+    pub(crate) fn at_end<'a>(partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Self {
+        let end = Position::at(sys::RD_KAFKA_OFFSET_END.into());
+        Self::of(partitions.into_iter().map(|partition| (partition, end)))
     }
 
     pub(crate) fn add(&mut self, partition: &TopicPartition, position: Position, metadata: &[u8]) {
-        let topic = CString::new(partition.topic()).expect("topic names are checked");
+        let topic = topic_name(partition);
         // SAFETY: the list is live and copies the name. The element is valid until the next
         // addition. The list frees metadata with the client's allocator, so it comes from there.
         unsafe {
@@ -65,6 +73,10 @@ impl Drop for List {
         // SAFETY: the list is ours.
         unsafe { sys::rd_kafka_topic_partition_list_destroy(self.0) }
     }
+}
+
+pub(super) fn topic_name(partition: &TopicPartition) -> CString {
+    CString::new(partition.topic()).expect("topic names are checked")
 }
 
 /// # Safety

@@ -1,16 +1,18 @@
 //! Queues, and the events that come from them.
 
-use std::ffi::{CString, c_void};
+use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lowmark_core::TopicPartition;
+use lowmark_core::ClientError as Error;
 use rdkafka::bindings as sys;
 use rdkafka::types::RDKafkaRespErr as Code;
 
+use super::client::Client;
+use super::codes;
+use super::error::with_code;
 use super::list::{Element, elements};
-use super::{Client, codes, millis, text};
-use crate::Error;
+use super::raw::{millis, text};
 
 type Callback = Box<dyn Fn() + Send + Sync>;
 
@@ -28,42 +30,30 @@ unsafe impl Sync for Queue {}
 impl Queue {
     /// A private queue, for the reply to a request.
     pub(crate) fn new(client: &Arc<Client>) -> Self {
-        // SAFETY: the instance is live.
-        Self::own(client, unsafe { sys::rd_kafka_queue_new(client.ptr()) })
+        // SAFETY: the instance is live, and the new queue is ours.
+        unsafe { Self::own(client, sys::rd_kafka_queue_new(client.ptr())) }
+            .expect("it is never null")
     }
 
-    /// A producer's delivery reports and errors.
+    /// The instance's errors, and a producer's delivery reports.
     pub(crate) fn main(client: &Arc<Client>) -> Self {
-        // SAFETY: the instance is live.
-        Self::own(client, unsafe { sys::rd_kafka_queue_get_main(client.ptr()) })
+        // SAFETY: the instance is live, and the reference to its queue is ours.
+        unsafe { Self::own(client, sys::rd_kafka_queue_get_main(client.ptr())) }
+            .expect("it is never null")
     }
 
-    /// A consumer's rebalances and errors. The instance must have a `group.id`.
-    pub(crate) fn group(client: &Arc<Client>) -> Self {
-        // SAFETY: the instance is live.
-        let pointer = unsafe {
-            sys::rd_kafka_poll_set_consumer(client.ptr());
-            sys::rd_kafka_queue_get_consumer(client.ptr())
-        };
-        Self::own(client, pointer)
+    /// # Safety
+    ///
+    /// `pointer` is null, or a reference to one of `client`'s queues that the caller owns.
+    pub(super) unsafe fn own(
+        client: &Arc<Client>,
+        pointer: *mut sys::rd_kafka_queue_t,
+    ) -> Option<Self> {
+        (!pointer.is_null()).then(|| Self { pointer, callback: None, client: client.clone() })
     }
 
-    /// Splits a partition's records from the group's queue, for good. This must come before the
-    /// partition is assigned, or records could reach both queues.
-    pub(crate) fn split(client: &Arc<Client>, partition: &TopicPartition) -> Self {
-        let topic = CString::new(partition.topic()).expect("topic names are checked");
-        // SAFETY: the instance is live, and the name outlives the call.
-        let queue = Self::own(client, unsafe {
-            sys::rd_kafka_queue_get_partition(client.ptr(), topic.as_ptr(), partition.partition())
-        });
-        // SAFETY: the queue is live, and null means no destination.
-        unsafe { sys::rd_kafka_queue_forward(queue.pointer, std::ptr::null_mut()) };
-        queue
-    }
-
-    fn own(client: &Arc<Client>, pointer: *mut sys::rd_kafka_queue_t) -> Self {
-        assert!(!pointer.is_null(), "the client has this queue");
-        Self { pointer, callback: None, client: client.clone() }
+    pub(super) fn client(&self) -> &Arc<Client> {
+        &self.client
     }
 
     pub(crate) fn ptr(&self) -> *mut sys::rd_kafka_queue_t {
@@ -72,7 +62,7 @@ impl Queue {
 
     /// Calls `callback` whenever the queue stops being empty. It runs on one of the client's
     /// threads, under the queue's lock, and must neither block nor call the client.
-    pub(crate) fn notify(mut self, callback: impl Fn() + Send + Sync + 'static) -> Self {
+    pub(crate) fn on_readable(&mut self, callback: impl Fn() + Send + Sync + 'static) {
         unsafe extern "C" fn call(_: *mut sys::rd_kafka_t, callback: *mut c_void) {
             // SAFETY: the pointer is the one given below, which is unregistered before it is freed.
             unsafe { (*callback.cast::<Callback>())() }
@@ -82,7 +72,6 @@ impl Queue {
         // SAFETY: the queue is live, and `self` keeps the callback alive.
         unsafe { sys::rd_kafka_queue_cb_event_enable(self.pointer, Some(call), opaque) };
         self.callback = Some(callback);
-        self
     }
 
     pub(crate) fn poll(&self, timeout: Duration) -> Option<Event<'_>> {
@@ -116,6 +105,16 @@ impl Drop for Queue {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum EventKind {
+    Rebalance,
+    Commit,
+    Record,
+    DeliveryReport,
+    Error,
+    Other,
+}
+
 pub(crate) struct Event<'q> {
     pointer: *mut sys::rd_kafka_event_t,
     client: &'q Client,
@@ -126,9 +125,16 @@ impl Event<'_> {
         self.pointer
     }
 
-    pub(crate) fn kind(&self) -> i32 {
+    pub(crate) fn kind(&self) -> EventKind {
         // SAFETY: the event is live.
-        unsafe { sys::rd_kafka_event_type(self.pointer) }
+        match unsafe { sys::rd_kafka_event_type(self.pointer) } {
+            sys::RD_KAFKA_EVENT_REBALANCE => EventKind::Rebalance,
+            sys::RD_KAFKA_EVENT_OFFSET_COMMIT => EventKind::Commit,
+            sys::RD_KAFKA_EVENT_FETCH => EventKind::Record,
+            sys::RD_KAFKA_EVENT_DR => EventKind::DeliveryReport,
+            sys::RD_KAFKA_EVENT_ERROR => EventKind::Error,
+            _ => EventKind::Other,
+        }
     }
 
     pub(crate) fn code(&self) -> Code {
@@ -141,16 +147,22 @@ impl Event<'_> {
         // field that says whether it is fatal.
         let (fatal, message) = unsafe {
             let message = sys::rd_kafka_event_error_string(self.pointer);
-            let is_error = self.kind() == sys::RD_KAFKA_EVENT_ERROR;
+            let is_error = self.kind() == EventKind::Error;
             (is_error && sys::rd_kafka_event_error_is_fatal(self.pointer) != 0, text(message))
         };
         match self.code() {
             Code::RD_KAFKA_RESP_ERR_NO_ERROR => Ok(()),
             code if fatal || code == Code::RD_KAFKA_RESP_ERR__FATAL => {
-                Err(self.client.fatal_error().unwrap_or_else(|| Error::with_code(code, message)))
+                Err(self.client.fatal_error().unwrap_or_else(|| with_code(code, message)))
             }
-            code => Err(Error::with_code(code, message)),
+            code => Err(with_code(code, message)),
         }
+    }
+
+    /// The event's error, unless it is `ALL_BROKERS_DOWN`. That one follows each broker's own error,
+    /// which says more.
+    pub(crate) fn error_to_report(&self) -> Option<Error> {
+        self.check().err().filter(|_| self.code() != Code::RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN)
     }
 
     /// The partitions of a rebalance or a commit.

@@ -1,4 +1,4 @@
-//! An entry of a partition's queue: a record, or an error in its place.
+//! One partition's queue, read in batches.
 
 use std::ffi::CStr;
 use std::ptr::{NonNull, null, null_mut};
@@ -8,29 +8,82 @@ use rdkafka::bindings as sys;
 use rdkafka::types::RDKafkaRespErr as Code;
 
 use super::codes::RawCode;
-use super::{Queue, array, text};
+use super::queue::Queue;
+use super::raw::{array, text_or_empty};
 
-/// It pins its whole fetch response, and the client cannot be destroyed while it lives.
+/// A partition's own queue, and the messages that were taken from it and not yet freed.
+///
+/// librdkafka cannot destroy an instance while one of its messages lives, and a batch read is not
+/// thread-safe (see `rd_kafka_consume_batch_queue` in rdkafka.h). So the messages are only lent out,
+/// the queue keeps the instance alive, and neither can leave its thread.
+pub(crate) struct PartitionQueue {
+    /// This comes first, so that it is dropped before the queue and the instance.
+    taken: Vec<Message>,
+    queue: Queue,
+}
+
+impl PartitionQueue {
+    /// Stops forwarding `queue` to the consumer's queue.
+    ///
+    /// # Safety
+    ///
+    /// `queue` is a partition's queue, and no other thread ever reads it.
+    pub(super) unsafe fn split(queue: Queue) -> Self {
+        // SAFETY: the queue is live, and null means no destination.
+        unsafe { sys::rd_kafka_queue_forward(queue.ptr(), null_mut()) };
+        Self { taken: Vec::new(), queue }
+    }
+
+    /// See [`Queue::on_readable`].
+    pub(crate) fn on_readable(&mut self, callback: impl Fn() + Send + Sync + 'static) {
+        self.queue.on_readable(callback);
+    }
+
+    /// Whether there is anything to [`take`](Self::take).
+    pub(crate) fn has_queued(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    /// Adds up to `most` messages to the taken ones, without waiting, and returns whether the queue
+    /// ran empty.
+    pub(crate) fn take(&mut self, most: usize) -> bool {
+        self.taken.reserve(most);
+        // SAFETY: the queue is a split one, and only this thread reads it. There is room for `most`
+        // pointers, which is what a `Message` is, and the call writes as many as it returns.
+        unsafe {
+            let spare = self.taken.spare_capacity_mut().as_mut_ptr().cast();
+            let count =
+                sys::rd_kafka_consume_batch_queue(self.queue.ptr(), 0, spare, most).max(0) as usize;
+            self.taken.set_len(self.taken.len() + count);
+            count < most
+        }
+    }
+
+    /// The taken messages, oldest first.
+    #[inline]
+    pub(crate) fn taken(&self) -> &[Message] {
+        &self.taken
+    }
+
+    /// Shows each of the first `count` taken messages to `visit`, and frees it.
+    #[inline]
+    pub(crate) fn consume(&mut self, count: usize, mut visit: impl FnMut(&Message)) {
+        for message in self.taken.drain(..count) {
+            visit(&message);
+        }
+    }
+
+    pub(crate) fn free_taken(&mut self) {
+        self.taken.clear();
+    }
+}
+
+/// A record, or an error in its place. It keeps its whole Fetch response alive. Only a
+/// [`PartitionQueue`] owns one, and the pointer keeps both from being `Send` or `Sync`.
 #[repr(transparent)]
 pub(crate) struct Message(NonNull<sys::rd_kafka_message_t>);
 
 impl Message {
-    /// Appends up to `most` entries, without waiting, and returns whether the queue ran empty.
-    ///
-    /// The queue must be a split one, read by one thread, and outlive the messages.
-    pub(crate) fn take(queue: &Queue, into: &mut Vec<Self>, most: usize) -> bool {
-        into.reserve(most);
-        // SAFETY: there is room for `most` pointers, which is what a `Message` is, and the call
-        // writes as many as it returns.
-        unsafe {
-            let spare = into.spare_capacity_mut().as_mut_ptr().cast();
-            let taken =
-                sys::rd_kafka_consume_batch_queue(queue.ptr(), 0, spare, most).max(0) as usize;
-            into.set_len(into.len() + taken);
-            taken < most
-        }
-    }
-
     #[inline]
     fn raw(&self) -> &sys::rd_kafka_message_t {
         // SAFETY: the message is ours until it is dropped.
@@ -51,8 +104,7 @@ impl Message {
     /// The text of an entry that is an error.
     pub(crate) fn error_text(&self) -> String {
         // SAFETY: the message is live, and the text is null or belongs to it.
-        unsafe { sys::rd_kafka_message_errstr(self.raw()).as_ref().map(|first| text(first)) }
-            .unwrap_or_default()
+        unsafe { text_or_empty(sys::rd_kafka_message_errstr(self.0.as_ptr())) }
     }
 
     #[inline]
