@@ -65,9 +65,9 @@ impl Properties {
         Ok(())
     }
 
-    /// Makes a client that knows no broker, to find what only librdkafka can: unknown names, bad
-    /// values, conflicts and unreadable certificates.
-    fn try_out(&self, role: Role) -> Result<(), Error> {
+    /// Only librdkafka can find unknown names, bad values, conflicts and unreadable certificates,
+    /// so this makes an instance that knows no broker.
+    fn validate(&self, role: Role) -> Result<(), Error> {
         let mut offline = self.clone();
         offline.0.retain(|(name, _)| !BROKER_LISTS.contains(&name.as_str()));
         Client::new(role, offline.set("log_level", 0).iter()).map(drop)
@@ -165,15 +165,19 @@ impl ConsumerConfig {
         all.set("client.id", "lowmark")
             .set("queued.max.messages.kbytes", prefetch >> 10)
             .set("queued.min.messages", prefetch >> 7)
-            // A fetch that filled the queue would stop the next, however quickly it is read.
+            // librdkafka does not fetch a partition whose queue is full
+            // (`rd_kafka_toppar_fetch_decide` in rdkafka_fetcher.c), so one fetch must not fill it.
             .set("max.partition.fetch.bytes", prefetch / 4)
-            // Left unset, this would shrink to the limit of one queue.
+            // If this is unset, `rd_kafka_conf_finalize` in rdkafka_conf.c lowers it to the limit
+            // of one queue.
             .set("fetch.max.bytes", 50 << 20)
-            // A partition whose queue was full waits this long; the client's default is a second.
+            // A partition whose queue was full waits this long. The default is a second.
             .set("fetch.queue.backoff.ms", 2)
-            // Idle partitions hold a broker's one fetch for this long while a full one waits.
+            // librdkafka has one fetch at a time at each broker (`rd_kafka_broker_consumer_serve`
+            // in rdkafka_broker.c). A fetch for idle partitions delays a busy one by up to this
+            // long.
             .set("fetch.wait.max.ms", 20)
-            // As the Java client does. Without it a damaged batch reaches the handler.
+            // Without this a damaged batch reaches the handler. The Java client checks by default.
             .set("check.crcs", true)
             // New partitions and matching topics are found this soon.
             .set("topic.metadata.refresh.interval.ms", 30_000);
@@ -183,7 +187,7 @@ impl ConsumerConfig {
         all.extend(user.iter());
         all.pin(CONSUMER_PINS)?;
         all.set("group.id", group).set("bootstrap.servers", brokers);
-        all.try_out(Role::Consumer)?;
+        all.validate(Role::Consumer)?;
         Ok(Self(all))
     }
 
@@ -235,21 +239,21 @@ impl ProducerConfig {
         let mut all = Properties::default();
         all.extend(consumer.0.iter().filter(|(name, _)| Properties::is_for_connecting(name)));
         all.set("allow.auto.create.topics", false)
-            // The Java client's choice of partition.
+            // This gives a key the same partition as the Java client does.
             .set("partitioner", "murmur2_random")
-            // A lane waits for each of its dead letters.
+            // A lane waits for each of its dead letters, so none is held back for batching.
             .set("linger.ms", 0)
-            // The broker judges the size, and a large record travels alone, so that its refusal
-            // does not fail others.
+            // Only the broker limits a record's size. Batches are small, so that a large record
+            // goes in one of its own, and its refusal does not fail others.
             .set("message.max.bytes", 1_000_000_000)
             .set("batch.size", 16 << 10)
-            // A write fails soon, so that its cause is seen; lowmark repeats it.
+            // A write fails soon, so that the cause is reported. lowmark then repeats the write.
             .set("message.timeout.ms", 10_000)
             .set("topic.metadata.propagation.max.ms", 2_000)
             .set("topic.metadata.refresh.interval.ms", 3_000);
         all.extend(user.iter());
         all.pin(PRODUCER_PINS)?;
-        all.try_out(Role::Producer)?;
+        all.validate(Role::Producer)?;
         Ok(Self(all))
     }
 }

@@ -1,7 +1,7 @@
 //! The group client: subscription, rebalances and commits. It reports what librdkafka says and
-//! carries out what it is told. The decisions are in `lowmark-core`, and a fetcher reads the records.
+//! carries out what it is told. The decisions are in `lowmark-core`, and a fetcher reads the
+//! records.
 
-use std::sync::Arc;
 use std::thread;
 
 use lowmark_core::{ClientError as Error, ClientState, CommitError, Position, TopicPartition};
@@ -10,7 +10,7 @@ use rdkafka::types::RDKafkaRespErr as Code;
 use crate::config::ConsumerConfig;
 use crate::connector::Connector;
 use crate::ffi::error::describe;
-use crate::ffi::{Client, Consumer, Element, Event, EventKind, List};
+use crate::ffi::{Consumer, Element, Event, EventKind, List};
 
 /// What the group client reports.
 #[derive(Debug)]
@@ -71,7 +71,7 @@ impl GroupClient {
 
     /// Whether the client has had a fatal error.
     pub fn is_dead(&self) -> bool {
-        self.client().fatal_error().is_some()
+        self.consumer.client().fatal_error().is_some()
     }
 
     /// The next event, without waiting. Calling this keeps the membership alive.
@@ -82,8 +82,9 @@ impl GroupClient {
     /// Answers an assignment, or takes fixed partitions.
     pub fn assign(&mut self, partitions: &[TopicPartition]) -> Result<(), Error> {
         // librdkafka fetches whatever is assigned, and cannot pause a partition before that
-        // (`rd_kafka_toppars_pause_resume` in rdkafka_partition.c skips an unknown one). A partition
-        // that starts at its end has next to nothing to fetch until the pause takes effect.
+        // (`rd_kafka_toppars_pause_resume` in rdkafka_partition.c skips an unknown one). A
+        // partition that starts at its end has next to nothing to fetch until the pause takes
+        // effect.
         let list = List::at_end(partitions);
         if self.is_eager() {
             self.consumer.assign(Some(&list))?;
@@ -129,8 +130,8 @@ impl GroupClient {
         self.consumer.is_closed()
     }
 
-    pub(crate) fn client(&self) -> &Arc<Client> {
-        self.consumer.client()
+    pub(crate) fn consumer(&self) -> &Consumer {
+        &self.consumer
     }
 
     fn is_eager(&self) -> bool {

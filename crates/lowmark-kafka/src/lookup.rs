@@ -1,4 +1,4 @@
-//! Blocking questions to the cluster: topics, log bounds and the group's commits.
+//! Blocking requests for what a consumer must know: topics, log bounds and the group's commits.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::config::ConsumerConfig;
 use crate::connector::Connector;
 use crate::divergence::find_truncations;
 use crate::ffi::error::{check, unanswered};
-use crate::ffi::{Element, List, codes, millis};
+use crate::ffi::{Element, List};
 use crate::group::GroupClient;
 
 /// How long one request may take.
@@ -30,7 +30,7 @@ impl LookupClient {
     /// Shares the connections of `group`, which was made from the other two arguments.
     pub fn new(group: &GroupClient, connector: Arc<Connector>, config: &ConsumerConfig) -> Self {
         Self {
-            admin: Admin::sharing(group.client().clone(), TIMEOUT),
+            admin: Admin::sharing(group.consumer(), TIMEOUT),
             connector,
             probe: config.for_probe(),
         }
@@ -38,7 +38,7 @@ impl LookupClient {
 
     /// Checks that some broker answers.
     pub fn ping(&self, timeout: Duration) -> Result<(), Error> {
-        self.admin.metadata(false, timeout).map(drop)
+        self.admin.client.metadata(false, timeout).map(drop)
     }
 
     /// Checks that these partitions exist. Partition 0 stands for a whole topic.
@@ -53,9 +53,11 @@ impl LookupClient {
         Ok(logs.map(|(partition, log)| (partition, log.map(|(survey, _)| survey))).collect())
     }
 
-    /// The partitions, of these topics and of those that the group reads, which have neither a member
-    /// nor a commit; `None` while it rebalances. One with a commit may be on its way to a member:
-    /// a cooperative group is stable while the old owner drains.
+    /// The partitions that have neither a member nor a commit, among those of `topics` and of the
+    /// topics that the group reads. It is `None` while the group rebalances.
+    ///
+    /// A cooperative group is stable while a partition's old owner drains (KIP-429), so a partition
+    /// without a member may be about to get one. Such a partition has a commit, and is left out.
     pub fn unassigned_partitions(
         &self,
         group: &str,
@@ -65,22 +67,24 @@ impl LookupClient {
         if group.state != GroupState::Stable {
             return Ok(None);
         }
-        let held = BTreeSet::from_iter(group.members.iter().flat_map(|member| &member.partitions));
-        let read = held.iter().map(|partition| partition.topic());
+        let assigned =
+            BTreeSet::from_iter(group.members.iter().flat_map(|member| &member.partitions));
+        let read = assigned.iter().map(|partition| partition.topic());
         let names = BTreeSet::from_iter(read.chain(topics.iter().map(String::as_str)));
         let topics = self.admin.topics(names.iter().copied())?;
         let all = names.iter().filter_map(|name| topics.partitions(name).ok()).flatten();
-        let free = Vec::from_iter(all.filter(|partition| !held.contains(partition)));
-        let commits = self.committed(free.iter())?.into_iter();
-        let untouched = commits.filter(|(_, commit)| matches!(commit, Ok(None)));
-        Ok(Some(untouched.map(|(partition, _)| partition).collect()))
+        let unassigned = Vec::from_iter(all.filter(|partition| !assigned.contains(partition)));
+        let commits = self.committed(unassigned.iter())?.into_iter();
+        let uncommitted = commits.filter(|(_, commit)| matches!(commit, Ok(None)));
+        Ok(Some(uncommitted.map(|(partition, _)| partition).collect()))
     }
 
     /// The facts that each query asks for.
     pub fn locate(&self, queries: &[Query]) -> Result<Answers<Facts>, Error> {
-        // The commits come first, so that none can lie beyond an end that was read before it.
-        let fresh = queries.iter().filter(|query| query.position.is_none());
-        let mut commits = self.committed(fresh.map(|query| &query.partition))?;
+        // A commit that was read after the log's end could lie beyond it, so the commits come
+        // first.
+        let starting = queries.iter().filter(|query| query.position.is_none());
+        let mut commits = self.committed(starting.map(|query| &query.partition))?;
         let mut logs =
             self.logs(&queries.iter().map(|q| q.partition.clone()).collect::<Vec<_>>())?;
 
@@ -92,7 +96,7 @@ impl LookupClient {
             let facts = commit.and_then(|commit| {
                 let (survey, leader_epoch) = log?;
                 match (query.known_position().or(commit.as_ref().map(|c| c.position)), time) {
-                    // A log is cut only when its leader changes.
+                    // A log is truncated only when its leader changes.
                     (Some(at), _) if at.epoch == NO_EPOCH || at.epoch == leader_epoch => {}
                     (Some(at), _) if at.offset <= survey.bounds.start => {}
                     (Some(at), _) => to_verify.push((partition, at)),
@@ -131,9 +135,9 @@ impl LookupClient {
     /// Each partition's survey and current leader epoch.
     fn logs(&self, partitions: &[TopicPartition]) -> Result<Answers<(Survey, i32)>, Error> {
         let topics = self.admin.topics(partitions.iter().map(TopicPartition::topic))?;
-        let led = || partitions.iter().filter(|partition| topics.led(partition).is_ok());
-        let mut starts = self.admin.offsets(led().map(|p| (p, Point::Start)), false)?;
-        let mut ends = self.admin.offsets(led().map(|p| (p, Point::End)), false)?;
+        let with_leader = || partitions.iter().filter(|partition| topics.led(partition).is_ok());
+        let mut starts = self.admin.offsets(with_leader().map(|p| (p, Point::Start)), false)?;
+        let mut ends = self.admin.offsets(with_leader().map(|p| (p, Point::End)), false)?;
         let mut log = |partition: &TopicPartition| {
             let topic_id = topics.led(partition)?;
             let start = starts.remove(partition).ok_or_else(unanswered)??.position;
@@ -151,20 +155,14 @@ impl LookupClient {
         &self,
         partitions: impl Iterator<Item = &'a TopicPartition>,
     ) -> Result<Answers<Option<StoredCommit>>, Error> {
-        let list = List::without_offsets(partitions);
+        let mut list = List::without_offsets(partitions);
         if !list.elements().is_empty() {
-            // SAFETY: the instance and the list are live, and nothing borrows the list's elements.
-            check(unsafe {
-                codes::rd_kafka_committed(self.admin.client.ptr(), list.ptr(), millis(TIMEOUT))
-                    .known()
-            })
-            .map_err(|error| error.context("reading the group's commits"))?;
+            self.admin
+                .client
+                .fill_committed(&mut list)
+                .map_err(|error| error.context("reading the group's commits"))?;
         }
-        let commit = |element: &Element| {
-            let (position, metadata) = (element.position(), element.metadata().to_vec());
-            let commit = (position.offset >= 0).then_some(StoredCommit { position, metadata });
-            (element.partition(), check(element.code()).map(|()| commit))
-        };
+        let commit = |e: &Element| (e.partition(), check(e.code()).map(|()| e.commit()));
         Ok(list.elements().iter().map(commit).collect())
     }
 }

@@ -9,6 +9,7 @@ use lowmark_core::{
     Limits, Order, Owner, Pipeline, Position, Query, RawHeaders, RawRecord, Room, TopicPartition,
     encode_header,
 };
+use lowmark_kafka::admin::{Admin, Point};
 use lowmark_kafka::*;
 
 const TOPICS: [&str; 2] = ["left", "right"];
@@ -23,7 +24,7 @@ struct Fixture {
     group: GroupClient,
     fetcher: RdKafkaFetcher,
     lookup: LookupClient,
-    /// It gives out the names of ownerships.
+    /// It only supplies `Owner`s.
     pipeline: Pipeline,
     /// The ownership that was started last.
     owner: Option<Owner>,
@@ -140,7 +141,7 @@ impl Fixture {
     }
 
     /// Joins a topic, reads the start of it so that the rest stays queued, and commits.
-    fn visit(&mut self, topic: &str) -> Fetch {
+    fn consume_some(&mut self, topic: &str) -> Fetch {
         let partition = self.join(topic);
         let fetch = self.start(partition, 0);
         self.read(&fetch, 0);
@@ -196,7 +197,7 @@ fn a_consumer_goes_through_rebalances_with_records_queued() {
     let count = std::env::var("LOWMARK_REBALANCES").map_or(10, |count| count.parse().unwrap());
     let mut fixture = Fixture::new(&[("group.protocol", "consumer")]);
     while fixture.rebalances < count {
-        fixture.visit(TOPICS[fixture.rebalances % 2]);
+        fixture.consume_some(TOPICS[fixture.rebalances % 2]);
     }
     let state = fixture.group.state();
     assert!(state.member_id.is_some() && state.generation > Some(0), "{state:?}");
@@ -210,7 +211,7 @@ fn a_consumer_goes_through_rebalances_with_records_queued() {
 fn each_classic_protocol_refetches_and_looks_up() {
     for strategy in ["range", "cooperative-sticky"] {
         let mut fixture = Fixture::new(&[("partition.assignment.strategy", strategy)]);
-        let mut fetch = fixture.visit(TOPICS[0]);
+        let mut fetch = fixture.consume_some(TOPICS[0]);
         assert_eq!(fixture.group.state().is_eager, strategy == "range");
         fetch.from = Position::at(150);
         fixture.fetcher.start(vec![fetch.clone()]).unwrap();
@@ -253,7 +254,7 @@ fn failures_free_what_they_took() {
 #[test]
 fn a_paused_partition_goes_on_in_order_also_in_its_next_assignment() {
     let mut fixture = Fixture::new(&[("group.protocol", "consumer")]);
-    let fetch = fixture.visit(TOPICS[0]);
+    let fetch = fixture.consume_some(TOPICS[0]);
     fixture.advance(2);
     let room = Room { records: 1, ..ROOM };
     for offset in 5..RECORDS as i64 {
@@ -261,7 +262,7 @@ fn a_paused_partition_goes_on_in_order_also_in_its_next_assignment() {
         assert_eq!(lowmark_core::Attempt::new(slab, 0, 1).record().offset, offset);
     }
     for topic in [1, 0, 1] {
-        fixture.visit(TOPICS[topic]);
+        fixture.consume_some(TOPICS[topic]);
         fixture.advance(2);
     }
     fixture.close();
@@ -319,4 +320,22 @@ fn a_fetch_that_gives_nothing_is_reported_once() {
     assert_eq!((0..20).find_map(|_| round(&mut fixture)), None);
     fixture.broker.set_up(true).unwrap();
     fixture.read(&fetch, 0);
+}
+
+#[test]
+fn admin_results_are_read_as_what_was_asked_for() {
+    let fixture = Fixture::new(&[]);
+    let (mut properties, partition) = (Properties::default(), TopicPartition::new(TOPICS[0], 0));
+    let admin =
+        Admin::new(&fixture.broker.address(), properties.set("group.id", ""), TIMEOUT).unwrap();
+    admin.reach().unwrap();
+    assert_eq!(admin.topic_names().unwrap(), TOPICS);
+    assert_eq!(admin.topics(TOPICS).unwrap().partitions(TOPICS[0]), Ok(vec![partition.clone()]));
+    let ends = admin.offsets([(&partition, Point::End)], false).unwrap();
+    assert_eq!(ends[&partition].clone().unwrap().position.offset, RECORDS as i64);
+
+    admin.set_commits("other", &[(partition.clone(), 7)].into()).unwrap();
+    let commits = admin.commits(&[("other", None), ("other", Some(-1))]);
+    assert!(commits[0].is_ok(), "{:?}", commits[0]);
+    assert_eq!(commits[1].clone().unwrap_err().cause, Cause::Transient);
 }

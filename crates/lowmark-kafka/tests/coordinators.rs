@@ -1,4 +1,4 @@
-//! Requests to a group's coordinator. Left to the client, they can end the process.
+//! Requests to a group's coordinator. librdkafka can abort the process if it routes them itself.
 
 use std::time::{Duration, Instant};
 

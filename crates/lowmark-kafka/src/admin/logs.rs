@@ -1,15 +1,13 @@
-//! Offsets in logs. The client splits a request by leader.
+//! Offsets in logs.
 
-use lowmark_core::{Position, TopicPartition};
-use rdkafka::bindings::{self as sys, rd_kafka_IsolationLevel_t as Isolation};
+use lowmark_core::{ClientError as Error, Position, TopicPartition};
 
-use super::{Admin, Answers, Operation, results};
-use crate::Error;
-use crate::ffi::error::check;
-use crate::ffi::{Element, List, Queue};
+use super::client::{Admin, Answers};
+use crate::ffi::List;
 
-/// The client's time for a request grows with the square of its partitions.
-const AT_ONCE: usize = 200;
+/// librdkafka's time for a request grows with the square of its partitions
+/// (`rd_kafka_ListOffsets_response_merge` in rdkafka_admin.c), so a large one is split.
+const PARTITIONS_PER_REQUEST: usize = 200;
 
 /// A place in a log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,46 +45,14 @@ impl Admin {
             };
             (partition, Position::at(code))
         }));
-        let (queue, mut answers) = (Queue::new(&self.client), Answers::new());
-        for part in wanted.chunks(AT_ONCE) {
-            let list = List::of(part.iter().copied());
-            self.send(Operation::RD_KAFKA_ADMIN_OP_LISTOFFSETS, None, |options| {
-                // SAFETY: all four are live, and the call copies the list and the options. The setter
-                // returns no error for a value of its enum.
-                unsafe {
-                    if stable {
-                        let level = Isolation::RD_KAFKA_ISOLATION_LEVEL_READ_COMMITTED;
-                        sys::rd_kafka_AdminOptions_set_isolation_level(options, level);
-                    }
-                    sys::rd_kafka_ListOffsets(self.client.ptr(), list.ptr(), options, queue.ptr());
-                }
-            });
-        }
-        for _ in wanted.chunks(AT_ONCE) {
-            answers.extend(self.receive_offsets(&queue)?);
+        let lists =
+            wanted.chunks(PARTITIONS_PER_REQUEST).map(|part| List::of(part.iter().copied()));
+        let mut answers = Answers::new();
+        for reply in self.client.list_offsets(lists, stable)? {
+            answers.extend(reply?.into_iter().map(|(partition, found)| {
+                (partition, found.map(|(position, timestamp)| Found { position, timestamp }))
+            }));
         }
         Ok(answers)
-    }
-
-    fn receive_offsets(&self, queue: &Queue) -> Result<Answers<Found>, Error> {
-        let event = self.receive(queue)?;
-        // SAFETY: the event is this request's result, and owns all that is borrowed here.
-        // `Element` is transparent.
-        unsafe {
-            let result = sys::rd_kafka_event_ListOffsets_result(event.ptr());
-            let infos = results(|count| sys::rd_kafka_ListOffsets_result_infos(result, count));
-            let answers = infos.iter().map(|&info| {
-                let element =
-                    &*sys::rd_kafka_ListOffsetsResultInfo_topic_partition(info).cast::<Element>();
-                let timestamp = sys::rd_kafka_ListOffsetsResultInfo_timestamp(info);
-                let found = Found { position: element.position(), timestamp };
-                // The client leaves its own mark where a leader has not answered.
-                let is_answered = found.position.offset != i64::from(sys::RD_KAFKA_OFFSET_INVALID);
-                let answer = check(element.code())
-                    .and(is_answered.then_some(found).ok_or_else(super::unanswered));
-                (element.partition(), answer)
-            });
-            Ok(answers.collect())
-        }
     }
 }

@@ -73,7 +73,7 @@ impl RdKafkaFetcher {
             // could hold gigabytes of other partitions' data. A pause frees them.
             if !std::mem::take(&mut fetch.was_read) && !fetch.is_paused && has_queued {
                 let partition = fetch.reader.partition();
-                tracing::debug!(target: "lowmark", %partition, "pausing the fetch of an unread partition");
+                tracing::debug!(target: "lowmark", %partition, "pausing an unread partition");
                 self.consumer.pause(List::without_offsets([partition]));
                 fetch.is_paused = true;
                 fetch.reader.free_outdated();
@@ -113,7 +113,7 @@ impl Fetcher for RdKafkaFetcher {
                     from = Position::at(from.offset);
                 }
             }
-            tracing::debug!(target: "lowmark", %partition, from.offset, from.epoch, "starting a fetch");
+            tracing::debug!(target: "lowmark", %partition, ?from, "starting a fetch");
             list.add(&partition, from, &[]);
             let reader = self.open_reader(owner, partition);
             started.push((owner, ActiveFetch { reader, stall, is_paused: false, was_read: true }));

@@ -157,8 +157,8 @@ fn interpret(entry: &Message) -> Next {
         | Code::RD_KAFKA_RESP_ERR__UNKNOWN_PARTITION
         | Code::RD_KAFKA_RESP_ERR__TRANSPORT
         | Code::RD_KAFKA_RESP_ERR__TIMED_OUT => failed(),
-        // A broker's code means that it refused a fetch, which librdkafka repeats. Any other code of
-        // librdkafka's own means that it could not decode some records, and has skipped them.
+        // A broker's code means that it refused a fetch, which librdkafka repeats. Any other code
+        // of librdkafka's own means that it could not decode some records, and has skipped them.
         code if code as i32 >= Code::RD_KAFKA_RESP_ERR_UNKNOWN as i32 => failed(),
         _ => Next::Unreadable(entry.error_text()),
     }

@@ -1,7 +1,8 @@
 //! A librdkafka instance.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{CString, c_char, c_int};
 use std::ptr::NonNull;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use lowmark_core::{Cause, ClientError as Error};
 use rdkafka::bindings as sys;
@@ -24,7 +25,7 @@ unsafe impl Send for Client {}
 unsafe impl Sync for Client {}
 
 impl Client {
-    /// Sets the properties in order, so that a later one wins, also over an alias.
+    /// Sets the properties in order, so that a later one replaces an earlier one or its alias.
     pub(crate) fn new<'a>(
         role: Role,
         properties: impl IntoIterator<Item = (&'a str, &'a str)>,
@@ -51,8 +52,47 @@ impl Client {
         Ok(Self(client))
     }
 
-    pub(crate) fn ptr(&self) -> *mut sys::rd_kafka_t {
+    pub(super) fn ptr(&self) -> *mut sys::rd_kafka_t {
         self.0.as_ptr()
+    }
+
+    /// Sets the OAUTHBEARER token.
+    pub(crate) fn set_token(
+        &self,
+        value: &str,
+        principal: &str,
+        expires: SystemTime,
+        extensions: &[(String, String)],
+    ) -> Result<(), Error> {
+        let value = c_string(value, "the token")?;
+        let principal = c_string(principal, "the token's principal")?;
+        let extensions = extensions.iter().flat_map(|(name, value)| [name, value]);
+        let extensions: Vec<CString> = extensions
+            .map(|text| c_string(text, "a token's extension"))
+            .collect::<Result<_, _>>()?;
+        let mut pointers: Vec<_> = extensions.iter().map(|text| text.as_ptr()).collect();
+        let expires = expires.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
+        let mut error = ErrorText::new();
+        // SAFETY: the instance is live, the strings outlive the call, and the lengths are theirs.
+        let code = unsafe {
+            sys::rd_kafka_oauthbearer_set_token(
+                self.ptr(),
+                value.as_ptr(),
+                // `rd_kafka_oauthbearer_set_token0` in rdkafka_sasl_oauthbearer.c multiplies this
+                // by 1,000 without a check for overflow.
+                expires.min(i64::MAX as u128 / 1000) as i64,
+                principal.as_ptr(),
+                pointers.as_mut_ptr(),
+                pointers.len(),
+                error.as_mut_ptr(),
+                ErrorText::LENGTH,
+            )
+        };
+        match code {
+            // `STATE` means that this instance does not use OAUTHBEARER.
+            Code::RD_KAFKA_RESP_ERR_NO_ERROR | Code::RD_KAFKA_RESP_ERR__STATE => Ok(()),
+            _ => Err(error.into_error(Cause::Refused)),
+        }
     }
 
     /// Why the instance cannot go on, if it cannot.
@@ -73,8 +113,9 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        // SAFETY: every queue, event and message is dropped before the reference that its owner
-        // holds to this. The flag keeps it from waiting for the group without a deadline.
+        // SAFETY: no queue, event or message is left. A `Queue` holds a reference to the instance,
+        // and each event and message borrows from one or is owned with one. Without the flag the
+        // call would wait, with no deadline, until the instance has left its group.
         unsafe {
             sys::rd_kafka_destroy_flags(self.ptr(), sys::RD_KAFKA_DESTROY_F_NO_CONSUMER_CLOSE);
         }
@@ -121,9 +162,9 @@ unsafe extern "C" fn log(
     let (facility, line) = unsafe { (text(facility), text(line)) };
     // A panic in a subscriber must not unwind into C, where it would abort the process.
     let _ = std::panic::catch_unwind(|| match syslog_level {
-        // The client writes this twenty times a second while no broker answers. lowmark learns of
-        // an outage from error events and its own requests, and logs it sparingly.
-        // A fatal error comes as an event too, and lowmark may recover from it.
+        // `rd_kafka_broker_set_error` in rdkafka_broker.c logs FAIL up to twenty times a second
+        // while no broker answers. lowmark learns of an outage from error events and its own
+        // requests, and logs it less often. FATAL comes as an event too, and lowmark may recover.
         _ if facility == "FAIL" || facility == "FATAL" => {
             tracing::debug!(target: "librdkafka", facility, "{line}")
         }

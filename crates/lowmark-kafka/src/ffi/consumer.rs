@@ -4,10 +4,10 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lowmark_core::{Cause, ClientError as Error, TopicPartition};
+use lowmark_core::{ClientError as Error, TopicPartition};
 use rdkafka::bindings as sys;
 
-use super::client::{Client, Role};
+use super::client::Client;
 use super::error::{check, check_owned};
 use super::list::{List, topic_name};
 use super::partition_queue::PartitionQueue;
@@ -29,12 +29,9 @@ impl Consumer {
     pub(crate) fn new<'a>(
         properties: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Result<Self, Error> {
-        let client = Arc::new(Client::new(Role::Consumer, properties)?);
-        // SAFETY: the instance is live. The queue is ours, or null if there is no group.
-        let queue = unsafe { Queue::own(&client, sys::rd_kafka_queue_get_consumer(client.ptr())) };
-        let queue = queue.ok_or_else(|| Error::new(Cause::Config, "group.id is not set"))?;
+        let queue = Queue::new_group_instance(properties)?;
         // SAFETY: the instance is live and has a group.
-        check(unsafe { sys::rd_kafka_poll_set_consumer(client.ptr()) })?;
+        check(unsafe { sys::rd_kafka_poll_set_consumer(queue.client().ptr()) })?;
         Ok(Self { queue, _one_thread: PhantomData })
     }
 
@@ -86,12 +83,14 @@ impl Consumer {
     }
 
     pub(crate) fn incremental_assign(&self, partitions: &List) -> Result<(), Error> {
-        // SAFETY: the instance and the list are live, the call copies the list, and the error is ours.
+        // SAFETY: the instance and the list are live, the call copies the list, and the error is
+        // ours.
         unsafe { check_owned(sys::rd_kafka_incremental_assign(self.ptr(), partitions.ptr())) }
     }
 
     pub(crate) fn incremental_unassign(&self, partitions: &List) -> Result<(), Error> {
-        // SAFETY: the instance and the list are live, the call copies the list, and the error is ours.
+        // SAFETY: the instance and the list are live, the call copies the list, and the error is
+        // ours.
         unsafe { check_owned(sys::rd_kafka_incremental_unassign(self.ptr(), partitions.ptr())) }
     }
 

@@ -27,7 +27,9 @@ pub(crate) fn with_code(code: Code, message: impl Into<String>) -> Error {
         _ => Cause::Transient,
     };
     let message = message.into();
-    // librdkafka passes on a broker's empty text, sometimes after a prefix of its own.
+    // librdkafka passes on a broker's empty text, sometimes after a prefix of its own
+    // (`rd_kafka_event_error_string` in rdkafka_event.c describes the code only if there is no
+    // text).
     let lacks_reason = message.is_empty() || message.ends_with(": ");
     let mut message = if lacks_reason { message + &describe(code) } else { message };
     if code == Code::RD_KAFKA_RESP_ERR_INCONSISTENT_GROUP_PROTOCOL {
@@ -57,7 +59,7 @@ pub(crate) fn check(code: Code) -> Result<(), Error> {
 /// # Safety
 ///
 /// `error` is null, or an error object that the caller owns.
-pub(crate) unsafe fn check_owned(error: *mut sys::rd_kafka_error_t) -> Result<(), Error> {
+pub(super) unsafe fn check_owned(error: *mut sys::rd_kafka_error_t) -> Result<(), Error> {
     // SAFETY: the object is live until it is destroyed here, after its text was copied. Destroying
     // null does nothing.
     unsafe {
@@ -72,7 +74,7 @@ pub(crate) unsafe fn check_owned(error: *mut sys::rd_kafka_error_t) -> Result<()
 /// # Safety
 ///
 /// `error` is null, or a live error object.
-pub(crate) unsafe fn check_borrowed(error: *const sys::rd_kafka_error_t) -> Result<(), Error> {
+pub(super) unsafe fn check_borrowed(error: *const sys::rd_kafka_error_t) -> Result<(), Error> {
     // SAFETY: the caller's promise. Null has the code of no error.
     match unsafe { codes::rd_kafka_error_code(error) }.known() {
         Code::RD_KAFKA_RESP_ERR_NO_ERROR => Ok(()),

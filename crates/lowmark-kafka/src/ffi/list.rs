@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 
-use lowmark_core::{Position, TopicPartition};
+use lowmark_core::{Position, StoredCommit, TopicPartition};
 use rdkafka::bindings as sys;
 use rdkafka::types::RDKafkaRespErr as Code;
 
@@ -41,7 +41,7 @@ impl List {
     pub(crate) fn add(&mut self, partition: &TopicPartition, position: Position, metadata: &[u8]) {
         let topic = topic_name(partition);
         // SAFETY: the list is live and copies the name. The element is valid until the next
-        // addition. The list frees metadata with the client's allocator, so it comes from there.
+        // addition. The list frees metadata with librdkafka's allocator, so it comes from there.
         unsafe {
             let element = sys::rd_kafka_topic_partition_list_add(
                 self.0,
@@ -58,7 +58,7 @@ impl List {
         }
     }
 
-    pub(crate) fn ptr(&self) -> *mut sys::rd_kafka_topic_partition_list_t {
+    pub(super) fn ptr(&self) -> *mut sys::rd_kafka_topic_partition_list_t {
         self.0
     }
 
@@ -82,7 +82,7 @@ pub(super) fn topic_name(partition: &TopicPartition) -> CString {
 /// # Safety
 ///
 /// `list` is null, or a list that stays unchanged for `'a`.
-pub(crate) unsafe fn elements<'a>(
+pub(super) unsafe fn elements<'a>(
     list: *const sys::rd_kafka_topic_partition_list_t,
 ) -> &'a [Element] {
     // SAFETY: the caller's promise; `Element` is transparent.
@@ -100,13 +100,20 @@ impl Element {
         TopicPartition::new(unsafe { text(self.0.topic) }, self.0.partition)
     }
 
-    pub(crate) fn position(&self) -> Position {
+    pub(super) fn position(&self) -> Position {
         // SAFETY: the element is live.
         let epoch = unsafe { sys::rd_kafka_topic_partition_get_leader_epoch(&self.0) };
         Position { offset: self.0.offset, epoch }
     }
 
-    pub(crate) fn metadata(&self) -> &[u8] {
+    /// The position and metadata as a commit, unless the offset says that there is none.
+    pub(crate) fn commit(&self) -> Option<StoredCommit> {
+        let position = self.position();
+        (position.offset >= 0)
+            .then(|| StoredCommit { position, metadata: self.metadata().to_vec() })
+    }
+
+    fn metadata(&self) -> &[u8] {
         // SAFETY: an element owns its metadata.
         unsafe { array(self.0.metadata.cast(), self.0.metadata_size) }.unwrap_or_default()
     }

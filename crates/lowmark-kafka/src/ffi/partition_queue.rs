@@ -14,8 +14,8 @@ use super::raw::{array, text_or_empty};
 /// A partition's own queue, and the messages that were taken from it and not yet freed.
 ///
 /// librdkafka cannot destroy an instance while one of its messages lives, and a batch read is not
-/// thread-safe (see `rd_kafka_consume_batch_queue` in rdkafka.h). So the messages are only lent out,
-/// the queue keeps the instance alive, and neither can leave its thread.
+/// thread-safe ("Note on Batch consume APIs" in its INTRODUCTION.md). So the messages are only lent
+/// out, the queue keeps the instance alive, and neither can leave its thread.
 pub(crate) struct PartitionQueue {
     /// This comes first, so that it is dropped before the queue and the instance.
     taken: Vec<Message>,

@@ -4,11 +4,11 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lowmark_core::ClientError as Error;
+use lowmark_core::{Cause, ClientError as Error};
 use rdkafka::bindings as sys;
 use rdkafka::types::RDKafkaRespErr as Code;
 
-use super::client::Client;
+use super::client::{Client, Role};
 use super::codes;
 use super::error::with_code;
 use super::list::{Element, elements};
@@ -29,17 +29,27 @@ unsafe impl Sync for Queue {}
 
 impl Queue {
     /// A private queue, for the reply to a request.
-    pub(crate) fn new(client: &Arc<Client>) -> Self {
+    pub(super) fn new(client: &Arc<Client>) -> Self {
         // SAFETY: the instance is live, and the new queue is ours.
         unsafe { Self::own(client, sys::rd_kafka_queue_new(client.ptr())) }
             .expect("it is never null")
     }
 
     /// The instance's errors, and a producer's delivery reports.
-    pub(crate) fn main(client: &Arc<Client>) -> Self {
+    pub(super) fn main(client: &Arc<Client>) -> Self {
         // SAFETY: the instance is live, and the reference to its queue is ours.
         unsafe { Self::own(client, sys::rd_kafka_queue_get_main(client.ptr())) }
             .expect("it is never null")
+    }
+
+    /// Makes a consumer instance and returns its group's queue. Fails if it has no `group.id`.
+    pub(super) fn new_group_instance<'a>(
+        properties: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Result<Self, Error> {
+        let client = Arc::new(Client::new(Role::Consumer, properties)?);
+        // SAFETY: the instance is live. The reference is ours, or null if there is no group.
+        unsafe { Self::own(&client, sys::rd_kafka_queue_get_consumer(client.ptr())) }
+            .ok_or_else(|| Error::new(Cause::Config, "group.id is not set"))
     }
 
     /// # Safety
@@ -56,13 +66,13 @@ impl Queue {
         &self.client
     }
 
-    pub(crate) fn ptr(&self) -> *mut sys::rd_kafka_queue_t {
+    pub(super) fn ptr(&self) -> *mut sys::rd_kafka_queue_t {
         self.pointer
     }
 
-    /// Calls `callback` whenever the queue stops being empty. It runs on one of the client's
-    /// threads, under the queue's lock, and must neither block nor call the client.
-    pub(crate) fn on_readable(&mut self, callback: impl Fn() + Send + Sync + 'static) {
+    /// Calls `callback` whenever the queue stops being empty. It runs on one of librdkafka's
+    /// threads, under the queue's lock, so it must neither block nor call librdkafka.
+    pub(super) fn on_readable(&mut self, callback: impl Fn() + Send + Sync + 'static) {
         unsafe extern "C" fn call(_: *mut sys::rd_kafka_t, callback: *mut c_void) {
             // SAFETY: the pointer is the one given below, which is unregistered before it is freed.
             unsafe { (*callback.cast::<Callback>())() }
@@ -80,15 +90,9 @@ impl Queue {
         (!pointer.is_null()).then(|| Event { pointer, client: &self.client })
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         // SAFETY: the queue is live.
         unsafe { sys::rd_kafka_queue_length(self.pointer) == 0 }
-    }
-
-    /// Ends a blocking [`poll`](Self::poll) on another thread.
-    pub(crate) fn interrupt(&self) {
-        // SAFETY: the queue is live.
-        unsafe { sys::rd_kafka_queue_yield(self.pointer) }
     }
 }
 
@@ -121,7 +125,7 @@ pub(crate) struct Event<'q> {
 }
 
 impl Event<'_> {
-    pub(crate) fn ptr(&self) -> *mut sys::rd_kafka_event_t {
+    pub(super) fn ptr(&self) -> *mut sys::rd_kafka_event_t {
         self.pointer
     }
 
@@ -159,8 +163,8 @@ impl Event<'_> {
         }
     }
 
-    /// The event's error, unless it is `ALL_BROKERS_DOWN`. That one follows each broker's own error,
-    /// which says more.
+    /// The event's error, unless it is `ALL_BROKERS_DOWN`. That one follows each broker's own
+    /// error, which says more.
     pub(crate) fn error_to_report(&self) -> Option<Error> {
         self.check().err().filter(|_| self.code() != Code::RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN)
     }

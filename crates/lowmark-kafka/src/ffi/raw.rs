@@ -10,7 +10,7 @@ use lowmark_core::{Cause, ClientError as Error};
 /// # Safety
 ///
 /// `pointer` points to a NUL-terminated string.
-pub(crate) unsafe fn text(pointer: *const c_char) -> String {
+pub(super) unsafe fn text(pointer: *const c_char) -> String {
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
 }
@@ -20,7 +20,7 @@ pub(crate) unsafe fn text(pointer: *const c_char) -> String {
 /// # Safety
 ///
 /// `pointer` is null, or points to a NUL-terminated string.
-pub(crate) unsafe fn text_or_empty(pointer: *const c_char) -> String {
+pub(super) unsafe fn text_or_empty(pointer: *const c_char) -> String {
     // SAFETY: the caller's promise.
     if pointer.is_null() { String::new() } else { unsafe { text(pointer) } }
 }
@@ -31,13 +31,13 @@ pub(crate) unsafe fn text_or_empty(pointer: *const c_char) -> String {
 ///
 /// `pointer` is null, or points to `length` elements that stay unchanged for `'a`.
 #[inline]
-pub(crate) unsafe fn array<'a, T>(pointer: *const T, length: usize) -> Option<&'a [T]> {
+pub(super) unsafe fn array<'a, T>(pointer: *const T, length: usize) -> Option<&'a [T]> {
     // SAFETY: the caller's promise.
     (!pointer.is_null()).then(|| unsafe { std::slice::from_raw_parts(pointer, length) })
 }
 
 /// The pointer and length of a field that may be null.
-pub(crate) fn raw_parts(field: Option<&[u8]>) -> (*mut c_void, usize) {
+pub(super) fn raw_parts(field: Option<&[u8]>) -> (*mut c_void, usize) {
     field.map_or((std::ptr::null_mut(), 0), |bytes| (bytes.as_ptr().cast_mut().cast(), bytes.len()))
 }
 
@@ -46,25 +46,29 @@ pub(crate) fn c_string(value: &str, what: &str) -> Result<CString, Error> {
     CString::new(value).map_err(|_| Error::new(Cause::Config, format!("{what} contains a NUL")))
 }
 
-pub(crate) fn millis(duration: Duration) -> c_int {
+pub(super) fn c_strings(values: &[&str], what: &str) -> Result<Vec<CString>, Error> {
+    values.iter().map(|value| c_string(value, what)).collect()
+}
+
+pub(super) fn millis(duration: Duration) -> c_int {
     duration.as_millis().try_into().unwrap_or(c_int::MAX)
 }
 
 /// Where librdkafka writes an error's text.
-pub(crate) struct ErrorText([u8; Self::LENGTH]);
+pub(super) struct ErrorText([u8; Self::LENGTH]);
 
 impl ErrorText {
-    pub(crate) const LENGTH: usize = 512;
+    pub(super) const LENGTH: usize = 512;
 
-    pub(crate) fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self([0; Self::LENGTH])
     }
 
-    pub(crate) fn as_mut_ptr(&mut self) -> *mut c_char {
+    pub(super) fn as_mut_ptr(&mut self) -> *mut c_char {
         self.0.as_mut_ptr().cast()
     }
 
-    pub(crate) fn into_error(self, cause: Cause) -> Error {
+    pub(super) fn into_error(self, cause: Cause) -> Error {
         let text = CStr::from_bytes_until_nul(&self.0).unwrap_or_default().to_string_lossy();
         Error::new(cause, text.trim_end())
     }

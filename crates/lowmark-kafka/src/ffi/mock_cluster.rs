@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use lowmark_core::{Cause, ClientError as Error};
 use rdkafka::bindings as sys;
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr as Code};
 
-use crate::ffi::error::check;
-use crate::ffi::{Client, Role, array, c_string, millis, text};
-use crate::{Cause, Error, Properties};
+use super::client::{Client, Role};
+use super::error::check;
+use super::raw::{array, c_string, millis, text};
 
 const BROKER: i32 = 1;
 
@@ -26,7 +27,7 @@ unsafe impl Sync for EmbeddedBroker {}
 impl EmbeddedBroker {
     /// Starts it on a free port.
     pub fn start() -> Result<Self, Error> {
-        let host = Client::new(Role::Producer, Properties::default().set("log_level", 0).iter())?;
+        let host = Client::new(Role::Producer, [("log_level", "0")])?;
         // SAFETY: the instance is live, and outlives the cluster.
         let cluster = unsafe { sys::rd_kafka_mock_cluster_new(host.ptr(), 1) };
         if cluster.is_null() {
@@ -93,7 +94,8 @@ impl EmbeddedBroker {
         unsafe { sys::rd_kafka_mock_start_request_tracking(self.cluster) }
     }
 
-    /// How many requests with this API key have arrived since [`track_requests`](Self::track_requests).
+    /// How many requests with this API key have arrived since
+    /// [`track_requests`](Self::track_requests).
     pub fn count_requests(&self, key: i16) -> usize {
         let mut length = 0;
         // SAFETY: the cluster is live. The array holds copies, and is ours. It is null if empty.
