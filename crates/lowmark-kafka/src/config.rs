@@ -3,8 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
+use lowmark_core::{Cause, ClientError as Error};
+
 use crate::ffi::{Client, Role};
-use crate::{Cause, Error};
 
 /// librdkafka properties, in the order they were set. `Debug` leaves the values out.
 #[derive(Clone, Default)]
@@ -64,12 +65,12 @@ impl Properties {
         Ok(())
     }
 
-    /// Makes a client that knows no broker, to find what only librdkafka can: unknown names, bad
-    /// values, conflicts and unreadable certificates.
-    fn try_out(&self, role: Role) -> Result<(), Error> {
+    /// Only librdkafka can find unknown names, bad values, conflicts and unreadable certificates,
+    /// so this makes an instance that knows no broker.
+    fn validate(&self, role: Role) -> Result<(), Error> {
         let mut offline = self.clone();
         offline.0.retain(|(name, _)| !BROKER_LISTS.contains(&name.as_str()));
-        Client::new(role, offline.set("log_level", 0)).map(drop)
+        Client::new(role, offline.set("log_level", 0).iter()).map(drop)
     }
 }
 
@@ -164,15 +165,19 @@ impl ConsumerConfig {
         all.set("client.id", "lowmark")
             .set("queued.max.messages.kbytes", prefetch >> 10)
             .set("queued.min.messages", prefetch >> 7)
-            // A fetch that filled the queue would stop the next, however quickly it is read.
+            // librdkafka does not fetch a partition whose queue is full
+            // (`rd_kafka_toppar_fetch_decide` in rdkafka_fetcher.c), so one fetch must not fill it.
             .set("max.partition.fetch.bytes", prefetch / 4)
-            // Left unset, this would shrink to the limit of one queue.
+            // If this is unset, `rd_kafka_conf_finalize` in rdkafka_conf.c lowers it to the limit
+            // of one queue.
             .set("fetch.max.bytes", 50 << 20)
-            // A partition whose queue was full waits this long; the client's default is a second.
+            // A partition whose queue was full waits this long. The default is a second.
             .set("fetch.queue.backoff.ms", 2)
-            // Idle partitions hold a broker's one fetch for this long while a full one waits.
+            // librdkafka has one fetch at a time at each broker (`rd_kafka_broker_consumer_serve`
+            // in rdkafka_broker.c). A fetch for idle partitions delays a busy one by up to this
+            // long.
             .set("fetch.wait.max.ms", 20)
-            // As the Java client does. Without it a damaged batch reaches the handler.
+            // Without this a damaged batch reaches the handler. The Java client checks by default.
             .set("check.crcs", true)
             // New partitions and matching topics are found this soon.
             .set("topic.metadata.refresh.interval.ms", 30_000);
@@ -182,7 +187,7 @@ impl ConsumerConfig {
         all.extend(user.iter());
         all.pin(CONSUMER_PINS)?;
         all.set("group.id", group).set("bootstrap.servers", brokers);
-        all.try_out(Role::Consumer)?;
+        all.validate(Role::Consumer)?;
         Ok(Self(all))
     }
 
@@ -190,6 +195,11 @@ impl ConsumerConfig {
     pub fn max_poll_interval(&self) -> Duration {
         let set = self.0.get("max.poll.interval.ms").and_then(|ms| ms.trim().parse().ok());
         Duration::from_millis(set.unwrap_or(300_000))
+    }
+
+    /// Whether the group speaks `group.protocol=consumer` (KIP-848).
+    pub fn has_consumer_protocol(&self) -> bool {
+        self.0.has_consumer_protocol()
     }
 
     /// Whether this is a static member under the classic protocol.
@@ -202,11 +212,18 @@ impl ConsumerConfig {
         self.0.get("sasl.mechanism").or(self.0.get("sasl.mechanisms"))
     }
 
-    /// The properties of a consumer that reads the same records, joins no group, and lets the
-    /// client move back to where a log was cut.
-    pub(crate) fn for_probe(&self) -> Self {
+    /// The properties of a consumer that reads the same records and joins no group. It keeps the
+    /// `group.id`, because librdkafka assigns partitions only with one (`rd_kafka_assign0` in
+    /// rdkafka_subscription.c).
+    pub(crate) fn for_fetcher(&self) -> Self {
         let mut all = self.0.clone();
         all.0.retain(|(name, _)| name != "group.instance.id");
+        Self(all)
+    }
+
+    /// A fetcher's properties, but librdkafka may move back to where a log was truncated.
+    pub(crate) fn for_probe(&self) -> Self {
+        let mut all = self.for_fetcher().0;
         all.set("auto.offset.reset", "earliest").set("queued.min.messages", 1);
         Self(all)
     }
@@ -222,21 +239,21 @@ impl ProducerConfig {
         let mut all = Properties::default();
         all.extend(consumer.0.iter().filter(|(name, _)| Properties::is_for_connecting(name)));
         all.set("allow.auto.create.topics", false)
-            // The Java client's choice of partition.
+            // This gives a key the same partition as the Java client does.
             .set("partitioner", "murmur2_random")
-            // A lane waits for each of its dead letters.
+            // A lane waits for each of its dead letters, so none is held back for batching.
             .set("linger.ms", 0)
-            // The broker judges the size, and a large record travels alone, so that its refusal
-            // does not fail others.
+            // Only the broker limits a record's size. Batches are small, so that a large record
+            // goes in one of its own, and its refusal does not fail others.
             .set("message.max.bytes", 1_000_000_000)
             .set("batch.size", 16 << 10)
-            // A write fails soon, so that its cause is seen; lowmark repeats it.
+            // A write fails soon, so that the cause is reported. lowmark then repeats the write.
             .set("message.timeout.ms", 10_000)
             .set("topic.metadata.propagation.max.ms", 2_000)
             .set("topic.metadata.refresh.interval.ms", 3_000);
         all.extend(user.iter());
         all.pin(PRODUCER_PINS)?;
-        all.try_out(Role::Producer)?;
+        all.validate(Role::Producer)?;
         Ok(Self(all))
     }
 }

@@ -2,12 +2,12 @@
 
 use std::ffi::CString;
 
-use lowmark_core::{Position, TopicPartition};
+use lowmark_core::{Position, StoredCommit, TopicPartition};
 use rdkafka::bindings as sys;
 use rdkafka::types::RDKafkaRespErr as Code;
 
 use super::codes::RawCode;
-use super::{array, text};
+use super::raw::{array, text};
 
 pub(crate) struct List(*mut sys::rd_kafka_topic_partition_list_t);
 
@@ -25,15 +25,23 @@ impl List {
         list
     }
 
-    pub(crate) fn naming<'a>(partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Self {
-        let nowhere = Position::at(sys::RD_KAFKA_OFFSET_INVALID.into());
-        Self::of(partitions.into_iter().map(|partition| (partition, nowhere)))
+    pub(crate) fn without_offsets<'a>(
+        partitions: impl IntoIterator<Item = &'a TopicPartition>,
+    ) -> Self {
+        let invalid = Position::at(sys::RD_KAFKA_OFFSET_INVALID.into());
+        Self::of(partitions.into_iter().map(|partition| (partition, invalid)))
+    }
+
+    /// Each partition at the end of its log.
+    pub(crate) fn at_end<'a>(partitions: impl IntoIterator<Item = &'a TopicPartition>) -> Self {
+        let end = Position::at(sys::RD_KAFKA_OFFSET_END.into());
+        Self::of(partitions.into_iter().map(|partition| (partition, end)))
     }
 
     pub(crate) fn add(&mut self, partition: &TopicPartition, position: Position, metadata: &[u8]) {
-        let topic = CString::new(partition.topic()).expect("topic names are checked");
+        let topic = topic_name(partition);
         // SAFETY: the list is live and copies the name. The element is valid until the next
-        // addition. The list frees metadata with the client's allocator, so it comes from there.
+        // addition. The list frees metadata with librdkafka's allocator, so it comes from there.
         unsafe {
             let element = sys::rd_kafka_topic_partition_list_add(
                 self.0,
@@ -50,7 +58,7 @@ impl List {
         }
     }
 
-    pub(crate) fn ptr(&self) -> *mut sys::rd_kafka_topic_partition_list_t {
+    pub(super) fn ptr(&self) -> *mut sys::rd_kafka_topic_partition_list_t {
         self.0
     }
 
@@ -67,10 +75,14 @@ impl Drop for List {
     }
 }
 
+pub(super) fn topic_name(partition: &TopicPartition) -> CString {
+    CString::new(partition.topic()).expect("topic names are checked")
+}
+
 /// # Safety
 ///
 /// `list` is null, or a list that stays unchanged for `'a`.
-pub(crate) unsafe fn elements<'a>(
+pub(super) unsafe fn elements<'a>(
     list: *const sys::rd_kafka_topic_partition_list_t,
 ) -> &'a [Element] {
     // SAFETY: the caller's promise; `Element` is transparent.
@@ -88,13 +100,20 @@ impl Element {
         TopicPartition::new(unsafe { text(self.0.topic) }, self.0.partition)
     }
 
-    pub(crate) fn position(&self) -> Position {
+    pub(super) fn position(&self) -> Position {
         // SAFETY: the element is live.
         let epoch = unsafe { sys::rd_kafka_topic_partition_get_leader_epoch(&self.0) };
         Position { offset: self.0.offset, epoch }
     }
 
-    pub(crate) fn metadata(&self) -> &[u8] {
+    /// The position and metadata as a commit, unless the offset says that there is none.
+    pub(crate) fn commit(&self) -> Option<StoredCommit> {
+        let position = self.position();
+        (position.offset >= 0)
+            .then(|| StoredCommit { position, metadata: self.metadata().to_vec() })
+    }
+
+    fn metadata(&self) -> &[u8] {
         // SAFETY: an element owns its metadata.
         unsafe { array(self.0.metadata.cast(), self.0.metadata_size) }.unwrap_or_default()
     }
