@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{FutureExt, TryFutureExt};
 use lowmark::__transactional::{
-    Answer, Commit, Holding, Kept, Lease, LeasedStore, Marker, Position, Query, Span, Store,
+    Answer, Commit, StoredProgress, Stored, Lease, LeasedStore, Marker, Position, Query, Span, Store,
     TopicId,
 };
 use lowmark::{Failure, TopicPartition};
@@ -40,7 +40,7 @@ impl<DB: Dialect> Sessions<DB> {
     pub(crate) async fn holdings(
         &self,
         sql: String,
-    ) -> Result<BTreeMap<TopicPartition, (Lease, Holding)>, Error> {
+    ) -> Result<BTreeMap<TopicPartition, (Lease, StoredProgress)>, Error> {
         let mut found = BTreeMap::new();
         for row in &self.read(sql).await? {
             let topic = DB::string(row, 1)?.unwrap_or_default();
@@ -60,7 +60,7 @@ impl<DB: Dialect> Sessions<DB> {
         for (partition, (lease, position, topic_id, markers)) in found {
             let topic_id = topic_id.map(|hex| u128::from_str_radix(&hex, 16).map(TopicId));
             let damaged = |_| Error::Damaged(format!("the topic_id of {partition}"));
-            let holding = Holding::new(position, topic_id.transpose().map_err(damaged)?, markers);
+            let holding = StoredProgress::new(position, topic_id.transpose().map_err(damaged)?, markers);
             holdings.insert(partition, (lease, holding));
         }
         Ok(holdings)
@@ -70,7 +70,7 @@ impl<DB: Dialect> Sessions<DB> {
         &self,
         group: &str,
         queries: &[Query],
-    ) -> Result<Vec<(TopicPartition, Kept)>, Error> {
+    ) -> Result<Vec<(TopicPartition, Stored)>, Error> {
         self.check_schema().await?;
         let mut claims = Vec::from_iter(queries.iter().map(|q| (q, statements::fresh_number())));
         claims.sort_by_key(|(query, _)| &query.partition);
@@ -90,7 +90,7 @@ impl<DB: Dialect> Sessions<DB> {
             if lease.generation != generation {
                 return Err(Error::Contested(partition));
             }
-            kept.push((partition, Kept::Leased(lease, holding)));
+            kept.push((partition, Stored::Leased(lease, holding)));
         }
         Ok(kept)
     }
@@ -110,7 +110,7 @@ impl<DB: Dialect> Store for Sessions<DB> {
         &'a self,
         group: &'a str,
         queries: &'a [Query],
-    ) -> Answer<'a, Vec<(TopicPartition, Kept)>> {
+    ) -> Answer<'a, Vec<(TopicPartition, Stored)>> {
         answer(self.claim(group, queries))
     }
 

@@ -5,7 +5,7 @@
 //! are numbers, or come from [`Dialect::text`].
 
 use lowmark::__transactional::{
-    Amendment, Commit, Holding, Lease, Marker, NO_EPOCH, Query, Span, TopicId,
+    StoreChange, Commit, StoredProgress, Lease, Marker, NO_EPOCH, Query, Span, TopicId,
 };
 use lowmark::TopicPartition;
 
@@ -74,11 +74,11 @@ fn insert_markers<DB: Dialect>(markers: &[Marker]) -> String {
 
 /// Makes the amendments, and gives each partition the generation beside it.
 pub(crate) fn claim<DB: Dialect>(group: &str, claims: &[(&Query, i64)]) -> String {
-    let claim = |&(Query { partition, amendment, .. }, generation): &(&Query, i64)| {
+    let claim = |&(Query { partition, store_change: amendment, .. }, generation): &(&Query, i64)| {
         let amendment = match amendment {
             None => String::new(),
-            Some(Amendment::Seed(holding)) => seed::<DB>(group, partition, holding),
-            Some(Amendment::Rewind(lease, to)) => {
+            Some(StoreChange::Seed(holding)) => seed::<DB>(group, partition, holding),
+            Some(StoreChange::Rewind(lease, to)) => {
                 forget::<DB>(&held(lease), to.keep_below, to.to, &topic_id(to.topic_id))
             }
         };
@@ -88,7 +88,7 @@ pub(crate) fn claim<DB: Dialect>(group: &str, claims: &[(&Query, i64)]) -> Strin
     transaction::<DB>(group, Lock::Exclusive, &String::from_iter(claims.iter().map(claim)))
 }
 
-fn seed<DB: Dialect>(group: &str, partition: &TopicPartition, holding: &Holding) -> String {
+fn seed<DB: Dialect>(group: &str, partition: &TopicPartition, holding: &StoredProgress) -> String {
     let (id, (insert, if_absent)) = (fresh_number(), DB::AROUND_INSERT);
     let row = format!(
         "{insert} INTO lowmark_offsets (id, group_name, topic, partition_id, topic_id, generation, \

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use futures::TryStreamExt;
-use lowmark::__transactional::{Called, Ending, Transactor, Turn};
+use lowmark::__transactional::{Called, Ending, Transactor, TransactionScope};
 use lowmark::Failure;
 use sqlx::error::DatabaseError;
 
@@ -23,7 +23,7 @@ enum Connected {
 }
 
 impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactor for Transactions<DB, H> {
-    async fn transact(&self, turn: Turn<'_>) -> Ending {
+    async fn transact(&self, turn: TransactionScope<'_>) -> Ending {
         let begin = async {
             let turn_to_write = self.lender.sessions.turn_to_write().await;
             self.lender.lend().await.map(|loan| (turn_to_write, loan))
@@ -48,7 +48,7 @@ impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactor for Transactions<DB, H> {
 }
 
 impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactions<DB, H> {
-    async fn run(&self, mut turn: Turn<'_>, connection: &mut DB::Connection) -> Connected {
+    async fn run(&self, mut turn: TransactionScope<'_>, connection: &mut DB::Connection) -> Connected {
         let ending = match turn.call(|records| self.handler.handle(records, connection)).await {
             Called::Succeeded => match self.commit(&turn, connection).await {
                 ControlFlow::Break(over) => return over,
@@ -70,7 +70,7 @@ impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactions<DB, H> {
     /// transaction is still to be rolled back.
     async fn commit(
         &self,
-        turn: &Turn<'_>,
+        turn: &TransactionScope<'_>,
         connection: &mut DB::Connection,
     ) -> ControlFlow<Connected, Ending> {
         let (sql, before_commit) = statements::commit_handler::<DB>(turn.group(), turn.markers());

@@ -174,6 +174,6 @@ impl World {
             self.tell(node, lowmark_core::Event::Shutdown);
         }
         self.drive(node);
-        self.reassign();
+        self.plan_coordination();
     }
 }
