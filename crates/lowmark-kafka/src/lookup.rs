@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use lowmark_core::{
-    ClientError as Error, Facts, LogBounds, NO_EPOCH, Query, StoredCommit, Survey, TopicPartition,
+    ClientError as Error, LookupResult, LogBounds, NO_EPOCH, Query, StoredCommit, LogState, TopicPartition,
 };
 
 use crate::admin::{Admin, Answers, GroupState, Point};
@@ -48,7 +48,7 @@ impl LookupClient {
     }
 
     /// Each partition's bounds and topic id.
-    pub fn survey(&self, partitions: &[TopicPartition]) -> Result<Answers<Survey>, Error> {
+    pub fn describe_logs(&self, partitions: &[TopicPartition]) -> Result<Answers<LogState>, Error> {
         let logs = self.logs(partitions)?.into_iter();
         Ok(logs.map(|(partition, log)| (partition, log.map(|(survey, _)| survey))).collect())
     }
@@ -80,7 +80,7 @@ impl LookupClient {
     }
 
     /// The facts that each query asks for.
-    pub fn locate(&self, queries: &[Query]) -> Result<Answers<Facts>, Error> {
+    pub fn locate(&self, queries: &[Query]) -> Result<Answers<LookupResult>, Error> {
         // A commit that was read after the log's end could lie beyond it, so the commits come
         // first.
         let starting = queries.iter().filter(|query| query.position.is_none());
@@ -106,14 +106,14 @@ impl LookupClient {
                     }
                     (None, None) => {}
                 }
-                Ok(Facts { commit, survey, leader_epoch, diverged_at: None, at_time: None })
+                Ok(LookupResult { commit, log: survey, leader_epoch, diverged_at: None, at_time: None })
             });
             answers.insert(partition.clone(), facts);
         }
 
         let mut amend = |partition: &TopicPartition,
                          found: Result<i64, Error>,
-                         set: fn(&mut Facts, i64)| {
+                         set: fn(&mut LookupResult, i64)| {
             match (answers.get_mut(partition), found) {
                 (Some(Ok(facts)), Ok(offset)) => set(facts, offset),
                 (Some(answer), Err(error)) => *answer = Err(error),
@@ -121,7 +121,7 @@ impl LookupClient {
             }
         };
         for (partition, found) in self.admin.offsets(by_time, false)? {
-            let set = |facts: &mut Facts, offset| facts.at_time = (offset >= 0).then_some(offset);
+            let set = |facts: &mut LookupResult, offset| facts.at_time = (offset >= 0).then_some(offset);
             amend(&partition, found.map(|found| found.position.offset), set);
         }
         for (partition, found) in
@@ -133,7 +133,7 @@ impl LookupClient {
     }
 
     /// Each partition's survey and current leader epoch.
-    fn logs(&self, partitions: &[TopicPartition]) -> Result<Answers<(Survey, i32)>, Error> {
+    fn logs(&self, partitions: &[TopicPartition]) -> Result<Answers<(LogState, i32)>, Error> {
         let topics = self.admin.topics(partitions.iter().map(TopicPartition::topic))?;
         let with_leader = || partitions.iter().filter(|partition| topics.led(partition).is_ok());
         let mut starts = self.admin.offsets(with_leader().map(|p| (p, Point::Start)), false)?;
@@ -146,7 +146,7 @@ impl LookupClient {
                 return Err(unanswered());
             }
             let bounds = LogBounds { start: start.offset, end: end.offset };
-            Ok((Survey { bounds, topic_id }, end.epoch))
+            Ok((LogState { bounds, topic_id }, end.epoch))
         };
         Ok(partitions.iter().map(|partition| (partition.clone(), log(partition))).collect())
     }

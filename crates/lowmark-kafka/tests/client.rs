@@ -219,12 +219,12 @@ fn each_classic_protocol_refetches_and_looks_up() {
 
         let query = |topic| {
             let (partition, time) = (TopicPartition::new(topic, 0), Some(SystemTime::UNIX_EPOCH));
-            Query { serial: 0, partition, position: None, time, amendment: None, kept: None }
+            Query { serial: 0, partition, position: None, time, store_change: None, stored: None }
         };
         let found = fixture.lookup.locate(&["left", "right"].map(query)).unwrap();
         let [left, right] = [0, 1].map(|n| found[&query(TOPICS[n]).partition].clone().unwrap());
         assert_eq!((left.commit.unwrap().metadata, right.commit), (b"note".into(), None));
-        assert_eq!(right.survey.bounds.end, RECORDS as i64);
+        assert_eq!(right.log.bounds.end, RECORDS as i64);
         let missing = fixture.lookup.check_exist(&[TopicPartition::new("left", 7)]).unwrap_err();
         assert_eq!(missing.cause, Cause::Missing);
         fixture.close();

@@ -122,7 +122,7 @@ impl LookupThread {
         if partitions.is_empty() {
             return self.show(self.ping().err().as_ref());
         }
-        let logs = self.keep_answers(self.lookup.survey(&partitions));
+        let logs = self.keep_answers(self.lookup.describe_logs(&partitions));
         self.shared.send(Event::LogsDescribed(logs.into_iter().collect()));
     }
 
