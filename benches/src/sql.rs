@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use lowmark::{Batching, Failure, Record};
 use lowmark_sql::SqlStore;
-use lowmark_testkit::{Books, Engine, Sql};
+use lowmark_testkit::{AccountsDb, Engine, Sql};
 use sqlx::pool::PoolOptions;
 use sqlx::{Pool, QueryBuilder};
 use tokio::runtime::Runtime;
@@ -58,18 +58,18 @@ pub(crate) fn run(turn: &Turn, meter: &'static Meter, runtime: &Runtime) -> Resu
 }
 
 fn run_on<DB: Target>(turn: &Turn, meter: &'static Meter, runtime: &Runtime) -> Result<()> {
-    let books = Books::<DB>::on(turn.server.as_ref().context("the heat has no server")?);
-    books.query(format!(
+    let db = AccountsDb::<DB>::on(turn.server.as_ref().context("the heat has no server")?);
+    db.query(format!(
         "CREATE TABLE results (part INT, place BIGINT, payload {}, PRIMARY KEY (part, place))",
         DB::BYTES
     ));
     runtime.block_on(async {
-        let pool = PoolOptions::<DB>::new().max_connections(SLOTS + 1).connect(&books.url).await?;
+        let pool = PoolOptions::<DB>::new().max_connections(SLOTS + 1).connect(&db.url).await?;
         let consumed = consume(turn, meter, pool.clone()).await;
         pool.close().await;
         consumed
     })?;
-    let rows = books.value("SELECT count(*) FROM results");
+    let rows = db.value("SELECT count(*) FROM results");
     ensure!(rows as u64 == meter.heat.records, "the table has {rows} rows");
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::{Child, Command, Stdio};
 
 use lowmark_testkit::{
-    Books, Broker, Engine, Input, Kafka, KafkaOptions, Scenario, free_port, http_get, until,
+    AccountsDb, Broker, Engine, Input, Kafka, KafkaOptions, Scenario, free_port, http_get, until,
     until_eq,
 };
 use rdkafka::Message;
@@ -116,17 +116,17 @@ fn file_store_names_a_bad_line(s: &Scenario) {
 }
 
 fn bank(s: &Scenario) {
-    let books = Books::<sqlx::Postgres>::on(&Engine::Postgres.shared_url());
+    let db = AccountsDb::<sqlx::Postgres>::on(&Engine::Postgres.shared_url());
     s.create_topic("transfers.dead", 1, &[]);
     let transfer = |from, to, cents| format!(r#"{{"from":"{from}","to":"{to}","cents":{cents}}}"#);
     let pairs = (0..100).flat_map(|_| [transfer("ann", "bob", 5), transfer("bob", "ann", 2)]);
     let values = pairs.chain([transfer("ann", "bob", -1)]);
     write(s, "transfers", values.map(|value| Input::to(0).payload(value)));
     let mut command = Command::new(env!("CARGO_BIN_EXE_bank"));
-    let example = Example::start(s, command.env("DATABASE_URL", &books.url));
+    let example = Example::start(s, command.env("DATABASE_URL", &db.url));
     until_commit(s, "bank", "transfers", 201);
     example.stop(Signal::INT);
-    assert_eq!(books.query("SELECT cents FROM accounts ORDER BY name"), [[-300], [300]]);
+    assert_eq!(db.query("SELECT cents FROM accounts ORDER BY name"), [[-300], [300]]);
     assert_eq!(s.admin.read("transfers.dead", 0).unwrap().len(), 1);
 }
 
@@ -143,6 +143,6 @@ lowmark_testkit::on_embedded!(
 fn all_on_kafka() {
     let kafka = Kafka::start(KafkaOptions::default()).unwrap();
     for example in [minimal_and_file_store, service, bulk_writer, bank] {
-        Scenario::play(Broker::Kafka(kafka.address()), example);
+        Scenario::run(Broker::Kafka(kafka.address()), example);
     }
 }

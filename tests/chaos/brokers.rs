@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use lowmark_testkit::{Cluster, Link, Weather};
+use lowmark_testkit::{Cluster, Link, LinkState};
 
 use crate::Tally;
 
@@ -38,12 +38,12 @@ pub(crate) fn spoil_links(links: &[Link], mut random: Rng, until: Instant, tally
     while Instant::now() < until {
         sleep(Duration::from_millis(random.u64(2000..10_000)));
         let link = &links[random.usize(..links.len())];
-        let slow = Weather::Slow(Duration::from_millis(random.u64(20..400)));
-        let faults = [("links cut", Weather::Cut), ("links delayed", slow)];
+        let slow = LinkState::Delayed(Duration::from_millis(random.u64(20..400)));
+        let faults = [("links cut", LinkState::Cut), ("links delayed", slow)];
         let (fault, weather) = faults[random.usize(..2)];
         link.set(weather);
         tally.add(fault, 1);
         sleep(Duration::from_millis(random.u64(50..5000)));
-        link.set(Weather::Clear);
+        link.set(LinkState::Up);
     }
 }

@@ -4,13 +4,13 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use lowmark_lag::Cluster;
-use lowmark_testkit::{until, wait};
+use lowmark_testkit::{block_on, until};
 
 use crate::Tally;
 
 pub(crate) fn watch(brokers: &str, end: Instant, tally: &Tally) {
     let cluster = Cluster::builder(brokers).timeout(Duration::from_secs(2)).build().unwrap();
-    let sees_groups = || wait(cluster.groups()).is_ok_and(|report| !report.groups.is_empty());
+    let sees_groups = || block_on(cluster.groups()).is_ok_and(|report| !report.groups.is_empty());
     while Instant::now() < end {
         tally.add("looks at the lag", sees_groups().into());
         sleep(Duration::from_millis(500));

@@ -86,10 +86,13 @@ fn nothing_is_lost_committed_early_or_out_of_order() {
             for group in 0..GROUPS {
                 let (variant, random) = (variant(first + round, group), random.fork());
                 let play = move || {
-                    Scenario::play(Broker::Kafka(address.clone()), |s| {
+                    Scenario::run(Broker::Kafka(address.clone()), |s| {
                         let cast = Cast { variant, routes, database: None };
                         let partitions = group::play(s, cast, random, calm_at, tally);
-                        tally.add("records", (0..partitions).map(|p| s.expect_what_is_in(p)).sum());
+                        tally.add(
+                            "records",
+                            (0..partitions).map(|p| s.expect_log_contents(p)).sum(),
+                        );
                     });
                 };
                 let thread = thread::Builder::new().name(format!("{variant:?}"));

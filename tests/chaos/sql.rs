@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use lowmark_testkit::{
-    Books, Broker, DatabaseServer, Engine, Fate, Gate, Scenario, Sql, Wire, key_number,
+    AccountsDb, Broker, DatabaseProxy, DatabaseServer, Delivery, Engine, Gate, Scenario, Sql,
+    key_number,
 };
 use lowmark_tests::Variant;
 use rdkafka::Message;
@@ -42,8 +43,8 @@ fn every_balance_is_exact() {
             scope.spawn(|| round.on_server::<sqlx::MySql>(&mut mysql, 2, b));
             scope.spawn(|| round.on_server::<sqlx::MySql>(&mut mariadb, 4, c));
             for (group, random) in [(6, d), (7, e)] {
-                let books = Books::in_file().open();
-                scope.spawn(move || round.play(&books, &books.url, group, random));
+                let db = AccountsDb::in_file().with_tables();
+                scope.spawn(move || round.play(&db, &db.url, group, random));
             }
         });
         println!("after round {}: {:?}", number - first + 1, tally.0.lock().unwrap());
@@ -53,12 +54,12 @@ fn every_balance_is_exact() {
 impl Round<'_> {
     /// Runs a group with single records and one with batches.
     fn on_server<DB: Sql>(self, server: &mut DatabaseServer, first: usize, mut random: Rng) {
-        let books = [(); 2].map(|()| Books::<DB>::on(&server.url()).open());
-        let wires = books.each_ref().map(|books| Wire::to(&books.url).unwrap());
+        let db = [(); 2].map(|()| AccountsDb::<DB>::on(&server.url()).with_tables());
+        let wires = db.each_ref().map(|db| DatabaseProxy::to(&db.url).unwrap());
         thread::scope(|scope| {
-            for (index, (books, wire)) in books.iter().zip(&wires).enumerate() {
+            for (index, (db, wire)) in db.iter().zip(&wires).enumerate() {
                 let (faults, cuts) = (random.fork(), random.fork());
-                scope.spawn(move || self.play(books, &wire.url, first + index, faults));
+                scope.spawn(move || self.play(db, &wire.url, first + index, faults));
                 scope.spawn(move || self.cut(wire, cuts));
             }
             // The last crash leaves the server time to be back for the audit.
@@ -71,14 +72,14 @@ impl Round<'_> {
                 self.tally.add("database crashes", 1);
             }
         });
-        self.tally.add("connections cut at COMMIT", wires.iter().map(Wire::cuts).sum());
+        self.tally.add("connections cut at COMMIT", wires.iter().map(DatabaseProxy::cuts).sum());
     }
 
-    fn play<DB: Sql>(self, books: &Books<DB>, url: &str, group: usize, random: Rng) {
+    fn play<DB: Sql>(self, db: &AccountsDb<DB>, url: &str, group: usize, random: Rng) {
         // The audit checks the order of keys, which an unordered group does not keep.
         let usual = variant(self.number, group % 6);
         let variant = Variant { order: usual.order % 2, ..usual };
-        Scenario::play(Broker::shared_kafka(), |s| {
+        Scenario::run(Broker::shared_kafka(), |s| {
             let cast =
                 Cast { variant, routes: &vec![s.brokers.clone(); WORKERS], database: Some(url) };
             let partitions = group::play(s, cast, random, self.calm_at, self.tally);
@@ -86,15 +87,15 @@ impl Round<'_> {
             let records =
                 Vec::from_iter(records.map(|r| (r.partition(), key_number(r.key()), r.offset())));
             self.tally.add("records", records.len());
-            books.audit(records);
-            assert_eq!(books.value("SELECT count(*) FROM lowmark_done"), 0, "markers are left");
+            db.audit(records);
+            assert_eq!(db.value("SELECT count(*) FROM lowmark_done"), 0, "markers are left");
         });
     }
 
-    fn cut(self, wire: &Wire, mut random: Rng) {
+    fn cut(self, wire: &DatabaseProxy, mut random: Rng) {
         while Instant::now() < self.calm_at {
             let late = Gate::default();
-            let fates = [Fate::Dropped, Fate::Delivered, Fate::Delayed(late.clone())];
+            let fates = [Delivery::Dropped, Delivery::Delivered, Delivery::Delayed(late.clone())];
             wire.cut_at_commit(fates[random.usize(..3)].clone());
             sleep(Duration::from_millis(random.u64(..1500)));
             late.open();

@@ -1,7 +1,7 @@
 //! Handlers that fail, or that spoil their transaction.
 
 use lowmark::{ErrorKind, FailedRecords, Failure, Record};
-use lowmark_testkit::{Books, Gate, Scenario, Sql, post, until, until_eq, wait};
+use lowmark_testkit::{AccountsDb, Gate, Scenario, Sql, apply_record, block_on, until, until_eq};
 use sqlx::Connection;
 
 use crate::helpers::*;
@@ -23,10 +23,10 @@ on!([postgres]:
 );
 on!([sqlite]: a_handler_cannot_commit);
 
-fn a_failed_attempt_leaves_no_trace<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_failed_attempt_leaves_no_trace<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 2, 6);
     let handler = async |record: Record, tx: &mut DB::Connection| {
-        post::<DB>(&record, tx).await?;
+        apply_record::<DB>(&record, tx).await?;
         match (record.offset(), record.attempt()) {
             (1, 1) => Err("a passing fault".into()),
             (2, 1) => panic!("a bug"),
@@ -35,52 +35,52 @@ fn a_failed_attempt_leaves_no_trace<DB: Sql>(s: &Scenario, books: &Books<DB>) {
             _ => Ok(()),
         }
     };
-    let member = run(member(s).with(|b| b.handler_timeout(ms(1000))), &books.store(4), handler);
+    let member = run(member(s).with(|b| b.handler_timeout(ms(1000))), &db.store(4), handler);
     s.until_commit(0, 6);
     member.stop();
-    books.audit(records(2, 0..6));
+    db.audit(records(2, 0..6));
 }
 
-fn a_nested_transaction_is_a_savepoint<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_nested_transaction_is_a_savepoint<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 3);
     let handler = async |record: Record, tx: &mut DB::Connection| {
         let mut dropped = tx.begin().await?;
-        post::<DB>(&record, &mut dropped).await?;
+        apply_record::<DB>(&record, &mut dropped).await?;
         drop(dropped);
         let mut kept = tx.begin().await?;
-        post::<DB>(&record, &mut kept).await?;
+        apply_record::<DB>(&record, &mut kept).await?;
         kept.commit().await?;
         if record.attempt() == 1 { Err("after the inner commit".into()) } else { Ok(()) }
     };
-    let member = run(member(s), &books.store(4), handler);
+    let member = run(member(s), &db.store(4), handler);
     s.until_commit(0, 3);
     member.stop();
-    books.audit(records(1, 0..3));
+    db.audit(records(1, 0..3));
 }
 
-fn a_swallowed_error_loses_nothing<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_swallowed_error_loses_nothing<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 3);
     let handler = async |record: Record, tx: &mut DB::Connection| {
-        post::<DB>(&record, tx).await?;
+        apply_record::<DB>(&record, tx).await?;
         if record.attempt() == 1 {
             let how = if is_sqlite::<DB>() { "OR ROLLBACK" } else { "" };
             DB::run(tx, format!("INSERT {how} INTO accounts (id) VALUES (1)")).await.unwrap_err();
-            let _ = post::<DB>(&record, tx).await;
+            let _ = apply_record::<DB>(&record, tx).await;
         }
         Ok(())
     };
-    let member = run(member(s), &books.store(4), handler);
+    let member = run(member(s), &db.store(4), handler);
     s.until_commit(0, 3);
     member.stop();
-    books.audit(records(1, 0..3));
+    db.audit(records(1, 0..3));
 }
 
-fn a_swallowed_deadlock_applies_nothing_twice<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_swallowed_deadlock_applies_nothing_twice<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 1);
     let lock = |ids: &str| format!("UPDATE accounts SET latest = latest - 1 WHERE id {ids}");
     // The smaller transaction is the victim, and that is the handler's.
-    let mut rival = wait(DB::Connection::connect(&books.url)).unwrap();
-    wait(DB::run(&mut rival, format!("BEGIN; {}", lock("> 100")))).unwrap();
+    let mut rival = block_on(DB::Connection::connect(&db.url)).unwrap();
+    block_on(DB::run(&mut rival, format!("BEGIN; {}", lock("> 100")))).unwrap();
     let (has_locked, has_lost) = (Gate::default(), Gate::default());
     let (locked, lost) = (has_locked.clone(), has_lost.clone());
     let handler = async move |record: Record, tx: &mut DB::Connection| {
@@ -91,67 +91,67 @@ fn a_swallowed_deadlock_applies_nothing_twice<DB: Sql>(s: &Scenario, books: &Boo
                 lost.open();
             }
         }
-        post::<DB>(&record, tx).await
+        apply_record::<DB>(&record, tx).await
     };
-    let member = run(member(s), &books.store(4), handler);
+    let member = run(member(s), &db.store(4), handler);
     until(|| has_locked.is_open());
-    wait(DB::run(&mut rival, format!("{}; ROLLBACK", lock("= 2")))).unwrap();
+    block_on(DB::run(&mut rival, format!("{}; ROLLBACK", lock("= 2")))).unwrap();
     s.until_commit(0, 1);
     member.stop();
     assert!(has_lost.is_open());
-    books.audit(records(1, 0..1));
+    db.audit(records(1, 0..1));
 }
 
-fn a_deferred_constraint_is_the_handlers_fault<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_deferred_constraint_is_the_handlers_fault<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 3);
-    books.query(
+    db.query(
         "CREATE TABLE cards (account BIGINT REFERENCES accounts DEFERRABLE INITIALLY DEFERRED)",
     );
     let handler = async |record: Record, tx: &mut DB::Connection| {
         let account = if record.offset() == 1 { -1 } else { 1 };
         DB::run(tx, format!("INSERT INTO cards VALUES ({account})")).await?;
-        post::<DB>(&record, tx).await
+        apply_record::<DB>(&record, tx).await
     };
-    let member = run(member(s).with(|b| b.max_attempts(2).skip_failed()), &books.store(4), handler);
+    let member = run(member(s).with(|b| b.max_attempts(2).skip_failed()), &db.store(4), handler);
     s.until_commit(0, 3);
     member.stop();
-    books.audit(records(1, [0, 2]));
+    db.audit(records(1, [0, 2]));
 }
 
 async fn commit_by_itself<DB: Sql>(record: Record, tx: &mut DB::Connection) -> Result<(), Failure> {
-    post::<DB>(&record, tx).await?;
+    apply_record::<DB>(&record, tx).await?;
     let _ = DB::run(tx, "COMMIT").await;
     Ok(())
 }
 
-fn a_handler_that_commits_stops_the_consumer<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_handler_that_commits_stops_the_consumer<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 3);
-    let error = run(member(s), &books.store(4), commit_by_itself::<DB>).result().unwrap_err();
+    let error = run(member(s), &db.store(4), commit_by_itself::<DB>).result().unwrap_err();
     assert_eq!((error.kind(), error.offset()), (ErrorKind::Handler, Some(0)));
     assert!(error.to_string().contains("the handler ended lowmark's transaction"), "{error}");
 }
 
-fn a_handler_that_commits_and_fails_stops_the_consumer<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_handler_that_commits_and_fails_stops_the_consumer<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 3);
     let handler = async |record: Record, tx: &mut DB::Connection| {
         commit_by_itself::<DB>(record, tx).await.and(Err("afterwards".into()))
     };
     let error =
-        run(member(s).with(|b| b.max_attempts(3)), &books.store(4), handler).result().unwrap_err();
+        run(member(s).with(|b| b.max_attempts(3)), &db.store(4), handler).result().unwrap_err();
     assert!(error.to_string().contains("the handler ended lowmark's transaction"), "{error}");
-    books.audit(records(1, 0..1));
+    db.audit(records(1, 0..1));
 }
 
-fn late_and_deferred_errors_of_any_kind_count<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn late_and_deferred_errors_of_any_kind_count<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 4);
-    books.query(
+    db.query(
         "CREATE TABLE cards (n BIGINT); \
          CREATE FUNCTION divide() RETURNS trigger AS 'BEGIN PERFORM 1 / NEW.n; RETURN NEW; END' \
          LANGUAGE plpgsql; CREATE CONSTRAINT TRIGGER later AFTER INSERT ON cards \
          INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION divide()",
     );
     let handler = async |record: Record, tx: &mut DB::Connection| {
-        post::<DB>(&record, tx).await?;
+        apply_record::<DB>(&record, tx).await?;
         DB::run(tx, format!("INSERT INTO cards VALUES ({})", record.offset())).await?;
         if record.offset() == 1 {
             DB::run(tx, "SELECT 1 / 0").await.unwrap_err();
@@ -159,27 +159,27 @@ fn late_and_deferred_errors_of_any_kind_count<DB: Sql>(s: &Scenario, books: &Boo
         }
         Ok(())
     };
-    let member = run(member(s).with(|b| b.max_attempts(2).skip_failed()), &books.store(4), handler);
+    let member = run(member(s).with(|b| b.max_attempts(2).skip_failed()), &db.store(4), handler);
     s.until_commit(0, 4);
     member.stop();
-    books.audit(records(1, 2..4));
+    db.audit(records(1, 2..4));
 }
 
-fn a_handler_cannot_commit<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_handler_cannot_commit<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 3);
     let member = member(s).with(|builder| builder.max_attempts(2));
-    let error = run(member, &books.store(4), commit_by_itself::<DB>).result().unwrap_err();
+    let error = run(member, &db.store(4), commit_by_itself::<DB>).result().unwrap_err();
     assert!(error.to_string().contains("its transaction had failed or ended"), "{error}");
-    books.audit([]);
+    db.audit([]);
 }
 
-fn a_batch_runs_again_without_its_failed_records<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_batch_runs_again_without_its_failed_records<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 3, 12);
     // It stops at the first bad record, so that each is found in a run of its own.
     let handler = async |records: Vec<Record>, tx: &mut DB::Connection| {
         let mut failed = FailedRecords::new();
         for record in &records {
-            post::<DB>(record, tx).await?;
+            apply_record::<DB>(record, tx).await?;
             match record.offset() {
                 4 => failed.push(record, Failure::retry_after("stuck", HOUR)),
                 5 => failed.push(record, Failure::permanent("bad")),
@@ -189,56 +189,56 @@ fn a_batch_runs_again_without_its_failed_records<DB: Sql>(s: &Scenario, books: &
         }
         failed.into_result()
     };
-    let member = run_batch(member(s).with(|b| b.skip_failed()), &books.store(4), 12, handler);
+    let member = run_batch(member(s).with(|b| b.skip_failed()), &db.store(4), 12, handler);
     s.until_checkpoint(0, 4, [5, 6, 8, 9, 11]);
     assert_eq!(member.partition(0, |p| p.oldest_unfinished).unwrap().failures, 1);
     member.stop();
-    books.audit(records(3, [0, 1, 2, 3, 6, 8, 9, 11]));
+    db.audit(records(3, [0, 1, 2, 3, 6, 8, 9, 11]));
 }
 
-fn a_batch_is_halved_until_its_bad_record_is_alone<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_batch_is_halved_until_its_bad_record_is_alone<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 3, 16);
     let teller =
         Teller::judging(|r| if r.offset() == 5 { Err(Failure::permanent("bad")) } else { Ok(()) });
-    let member = run_batch(member(s).with(|b| b.skip_failed()), &books.store(4), 16, teller);
+    let member = run_batch(member(s).with(|b| b.skip_failed()), &db.store(4), 16, teller);
     s.until_commit(0, 16);
     member.stop();
-    books.audit(records(3, (0..16).filter(|&offset| offset != 5)));
+    db.audit(records(3, (0..16).filter(|&offset| offset != 5)));
 }
 
 /// The second run names a record that only the first had, which must not finish the others.
-fn a_batch_that_names_a_stranger_fails_whole<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_batch_that_names_a_stranger_fails_whole<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 4, 4);
     let handler = async |records: Vec<Record>, tx: &mut DB::Connection| {
         let mut failed = FailedRecords::new();
         for record in &records {
-            post::<DB>(record, tx).await?;
+            apply_record::<DB>(record, tx).await?;
         }
         if records[0].attempt() == 1 {
             failed.push(&Record::builder().topic(records[0].topic()).offset(3).build(), "bad");
         }
         failed.into_result()
     };
-    let member = run_batch(member(s), &books.store(4), 4, handler);
+    let member = run_batch(member(s), &db.store(4), 4, handler);
     s.until_commit(0, 4);
     member.stop();
-    books.audit(records(4, 0..4));
+    db.audit(records(4, 0..4));
 }
 
-fn a_drain_that_times_out_rolls_back<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_drain_that_times_out_rolls_back<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 3);
     let has_written = Gate::default();
     let written = has_written.clone();
     let handler = async move |record: Record, tx: &mut DB::Connection| {
-        post::<DB>(&record, tx).await?;
+        apply_record::<DB>(&record, tx).await?;
         written.open();
         std::future::pending().await
     };
-    let first = run(member(s).timeouts(ms(50), ms(10_000)), &books.store(4), handler);
+    let first = run(member(s).timeouts(ms(50), ms(10_000)), &db.store(4), handler);
     until(|| has_written.is_open());
     first.stop();
-    let second = run(member(s), &books.store(4), Teller::new());
-    until_eq(|| stored(s, books), Some(3));
+    let second = run(member(s), &db.store(4), Teller::new());
+    until_eq(|| stored(s, db), Some(3));
     second.stop();
-    books.audit(records(1, 0..3));
+    db.audit(records(1, 0..3));
 }

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use lowmark::{Batching, Failure, Record, TopicPartition};
 use lowmark_sql::{SqlBatchHandler, SqlHandler, SqlStore};
-use lowmark_testkit::{Books, Gate, Input, Member, Running, Scenario, Sql, post, until, wait};
+use lowmark_testkit::{
+    AccountsDb, Gate, Input, Member, Running, Scenario, Sql, apply_record, block_on, until,
+};
 use tokio::runtime::{self, Runtime};
 
 pub(crate) const fn ms(milliseconds: u64) -> Duration {
@@ -68,12 +70,12 @@ pub(crate) fn run_batch<DB: Sql>(
     member.start(|consumer| store.run_batch(consumer, Batching::new(size, ms(200)), handler))
 }
 
-pub(crate) fn stored<DB: Sql>(s: &Scenario, books: &Books<DB>) -> Option<i64> {
-    wait(books.store(1).offsets(&s.group)).unwrap().get(&partition(s)).copied()
+pub(crate) fn stored<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) -> Option<i64> {
+    block_on(db.store(1).offsets(&s.group)).unwrap().get(&partition(s)).copied()
 }
 
-pub(crate) fn markers<DB: Sql>(books: &Books<DB>) -> Vec<Vec<i64>> {
-    books.query("SELECT first_offset, last_offset FROM lowmark_done ORDER BY first_offset")
+pub(crate) fn markers<DB: Sql>(db: &AccountsDb<DB>) -> Vec<Vec<i64>> {
+    db.query("SELECT first_offset, last_offset FROM lowmark_done ORDER BY first_offset")
 }
 
 type Judge = dyn Fn(&Record) -> Result<(), Failure> + Send + Sync;
@@ -117,7 +119,7 @@ impl Teller {
 
     async fn tell<DB: Sql>(&self, record: &Record, tx: &mut DB::Connection) -> Result<(), Failure> {
         self.calls.lock().unwrap().push((record.offset(), record.attempt()));
-        post::<DB>(record, tx).await.and_then(|()| (self.judge)(record))
+        apply_record::<DB>(record, tx).await.and_then(|()| (self.judge)(record))
     }
 }
 

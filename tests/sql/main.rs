@@ -10,26 +10,26 @@ macro_rules! on {
     (@sqlite $name:ident) => {
         #[test]
         fn sqlite() {
-            use lowmark_testkit::{Books, Broker, Scenario};
-            Scenario::play(Broker::embedded(), |s| super::$name(s, &Books::in_file().open()));
+            use lowmark_testkit::{AccountsDb, Broker, Scenario};
+            Scenario::run(Broker::embedded(), |s| super::$name(s, &AccountsDb::in_file().with_tables()));
         }
     };
-    (@sqlite_on_kafka $name:ident) => { on!(@real sqlite, $name, Books::in_file()); };
+    (@sqlite_on_kafka $name:ident) => { on!(@real sqlite, $name, AccountsDb::in_file()); };
     (@postgres $name:ident) => {
-        on!(@real postgres, $name, Books::<sqlx::Postgres>::on(&Engine::Postgres.shared_url()));
+        on!(@real postgres, $name, AccountsDb::<sqlx::Postgres>::on(&Engine::Postgres.shared_url()));
     };
     (@mysql $name:ident) => {
-        on!(@real mysql, $name, Books::<sqlx::MySql>::on(&Engine::MySql.shared_url()));
+        on!(@real mysql, $name, AccountsDb::<sqlx::MySql>::on(&Engine::MySql.shared_url()));
     };
     (@mariadb $name:ident) => {
-        on!(@real mariadb, $name, Books::<sqlx::MySql>::on(&Engine::MariaDb.shared_url()));
+        on!(@real mariadb, $name, AccountsDb::<sqlx::MySql>::on(&Engine::MariaDb.shared_url()));
     };
-    (@real $test:ident, $name:ident, $books:expr) => {
+    (@real $test:ident, $name:ident, $db:expr) => {
         #[test]
         #[ignore = "needs Apache Kafka and the database: run `just test-real`"]
         fn $test() {
             use lowmark_testkit::*;
-            Scenario::play(Broker::shared_kafka(), |s| super::$name(s, &$books.open()));
+            Scenario::run(Broker::shared_kafka(), |s| super::$name(s, &$db.with_tables()));
         }
     };
 }

@@ -1,7 +1,7 @@
 //! What is kept of the records that finish beyond the watermark.
 
 use lowmark::{Failure, Order, Record};
-use lowmark_testkit::{Books, Scenario, Sql, until_eq};
+use lowmark_testkit::{AccountsDb, Scenario, Sql, until_eq};
 
 use crate::helpers::*;
 
@@ -13,19 +13,19 @@ on!(every_database:
     a_record_that_is_given_up_has_a_marker,
 );
 
-fn nothing_runs_again_after_a_restart<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn nothing_runs_again_after_a_restart<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 3, 10);
     let teller = Teller::new();
-    let first = run(s.member(), &books.store(4), teller.clone());
+    let first = run(s.member(), &db.store(4), teller.clone());
     s.until_commit(0, 10);
     first.stop();
-    assert!(markers(books).is_empty());
+    assert!(markers(db).is_empty());
     write(s, 3, 10..11);
-    let second = run(s.member(), &books.store(4), teller.clone());
+    let second = run(s.member(), &db.store(4), teller.clone());
     s.until_commit(0, 11);
     second.stop();
     assert_eq!(teller.offsets(), Vec::from_iter(0..11));
-    books.audit(records(3, 0..11));
+    db.audit(records(3, 0..11));
 }
 
 /// Nothing is saved or committed after the start, as if the process had died.
@@ -33,46 +33,46 @@ fn unsaved(s: &Scenario) -> lowmark_testkit::Member {
     member(s).with(|b| b.manual_commits().on_revoke(async |_| Err(Failure::from("no last commit"))))
 }
 
-fn markers_stand_in_for_a_checkpoint<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn markers_stand_in_for_a_checkpoint<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 5, 20);
-    let first = run(unsaved(s), &books.store(4), Teller::stuck_on(|offset| offset == 7));
-    until_eq(|| books.postings(), 17);
+    let first = run(unsaved(s), &db.store(4), Teller::stuck_on(|offset| offset == 7));
+    until_eq(|| db.applied_count(), 17);
     first.shut_down().unwrap_err();
-    assert_eq!(books.value("SELECT next_offset FROM lowmark_offsets"), 0);
-    assert_eq!(stored(s, books), Some(7));
+    assert_eq!(db.value("SELECT next_offset FROM lowmark_offsets"), 0);
+    assert_eq!(stored(s, db), Some(7));
 
     let teller = Teller::new();
-    let second = run(member(s), &books.store(4), teller.clone());
+    let second = run(member(s), &db.store(4), teller.clone());
     s.until_commit(0, 20);
     second.stop();
-    assert_eq!((teller.offsets(), markers(books)), (vec![7, 12, 17], vec![]));
-    books.audit(records(5, 0..20));
+    assert_eq!((teller.offsets(), markers(db)), (vec![7, 12, 17], vec![]));
+    db.audit(records(5, 0..20));
 }
 
-fn markers_behind_a_stuck_record_are_merged<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn markers_behind_a_stuck_record_are_merged<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     s.set_order(Order::Unordered);
     s.create(1);
     s.admin.write(&s.topic, vec![lowmark_testkit::Input::to(0); 1200], &[], None).unwrap();
-    let first = run(member(s), &books.store(4), Teller::stuck_on(|offset| offset == 2));
-    until_eq(|| markers(books), [[3, 1199]]);
+    let first = run(member(s), &db.store(4), Teller::stuck_on(|offset| offset == 2));
+    until_eq(|| markers(db), [[3, 1199]]);
     first.stop();
     let teller = Teller::new();
-    let second = run(member(s), &books.store(4), teller.clone());
+    let second = run(member(s), &db.store(4), teller.clone());
     s.until_commit(0, 1200);
     second.stop();
-    assert_eq!((teller.offsets(), markers(books)), (vec![2], vec![]));
-    books.audit((0..1200).map(|offset| (0, 0, offset)));
+    assert_eq!((teller.offsets(), markers(db)), (vec![2], vec![]));
+    db.audit((0..1200).map(|offset| (0, 0, offset)));
 }
 
-fn a_batch_has_one_marker<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_batch_has_one_marker<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 30);
-    let member = run_batch(unsaved(s), &books.store(4), 10, Teller::new());
-    until_eq(|| markers(books), [[0, 9], [10, 19], [20, 29]]);
+    let member = run_batch(unsaved(s), &db.store(4), 10, Teller::new());
+    until_eq(|| markers(db), [[0, 9], [10, 19], [20, 29]]);
     member.shut_down().unwrap_err();
-    books.audit(records(1, 0..30));
+    db.audit(records(1, 0..30));
 }
 
-fn a_record_that_is_given_up_has_a_marker<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_record_that_is_given_up_has_a_marker<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 6);
     let dead = format!("{}-dead", s.topic);
     s.create_topic(&dead, 1, &[]);
@@ -85,9 +85,9 @@ fn a_record_that_is_given_up_has_a_marker<DB: Sql>(s: &Scenario, books: &Books<D
             if record.offset() == 1 { lowmark::Decision::Skip } else { decision }
         })
     });
-    let first = run(first, &books.store(4), Teller::judging(judge));
-    until_eq(|| books.postings(), 4);
+    let first = run(first, &db.store(4), Teller::judging(judge));
+    until_eq(|| db.applied_count(), 4);
     first.shut_down().unwrap_err();
-    assert_eq!((stored(s, books), s.admin.read(&dead, 0).unwrap().len()), (Some(6), 1));
-    books.audit(records(1, [0, 2, 4, 5]));
+    assert_eq!((stored(s, db), s.admin.read(&dead, 0).unwrap().len()), (Some(6), 1));
+    db.audit(records(1, [0, 2, 4, 5]));
 }

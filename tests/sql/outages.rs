@@ -5,8 +5,8 @@ use std::cell::RefCell;
 use lowmark::{ErrorKind, Failure, Record};
 use lowmark_sql::SqlStore;
 use lowmark_testkit::{
-    Books, Broker, DatabaseServer, Engine, Fate, Gate, Scenario, Sql, Wire, logged, post, until,
-    until_eq, wait,
+    AccountsDb, Broker, DatabaseProxy, DatabaseServer, Delivery, Engine, Gate, Scenario, Sql,
+    apply_record, block_on, logged, until, until_eq,
 };
 use sqlx::Pool;
 
@@ -20,30 +20,30 @@ on!(servers:
 );
 on!(every_database: a_closed_pool_stops_the_consumer);
 
-fn wired<DB: Sql>(s: &Scenario, books: &Books<DB>) -> (Wire, SqlStore<DB>) {
-    let (wire, _runtime) = (Wire::to(&books.url).unwrap(), s.runtime().enter());
+fn wired<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) -> (DatabaseProxy, SqlStore<DB>) {
+    let (wire, _runtime) = (DatabaseProxy::to(&db.url).unwrap(), s.runtime().enter());
     let store = SqlStore::new(Pool::connect_lazy(&wire.url).unwrap());
     (wire, store)
 }
 
-fn a_commit_without_an_answer_is_applied_once<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_commit_without_an_answer_is_applied_once<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 10);
-    let (wire, store) = wired(s, books);
-    [Fate::Delivered, Fate::Dropped, Fate::Delivered]
+    let (wire, store) = wired(s, db);
+    [Delivery::Delivered, Delivery::Dropped, Delivery::Delivered]
         .into_iter()
         .for_each(|f| wire.cut_at_commit(f));
     let member = run(member(s).with(|b| b.max_attempts(1)), &store, Teller::new());
     s.until_commit(0, 10);
     member.stop();
     until_eq(|| wire.cuts(), 3);
-    books.audit(records(1, 0..10));
+    db.audit(records(1, 0..10));
 }
 
-fn a_commit_that_arrives_late_is_fenced<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_commit_that_arrives_late_is_fenced<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 3);
-    books.query("CREATE TABLE notes (n BIGINT)");
-    let ((wire, store), late) = (wired(s, books), Gate::default());
-    wire.cut_at_commit(Fate::Delayed(late.clone()));
+    db.query("CREATE TABLE notes (n BIGINT)");
+    let ((wire, store), late) = (wired(s, db), Gate::default());
+    wire.cut_at_commit(Delivery::Delayed(late.clone()));
     // It locks no row that the second try needs.
     let handler = async |record: Record, tx: &mut DB::Connection| {
         Ok(DB::run(tx, format!("INSERT INTO notes VALUES ({})", record.offset()))
@@ -55,39 +55,41 @@ fn a_commit_that_arrives_late_is_fenced<DB: Sql>(s: &Scenario, books: &Books<DB>
     late.open();
     until_eq(|| wire.cuts(), 1);
     member.stop();
-    assert_eq!(books.query("SELECT n FROM notes ORDER BY n"), [[0], [1], [2]]);
+    assert_eq!(db.query("SELECT n FROM notes ORDER BY n"), [[0], [1], [2]]);
 }
 
-fn a_marker_without_an_answer_is_written_again<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_marker_without_an_answer_is_written_again<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 2);
-    let (wire, store) = wired(s, books);
-    wire.cut_at("INSERT INTO lowmark_done", Fate::Delivered);
+    let (wire, store) = wired(s, db);
+    wire.cut_at("INSERT INTO lowmark_done", Delivery::Delivered);
     let teller =
         Teller::judging(|r| if r.offset() == 0 { Err(Failure::permanent("no")) } else { Ok(()) });
     let member = run(member(s).with(|b| b.skip_failed()), &store, teller.clone());
     s.until_commit(0, 2);
     member.stop();
     assert_eq!((wire.cuts(), teller.offsets()), (1, vec![0, 1]));
-    books.audit(records(1, 1..2));
+    db.audit(records(1, 1..2));
 }
 
 /// The handler hides the error's type, and one attempt is all that a record has.
-fn a_database_that_takes_no_writes_is_waited_out<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_database_that_takes_no_writes_is_waited_out<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 0);
     let handler = async |record: Record, tx: &mut DB::Connection| {
-        post::<DB>(&record, tx).await.map_err(|failure| Failure::permanent(failure.to_string()))
+        apply_record::<DB>(&record, tx)
+            .await
+            .map_err(|failure| Failure::permanent(failure.to_string()))
     };
-    let pool = books.pool(1);
+    let pool = db.pool(1);
     let member = run(member(s), &SqlStore::new(pool.clone()), handler);
     s.until_commit(0, 0);
     let read_only = match is_postgres::<DB>() {
         true => "SET default_transaction_read_only = on",
         false => "SET SESSION TRANSACTION READ ONLY",
     };
-    wait(async { DB::run(&mut *pool.acquire().await?, read_only).await }).unwrap();
+    block_on(async { DB::run(&mut *pool.acquire().await?, read_only).await }).unwrap();
     // The failed rollback closes that connection, and so ends the outage.
     write(s, 1, 0..3);
-    until_eq(|| books.postings(), 3);
+    until_eq(|| db.applied_count(), 3);
     member.stop();
     assert_eq!(
         logged(&[&s.group, "waiting for the offset store", "only"]).len()
@@ -96,13 +98,13 @@ fn a_database_that_takes_no_writes_is_waited_out<DB: Sql>(s: &Scenario, books: &
     );
 }
 
-fn a_closed_pool_stops_the_consumer<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn a_closed_pool_stops_the_consumer<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 3);
-    let pool = books.pool(4);
+    let pool = db.pool(4);
     let member =
         run(member(s).timeouts(ms(1000), ms(500)), &SqlStore::new(pool.clone()), Teller::new());
     s.until_commit(0, 3);
-    wait(pool.close());
+    block_on(pool.close());
     let error = member.result().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Store);
     assert!(error.to_string().contains("closed pool"), "{error}");
@@ -111,8 +113,8 @@ fn a_closed_pool_stops_the_consumer<DB: Sql>(s: &Scenario, books: &Books<DB>) {
 /// One attempt is all that a record has, so an outage that counted would stop the consumer.
 fn wait_out_a_crash<DB: Sql>(engine: Engine) {
     let server = RefCell::new(DatabaseServer::start(engine).unwrap());
-    let books = Books::<DB>::on(&server.borrow().url()).open();
-    Scenario::play(Broker::shared_kafka(), |s| {
+    let db = AccountsDb::<DB>::on(&server.borrow().url()).with_tables();
+    Scenario::run(Broker::shared_kafka(), |s| {
         create(s, 4, 20);
         let (has_begun, has_crashed) = (Gate::default(), Gate::default());
         let (begun, crashed) = (has_begun.clone(), has_crashed.clone());
@@ -121,10 +123,10 @@ fn wait_out_a_crash<DB: Sql>(engine: Engine) {
                 begun.open();
                 crashed.pass().await;
             }
-            post::<DB>(&record, tx).await
+            apply_record::<DB>(&record, tx).await
         };
         let member = || s.member().with(|builder| builder.max_attempts(1).hook_timeout(ms(3000)));
-        let first = run(member(), &books.store(6), handler);
+        let first = run(member(), &db.store(6), handler);
         until(|| has_begun.is_open());
         server.borrow_mut().kill();
         has_crashed.open();
@@ -136,13 +138,13 @@ fn wait_out_a_crash<DB: Sql>(engine: Engine) {
 
         server.borrow_mut().kill();
         write(s, 4, 20..30);
-        let second = run(member(), &books.store(6), Teller::new());
+        let second = run(member(), &db.store(6), Teller::new());
         until(|| second.has_problem("waiting for the offset store"));
         server.borrow_mut().restart().unwrap();
         s.until_commit(0, 30);
         until_eq(|| second.control.status().problems, [""; 0]);
         second.stop();
-        books.audit(records(4, 0..30));
+        db.audit(records(4, 0..30));
     });
 }
 

@@ -2,7 +2,7 @@
 
 use lowmark::{Consumer, ErrorKind, MemoryStore};
 use lowmark_sql::{Error, SqlStore};
-use lowmark_testkit::{Books, Scenario, Sql, until_eq, wait};
+use lowmark_testkit::{AccountsDb, Scenario, Sql, block_on, until_eq};
 
 use crate::helpers::*;
 
@@ -26,32 +26,32 @@ const _: fn(SqlStore<sqlx::Postgres>, lowmark::TopicPartition) = |store, partiti
     });
 };
 
-fn drop_tables<DB: Sql>(books: &Books<DB>) {
-    books.query("DROP TABLE lowmark_schema; DROP TABLE lowmark_done; DROP TABLE lowmark_offsets");
+fn drop_tables<DB: Sql>(db: &AccountsDb<DB>) {
+    db.query("DROP TABLE lowmark_schema; DROP TABLE lowmark_done; DROP TABLE lowmark_offsets");
 }
 
-fn many_processes_migrate_at_once<DB: Sql>(_: &Scenario, books: &Books<DB>) {
+fn many_processes_migrate_at_once<DB: Sql>(_: &Scenario, db: &AccountsDb<DB>) {
     for _ in 0..3 {
-        drop_tables(books);
-        let stores = [(); 12].map(|()| books.store(1));
-        wait(futures::future::try_join_all(stores.iter().map(SqlStore::migrate))).unwrap();
-        assert_eq!(books.query("SELECT version FROM lowmark_schema"), [[1]]);
+        drop_tables(db);
+        let stores = [(); 12].map(|()| db.store(1));
+        block_on(futures::future::try_join_all(stores.iter().map(SqlStore::migrate))).unwrap();
+        assert_eq!(db.query("SELECT version FROM lowmark_schema"), [[1]]);
     }
 }
 
-fn the_scripts_alone_make_the_tables<DB: Sql>(s: &Scenario, books: &Books<DB>) {
-    drop_tables(books);
-    books.query(SqlStore::<DB>::MIGRATIONS.concat());
+fn the_scripts_alone_make_the_tables<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
+    drop_tables(db);
+    db.query(SqlStore::<DB>::MIGRATIONS.concat());
     create(s, 1, 3);
-    let member = run(member(s), &books.store(4), Teller::new());
+    let member = run(member(s), &db.store(4), Teller::new());
     s.until_commit(0, 3);
     member.stop();
-    wait(books.store(1).migrate()).unwrap();
-    assert_eq!(stored(s, books), Some(3));
+    block_on(db.store(1).migrate()).unwrap();
+    assert_eq!(stored(s, db), Some(3));
 }
 
 /// The fixtures are what users have stored, and never change.
-fn tables_of_format_1_open_whole<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn tables_of_format_1_open_whole<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     let schema = match DB::NAME {
         "PostgreSQL" => include_str!("fixtures/format-1/postgres.sql"),
         "SQLite" => include_str!("fixtures/format-1/sqlite.sql"),
@@ -59,58 +59,60 @@ fn tables_of_format_1_open_whole<DB: Sql>(s: &Scenario, books: &Books<DB>) {
     };
     assert_eq!(SqlStore::<DB>::MIGRATIONS[0], schema);
     let rows = include_str!("fixtures/format-1/rows.sql");
-    drop_tables(books);
-    books
-        .query(schema.to_owned() + &rows.replace("{group}", &s.group).replace("{topic}", &s.topic));
-    wait(books.store(1).migrate()).unwrap();
+    drop_tables(db);
+    db.query(schema.to_owned() + &rows.replace("{group}", &s.group).replace("{topic}", &s.topic));
+    block_on(db.store(1).migrate()).unwrap();
     create(s, 9, 9);
-    let member = run(member(s), &books.store(4), Teller::new());
+    let member = run(member(s), &db.store(4), Teller::new());
     s.until_commit(0, 9);
     member.stop();
-    books.audit(records(9, [2, 5, 6, 8]));
+    db.audit(records(9, [2, 5, 6, 8]));
 }
 
-fn tables_that_are_missing_or_too_new_stop_the_consumer<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn tables_that_are_missing_or_too_new_stop_the_consumer<DB: Sql>(
+    s: &Scenario,
+    db: &AccountsDb<DB>,
+) {
     create(s, 1, 3);
     let stops = |why: &str| {
-        let error = run(member(s), &books.store(4), Teller::new()).result().unwrap_err();
+        let error = run(member(s), &db.store(4), Teller::new()).result().unwrap_err();
         assert!(error.kind() == ErrorKind::Store && error.to_string().contains(why), "{error}");
     };
-    books.query("INSERT INTO lowmark_schema VALUES (2)");
-    assert!(matches!(wait(books.store(1).migrate()), Err(Error::NewerSchema(2))));
+    db.query("INSERT INTO lowmark_schema VALUES (2)");
+    assert!(matches!(block_on(db.store(1).migrate()), Err(Error::NewerSchema(2))));
     stops("have version 2");
-    drop_tables(books);
+    drop_tables(db);
     stops("call `SqlStore::migrate`");
-    books.audit([]);
+    db.audit([]);
 }
 
-fn names_that_look_alike_stay_apart<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn names_that_look_alike_stay_apart<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 2);
     let ends = ["o", "O", "o ", "ö", "o\u{308}", "o'; DROP TABLE accounts; --", "o\\'", "o$1?🦀"];
     let groups = ends.map(|end| format!("{}{end}", s.group));
     for group in groups.iter().chain([&format!("{:x<255}", s.group)]) {
         let consumer =
             Consumer::builder(&s.brokers, group).partitions(&s.topic, [0]).build().unwrap();
-        let (control, store) = (consumer.control(), books.store(2));
+        let (control, store) = (consumer.control(), db.store(2));
         let running = s.runtime().spawn(store.run(consumer, Teller::new()));
         until_eq(
-            || wait(books.store(1).offsets(group)).unwrap(),
+            || block_on(db.store(1).offsets(group)).unwrap(),
             std::collections::BTreeMap::from([(partition(s), 2)]),
         );
         until_eq(|| control.status().partitions[0].watermark, Some(2));
         control.shutdown();
-        wait(running).unwrap().unwrap();
+        block_on(running).unwrap().unwrap();
     }
-    books.audit(records(1, [0, 1].repeat(9)));
+    db.audit(records(1, [0, 1].repeat(9)));
 }
 
-fn what_cannot_work_is_refused_at_once<DB: Sql>(s: &Scenario, books: &Books<DB>) {
+fn what_cannot_work_is_refused_at_once<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     let builder = |group: &str| Consumer::builder(&s.brokers, group).topic(&s.topic);
     for (builder, why) in [
         (builder(&"ö".repeat(128)), "has 256 bytes, and a SQL store takes at most 255"),
         (builder("g").offset_store(MemoryStore::new()), "with an offset_store"),
     ] {
-        let error = wait(books.store(2).run(builder.build().unwrap(), Teller::new())).unwrap_err();
+        let error = block_on(db.store(2).run(builder.build().unwrap(), Teller::new())).unwrap_err();
         assert!(error.kind() == ErrorKind::Config && error.to_string().contains(why), "{error}");
     }
 }

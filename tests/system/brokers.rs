@@ -14,7 +14,7 @@ fn with_own_kafka(properties: &str, scenarios: &[fn(&Scenario, &mut Kafka)]) {
     let kafka = RefCell::new(Kafka::start(options).unwrap());
     for scenario in scenarios {
         let address = kafka.borrow().address();
-        Scenario::play(Broker::Kafka(address), |s| scenario(s, &mut kafka.borrow_mut()));
+        Scenario::run(Broker::Kafka(address), |s| scenario(s, &mut kafka.borrow_mut()));
     }
 }
 
@@ -66,7 +66,7 @@ fn a_static_member_outlasts_an_outage(s: &Scenario, kafka: &mut Kafka) {
 }
 
 fn a_damaged_batch_is_no_gap(s: &Scenario, kafka: &mut Kafka) {
-    s.give_up(Guarantee::NoStall, "it stops");
+    s.disable_checker(Guarantee::NoStall, "it stops");
     s.create(1);
     for value in ["before", "damaged", "after"] {
         s.write([Input::to(0).payload(value)]);

@@ -20,7 +20,7 @@ fn a_plain_consumer_and_lowmark_share_a_group(s: &Scenario) {
             read.extend(poll());
             read.len() == count
         });
-        read.iter().for_each(|&(partition, offset)| s.excuse(partition, offset..offset + 1));
+        read.iter().for_each(|&(partition, offset)| s.exempt(partition, offset..offset + 1));
         plain.commit_consumer_state(CommitMode::Sync).unwrap();
         read.sort();
         read

@@ -32,7 +32,7 @@ fn spares_a_restart_the_finished_records(s: &Scenario) {
 fn is_carried_until_it_is_read_past(s: &Scenario) {
     s.create(1);
     s.fill(0, 250);
-    s.excuse(0, 150..201);
+    s.exempt(0, 150..201);
     s.seed_commit(0, 100, &checkpoint(100, Order::Key, &[(150, 200)]));
     // This budget holds one record, so nothing after 101 is read.
     let member = s.member().memory_budget(1, 1000).run(stuck_on(|r| r.offset() == 101));
@@ -46,8 +46,8 @@ fn is_carried_until_it_is_read_past(s: &Scenario) {
 }
 
 fn unusable_metadata_is_ignored(s: &Scenario) {
-    s.give_up(Guarantee::NoSkip, "the test's own commits claim what has not run");
-    s.give_up(Guarantee::NoNeedlessReplay, "and that has to run");
+    s.disable_checker(Guarantee::NoSkip, "the test's own commits claim what has not run");
+    s.disable_checker(Guarantee::NoNeedlessReplay, "and that has to run");
     let good = checkpoint(5, Order::Key, &[(6, 8)]);
     let cases = [
         ("hello".to_owned(), "lowmark did not write it"),
@@ -95,7 +95,7 @@ fn one_that_does_not_fit_is_cut(s: &Scenario) {
 fn one_is_cut_to_a_brokers_small_limit() {
     let properties = "offset.metadata.max.bytes=64".to_owned();
     let kafka = Kafka::start(KafkaOptions { properties, ..Default::default() }).unwrap();
-    Scenario::play(Broker::Kafka(kafka.address()), one_that_does_not_fit_is_cut);
+    Scenario::run(Broker::Kafka(kafka.address()), one_that_does_not_fit_is_cut);
 }
 
 fn a_refusal_of_its_size_is_not_the_callers_answer(s: &Scenario) {

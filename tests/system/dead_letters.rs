@@ -123,7 +123,10 @@ fn a_missing_topic_holds_the_lane(s: &Scenario) {
 }
 
 fn a_letter_that_is_too_large_is_kept(s: &Scenario) {
-    s.give_up(lowmark_testkit::Guarantee::NoStall, "6 waits for a letter that is never written");
+    s.disable_checker(
+        lowmark_testkit::Guarantee::NoStall,
+        "6 waits for a letter that is never written",
+    );
     s.create_topic(&letters(s), 1, &[("max.message.bytes", "1000")]);
     hold_5(s, letters(s).into(), "too large").stop();
     assert_eq!((s.committed(0), origins(s)), (Some(5), vec![]));

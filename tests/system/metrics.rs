@@ -9,7 +9,7 @@ on_both!(partitions_report_while_paused_and_stop_when_revoked);
 on_embedded!(outcomes_and_failures_are_counted);
 
 fn partitions_report_while_paused_and_stop_when_revoked(s: &Scenario) {
-    s.give_up(Guarantee::NoStall, "the consumer ends paused");
+    s.disable_checker(Guarantee::NoStall, "the consumer ends paused");
     let metric = scraper(s);
     s.create(2);
     s.fill(0, 10);

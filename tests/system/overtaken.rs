@@ -2,7 +2,7 @@
 
 use lowmark::{Assigned, Revoked};
 use lowmark_testkit::{
-    Broker, Gate, Kafka, KafkaOptions, Link, Member, Scenario, Weather, free_port, logged,
+    Broker, Gate, Kafka, KafkaOptions, Link, LinkState, Member, Scenario, free_port, logged,
     on_embedded, on_kafka, until, until_eq,
 };
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr as Code};
@@ -109,7 +109,7 @@ fn an_unconfirmed_assignment_is_lost() {
     let (mut link, port) = (Link::new().unwrap(), free_port().unwrap());
     let proxied = vec![("LINK".to_owned(), port, link.add(port).unwrap())];
     let _kafka = Kafka::start(KafkaOptions { proxied, ..KafkaOptions::default() }).unwrap();
-    Scenario::play(Broker::Kafka(link.brokers()), |s| give_away(s, &link));
+    Scenario::run(Broker::Kafka(link.brokers()), |s| give_away(s, &link));
 }
 
 fn give_away(s: &Scenario, link: &Link) {
@@ -139,7 +139,7 @@ fn give_away(s: &Scenario, link: &Link) {
     // The sleeps are the weather's schedule. A cut need not find a heartbeat on its way.
     until(|| {
         for (weather, lasts) in
-            [(Weather::Slow(ms(500)), 500), (Weather::Cut, 50), (Weather::Clear, 2500)]
+            [(LinkState::Delayed(ms(500)), 500), (LinkState::Cut, 50), (LinkState::Up, 2500)]
         {
             link.set(weather);
             std::thread::sleep(ms(lasts));

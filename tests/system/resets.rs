@@ -23,7 +23,7 @@ on_kafka!(
 fn a_commit_beyond_the_end_starts_over(s: &Scenario) {
     s.create(1);
     s.seed_commit(0, 50, "");
-    s.announce_cut(0, 0);
+    s.expect_truncation(0, 0);
     s.fill(0, 3);
     let member = s.member().run(succeed);
     s.until_commit(0, 3);
@@ -34,7 +34,7 @@ fn a_commit_beyond_the_end_starts_over(s: &Scenario) {
 fn expire(s: &Scenario) {
     s.create(1);
     s.fill(0, 20);
-    s.excuse(0, 0..10);
+    s.exempt(0, 0..10);
     s.seed_commit(0, 3, &checkpoint(3, Order::Key, &[(5, 5)]));
     s.admin.delete_records(&s.topic, 0, 10).unwrap();
 }
@@ -54,7 +54,7 @@ fn retention_that_passed_the_commit_is_reported(s: &Scenario) {
 }
 
 fn retention_can_stop_the_consumer(s: &Scenario) {
-    s.give_up(Guarantee::NoStall, "it stops");
+    s.disable_checker(Guarantee::NoStall, "it stops");
     expire(s);
     let error =
         s.member().with(|b| b.out_of_range(OutOfRange::Stop)).run(succeed).result().unwrap_err();
@@ -78,7 +78,7 @@ fn outrun(s: &Scenario, member: Member) {
     let (gate, handler) = holding(|record| record.offset() == 0);
     let member = member.memory_budget(128 << 10, 0).run(handler);
     until(|| member.partition(0, |p| Some(p.buffered)) > Some(50));
-    s.excuse(0, 50..1900);
+    s.exempt(0, 50..1900);
     s.admin.delete_records(&s.topic, 0, 1900).unwrap();
     gate.open();
     (0..2).for_each(|partition| s.until_commit(partition, 2000));
@@ -92,7 +92,7 @@ fn outrun(s: &Scenario, member: Member) {
 }
 
 fn recreate(s: &Scenario) {
-    s.announce_cut(0, 0);
+    s.expect_truncation(0, 0);
     s.admin.delete_topic(&s.topic).unwrap();
     until(|| !s.admin.topics().unwrap().contains(&s.topic));
     s.create(1);
@@ -108,7 +108,7 @@ fn a_recreated_topic_runs_from_its_start(s: &Scenario) {
         (Guarantee::Fenced, "and the commit then falls"),
         (Guarantee::NoNeedlessReplay, "and they run again"),
     ] {
-        s.give_up(guarantee, reason);
+        s.disable_checker(guarantee, reason);
     }
     s.create(1);
     s.fill(0, 10);
@@ -149,7 +149,7 @@ fn a_commit_from_an_earlier_topic_is_not_believed(s: &Scenario) {
 fn truncation_runs_every_new_record() {
     let kafka = RefCell::new(Kafka::start(KafkaOptions::default()).unwrap());
     let address = kafka.borrow().address();
-    Scenario::play(Broker::Kafka(address), |s| {
+    Scenario::run(Broker::Kafka(address), |s| {
         let fixed =
             |numbers: &[i32]| s.bare_member().with(|b| b.partitions(&s.topic, numbers.to_vec()));
         // 0 is refilled short of its commit and 1 past it. 2 is cut under its checkpoint. 3 is cut
@@ -165,12 +165,15 @@ fn truncation_runs_every_new_record() {
         s.until_checkpoint(2, 100, 150..=200);
         s.until_checkpoint(3, 2, 3..10);
         stopped.stop();
-        s.give_up(Guarantee::NoSkip, "old checkpoints stand until their epochs are disproved");
-        s.give_up(Guarantee::NoNeedlessReplay, "and the checker takes them at their word");
+        s.disable_checker(
+            Guarantee::NoSkip,
+            "old checkpoints stand until their epochs are disproved",
+        );
+        s.disable_checker(Guarantee::NoNeedlessReplay, "and the checker takes them at their word");
 
         let cuts = [(0, 6), (1, 6), (2, 120), (3, 6)];
-        cuts.iter().for_each(|&(partition, from)| s.announce_cut(partition, from));
-        kafka.borrow_mut().cut_logs(&s.topic, &cuts).unwrap();
+        cuts.iter().for_each(|&(partition, from)| s.expect_truncation(partition, from));
+        kafka.borrow_mut().truncate_logs(&s.topic, &cuts).unwrap();
         for (partition, count) in [(0, 3), (1, 9), (2, 100), (3, 9), (4, 1)] {
             s.fill(partition, count);
         }

@@ -55,11 +55,11 @@ fn each_kind_of_login_works_and_each_refusal_is_named() {
         &secure;
     let (tls, mutual, sasl) = (*tls, *mutual, *sasl);
 
-    Scenario::play(Broker::Kafka(kafka.address()), |s| {
+    Scenario::run(Broker::Kafka(kafka.address()), |s| {
         s.create(1);
         s.create_topic("letters", 1, &[]);
         s.fill(0, 1);
-        s.excuse(0, 0..1);
+        s.exempt(0, 0..1);
         let encrypted =
             |b: Builder| b.set("security.protocol", "ssl").set("ssl.ca.location", broker_cert);
         let login = |b, mechanism: &str| {

@@ -13,7 +13,7 @@ on_embedded!(
 );
 
 fn running_records_drain_and_no_more_start(s: &Scenario) {
-    s.give_up(Guarantee::NoStall, "it stops early");
+    s.disable_checker(Guarantee::NoStall, "it stops early");
     s.create(1);
     s.fill(0, 10);
     let ((gate, handler), signal) = (holding(|_| true), Gate::default());

@@ -45,7 +45,7 @@ fn a_pattern_finds_new_topics(s: &Scenario) {
 }
 
 fn fixed_partitions(s: &Scenario) {
-    s.give_up(Guarantee::NoStall, "partition 1 is nobody's");
+    s.disable_checker(Guarantee::NoStall, "partition 1 is nobody's");
     s.create(3);
     (0..3).for_each(|partition| s.fill(partition, 4));
     let member = s.bare_member().with(|b| b.partitions(&s.topic, [2, 0, 2])).run(succeed);
@@ -57,7 +57,7 @@ fn fixed_partitions(s: &Scenario) {
 fn latest_starts_at_the_end_and_stays_there(s: &Scenario) {
     s.create(1);
     s.fill(0, 5);
-    s.excuse(0, 0..5);
+    s.exempt(0, 0..5);
     let member = || {
         s.bare_member()
             .with(|b| b.partitions(&s.topic, [0]).start(Start::Latest).commit_interval(HOUR))
@@ -93,8 +93,8 @@ fn a_start_time_finds_its_offset(s: &Scenario) {
         Input { timestamp: Some(time.as_millis() as i64), ..Input::to(partition) }
     };
     s.write([aged(0, 5), aged(0, 4), aged(0, 2), aged(0, 1), aged(1, 5)]);
-    s.excuse(0, 0..2);
-    s.excuse(1, 0..1);
+    s.exempt(0, 0..2);
+    s.exempt(1, 0..1);
     let member = s.member().with(|b| b.start(Start::At(now - 3 * HOUR))).run(succeed);
     s.until_commit(0, 4);
     s.until_commit(1, 1);

@@ -50,7 +50,7 @@ fn the_store_wins_and_keeps_the_checkpoint(s: &Scenario) {
     first.stop();
     assert_eq!(saved(s, &store, 0).unwrap().offset, 5);
 
-    s.give_up(Guarantee::Fenced, "the test moves Kafka's commit");
+    s.disable_checker(Guarantee::Fenced, "the test moves Kafka's commit");
     s.admin.commit(&s.group, &s.topic, 0, 0, "").unwrap();
     let second = on(s, store.clone()).run(succeed);
     s.until_commit(0, 10);
@@ -85,8 +85,8 @@ fn an_offset_that_was_edited_drops_its_metadata(s: &Scenario) {
     s.until_checkpoint(0, 3, 4..6);
     first.stop();
 
-    s.give_up(Guarantee::Fenced, "the operator rewinds");
-    s.give_up(Guarantee::NoNeedlessReplay, "and the records run again");
+    s.disable_checker(Guarantee::Fenced, "the operator rewinds");
+    s.disable_checker(Guarantee::NoNeedlessReplay, "and the records run again");
     let mut edited = saved(s, &store, 0).unwrap();
     edited.offset = 2;
     store.set(&s.group, edited);
@@ -116,7 +116,7 @@ fn a_recreated_topic_is_noticed(s: &Scenario) {
     let first = on(s, store.clone()).run(succeed);
     s.until_commit(0, 10);
     first.stop();
-    s.announce_cut(0, 0);
+    s.expect_truncation(0, 0);
     s.admin.delete_topic(&s.topic).unwrap();
     until(|| !s.admin.topics().unwrap().contains(&s.topic));
     s.create(1);
@@ -166,7 +166,7 @@ impl OffsetStore for Troubled {
 fn a_store_in_trouble_is_waited_for(s: &Scenario) {
     s.create(1);
     s.fill(0, 6);
-    s.excuse(0, 0..4);
+    s.exempt(0, 0..4);
     let store = Arc::new(Troubled { store: at(s, 4), ..Troubled::default() });
     store.saves.open();
     let member = on(s, store.clone()).with(|builder| builder.hook_timeout(ms(1000))).run(succeed);

@@ -87,8 +87,8 @@ fn passes_what_compaction_removed(s: &Scenario) {
     s.write(keyed(["x", "y"]));
     s.write(keyed(["z"]));
     until(|| s.admin.read(&s.topic, 0).unwrap().len() == 9);
-    s.excuse(0, 2..3);
-    s.excuse(0, 5..6);
+    s.exempt(0, 2..3);
+    s.exempt(0, 5..6);
     let member = s.member().run(succeed);
     s.until_commit(0, 11);
     member.stop();

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Context;
 use lowmark::{Batching, Builder, Consumer, Control, ErrorKind, FailedRecords, Failure, Record};
 use lowmark_sql::SqlStore;
-use lowmark_testkit::{Ledger, Recorder, Sql, post};
+use lowmark_testkit::{Ledger, Recorder, Sql, apply_record};
 use lowmark_tests::{Brief, Doom, EXCUSED, ORDERS, Protocol, Variant};
 use rustix::process::{Signal, getpid, kill_process};
 use sqlx::pool::PoolOptions;
@@ -81,7 +81,7 @@ async fn keep_books<DB: Sql>(
         let handler = async move |records: Vec<Record>, tx: &mut DB::Connection| {
             let mut failed = FailedRecords::new();
             for record in &records {
-                post::<DB>(record, tx).await?;
+                apply_record::<DB>(record, tx).await?;
             }
             after_writing(&control).await;
             records.iter().filter(|_| fails()).for_each(|record| failed.push(record, "one fault"));
@@ -90,7 +90,7 @@ async fn keep_books<DB: Sql>(
         store.run_batch(consumer, Batching::new(20, ms(20)), handler).await
     } else {
         let handler = async move |record: Record, tx: &mut DB::Connection| {
-            post::<DB>(&record, tx).await?;
+            apply_record::<DB>(&record, tx).await?;
             after_writing(&control).await;
             if fails() { Err(Failure::from("a passing fault")) } else { Ok(()) }
         };

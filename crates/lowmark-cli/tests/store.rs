@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use lowmark_testkit::{Books, Engine, Sql, free_port};
+use lowmark_testkit::{AccountsDb, Engine, Sql, free_port};
 
 /// What it printed, or else its complaint.
 fn store(url: &str, arguments: &str) -> Result<String, String> {
@@ -13,12 +13,12 @@ fn store(url: &str, arguments: &str) -> Result<String, String> {
     if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
 }
 
-fn migrate_and_rewind<DB: Sql>(books: &Books<DB>) {
-    let store = |arguments| store(&books.url, arguments);
+fn migrate_and_rewind<DB: Sql>(db: &AccountsDb<DB>) {
+    let store = |arguments| store(&db.url, arguments);
     assert!(store("offsets --group g").unwrap_err().contains("tables are missing"));
     assert_eq!(store("migrate").unwrap(), "");
     assert!(store("offsets --group g").unwrap_err().contains("nothing for the group \"g\""));
-    books.query(
+    db.query(
         "INSERT INTO lowmark_offsets VALUES (1, 'g', 't', 0, NULL, 1, 40, 0), \
          (2, 'g', 't', 1, NULL, 2, 50, 0); INSERT INTO lowmark_done VALUES (2, 50, 59, 0)",
     );
@@ -29,14 +29,14 @@ fn migrate_and_rewind<DB: Sql>(books: &Books<DB>) {
 
 #[test]
 fn migrates_and_rewinds_a_file() {
-    migrate_and_rewind(&Books::in_file());
+    migrate_and_rewind(&AccountsDb::in_file());
 }
 
 #[test]
 #[ignore = "needs the databases: run `just test-real`"]
 fn migrates_and_rewinds_on_servers() {
-    migrate_and_rewind(&Books::<sqlx::Postgres>::on(&Engine::Postgres.shared_url()));
-    migrate_and_rewind(&Books::<sqlx::MySql>::on(&Engine::MariaDb.shared_url()));
+    migrate_and_rewind(&AccountsDb::<sqlx::Postgres>::on(&Engine::Postgres.shared_url()));
+    migrate_and_rewind(&AccountsDb::<sqlx::MySql>::on(&Engine::MariaDb.shared_url()));
 }
 
 #[test]

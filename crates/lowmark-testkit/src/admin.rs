@@ -143,7 +143,7 @@ impl Admin {
             producer.init_transactions(TIMEOUT)?;
             producer.begin_transaction()?;
         }
-        // It spares the producer a second's wait for the topic and its id.
+        // Without this request, the producer waits a second for the topic's metadata and its id.
         producer.client().fetch_metadata(Some(topic), TIMEOUT)?;
         let mut sent = 0;
         for input in inputs {

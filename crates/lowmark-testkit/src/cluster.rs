@@ -52,7 +52,7 @@ impl Cluster {
         Ok(cluster)
     }
 
-    /// The nodes' addresses, past the links.
+    /// The nodes' direct addresses, which bypass the links.
     pub fn brokers(&self) -> String {
         Vec::from_iter(self.nodes.iter().map(Kafka::address)).join(",")
     }

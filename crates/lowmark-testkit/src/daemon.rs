@@ -14,8 +14,9 @@ use rustix::process::{Pid, Signal, kill_process};
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Becomes the server, and leaves a watchdog on its standard input. A line dismisses the watchdog.
-/// End of input means that the owner has died, so it kills the server and removes the folder.
+/// This script starts a watchdog that reads standard input, and then executes the server. A line
+/// of input ends the watchdog. End of input means that the test process has died, so the watchdog
+/// kills the server and removes its folder.
 const LAUNCHER: &str = r#"
 folder=$1; signal=$2; shift 2; exec 3<&0
 (trap '' INT TERM HUP; read -r _ <&3 || { kill -$signal $$; sleep 1; rm -rf "$folder"; }) &
@@ -97,7 +98,7 @@ pub(crate) fn run(command: &mut Command) -> Result<String> {
     let program = command.get_program().to_string_lossy().into_owned();
     let output = command.output().with_context(|| format!("cannot run `{program}`"))?;
     let printed = String::from_utf8_lossy(&output.stdout).into_owned();
-    let complaints = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "`{program}` failed:\n{printed}{complaints}");
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "`{program}` failed:\n{printed}{stderr}");
     Ok(printed)
 }

@@ -120,9 +120,9 @@ impl Kafka {
         self.jvm = None;
     }
 
-    /// Kills it, takes each partition's records from an offset on off its disk, as an unclean
-    /// leader election would, and starts it again. Each offset must begin a batch.
-    pub fn cut_logs(&mut self, topic: &str, partitions: &[(i32, i64)]) -> Result<()> {
+    /// Kills the broker, truncates each partition's log at an offset, as an unclean leader
+    /// election would, and starts the broker again. Each offset must begin a batch.
+    pub fn truncate_logs(&mut self, topic: &str, partitions: &[(i32, i64)]) -> Result<()> {
         self.kill();
         for (partition, from) in partitions {
             let segment = self.data().join(format!("{topic}-{partition}/{:020}.log", 0));

@@ -37,9 +37,9 @@ pub enum Entry {
     /// A record that consumers must run was written. The entry may come after the record's start.
     Written { log: Log, offset: i64, lane: Option<u64> },
     /// These offsets need not run: the test committed past them, or deleted them.
-    Excused { log: Log, offsets: Range<i64> },
-    /// The log loses everything from an offset on, which also ends its ownerships.
-    Cut { log: Log, from: i64 },
+    Exempt { log: Log, offsets: Range<i64> },
+    /// The log is truncated at an offset, which also ends every ownership of it.
+    Truncated { log: Log, from: i64 },
     /// A member's ownership begins.
     Assigned { member: u32, log: Log },
     /// A member's ownership ends: after a drain, or with the partition lost.
@@ -70,7 +70,7 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// Opens a ledger, or begins one.
+    /// Opens a ledger, and creates the file if it is missing.
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::options().create(true).append(true).open(path)?;
         Ok(Self { path: path.into(), file: file.into() })
@@ -83,7 +83,7 @@ impl Ledger {
 
     /// Appends entries with one write.
     pub fn add(&self, entries: impl IntoIterator<Item = Entry>) {
-        // SIGKILL can cut a write short, so each begins a line of its own.
+        // SIGKILL can cut a write short, so each entry starts with a newline.
         let mut lines = Vec::with_capacity(128);
         for entry in entries {
             lines.push(b'\n');

@@ -4,12 +4,13 @@
 //! broker and one for Apache Kafka. Every handler call, rebalance and commit goes into a
 //! [`Ledger`], which the [checkers](check) read when the scenario ends.
 
+mod accounts;
 mod admin;
-mod books;
 mod checkers;
 mod cluster;
 mod daemon;
 mod database;
+mod database_proxy;
 mod gate;
 mod kafka;
 mod ledger;
@@ -22,18 +23,18 @@ mod recorder;
 mod scenario;
 mod secure;
 mod wait;
-mod wire;
 
+pub use accounts::{AccountsDb, Sql, apply_record, block_on, key_number};
 pub use admin::{Admin, Input};
-pub use books::{Books, Sql, key_number, post, wait};
 pub use checkers::{Guarantee, Violation, check};
 pub use cluster::Cluster;
 pub use daemon::free_port;
 pub use database::{DatabaseServer, Engine};
+pub use database_proxy::{DatabaseProxy, Delivery};
 pub use gate::Gate;
 pub use kafka::{Kafka, KafkaOptions, shared_brokers, tool, tool_command};
 pub use ledger::{Entry, Ledger, Log};
-pub use link::{Link, Weather};
+pub use link::{Link, LinkState};
 pub use logs::logged;
 pub use member::{Member, Running};
 pub use prometheus::{Prometheus, http_get};
@@ -41,7 +42,6 @@ pub use recorder::{Recorded, Recorder};
 pub use scenario::{Broker, Scenario};
 pub use secure::SecureKafka;
 pub use wait::{until, until_eq};
-pub use wire::{Fate, Wire};
 
 /// Makes a test on the embedded broker of each named scenario.
 #[macro_export]
@@ -72,14 +72,14 @@ macro_rules! scenario_test {
     (embedded, $name:ident) => {
         #[test]
         fn embedded() {
-            $crate::Scenario::play($crate::Broker::embedded(), super::$name);
+            $crate::Scenario::run($crate::Broker::embedded(), super::$name);
         }
     };
     (kafka, $name:ident) => {
         #[test]
         #[ignore = "needs Apache Kafka: run `just test-real`"]
         fn kafka() {
-            $crate::Scenario::play($crate::Broker::shared_kafka(), super::$name);
+            $crate::Scenario::run($crate::Broker::shared_kafka(), super::$name);
         }
     };
 }

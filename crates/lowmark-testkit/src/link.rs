@@ -11,37 +11,37 @@ use tokio::sync::watch;
 
 /// What a [`Link`] does to its connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Weather {
-    /// Nothing.
-    Clear,
+pub enum LinkState {
+    /// It forwards data at once.
+    Up,
     /// It holds each piece of data for this long.
-    Slow(Duration),
-    /// It closes them, and each new one.
+    Delayed(Duration),
+    /// It closes the open connections, and each new one.
     Cut,
 }
 
-/// Proxies on loopback that share their weather.
+/// TCP proxies on loopback, one for each broker, that are delayed and cut together.
 pub struct Link {
-    weather: watch::Sender<Weather>,
+    state: watch::Sender<LinkState>,
     ports: Vec<u16>,
     runtime: Runtime,
 }
 
 impl Link {
-    /// One without proxies.
+    /// Creates a link that has no proxies yet.
     pub fn new() -> Result<Self> {
         let runtime =
             runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        Ok(Self { weather: watch::Sender::new(Weather::Clear), ports: Vec::new(), runtime })
+        Ok(Self { state: watch::Sender::new(LinkState::Up), ports: Vec::new(), runtime })
     }
 
-    /// Adds a proxy for a port, and returns its own.
+    /// Adds a proxy for the `target` port, and returns the port that the proxy listens on.
     pub fn add(&mut self, target: u16) -> Result<u16> {
         let listener = self.runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?;
-        let (port, weather) = (listener.local_addr()?.port(), self.weather.subscribe());
+        let (port, state) = (listener.local_addr()?.port(), self.state.subscribe());
         self.runtime.spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(connect(client, target, weather.clone()));
+                tokio::spawn(connect(client, target, state.clone()));
             }
         });
         self.ports.push(port);
@@ -53,38 +53,38 @@ impl Link {
         Vec::from_iter(self.ports.iter().map(|port| format!("127.0.0.1:{port}"))).join(",")
     }
 
-    /// Changes the weather.
-    pub fn set(&self, weather: Weather) {
-        self.weather.send_replace(weather);
+    /// Changes what the link does to its connections.
+    pub fn set(&self, state: LinkState) {
+        self.state.send_replace(state);
     }
 }
 
 async fn connect(
     mut client: TcpStream,
     target: u16,
-    weather: watch::Receiver<Weather>,
+    state: watch::Receiver<LinkState>,
 ) -> io::Result<()> {
     let mut broker = TcpStream::connect((Ipv4Addr::LOCALHOST, target)).await?;
     client.set_nodelay(true).and(broker.set_nodelay(true))?;
     let ((requests, to_client), (answers, to_broker)) = (client.split(), broker.split());
-    let mut forecast = weather.clone();
+    let mut changes = state.clone();
     tokio::select! {
         biased;
-        _ = forecast.wait_for(|&weather| weather == Weather::Cut) => Ok(()),
-        ended = pass(requests, to_broker, &weather) => ended,
-        ended = pass(answers, to_client, &weather) => ended,
+        _ = changes.wait_for(|&state| state == LinkState::Cut) => Ok(()),
+        ended = forward(requests, to_broker, &state) => ended,
+        ended = forward(answers, to_client, &state) => ended,
     }
 }
 
-async fn pass(
+async fn forward(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
-    weather: &watch::Receiver<Weather>,
+    state: &watch::Receiver<LinkState>,
 ) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     while let length @ 1.. = from.read(&mut buffer).await? {
-        let weather = *weather.borrow();
-        if let Weather::Slow(delay) = weather {
+        let state = *state.borrow();
+        if let LinkState::Delayed(delay) = state {
             tokio::time::sleep(delay).await;
         }
         to.write_all(&buffer[..length]).await?;

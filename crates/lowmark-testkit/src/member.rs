@@ -90,7 +90,7 @@ impl Member {
         if paused {
             control.pause();
         }
-        let (watched, pen) = (control.clone(), recorder.clone());
+        let (watched, memory_recorder) = (control.clone(), recorder.clone());
         runtime.spawn(async move {
             let mut peak = 0;
             while tokio::time::timeout(Duration::from_millis(20), watched.stopped()).await.is_err()
@@ -98,7 +98,7 @@ impl Member {
                 let memory = watched.status().memory;
                 if memory > peak {
                     peak = memory;
-                    pen.used("bytes of memory", peak as u64, memory_allowed as u64);
+                    memory_recorder.used("bytes of memory", peak as u64, memory_allowed as u64);
                 }
             }
         });

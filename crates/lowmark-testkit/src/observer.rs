@@ -18,51 +18,52 @@ use crate::{Entry, Ledger, Log};
 const PERIOD: Duration = Duration::from_millis(25);
 
 /// A committed offset, and the offsets that its checkpoint calls finished.
-pub(crate) type Seen = (i64, Vec<Range<i64>>);
+pub(crate) type ObservedCommit = (i64, Vec<Range<i64>>);
 
 pub(crate) struct Observer {
-    watch: Arc<Watch>,
+    poller: Arc<CommitPoller>,
     _stop: mpsc::Sender<()>,
 }
 
-struct Watch {
+struct CommitPoller {
     /// The lock keeps the ledger's commits in the order they were read.
     client: Mutex<BaseConsumer>,
     ledger: Ledger,
-    seen: Mutex<BTreeMap<TopicPartition, Option<Seen>>>,
+    seen: Mutex<BTreeMap<TopicPartition, Option<ObservedCommit>>>,
 }
 
 impl Observer {
     pub(crate) fn start(client: BaseConsumer, ledger: Ledger) -> Self {
-        let watch = Arc::new(Watch { client: client.into(), ledger, seen: Mutex::default() });
+        let poller =
+            Arc::new(CommitPoller { client: client.into(), ledger, seen: Mutex::default() });
         let (stop, stopped) = mpsc::channel();
-        let watcher = watch.clone();
+        let shared = poller.clone();
         thread::spawn(move || {
             while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
-                watcher.look();
+                shared.poll();
             }
         });
-        Self { watch, _stop: stop }
+        Self { poller, _stop: stop }
     }
 
     pub(crate) fn add(&self, topic: &str, partitions: i32) {
-        let mut seen = self.watch.seen.lock();
+        let mut seen = self.poller.seen.lock();
         (0..partitions)
             .for_each(|number| _ = seen.entry(TopicPartition::new(topic, number)).or_default());
     }
 
-    /// Asks the broker now. If it does not answer, what was last seen stands.
-    pub(crate) fn look(&self) {
-        self.watch.look();
+    /// Asks the broker now. If it does not answer, the commits seen earlier are kept.
+    pub(crate) fn poll(&self) {
+        self.poller.poll();
     }
 
-    pub(crate) fn seen(&self, topic: &str, partition: i32) -> Option<Seen> {
-        self.watch.seen.lock()[&TopicPartition::new(topic, partition)].clone()
+    pub(crate) fn seen(&self, topic: &str, partition: i32) -> Option<ObservedCommit> {
+        self.poller.seen.lock()[&TopicPartition::new(topic, partition)].clone()
     }
 }
 
-impl Watch {
-    fn look(&self) {
+impl CommitPoller {
+    fn poll(&self) {
         let client = self.client.lock();
         let mut list = TopicPartitionList::new();
         self.seen.lock().keys().for_each(|p| _ = list.add_partition(p.topic(), p.partition()));

@@ -12,7 +12,8 @@ use lowmark::{
 use crate::ledger::lane;
 use crate::{Entry, Ledger, Log};
 
-/// One member's pen. A test that sets a hook of its own calls the method for that hook.
+/// Writes one member's entries to the ledger. A test that sets a hook of its own replaces the
+/// recording hook, so it must call the matching method here.
 #[derive(Clone, Debug)]
 pub struct Recorder {
     ledger: Ledger,

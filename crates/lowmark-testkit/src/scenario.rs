@@ -37,9 +37,9 @@ impl Broker {
 }
 
 /// The folder of the ledger and the workers' logs, which a failure leaves behind.
-struct Evidence(tempfile::TempDir);
+struct ArtifactFolder(tempfile::TempDir);
 
-impl Drop for Evidence {
+impl Drop for ArtifactFolder {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.0.disable_cleanup(true);
@@ -65,13 +65,13 @@ pub struct Scenario {
     runtime: Handle,
     order: Cell<Order>,
     members: Cell<u32>,
-    given_up: RefCell<Vec<Guarantee>>,
+    disabled_checkers: RefCell<Vec<Guarantee>>,
     broker: Broker,
 }
 
 impl Scenario {
-    /// Runs a scenario, and then every checker that it has not given up.
-    pub fn play(broker: Broker, scenario: impl FnOnce(&Self)) {
+    /// Runs a scenario, and then every checker that it has not disabled.
+    pub fn run(broker: Broker, scenario: impl FnOnce(&Self)) {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         crate::logs::capture();
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_micros();
@@ -82,9 +82,9 @@ impl Scenario {
         };
         let runtime =
             runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
-        let evidence =
-            Evidence(tempfile::Builder::new().prefix("lowmark-test-").tempdir().unwrap());
-        let ledger = Ledger::open(&evidence.0.path().join("ledger.jsonl")).unwrap();
+        let artifacts =
+            ArtifactFolder(tempfile::Builder::new().prefix("lowmark-test-").tempdir().unwrap());
+        let ledger = Ledger::open(&artifacts.0.path().join("ledger.jsonl")).unwrap();
         let admin = Admin::new(&brokers);
         let group = format!("lowmark-test-{id}group");
         let this = Self {
@@ -93,29 +93,30 @@ impl Scenario {
             runtime: runtime.handle().clone(),
             order: Cell::default(),
             members: Cell::default(),
-            given_up: RefCell::default(),
+            disabled_checkers: RefCell::default(),
             brokers,
             group,
             admin,
             ledger,
             broker,
         };
-        let played = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| scenario(&this)));
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| scenario(&this)));
         // A handler that blocks must not keep a failed test from ending.
         runtime.shutdown_background();
-        played.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
 
-        this.observer.look();
+        this.observer.poll();
         let mut violations = check(&this.ledger.entries());
-        violations.retain(|violation| !this.given_up.borrow().contains(&violation.guarantee));
+        violations
+            .retain(|violation| !this.disabled_checkers.borrow().contains(&violation.guarantee));
         let count = violations.len();
         violations.truncate(10);
         assert!(count == 0, "{count} violations, first: {violations:#?}");
     }
 
     /// Turns a checker off, for the reason given.
-    pub fn give_up(&self, guarantee: Guarantee, _reason: &str) {
-        self.given_up.borrow_mut().push(guarantee);
+    pub fn disable_checker(&self, guarantee: Guarantee, _reason: &str) {
+        self.disabled_checkers.borrow_mut().push(guarantee);
     }
 
     /// Sets the order, in place of key order. Call it before writing.
@@ -182,9 +183,9 @@ impl Scenario {
         }));
     }
 
-    /// Reads a partition as a plain consumer does, and expects what is there to have run. It is
-    /// for records whose producer may not know what became of them. Returns their number.
-    pub fn expect_what_is_in(&self, partition: i32) -> usize {
+    /// Reads a partition with a plain consumer, and tells the checkers that every record in it must
+    /// have run. Use it when the producer cannot know which writes succeeded. Returns the count.
+    pub fn expect_log_contents(&self, partition: i32) -> usize {
         let records = self.admin.read(&self.topic, partition).unwrap();
         self.ledger.add(records.iter().map(|record| Entry::Written {
             log: Log::new(&self.topic, partition),
@@ -201,19 +202,19 @@ impl Scenario {
 
     /// Commits as an earlier consumer would have. The records before the offset need not run.
     pub fn seed_commit(&self, partition: i32, offset: i64, metadata: &str) {
-        self.excuse(partition, 0..offset);
+        self.exempt(partition, 0..offset);
         self.admin.commit(&self.group, &self.topic, partition, offset, metadata).unwrap();
     }
 
-    /// Says that these offsets need not run.
-    pub fn excuse(&self, partition: i32, offsets: Range<i64>) {
-        self.ledger.add([Entry::Excused { log: Log::new(&self.topic, partition), offsets }]);
+    /// Tells the checkers that these offsets need not run.
+    pub fn exempt(&self, partition: i32, offsets: Range<i64>) {
+        self.ledger.add([Entry::Exempt { log: Log::new(&self.topic, partition), offsets }]);
     }
 
-    /// Says that a log is about to lose its records from an offset on.
-    pub fn announce_cut(&self, partition: i32, from: i64) {
-        self.observer.look();
-        self.ledger.add([Entry::Cut { log: Log::new(&self.topic, partition), from }]);
+    /// Tells the checkers that a partition is about to be truncated at an offset.
+    pub fn expect_truncation(&self, partition: i32, from: i64) {
+        self.observer.poll();
+        self.ledger.add([Entry::Truncated { log: Log::new(&self.topic, partition), from }]);
     }
 
     /// A consumer of the topic, with the group protocol's default and short timers.
@@ -246,7 +247,7 @@ impl Scenario {
 
     /// The group's committed offset, as the broker has it now.
     pub fn committed(&self, partition: i32) -> Option<i64> {
-        self.observer.look();
+        self.observer.poll();
         self.observer.seen(&self.topic, partition).map(|(offset, _)| offset)
     }
 

@@ -72,7 +72,7 @@ fn the_alert_rules_pass_their_tests() {
 fn prometheus_scrapes_it_and_answers_the_dashboard() {
     let kafka = RefCell::new(Kafka::start(KafkaOptions::default()).unwrap());
     let address = kafka.borrow().address();
-    Scenario::play(Broker::Kafka(address), |s| {
+    Scenario::run(Broker::Kafka(address), |s| {
         let member = stuck_member(s);
         s.admin.create_topic("unread", 3, &[]).unwrap();
         for (group, offset) in [(ODD, 20), ("hidden", 0)] {

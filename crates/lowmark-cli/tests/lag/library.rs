@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use lowmark_lag::{
     Cluster, ErrorKind, GroupLag, GroupState, Monitor, Protocol, Thresholds, Verdict,
 };
-use lowmark_testkit::{Guarantee, Input, Scenario, on_kafka, until, until_eq, wait};
+use lowmark_testkit::{Guarantee, Input, Scenario, block_on, on_kafka, until, until_eq};
 use rdkafka::ClientConfig;
 use rdkafka::admin::{AdminClient, AdminOptions};
 use rdkafka::consumer::{CommitMode, Consumer};
@@ -32,11 +32,11 @@ fn cluster(s: &Scenario) -> Cluster {
 }
 
 fn look(s: &Scenario) -> GroupLag {
-    wait(cluster(s).group(&s.group)).unwrap()
+    block_on(cluster(s).group(&s.group)).unwrap()
 }
 
 fn poll(monitor: &Monitor) -> GroupLag {
-    wait(monitor.poll()).unwrap().groups.remove(0)
+    block_on(monitor.poll()).unwrap().groups.remove(0)
 }
 
 /// Writes records that no member is to run, each so many seconds old.
@@ -50,7 +50,7 @@ fn write_aged(s: &Scenario, partition: i32, ages: impl IntoIterator<Item = i64>)
 fn each_kind_of_group_is_seen(s: &Scenario) {
     s.create(2);
     (0..2).for_each(|partition| s.fill(partition, 5));
-    assert_eq!(wait(cluster(s).group(&s.group)).unwrap_err().kind(), ErrorKind::MissingGroup);
+    assert_eq!(block_on(cluster(s).group(&s.group)).unwrap_err().kind(), ErrorKind::MissingGroup);
     s.seed_commit(1, 2, "");
     let standalone = look(s);
     assert_eq!((standalone.state, standalone.totals().lag), (GroupState::Empty, Some(3)));
@@ -66,8 +66,8 @@ fn each_kind_of_group_is_seen(s: &Scenario) {
         assert_eq!((group.protocol, clients), (protocol, vec!["ann"; 2]));
         member.stop();
     }
-    s.give_up(Guarantee::NoStall, "the members are paused");
-    let all = wait(cluster(s).groups()).unwrap();
+    s.disable_checker(Guarantee::NoStall, "the members are paused");
+    let all = block_on(cluster(s).groups()).unwrap();
     let group = all.groups.iter().find(|group| group.name == s.group).unwrap();
     assert_eq!(
         Vec::from_iter(group.topics().map(|(topic, sums)| (topic, sums.lag))),
@@ -136,7 +136,7 @@ fn a_group_that_reads_on_never_has_a_negative_lag(s: &Scenario) {
             is_over.store(true, Ordering::Relaxed);
         });
         let look =
-            || (!is_over.load(Ordering::Relaxed)).then(|| wait(cluster.group(group)).unwrap());
+            || (!is_over.load(Ordering::Relaxed)).then(|| block_on(cluster.group(group)).unwrap());
         Vec::from_iter(std::iter::from_fn(look).map(|group| group.partitions[0].offsets))
     });
     assert!(!looks.is_empty() && !looks.iter().any(|look| look.is_beyond_end()), "{looks:?}");
@@ -200,7 +200,7 @@ fn retention_is_seen_coming(s: &Scenario) {
 pub(crate) fn delete_group(brokers: &str, group: &str) {
     let admin: AdminClient<_> =
         ClientConfig::new().set("bootstrap.servers", brokers).create().unwrap();
-    wait(admin.delete_groups(&[group], &AdminOptions::new())).unwrap().remove(0).unwrap();
+    block_on(admin.delete_groups(&[group], &AdminOptions::new())).unwrap().remove(0).unwrap();
 }
 
 fn a_deleted_group_is_forgotten(s: &Scenario) {
@@ -211,7 +211,9 @@ fn a_deleted_group_is_forgotten(s: &Scenario) {
     let topic = s.topic.clone();
     let monitor = Monitor::builder(cluster(s)).topic_filter(move |name| name == topic).build();
     let verdicts = || {
-        Vec::from_iter(wait(monitor.poll()).unwrap().groups.iter().map(|group| group.verdict().0))
+        Vec::from_iter(
+            block_on(monitor.poll()).unwrap().groups.iter().map(|group| group.verdict().0),
+        )
     };
     commit(9);
     assert_eq!(verdicts(), [Verdict::Ok]);
@@ -229,6 +231,6 @@ fn many_groups_and_partitions_are_all_found(s: &Scenario) {
     s.admin.write(&s.topic, (0..210).map(Input::to), &[], None).unwrap();
     let names = Vec::from_iter((0..17).map(|number| format!("{}-{number}", s.group)));
     names.iter().for_each(|name| s.admin.commit_all(name, &s.topic, 210, 0).unwrap());
-    let groups = wait(cluster(s).named_groups(names)).unwrap().groups;
+    let groups = block_on(cluster(s).named_groups(names)).unwrap().groups;
     assert_eq!(Vec::from_iter(groups.iter().map(|group| group.totals().lag)), [Some(210); 17]);
 }

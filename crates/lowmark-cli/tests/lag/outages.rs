@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lowmark_testkit::{Admin, Cluster, Input, tool, until, wait};
+use lowmark_testkit::{Admin, Cluster, Input, block_on, tool, until};
 
 use crate::helpers::*;
 
@@ -39,7 +39,7 @@ fn a_partition_without_a_leader_hides_nothing_else() {
     let lag =
         lowmark_lag::Cluster::builder(&brokers).timeout(Duration::from_secs(2)).build().unwrap();
     until(|| {
-        let Ok(report) = wait(lag.groups()) else { return false };
+        let Ok(report) = block_on(lag.groups()) else { return false };
         let rows = Vec::from_iter(report.groups.iter().flat_map(|group| &group.partitions));
         Vec::from_iter(rows.iter().map(|row| row.offsets.lag())) == [Some(7), None, Some(2)]
             && rows[1].problem.as_deref() == Some("the partition has no leader")

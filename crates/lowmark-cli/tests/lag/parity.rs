@@ -62,7 +62,7 @@ fn join(s: &Scenario, group: &str, properties: &[(&str, &str)]) -> lowmark::Cont
 
 fn on_own_broker(scenario: fn(&Scenario)) {
     let kafka = Kafka::start(KafkaOptions::default()).unwrap();
-    Scenario::play(Broker::Kafka(kafka.address()), |s| {
+    Scenario::run(Broker::Kafka(kafka.address()), |s| {
         fill(s);
         scenario(s);
     });

@@ -1,4 +1,4 @@
-//! A checker for each guarantee. They read a history, and know nothing of lowmark's insides.
+//! A checker for each guarantee. They read a history, and use none of lowmark's internal state.
 
 mod members;
 mod partition;
@@ -33,8 +33,8 @@ pub enum Guarantee {
 pub struct Violation {
     /// Which one.
     pub guarantee: Guarantee,
-    /// How.
-    pub evidence: String,
+    /// What happened.
+    pub details: String,
 }
 
 /// Every violation in a history.
@@ -44,8 +44,8 @@ pub fn check(history: &[Entry]) -> Vec<Violation> {
     for (time, entry) in history.iter().enumerate() {
         match entry {
             Entry::Written { log, .. }
-            | Entry::Excused { log, .. }
-            | Entry::Cut { log, .. }
+            | Entry::Exempt { log, .. }
+            | Entry::Truncated { log, .. }
             | Entry::Assigned { log, .. }
             | Entry::Revoked { log, .. }
             | Entry::Started { log, .. }
@@ -53,8 +53,8 @@ pub fn check(history: &[Entry]) -> Vec<Violation> {
             | Entry::GivenUp { log, .. }
             | Entry::Committed { log, .. } => logs.entry(*log).or_default().push((time, entry)),
             Entry::Used { member, what, used, allowed } if used > allowed => {
-                let evidence = format!("member {member} took {used} {what}, of {allowed}");
-                violations.push(Violation { guarantee: Guarantee::Bounded, evidence });
+                let details = format!("member {member} took {used} {what}, of {allowed}");
+                violations.push(Violation { guarantee: Guarantee::Bounded, details });
             }
             _ => {}
         }

@@ -15,7 +15,7 @@ struct Record {
     started: bool,
     /// Whether it finished, but only after its ownership had ended.
     finished_late: bool,
-    /// When an owner was first bound to know that it is finished.
+    /// From this time on, a new owner must know that the record is finished.
     handed_over: Option<usize>,
 }
 
@@ -39,7 +39,7 @@ pub(super) struct Partition<'a> {
     unclaimed: BTreeSet<i64>,
     owners: HashMap<u32, Ownership>,
     committed: Option<i64>,
-    /// The commit from before a cut, which stands until the consumer has noticed.
+    /// The commit from before a truncation. The broker keeps it until the consumer notices.
     stale_commit: Option<i64>,
     violations: Vec<Violation>,
 }
@@ -63,9 +63,10 @@ impl<'a> Partition<'a> {
     }
 
     pub(super) fn check(mut self, entries: &[(usize, &Entry)]) -> Vec<Violation> {
-        for era in entries.split_inclusive(|(_, entry)| matches!(entry, Entry::Cut { .. })) {
-            self.learn_records(era);
-            for &(time, entry) in era {
+        for period in entries.split_inclusive(|(_, entry)| matches!(entry, Entry::Truncated { .. }))
+        {
+            self.learn_records(period);
+            for &(time, entry) in period {
                 self.now = time;
                 self.replay(entry);
             }
@@ -75,15 +76,15 @@ impl<'a> Partition<'a> {
             if !record.started && record.previous.is_none_or(|p| !self.unfinished.contains(&p)) {
                 self.violate(
                     Guarantee::NoStall,
-                    format!("{offset} heads its lane and never started"),
+                    format!("{offset} is first in its lane and never started"),
                 );
             }
         }
         self.violations
     }
 
-    fn learn_records(&mut self, era: &[(usize, &Entry)]) {
-        for (_, entry) in era {
+    fn learn_records(&mut self, period: &[(usize, &Entry)]) {
+        for (_, entry) in period {
             if let Entry::Written { offset, lane, .. } = **entry {
                 self.records.insert(offset, Record { lane, ..Record::default() });
                 self.unfinished.insert(offset);
@@ -98,10 +99,10 @@ impl<'a> Partition<'a> {
 
     fn replay(&mut self, entry: &Entry) {
         match *entry {
-            Entry::Excused { ref offsets, .. } => {
+            Entry::Exempt { ref offsets, .. } => {
                 self.unfinished.extract_if(offsets.clone(), |_| true).for_each(drop);
             }
-            Entry::Cut { from, .. } => {
+            Entry::Truncated { from, .. } => {
                 self.records.split_off(&from);
                 self.unfinished.split_off(&from);
                 self.unclaimed.split_off(&from);
@@ -132,9 +133,9 @@ impl<'a> Partition<'a> {
         let (Some(record), Some(owner)) =
             (self.records.get_mut(&offset), self.owners.get_mut(&member))
         else {
-            let evidence =
+            let details =
                 format!("member {member} started {offset}, which is not there or not its own");
-            return self.violate(Guarantee::Fenced, evidence);
+            return self.violate(Guarantee::Fenced, details);
         };
         record.started = true;
         let replayed = owner.finished.contains(&offset)
@@ -209,8 +210,8 @@ impl<'a> Partition<'a> {
         }
     }
 
-    fn violate(&mut self, guarantee: Guarantee, evidence: String) {
-        let evidence = format!("partition {}: {evidence}", self.log.1);
-        self.violations.push(Violation { guarantee, evidence });
+    fn violate(&mut self, guarantee: Guarantee, details: String) {
+        let details = format!("partition {}: {details}", self.log.1);
+        self.violations.push(Violation { guarantee, details });
     }
 }

@@ -1,4 +1,4 @@
-//! Each checker catches a history that breaks its guarantee, and passes its mended twin.
+//! Each checker catches a history that breaks its guarantee, and passes a similar one that does not.
 
 use super::Guarantee::*;
 use super::*;
@@ -103,7 +103,7 @@ fn bounded() {
 }
 
 #[test]
-fn only_a_mishap_at_the_time_excuses_a_replay() {
+fn only_a_failure_during_the_handover_allows_a_replay() {
     let replay = ["assign 1", "run 1 0", "run 1 1", "run 1 2"];
     let after = |steps: &[&str]| broken(&[&["run 0 0"], steps, &replay].concat());
     assert_eq!(after(&["revoke 0", "kill 0"]), []);

@@ -1,4 +1,4 @@
-//! A way to a database, on which a test can cut a connection at a handler's COMMIT.
+//! A proxy for a database, with which a test can cut a connection at a handler's COMMIT.
 
 use std::collections::VecDeque;
 use std::net::Ipv4Addr;
@@ -14,9 +14,9 @@ use url::Url;
 
 use crate::Gate;
 
-/// What becomes of the message whose connection is cut. The client never gets an answer.
+/// Whether the server gets the message at which a connection is cut. The client never gets an answer.
 #[derive(Clone, Debug)]
-pub enum Fate {
+pub enum Delivery {
     /// The server does not get it.
     Dropped,
     /// The server runs it.
@@ -26,21 +26,21 @@ pub enum Fate {
 }
 
 #[derive(Default)]
-struct Plan {
-    /// The text that a message must have, and its fate.
-    cuts: Mutex<VecDeque<(&'static str, Fate)>>,
+struct PlannedCuts {
+    /// For each cut, the text that the message must contain, and whether the server gets it.
+    cuts: Mutex<VecDeque<(&'static str, Delivery)>>,
     done: AtomicUsize,
 }
 
 /// A proxy on loopback.
-pub struct Wire {
+pub struct DatabaseProxy {
     /// The database, as the proxy's clients reach it.
     pub url: String,
-    plan: Arc<Plan>,
+    plan: Arc<PlannedCuts>,
     _runtime: Runtime,
 }
 
-impl Wire {
+impl DatabaseProxy {
     /// A proxy for the database at `url`. It can read only connections without TLS.
     pub fn to(url: &str) -> Result<Self> {
         let runtime =
@@ -54,13 +54,13 @@ impl Wire {
             .ok()
             .zip(url.set_port(Some(listener.local_addr()?.port())).ok());
         moved.context("the URL has no host")?;
-        let plan = Arc::new(Plan::default());
+        let plan = Arc::new(PlannedCuts::default());
         let shared = plan.clone();
         runtime.spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
                 let plan = shared.clone();
                 tokio::spawn(async move {
-                    pass(client, TcpStream::connect(server).await?, &plan).await
+                    forward(client, TcpStream::connect(server).await?, &plan).await
                 });
             }
         });
@@ -68,32 +68,36 @@ impl Wire {
     }
 
     /// Cuts the next connection that commits a handler's transaction.
-    pub fn cut_at_commit(&self, fate: Fate) {
-        self.cut_at("RELEASE SAVEPOINT lowmark", fate);
+    pub fn cut_at_commit(&self, delivery: Delivery) {
+        self.cut_at("RELEASE SAVEPOINT lowmark", delivery);
     }
 
     /// Cuts the next connection that sends this text, after the cuts that were asked for earlier.
-    pub fn cut_at(&self, text: &'static str, fate: Fate) {
-        self.plan.cuts.lock().push_back((text, fate));
+    pub fn cut_at(&self, text: &'static str, delivery: Delivery) {
+        self.plan.cuts.lock().push_back((text, delivery));
     }
 
-    /// How many cut messages have met their fate.
+    /// How many cuts are complete, with their message dropped or delivered.
     pub fn cuts(&self) -> usize {
         self.plan.done.load(Ordering::Relaxed)
     }
 }
 
-async fn pass(mut client: TcpStream, mut server: TcpStream, plan: &Plan) -> io::Result<()> {
+async fn forward(
+    mut client: TcpStream,
+    mut server: TcpStream,
+    plan: &PlannedCuts,
+) -> io::Result<()> {
     client.set_nodelay(true).and(server.set_nodelay(true))?;
     let (mut request, mut answer) = (vec![0; 64 << 10], vec![0; 64 << 10]);
-    let (message, fate) = loop {
+    let (message, delivery) = loop {
         tokio::select! {
             read = client.read(&mut request) => {
                 let length @ 1.. = read? else { return Ok(()) };
                 let text = String::from_utf8_lossy(&request[..length]);
                 let cut = plan.cuts.lock().pop_front_if(|(wanted, _)| text.contains(*wanted));
                 match cut {
-                    Some((_, fate)) => break (&request[..length], fate),
+                    Some((_, delivery)) => break (&request[..length], delivery),
                     None => server.write_all(&request[..length]).await?,
                 }
             }
@@ -104,10 +108,10 @@ async fn pass(mut client: TcpStream, mut server: TcpStream, plan: &Plan) -> io::
         }
     };
     drop(client);
-    if let Fate::Delayed(gate) = &fate {
+    if let Delivery::Delayed(gate) = &delivery {
         gate.pass().await;
     }
-    if !matches!(fate, Fate::Dropped) {
+    if !matches!(delivery, Delivery::Dropped) {
         // The server closes its side once it has run the message and met the end of its input.
         let _ = async {
             server.write_all(message).await?;

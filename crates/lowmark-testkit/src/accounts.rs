@@ -1,5 +1,5 @@
-//! A throwaway database with accounts, a handler that is not idempotent, and the checker of
-//! exactly once.
+//! A temporary database of accounts, a handler that is not idempotent, and the audit that checks
+//! that each record was applied exactly once.
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
@@ -24,7 +24,7 @@ static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
 });
 
 /// Runs a call to a database from a test's own thread.
-pub fn wait<T>(future: impl Future<Output = T>) -> T {
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     RUNTIME.block_on(future)
 }
 
@@ -55,49 +55,49 @@ macro_rules! sql {
 
 sql!(sqlx::Postgres, sqlx::MySql, sqlx::Sqlite);
 
-/// A database of its own. Dropping it removes it.
-pub struct Books<DB: Sql> {
+/// A temporary database. Dropping this value removes the database.
+pub struct AccountsDb<DB: Sql> {
     /// Its URL.
     pub url: String,
-    home: Home,
+    location: Location,
     database: PhantomData<fn() -> DB>,
 }
 
-enum Home {
+enum Location {
     Server { url: String, name: String },
     Folder(#[allow(dead_code, reason = "dropping it removes the file")] TempDir),
 }
 
-impl Books<sqlx::Sqlite> {
+impl AccountsDb<sqlx::Sqlite> {
     /// An empty file.
     pub fn in_file() -> Self {
         let folder = tempfile::Builder::new().prefix("lowmark-sqlite-").tempdir().unwrap();
-        let url = format!("sqlite://{}?mode=rwc", folder.path().join("books.db").display());
-        let books = Self { url, home: Home::Folder(folder), database: PhantomData };
-        books.query("PRAGMA journal_mode = WAL");
-        books
+        let url = format!("sqlite://{}?mode=rwc", folder.path().join("accounts.db").display());
+        let db = Self { url, location: Location::Folder(folder), database: PhantomData };
+        db.query("PRAGMA journal_mode = WAL");
+        db
     }
 }
 
-impl<DB: Sql> Books<DB> {
+impl<DB: Sql> AccountsDb<DB> {
     /// An empty database on a server.
     pub fn on(server: &str) -> Self {
         let name = format!("lowmark_test_{:x}", fastrand::u64(..));
-        wait(run::<DB>(server, &format!("CREATE DATABASE {name}"))).unwrap();
+        block_on(run::<DB>(server, &format!("CREATE DATABASE {name}"))).unwrap();
         let mut url = Url::parse(server).unwrap();
         url.set_path(&name);
-        let home = Home::Server { url: server.to_owned(), name };
-        Self { url: url.into(), home, database: PhantomData }
+        let location = Location::Server { url: server.to_owned(), name };
+        Self { url: url.into(), location, database: PhantomData }
     }
 
     /// Creates lowmark's tables and the accounts.
-    pub fn open(self) -> Self {
-        wait(self.store(1).migrate()).unwrap();
+    pub fn with_tables(self) -> Self {
+        block_on(self.store(1).migrate()).unwrap();
         let accounts = (0..PARTITIONS).flat_map(|p| (0..=KEYS).map(move |key| account(p, key)));
         let rows = Vec::from_iter(accounts.map(|id| format!("({id}, 0, 0, -1, 0)"))).join(", ");
         self.query(format!(
-            "CREATE TABLE accounts (id BIGINT PRIMARY KEY, balance BIGINT, postings BIGINT, \
-             latest BIGINT, disorder BIGINT); INSERT INTO accounts VALUES {rows}"
+            "CREATE TABLE accounts (id BIGINT PRIMARY KEY, balance BIGINT, applied BIGINT, \
+             latest BIGINT, out_of_order BIGINT); INSERT INTO accounts VALUES {rows}"
         ));
         self
     }
@@ -116,7 +116,7 @@ impl<DB: Sql> Books<DB> {
     /// Runs statements on a new connection.
     #[track_caller]
     pub fn query(&self, sql: impl AsRef<str>) -> Vec<Vec<i64>> {
-        wait(run::<DB>(&self.url, sql.as_ref())).unwrap()
+        block_on(run::<DB>(&self.url, sql.as_ref())).unwrap()
     }
 
     /// The one value of a query.
@@ -126,8 +126,8 @@ impl<DB: Sql> Books<DB> {
     }
 
     /// How many records are applied.
-    pub fn postings(&self) -> i64 {
-        self.query("SELECT postings FROM accounts").concat().iter().sum()
+    pub fn applied_count(&self) -> i64 {
+        self.query("SELECT applied FROM accounts").concat().iter().sum()
     }
 
     /// Checks that exactly these records, given as partition, key and offset, are applied, and
@@ -137,39 +137,42 @@ impl<DB: Sql> Books<DB> {
         let mut expected = BTreeMap::new();
         for (partition, key, offset) in records {
             let id = account(partition, key);
-            let ([_, balance, postings, disorder], latest) =
+            let ([_, balance, applied, out_of_order], latest) =
                 expected.entry(id).or_insert(([id, 0, 0, 0], -1));
             *balance += amount(offset);
-            *postings += 1;
-            *disorder += i64::from(key > 0 && offset <= *latest);
+            *applied += 1;
+            *out_of_order += i64::from(key > 0 && offset <= *latest);
             *latest = offset;
         }
-        let columns = "id, balance, postings, disorder";
+        let columns = "id, balance, applied, out_of_order";
         let found =
-            self.query(format!("SELECT {columns} FROM accounts WHERE postings > 0 ORDER BY id"));
+            self.query(format!("SELECT {columns} FROM accounts WHERE applied > 0 ORDER BY id"));
         let expected = Vec::from_iter(expected.into_values().map(|(row, _)| row));
         assert_eq!(found, expected, "the accounts ({columns}) are not exact");
     }
 }
 
-impl<DB: Sql> Drop for Books<DB> {
+impl<DB: Sql> Drop for AccountsDb<DB> {
     fn drop(&mut self) {
-        if let Home::Server { url, name } = &self.home
+        if let Location::Server { url, name } = &self.location
             && !std::thread::panicking()
         {
             let force = if DB::NAME == "PostgreSQL" { "WITH (FORCE)" } else { "" };
-            wait(run::<DB>(url, &format!("DROP DATABASE {name} {force}"))).unwrap();
+            block_on(run::<DB>(url, &format!("DROP DATABASE {name} {force}"))).unwrap();
         }
     }
 }
 
 /// Adds a record's amount to the account of its key, which must be none or a number up to 40.
-pub async fn post<DB: Sql>(record: &Record, tx: &mut DB::Connection) -> Result<(), Failure> {
+pub async fn apply_record<DB: Sql>(
+    record: &Record,
+    tx: &mut DB::Connection,
+) -> Result<(), Failure> {
     let (offset, key) = (record.offset(), key_number(record.key()));
     let (id, amount) = (account(record.partition(), key), amount(offset));
     let sql = format!(
-        "UPDATE accounts SET balance = balance + {amount}, postings = postings + 1, \
-         disorder = disorder + CASE WHEN {key} > 0 AND latest >= {offset} THEN 1 ELSE 0 END, \
+        "UPDATE accounts SET balance = balance + {amount}, applied = applied + 1, \
+         out_of_order = out_of_order + CASE WHEN {key} > 0 AND latest >= {offset} THEN 1 ELSE 0 END, \
          latest = {offset} WHERE id = {id}"
     );
     Ok(DB::run(tx, sql).await.map(drop)?)
@@ -184,7 +187,7 @@ fn account(partition: i32, key: i64) -> i64 {
     i64::from(partition) * 100 + key
 }
 
-/// It is scattered, so that one record's loss cannot make up for another's repetition.
+/// The amount is a hash of the offset, so that a lost record and a repeated one cannot cancel out.
 fn amount(offset: i64) -> i64 {
     crc32fast::hash(&offset.to_be_bytes()).into()
 }
