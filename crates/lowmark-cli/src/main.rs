@@ -20,17 +20,17 @@ use clap_complete::Shell;
 #[command(name = "lowmark", version, after_help = "`lowmark help COMMAND` has examples.")]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
-    Groups(Box<groups::Options>),
-    Lag(lag::Options),
-    Top(top::Options),
-    Exporter(exporter::Options),
-    Store(store::Options),
-    Demo(demo::Options),
+enum CliCommand {
+    Groups(Box<groups::GroupsArgs>),
+    Lag(lag::LagArgs),
+    Top(top::TopArgs),
+    Exporter(exporter::ExporterArgs),
+    Store(store::StoreArgs),
+    Demo(demo::DemoArgs),
     /// Print a shell's completions.
     #[command(after_help = "\
 Examples:
@@ -55,7 +55,7 @@ fn main() -> ExitCode {
     });
     match result {
         Ok(code) => code,
-        // The reader, such as `head`, has had enough.
+        // The reader of the output, such as `head`, has closed the pipe.
         Err(error)
             if error
                 .downcast_ref()
@@ -70,16 +70,16 @@ fn main() -> ExitCode {
     }
 }
 
-async fn run(command: Command) -> anyhow::Result<ExitCode> {
+async fn run(command: CliCommand) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Groups(options) => return groups::run(*options).await,
-        Command::Lag(options) => return lag::run(options).await,
-        Command::Demo(options) => return demo::run(options).await,
-        Command::Top(options) => top::run(options).await?,
-        Command::Exporter(options) => exporter::run(options).await?,
-        Command::Store(options) => store::run(options).await?,
-        Command::DemoChild => demo::run_child().await?,
-        Command::Completions { shell } => {
+        CliCommand::Groups(options) => return groups::run(*options).await,
+        CliCommand::Lag(options) => return lag::run(options).await,
+        CliCommand::Demo(options) => return demo::run(options).await,
+        CliCommand::Top(options) => top::run(options).await?,
+        CliCommand::Exporter(options) => exporter::run(options).await?,
+        CliCommand::Store(options) => store::run(options).await?,
+        CliCommand::DemoChild => demo::run_child().await?,
+        CliCommand::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "lowmark", &mut script);
             io::stdout().write_all(&script)?;

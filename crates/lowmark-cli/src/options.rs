@@ -10,14 +10,14 @@ use lowmark_lag::{Cluster, Monitor, MonitorBuilder, Thresholds};
 use regex::Regex;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Format {
+pub(crate) enum OutputFormat {
     Table,
     Json,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Connection")]
-pub(crate) struct Connection {
+pub(crate) struct ConnectionArgs {
     /// The cluster. Put commas between several brokers.
     #[arg(long, value_name = "HOST:PORT")]
     bootstrap_server: String,
@@ -32,7 +32,7 @@ pub(crate) struct Connection {
     timeout: u64,
 }
 
-impl Connection {
+impl ConnectionArgs {
     pub(crate) fn cluster(&self) -> Result<Cluster> {
         let mut builder =
             Cluster::builder(&self.bootstrap_server).timeout(Duration::from_millis(self.timeout));
@@ -49,27 +49,27 @@ impl Connection {
 
 #[derive(Args)]
 #[command(next_help_heading = "What to watch")]
-pub(crate) struct Selection {
+pub(crate) struct SelectionArgs {
     /// Only this group. Repeat it for more.
     #[arg(long = "group", value_name = "NAME")]
     groups: Vec<String>,
     /// Only the groups whose whole name matches.
-    #[arg(long, value_name = "REGEX", value_parser = whole)]
+    #[arg(long, value_name = "REGEX", value_parser = whole_name_regex)]
     group_filter: Option<Regex>,
     /// Not the groups whose whole name matches.
-    #[arg(long, value_name = "REGEX", value_parser = whole)]
+    #[arg(long, value_name = "REGEX", value_parser = whole_name_regex)]
     group_exclude: Option<Regex>,
     /// Only the topics whose whole name matches.
-    #[arg(long, value_name = "REGEX", value_parser = whole)]
+    #[arg(long, value_name = "REGEX", value_parser = whole_name_regex)]
     topic_filter: Option<Regex>,
     /// Not the topics whose whole name matches.
-    #[arg(long, value_name = "REGEX", value_parser = whole)]
+    #[arg(long, value_name = "REGEX", value_parser = whole_name_regex)]
     topic_exclude: Option<Regex>,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Verdicts")]
-pub(crate) struct Judging {
+pub(crate) struct VerdictArgs {
     /// How long a commit may stand still with something to read.
     #[arg(long, value_name = "TIME", value_parser = period, default_value = "1m")]
     stall_after: Duration,
@@ -86,26 +86,26 @@ pub(crate) struct Judging {
 
 /// The options of the commands that watch groups.
 #[derive(Args)]
-pub(crate) struct Watching {
+pub(crate) struct MonitorArgs {
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
     #[command(flatten)]
-    selection: Selection,
+    selection: SelectionArgs,
     #[command(flatten)]
-    judging: Judging,
+    verdicts: VerdictArgs,
 }
 
-impl Watching {
+impl MonitorArgs {
     pub(crate) fn brokers(&self) -> &str {
         &self.connection.bootstrap_server
     }
 
     pub(crate) fn monitor(&self) -> Result<MonitorBuilder> {
-        let Self { connection, selection, judging } = self;
+        let Self { connection, selection, verdicts } = self;
         let mut thresholds = Thresholds::default();
-        (thresholds.stall_after, thresholds.window) = (judging.stall_after, judging.window);
-        thresholds.retention_warning = judging.retention_warning;
-        thresholds.tolerated_lag = judging.tolerated_lag;
+        (thresholds.stall_after, thresholds.window) = (verdicts.stall_after, verdicts.window);
+        thresholds.retention_warning = verdicts.retention_warning;
+        thresholds.tolerated_lag = verdicts.tolerated_lag;
         let mut builder = Monitor::builder(connection.cluster()?).thresholds(thresholds);
         builder = selection.groups.iter().fold(builder, MonitorBuilder::group);
         if let Some(passes) = filter(&selection.group_filter, &selection.group_exclude) {
@@ -126,11 +126,11 @@ fn filter(only: &Option<Regex>, not: &Option<Regex>) -> Option<impl Fn(&str) -> 
     })
 }
 
-fn whole(pattern: &str) -> Result<Regex, regex::Error> {
+fn whole_name_regex(pattern: &str) -> Result<Regex, regex::Error> {
     Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?s:{pattern})$")))
 }
 
-/// The text is not repeated in an error, because it may be a secret.
+/// Parses `NAME=VALUE`. An error does not repeat the text, because it may be a secret.
 pub(crate) fn property(text: &str) -> Result<(String, String)> {
     let is_name =
         |name: &str| name.trim().chars().all(|c| c.is_ascii_alphanumeric() || "._".contains(c));

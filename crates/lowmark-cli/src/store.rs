@@ -20,16 +20,16 @@ Examples:
   lowmark store migrate
   lowmark store offsets --group ledger
   lowmark store rewind --group ledger --topic transfers --partition 3 --to 1200")]
-pub(crate) struct Options {
+pub(crate) struct StoreArgs {
     /// A postgres://, mysql:// or sqlite:// URL. Give one with a password in the environment.
     #[arg(long, env = "DATABASE_URL", hide_env_values = true, global = true, value_name = "URL")]
     database_url: Option<String>,
     #[command(subcommand)]
-    command: Command,
+    command: StoreCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum StoreCommand {
     /// Create or upgrade the tables.
     Migrate,
     /// Print the topic, partition and next offset of each of a group's partitions.
@@ -55,35 +55,39 @@ enum Command {
     },
 }
 
-pub(crate) async fn run(options: Options) -> Result<()> {
+pub(crate) async fn run(options: StoreArgs) -> Result<()> {
     let url = options.database_url.context("give --database-url, or set DATABASE_URL")?;
     // No message repeats the URL, which may have a password.
     match url.trim().split(':').next() {
-        Some("postgres" | "postgresql") => act::<sqlx::Postgres>(&url, options.command).await,
-        Some("mysql" | "mariadb") => act::<sqlx::MySql>(&url, options.command).await,
-        Some("sqlite") => act::<sqlx::Sqlite>(&url, options.command).await,
+        Some("postgres" | "postgresql") => {
+            connect_and_run::<sqlx::Postgres>(&url, options.command).await
+        }
+        Some("mysql" | "mariadb") => connect_and_run::<sqlx::MySql>(&url, options.command).await,
+        Some("sqlite") => connect_and_run::<sqlx::Sqlite>(&url, options.command).await,
         _ => bail!("the database's URL must start with postgres://, mysql:// or sqlite://"),
     }
 }
 
-async fn act<DB: SqlDatabase>(url: &str, command: Command) -> Result<()> {
+async fn connect_and_run<DB: SqlDatabase>(url: &str, command: StoreCommand) -> Result<()> {
     let options: <DB::Connection as Connection>::Options =
         url.trim().parse().context("the database's URL is not valid")?;
-    // A pool would keep trying, and then say only that it timed out.
+    // sqlx's pool retries a refused connection, and then reports only a timeout (`connect` in
+    // sqlx-core's `src/pool/inner.rs`). So one connection is made without the pool first, to get
+    // the real error.
     let probe =
         async { anyhow::Ok(tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await??) };
     probe.await.context("cannot connect to the database")?.close().await?;
     let pool = PoolOptions::<DB>::new().max_connections(1).connect_lazy_with(options);
-    let result = carry_out(&SqlStore::new(pool.clone()), command).await;
+    let result = execute(&SqlStore::new(pool.clone()), command).await;
     pool.close().await;
     result
 }
 
-async fn carry_out<DB: SqlDatabase>(store: &SqlStore<DB>, command: Command) -> Result<()> {
+async fn execute<DB: SqlDatabase>(store: &SqlStore<DB>, command: StoreCommand) -> Result<()> {
     let group = match command {
-        Command::Migrate => return Ok(store.migrate().await?),
-        Command::Offsets { group } => group,
-        Command::Rewind { group, topic, partition, to } => {
+        StoreCommand::Migrate => return Ok(store.migrate().await?),
+        StoreCommand::Offsets { group } => group,
+        StoreCommand::Rewind { group, topic, partition, to } => {
             store.rewind(&group, &TopicPartition::new(topic, partition), to).await?;
             group
         }

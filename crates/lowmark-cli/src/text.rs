@@ -6,15 +6,16 @@ use std::time::Duration;
 use indicatif::HumanCount;
 use ratatui::text::Span;
 
-/// What stands for a value that is not known.
+/// What is printed for a value that is not known.
 pub(crate) const UNKNOWN: &str = "-";
 
-/// Text from elsewhere, with what could steer a terminal or break a line escaped.
+/// Escapes control and bidirectional characters, so that text from a broker or a file cannot
+/// control the terminal or break a line.
 pub(crate) fn printable(text: &str) -> String {
-    let steers =
+    let needs_escape =
         |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars()
-        .map(|c| if steers(c) { c.escape_default().to_string() } else { c.into() })
+        .map(|c| if needs_escape(c) { c.escape_default().to_string() } else { c.into() })
         .collect()
 }
 
@@ -38,7 +39,7 @@ pub(crate) fn rate(per_second: Option<f64>) -> String {
     }
 }
 
-/// Its two largest units.
+/// Formats a duration in its two largest units, such as `1h01m`.
 pub(crate) fn time(duration: Option<Duration>) -> String {
     plain(duration.map(|duration| match duration.as_secs() {
         s @ ..60 => format!("{s}s"),
@@ -48,17 +49,17 @@ pub(crate) fn time(duration: Option<Duration>) -> String {
     }))
 }
 
-/// A column's title and its least width. A last column whose least width is 0 is not padded.
-pub(crate) type Column = (&'static str, usize);
+/// A column's title and its minimum width. The last column is not padded if its minimum width is 0.
+pub(crate) type TableColumn = (&'static str, usize);
 
-/// Lines of cells that stand to the left, with `gap` between them.
-pub(crate) fn table(columns: &[Column], rows: Vec<Vec<String>>, gap: &str) -> String {
+/// Formats a table of left-aligned cells, with `gap` between the columns.
+pub(crate) fn table(columns: &[TableColumn], rows: Vec<Vec<String>>, gap: &str) -> String {
     let titles = columns.iter().map(|(title, _)| title.to_string()).collect();
     let escape = |row: Vec<String>| Vec::from_iter(row.iter().map(|cell| printable(cell)));
     let lines = Vec::from_iter([titles].into_iter().chain(rows).map(escape));
     let widths = Vec::from_iter(columns.iter().enumerate().map(|(at, &(_, least))| {
-        let is_ragged = least == 0 && at + 1 == columns.len();
-        if is_ragged {
+        let is_unpadded = least == 0 && at + 1 == columns.len();
+        if is_unpadded {
             0
         } else {
             lines.iter().map(|line| width(&line[at])).fold(least, usize::max)
@@ -73,7 +74,7 @@ pub(crate) fn table(columns: &[Column], rows: Vec<Vec<String>>, gap: &str) -> St
         .collect()
 }
 
-/// The cells that it takes on a terminal.
+/// The width of a text in terminal cells.
 pub(crate) fn width(text: &str) -> usize {
     Span::raw(text).width()
 }
@@ -83,14 +84,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_cannot_steer_the_terminal_or_shift_a_column() {
+    fn a_name_cannot_control_the_terminal_or_shift_a_column() {
         let rows = vec![vec!["a\x1b[2J\n".into(), "1".into()], vec!["注文".into(), "2".into()]];
         let expected = "NAME         N\na\\u{1b}[2J\\n 1\n注文         2\n";
         assert_eq!(table(&[("NAME", 0), ("N", 0)], rows, " "), expected);
     }
 
     #[test]
-    fn unknown_is_not_zero_and_a_trickle_is_not_either() {
+    fn unknown_is_not_zero_and_neither_is_a_tiny_rate() {
         assert_eq!(
             [None, Some(0.0), Some(0.01), Some(1234.5)].map(rate),
             ["-", "0", "0.1", "1,235"]

@@ -12,28 +12,28 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{ClientContext, TopicPartitionList};
 
-use super::child::Access;
-use super::orders::{Order, PARTITIONS};
-use super::strategies::Strategy;
+use super::messages::ClusterAccess;
+use super::orders::{CustomerOrder, PARTITIONS};
+use super::strategy::Strategy;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// One wait of the first contact. It blocks, so an interrupt waits for it.
-const KNOCK: Duration = Duration::from_millis(500);
-const KNOCKS: u32 = 10;
+/// How long one attempt to reach a broker waits. The call blocks, so it delays Ctrl-C by this long.
+const CONNECT_WAIT: Duration = Duration::from_millis(500);
+const CONNECT_ATTEMPTS: u32 = 10;
 
-pub(super) struct Cluster {
-    pub(super) access: Access,
+pub(super) struct DemoCluster {
+    pub(super) access: ClusterAccess,
     prefix: String,
-    /// Whether there may be something to delete.
-    dirty: Cell<bool>,
+    /// Whether topics or groups may have been created, and so must be deleted at the end.
+    needs_clean_up: Cell<bool>,
     embedded: Option<EmbeddedBroker>,
 }
 
-/// Keeps the client's last word on why it has no connection.
+/// Keeps the reason of librdkafka's latest connection error, for the message to the user.
 #[derive(Default)]
-struct Complaint(Mutex<Option<String>>);
+struct LastErrorContext(Mutex<Option<String>>);
 
-impl ClientContext for Complaint {
+impl ClientContext for LastErrorContext {
     fn error(&self, error: KafkaError, reason: &str) {
         if error.rdkafka_error_code() != Some(Code::AllBrokersDown) {
             *self.0.lock().expect("nothing panics under this lock") = Some(reason.to_owned());
@@ -41,17 +41,24 @@ impl ClientContext for Complaint {
     }
 }
 
-impl Cluster {
+impl DemoCluster {
     pub(super) fn new(brokers: Option<String>, properties: Vec<(String, String)>) -> Result<Self> {
         let (brokers, embedded) = match brokers {
             Some(brokers) => (brokers, None),
             None => EmbeddedBroker::start().map(|broker| (broker.address(), Some(broker)))?,
         };
-        // rdkafka's own error would repeat the value of a property that it refuses.
+        // rdkafka's error for a refused property includes the value, which may be a password
+        // (`KafkaError::ClientConfig` in rdkafka's `src/error.rs`). So lowmark's builder checks the
+        // properties first.
         let builder = lowmark::Consumer::builder(&brokers, "demo").topic("demo");
         drop(properties.iter().fold(builder, |b, (name, value)| b.set(name, value)).build()?);
         let prefix = format!("lowmark-demo-{:08x}", fastrand::u32(..));
-        Ok(Self { access: Access { brokers, properties }, prefix, dirty: false.into(), embedded })
+        Ok(Self {
+            access: ClusterAccess { brokers, properties },
+            prefix,
+            needs_clean_up: false.into(),
+            embedded,
+        })
     }
 
     /// The name of a strategy's topic, and of its group.
@@ -66,12 +73,13 @@ impl Cluster {
                 .iter()
                 .try_for_each(|name| embedded.create_topic(name, partitions))?);
         }
-        self.knock().await?;
+        self.check_connection().await?;
         let topics =
             names.each_ref().map(|n| NewTopic::new(n, partitions, TopicReplication::Fixed(-1)));
         let admin = self.admin()?;
-        self.dirty.set(true);
-        // Blocking keeps an interrupt from cleaning up before the topics are there.
+        self.needs_clean_up.set(true);
+        // An interrupt at an `await` here would clean up before the topics exist, and leave them
+        // behind. So this call blocks.
         let created = futures::executor::block_on(admin.create_topics(&topics, &options()));
         for result in created.context("cannot create the demo's topics")? {
             result.map_err(|(topic, code)| anyhow!("cannot create the topic {topic}: {code}"))?;
@@ -82,7 +90,7 @@ impl Cluster {
         Ok(())
     }
 
-    pub(super) async fn write(&self, strategy: Strategy, orders: &[Order]) -> Result<()> {
+    pub(super) async fn write(&self, strategy: Strategy, orders: &[CustomerOrder]) -> Result<()> {
         let producer: FutureProducer = self
             .access
             .config()
@@ -105,13 +113,14 @@ impl Cluster {
     }
 
     pub(super) async fn clean_up(self) -> Result<()> {
-        if !self.dirty.get() {
+        if !self.needs_clean_up.get() {
             return Ok(());
         }
         let (admin, names) = (self.admin()?, self.names());
         let names = names.each_ref().map(String::as_str);
         let left = || format!("topics or groups named {}-* may be left", self.prefix);
-        // Groups first: one whose topics are gone is deleted only later.
+        // The broker deletes a group whose topics are gone only later, so the groups are deleted
+        // first.
         let groups = admin.delete_groups(&names, &options()).await;
         let topics = admin.delete_topics(&names, &options()).await;
         for result in [groups.with_context(left)?, topics.with_context(left)?].concat() {
@@ -124,34 +133,38 @@ impl Cluster {
     }
 
     /// Checks that a broker answers, and says why if none does.
-    async fn knock(&self) -> Result<()> {
+    async fn check_connection(&self) -> Result<()> {
         let client: rdkafka::producer::BaseProducer<_> =
-            self.access.config().create_with_context(Complaint::default())?;
-        for _ in 0..KNOCKS {
-            if client.client().fetch_cluster_id(KNOCK).is_some() {
+            self.access.config().create_with_context(LastErrorContext::default())?;
+        for _ in 0..CONNECT_ATTEMPTS {
+            if client.client().fetch_cluster_id(CONNECT_WAIT).is_some() {
                 return Ok(());
             }
             tokio::task::yield_now().await;
         }
-        client.poll(KNOCK);
-        let complaint = client.context().0.lock().expect("nothing panics under this lock").take();
+        client.poll(CONNECT_WAIT);
+        let last_error = client.context().0.lock().expect("nothing panics under this lock").take();
         bail!(
             "no answer from {:?}: {}",
             self.access.brokers,
-            complaint.as_deref().unwrap_or("are the address and security.protocol right?")
+            last_error.as_deref().unwrap_or("are the address and security.protocol right?")
         )
     }
 
-    /// A new cluster makes its offsets topic on first use, and a plain consumer fails meanwhile.
+    /// A new cluster creates `__consumer_offsets` on first use, and a plain rdkafka consumer fails
+    /// until it exists. So this waits until the group's coordinator answers.
     async fn await_coordinator(&self, group: &str) -> Result<()> {
-        let client: BaseConsumer<_> =
-            self.access.config().set("group.id", group).create_with_context(Complaint::default())?;
+        let client: BaseConsumer<_> = self
+            .access
+            .config()
+            .set("group.id", group)
+            .create_with_context(LastErrorContext::default())?;
         let mut partitions = TopicPartitionList::new();
         partitions.add_partition(group, 0);
         let give_up_at = Instant::now() + 3 * TIMEOUT;
-        while let Err(error) = client.committed_offsets(partitions.clone(), 4 * KNOCK) {
+        while let Err(error) = client.committed_offsets(partitions.clone(), 4 * CONNECT_WAIT) {
             ensure!(Instant::now() < give_up_at, "cannot read the offsets of {group}: {error}");
-            tokio::time::sleep(KNOCK).await;
+            tokio::time::sleep(CONNECT_WAIT).await;
         }
         Ok(())
     }
@@ -160,14 +173,14 @@ impl Cluster {
         Strategy::ALL.map(|strategy| self.name(strategy))
     }
 
-    fn admin(&self) -> Result<AdminClient<Complaint>> {
-        Ok(self.access.config().create_with_context(Complaint::default())?)
+    fn admin(&self) -> Result<AdminClient<LastErrorContext>> {
+        Ok(self.access.config().create_with_context(LastErrorContext::default())?)
     }
 }
 
-impl ConsumerContext for Complaint {}
+impl ConsumerContext for LastErrorContext {}
 
-impl rdkafka::producer::ProducerContext for Complaint {
+impl rdkafka::producer::ProducerContext for LastErrorContext {
     type DeliveryOpaque = ();
 
     fn delivery(&self, _: &rdkafka::producer::DeliveryResult<'_>, (): ()) {}

@@ -3,10 +3,13 @@
 mod audit;
 mod child;
 mod cluster;
+mod consumers;
+mod crash_test;
+mod handler;
+mod messages;
 mod orders;
 mod sql;
-mod strategies;
-mod trial;
+mod strategy;
 mod view;
 
 use std::io::{self, Write};
@@ -16,11 +19,11 @@ use anyhow::Result;
 use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::audit::Row;
+use self::audit::AuditResult;
 pub(crate) use self::child::run_child;
-use self::cluster::Cluster;
-use self::strategies::Strategy;
-use crate::options::{self, Format};
+use self::cluster::DemoCluster;
+use self::strategy::Strategy;
+use crate::options::{self, OutputFormat};
 
 /// Kill five kinds of consumer in mid-batch, and count what each loses.
 ///
@@ -32,7 +35,7 @@ Examples:
   lowmark demo
   lowmark demo --bootstrap-server localhost:9092 --format json
   lowmark demo --bootstrap-server kafka:9093 -X security.protocol=ssl -X ssl.ca.location=ca.pem")]
-pub(crate) struct Options {
+pub(crate) struct DemoArgs {
     /// Use this cluster and not the embedded broker. The demo makes topics and groups of its own,
     /// and deletes them.
     #[arg(long, value_name = "HOST:PORT")]
@@ -41,41 +44,41 @@ pub(crate) struct Options {
     #[arg(short = 'X', long, value_name = "NAME=VALUE", requires = "bootstrap_server")]
     property: Vec<String>,
     /// How to print the results.
-    #[arg(long, value_enum, default_value_t = Format::Table)]
-    format: Format,
+    #[arg(long, value_enum, default_value_t = OutputFormat::Table)]
+    format: OutputFormat,
 }
 
-pub(crate) async fn run(options: Options) -> Result<ExitCode> {
+pub(crate) async fn run(options: DemoArgs) -> Result<ExitCode> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
     let properties =
         options.property.iter().map(|text| options::property(text)).collect::<Result<_>>()?;
-    let cluster = Cluster::new(options.bootstrap_server, properties)?;
+    let cluster = DemoCluster::new(options.bootstrap_server, properties)?;
     let outcome = tokio::select! {
         biased;
         _ = interrupt.recv() => Err(SignalKind::interrupt()),
         _ = terminate.recv() => Err(SignalKind::terminate()),
         _ = hangup.recv() => Err(SignalKind::hangup()),
-        rows = compare(&cluster, options.format == Format::Table) => Ok(rows),
+        rows = compare(&cluster, options.format == OutputFormat::Table) => Ok(rows),
     };
     if let Err(error) = cluster.clean_up().await {
         eprintln!("warning: {error:#}");
     }
     let text = match (outcome, options.format) {
         (Err(signal), _) => return Ok(ExitCode::from(128 + signal.as_raw_value() as u8)),
-        (Ok(rows), Format::Table) => view::table(&rows?),
-        (Ok(rows), Format::Json) => serde_json::to_string_pretty(&rows?)?,
+        (Ok(rows), OutputFormat::Table) => view::table(&rows?),
+        (Ok(rows), OutputFormat::Json) => serde_json::to_string_pretty(&rows?)?,
     };
     writeln!(io::stdout(), "{text}")?;
     Ok(ExitCode::SUCCESS)
 }
 
-async fn compare(cluster: &Cluster, shows_progress: bool) -> Result<Vec<Row>> {
+async fn compare(cluster: &DemoCluster, shows_progress: bool) -> Result<Vec<AuditResult>> {
     cluster.create_topics().await?;
     let mut rows = Vec::new();
     for strategy in Strategy::ALL {
-        rows.push(trial::run(cluster, strategy, shows_progress).await?);
+        rows.push(crash_test::run(cluster, strategy, shows_progress).await?);
     }
     Ok(rows)
 }

@@ -7,26 +7,26 @@ const CUSTOMERS: usize = 5_000;
 
 /// A record's value. Its key is the customer.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Order {
-    /// Its place among all orders.
+pub(super) struct CustomerOrder {
+    /// The index of this order among all orders.
     pub(super) id: usize,
     pub(super) customer: usize,
     /// How long it takes to handle.
     pub(super) millis: u64,
 }
 
-impl Order {
+impl CustomerOrder {
     pub(super) fn partition(&self) -> usize {
         self.customer % PARTITIONS
     }
 }
 
-/// The same orders every time. A shorter list is the start of a longer one.
-pub(super) fn generate(count: usize) -> Vec<Order> {
+/// Returns the same orders at every call. A shorter list is a prefix of a longer one.
+pub(super) fn generate(count: usize) -> Vec<CustomerOrder> {
     let mut random = fastrand::Rng::with_seed(7);
     let order = |id| {
         let millis = if random.u32(..100) == 0 { 500 } else { 5 };
-        Order { id, customer: random.usize(..CUSTOMERS), millis }
+        CustomerOrder { id, customer: random.usize(..CUSTOMERS), millis }
     };
     (0..count).map(order).collect()
 }

@@ -11,8 +11,8 @@ use lowmark_sql::SqlStore;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
 use sqlx::{ConnectOptions, Connection, QueryBuilder, SqliteConnection, SqlitePool};
 
-use super::child::handle;
-use super::strategies::CONCURRENCY;
+use super::handler::handle;
+use super::strategy::CONCURRENCY;
 
 /// SQLite has one transaction at a time, so the orders that run at once must share one.
 const BATCH: usize = 3_000;
@@ -52,7 +52,7 @@ async fn handle_lane(lane: Vec<Record>) -> Result<Vec<i64>> {
     Ok(ids)
 }
 
-/// The ids of the orders whose transactions were committed, as they were written.
+/// Returns the ids of the orders whose transactions were committed, in the order of their rows.
 pub(super) async fn ledger(folder: &Path) -> Result<Vec<usize>> {
     let mut connection = file(folder).connect().await?;
     let query = sqlx::query_scalar("SELECT id FROM ledger ORDER BY rowid");

@@ -2,39 +2,39 @@
 
 use indicatif::{HumanCount, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
-use super::audit::Row;
-use super::orders::{Order, PARTITIONS};
-use super::strategies::Strategy;
+use super::audit::AuditResult;
+use super::orders::{CustomerOrder, PARTITIONS};
+use super::strategy::Strategy;
 
 const CELLS: usize = 40;
 
-/// A bar on standard error, and under lowmark's a bar for each partition. If that is no terminal, a
-/// line for each stage.
-pub(super) struct Progress<'a> {
+/// A progress bar on standard error. lowmark's strategies also get a bar for each partition. If
+/// standard error is not a terminal, each phase prints one line instead.
+pub(super) struct ProgressDisplay<'a> {
     bar: ProgressBar,
-    shows: bool,
-    stage: &'static str,
-    orders: &'a [Order],
+    is_visible: bool,
+    phase: &'static str,
+    orders: &'a [CustomerOrder],
     finished: Vec<bool>,
 }
 
-impl<'a> Progress<'a> {
-    pub(super) fn new(strategy: Strategy, orders: &'a [Order], shows: bool) -> Self {
+impl<'a> ProgressDisplay<'a> {
+    pub(super) fn new(strategy: Strategy, orders: &'a [CustomerOrder], is_visible: bool) -> Self {
         let target =
-            if shows { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
+            if is_visible { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
         let style = ProgressStyle::with_template("{prefix:12}{bar:20} {human_pos:>7}  {msg}");
         let bar = ProgressBar::with_draw_target(Some(orders.len() as u64), target)
             .with_style(style.expect("the template is valid").progress_chars("█·"))
             .with_prefix(strategy.to_string())
             .with_finish(ProgressFinish::AndClear);
-        Self { bar, shows, stage: "", orders, finished: vec![false; orders.len()] }
+        Self { bar, is_visible, phase: "", orders, finished: vec![false; orders.len()] }
     }
 
-    pub(super) fn say(&mut self, stage: &'static str) {
-        self.stage = stage;
-        self.bar.set_message(stage);
-        if self.shows && self.bar.is_hidden() {
-            eprintln!("{}: {stage}", self.bar.prefix());
+    pub(super) fn set_phase(&mut self, phase: &'static str) {
+        self.phase = phase;
+        self.bar.set_message(phase);
+        if self.is_visible && self.bar.is_hidden() {
+            eprintln!("{}: {phase}", self.bar.prefix());
         }
     }
 
@@ -52,7 +52,7 @@ impl<'a> Progress<'a> {
         for (order, &finished) in self.orders.iter().zip(&self.finished) {
             logs[order.partition()].push(finished);
         }
-        let mut text = format!("{}\n", self.stage);
+        let mut text = format!("{}\n", self.phase);
         for (partition, (log, &watermark)) in logs.iter().zip(watermarks).enumerate() {
             let cells = cells(log, watermark as usize);
             text += &format!("  partition {partition} {cells} watermark {watermark}\n");
@@ -81,7 +81,7 @@ fn cells(log: &[bool], watermark: usize) -> String {
     (0..CELLS).map(cell).collect()
 }
 
-pub(super) fn table(rows: &[Row]) -> String {
+pub(super) fn table(rows: &[AuditResult]) -> String {
     let line = |[strategy, rate, lost, duplicates, disorder]: [String; 5]| {
         format!("{strategy:<12}{rate:>11}{lost:>7}{duplicates:>13}{disorder:>15}")
     };

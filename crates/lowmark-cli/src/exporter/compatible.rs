@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use lowmark_lag::{GroupLag, Offsets, PartitionLag, Report, TopicPartition};
+use lowmark_lag::{GroupLag, Offsets, PartitionLag, Report};
 
-use super::page::{Page, Series};
+use super::page::{MetricsPage, Series};
+use super::series::{logs, partition_labels, rows};
 
 fn lag(offsets: &Offsets) -> Option<f64> {
     Some((offsets.log_end? - offsets.committed?).max(0) as f64)
@@ -18,14 +19,6 @@ fn time_lag(row: &PartitionLag) -> Option<f64> {
     Some(row.trend.time_lag?.as_secs_f64())
 }
 
-pub(super) fn names(partition: &TopicPartition) -> [String; 2] {
-    [partition.topic().to_owned(), partition.partition().to_string()]
-}
-
-pub(super) fn rows(report: &Report) -> impl Iterator<Item = (&GroupLag, &PartitionLag)> {
-    report.groups.iter().flat_map(|group| group.partitions.iter().map(move |row| (group, row)))
-}
-
 /// The sum of what is known in each of a group's topics.
 fn topic_sums(report: &Report, value: fn(&Offsets) -> Option<f64>) -> impl Iterator<Item = Series> {
     let mut sums = BTreeMap::<_, f64>::new();
@@ -37,18 +30,9 @@ fn topic_sums(report: &Report, value: fn(&Offsets) -> Option<f64>) -> impl Itera
     sums.into_iter().map(|(labels, sum)| (labels.map(str::to_owned).into(), sum))
 }
 
-pub(super) fn logs(
-    report: &Report,
-    offset: fn(&Offsets) -> Option<i64>,
-) -> impl Iterator<Item = Series> {
-    report
-        .logs
-        .iter()
-        .filter_map(move |(partition, log)| Some((names(partition).into(), offset(log)? as f64)))
-}
-
-/// It has -1 for a partition without a commit.
-pub(super) fn kafka_exporter(page: &mut Page, report: &Report) {
+/// Writes kafka_exporter's metrics. Like that exporter, it gives -1 for a partition without a
+/// commit.
+pub(super) fn kafka_exporter(page: &mut MetricsPage, report: &Report) {
     let labels = ["consumergroup", "topic", "partition"];
     for (name, help, value) in [
         ("lag", "Log end minus commit.", lag as fn(&Offsets) -> _),
@@ -56,7 +40,7 @@ pub(super) fn kafka_exporter(page: &mut Page, report: &Report) {
     ] {
         let series = rows(report).filter_map(|(group, row)| {
             let value = if row.offsets.committed.is_some() { value(&row.offsets)? } else { -1.0 };
-            Some(([&[group.name.clone()][..], &names(&row.partition)].concat(), value))
+            Some(([&[group.name.clone()][..], &partition_labels(&row.partition)].concat(), value))
         });
         page.gauge(&format!("kafka_consumergroup_{name}"), help, &labels, series);
         let help = "The sum over a topic's partitions.";
@@ -90,8 +74,9 @@ pub(super) fn kafka_exporter(page: &mut Page, report: &Report) {
     page.gauge("kafka_topic_partitions", "The topic's partitions.", &labels[..1], counts);
 }
 
-/// It has NaN for what is not known, and `unknown` for the member of a partition that has none.
-pub(super) fn kafka_lag_exporter(page: &mut Page, report: &Report, cluster_name: &str) {
+/// Writes kafka-lag-exporter's metrics. Like that exporter, it gives NaN for a value that is not
+/// known, and `unknown` for the member of an unassigned partition.
+pub(super) fn kafka_lag_exporter(page: &mut MetricsPage, report: &Report, cluster_name: &str) {
     let mut gauge = |name: &str,
                      help,
                      labels: &[&str],
@@ -100,9 +85,9 @@ pub(super) fn kafka_lag_exporter(page: &mut Page, report: &Report, cluster_name:
             series.map(|(labels, value)| ([vec![cluster_name.to_owned()], labels].concat(), value));
         page.gauge(&format!("kafka_{name}"), help, &[&["cluster_name"], labels].concat(), series);
     };
-    type Value = fn(&PartitionLag) -> Option<f64>;
+    type PartitionValue = fn(&PartitionLag) -> Option<f64>;
     let labels = ["group", "topic", "partition", "member_host", "consumer_id", "client_id"];
-    let (lag_of, offset_of): (Value, Value) =
+    let (lag_of, offset_of): (PartitionValue, PartitionValue) =
         (|row| lag(&row.offsets), |row| committed(&row.offsets));
     for (name, help, value) in [
         ("offset", "The commit.", offset_of),
@@ -113,7 +98,7 @@ pub(super) fn kafka_lag_exporter(page: &mut Page, report: &Report, cluster_name:
             let member = row.member.as_ref().map(|m| [&*m.host, &m.consumer_id, &m.client_id]);
             let member = member.unwrap_or(["unknown"; 3]).map(str::to_owned);
             (
-                [&[group.name.clone()][..], &names(&row.partition), &member].concat(),
+                [&[group.name.clone()][..], &partition_labels(&row.partition), &member].concat(),
                 value(row).unwrap_or(f64::NAN),
             )
         });

@@ -1,8 +1,10 @@
-//! `lowmark exporter`: looks in the background, and serves the last look to Prometheus.
+//! `lowmark exporter`: polls the cluster in the background, and serves the latest report to
+//! Prometheus.
 
 mod compatible;
 mod own;
 mod page;
+mod series;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -22,12 +24,13 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use self::page::Page;
-use crate::lag::problems;
-use crate::options::{Watching, period};
+use self::page::MetricsPage;
+use crate::lag::problems::problems;
+use crate::options::{MonitorArgs, period};
 use crate::text::printable;
 
-/// Data is stale once it is this many intervals and this margin old, even if no look has failed.
+/// The metrics are stale once they are older than this many intervals plus this margin, even if no
+/// poll has failed.
 const STALE_AFTER: (u32, Duration) = (3, Duration::from_secs(30));
 
 /// Serve lag metrics to Prometheus at /metrics, and the exporter's health at /health.
@@ -37,7 +40,7 @@ Examples:
   lowmark exporter --bootstrap-server localhost:9092
   lowmark exporter --bootstrap-server kafka:9093 --command-config client.properties \\
       --listen 0.0.0.0:9308 --group-exclude 'console-consumer-.*' --kafka-lag-exporter prod")]
-pub(crate) struct Options {
+pub(crate) struct ExporterArgs {
     /// Where to serve. Only this machine can reach the default.
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:9308")]
     listen: SocketAddr,
@@ -48,56 +51,58 @@ pub(crate) struct Options {
     #[arg(long, value_name = "CLUSTER_NAME", num_args = 0..=1, default_missing_value = "default")]
     kafka_lag_exporter: Option<String>,
     #[command(flatten)]
-    watching: Watching,
+    monitoring: MonitorArgs,
 }
 
-/// What a scrape is answered from.
+/// The result of the latest poll, from which scrapes are answered.
 #[derive(Clone, Default)]
-struct Latest {
-    /// The metrics of the last look that succeeded, and when that was.
+struct LatestPoll {
+    /// The metrics of the last poll that succeeded, and when that was.
     metrics: Bytes,
     succeeded: Option<(Instant, SystemTime)>,
     took: Duration,
     problems: usize,
-    /// Why the last look failed.
+    /// Why the last poll failed.
     failure: Option<String>,
     failures: u64,
 }
 
-struct Server {
-    latest: watch::Receiver<Latest>,
+struct ScrapeState {
+    latest: watch::Receiver<LatestPoll>,
     stale_after: Duration,
 }
 
-pub(crate) async fn run(options: Options) -> Result<()> {
+pub(crate) async fn run(options: ExporterArgs) -> Result<()> {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let monitor = options.watching.monitor()?.all_logs().build();
+    let monitor = options.monitoring.monitor()?.all_logs().build();
     let listener = TcpListener::bind(options.listen)
         .await
         .context(format!("cannot listen on {}", options.listen))?;
     eprintln!("serving http://{}/metrics", listener.local_addr()?);
-    let (publish, latest) = watch::channel(Latest::default());
-    let server = Server { latest, stale_after: options.interval * STALE_AFTER.0 + STALE_AFTER.1 };
+    let (publish, latest) = watch::channel(LatestPoll::default());
+    let server =
+        ScrapeState { latest, stale_after: options.interval * STALE_AFTER.0 + STALE_AFTER.1 };
     let routes = Router::new().route("/metrics", get(metrics)).route("/health", get(health));
     tokio::select! {
         ended = axum::serve(listener, routes.with_state(Arc::new(server))).into_future() => Ok(ended?),
-        ended = keep_looking(&monitor, &options, publish) => ended,
+        ended = poll_forever(&monitor, &options, publish) => ended,
         _ = interrupt.recv() => Ok(()),
         _ = terminate.recv() => Ok(()),
     }
 }
 
-/// It ends only if the first look is refused. An outage is waited out, also at the start.
-async fn keep_looking(
+/// Polls for ever, through any outage, even one at the start. It returns only if the cluster
+/// refuses the login or a permission before any poll has succeeded.
+async fn poll_forever(
     monitor: &Monitor,
-    options: &Options,
-    publish: watch::Sender<Latest>,
+    options: &ExporterArgs,
+    publish: watch::Sender<LatestPoll>,
 ) -> Result<()> {
-    let (mut latest, mut said) = (Latest::default(), None);
+    let (mut latest, mut logged_state) = (LatestPoll::default(), None);
     loop {
         let began = Instant::now();
-        let trouble = match monitor.poll().await {
+        let warning = match monitor.poll().await {
             Ok(report) => {
                 let problems = problems(&report);
                 latest.metrics = render(&report, options.kafka_lag_exporter.as_deref()).into();
@@ -115,12 +120,12 @@ async fn keep_looking(
             }
         };
         publish.send_replace(latest.clone());
-        // One line when trouble begins, changes its kind, or ends.
-        let state = trouble.as_ref().map(|_| latest.failure.is_some());
-        if std::mem::replace(&mut said, state) != state {
+        // A line is logged only when a problem begins, changes its kind, or ends.
+        let state = warning.as_ref().map(|_| latest.failure.is_some());
+        if std::mem::replace(&mut logged_state, state) != state {
             eprintln!(
                 "{}",
-                trouble.map_or("all is known again".to_owned(), |text| format!(
+                warning.map_or("all is known again".to_owned(), |text| format!(
                     "warning: {}",
                     printable(&text)
                 ))
@@ -131,7 +136,7 @@ async fn keep_looking(
 }
 
 fn render(report: &Report, cluster_name: Option<&str>) -> String {
-    let mut page = Page::default();
+    let mut page = MetricsPage::default();
     compatible::kafka_exporter(&mut page, report);
     if let Some(cluster_name) = cluster_name {
         compatible::kafka_lag_exporter(&mut page, report, cluster_name);
@@ -140,8 +145,8 @@ fn render(report: &Report, cluster_name: Option<&str>) -> String {
     page.into_text()
 }
 
-impl Server {
-    fn staleness(&self, latest: &Latest) -> Option<String> {
+impl ScrapeState {
+    fn staleness(&self, latest: &LatestPoll) -> Option<String> {
         let age = latest.succeeded.map(|(at, _)| at.elapsed());
         latest.failure.clone().or(match age {
             None => Some("the first look has not ended".to_owned()),
@@ -151,8 +156,8 @@ impl Server {
     }
 }
 
-async fn metrics(State(server): State<Arc<Server>>) -> impl IntoResponse {
-    let (latest, mut page) = (server.latest.borrow().clone(), Page::default());
+async fn metrics(State(server): State<Arc<ScrapeState>>) -> impl IntoResponse {
+    let (latest, mut page) = (server.latest.borrow().clone(), MetricsPage::default());
     let mut gauge = |name, help, value: Option<f64>| {
         page.gauge(name, help, &[], value.map(|value| (Vec::new(), value)))
     };
@@ -187,7 +192,7 @@ async fn metrics(State(server): State<Arc<Server>>) -> impl IntoResponse {
     )
 }
 
-async fn health(State(server): State<Arc<Server>>) -> (StatusCode, String) {
+async fn health(State(server): State<Arc<ScrapeState>>) -> (StatusCode, String) {
     match server.staleness(&server.latest.borrow()) {
         None => (StatusCode::OK, "ok\n".to_owned()),
         Some(why) => (StatusCode::SERVICE_UNAVAILABLE, why + "\n"),

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use lowmark_lag::{Report, Totals};
 
-use super::compatible::{logs, names, rows};
-use super::page::Page;
+use super::page::MetricsPage;
+use super::series::{logs, partition_labels, rows};
 
-/// A name's end, its help, and its value for a partition or a group.
-type Figure = (&'static str, &'static str, fn(&Totals) -> Option<f64>);
+/// A metric's name without its prefix, its help text, and its value for a partition or a group.
+type LagMetric = (&'static str, &'static str, fn(&Totals) -> Option<f64>);
 
-const FIGURES: [Figure; 10] = [
+const LAG_METRICS: [LagMetric; 10] = [
     ("lag", "Offsets that are in the log and still to be read.", |t| count(t.lag)),
     ("readable_lag", "The lag that no open transaction holds back.", |t| count(t.readable)),
     ("unfinished_lag", "For lowmark groups: the lag that is not finished.", |t| {
@@ -29,23 +29,23 @@ const FIGURES: [Figure; 10] = [
     }),
 ];
 
-pub(super) fn write(page: &mut Page, report: &Report) {
+pub(super) fn write(page: &mut MetricsPage, report: &Report) {
     let labels = ["consumergroup", "topic", "partition"];
     let groups = Vec::from_iter(
         report.groups.iter().map(|group| (vec![group.name.clone()], group.totals())),
     );
     let partitions = Vec::from_iter(rows(report).map(|(group, row)| {
         (
-            [&[group.name.clone()][..], &names(&row.partition)].concat(),
+            [&[group.name.clone()][..], &partition_labels(&row.partition)].concat(),
             Totals::of(std::slice::from_ref(row)),
         )
     }));
     for (scope, labels, all) in
         [("group", &labels[..1], &groups), ("partition", &labels, &partitions)]
     {
-        for (name, help, figure) in FIGURES {
+        for (name, help, value_of) in LAG_METRICS {
             let series =
-                all.iter().filter_map(|(labels, totals)| Some((labels.clone(), figure(totals)?)));
+                all.iter().filter_map(|(labels, totals)| Some((labels.clone(), value_of(totals)?)));
             page.gauge(&format!("lowmark_{scope}_{name}"), help, labels, series);
         }
     }

@@ -1,15 +1,16 @@
-//! Prometheus's text format, written a family at a time so that little is held at once.
+//! Prometheus's text format. Each metric family is encoded as soon as it is built, which keeps the
+//! memory low.
 
 use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
-/// The values of a series' labels, and its own.
+/// The label values of a series, and its sample value.
 pub(super) type Series = (Vec<String>, f64);
 
 #[derive(Default)]
-pub(super) struct Page(String);
+pub(super) struct MetricsPage(String);
 
-impl Page {
+impl MetricsPage {
     pub(super) fn gauge(
         &mut self,
         name: &str,

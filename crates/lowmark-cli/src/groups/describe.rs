@@ -8,27 +8,27 @@ use lowmark_kafka::Cause;
 use lowmark_kafka::admin::Group;
 use lowmark_lag::{Cluster, GroupLag, GroupMember, GroupState, PartitionLag, TopicPartition};
 
-use super::Complaints;
-use crate::text::{Column, UNKNOWN, plain, printable, table};
+use super::errors::ErrorReporter;
+use crate::text::{TableColumn, UNKNOWN, plain, printable, table};
 
 pub(super) async fn offsets(
     cluster: &Cluster,
     names: Option<BTreeSet<String>>,
     verbose: bool,
-    complaints: &mut Complaints,
+    errors: &mut ErrorReporter,
 ) -> Result<()> {
     let report = cluster.commits_and_ends(names).await?;
-    report.problems.iter().for_each(|problem| complaints.add(problem));
-    report.missing_groups.iter().for_each(|name| complaints.add_missing(name));
+    report.problems.iter().for_each(|problem| errors.add(problem));
+    report.missing_groups.iter().for_each(|name| errors.add_missing(name));
     for group in &report.groups {
         if let Some(problem) = &group.problem {
-            complaints
+            errors
                 .add(format!("Consumer group '{}' could not be described: {problem}", group.name));
             continue;
         }
         note_state(&group.name, group.state);
         for PartitionLag { partition, problem, .. } in &group.partitions {
-            problem.iter().for_each(|problem| complaints.add(format!("{partition}: {problem}")));
+            problem.iter().for_each(|problem| errors.add(format!("{partition}: {problem}")));
         }
         io::stdout().write_all(offset_table(group, verbose).as_bytes())?;
     }
@@ -58,7 +58,7 @@ fn offset_table(group: &GroupLag, verbose: bool) -> String {
             plain(row.leader_epoch),
             plain(committed),
             plain(end),
-            // Kafka's lag counts deleted records too.
+            // Kafka's tool shows log end − commit, which counts deleted records too.
             plain(end.zip(committed).map(|(end, committed)| end - committed)),
             plain(member.map(|member| &member.consumer_id)),
             plain(member.map(|member| &member.host)),
@@ -77,7 +77,7 @@ pub(super) async fn groups(
     names: BTreeSet<String>,
     view: fn(&str, &Group, bool) -> String,
     verbose: bool,
-    complaints: &mut Complaints,
+    errors: &mut ErrorReporter,
 ) -> Result<()> {
     for (name, group) in cluster.ask(move |admin| admin.groups(&names)).await? {
         match group {
@@ -85,16 +85,18 @@ pub(super) async fn groups(
                 note_state(&name, group.state);
                 io::stdout().write_all(view(&name, &group, verbose).as_bytes())?;
             }
-            Err(error) if error.cause == Cause::Missing => complaints.add_missing(&name),
+            Err(error) if error.cause == Cause::Missing => errors.add_missing(&name),
             Err(error) => {
-                complaints.add(format!("Consumer group '{name}' could not be described: {error}"))
+                errors.add(format!("Consumer group '{name}' could not be described: {error}"))
             }
         }
     }
     Ok(())
 }
 
-/// The client does not pass on epochs and target assignments, which only the consumer protocol has.
+/// Only the consumer protocol (KIP-848) has epochs and target assignments. `GroupMember` carries
+/// neither, and librdkafka's description of a member has no epoch (`rd_kafka_MemberDescription_s`
+/// in `rdkafka_admin.h`). So those columns are shown as unknown.
 pub(super) fn members(name: &str, group: &Group, verbose: bool) -> String {
     let columns = [
         ("GROUP", 15),
@@ -161,9 +163,9 @@ pub(super) fn state(name: &str, group: &Group, verbose: bool) -> String {
     chosen_table(&columns, vec![row], |title| verbose || !title.ends_with("EPOCH"))
 }
 
-/// An empty line, and a table with the chosen columns.
+/// Returns an empty line, and then a table with the chosen columns.
 fn chosen_table(
-    columns: &[Column],
+    columns: &[TableColumn],
     rows: Vec<Vec<String>>,
     is_chosen: impl Fn(&str) -> bool,
 ) -> String {

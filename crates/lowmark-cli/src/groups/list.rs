@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::{Result, ensure};
 use lowmark_lag::Cluster;
 
-use super::Complaints;
+use super::errors::ErrorReporter;
 use crate::text::{printable, table, width};
 
 const TYPES: &[&str] = &["Classic", "Consumer"];
@@ -19,19 +19,20 @@ const STATES: &[&str] = &[
     "Reconciling",
 ];
 
-/// Nothing leaves a column out. An empty list shows it, and lets every group pass.
-type Wanted = Option<Vec<String>>;
+/// The value of `--type` or `--state`. `None` hides the column. An empty list shows the column, and
+/// filters out no group.
+type ColumnFilter = Option<Vec<String>>;
 
 pub(super) async fn run(
     cluster: &Cluster,
-    types: Wanted,
-    states: Wanted,
-    complaints: &mut Complaints,
+    types: ColumnFilter,
+    states: ColumnFilter,
+    errors: &mut ErrorReporter,
 ) -> Result<()> {
     check("types", &types, TYPES)?;
     check("states", &states, STATES)?;
-    let (groups, errors) = cluster.ask(|admin| admin.list_groups()).await?;
-    complaints.add_unlisted(&errors);
+    let (groups, unlisted) = cluster.ask(|admin| admin.list_groups()).await?;
+    errors.add_unlisted(&unlisted);
     let mut rows = Vec::new();
     for group in groups {
         let cells = [(format!("{:?}", group.protocol), &types), (group.state.to_string(), &states)];
@@ -61,7 +62,7 @@ pub(super) async fn run(
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
-fn check(what: &str, wanted: &Wanted, valid: &[&str]) -> Result<()> {
+fn check(what: &str, wanted: &ColumnFilter, valid: &[&str]) -> Result<()> {
     for name in wanted.iter().flatten() {
         let is_valid = valid.iter().any(|valid| same(name, valid));
         ensure!(is_valid, "Invalid value '{name}'. Valid {what} are: {}", valid.join(", "));

@@ -1,7 +1,9 @@
 //! `lowmark groups`, with the flags, columns and messages of `kafka-consumer-groups.sh`.
 
 mod describe;
+mod errors;
 mod list;
+mod plan;
 mod plan_file;
 mod reset;
 
@@ -12,8 +14,8 @@ use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 use lowmark_lag::Cluster;
 
-use crate::options::Connection;
-use crate::text::printable;
+use self::errors::ErrorReporter;
+use crate::options::ConnectionArgs;
 
 /// List, describe and reset consumer groups, as kafka-consumer-groups.sh does.
 #[derive(Args)]
@@ -29,7 +31,7 @@ Examples:
   lowmark groups --bootstrap-server localhost:9092 --reset-offsets --group billing \\
       --topic orders:0,1 --by-duration PT2H --execute"
 )]
-pub(crate) struct Options {
+pub(crate) struct GroupsArgs {
     /// List the groups.
     #[arg(long, group = "action")]
     list: bool,
@@ -61,62 +63,41 @@ pub(crate) struct Options {
     #[arg(long, conflicts_with_all = ["list", "reset_offsets"])]
     verbose: bool,
     #[command(flatten)]
-    reset: reset::Options,
+    reset: reset::ResetArgs,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
 }
 
-/// Counts the errors that do not stop the other groups from being handled.
-#[derive(Default)]
-struct Complaints(usize);
-
-impl Complaints {
-    fn add(&mut self, message: impl AsRef<str>) {
-        eprintln!("\nError: {}", printable(message.as_ref()));
-        self.0 += 1;
-    }
-
-    fn add_missing(&mut self, group: &str) {
-        self.add(format!("Consumer group '{group}' does not exist."));
-    }
-
-    fn add_unlisted(&mut self, errors: &[lowmark_kafka::Error]) {
-        errors
-            .iter()
-            .for_each(|error| self.add(format!("A broker did not list its groups: {error}")));
-    }
-}
-
-pub(crate) async fn run(options: Options) -> Result<ExitCode> {
+pub(crate) async fn run(options: GroupsArgs) -> Result<ExitCode> {
     let has_states = options.state.as_ref().is_some_and(|states| !states.is_empty());
     ensure!(options.list || !has_states, "Option [describe] does not take a value for [state]");
-    let (cluster, mut complaints) = (options.connection.cluster()?, Complaints::default());
+    let (cluster, mut errors) = (options.connection.cluster()?, ErrorReporter::default());
     if options.list {
-        list::run(&cluster, options.types, options.state, &mut complaints).await?;
+        list::run(&cluster, options.types, options.state, &mut errors).await?;
     } else if options.reset_offsets {
         let (names, is_single) =
-            (names(&cluster, &options, &mut complaints).await?, options.groups.len() == 1);
-        reset::run(&cluster, names, is_single, options.reset, &mut complaints).await?;
+            (names(&cluster, &options, &mut errors).await?, options.groups.len() == 1);
+        reset::run(&cluster, names, is_single, options.reset, &mut errors).await?;
     } else if options.members || options.state.is_some() {
-        let names = names(&cluster, &options, &mut complaints).await?;
+        let names = names(&cluster, &options, &mut errors).await?;
         let view = if options.members { describe::members } else { describe::state };
-        describe::groups(&cluster, names, view, options.verbose, &mut complaints).await?;
+        describe::groups(&cluster, names, view, options.verbose, &mut errors).await?;
     } else {
         let names = (!options.all_groups).then(|| options.groups.into_iter().collect());
-        describe::offsets(&cluster, names, options.verbose, &mut complaints).await?;
+        describe::offsets(&cluster, names, options.verbose, &mut errors).await?;
     }
-    Ok(if complaints.0 == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 async fn names(
     cluster: &Cluster,
-    options: &Options,
-    complaints: &mut Complaints,
+    options: &GroupsArgs,
+    errors: &mut ErrorReporter,
 ) -> Result<BTreeSet<String>> {
     if !options.all_groups {
         return Ok(options.groups.iter().cloned().collect());
     }
-    let (groups, errors) = cluster.ask(|admin| admin.list_groups()).await?;
-    complaints.add_unlisted(&errors);
+    let (groups, unlisted) = cluster.ask(|admin| admin.list_groups()).await?;
+    errors.add_unlisted(&unlisted);
     Ok(groups.into_iter().map(|group| group.name).collect())
 }

@@ -8,13 +8,14 @@ use anyhow::{Context, Result, bail, ensure};
 use csv::{ReaderBuilder, Writer};
 use lowmark_lag::TopicPartition;
 
-use super::reset::Plans;
+use super::plan::ResetPlans;
 
 const LARGEST_FILE: usize = 64 << 20;
-/// A spreadsheet would run a cell that starts with one of these, so it gets a quote in front.
-const FORMULA: [char; 6] = ['=', '+', '-', '@', '\t', '\r'];
+/// A spreadsheet runs a cell that starts with one of these as a formula, so such a cell is written
+/// with a quote in front.
+const FORMULA_PREFIXES: [char; 6] = ['=', '+', '-', '@', '\t', '\r'];
 
-pub(super) fn write(plans: &Plans, is_single: bool) -> Result<String> {
+pub(super) fn write(plans: &ResetPlans, is_single: bool) -> Result<String> {
     let mut csv = Writer::from_writer(Vec::new());
     for (group, offsets) in plans {
         for (partition, offset) in offsets {
@@ -30,16 +31,16 @@ pub(super) fn write(plans: &Plans, is_single: bool) -> Result<String> {
     Ok(String::from_utf8(csv.into_inner()?)?)
 }
 
-/// `single` is the group of the lines that name none.
-pub(super) fn read(path: &Path, single: Option<&str>) -> Result<Plans> {
+/// Reads a plan. The lines that name no group belong to the group `single`.
+pub(super) fn read(path: &Path, single: Option<&str>) -> Result<ResetPlans> {
     let mut bytes = Vec::new();
     File::open(path)?.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() <= LARGEST_FILE, "it is over 64 MiB");
     parse(&encoding_rs::UTF_8.decode(&bytes).0, single)
 }
 
-fn parse(text: &str, single: Option<&str>) -> Result<Plans> {
-    let mut plans = Plans::new();
+fn parse(text: &str, single: Option<&str>) -> Result<ResetPlans> {
+    let mut plans = ResetPlans::new();
     let mut csv = ReaderBuilder::new()
         .has_headers(false)
         .flexible(true)
@@ -77,7 +78,7 @@ fn parse(text: &str, single: Option<&str>) -> Result<Plans> {
 }
 
 fn quote(name: &str) -> String {
-    if name.trim_start_matches('\'').starts_with(FORMULA) {
+    if name.trim_start_matches('\'').starts_with(FORMULA_PREFIXES) {
         format!("'{name}")
     } else {
         name.to_owned()
@@ -86,7 +87,7 @@ fn quote(name: &str) -> String {
 
 fn unquote(cell: &str) -> &str {
     cell.strip_prefix('\'')
-        .filter(|name| name.trim_start_matches('\'').starts_with(FORMULA))
+        .filter(|name| name.trim_start_matches('\'').starts_with(FORMULA_PREFIXES))
         .unwrap_or(cell)
 }
 
@@ -94,7 +95,7 @@ fn unquote(cell: &str) -> &str {
 mod tests {
     use super::*;
 
-    fn plans(groups: &[&str]) -> Plans {
+    fn plans(groups: &[&str]) -> ResetPlans {
         let offsets = [(TopicPartition::new("t", 0), 5), (TopicPartition::new("t", 1), 7)];
         groups.iter().map(|&group| (group.to_owned(), offsets.clone().into())).collect()
     }
@@ -127,8 +128,8 @@ mod tests {
             ("t,0,5.5", "line 1: the offset \"5.5\""),
             ("t,0,5\nt,0,6", "line 2: t[0] has another offset"),
         ] {
-            let complaint = parse(text, Some("g")).unwrap_err().to_string();
-            assert!(complaint.contains(cause), "{complaint}");
+            let message = parse(text, Some("g")).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
         }
     }
 }

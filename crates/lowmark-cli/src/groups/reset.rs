@@ -1,6 +1,7 @@
-//! `--reset-offsets`. Every group is planned before any is changed, and one that fails is left out.
+//! `--reset-offsets`. The new offsets of every group are worked out before any group is changed. A
+//! group whose plan fails is left out.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,17 +15,16 @@ use lowmark_kafka::Cause;
 use lowmark_kafka::admin::{Admin, Point};
 use lowmark_lag::{Cluster, GroupState, TopicPartition};
 
-use super::{Complaints, plan_file};
+use super::errors::ErrorReporter;
+use super::plan::{NewOffsets, ResetPlans};
+use super::plan_file;
 use crate::options::duration;
 use crate::text::table;
-
-pub(super) type Offsets = BTreeMap<TopicPartition, i64>;
-pub(super) type Plans = BTreeMap<String, Offsets>;
 
 #[derive(Args)]
 #[group(id = "resetting", conflicts_with_all = ["list", "describe"])]
 #[command(next_help_heading = "Resetting", group = ArgGroup::new("target"))]
-pub(super) struct Options {
+pub(super) struct ResetArgs {
     /// A topic, or some of its partitions: `orders:0,1`. Repeat it for more.
     #[arg(long = "topic", value_name = "TOPIC", conflicts_with = "all_topics")]
     topics: Vec<String>,
@@ -70,8 +70,8 @@ pub(super) async fn run(
     cluster: &Cluster,
     names: BTreeSet<String>,
     is_single: bool,
-    options: Options,
-    complaints: &mut Complaints,
+    options: ResetArgs,
+    errors: &mut ErrorReporter,
 ) -> Result<()> {
     let has_scope = options.all_topics || !options.topics.is_empty() || options.from_file.is_some();
     ensure!(has_scope, "One of the reset scopes should be defined: --all-topics, --topic.");
@@ -94,22 +94,23 @@ pub(super) async fn run(
         };
         Ok(Vec::from_iter(admin.groups(&names)?.into_iter().map(plan)))
     });
-    let mut plans = Plans::new();
+    let mut plans = ResetPlans::new();
     for (name, plan) in planned.await? {
         match plan {
             Ok(offsets) if is_single && offsets.is_empty() => {
-                complaints.add(format!("Consumer group '{name}' has no offsets to reset."));
+                errors.add(format!("Consumer group '{name}' has no offsets to reset."));
             }
             Ok(offsets) if execute && !offsets.is_empty() => {
                 let (group, new) = (name.clone(), offsets.clone());
                 match cluster.ask(move |admin| admin.set_commits(&group, &new)).await {
                     Ok(()) => _ = plans.insert(name, offsets),
-                    Err(error) => complaints
-                        .add(format!("The offsets of '{name}' were not all reset: {error}")),
+                    Err(error) => {
+                        errors.add(format!("The offsets of '{name}' were not all reset: {error}"))
+                    }
                 }
             }
             Ok(offsets) => _ = plans.insert(name, offsets),
-            Err(error) => complaints.add(format!("{error:#}")),
+            Err(error) => errors.add(format!("{error:#}")),
         }
     }
     let text = if export { plan_file::write(&plans, is_single)? } else { show(&plans) };
@@ -131,8 +132,8 @@ fn check_inactive(
     }
 }
 
-impl Options {
-    fn plan(&self, admin: &Admin, group: &str, file: Option<&Plans>) -> Result<Offsets> {
+impl ResetArgs {
+    fn plan(&self, admin: &Admin, group: &str, file: Option<&ResetPlans>) -> Result<NewOffsets> {
         let commits = admin.commits(&[(group, None)]).remove(0)?;
         let commit = |partition: &TopicPartition| {
             commits.get(partition).map(|commit| commit.position.offset)
@@ -158,7 +159,7 @@ impl Options {
         partitions
             .iter()
             .try_for_each(|partition| topics.led(partition).map(drop).context(name(partition)))?;
-        let find = |point| -> Result<Offsets> {
+        let find = |point| -> Result<NewOffsets> {
             let answers =
                 admin.offsets(partitions.iter().map(|partition| (partition, point)), false)?;
             answers
@@ -238,7 +239,7 @@ fn clamp(partition: &TopicPartition, wanted: i64, start: i64, end: i64) -> i64 {
     offset
 }
 
-fn show(plans: &Plans) -> String {
+fn show(plans: &ResetPlans) -> String {
     let rows = plans.iter().flat_map(|(group, offsets)| {
         offsets.iter().map(|(partition, offset)| {
             vec![
@@ -253,7 +254,7 @@ fn show(plans: &Plans) -> String {
     format!("\n{}", table(&columns, rows.collect(), " "))
 }
 
-/// Kafka's way to name a partition.
+/// Names a partition as Kafka's tools do: `orders-0`.
 fn name(partition: &TopicPartition) -> String {
     format!("{}-{}", partition.topic().escape_debug(), partition.partition())
 }

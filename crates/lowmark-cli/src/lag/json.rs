@@ -5,13 +5,15 @@ use std::time::Duration;
 use lowmark_lag::{GroupLag, GroupMember, PartitionLag, Report, Totals};
 use serde_json::{Value, json};
 
+use super::problems::problems;
+
 pub(super) fn report(report: &Report) -> Value {
-    json!({ "groups": Vec::from_iter(report.groups.iter().map(group)), "problems": super::problems(report) })
+    json!({ "groups": Vec::from_iter(report.groups.iter().map(group)), "problems": problems(report) })
 }
 
 fn group(group: &GroupLag) -> Value {
     let ((verdict, reason), is_known) = (group.verdict(), group.problem.is_none());
-    let topic = |(topic, sums)| with(totals(sums), json!({ "topic": topic }));
+    let topic = |(topic, sums)| merge(totals(sums), json!({ "topic": topic }));
     let own = json!({
         "group": group.name,
         "state": group.state.to_string(),
@@ -23,7 +25,7 @@ fn group(group: &GroupLag) -> Value {
         "topics": Vec::from_iter(group.topics().map(topic)),
         "partitions": Vec::from_iter(group.partitions.iter().map(partition)),
     });
-    with(figures(group.totals()), own)
+    merge(figures(group.totals()), own)
 }
 
 fn partition(row: &PartitionLag) -> Value {
@@ -39,7 +41,7 @@ fn partition(row: &PartitionLag) -> Value {
         "verdict": row.trend.verdict.name(),
         "reason": row.trend.reason,
     });
-    with(figures(Totals::of(std::slice::from_ref(row))), own)
+    merge(figures(Totals::of(std::slice::from_ref(row))), own)
 }
 
 fn member(member: &GroupMember) -> Value {
@@ -48,7 +50,7 @@ fn member(member: &GroupMember) -> Value {
 }
 
 fn totals(totals: Totals) -> Value {
-    with(figures(totals), json!({ "unknown_partitions": totals.unknown_partitions }))
+    merge(figures(totals), json!({ "unknown_partitions": totals.unknown_partitions }))
 }
 
 fn figures(totals: Totals) -> Value {
@@ -67,8 +69,8 @@ fn figures(totals: Totals) -> Value {
     })
 }
 
-/// The fields of two objects.
-fn with(one: Value, other: Value) -> Value {
+/// Merges the fields of two JSON objects.
+fn merge(one: Value, other: Value) -> Value {
     let fields = [one, other].into_iter().filter_map(|value| match value {
         Value::Object(fields) => Some(fields),
         _ => None,

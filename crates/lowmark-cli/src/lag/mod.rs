@@ -1,6 +1,7 @@
 //! `lowmark lag`: one report, for a person or a check.
 
 mod json;
+pub(crate) mod problems;
 pub(crate) mod rows;
 
 use std::io::{self, Write};
@@ -11,11 +12,12 @@ use anyhow::Result;
 use clap::Args;
 use lowmark_lag::{GroupLag, PartitionLag, Report};
 
-use self::rows::{Field, Row, worst_first};
-use crate::options::{Format, Watching, duration};
+use self::problems::problems;
+use self::rows::{LagColumn, LagRow, worst_first};
+use crate::options::{MonitorArgs, OutputFormat, duration};
 use crate::text::{UNKNOWN, printable, table};
 
-const LIMIT_PASSED: u8 = 3;
+const LIMIT_EXCEEDED: u8 = 3;
 
 /// Show how far groups are behind, and whether retention is about to reach them.
 #[derive(Args)]
@@ -30,7 +32,7 @@ Examples:
   lowmark lag --bootstrap-server localhost:9092
   lowmark lag --bootstrap-server localhost:9092 --group billing --partitions --watch 15s
   lowmark lag --bootstrap-server localhost:9092 --group billing --max-lag 10000 --format json")]
-pub(crate) struct Options {
+pub(crate) struct LagArgs {
     /// A row for each partition, and not for each topic.
     #[arg(long)]
     partitions: bool,
@@ -38,8 +40,8 @@ pub(crate) struct Options {
     #[arg(long, value_name = "TIME", value_parser = duration)]
     watch: Option<Duration>,
     /// How to print the report.
-    #[arg(long, value_enum, default_value_t = Format::Table)]
-    format: Format,
+    #[arg(long, value_enum, default_value_t = OutputFormat::Table)]
+    format: OutputFormat,
     /// Exit with 3 if a group's total lag is above this.
     #[arg(long, value_name = "OFFSETS")]
     max_lag: Option<u64>,
@@ -47,69 +49,70 @@ pub(crate) struct Options {
     #[arg(long, value_name = "OFFSETS")]
     min_lead: Option<u64>,
     #[command(flatten)]
-    watching: Watching,
+    monitoring: MonitorArgs,
 }
 
-pub(crate) async fn run(options: Options) -> Result<ExitCode> {
-    let monitor = options.watching.monitor()?.build();
+pub(crate) async fn run(options: LagArgs) -> Result<ExitCode> {
+    let monitor = options.monitoring.monitor()?.build();
     let mut report = monitor.poll().await?;
     if let Some(watch) = options.watch {
-        // A trend needs looks between the first and the last.
-        let looks = watch.as_secs().clamp(1, 12) as u32;
-        for _ in 0..looks {
-            tokio::time::sleep(watch / looks).await;
+        // A trend needs samples between the first and the last.
+        let polls = watch.as_secs().clamp(1, 12) as u32;
+        for _ in 0..polls {
+            tokio::time::sleep(watch / polls).await;
             report = monitor.poll().await?;
         }
     }
     worst_first(&mut report.groups);
     let text = match options.format {
-        Format::Table => show(&report, options.partitions),
-        Format::Json => format!("{:#}\n", json::report(&report)),
+        OutputFormat::Table => show(&report, options.partitions),
+        OutputFormat::Json => format!("{:#}\n", json::report(&report)),
     };
     io::stdout().write_all(text.as_bytes())?;
 
-    let passed =
-        Vec::from_iter(report.groups.iter().flat_map(|group| options.passed_limits(group)));
+    let exceeded =
+        Vec::from_iter(report.groups.iter().flat_map(|group| options.exceeded_limits(group)));
     let mut problems = problems(&report);
     if problems.is_empty() && options.max_lag.or(options.min_lead).is_some() {
         problems = unchecked(&report);
     }
     problems.iter().for_each(|problem| eprintln!("Error: {}", printable(problem)));
-    passed.iter().for_each(|limit| eprintln!("{}", printable(limit)));
-    Ok(match (passed.is_empty(), problems.is_empty()) {
-        (false, _) => LIMIT_PASSED.into(),
+    exceeded.iter().for_each(|limit| eprintln!("{}", printable(limit)));
+    Ok(match (exceeded.is_empty(), problems.is_empty()) {
+        (false, _) => LIMIT_EXCEEDED.into(),
         (true, false) => ExitCode::FAILURE,
         (true, true) => ExitCode::SUCCESS,
     })
 }
 
-impl Options {
-    fn passed_limits(&self, group: &GroupLag) -> Vec<String> {
-        let (name, mut passed) = (&group.name, Vec::new());
+impl LagArgs {
+    fn exceeded_limits(&self, group: &GroupLag) -> Vec<String> {
+        let (name, mut exceeded) = (&group.name, Vec::new());
         if let Some((lag, most)) =
             group.totals().lag.zip(self.max_lag).filter(|(lag, most)| lag > most)
         {
-            passed.push(format!("Group '{name}' has a lag of {lag}, which is above {most}"));
+            exceeded.push(format!("Group '{name}' has a lag of {lag}, which is above {most}"));
         }
         for row in &group.partitions {
-            let is_exposed = row.offsets.lag() > Some(0) || row.offsets.lost() > Some(0);
+            let is_at_risk = row.offsets.lag() > Some(0) || row.offsets.lost() > Some(0);
             if let Some((lead, least)) = row
                 .offsets
                 .lead()
                 .zip(self.min_lead)
-                .filter(|(lead, least)| lead < least && is_exposed)
+                .filter(|(lead, least)| lead < least && is_at_risk)
             {
-                passed.push(format!(
+                exceeded.push(format!(
                     "Group '{name}' has a lead of {lead} in {}, which is below {least}",
                     row.partition
                 ));
             }
         }
-        passed
+        exceeded
     }
 }
 
-/// What no limit can be checked against. It must not pass for healthy.
+/// Lists what the limits cannot be checked against, such as a partition without a commit. A check
+/// must not report those as healthy.
 fn unchecked(report: &Report) -> Vec<String> {
     let mut all = Vec::from_iter(report.groups.is_empty().then(|| "no group was found".to_owned()));
     for GroupLag { name, partitions, .. } in &report.groups {
@@ -125,33 +128,19 @@ fn unchecked(report: &Report) -> Vec<String> {
     all
 }
 
-/// All that could not be looked up.
-pub(crate) fn problems(report: &Report) -> Vec<String> {
-    let mut problems = report.problems.clone();
-    problems.extend(
-        report.missing_groups.iter().map(|name| format!("Consumer group '{name}' does not exist.")),
-    );
-    for group in &report.groups {
-        let of_partitions = group
-            .partitions
-            .iter()
-            .filter_map(|p| Some(format!("{}: {}", p.partition, p.problem.as_ref()?)));
-        let all = group.problem.iter().cloned().chain(of_partitions);
-        problems.extend(all.map(|problem| format!("group '{}': {problem}", group.name)));
-    }
-    problems
-}
-
 fn show(report: &Report, by_partition: bool) -> String {
-    let rows =
-        report.groups.iter().flat_map(if by_partition { Row::partitions } else { Row::topics });
+    let rows = report.groups.iter().flat_map(if by_partition {
+        LagRow::partitions
+    } else {
+        LagRow::topics
+    });
     let rows = Vec::from_iter(rows);
     if rows.is_empty() {
         return "No group was found.\n".to_owned();
     }
     let has_values =
-        |field: &Field| field.is_essential() || rows.iter().any(|row| field.of(row) != UNKNOWN);
-    let fields = Vec::from_iter(Field::ALL.into_iter().filter(has_values));
+        |field: &LagColumn| field.is_essential() || rows.iter().any(|row| field.of(row) != UNKNOWN);
+    let fields = Vec::from_iter(LagColumn::ALL.into_iter().filter(has_values));
     let cells = rows.iter().map(|row| fields.iter().map(|field| field.of(row)).collect());
     table(&Vec::from_iter(fields.iter().map(|field| (field.title(), 0))), cells.collect(), "  ")
 }

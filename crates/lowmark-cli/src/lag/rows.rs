@@ -11,7 +11,7 @@ pub(crate) fn worst_first(groups: &mut [GroupLag]) {
 }
 
 /// A group, or one of its topics or partitions.
-pub(crate) struct Row<'a> {
+pub(crate) struct LagRow<'a> {
     pub(crate) group: &'a GroupLag,
     topic: Option<&'a str>,
     pub(crate) partition: Option<&'a PartitionLag>,
@@ -20,7 +20,7 @@ pub(crate) struct Row<'a> {
     pub(crate) reason: String,
 }
 
-impl<'a> Row<'a> {
+impl<'a> LagRow<'a> {
     pub(crate) fn group(group: &'a GroupLag) -> Self {
         let (verdict, reason) = group.verdict();
         Self { group, topic: None, partition: None, totals: group.totals(), verdict, reason }
@@ -58,7 +58,7 @@ impl<'a> Row<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Field {
+pub(crate) enum LagColumn {
     Group,
     Topic,
     Partition,
@@ -81,16 +81,16 @@ pub(crate) enum Field {
     Reason,
 }
 
-impl Field {
+impl LagColumn {
     pub(crate) const ALL: [Self; 20] = {
-        use Field::*;
+        use LagColumn::*;
         [
             Group, Topic, Partition, Start, Committed, Stable, End, Lag, Unfinished, HeldBy,
             TimeLag, Lead, Lost, Produced, Consumed, CatchUp, Loss, Member, Verdict, Reason,
         ]
     };
 
-    /// Whether it is shown even if no row has a value for it.
+    /// Whether the column is shown even if no row has a value for it.
     pub(crate) fn is_essential(self) -> bool {
         matches!(self, Self::Lag | Self::TimeLag | Self::Lead)
     }
@@ -120,8 +120,8 @@ impl Field {
         }
     }
 
-    pub(crate) fn of(self, row: &Row<'_>) -> String {
-        let Row { totals, partition, .. } = row;
+    pub(crate) fn of(self, row: &LagRow<'_>) -> String {
+        let LagRow { totals, partition, .. } = row;
         let offsets = partition.map(|partition| partition.offsets).unwrap_or_default();
         match self {
             Self::Group => row.group.name.clone(),
@@ -131,7 +131,7 @@ impl Field {
             Self::Committed => plain(offsets.committed),
             Self::Stable => plain(offsets.stable.filter(|_| offsets.stable != offsets.log_end)),
             Self::End => plain(offsets.log_end),
-            // A sum that leaves partitions out says so.
+            // `+?` marks a sum that leaves out partitions whose lag is not known.
             Self::Lag if totals.lag.is_some() && totals.unknown_partitions > 0 => {
                 count(totals.lag) + "+?"
             }

@@ -1,6 +1,6 @@
 //! `lowmark top`: a live view.
 
-mod board;
+mod state;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -16,8 +16,8 @@ use ratatui::crossterm::event::{self, Event};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use self::board::Board;
-use crate::options::{Watching, period};
+use self::state::TopState;
+use crate::options::{MonitorArgs, period};
 use crate::text::wants_colour;
 
 /// Watch groups live, the worst first.
@@ -28,60 +28,60 @@ Keys: up and down or j and k choose, Enter shows a group's partitions, Esc goes 
 Examples:
   lowmark top --bootstrap-server localhost:9092
   lowmark top --bootstrap-server localhost:9092 --group-filter 'billing-.*' --interval 10s")]
-pub(crate) struct Options {
+pub(crate) struct TopArgs {
     /// The time between looks.
     #[arg(long, value_name = "TIME", value_parser = period, default_value = "2s")]
     interval: Duration,
     #[command(flatten)]
-    watching: Watching,
+    monitoring: MonitorArgs,
 }
 
-pub(crate) async fn run(options: Options) -> Result<()> {
+pub(crate) async fn run(options: TopArgs) -> Result<()> {
     ensure!(
         io::stdout().is_terminal(),
         "`lowmark top` needs a terminal; `lowmark lag` prints a report"
     );
-    let monitor = options.watching.monitor()?.build();
-    // An error of the first look belongs on the plain screen.
+    let monitor = options.monitoring.monitor()?.build();
+    // The first poll comes before the full-screen mode, so that its error stays on the terminal.
     let first = monitor.poll().await?;
     if let Some(name) = first.missing_groups.first() {
         bail!("Consumer group '{name}' does not exist.");
     }
-    let mut board = Board::new(options.watching.brokers(), wants_colour());
-    board.update(Ok(first));
+    let mut state = TopState::new(options.monitoring.brokers(), wants_colour());
+    state.update(Ok(first));
     let mut terminal = ratatui::try_init()?;
-    let result = show(&mut terminal, board, looks(monitor, options.interval)).await;
+    let result = show(&mut terminal, state, spawn_poller(monitor, options.interval)).await;
     ratatui::restore();
     result
 }
 
 async fn show(
     terminal: &mut DefaultTerminal,
-    mut board: Board,
-    mut looks: mpsc::Receiver<Result<Report, Error>>,
+    mut state: TopState,
+    mut polls: mpsc::Receiver<Result<Report, Error>>,
 ) -> Result<()> {
     let (mut terminate, mut hangup) =
         (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
     let (sender, mut events) = mpsc::channel(16);
     std::thread::spawn(move || while sender.blocking_send(event::read()).is_ok() {});
     loop {
-        terminal.draw(|frame| view::draw(frame, &mut board))?;
+        terminal.draw(|frame| view::draw(frame, &mut state))?;
         tokio::select! {
             Some(event) = events.recv() => {
-                if let Event::Key(key) = event? && board.press(key).is_break() {
+                if let Event::Key(key) = event? && state.press(key).is_break() {
                     return Ok(());
                 }
             }
-            Some(look) = looks.recv() => board.update(look.map_err(|error| error.to_string())),
+            Some(poll) = polls.recv() => state.update(poll.map_err(|error| error.to_string())),
             _ = terminate.recv() => return Ok(()),
             _ = hangup.recv() => return Ok(()),
-            // The age of the data goes on while a look hangs.
+            // Redrawing every second keeps the age of the data current while a poll hangs.
             () = tokio::time::sleep(Duration::from_secs(1)) => {}
         }
     }
 }
 
-fn looks(monitor: Monitor, interval: Duration) -> mpsc::Receiver<Result<Report, Error>> {
+fn spawn_poller(monitor: Monitor, interval: Duration) -> mpsc::Receiver<Result<Report, Error>> {
     let (sender, receiver) = mpsc::channel(1);
     tokio::spawn(async move {
         loop {

@@ -5,7 +5,7 @@ use ratatui::buffer::Buffer;
 use ratatui::crossterm::event::KeyCode;
 use ratatui::style::Color;
 
-use super::board::Board;
+use super::state::TopState;
 use super::view::draw;
 
 /// Groups with two partitions, of which the second has the lag and the verdict.
@@ -28,14 +28,14 @@ fn report(groups: &[(&str, i64, Verdict)]) -> Result<Report, String> {
     Ok(report)
 }
 
-fn buffer(board: &mut Board, width: u16, height: u16) -> Buffer {
+fn buffer(state: &mut TopState, width: u16, height: u16) -> Buffer {
     let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
-    terminal.draw(|frame| draw(frame, board)).unwrap().buffer.clone()
+    terminal.draw(|frame| draw(frame, state)).unwrap().buffer.clone()
 }
 
 /// The screen's lines, each with single spaces.
-fn screen(board: &mut Board, width: u16) -> Vec<String> {
-    let buffer = buffer(board, width, 8);
+fn screen(state: &mut TopState, width: u16) -> Vec<String> {
+    let buffer = buffer(state, width, 8);
     let lines = buffer
         .content
         .chunks(width.into())
@@ -43,41 +43,41 @@ fn screen(board: &mut Board, width: u16) -> Vec<String> {
     lines.map(|line| Vec::from_iter(line.split_whitespace()).join(" ")).collect()
 }
 
-fn board(has_colour: bool) -> Board {
-    let mut board = Board::new("kafka:9092", has_colour);
+fn sample_state(has_colour: bool) -> TopState {
+    let mut state = TopState::new("kafka:9092", has_colour);
     for lag in [0, 100, 700] {
-        board.update(report(&[
+        state.update(report(&[
             ("audit", 5000, Verdict::Ok),
             ("billing-of-the-north", lag, Verdict::Stalled),
         ]));
     }
-    board
+    state
 }
 
 #[test]
 fn the_worst_group_is_first_and_a_narrow_screen_keeps_what_matters() {
-    let wide = screen(&mut board(true), 120);
+    let wide = screen(&mut sample_state(true), 120);
     assert_eq!(wide[1], "GROUP VERDICT LAG HISTORY TIME-LAG UNFINISHED LEAD REASON");
     assert_eq!(
         wide[2],
         "billing-of-the-north stalled 700 ▁▂█ - 1 40 orders[1]: why billing-of-the-north"
     );
     assert_eq!(
-        screen(&mut board(true), 40)[1..4],
+        screen(&mut sample_state(true), 40)[1..4],
         ["GROUP VERDICT LAG HISTORY", "billin…-north stalled 700 ▁▂█", "audit ok 5,000 ███"]
     );
 }
 
 #[test]
-fn the_choice_follows_its_group_and_opens_its_partitions() {
-    let mut board = board(true);
-    assert!(board.press(KeyCode::Down.into()).is_continue());
-    board.update(report(&[
+fn the_selection_follows_its_group_and_opens_its_partitions() {
+    let mut state = sample_state(true);
+    assert!(state.press(KeyCode::Down.into()).is_continue());
+    state.update(report(&[
         ("audit", 9, Verdict::LostData),
         ("billing-of-the-north", 1, Verdict::Ok),
     ]));
-    assert!(board.press(KeyCode::Enter.into()).is_continue());
-    let lines = screen(&mut board, 50);
+    assert!(state.press(KeyCode::Enter.into()).is_continue());
+    let lines = screen(&mut state, 50);
     assert_eq!(
         lines[..3],
         [
@@ -86,16 +86,16 @@ fn the_choice_follows_its_group_and_opens_its_partitions() {
             "orders 1 lost data 9 ███▂ 40"
         ]
     );
-    board.update(report(&[]));
-    assert_eq!(screen(&mut board, 50)[5], "No group was found.");
-    assert!(board.press(KeyCode::Char('q').into()).is_break());
+    state.update(report(&[]));
+    assert_eq!(screen(&mut state, 50)[5], "No group was found.");
+    assert!(state.press(KeyCode::Char('q').into()).is_break());
 }
 
 #[test]
-fn a_failed_look_marks_the_old_figures() {
-    let mut board = board(true);
-    board.update(Err("no answer\x1b[2J".to_owned()));
-    let lines = screen(&mut board, 80);
+fn a_failed_poll_marks_the_old_figures() {
+    let mut state = sample_state(true);
+    state.update(Err("no answer\x1b[2J".to_owned()));
+    let lines = screen(&mut state, 80);
     assert!(lines[0].starts_with("STALE for") && lines[2].contains("700"), "{lines:?}");
     assert_eq!(lines[5], "no answer\\u{1b}[2J");
 }
@@ -103,8 +103,8 @@ fn a_failed_look_marks_the_old_figures() {
 #[test]
 fn any_size_draws_and_colour_can_be_off() {
     let coloured = |buffer: Buffer| buffer.content.iter().any(|cell| cell.fg != Color::Reset);
-    assert!(coloured(buffer(&mut board(true), 80, 8)));
+    assert!(coloured(buffer(&mut sample_state(true), 80, 8)));
     for (width, height) in [(0, 0), (1, 1), (3, 20), (80, 8), (500, 2)] {
-        assert!(!coloured(buffer(&mut board(false), width, height)));
+        assert!(!coloured(buffer(&mut sample_state(false), width, height)));
     }
 }

@@ -1,9 +1,9 @@
 //! The five consumers. Each runs until it has reached the end of every partition.
 //!
-//! All take fixed partitions, so that a restart does not wait for the dead member's session.
+//! All of them assign their partitions by hand. In a group, a restarted child would have to wait
+//! for the killed member's session to time out.
 
 use std::collections::{HashMap, HashSet};
-use std::fmt;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,63 +11,32 @@ use rdkafka::consumer::{CommitMode, Consumer as _, StreamConsumer};
 use rdkafka::error::KafkaError;
 use rdkafka::message::OwnedMessage;
 use rdkafka::{Message, TopicPartitionList};
-use serde::{Deserialize, Serialize};
 use tokio::task::{JoinSet, block_in_place};
 
-use super::child::{Brief, Line, handle};
+use super::handler::handle;
+use super::messages::{ChildConfig, ChildEvent};
 use super::orders::PARTITIONS;
 use super::sql;
+use super::strategy::{CONCURRENCY, Strategy};
 
-/// The records that run at once, and the size of the barrier's batch.
-pub(super) const CONCURRENCY: usize = 256;
 const SYNC_BATCH: usize = 100;
-/// The timer of both auto-commit and lowmark. It is short, because the demo is.
+/// The commit interval of both auto-commit and lowmark. It is short because a strategy runs for
+/// only a few seconds.
 const COMMIT_INTERVAL: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(super) enum Strategy {
-    AutoCommit,
-    SyncCommit,
-    Barrier,
-    Lowmark,
-    LowmarkSql,
-}
-
-impl Strategy {
-    pub(super) const ALL: [Self; 5] =
-        [Self::AutoCommit, Self::SyncCommit, Self::Barrier, Self::Lowmark, Self::LowmarkSql];
-
-    /// As many orders as it handles in about five seconds.
-    pub(super) fn orders(self) -> usize {
-        match self {
-            Self::AutoCommit | Self::Lowmark => 100_000,
-            Self::SyncCommit => 500,
-            Self::Barrier => 2_400,
-            Self::LowmarkSql => 21_000,
-        }
-    }
-
-    pub(super) async fn consume(self, brief: &Brief) -> Result<()> {
-        match self {
-            Self::AutoCommit => auto_commit(Source::new(brief, true)?).await,
-            Self::SyncCommit => sync_commit(Source::new(brief, false)?).await,
-            Self::Barrier => barrier(Source::new(brief, false)?).await,
-            Self::Lowmark | Self::LowmarkSql => lowmark(brief).await,
-        }
+pub(super) async fn run(config: &ChildConfig) -> Result<()> {
+    match config.strategy {
+        Strategy::AutoCommit => auto_commit(RdkafkaConsumer::new(config, true)?).await,
+        Strategy::SyncCommit => sync_commit(RdkafkaConsumer::new(config, false)?).await,
+        Strategy::Barrier => barrier(RdkafkaConsumer::new(config, false)?).await,
+        Strategy::Lowmark | Strategy::LowmarkSql => lowmark(config).await,
     }
 }
 
-impl fmt::Display for Strategy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
-/// Concurrent handlers, and the client's own timer.
-async fn auto_commit(mut source: Source) -> Result<()> {
+/// Runs handlers concurrently, and lets librdkafka commit on its timer whatever was read.
+async fn auto_commit(mut consumer: RdkafkaConsumer) -> Result<()> {
     let mut running = JoinSet::new();
-    while let Some(record) = source.next().await? {
+    while let Some(record) = consumer.next().await? {
         running.spawn(async move { handle(record.payload()).await.map(drop) });
         if running.len() >= CONCURRENCY {
             running.join_next().await.transpose()?.transpose()?;
@@ -77,19 +46,19 @@ async fn auto_commit(mut source: Source) -> Result<()> {
 }
 
 /// Handles a batch in order, commits, and waits for the answer.
-async fn sync_commit(mut source: Source) -> Result<()> {
-    while let Some(batch) = source.batch(SYNC_BATCH).await? {
+async fn sync_commit(mut consumer: RdkafkaConsumer) -> Result<()> {
+    while let Some(batch) = consumer.batch(SYNC_BATCH).await? {
         for record in batch {
             handle(record.payload()).await?;
         }
-        source.commit()?;
+        consumer.commit()?;
     }
     Ok(())
 }
 
 /// Runs a batch concurrently, each key in order, and commits when all of it is done.
-async fn barrier(mut source: Source) -> Result<()> {
-    while let Some(batch) = source.batch(CONCURRENCY).await? {
+async fn barrier(mut consumer: RdkafkaConsumer) -> Result<()> {
+    while let Some(batch) = consumer.batch(CONCURRENCY).await? {
         let mut lanes: HashMap<_, Vec<_>> = HashMap::new();
         for record in batch {
             lanes.entry(record.key().map(Vec::from)).or_default().push(record);
@@ -101,22 +70,22 @@ async fn barrier(mut source: Source) -> Result<()> {
             Ok(())
         };
         futures::future::try_join_all(lanes.into_values().map(run)).await?;
-        source.commit()?;
+        consumer.commit()?;
     }
     Ok(())
 }
 
-async fn lowmark(brief: &Brief) -> Result<()> {
-    let builder = lowmark::Consumer::builder(&brief.access.brokers, &brief.name)
-        .partitions(&brief.name, 0..PARTITIONS as i32)
+async fn lowmark(config: &ChildConfig) -> Result<()> {
+    let builder = lowmark::Consumer::builder(&config.access.brokers, &config.name)
+        .partitions(&config.name, 0..PARTITIONS as i32)
         .concurrency(CONCURRENCY)
         .commit_interval(COMMIT_INTERVAL);
-    let properties = brief.access.properties.iter();
+    let properties = config.access.properties.iter();
     let consumer = properties.fold(builder, |b, (name, value)| b.set(name, value)).build()?;
     let control = consumer.control();
     let handler = async |record: lowmark::Record| Ok(handle(record.payload()).await.map(drop)?);
     let run = async {
-        match &brief.folder {
+        match &config.folder {
             Some(folder) => sql::run(consumer, folder).await,
             None => Ok(consumer.run(handler).await?),
         }
@@ -125,7 +94,8 @@ async fn lowmark(brief: &Brief) -> Result<()> {
         loop {
             tokio::time::sleep(Duration::from_millis(40)).await;
             let partitions = control.status().partitions;
-            Line::Watermarks(partitions.iter().filter_map(|p| p.watermark).collect()).write()?;
+            ChildEvent::Watermarks(partitions.iter().filter_map(|p| p.watermark).collect())
+                .write()?;
             if partitions.iter().filter(|p| p.lag == Some(0)).count() == PARTITIONS {
                 control.shutdown();
                 return anyhow::Ok(());
@@ -136,17 +106,17 @@ async fn lowmark(brief: &Brief) -> Result<()> {
 }
 
 /// A plain rdkafka consumer that knows when it has read everything.
-struct Source {
+struct RdkafkaConsumer {
     consumer: StreamConsumer,
     ended: HashSet<i32>,
 }
 
-impl Source {
-    fn new(brief: &Brief, auto_commit: bool) -> Result<Self> {
-        let consumer: StreamConsumer = brief
+impl RdkafkaConsumer {
+    fn new(config: &ChildConfig, auto_commit: bool) -> Result<Self> {
+        let consumer: StreamConsumer = config
             .access
             .config()
-            .set("group.id", &brief.name)
+            .set("group.id", &config.name)
             .set("auto.offset.reset", "earliest")
             .set("enable.partition.eof", "true")
             .set("enable.auto.commit", auto_commit.to_string())
@@ -155,7 +125,7 @@ impl Source {
             .set("fetch.wait.max.ms", "50")
             .create()?;
         let mut partitions = TopicPartitionList::new();
-        partitions.add_partition_range(&brief.name, 0, PARTITIONS as i32 - 1);
+        partitions.add_partition_range(&config.name, 0, PARTITIONS as i32 - 1);
         consumer.assign(&partitions)?;
         Ok(Self { consumer, ended: HashSet::new() })
     }
@@ -170,7 +140,7 @@ impl Source {
         Ok(None)
     }
 
-    /// A full batch, or the short last one.
+    /// Returns `size` records, or fewer at the end of the topic.
     async fn batch(&mut self, size: usize) -> Result<Option<Vec<OwnedMessage>>> {
         let mut batch = Vec::new();
         while batch.len() < size
