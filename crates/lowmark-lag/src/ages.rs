@@ -1,35 +1,40 @@
-//! How old unread records are, and how old their topics let them get.
+//! The age of unread records, and the retention settings of their topics.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use lowmark_core::lag::{Dated, Timeline, first_unread};
+use lowmark_core::TopicPartition;
+use lowmark_core::lag::{OffsetAndTimestamp, Timeline, first_unread};
 use lowmark_kafka::admin::{Admin, Point, Retention};
 
-use crate::{PartitionLag, Report, TopicPartition};
+use crate::partition_lag::PartitionLag;
+use crate::report::Report;
 
-/// How long one look may go on searching by time. The next look goes on from there.
-const SEARCH_FOR: Duration = Duration::from_secs(2);
-/// How long the topics' settings are believed, and how many are asked for at a time.
-const SETTINGS_LAST: Duration = Duration::from_mins(10);
-const SETTINGS_AT_ONCE: usize = 200;
+/// How long one poll may spend on searches by timestamp. The next poll continues them.
+const SEARCH_TIME_LIMIT: Duration = Duration::from_secs(2);
+/// How long a topic's retention settings are cached.
+const RETENTION_CACHE_TTL: Duration = Duration::from_mins(10);
+/// The most topics in one DescribeConfigs request.
+const TOPICS_PER_REQUEST: usize = 200;
 
 #[derive(Default)]
-pub(crate) struct Ages {
+pub(crate) struct RecordAges {
     timelines: BTreeMap<TopicPartition, Timeline>,
-    /// Nothing for a topic whose settings the user may not read.
+    /// Each topic's settings and when they were read. They are `None` if the user may not read
+    /// them.
     retention: BTreeMap<String, (Instant, Option<Retention>)>,
-    /// The time of the last look.
+    /// The time of the last poll, in milliseconds since the Unix epoch.
     now: i64,
 }
 
-impl Ages {
+impl RecordAges {
     pub(crate) fn update(&mut self, admin: &Admin, report: &Report) {
         let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         self.now = since_epoch.as_millis() as i64;
         let rows = || report.groups.iter().flat_map(|group| &group.partitions);
         let read = BTreeSet::from_iter(rows().map(|row| &row.partition));
-        // A group that has a problem has no rows, and its logs must not be forgotten for that.
+        // A group that could not be looked up lists no partitions, although it still reads them. So
+        // timelines are dropped only when every group was looked up.
         if report.groups.iter().all(|group| group.problem.is_none()) {
             self.timelines.retain(|partition, _| read.contains(partition));
         }
@@ -66,19 +71,20 @@ impl Ages {
     }
 
     fn read_retention(&mut self, admin: &Admin, topics: BTreeSet<&str>) {
-        self.retention.retain(|_, (at, _)| at.elapsed() < SETTINGS_LAST);
+        self.retention.retain(|_, (at, _)| at.elapsed() < RETENTION_CACHE_TTL);
         let new =
             Vec::from_iter(topics.into_iter().filter(|&topic| !self.retention.contains_key(topic)));
-        for topics in new.chunks(SETTINGS_AT_ONCE) {
+        for topics in new.chunks(TOPICS_PER_REQUEST) {
             let Ok(mut found) = admin.retention(topics) else { return };
             let entry = |&topic: &&str| (topic.to_owned(), (Instant::now(), found.remove(topic)));
             self.retention.extend(topics.iter().map(entry));
         }
     }
 
-    /// Each round asks for one time in each partition, with one request to each leader.
+    /// Bisects for the timestamps of the wanted offsets. Each round searches for one timestamp in
+    /// each partition, with one request to each leader.
     fn search(&mut self, admin: &Admin, mut wanted: BTreeSet<(&TopicPartition, i64)>) {
-        let stop_at = Instant::now() + SEARCH_FOR;
+        let stop_at = Instant::now() + SEARCH_TIME_LIMIT;
         while !wanted.is_empty() && Instant::now() < stop_at {
             let mut times = BTreeMap::new();
             wanted.retain(|&(partition, offset)| {
@@ -92,9 +98,9 @@ impl Ages {
             for (partition, answer) in answers {
                 if let (Ok(found), Some(timeline)) = (answer, self.timelines.get_mut(&partition)) {
                     let (offset, time) = (found.position.offset, found.timestamp);
-                    timeline.searched(
+                    timeline.record_search(
                         times[&partition],
-                        (offset >= 0).then_some(Dated { offset, time }),
+                        (offset >= 0).then_some(OffsetAndTimestamp { offset, time }),
                     );
                 }
             }

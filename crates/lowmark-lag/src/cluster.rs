@@ -1,4 +1,4 @@
-//! The connection, and single looks through it.
+//! The connection to a cluster, and one-off queries of its groups.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -9,8 +9,10 @@ use std::time::Duration;
 use lowmark_kafka::admin::Admin;
 use lowmark_kafka::{Cause, Properties};
 
-use crate::look::{Scope, look};
-use crate::{Error, ErrorKind, GroupLag, Report, properties};
+use crate::error::{Error, ErrorKind};
+use crate::properties;
+use crate::query::{ReportScope, query_report};
+use crate::report::{GroupLag, Report};
 
 /// The longest timeout that the client takes for a request.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -18,8 +20,8 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 /// A Kafka cluster. Its clones share their connections, and its calls panic outside a tokio
 /// runtime.
 ///
-/// It needs the right to describe the groups and their topics. For the time until retention by age,
-/// it needs that to describe the topics' configs too.
+/// The user needs the right to describe the groups and their topics. The time until retention by
+/// age also needs the right to describe the topics' configs.
 #[derive(Clone)]
 pub struct Cluster {
     admin: Arc<Admin>,
@@ -36,7 +38,7 @@ pub struct ClusterBuilder {
 }
 
 impl Cluster {
-    /// Starts its settings. `brokers` is `host:port`, or several of them with commas between.
+    /// Returns a builder. `brokers` is `host:port`, or several of them with commas between.
     pub fn builder(brokers: impl Into<String>) -> ClusterBuilder {
         let (properties, timeout) = (Properties::default(), Duration::from_secs(10));
         ClusterBuilder { brokers: brokers.into(), properties, timeout }
@@ -48,8 +50,8 @@ impl Cluster {
     ///
     /// See [`ErrorKind`]. A partition that cannot be looked up is no error.
     pub async fn group(&self, name: &str) -> Result<GroupLag, Error> {
-        let scope = Scope { names: Some([name.to_owned()].into()), ..Scope::default() };
-        let (mut report, errors) = self.ask(move |admin| look(admin, &scope, [])).await?;
+        let scope = ReportScope { names: Some([name.to_owned()].into()), ..ReportScope::default() };
+        let (mut report, errors) = self.ask(move |admin| query_report(admin, &scope, [])).await?;
         if let Some(error) = errors.into_iter().next() {
             return Err(Error::client(error.context(format!("group {name:?}"))));
         }
@@ -64,7 +66,7 @@ impl Cluster {
     ///
     /// See [`ErrorKind`]. A group that cannot be looked up is no error.
     pub async fn groups(&self) -> Result<Report, Error> {
-        Ok(self.ask(|admin| look(admin, &Scope::default(), [])).await?.0)
+        Ok(self.ask(|admin| query_report(admin, &ReportScope::default(), [])).await?.0)
     }
 
     /// The lag of these groups, as [`groups`](Self::groups) gives that of all.
@@ -76,16 +78,19 @@ impl Cluster {
         &self,
         names: impl IntoIterator<Item = impl Into<String>>,
     ) -> Result<Report, Error> {
-        let scope =
-            Scope { names: Some(names.into_iter().map(Into::into).collect()), ..Scope::default() };
-        Ok(self.ask(move |admin| look(admin, &scope, [])).await?.0)
+        let scope = ReportScope {
+            names: Some(names.into_iter().map(Into::into).collect()),
+            ..ReportScope::default()
+        };
+        Ok(self.ask(move |admin| query_report(admin, &scope, [])).await?.0)
     }
 
-    /// As much as Kafka's tool shows, of these groups or else of all. It is for lowmark's command line.
+    /// Reads only the commits and log ends, which is what Kafka's tool shows, of these groups or
+    /// else of all. It is for lowmark's command line.
     #[doc(hidden)]
     pub async fn commits_and_ends(&self, names: Option<BTreeSet<String>>) -> Result<Report, Error> {
-        let scope = Scope { names, only_ends: true, ..Scope::default() };
-        Ok(self.ask(move |admin| look(admin, &scope, [])).await?.0)
+        let scope = ReportScope { names, only_ends: true, ..ReportScope::default() };
+        Ok(self.ask(move |admin| query_report(admin, &scope, [])).await?.0)
     }
 
     /// Runs blocking requests, once a broker has answered. It is for lowmark's command line.

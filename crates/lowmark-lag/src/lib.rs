@@ -9,7 +9,7 @@
 //! let group = cluster.group("billing").await?;
 //! println!("{:?} records behind", group.totals().lag);
 //!
-//! // Rates, times and verdicts come from looking again and again.
+//! // Rates, times and verdicts need repeated polls.
 //! let monitor = Monitor::builder(cluster).build();
 //! loop {
 //!     for group in monitor.poll().await?.groups {
@@ -32,9 +32,10 @@
 mod ages;
 mod cluster;
 mod error;
-mod look;
 mod monitor;
+mod partition_lag;
 mod properties;
+mod query;
 mod report;
 mod totals;
 
@@ -45,5 +46,6 @@ pub use lowmark_kafka::admin::{GroupMember, GroupState, Protocol};
 pub use crate::cluster::{Cluster, ClusterBuilder};
 pub use crate::error::{Error, ErrorKind};
 pub use crate::monitor::{Monitor, MonitorBuilder};
-pub use crate::report::{GroupLag, PartitionLag, Report};
+pub use crate::partition_lag::PartitionLag;
+pub use crate::report::{GroupLag, Report};
 pub use crate::totals::Totals;

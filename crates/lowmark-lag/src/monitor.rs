@@ -5,43 +5,46 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use lowmark_core::lag::{History, Presence, Sight};
+use lowmark_core::TopicPartition;
+use lowmark_core::lag::{LagHistory, LagObservation, MemberPresence, Thresholds, Verdict};
 use lowmark_kafka::admin::Admin;
 use parking_lot::Mutex;
 
-use crate::ages::Ages;
-use crate::look::{Scope, look};
-use crate::{Cluster, Error, GroupLag, Report, Thresholds, TopicPartition, Verdict};
+use crate::ages::RecordAges;
+use crate::cluster::Cluster;
+use crate::error::Error;
+use crate::query::{ReportScope, query_report};
+use crate::report::{GroupLag, Report};
 
 /// Remembers what it has seen of groups, and so gives each partition its [`Trend`](crate::Trend).
 /// It forgets a group or a partition that is gone.
 pub struct Monitor {
     cluster: Cluster,
-    watch: Arc<Mutex<Watch>>,
+    state: Arc<Mutex<MonitorState>>,
 }
 
 /// A monitor's settings; see [`Monitor::builder`].
 #[must_use]
 pub struct MonitorBuilder {
     cluster: Cluster,
-    watch: Watch,
+    state: MonitorState,
 }
 
 #[derive(Default)]
-struct Watch {
-    scope: Scope,
+struct MonitorState {
+    scope: ReportScope,
     thresholds: Thresholds,
-    ages: Ages,
-    histories: BTreeMap<String, BTreeMap<TopicPartition, History>>,
+    ages: RecordAges,
+    histories: BTreeMap<String, BTreeMap<TopicPartition, LagHistory>>,
 }
 
 impl Monitor {
-    /// Starts the settings of a monitor of every group.
+    /// Returns a builder for a monitor, which by default watches every group.
     pub fn builder(cluster: Cluster) -> MonitorBuilder {
-        MonitorBuilder { cluster, watch: Watch::default() }
+        MonitorBuilder { cluster, state: MonitorState::default() }
     }
 
-    /// Takes a look. Call it every few seconds; rates need two looks.
+    /// Reads the groups, and updates their trends. Call it every few seconds; rates need two polls.
     ///
     /// # Errors
     ///
@@ -51,37 +54,37 @@ impl Monitor {
     ///
     /// Outside a tokio runtime, or if a filter panics.
     pub async fn poll(&self) -> Result<Report, Error> {
-        let watch = self.watch.clone();
-        self.cluster.ask(move |admin| watch.lock().poll(admin)).await
+        let state = self.state.clone();
+        self.cluster.ask(move |admin| state.lock().poll(admin)).await
     }
 }
 
 impl MonitorBuilder {
     /// Watches this group, and no group that is not named. Repeat it for more.
     pub fn group(mut self, name: impl Into<String>) -> Self {
-        self.watch.scope.names.get_or_insert_default().insert(name.into());
+        self.state.scope.names.get_or_insert_default().insert(name.into());
         self
     }
 
     /// Watches only the groups whose names pass.
     pub fn group_filter(mut self, passes: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
-        self.watch.scope.groups = Some(Box::new(passes));
+        self.state.scope.groups = Some(Box::new(passes));
         self
     }
 
     /// Watches only the topics whose names pass, and only the groups that read one.
     pub fn topic_filter(mut self, passes: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
-        self.watch.scope.topics = Some(Box::new(passes));
+        self.state.scope.topics = Some(Box::new(passes));
         self
     }
 
-    /// Has [`Report::logs`] cover the topics that no group reads too.
+    /// Makes [`Report::logs`] also cover the topics that no group reads.
     pub fn all_logs(mut self) -> Self {
-        self.watch.scope.all_logs = true;
+        self.state.scope.all_logs = true;
         self
     }
 
-    /// Sets where verdicts change.
+    /// Sets the thresholds at which verdicts change.
     ///
     /// ```
     /// # use lowmark_lag::{MonitorBuilder, Thresholds};
@@ -92,47 +95,47 @@ impl MonitorBuilder {
     /// # }
     /// ```
     pub fn thresholds(mut self, thresholds: Thresholds) -> Self {
-        self.watch.thresholds = thresholds;
+        self.state.thresholds = thresholds;
         self
     }
 
     /// Makes the monitor.
     pub fn build(self) -> Monitor {
-        Monitor { cluster: self.cluster, watch: Arc::new(Mutex::new(self.watch)) }
+        Monitor { cluster: self.cluster, state: Arc::new(Mutex::new(self.state)) }
     }
 }
 
-impl Watch {
+impl MonitorState {
     fn poll(&mut self, admin: &Admin) -> Result<Report, lowmark_kafka::Error> {
-        let (mut report, _) = look(admin, &self.scope, self.histories.keys().cloned())?;
+        let (mut report, _) = query_report(admin, &self.scope, self.histories.keys().cloned())?;
         let (now, mut before) = (Instant::now(), std::mem::take(&mut self.histories));
         self.ages.update(admin, &report);
         for group in &mut report.groups {
             let mut histories = before.remove(&group.name).unwrap_or_default();
             if group.problem.is_none() {
-                histories = self.follow(group, histories, now);
+                histories = self.update_trends(group, histories, now);
             }
             self.histories.insert(group.name.clone(), histories);
         }
         Ok(report)
     }
 
-    fn follow(
+    fn update_trends(
         &self,
         group: &mut GroupLag,
-        mut before: BTreeMap<TopicPartition, History>,
+        mut before: BTreeMap<TopicPartition, LagHistory>,
         now: Instant,
-    ) -> BTreeMap<TopicPartition, History> {
+    ) -> BTreeMap<TopicPartition, LagHistory> {
         let presence = match (group.members.is_empty(), group.is_standalone) {
-            (false, _) => Presence::Members,
-            (true, true) => Presence::Standalone,
-            (true, false) => Presence::Nobody,
+            (false, _) => MemberPresence::Members,
+            (true, true) => MemberPresence::Standalone,
+            (true, false) => MemberPresence::NoMembers,
         };
         let rows = group.partitions.iter_mut().map(|row| {
             let mut history = before.remove(&row.partition).unwrap_or_default();
             let (age, time_left) = (self.ages.age(row), self.ages.time_left(row));
-            let sight = Sight { offsets: row.offsets, presence, age, time_left };
-            row.trend = history.observe(now, &sight, &self.thresholds);
+            let observation = LagObservation { offsets: row.offsets, presence, age, time_left };
+            row.trend = history.observe(now, &observation, &self.thresholds);
             if let Some(problem) = &row.problem {
                 row.trend.reason.clone_from(problem);
             } else if row.trend.verdict == Verdict::Stalled && row.held_by().is_some() {

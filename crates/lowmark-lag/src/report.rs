@@ -1,9 +1,14 @@
-//! What a look at a cluster finds.
+//! The lag of a cluster's groups.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::{GroupMember, GroupState, Offsets, Protocol, TopicPartition, Totals, Trend, Verdict};
+use lowmark_core::TopicPartition;
+use lowmark_core::lag::{Offsets, Verdict};
+use lowmark_kafka::admin::{GroupMember, GroupState, Protocol};
+
+use crate::partition_lag::PartitionLag;
+use crate::totals::Totals;
 
 /// The groups of a cluster at one moment.
 #[derive(Clone, Debug, Default)]
@@ -15,7 +20,7 @@ pub struct Report {
     pub logs: BTreeMap<TopicPartition, Offsets>,
     /// The groups that were asked for by name, and do not exist.
     pub missing_groups: Vec<String>,
-    /// Why there may be more groups than these.
+    /// Why the list of groups may be incomplete, such as a broker that did not answer.
     pub problems: Vec<String>,
 }
 
@@ -25,37 +30,17 @@ pub struct Report {
 pub struct GroupLag {
     /// Its `group.id`, which may have any character.
     pub name: String,
-    /// What it is doing.
+    /// The group's state on its coordinator.
     pub state: GroupState,
     /// How it assigns partitions.
     pub protocol: Protocol,
-    /// Its members. Consumers that assign their own partitions are none.
+    /// Its members. Consumers that assign their own partitions are not members.
     pub members: Vec<Arc<GroupMember>>,
     /// The partitions that it has committed or is assigned, in order.
     pub partitions: Vec<PartitionLag>,
     /// Why it could not be looked up.
     pub problem: Option<String>,
     pub(crate) is_standalone: bool,
-}
-
-/// One of a group's partitions.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct PartitionLag {
-    /// The partition.
-    pub partition: TopicPartition,
-    /// The commit and the log, and from them the lag and the lead.
-    pub offsets: Offsets,
-    /// The leader epoch that was committed with the offset.
-    pub leader_epoch: Option<i32>,
-    /// The member that has it.
-    pub member: Option<Arc<GroupMember>>,
-    /// For a lowmark group: the part of the lag that its checkpoint does not have as finished.
-    pub unfinished: Option<u64>,
-    /// What a [`Monitor`](crate::Monitor) makes of it; nothing is known without one.
-    pub trend: Trend,
-    /// Why its log could not be looked up.
-    pub problem: Option<String>,
 }
 
 impl GroupLag {
@@ -83,29 +68,5 @@ impl GroupLag {
                 (trend.verdict, format!("{partition}: {}", trend.reason))
             }
         }
-    }
-}
-
-impl PartitionLag {
-    /// A partition of which only the offsets are known, to test code that reads reports.
-    pub fn new(partition: TopicPartition, offsets: Offsets) -> Self {
-        let trend = Trend::default();
-        Self {
-            partition,
-            offsets,
-            leader_epoch: None,
-            member: None,
-            unfinished: None,
-            trend,
-            problem: None,
-        }
-    }
-
-    /// For a lowmark group: the offset of the record that holds the watermark, if later ones have
-    /// finished.
-    pub fn held_by(&self) -> Option<i64> {
-        self.offsets
-            .committed
-            .filter(|_| self.unfinished.is_some() && self.unfinished < self.offsets.lag())
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Add;
 use std::time::Duration;
 
-use crate::PartitionLag;
+use crate::partition_lag::PartitionLag;
 
 /// The figures of a topic or a group. Each is taken over the partitions for which it is known, and
 /// is `None` if that is none of them.
@@ -47,7 +47,8 @@ impl Totals {
         let known = || partitions.iter().filter(|partition| partition.offsets.lag().is_some());
         let behind = offsets().filter(|offsets| offsets.lag() > Some(0));
         let catch_ups: Option<Vec<_>> = known().map(|p| p.trend.time_to_catch_up).collect();
-        // An old time lag that is not known yet must not hide behind the zeros of the others.
+        // A partition whose time lag is not known yet may be far behind. So if the others are all
+        // zero, the total is unknown and not zero.
         let time_lag = trends().filter_map(|trend| trend.time_lag).max();
         let is_timed = known().all(|partition| partition.trend.time_lag.is_some());
         let is_lowmark = partitions.iter().any(|partition| partition.unfinished.is_some());

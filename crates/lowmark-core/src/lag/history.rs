@@ -3,33 +3,36 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::{Offsets, Thresholds, Verdict};
+use super::offsets::Offsets;
+use super::verdict::{Thresholds, Verdict};
 
-/// The most looks that are kept of a window, and the most moves of the log's start.
-const LOOKS: u32 = 24;
-const DELETIONS: usize = 8;
+/// About this many samples are kept for one window, however often the monitor polls.
+const SAMPLES_PER_WINDOW: u32 = 24;
+/// The most moves of the log's start that are kept.
+const MAX_DELETIONS: usize = 8;
 
-/// Whether anyone reads for a group.
+/// Whether a group has members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Presence {
-    /// It has members.
+pub enum MemberPresence {
+    /// The group has members.
     Members,
-    /// Its members have gone.
-    Nobody,
-    /// It has never had members, so its consumers assign their own partitions and cannot be seen.
+    /// The group's members have all left.
+    NoMembers,
+    /// The group has never had members. Its consumers assign their own partitions, so the broker
+    /// does not know whether they are running.
     Standalone,
 }
 
-/// One look at a group's partition.
+/// What one poll found out about a group's partition.
 #[derive(Clone, Copy, Debug)]
-pub struct Sight {
-    /// Its offsets.
+pub struct LagObservation {
+    /// The group's commit and the log's bounds.
     pub offsets: Offsets,
-    /// Who reads.
-    pub presence: Presence,
-    /// How long its oldest unread record has been waiting.
+    /// Whether the group has members.
+    pub presence: MemberPresence,
+    /// How long the oldest unread record has been waiting.
     pub age: Option<Duration>,
-    /// How long it is until its topic may delete that record for its age.
+    /// The time until `retention.ms` lets the broker delete that record.
     pub time_left: Option<Duration>,
 }
 
@@ -54,7 +57,7 @@ pub struct Trend {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Look {
+struct OffsetSample {
     at: Instant,
     committed: i64,
     start: i64,
@@ -62,16 +65,17 @@ struct Look {
     readable: u64,
 }
 
-/// What has been seen of a group's partition.
+/// The recent samples of a group's partition.
 #[derive(Debug, Default)]
-pub struct History {
-    /// Oldest first. The last is the latest, and the others are spread over the window.
-    looks: VecDeque<Look>,
-    /// The looks at which the log's start had moved.
-    deletions: VecDeque<Look>,
-    /// Since when the commit has stood still with something to read.
-    still_since: Option<Instant>,
-    /// Whether the commit has been seen to move, or at the end.
+pub struct LagHistory {
+    /// The samples, oldest first. The last is the latest, and the others are spread over the
+    /// window.
+    samples: VecDeque<OffsetSample>,
+    /// The samples at which the log's start had moved.
+    deletions: VecDeque<OffsetSample>,
+    /// Since when the commit has not moved although there is something to read.
+    unchanged_since: Option<Instant>,
+    /// Whether the commit has been seen to move, or to be at the end of the log.
     was_active: bool,
     caught_up_at: Option<Instant>,
     /// The last rewind and the last loss, each with its reason.
@@ -79,10 +83,15 @@ pub struct History {
     loss: Option<(Instant, String)>,
 }
 
-impl History {
-    /// Takes in a look.
-    pub fn observe(&mut self, now: Instant, sight: &Sight, limits: &Thresholds) -> Trend {
-        let offsets = sight.offsets;
+impl LagHistory {
+    /// Records an observation, and returns the trend up to `now`.
+    pub fn observe(
+        &mut self,
+        now: Instant,
+        observation: &LagObservation,
+        thresholds: &Thresholds,
+    ) -> Trend {
+        let offsets = observation.offsets;
         let (Some(committed), Some(start), Some(end), Some(readable)) =
             (offsets.committed, offsets.log_start, offsets.log_end, offsets.readable())
         else {
@@ -95,93 +104,99 @@ impl History {
             let (time_to_catch_up, reason) = (time_lag, reason.to_owned());
             return Trend { time_lag, time_to_catch_up, verdict, reason, ..Trend::default() };
         };
-        let look = Look { at: now, committed, start, end, readable };
-        self.remember(look, limits);
+        let sample = OffsetSample { at: now, committed, start, end, readable };
+        self.record(sample, thresholds);
 
-        let first = self.looks[0];
-        let consume_rate = rate(first, look, |look| look.committed);
-        let produce_rate = rate(first, look, |look| look.end);
-        let gain = consume_rate.zip(produce_rate).map(|(consume, produce)| consume - produce);
+        let first = self.samples[0];
+        let consume_rate = rate(first, sample, |sample| sample.committed);
+        let produce_rate = rate(first, sample, |sample| sample.end);
+        let net_rate = consume_rate.zip(produce_rate).map(|(consume, produce)| consume - produce);
         let mut trend = Trend { consume_rate, produce_rate, ..Trend::default() };
-        if readable <= limits.tolerated_lag {
+        if readable <= thresholds.tolerated_lag {
             (trend.time_lag, trend.time_to_catch_up) = (Some(Duration::ZERO), Some(Duration::ZERO));
         } else {
-            trend.time_lag = sight.age;
-            trend.time_to_catch_up = gain.and_then(|gain| time_for(readable, gain));
-            trend.time_to_loss = self.time_to_loss(look, sight, consume_rate);
+            trend.time_lag = observation.age;
+            trend.time_to_catch_up = net_rate.and_then(|net_rate| time_for(readable, net_rate));
+            trend.time_to_loss = self.time_to_loss(sample, observation, consume_rate);
         }
-        (trend.verdict, trend.reason) = self.judge(look, sight, &trend, limits);
+        (trend.verdict, trend.reason) = self.verdict(sample, observation, &trend, thresholds);
         trend
     }
 
-    fn remember(&mut self, look: Look, limits: &Thresholds) {
-        let Look { at, committed, start, .. } = look;
-        if let Some(&last) = self.looks.back() {
+    fn record(&mut self, sample: OffsetSample, thresholds: &Thresholds) {
+        let OffsetSample { at, committed, start, .. } = sample;
+        if let Some(&last) = self.samples.back() {
             if committed < last.committed {
                 let reason = format!("the commit fell from {} to {committed}", last.committed);
                 self.rewind = Some((at, reason));
             }
-            if committed < last.committed || look.end < last.end {
-                self.looks.clear();
+            if committed < last.committed || sample.end < last.end {
+                self.samples.clear();
             }
             if start < last.start {
                 self.deletions.clear();
             } else if start > last.start {
-                self.deletions.drain(..self.deletions.len().saturating_sub(DELETIONS - 1));
-                self.deletions.push_back(look);
+                self.deletions.drain(..self.deletions.len().saturating_sub(MAX_DELETIONS - 1));
+                self.deletions.push_back(sample);
             }
             if committed != last.committed {
-                (self.still_since, self.was_active) = (None, true);
+                (self.unchanged_since, self.was_active) = (None, true);
             }
         }
-        if start.saturating_sub(committed).max(0) as u64 > limits.tolerated_lag {
+        if start.saturating_sub(committed).max(0) as u64 > thresholds.tolerated_lag {
             let reason =
                 format!("retention deleted {} offsets before they were read", start - committed);
             self.loss = Some((at, reason));
         }
-        if look.readable <= limits.tolerated_lag {
-            (self.still_since, self.caught_up_at, self.was_active) = (None, Some(at), true);
+        if sample.readable <= thresholds.tolerated_lag {
+            (self.unchanged_since, self.caught_up_at, self.was_active) = (None, Some(at), true);
         } else {
-            self.still_since.get_or_insert(at);
+            self.unchanged_since.get_or_insert(at);
         }
 
-        if let [.., before, last] = self.looks.make_contiguous()
-            && last.at - before.at < limits.window / LOOKS
+        if let [.., before, last] = self.samples.make_contiguous()
+            && last.at - before.at < thresholds.window / SAMPLES_PER_WINDOW
         {
-            self.looks.pop_back();
+            self.samples.pop_back();
         }
-        self.looks.push_back(look);
-        while self.looks.len() > 2 && at - self.looks[1].at >= limits.window {
-            self.looks.pop_front();
+        self.samples.push_back(sample);
+        while self.samples.len() > 2 && at - self.samples[1].at >= thresholds.window {
+            self.samples.pop_front();
         }
     }
 
-    /// The sooner of two: when the oldest unread record is as old as the topic allows, and when the
-    /// log's start, which also a limit on size moves, meets the commit.
+    /// Returns the sooner of two times: when the oldest unread record reaches `retention.ms`, and
+    /// when the log's start reaches the commit. The second also covers `retention.bytes`.
     fn time_to_loss(
         &self,
-        look: Look,
-        sight: &Sight,
+        sample: OffsetSample,
+        observation: &LagObservation,
         consume_rate: Option<f64>,
     ) -> Option<Duration> {
-        // The start moves a segment at a time, so its rate is taken from one move to another.
+        // The broker deletes a segment at a time, so the log's start moves in jumps. Its rate is
+        // therefore measured from one jump to another.
         let deleted = self.deletions.front().zip(self.deletions.back());
-        let delete_rate = deleted.and_then(|(first, last)| rate(*first, *last, |look| look.start));
-        let closing = delete_rate.zip(consume_rate).map(|(delete, consume)| delete - consume);
-        let lead = (look.committed - look.start).max(0) as u64;
-        sight.time_left.into_iter().chain(closing.and_then(|closing| time_for(lead, closing))).min()
+        let delete_rate =
+            deleted.and_then(|(first, last)| rate(*first, *last, |sample| sample.start));
+        let closing_rate = delete_rate.zip(consume_rate).map(|(delete, consume)| delete - consume);
+        let lead = (sample.committed - sample.start).max(0) as u64;
+        observation
+            .time_left
+            .into_iter()
+            .chain(closing_rate.and_then(|closing_rate| time_for(lead, closing_rate)))
+            .min()
     }
 
-    fn judge(
+    fn verdict(
         &self,
-        look: Look,
-        sight: &Sight,
+        sample: OffsetSample,
+        observation: &LagObservation,
         trend: &Trend,
-        limits: &Thresholds,
+        thresholds: &Thresholds,
     ) -> (Verdict, String) {
-        let Look { at: now, committed, end, readable, .. } = look;
+        let OffsetSample { at: now, committed, end, readable, .. } = sample;
         let recent = |event: &Option<(Instant, String)>| {
-            event.clone().filter(|(at, _)| now - *at <= limits.window).map(|(_, reason)| reason)
+            event.clone().filter(|(at, _)| now - *at <= thresholds.window).map(|(_, reason)| reason)
         };
         if let Some(reason) = recent(&self.loss) {
             return (Verdict::LostData, reason);
@@ -190,10 +205,12 @@ impl History {
             let reason = format!("the commit {committed} is beyond the log's end {end}");
             return (Verdict::AboutToLoseData, reason);
         }
-        // A topic that keeps little, or is purged up to the commit, is no danger to a quick reader.
+        // A topic with a short retention, or one that is purged up to the commit, is always close
+        // to deleting, yet a consumer that keeps up loses nothing. So the warning also requires
+        // that the record has waited for `stall_after`, and for longer than it has left.
         let age = trend.time_lag.unwrap_or_default();
         let is_near = |left: &Duration| {
-            *left <= limits.retention_warning && *left <= age && age >= limits.stall_after
+            *left <= thresholds.retention_warning && *left <= age && age >= thresholds.stall_after
         };
         if let Some(left) = trend.time_to_loss.filter(is_near) {
             let reason = format!("retention may reach offset {committed} in {} s", left.as_secs());
@@ -202,24 +219,29 @@ impl History {
         if let Some(reason) = recent(&self.rewind) {
             return (Verdict::Rewound, reason);
         }
-        let Some(still) = self.still_since.map(|since| now - since) else {
-            return match sight.offsets.lag().unwrap_or(0) - readable {
+        let Some(unchanged_for) = self.unchanged_since.map(|since| now - since) else {
+            return match observation.offsets.lag().unwrap_or(0) - readable {
                 0 => (Verdict::Ok, "nothing to read".to_owned()),
                 held => (Verdict::Ok, format!("{held} offsets are behind an open transaction")),
             };
         };
 
-        let is_old = !self.was_active && trend.time_lag.is_none_or(|age| age >= limits.stall_after);
-        let standing = || format!("the commit has stood at {committed} for {} s", still.as_secs());
-        match sight.presence {
-            Presence::Members if still >= limits.stall_after => (Verdict::Stalled, standing()),
-            _ if still >= limits.stall_after => {
-                (Verdict::Stopped, format!("no members, and {}", standing()))
+        let is_old =
+            !self.was_active && trend.time_lag.is_none_or(|age| age >= thresholds.stall_after);
+        let describe_stall =
+            || format!("the commit has stood at {committed} for {} s", unchanged_for.as_secs());
+        match observation.presence {
+            MemberPresence::Members if unchanged_for >= thresholds.stall_after => {
+                (Verdict::Stalled, describe_stall())
             }
-            Presence::Nobody if is_old => (Verdict::Stopped, "no members".to_owned()),
+            _ if unchanged_for >= thresholds.stall_after => {
+                (Verdict::Stopped, format!("no members, and {}", describe_stall()))
+            }
+            MemberPresence::NoMembers if is_old => (Verdict::Stopped, "no members".to_owned()),
             _ if is_old => (Verdict::Unknown, "not watched for long enough".to_owned()),
-            _ if self.is_falling_behind(now, limits) => {
-                let reason = format!("the lag grew from {} to {readable}", self.looks[0].readable);
+            _ if self.is_falling_behind(now, thresholds) => {
+                let reason =
+                    format!("the lag grew from {} to {readable}", self.samples[0].readable);
                 (Verdict::FallingBehind, reason)
             }
             _ if self.was_active => (Verdict::Ok, "reading".to_owned()),
@@ -227,18 +249,19 @@ impl History {
         }
     }
 
-    /// Lag goes up and down between commits, so the window's thirds are compared, and not its ends.
-    fn is_falling_behind(&self, now: Instant, limits: &Thresholds) -> bool {
-        let is_past = |at: Instant| now - at >= limits.window;
-        let lags = || self.looks.iter().map(|look| look.readable);
-        let third = self.looks.len().div_ceil(3);
-        is_past(self.looks[0].at)
+    /// Lag rises and falls between commits, so two single samples say little. This compares the
+    /// whole first third of the window with the whole last third.
+    fn is_falling_behind(&self, now: Instant, thresholds: &Thresholds) -> bool {
+        let is_past = |at: Instant| now - at >= thresholds.window;
+        let lags = || self.samples.iter().map(|sample| sample.readable);
+        let third = self.samples.len().div_ceil(3);
+        is_past(self.samples[0].at)
             && self.caught_up_at.is_none_or(is_past)
             && lags().rev().take(third).min() > lags().take(third).max()
     }
 }
 
-fn rate(from: Look, to: Look, offset: fn(&Look) -> i64) -> Option<f64> {
+fn rate(from: OffsetSample, to: OffsetSample, offset: fn(&OffsetSample) -> i64) -> Option<f64> {
     let seconds = (to.at - from.at).as_secs_f64();
     (seconds > 0.0).then(|| (offset(&to) - offset(&from)) as f64 / seconds)
 }

@@ -5,7 +5,7 @@ mod offsets;
 mod timeline;
 mod verdict;
 
-pub use self::history::{History, Presence, Sight, Trend};
+pub use self::history::{LagHistory, LagObservation, MemberPresence, Trend};
 pub use self::offsets::{Offsets, first_unread, unfinished_lag};
-pub use self::timeline::{Dated, Timeline};
+pub use self::timeline::{OffsetAndTimestamp, Timeline};
 pub use self::verdict::{Thresholds, Verdict};

@@ -1,4 +1,4 @@
-//! A group's place in one partition at one moment.
+//! A group's commit and the log's bounds in one partition, at one moment.
 
 use crate::Checkpoint;
 
@@ -39,7 +39,8 @@ impl Offsets {
         Some(distance(self.committed?, self.log_start?))
     }
 
-    /// Whether the commit lies beyond the log's end, because the log was cut or the topic recreated.
+    /// Whether the commit lies beyond the log's end, because the log was truncated or the topic
+    /// was recreated.
     pub fn is_beyond_end(&self) -> bool {
         self.committed.zip(self.log_end).is_some_and(|(committed, end)| committed > end)
     }

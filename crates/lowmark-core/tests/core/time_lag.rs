@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lowmark_core::lag::{Dated, Timeline};
+use lowmark_core::lag::{OffsetAndTimestamp, Timeline};
 use proptest::prelude::*;
 
 use crate::helpers::seeded;
@@ -10,7 +10,7 @@ use crate::helpers::seeded;
 const DAY: i64 = 86_400_000;
 const NOW: i64 = 20_000 * DAY;
 
-/// Searches a log of offsets and timestamps that was there at the first look. Returns the age of an
+/// Searches a log of offsets and timestamps that was there at the first poll. Returns the age of an
 /// offset in milliseconds, and the number of searches.
 fn search(log: &[(i64, i64)], offset: i64) -> (Option<i64>, usize) {
     let (mut timeline, mut searches) = (Timeline::default(), 0);
@@ -19,7 +19,8 @@ fn search(log: &[(i64, i64)], offset: i64) -> (Option<i64>, usize) {
     while let Some(asked) = timeline.next_search(offset, NOW) {
         assert_eq!(timeline.age(offset, NOW), None);
         let found = log.iter().find(|&&(_, time)| time >= asked);
-        timeline.searched(asked, found.map(|&(offset, time)| Dated { offset, time }));
+        timeline
+            .record_search(asked, found.map(|&(offset, time)| OffsetAndTimestamp { offset, time }));
         searches += 1;
         assert!(searches < 100);
     }
@@ -33,7 +34,7 @@ fn age(timeline: &Timeline, offset: i64, now: i64) -> Option<i64> {
 #[test]
 fn a_burst_after_a_quiet_day_is_as_old_as_the_burst() {
     let mut timeline = Timeline::default();
-    (0..8640).for_each(|look| timeline.observe(NOW + look * 10_000, 100));
+    (0..8640).for_each(|poll| timeline.observe(NOW + poll * 10_000, 100));
     timeline.observe(NOW + DAY, 1_000_000);
     assert_eq!(age(&timeline, 100, NOW + DAY + 20_000), Some(20_000));
     let log = [(0, NOW - DAY), (1, NOW - 20_000), (2, NOW - 20_000)];
@@ -49,7 +50,7 @@ fn old_records_that_are_written_again_count_from_their_arrival() {
         (timeline.next_search(10, NOW + 8000), age(&timeline, 10, NOW + 8000)),
         (None, Some(3000))
     );
-    // Unwatched, they are no older than the record before them.
+    // If their arrival was not seen, they count as no older than the record before them.
     let log = [(0, NOW - 60_000), (1, NOW - 3000 * DAY), (2, NOW - 3000 * DAY)];
     assert!(search(&log, 1).0.is_some_and(|age| (54_000..=60_000).contains(&age)));
 }
@@ -76,36 +77,41 @@ fn a_log_that_shrinks_forgets_its_past() {
 }
 
 #[test]
-fn a_week_of_looks_is_thinned_and_stays_within_a_tenth() {
-    let (mut timeline, looks) = (Timeline::default(), 7 * 1440);
-    (0..=looks).for_each(|minute| timeline.observe(NOW + minute * 60_000, minute));
+fn a_week_of_polls_is_thinned_and_stays_within_a_tenth() {
+    let (mut timeline, polls) = (Timeline::default(), 7 * 1440);
+    (0..=polls).for_each(|minute| timeline.observe(NOW + minute * 60_000, minute));
     assert!(format!("{timeline:?}").matches("offset").count() < 200);
-    for offset in 0..looks {
-        let (truth, told) =
-            ((looks - offset - 1) * 60_000, age(&timeline, offset, NOW + 7 * DAY).unwrap());
-        assert!(told <= truth && truth as f64 <= told as f64 * 1.1, "{told} for {truth}");
+    for offset in 0..polls {
+        let (actual, reported) =
+            ((polls - offset - 1) * 60_000, age(&timeline, offset, NOW + 7 * DAY).unwrap());
+        assert!(
+            reported <= actual && actual as f64 <= reported as f64 * 1.1,
+            "{reported} for {actual}"
+        );
     }
 }
 
-/// A tenth of a week is longer than any warning.
+/// An error of a tenth of the age would be 17 hours here, which is longer than any warning. So the
+/// precision must follow the time that is left.
 #[test]
 fn near_retention_the_time_that_is_left_is_within_a_tenth() {
-    let written = |minute| Dated { offset: minute, time: NOW + minute * 60_000 };
-    for first_look in [0, 7 * 1440 - 1] {
+    let written = |minute| OffsetAndTimestamp { offset: minute, time: NOW + minute * 60_000 };
+    for first_poll in [0, 7 * 1440 - 1] {
         let mut timeline = Timeline::default();
         (timeline.is_dense, timeline.retention) = (true, Some(Duration::from_hours(7 * 24)));
-        let minutes = first_look..=7 * 1440;
+        let minutes = first_poll..=7 * 1440;
         minutes.for_each(|minute| timeline.observe(written(minute).time, minute + 1));
         let now = NOW + 7 * DAY;
         for offset in [1000, 200, 30] {
             while let Some(asked) = timeline.next_search(offset, now) {
-                timeline.searched(asked, Some(written((asked - NOW + 59_999).max(0) / 60_000)));
+                timeline
+                    .record_search(asked, Some(written((asked - NOW + 59_999).max(0) / 60_000)));
             }
             let left = timeline.time_left(offset, now).unwrap().as_secs() as i64 / 60;
             assert!((offset..=offset * 11 / 10).contains(&left), "{left} for {offset}");
         }
         timeline.observe(now + 7 * DAY, 99_999);
-        assert!(format!("{timeline:?}").matches("Some(Dated").count() <= 2);
+        assert!(format!("{timeline:?}").matches("Some(OffsetAndTimestamp").count() <= 2);
     }
 }
 
@@ -117,14 +123,14 @@ fn a_backfill_is_young_and_yet_about_to_be_deleted() {
         [0, 50].into_iter().for_each(|end| timeline.observe(NOW, end));
         let now = NOW + 120_000;
         while let Some(asked) = timeline.next_search(5, now) {
-            timeline.searched(
+            timeline.record_search(
                 asked,
-                Some(Dated { offset: 0, time: stamped }).filter(|_| asked <= stamped),
+                Some(OffsetAndTimestamp { offset: 0, time: stamped }).filter(|_| asked <= stamped),
             );
         }
         assert_eq!(age(&timeline, 5, now), Some(120_000));
-        let told = timeline.time_left(5, now).unwrap().as_secs();
-        assert!((left..=left * 11 / 10).contains(&told), "{told}");
+        let reported = timeline.time_left(5, now).unwrap().as_secs();
+        assert!((left..=left * 11 / 10).contains(&reported), "{reported}");
     }
 }
 
@@ -135,7 +141,10 @@ fn searches(timeline: &mut Timeline, first: i64, offset: i64, now: i64) -> usize
     let search = || {
         let asked = timeline.next_search(offset, now)?;
         let found = (asked - first + 999).max(0) / 1000;
-        timeline.searched(asked, Some(Dated { offset: found, time: first + found * 1000 }));
+        timeline.record_search(
+            asked,
+            Some(OffsetAndTimestamp { offset: found, time: first + found * 1000 }),
+        );
         Some(())
     };
     std::iter::from_fn(search).take(100).count()
@@ -163,7 +172,7 @@ fn the_broker_is_asked_only_while_the_answer_matters() {
 }
 
 #[test]
-fn a_search_is_not_repeated_at_the_next_look() {
+fn a_search_is_not_repeated_at_the_next_poll() {
     let mut timeline = Timeline::default();
     timeline.observe(NOW, 100_000);
     assert!(searches(&mut timeline, NOW - 100_000_000, 50_000, NOW) > 1);
@@ -183,10 +192,10 @@ proptest! {
         let times = ages.iter().map(|&(power, factor)| NOW - (factor * (1u64 << power) as f64) as i64);
         let log = Vec::from_iter((0..).zip(times));
         let &(offset, time) = choice.get(&log);
-        let (told, searches) = search(&log, offset);
-        let (told, truth) = (told.unwrap(), NOW - time);
+        let (reported, searches) = search(&log, offset);
+        let (reported, actual) = (reported.unwrap(), NOW - time);
         prop_assert!(searches <= 12, "{searches} searches");
-        prop_assert!(told <= truth, "{told} for {truth}");
-        prop_assert!(truth as f64 <= told as f64 * 1.1 + 1000.0, "{told} for {truth}");
+        prop_assert!(reported <= actual, "{reported} for {actual}");
+        prop_assert!(actual as f64 <= reported as f64 * 1.1 + 1000.0, "{reported} for {actual}");
     }
 }

@@ -1,13 +1,14 @@
-//! Reads a client's properties file, and puts its connection's settings into librdkafka's words.
+//! Reads a client's properties file, and translates its connection settings into librdkafka's.
 //!
-//! No message here repeats a value that may be a secret, nor a line that is no known setting.
+//! A value may be a secret, so no error message repeats such a value, or a line that is not a known
+//! setting.
 
 mod sasl;
+mod settings;
 #[cfg(test)]
 mod tests;
 mod tls;
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -15,10 +16,13 @@ use std::path::Path;
 use java_properties::PropertiesIter;
 use lowmark_kafka::Properties;
 
+use self::settings::FileSettings;
+
 const LARGEST_FILE: usize = 1 << 20;
 
-/// Java's settings that only tune what librdkafka does in its own way, and the brokers.
-const NEEDLESS: &[&str] = &[
+/// The prefixes of the settings that are ignored: the brokers, and Java's tuning of things that
+/// librdkafka does in its own way.
+const IGNORED_PREFIXES: &[&str] = &[
     "bootstrap.",
     "client.dns.lookup",
     "client.rack",
@@ -35,8 +39,6 @@ const NEEDLESS: &[&str] = &[
     "ssl.trustmanager.algorithm",
 ];
 
-type Settings = BTreeMap<String, String>;
-
 pub(crate) fn read(path: &Path, into: &mut Properties) -> Result<(), String> {
     let mut bytes = Vec::new();
     let read = File::open(path)
@@ -48,10 +50,10 @@ pub(crate) fn read(path: &Path, into: &mut Properties) -> Result<(), String> {
     Ok(())
 }
 
-fn translate(bytes: &[u8]) -> Result<Settings, String> {
-    let mut settings = Settings::new();
+fn translate(bytes: &[u8]) -> Result<FileSettings, String> {
+    let mut settings = FileSettings::new();
     let mut lines = PropertiesIter::new_with_encoding(bytes, encoding_rs::UTF_8);
-    // Kafka trims each value too.
+    // Java's client trims each value too.
     let add = |name: String, value: String| {
         _ = settings.insert(name.trim().to_owned(), value.trim().to_owned())
     };
@@ -68,12 +70,7 @@ fn translate(bytes: &[u8]) -> Result<Settings, String> {
     settings.retain(|name, value| {
         !value.is_empty()
             && name != "ssl.provider"
-            && !NEEDLESS.iter().any(|needless| name.starts_with(needless))
+            && !IGNORED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
     });
     Ok(settings)
-}
-
-/// Takes a setting out, which counts as absent if it is empty.
-fn take(settings: &mut Settings, name: &str) -> Option<String> {
-    settings.remove(name).filter(|value| !value.is_empty())
 }

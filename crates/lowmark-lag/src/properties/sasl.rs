@@ -1,12 +1,12 @@
-//! Java's logins.
+//! Translates Java's SASL settings.
 
 use regex::Regex;
 
-use super::{Settings, take};
+use super::settings::{FileSettings, take};
 
-const INSTEAD: &str = "use PLAIN, SCRAM or a client certificate";
+const ALTERNATIVES: &str = "use PLAIN, SCRAM or a client certificate";
 
-pub(super) fn translate(settings: &mut Settings) -> Result<(), String> {
+pub(super) fn translate(settings: &mut FileSettings) -> Result<(), String> {
     let jaas = take(settings, "sasl.jaas.config");
     let protocol = settings.get("security.protocol").map(|name| name.to_ascii_uppercase());
     if protocol.is_some_and(|name| !name.starts_with("SASL")) {
@@ -18,16 +18,19 @@ pub(super) fn translate(settings: &mut Settings) -> Result<(), String> {
         Some(name) if name == "PLAIN" || name.starts_with("SCRAM-") => {
             settings.insert("sasl.mechanism".to_owned(), name);
         }
-        Some(name) => return Err(format!("sasl.mechanism {name:?} is not supported: {INSTEAD}")),
+        Some(name) => {
+            return Err(format!("sasl.mechanism {name:?} is not supported: {ALTERNATIVES}"));
+        }
         None if settings.contains_key("security.protocol") => {
             return Err(format!(
-                "without sasl.mechanism the login is Kerberos, which is not supported: {INSTEAD}"
+                "without sasl.mechanism the login is Kerberos, which is not supported: \
+                 {ALTERNATIVES}"
             ));
         }
         None => {}
     }
     if settings.contains_key("sasl.client.callback.handler.class") {
-        return Err(format!("sasl.client.callback.handler.class names Java code: {INSTEAD}"));
+        return Err(format!("sasl.client.callback.handler.class names Java code: {ALTERNATIVES}"));
     }
     let Some(jaas) = jaas else { return Ok(()) };
     let options = options(&jaas);
@@ -38,13 +41,13 @@ pub(super) fn translate(settings: &mut Settings) -> Result<(), String> {
         settings.insert(format!("sasl.{name}"), value.clone());
     }
     if options.get("tokenauth").is_some_and(|value| value == "true") {
-        return Err(format!("delegation tokens are not supported: {INSTEAD}"));
+        return Err(format!("delegation tokens are not supported: {ALTERNATIVES}"));
     }
     Ok(())
 }
 
 /// The options of a JAAS entry: `name=word`, `name="text"` or `name='text'`.
-fn options(jaas: &str) -> Settings {
+fn options(jaas: &str) -> FileSettings {
     let option = r#"([\w.]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s;"']+))"#;
     let [option, escape] =
         [option, r"\\(.)"].map(|pattern| Regex::new(pattern).expect("it is valid"));

@@ -110,19 +110,19 @@ fn what_cannot_be_used_says_what_to_do_and_no_secret() {
         ("a=b\nsasl.password=\\users-hunter2".to_owned(), "line 2"),
         ("config.providers=env".to_owned(), "write the values"),
     ] {
-        let complaint = translate(text.as_bytes()).unwrap_err();
-        assert!(complaint.contains(advice) && !complaint.contains("hunter2"), "{complaint}");
+        let message = translate(text.as_bytes()).unwrap_err();
+        assert!(message.contains(advice) && !message.contains("hunter2"), "{message}");
     }
 }
 
 #[test]
 fn a_file_without_an_end_is_refused() {
-    let complaint = read(Path::new("/dev/zero"), &mut Properties::default()).unwrap_err();
-    assert!(complaint.contains("over 1 MiB"), "{complaint}");
+    let message = read(Path::new("/dev/zero"), &mut Properties::default()).unwrap_err();
+    assert!(message.contains("over 1 MiB"), "{message}");
 }
 
 #[test]
 fn tuning_that_only_java_accepts_is_left_out() {
     let file = "reconnect.backoff.ms=5000\nconnections.max.idle.ms=-1\nsocket.connection.setup.timeout.ms=500";
-    assert_eq!(super::translate(file.as_bytes()), Ok(super::Settings::new()));
+    assert_eq!(super::translate(file.as_bytes()), Ok(super::FileSettings::new()));
 }

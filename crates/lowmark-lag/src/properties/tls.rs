@@ -1,16 +1,16 @@
-//! Java's key stores and trust stores.
+//! Translates Java's TLS settings, key stores and trust stores.
 
 use std::fs::File;
 use std::io::Read;
 
 use regex::Regex;
 
-use super::{Settings, take};
+use super::settings::{FileSettings, take};
 
-/// How a JKS file begins.
-const JKS: [u8; 4] = [0xfe, 0xed, 0xfe, 0xed];
+/// The magic number at the start of a JKS file.
+const JKS_MAGIC: [u8; 4] = [0xfe, 0xed, 0xfe, 0xed];
 
-pub(super) fn translate(settings: &mut Settings) -> Result<(), String> {
+pub(super) fn translate(settings: &mut FileSettings) -> Result<(), String> {
     let protocol = settings.get("security.protocol").map(|name| name.to_ascii_uppercase());
     if protocol.is_some_and(|name| !name.ends_with("SSL")) {
         settings.retain(|name, _| !name.starts_with("ssl."));
@@ -19,11 +19,12 @@ pub(super) fn translate(settings: &mut Settings) -> Result<(), String> {
         *algorithm =
             if algorithm.is_empty() { "none".to_owned() } else { algorithm.to_ascii_lowercase() };
     }
-    // Java's names for suites are not OpenSSL's, and librdkafka's property has the same name.
+    // librdkafka has a property of the same name, but passes it to OpenSSL's
+    // `SSL_CTX_set_cipher_list` (`rdkafka_ssl.c`), which does not know Java's names for the suites.
     if settings.get("ssl.cipher.suites").is_some_and(|names| names.starts_with("TLS_")) {
         return Err("ssl.cipher.suites has Java's names: remove it, or give OpenSSL's".to_owned());
     }
-    for (java, ours) in [
+    for (java, librdkafka) in [
         ("ssl.truststore.certificates", "ssl.ca.pem"),
         ("ssl.keystore.certificate.chain", "ssl.certificate.pem"),
         ("ssl.keystore.key", "ssl.key.pem"),
@@ -34,7 +35,7 @@ pub(super) fn translate(settings: &mut Settings) -> Result<(), String> {
                     "{java} is not whole PEM: end each of its lines but the last with a backslash"
                 )
             })?;
-            settings.insert(ours.to_owned(), pem);
+            settings.insert(librdkafka.to_owned(), pem);
         }
     }
 
@@ -62,7 +63,8 @@ pub(super) fn translate(settings: &mut Settings) -> Result<(), String> {
                     .map(|name| (name.to_owned(), path.clone())),
             );
         }
-        // Java reads PKCS12 under the type JKS too, so only the file can tell.
+        // Java also reads a PKCS12 file whose type is given as JKS, so only the file's content
+        // tells which it is.
         Some(path) if is_jks(&path) => {
             return Err(format!(
                 "a JKS key store cannot be used. Convert it with `keytool -importkeystore \
@@ -78,10 +80,11 @@ pub(super) fn translate(settings: &mut Settings) -> Result<(), String> {
 
 fn is_jks(path: &str) -> bool {
     let mut start = [0; 4];
-    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == JKS
+    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == JKS_MAGIC
 }
 
-/// A properties file joins continued lines, and OpenSSL wants them apart.
+/// A properties file joins continued lines into one, but OpenSSL needs PEM's line breaks. This puts
+/// them back.
 fn rewrap(text: &str) -> Option<String> {
     let block =
         Regex::new(r"(-----BEGIN [^-]+-----)([^-]+)(-----END [^-]+-----)").expect("it is valid");

@@ -1,48 +1,52 @@
-//! One look at groups: their members, then their commits, then the logs. In that order no commit
-//! can lie beyond an end merely because the group has read on.
+//! Builds one report: it reads the groups' members, then their commits, then the logs. A group goes
+//! on committing meanwhile, so in any other order a commit could appear to lie beyond the log's
+//! end.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lowmark_core::StoredCommit;
-use lowmark_core::lag::unfinished_lag;
+use lowmark_core::lag::{Offsets, unfinished_lag};
+use lowmark_core::{StoredCommit, TopicPartition};
 use lowmark_kafka::admin::{Admin, Group, Listing, Point};
 use lowmark_kafka::{Cause, Error};
 
-use crate::{GroupLag, Offsets, PartitionLag, Report, TopicPartition};
+use crate::partition_lag::PartitionLag;
+use crate::report::{GroupLag, Report};
 
-/// A group whose coordinator moves between two requests is read again, for this long.
+/// A group's coordinator can move between two requests. The group is then read again, for up to
+/// this long.
 const RETRY_FOR: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 
-pub(crate) type Filter = Option<Box<dyn Fn(&str) -> bool + Send + Sync>>;
-type Commits = BTreeMap<TopicPartition, StoredCommit>;
-type Groups = BTreeMap<String, Result<(Group, Commits), Error>>;
-type Logs = BTreeMap<TopicPartition, Result<Offsets, Error>>;
+pub(crate) type NameFilter = Option<Box<dyn Fn(&str) -> bool + Send + Sync>>;
+type GroupCommits = BTreeMap<TopicPartition, StoredCommit>;
+type DescribedGroups = BTreeMap<String, Result<(Group, GroupCommits), Error>>;
+type LogOffsets = BTreeMap<TopicPartition, Result<Offsets, Error>>;
 
-/// What to look at.
+/// Which groups, topics and offsets a report covers.
 #[derive(Default)]
-pub(crate) struct Scope {
+pub(crate) struct ReportScope {
     /// These groups, in place of those that the brokers list.
     pub(crate) names: Option<BTreeSet<String>>,
-    pub(crate) groups: Filter,
-    pub(crate) topics: Filter,
+    pub(crate) groups: NameFilter,
+    pub(crate) topics: NameFilter,
     /// Whether to look up the logs that no group reads too.
     pub(crate) all_logs: bool,
     /// Whether to leave out the logs' starts and stable offsets.
     pub(crate) only_ends: bool,
 }
 
-fn admits(filter: &Filter, name: &str) -> bool {
-    filter.as_ref().is_none_or(|admits| admits(name))
+fn passes(filter: &NameFilter, name: &str) -> bool {
+    filter.as_ref().is_none_or(|passes| passes(name))
 }
 
-/// Also returns the errors of the groups that have a problem. The groups in `known` are looked at
-/// if a broker fails to list its own, so that they show as unknown and not as deleted.
-pub(crate) fn look(
+/// Returns the report, and the errors of the groups that could not be looked up. If a broker fails
+/// to list its groups, those in `known` are queried anyway, so that they show as unknown and not as
+/// deleted.
+pub(crate) fn query_report(
     admin: &Admin,
-    scope: &Scope,
+    scope: &ReportScope,
     known: impl IntoIterator<Item = String>,
 ) -> Result<(Report, Vec<Error>), Error> {
     let mut report = Report::default();
@@ -57,7 +61,7 @@ pub(crate) fn look(
             (listed.iter().map(|group| group.name.clone()).chain(known).collect(), listed)
         }
     };
-    names.retain(|name| admits(&scope.groups, name));
+    names.retain(|name| passes(&scope.groups, name));
     listed.retain(|group| names.contains(&group.name));
     let mut groups = read_groups(admin, names, listed, scope)?;
 
@@ -67,21 +71,23 @@ pub(crate) fn look(
             commits.keys().chain(group.members.iter().flat_map(|m| &m.partitions)).cloned(),
         );
     }
-    partitions.retain(|partition| admits(&scope.topics, partition.topic()));
+    partitions.retain(|partition| passes(&scope.topics, partition.topic()));
     let mut logs = read_starts(admin, scope, partitions)?;
-    // A log can be purged up to a commit that is newer than the one that was read.
-    let is_passed = |(partition, commit): (&TopicPartition, &StoredCommit)| {
+    // A log may have been purged up to a commit that is newer than the one read above, which would
+    // look like lost records. So a group whose commit is below the log's start is read again.
+    let is_below_log_start = |(partition, commit): (&TopicPartition, &StoredCommit)| {
         let log = logs.get(partition).and_then(|log| log.as_ref().ok());
         log.is_some_and(|log| log.log_start > Some(commit.position.offset))
     };
-    let passed =
-        groups.iter().filter(|(_, read)| read.as_ref().is_ok_and(|(_, c)| c.iter().any(is_passed)));
-    let passed = passed.map(|(name, _)| name.clone()).collect();
-    groups.extend(read_groups(admin, passed, Vec::new(), scope)?);
+    let to_reread = groups
+        .iter()
+        .filter(|(_, read)| read.as_ref().is_ok_and(|(_, c)| c.iter().any(is_below_log_start)));
+    let to_reread = to_reread.map(|(name, _)| name.clone()).collect();
+    groups.extend(read_groups(admin, to_reread, Vec::new(), scope)?);
     if !scope.only_ends {
-        read_point(admin, &mut logs, Point::End, true, |log| &mut log.stable);
+        read_offsets(admin, &mut logs, Point::End, true, |log| &mut log.stable);
     }
-    read_point(admin, &mut logs, Point::End, false, |log| &mut log.log_end);
+    read_offsets(admin, &mut logs, Point::End, false, |log| &mut log.log_end);
 
     let mut errors = Vec::new();
     for (name, read) in groups {
@@ -91,7 +97,8 @@ pub(crate) fn look(
                 let is_wanted = scope.topics.is_none() || !group.partitions.is_empty();
                 report.groups.extend(is_wanted.then_some(group));
             }
-            // One that was listed has been deleted since.
+            // A group that a broker listed and that is now missing was deleted in between, which is
+            // no error.
             Err(error) if error.cause == Cause::Missing => {
                 report.missing_groups.extend(scope.names.is_some().then_some(name));
             }
@@ -114,8 +121,8 @@ fn read_groups(
     admin: &Admin,
     mut names: BTreeSet<String>,
     mut listed: Vec<Listing>,
-    scope: &Scope,
-) -> Result<Groups, Error> {
+    scope: &ReportScope,
+) -> Result<DescribedGroups, Error> {
     let (mut all, give_up_at) = (BTreeMap::new(), Instant::now() + RETRY_FOR);
     loop {
         let mut described = admin.empty_groups(&std::mem::take(&mut listed));
@@ -128,7 +135,7 @@ fn read_groups(
         for (name, group) in described {
             let read = group.and_then(|group| {
                 let mut commits = commits.next().expect("each group has an answer")?;
-                commits.retain(|partition, _| admits(&scope.topics, partition.topic()));
+                commits.retain(|partition, _| passes(&scope.topics, partition.topic()));
                 Ok((group, commits))
             });
             if !read.as_ref().is_err_and(|error| error.cause == Cause::Transient) {
@@ -145,11 +152,11 @@ fn read_groups(
 
 fn read_starts(
     admin: &Admin,
-    scope: &Scope,
+    scope: &ReportScope,
     mut partitions: BTreeSet<TopicPartition>,
-) -> Result<Logs, Error> {
+) -> Result<LogOffsets, Error> {
     let mut unread = if scope.all_logs { admin.topic_names()? } else { Vec::new() };
-    unread.retain(|topic| admits(&scope.topics, topic));
+    unread.retain(|topic| passes(&scope.topics, topic));
     let topics = admin.topics(
         partitions.iter().map(TopicPartition::topic).chain(unread.iter().map(String::as_str)),
     )?;
@@ -160,15 +167,16 @@ fn read_starts(
     };
     let mut logs = partitions.into_iter().map(log).collect();
     if !scope.only_ends {
-        read_point(admin, &mut logs, Point::Start, false, |log| &mut log.log_start);
+        read_offsets(admin, &mut logs, Point::Start, false, |log| &mut log.log_start);
     }
     Ok(logs)
 }
 
-/// A log that fails is not asked about again, so that a dead leader costs one timeout.
-fn read_point(
+/// Reads one offset of each log into `field`. A log whose earlier request failed is skipped, so
+/// that a dead leader costs only one timeout.
+fn read_offsets(
     admin: &Admin,
-    logs: &mut Logs,
+    logs: &mut LogOffsets,
     point: Point,
     stable: bool,
     field: fn(&mut Offsets) -> &mut Option<i64>,
@@ -187,7 +195,7 @@ fn read_point(
     }
 }
 
-fn assemble(name: String, group: Group, commits: &Commits, logs: &Logs) -> GroupLag {
+fn assemble(name: String, group: Group, commits: &GroupCommits, logs: &LogOffsets) -> GroupLag {
     let Group { state, protocol, is_standalone, members, .. } = group;
     let members = Vec::from_iter(members.into_iter().map(Arc::new));
     let mut owners = BTreeMap::from_iter(commits.keys().map(|partition| (partition, None)));
