@@ -44,7 +44,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// For the consumer, which waits out all that is not fatal.
+    /// Converts the error for the consumer, which retries every failure that is not fatal.
     pub(crate) fn into_failure(self) -> Failure {
         match self {
             Self::Database(sqlx::Error::PoolClosed) => Failure::fatal(self),

@@ -1,4 +1,4 @@
-//! The user's code.
+//! The traits for the user's handlers.
 
 use lowmark::{Failure, Record};
 use sqlx::Database;
@@ -41,8 +41,9 @@ pub trait SqlBatchHandler<DB: Database>: Send + Sync + 'static {
     ) -> impl Future<Output = Result<(), Failure>> + Send;
 }
 
-/// Names the future of a closure that borrows its connection, to say that it is `Send`.
-pub trait Call<'c, Input, Connection> {
+/// Names the future of a closure that borrows its connection. `AsyncFn` offers no way to require
+/// that its future is `Send`, and this trait does.
+pub trait SendClosure<'c, Input, Connection> {
     /// What the closure returns.
     type Future: Future<Output = Result<(), Failure>> + Send;
 
@@ -50,7 +51,7 @@ pub trait Call<'c, Input, Connection> {
     fn call_with(self, input: Input, connection: &'c mut Connection) -> Self::Future;
 }
 
-impl<'c, Input, Connection: 'c, F, Fut> Call<'c, Input, Connection> for F
+impl<'c, Input, Connection: 'c, F, Fut> SendClosure<'c, Input, Connection> for F
 where
     F: FnOnce(Input, &'c mut Connection) -> Fut,
     Fut: Future<Output = Result<(), Failure>> + Send,
@@ -62,13 +63,13 @@ where
     }
 }
 
-/// Lets closures be a kind of handler.
+/// Implements a handler trait for async closures and functions.
 macro_rules! handlers {
     ($handler:ident, $input:ty) => {
         impl<DB: Database, F> $handler<DB> for F
         where
             F: AsyncFn($input, &mut DB::Connection) -> Result<(), Failure>,
-            F: for<'c> Call<'c, $input, DB::Connection> + Clone + Send + Sync + 'static,
+            F: for<'c> SendClosure<'c, $input, DB::Connection> + Clone + Send + Sync + 'static,
         {
             fn handle(
                 &self,
@@ -84,10 +85,10 @@ macro_rules! handlers {
 handlers!(SqlHandler, Record);
 handlers!(SqlBatchHandler, Vec<Record>);
 
-/// Takes batches of one record.
-pub(crate) struct Singly<H>(pub(crate) H);
+/// Adapts a handler of single records to batches, which then always have one record.
+pub(crate) struct SingleRecordHandler<H>(pub(crate) H);
 
-impl<DB: Database, H: SqlHandler<DB>> SqlBatchHandler<DB> for Singly<H> {
+impl<DB: Database, H: SqlHandler<DB>> SqlBatchHandler<DB> for SingleRecordHandler<H> {
     fn handle(
         &self,
         mut records: Vec<Record>,

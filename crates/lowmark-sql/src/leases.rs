@@ -1,4 +1,4 @@
-//! Loads, saves and checks partitions for a consumer.
+//! Takes, checks and saves under the leases of a consumer's partitions.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +10,7 @@ use lowmark::__transactional::{
 use lowmark::{Failure, TopicPartition};
 
 use crate::dialect::Dialect;
-use crate::session::Sessions;
+use crate::pool::StorePool;
 use crate::{Error, statements};
 
 /// The width of the group's column on MySQL.
@@ -20,8 +20,9 @@ pub(crate) fn check_group(group: &str) -> Result<(), Error> {
     if group.len() > LONGEST_GROUP { Err(Error::GroupTooLong(group.len())) } else { Ok(()) }
 }
 
-impl<DB: Dialect> Sessions<DB> {
-    /// The schema's version, which is 0 without tables, unless it is too new.
+impl<DB: Dialect> StorePool<DB> {
+    /// Returns the schema's version, which is 0 without tables. A version that is newer than this
+    /// release knows is an error.
     pub(crate) async fn version(&self) -> Result<usize, Error> {
         let version = match self.read(statements::VERSION.to_owned()).await {
             Err(Error::NotMigrated) => None,
@@ -37,7 +38,7 @@ impl<DB: Dialect> Sessions<DB> {
     }
 
     /// The lease and the progress of each partition that a [`statements::read`] finds.
-    pub(crate) async fn holdings(
+    pub(crate) async fn read_progress(
         &self,
         sql: String,
     ) -> Result<BTreeMap<TopicPartition, (Lease, Holding)>, Error> {
@@ -56,14 +57,14 @@ impl<DB: Dialect> Sessions<DB> {
                 markers.push(Span { start, end, epoch: number::<DB, _>(row, 8)? });
             }
         }
-        let mut holdings = BTreeMap::new();
+        let mut progress = BTreeMap::new();
         for (partition, (lease, position, topic_id, markers)) in found {
             let topic_id = topic_id.map(|hex| u128::from_str_radix(&hex, 16).map(TopicId));
             let damaged = |_| Error::Damaged(format!("the topic_id of {partition}"));
             let holding = Holding::new(position, topic_id.transpose().map_err(damaged)?, markers);
-            holdings.insert(partition, (lease, holding));
+            progress.insert(partition, (lease, holding));
         }
-        Ok(holdings)
+        Ok(progress)
     }
 
     async fn claim(
@@ -72,21 +73,22 @@ impl<DB: Dialect> Sessions<DB> {
         queries: &[Query],
     ) -> Result<Vec<(TopicPartition, Kept)>, Error> {
         self.check_schema().await?;
-        let mut claims = Vec::from_iter(queries.iter().map(|q| (q, statements::fresh_number())));
+        let mut claims = Vec::from_iter(queries.iter().map(|q| (q, statements::random_id())));
         claims.sort_by_key(|(query, _)| &query.partition);
         self.write(statements::claim::<DB>(group, &claims)).await?;
 
         let partitions = Vec::from_iter(claims.iter().map(|(query, _)| &query.partition));
         let topics = partitions.chunk_by(|a, b| a.topic() == b.topic());
         let sql = topics.map(|topic| statements::read::<DB>(group, Some(topic))).collect();
-        let mut holdings = self.holdings(sql).await?;
+        let mut progress = self.read_progress(sql).await?;
         let mut kept = Vec::new();
         for (query, generation) in claims {
-            let Some((partition, (lease, holding))) = holdings.remove_entry(&query.partition)
+            let Some((partition, (lease, holding))) = progress.remove_entry(&query.partition)
             else {
                 continue;
             };
-            // What an old snapshot or a replica shows would have finished records run again.
+            // Another generation means a competing claim, or a read from an old snapshot or a
+            // replica. Starting from such a read would run finished records again.
             if lease.generation != generation {
                 return Err(Error::Contested(partition));
             }
@@ -101,32 +103,32 @@ fn number<DB: Dialect, N: TryFrom<i64>>(row: &DB::Row, column: usize) -> Result<
     value.and_then(|n| n.try_into().ok()).ok_or_else(|| Error::Damaged(format!("{value:?}")))
 }
 
-fn answer<'a, T>(call: impl Future<Output = Result<T, Error>> + Send + 'a) -> Answer<'a, T> {
+fn boxed_call<'a, T>(call: impl Future<Output = Result<T, Error>> + Send + 'a) -> Answer<'a, T> {
     call.map_err(Error::into_failure).boxed()
 }
 
-impl<DB: Dialect> Store for Sessions<DB> {
+impl<DB: Dialect> Store for StorePool<DB> {
     fn load<'a>(
         &'a self,
         group: &'a str,
         queries: &'a [Query],
     ) -> Answer<'a, Vec<(TopicPartition, Kept)>> {
-        answer(self.claim(group, queries))
+        boxed_call(self.claim(group, queries))
     }
 
     fn save<'a>(&'a self, group: &'a str, commits: &'a [Commit], _: usize) -> Answer<'a, ()> {
-        answer(self.write(statements::save::<DB>(group, commits)))
+        boxed_call(self.write(statements::save::<DB>(group, commits)))
     }
 }
 
-impl<DB: Dialect> LeasedStore for Sessions<DB> {
+impl<DB: Dialect> LeasedStore for StorePool<DB> {
     fn check_group(&self, group: &str) -> Result<(), Failure> {
         check_group(group).map_err(Error::into_failure)
     }
 
     fn ended<'a>(&'a self, leases: &'a [Lease]) -> Answer<'a, Vec<Lease>> {
-        answer(async move {
-            let rows = self.read(statements::holding(leases)).await?;
+        boxed_call(async move {
+            let rows = self.read(statements::current_generations(leases)).await?;
             let held: BTreeSet<i64> =
                 rows.iter().map(|row| number::<DB, _>(row, 0)).collect::<Result<_, _>>()?;
             Ok(leases.iter().filter(|lease| !held.contains(&lease.generation)).copied().collect())
@@ -134,6 +136,6 @@ impl<DB: Dialect> LeasedStore for Sessions<DB> {
     }
 
     fn mark<'a>(&'a self, group: &'a str, markers: &'a [Marker]) -> Answer<'a, ()> {
-        answer(self.write(statements::mark::<DB>(group, markers)))
+        boxed_call(self.write(statements::mark::<DB>(group, markers)))
     }
 }

@@ -32,12 +32,12 @@
 //!
 //! For TLS to the database, turn on one of sqlx's `tls-*` features.
 
+mod connection_cache;
 mod dialect;
 mod error;
 mod handler;
 mod leases;
-mod loan;
-mod session;
+mod pool;
 mod statements;
 mod store;
 mod transaction;

@@ -1,25 +1,26 @@
 //! The store's SQL. `docs/architecture.md` explains the protocol.
 //!
-//! Each function makes one message, which the server runs to its end without the client. So a
-//! frozen process holds none of the store's locks. Such a message cannot have parameters: its values
-//! are numbers, or come from [`Dialect::text`].
+//! Each function builds one message, which the server runs to its end without waiting for the
+//! client. So a frozen process holds none of the store's locks. A message with several statements
+//! cannot have bind parameters, so its values are numbers or come from [`Dialect::text`].
 
 use lowmark::__transactional::{
     Amendment, Commit, Holding, Lease, Marker, NO_EPOCH, Query, Span, TopicId,
 };
 use lowmark::TopicPartition;
 
-use crate::dialect::{Dialect, Lock};
+use crate::dialect::{Dialect, GroupLockMode};
 
-/// Behind a watermark that stands still, this many markers in a row become one.
-const COMPACTED: i64 = 1024;
-const DONE: &str = "lowmark_done (id, first_offset, last_offset, leader_epoch)";
+/// While the watermark does not move, markers pile up beyond it. A save merges the markers of a run
+/// of at least this many finished offsets into one.
+const MIN_MERGED_SPAN: i64 = 1024;
+const MARKER_COLUMNS: &str = "lowmark_done (id, first_offset, last_offset, leader_epoch)";
 
 pub(crate) const VERSION: &str = "SELECT max(version) FROM lowmark_schema;";
 
-/// A number that no other row has, or has had. One that counted up could come again after a row is
-/// deleted or a backup restored, and bring an ended lease back.
-pub(crate) fn fresh_number() -> i64 {
+/// Returns a random number that no other row has or has had. A counter could repeat a value after a
+/// row is deleted or a backup is restored, which would make an ended lease valid again.
+pub(crate) fn random_id() -> i64 {
     getrandom::u64().map(|n| (n >> 1).max(1) as i64).expect("the system has random numbers")
 }
 
@@ -27,37 +28,42 @@ pub(crate) fn begin_handler<DB: Dialect>(idle: std::time::Duration) -> String {
     format!("{} SAVEPOINT lowmark;", DB::begin_handler(idle))
 }
 
-/// The RELEASE fails unless this is still the healthy transaction that was begun. Also returns the
-/// number of statements before the COMMIT.
+/// Returns the message that commits a handler's transaction, and the number of its statements
+/// before the COMMIT. The RELEASE fails if the transaction has failed, or is no longer the one that
+/// lowmark began.
 pub(crate) fn commit_handler<DB: Dialect>(group: &str, markers: &[Marker]) -> (String, usize) {
-    let lock = DB::lock(group, Lock::Shared);
+    let lock = DB::lock(group, GroupLockMode::Shared);
     let before_commit = 2 + usize::from(lock.is_some());
     let (lock, insert) = (lock.unwrap_or_default(), insert_markers::<DB>(markers));
-    let commit = if DB::CHAINS { "COMMIT AND CHAIN; SAVEPOINT lowmark;" } else { "COMMIT;" };
+    let commit =
+        if DB::CHAINS_TRANSACTIONS { "COMMIT AND CHAIN; SAVEPOINT lowmark;" } else { "COMMIT;" };
     (format!("RELEASE SAVEPOINT lowmark; {lock} {insert} {commit}"), before_commit)
 }
 
-/// The deletion deletes nothing, and fails if the database takes no writes.
+/// Rolls a handler's transaction back. The DELETE matches no row: it is there to fail if the
+/// database takes no writes, which shows that an outage caused the handler's failure.
 pub(crate) fn roll_back_handler<DB: Dialect>() -> String {
     let (undo, after) = (DB::UNDO, DB::AFTER_HANDLERS);
     format!("{undo} DELETE FROM lowmark_done WHERE 1 = 0; ROLLBACK; {after}")
 }
 
-/// An earlier try may have committed. If a lease has ended, the deletions are rolled back too.
+/// Writes markers outside a handler's transaction. An earlier attempt may have committed them, so
+/// they are deleted first. If a lease has ended, the deletions are rolled back too.
 pub(crate) fn mark<DB: Dialect>(group: &str, markers: &[Marker]) -> String {
     let delete = |Marker { lease, span }: &Marker| delete_within(lease.id, span, "");
     let body = String::from_iter(markers.iter().map(delete)) + &insert_markers::<DB>(markers);
-    transaction::<DB>(group, Lock::Shared, &body)
+    transaction::<DB>(group, GroupLockMode::Shared, &body)
 }
 
-/// Fails unless every lease holds: the first id is then NULL. A message has no other way to stop
-/// before its COMMIT.
+/// Inserts markers, and fails unless every lease still holds. An error is the only way to stop a
+/// message before its COMMIT, so an ended lease makes the first row's id NULL, which the table
+/// refuses.
 fn insert_markers<DB: Dialect>(markers: &[Marker]) -> String {
     let (leases, (index, lock)) = (Marker::leases(markers), DB::AROUND_FENCE);
     let (count, generations) = (leases.len(), list(leases.iter().map(|lease| lease.generation)));
     let rows = markers.iter().enumerate().map(|(at, Marker { lease: Lease { id, .. }, span })| {
         let id = match at {
-            // Without the aggregate, it is quicker to plan.
+            // A single lease needs no aggregate, and the server plans this form faster.
             0 if count == 1 => format!(
                 "(SELECT {id} FROM lowmark_offsets {index} WHERE generation = {generations} {lock})"
             ),
@@ -69,27 +75,31 @@ fn insert_markers<DB: Dialect>(markers: &[Marker]) -> String {
         };
         format!("({id}, {})", columns(span))
     });
-    format!("INSERT INTO {DONE} VALUES {};", list(rows))
+    format!("INSERT INTO {MARKER_COLUMNS} VALUES {};", list(rows))
 }
 
-/// Makes the amendments, and gives each partition the generation beside it.
+/// Applies each partition's amendment, and sets its generation to the number that is paired with
+/// it.
 pub(crate) fn claim<DB: Dialect>(group: &str, claims: &[(&Query, i64)]) -> String {
     let claim = |&(Query { partition, amendment, .. }, generation): &(&Query, i64)| {
         let amendment = match amendment {
             None => String::new(),
             Some(Amendment::Seed(holding)) => seed::<DB>(group, partition, holding),
-            Some(Amendment::Rewind(lease, to)) => {
-                forget::<DB>(&held(lease), to.keep_below, to.to, &topic_id(to.topic_id))
-            }
+            Some(Amendment::Rewind(lease, to)) => rewind_row::<DB>(
+                &lease_condition(lease),
+                to.keep_below,
+                to.to,
+                &topic_id(to.topic_id),
+            ),
         };
-        let named = named::<DB>(group, partition);
-        format!("{amendment} UPDATE lowmark_offsets SET generation = {generation} WHERE {named};")
+        let row = partition_condition::<DB>(group, partition);
+        format!("{amendment} UPDATE lowmark_offsets SET generation = {generation} WHERE {row};")
     };
-    transaction::<DB>(group, Lock::Exclusive, &String::from_iter(claims.iter().map(claim)))
+    transaction::<DB>(group, GroupLockMode::Exclusive, &String::from_iter(claims.iter().map(claim)))
 }
 
 fn seed<DB: Dialect>(group: &str, partition: &TopicPartition, holding: &Holding) -> String {
-    let (id, (insert, if_absent)) = (fresh_number(), DB::AROUND_INSERT);
+    let (id, (insert, if_absent)) = (random_id(), DB::AROUND_INSERT);
     let row = format!(
         "{insert} INTO lowmark_offsets (id, group_name, topic, partition_id, topic_id, generation, \
          next_offset, leader_epoch) VALUES ({id}, {}, {}, {}, {}, {}, {}, {}) {if_absent};",
@@ -97,7 +107,7 @@ fn seed<DB: Dialect>(group: &str, partition: &TopicPartition, holding: &Holding)
         DB::text(partition.topic()),
         partition.partition(),
         topic_id(holding.topic_id),
-        fresh_number(),
+        random_id(),
         holding.position.offset,
         holding.position.epoch,
     );
@@ -106,22 +116,25 @@ fn seed<DB: Dialect>(group: &str, partition: &TopicPartition, holding: &Holding)
     }
     let markers = list(holding.finished.iter().map(|span| format!("({id}, {})", columns(span))));
     format!(
-        "{row} INSERT INTO {DONE} VALUES {markers}; DELETE FROM lowmark_done WHERE id = {id} \
+        "{row} INSERT INTO {MARKER_COLUMNS} VALUES {markers}; \
+         DELETE FROM lowmark_done WHERE id = {id} \
          AND NOT EXISTS (SELECT 1 FROM lowmark_offsets WHERE id = {id});"
     )
 }
 
-/// An operator's rewind. One to 0 suits any topic of that name.
+/// An operator's rewind. Offset 0 is valid in any topic of that name, so a rewind to 0 also clears
+/// the topic's id.
 pub(crate) fn rewind<DB: Dialect>(group: &str, partition: &TopicPartition, to: i64) -> String {
     let topic_id = if to == 0 { "NULL" } else { "topic_id" };
-    let body = forget::<DB>(&named::<DB>(group, partition), to, to, topic_id);
-    transaction::<DB>(group, Lock::Exclusive, &body)
+    let body = rewind_row::<DB>(&partition_condition::<DB>(group, partition), to, to, topic_id);
+    transaction::<DB>(group, GroupLockMode::Exclusive, &body)
 }
 
-/// Ends the lease of the row that `chosen` finds, and voids its markers from `keep_below` on.
-fn forget<DB: Dialect>(chosen: &str, keep_below: i64, to: i64, topic_id: &str) -> String {
-    let (generation, (insert, if_absent)) = (fresh_number(), DB::AROUND_INSERT);
-    let void = format!(
+/// Ends the lease of the row that the condition `chosen` selects, and deletes its markers from
+/// `keep_below` on.
+fn rewind_row<DB: Dialect>(chosen: &str, keep_below: i64, to: i64, topic_id: &str) -> String {
+    let (generation, (insert, if_absent)) = (random_id(), DB::AROUND_INSERT);
+    let discarded = format!(
         "id = (SELECT id FROM lowmark_offsets WHERE generation = {generation}) \
          AND last_offset >= {keep_below}"
     );
@@ -130,9 +143,9 @@ fn forget<DB: Dialect>(chosen: &str, keep_below: i64, to: i64, topic_id: &str) -
     format!(
         "UPDATE lowmark_offsets SET generation = {generation}, topic_id = {topic_id}, {position} \
          WHERE {chosen}; \
-         {insert} INTO {DONE} SELECT id, first_offset, {last_kept}, leader_epoch FROM lowmark_done \
-         WHERE {void} AND first_offset < {keep_below} {if_absent}; \
-         DELETE FROM lowmark_done WHERE {void};"
+         {insert} INTO {MARKER_COLUMNS} SELECT id, first_offset, {last_kept}, leader_epoch \
+         FROM lowmark_done WHERE {discarded} AND first_offset < {keep_below} {if_absent}; \
+         DELETE FROM lowmark_done WHERE {discarded};"
     )
 }
 
@@ -142,26 +155,30 @@ pub(crate) fn save<DB: Dialect>(group: &str, commits: &[Commit]) -> String {
     leased.sort_by_key(|(lease, _)| *lease);
     let mut body = String::new();
     for (lease, Commit { epoch, checkpoint, .. }) in leased {
-        let (id, offset, held) = (lease.id, checkpoint.offset, held(&lease));
-        let holds = format!("AND EXISTS (SELECT 1 FROM lowmark_offsets WHERE {held})");
+        let (id, offset, under_lease) = (lease.id, checkpoint.offset, lease_condition(&lease));
+        let holds = format!("AND EXISTS (SELECT 1 FROM lowmark_offsets WHERE {under_lease})");
         body += &format!(
-            "UPDATE lowmark_offsets SET topic_id = coalesce({}, topic_id), {} WHERE {held}; \
+            "UPDATE lowmark_offsets SET topic_id = coalesce({}, topic_id), {} \
+             WHERE {under_lease}; \
              DELETE FROM lowmark_done WHERE id = {id} AND last_offset < {offset} {holds};",
             topic_id(checkpoint.topic_id),
             set_position(&format!("<= {offset}"), offset, *epoch),
         );
-        for span in checkpoint.finished.iter().filter(|span| span.end - span.start >= COMPACTED) {
+        for span in
+            checkpoint.finished.iter().filter(|span| span.end - span.start >= MIN_MERGED_SPAN)
+        {
             let (delete, columns) = (delete_within(id, span, &holds), columns(span));
             body += &format!(
-                "{delete} INSERT INTO {DONE} SELECT id, {columns} FROM lowmark_offsets WHERE {held};"
+                "{delete} INSERT INTO {MARKER_COLUMNS} SELECT id, {columns} \
+                 FROM lowmark_offsets WHERE {under_lease};"
             );
         }
     }
-    transaction::<DB>(group, Lock::Shared, &body)
+    transaction::<DB>(group, GroupLockMode::Shared, &body)
 }
 
-/// The rows that [`leases`](crate::leases) reads: those of a topic's partitions, or of a whole
-/// group. One query, so that no save can come between a watermark and its markers.
+/// Selects the watermarks and markers of some partitions of one topic, or of a whole group. It is
+/// one query, so that no save can come between reading a watermark and reading its markers.
 pub(crate) fn read<DB: Dialect>(group: &str, partitions: Option<&[&TopicPartition]>) -> String {
     let chosen = partitions.map_or_else(String::new, |partitions| {
         let numbers = list(partitions.iter().map(|partition| partition.partition()));
@@ -176,26 +193,27 @@ pub(crate) fn read<DB: Dialect>(group: &str, partitions: Option<&[&TopicPartitio
     )
 }
 
-/// The generations of the leases that hold.
-pub(crate) fn holding(leases: &[Lease]) -> String {
+/// Selects the generations of those leases that still hold.
+pub(crate) fn current_generations(leases: &[Lease]) -> String {
     let generations = list(leases.iter().map(|lease| lease.generation));
     format!("SELECT generation FROM lowmark_offsets WHERE generation IN ({generations});")
 }
 
-fn transaction<DB: Dialect>(group: &str, lock: Lock, body: &str) -> String {
+fn transaction<DB: Dialect>(group: &str, lock: GroupLockMode, body: &str) -> String {
     format!("{} {} {body} COMMIT;", DB::BEGIN, DB::lock(group, lock).unwrap_or_default())
 }
 
-fn named<DB: Dialect>(group: &str, partition: &TopicPartition) -> String {
+fn partition_condition<DB: Dialect>(group: &str, partition: &TopicPartition) -> String {
     let (group, topic) = (DB::text(group), DB::text(partition.topic()));
     format!("group_name = {group} AND topic = {topic} AND partition_id = {}", partition.partition())
 }
 
-fn held(Lease { id, generation }: &Lease) -> String {
+fn lease_condition(Lease { id, generation }: &Lease) -> String {
     format!("id = {id} AND generation = {generation}")
 }
 
-/// The epoch comes first, because on MySQL an assignment sees those before it.
+/// On MySQL an assignment sees the results of those before it. Both conditions need the old
+/// `next_offset`, so the epoch is assigned first.
 fn set_position(if_stored_is: &str, offset: i64, epoch: i32) -> String {
     let case = format!("CASE WHEN next_offset {if_stored_is} THEN");
     format!(

@@ -1,4 +1,4 @@
-//! The store's public face.
+//! `SqlStore`, the public API of the crate.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,14 +7,14 @@ use std::time::Duration;
 use lowmark::{Batching, Consumer, TopicPartition};
 use sqlx::Pool;
 
-use crate::handler::Singly;
+use crate::connection_cache::ConnectionCache;
+use crate::handler::SingleRecordHandler;
 use crate::leases::check_group;
-use crate::loan::Lender;
-use crate::session::Sessions;
-use crate::transaction::Transactions;
+use crate::pool::StorePool;
+use crate::transaction::SqlTransactor;
 use crate::{Error, SqlBatchHandler, SqlDatabase, SqlHandler, statements};
 
-/// What the servers take as a timeout.
+/// The range of timeouts that the database servers accept.
 const IDLE_TIMEOUTS: (Duration, Duration) =
     (Duration::from_secs(1), Duration::from_secs(24 * 24 * 60 * 60));
 
@@ -23,7 +23,7 @@ const IDLE_TIMEOUTS: (Duration, Duration) =
 /// It borrows connections from the pool as it needs them. SQLite needs a file: a connection is
 /// closed when a handler is cancelled, and a database in memory could go with it.
 #[derive(Debug)]
-pub struct SqlStore<DB: SqlDatabase>(Sessions<DB>);
+pub struct SqlStore<DB: SqlDatabase>(StorePool<DB>);
 
 impl<DB: SqlDatabase> SqlStore<DB> {
     /// The SQL of each schema version, from 1, for teams that run their own migrations. A release
@@ -32,7 +32,7 @@ impl<DB: SqlDatabase> SqlStore<DB> {
 
     /// A store in the pool's database. It uses no network.
     pub fn new(pool: Pool<DB>) -> Self {
-        Self(Sessions::new(pool, Duration::from_secs(60)))
+        Self(StorePool::new(pool, Duration::from_secs(60)))
     }
 
     /// How long a handler's transaction may go without a statement before the server ends it, so
@@ -75,7 +75,7 @@ impl<DB: SqlDatabase> SqlStore<DB> {
         consumer: Consumer,
         handler: H,
     ) -> impl Future<Output = Result<(), lowmark::Error>> + Send + use<DB, H> {
-        self.start(consumer, None, Singly(handler))
+        self.start(consumer, None, SingleRecordHandler(handler))
     }
 
     /// Like [`run`](Self::run) and [`Consumer::run_batch`], with a transaction for each batch.
@@ -117,12 +117,13 @@ impl<DB: SqlDatabase> SqlStore<DB> {
     pub async fn offsets(&self, group: &str) -> Result<BTreeMap<TopicPartition, i64>, Error> {
         check_group(group)?;
         self.0.check_schema().await?;
-        let holdings = self.0.holdings(statements::read::<DB>(group, None)).await?;
-        Ok(holdings.into_iter().map(|(name, (_, held))| (name, held.position.offset)).collect())
+        let progress = self.0.read_progress(statements::read::<DB>(group, None)).await?;
+        Ok(progress.into_iter().map(|(name, (_, held))| (name, held.position.offset)).collect())
     }
 
-    /// Has a partition's records run again from `offset` on. It never skips a record: unfinished
-    /// ones before `offset` stay so. The group may be running, and then follows within seconds.
+    /// Makes a partition's records run again from `offset` on. It never skips a record: unfinished
+    /// ones before `offset` stay unfinished. The group may be running, and then follows within
+    /// seconds.
     ///
     /// # Errors
     ///
@@ -152,13 +153,14 @@ impl<DB: SqlDatabase> SqlStore<DB> {
         // One connection is left for loads and saves.
         let spare = self.0.pool.options().get_max_connections().saturating_sub(1) as usize;
         let slots = if DB::HAS_ONE_WRITER { 1 } else { spare.max(1) };
-        let transactions = Transactions { lender: Lender::new(self.0.clone()), handler };
+        let transactor =
+            SqlTransactor { connections: ConnectionCache::new(self.0.clone()), handler };
         lowmark::__transactional::run(
             consumer,
             Arc::new(self.0.clone()),
             slots,
             batching,
-            transactions,
+            transactor,
         )
     }
 }

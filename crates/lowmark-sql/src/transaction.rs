@@ -1,4 +1,5 @@
-//! One transaction of the user's handler, and who is to blame if it fails.
+//! Runs one transaction of the user's handler, and decides whether a failure is the handler's or
+//! the database's.
 
 use std::ops::ControlFlow;
 
@@ -7,80 +8,83 @@ use lowmark::__transactional::{Called, Ending, Transactor, Turn};
 use lowmark::Failure;
 use sqlx::error::DatabaseError;
 
+use crate::connection_cache::ConnectionCache;
 use crate::dialect::Dialect;
-use crate::loan::Lender;
 use crate::{Error, SqlBatchHandler, statements};
 
-pub(crate) struct Transactions<DB: Dialect, H> {
-    pub(crate) lender: Lender<DB>,
+pub(crate) struct SqlTransactor<DB: Dialect, H> {
+    pub(crate) connections: ConnectionCache<DB>,
     pub(crate) handler: H,
 }
 
 /// How a transaction ended, and whether its connection may be used again.
-enum Connected {
-    Yes(Ending),
-    No(Ending),
+enum TransactionEnd {
+    Reusable(Ending),
+    MustClose(Ending),
 }
 
-impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactor for Transactions<DB, H> {
-    async fn transact(&self, turn: Turn<'_>) -> Ending {
+impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactor for SqlTransactor<DB, H> {
+    async fn transact(&self, attempt: Turn<'_>) -> Ending {
         let begin = async {
-            let turn_to_write = self.lender.sessions.turn_to_write().await;
-            self.lender.lend().await.map(|loan| (turn_to_write, loan))
+            let write_lock = self.connections.pool.lock_for_writing().await;
+            self.connections.begin_transaction().await.map(|connection| (write_lock, connection))
         };
-        let (_turn_to_write, mut loan) = match turn.unless_aborted(begin).await {
+        let (_write_lock, mut connection) = match attempt.unless_aborted(begin).await {
             Some(Ok(begun)) => begun,
             Some(Err(error)) => return refused(error),
             None => return Ending::Aborted,
         };
-        match self.run(turn, loan.connection()).await {
-            Connected::Yes(Ending::Committed) => {
-                self.lender.pass_on(loan);
+        match self.run(attempt, connection.raw_mut()).await {
+            TransactionEnd::Reusable(Ending::Committed) => {
+                self.connections.keep_for_reuse(connection);
                 Ending::Committed
             }
-            Connected::Yes(ending) => {
-                loan.release();
+            TransactionEnd::Reusable(ending) => {
+                connection.release();
                 ending
             }
-            Connected::No(ending) => ending,
+            TransactionEnd::MustClose(ending) => ending,
         }
     }
 }
 
-impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactions<DB, H> {
-    async fn run(&self, mut turn: Turn<'_>, connection: &mut DB::Connection) -> Connected {
-        let ending = match turn.call(|records| self.handler.handle(records, connection)).await {
-            Called::Succeeded => match self.commit(&turn, connection).await {
-                ControlFlow::Break(over) => return over,
+impl<DB: Dialect, H: SqlBatchHandler<DB>> SqlTransactor<DB, H> {
+    async fn run(&self, mut attempt: Turn<'_>, connection: &mut DB::Connection) -> TransactionEnd {
+        let ending = match attempt.call(|records| self.handler.handle(records, connection)).await {
+            Called::Succeeded => match self.commit(&attempt, connection).await {
+                ControlFlow::Break(end) => return end,
                 ControlFlow::Continue(ending) => ending,
             },
             Called::Failed(failure) => Ending::Failed(failure),
-            Called::Dropped(ending) => return Connected::No(ending),
+            Called::Dropped(ending) => return TransactionEnd::MustClose(ending),
         };
-        let (_, undone) = self.end(connection, statements::roll_back_handler::<DB>()).await;
-        let is_clean = undone.is_ok();
+        let (_, rolled_back) = self.end(connection, statements::roll_back_handler::<DB>()).await;
+        let is_clean = rolled_back.is_ok();
         let ending = match ending {
-            Ending::Failed(failure) if !failure.is_fatal() => blame::<DB>(failure, undone),
+            Ending::Failed(failure) if !failure.is_fatal() => {
+                classify_failure::<DB>(failure, rolled_back)
+            }
             ending => ending,
         };
-        if is_clean { Connected::Yes(ending) } else { Connected::No(ending) }
+        if is_clean { TransactionEnd::Reusable(ending) } else { TransactionEnd::MustClose(ending) }
     }
 
-    /// It is not cancelled, because then nobody would know its result. It continues if the
-    /// transaction is still to be rolled back.
+    /// Commits the transaction. A cancelled commit would have an unknown result, so this is never
+    /// cancelled. It returns `Continue` if the transaction must still be rolled back.
     async fn commit(
         &self,
-        turn: &Turn<'_>,
+        attempt: &Turn<'_>,
         connection: &mut DB::Connection,
-    ) -> ControlFlow<Connected, Ending> {
-        let (sql, before_commit) = statements::commit_handler::<DB>(turn.group(), turn.markers());
+    ) -> ControlFlow<TransactionEnd, Ending> {
+        let (sql, before_commit) =
+            statements::commit_handler::<DB>(attempt.group(), attempt.markers());
         let (done, Err(error)) = self.end(connection, sql).await else {
-            return ControlFlow::Break(Connected::Yes(Ending::Committed));
+            return ControlFlow::Break(TransactionEnd::Reusable(Ending::Committed));
         };
         let ending = match &error {
             Error::Database(sqlx::Error::Database(why)) => match done {
                 0 if !DB::is_outage(&**why) => {
-                    return ControlFlow::Continue(Ending::Failed(spoiled::<DB>(&**why)));
+                    return ControlFlow::Continue(Ending::Failed(uncommittable::<DB>(&**why)));
                 }
                 _ if done < before_commit => return ControlFlow::Continue(refused(error)),
                 _ if done == before_commit && DB::is_deferred_check(&**why) => {
@@ -91,7 +95,7 @@ impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactions<DB, H> {
             Error::NotMigrated if done < before_commit => refused(error),
             _ => Ending::InDoubt(error.into()),
         };
-        ControlFlow::Break(Connected::No(ending))
+        ControlFlow::Break(TransactionEnd::MustClose(ending))
     }
 
     /// Sends the message that ends the transaction, and counts its statements that succeed.
@@ -103,13 +107,13 @@ impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactions<DB, H> {
         let mut done = 0;
         let send = async {
             DB::refuse_commits(connection, false).await?;
-            let mut steps = DB::send(connection, sql);
-            while let Some(step) = steps.try_next().await? {
-                done += usize::from(step.is_left());
+            let mut results = DB::send(connection, sql);
+            while let Some(result) = results.try_next().await? {
+                done += usize::from(result.is_left());
             }
             Ok(())
         };
-        let result = self.lender.sessions.in_time(send).await;
+        let result = self.connections.pool.with_timeout(send).await;
         (done, result)
     }
 }
@@ -118,10 +122,11 @@ fn refused(error: Error) -> Ending {
     Ending::Refused(error.into_failure())
 }
 
-/// Who is to blame for a handler's failure, given how its rollback went.
-fn blame<DB: Dialect>(failure: Failure, undone: Result<(), Error>) -> Ending {
+/// Decides whether a handler's failure counts against its record or is an outage of the database,
+/// given the result of the rollback.
+fn classify_failure<DB: Dialect>(failure: Failure, rolled_back: Result<(), Error>) -> Ending {
     let own = failure.downcast_ref::<sqlx::Error>().and_then(sqlx::Error::as_database_error);
-    let error = match undone {
+    let error = match rolled_back {
         Ok(()) if own.is_some_and(DB::is_outage) => {
             return Ending::Refused(failure.to_string().into());
         }
@@ -130,9 +135,9 @@ fn blame<DB: Dialect>(failure: Failure, undone: Result<(), Error>) -> Ending {
     };
     match &error {
         Error::Database(sqlx::Error::Database(why)) if DB::is_ended_by_handler(&**why) => {
-            Ending::Failed(spoiled::<DB>(&**why))
+            Ending::Failed(uncommittable::<DB>(&**why))
         }
-        // It is the late error of something that the handler had sent.
+        // The rollback received the delayed error of a statement that the handler had sent.
         Error::Database(sqlx::Error::Database(why)) if !DB::is_outage(&**why) => {
             Ending::Failed(failure)
         }
@@ -141,7 +146,7 @@ fn blame<DB: Dialect>(failure: Failure, undone: Result<(), Error>) -> Ending {
 }
 
 /// The failure of a handler whose transaction cannot commit.
-fn spoiled<DB: Dialect>(error: &dyn DatabaseError) -> Failure {
+fn uncommittable<DB: Dialect>(error: &dyn DatabaseError) -> Failure {
     if DB::is_ended_by_handler(error) {
         Failure::fatal("the handler ended lowmark's transaction, and may have committed its writes")
     } else {

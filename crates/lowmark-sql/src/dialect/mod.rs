@@ -13,15 +13,15 @@ pub trait SqlDatabase: Dialect {}
 
 impl<DB: Dialect> SqlDatabase for DB {}
 
-/// The end of a statement, or one of its rows.
-pub(crate) type Step<DB> = Either<<DB as Database>::QueryResult, <DB as Database>::Row>;
+/// One item of a reply: the end of a statement, or one of its rows.
+pub(crate) type ReplyItem<DB> = Either<<DB as Database>::QueryResult, <DB as Database>::Row>;
 
 /// How a transaction holds its group's lock.
 #[derive(Clone, Copy)]
-pub enum Lock {
-    /// To write under leases.
+pub enum GroupLockMode {
+    /// For writing under existing leases.
     Shared,
-    /// To end leases.
+    /// For ending leases.
     Exclusive,
 }
 
@@ -29,20 +29,23 @@ pub enum Lock {
 pub trait Dialect: Database {
     /// The script of each schema version, from 1.
     const MIGRATIONS: &'static [&'static str];
-    /// What stands before and after a script, to make it safe beside other processes.
+    /// The SQL before and after a migration script, which makes it safe to run from several
+    /// processes at once.
     const AROUND_MIGRATION: (&'static str, &'static str);
     /// Whether only one transaction can write at a time.
     const HAS_ONE_WRITER: bool = false;
     /// Begins a transaction in which each statement sees all that was committed before it.
     const BEGIN: &'static str;
-    /// Follows a query outside a transaction.
+    /// Is sent after a query that runs outside a transaction.
     const AFTER_READ: &'static str = "";
-    /// Undoes what a handler wrote, also if the database has, and stays in a transaction.
+    /// Undoes what a handler wrote, and leaves a transaction open. It also works if the database
+    /// has already rolled back.
     const UNDO: &'static str;
     /// Whether a handler's commit also begins the next handler's transaction.
-    const CHAINS: bool = false;
-    /// Follows the last handler's transaction on a connection. sqlx does not know of its end, and
-    /// sends a ROLLBACK of its own next.
+    const CHAINS_TRANSACTIONS: bool = false;
+    /// Is sent after the last handler's transaction on a connection. sqlx does not know that the
+    /// transaction has ended, and sends a ROLLBACK of its own next (`Drop` in sqlx-core's
+    /// `src/transaction.rs`).
     const AFTER_HANDLERS: &'static str;
     /// The clauses after the table and at the end of the query that checks leases for markers.
     const AROUND_FENCE: (&'static str, &'static str) = ("", "");
@@ -53,11 +56,12 @@ pub trait Dialect: Database {
     fn begin_handler(idle: Duration) -> String;
 
     /// Takes a group's lock until the transaction ends: one statement, or none.
-    fn lock(_group: &str, _lock: Lock) -> Option<String> {
+    fn lock(_group: &str, _lock: GroupLockMode) -> Option<String> {
         None
     }
 
-    /// An expression for a text, which no setting of the server reads in another way.
+    /// Returns an SQL expression for a string, which means the same under every setting of the
+    /// server.
     fn text(text: &str) -> String;
 
     /// Whether an error says that a table does not exist.
@@ -88,7 +92,7 @@ pub trait Dialect: Database {
     fn send(
         connection: &mut Self::Connection,
         sql: String,
-    ) -> BoxStream<'_, sqlx::Result<Step<Self>>>;
+    ) -> BoxStream<'_, sqlx::Result<ReplyItem<Self>>>;
 
     /// Reads a column of integers.
     fn integer(row: &Self::Row, column: usize) -> sqlx::Result<Option<i64>>;
@@ -97,14 +101,15 @@ pub trait Dialect: Database {
     fn string(row: &Self::Row, column: usize) -> sqlx::Result<Option<String>>;
 }
 
-/// The methods that read the same for each database, but that sqlx offers for none in general.
+/// Implements the methods whose code is the same for each database. sqlx has their traits only for
+/// each concrete database, so they cannot be default methods.
 #[allow(unused_macros, reason = "a build may have no database")]
-macro_rules! plumbing {
+macro_rules! common_methods {
     () => {
         fn send(
             connection: &mut Self::Connection,
             sql: String,
-        ) -> futures::stream::BoxStream<'_, sqlx::Result<super::Step<Self>>> {
+        ) -> futures::stream::BoxStream<'_, sqlx::Result<super::ReplyItem<Self>>> {
             // `statements` puts only numbers and `Self::text` into its SQL.
             sqlx::raw_sql(sqlx::AssertSqlSafe(sql)).fetch_many(connection)
         }

@@ -1,5 +1,5 @@
-//! MySQL and MariaDB. The lock of a lease is its entry in the index of generations, which a save
-//! does not touch.
+//! MySQL and MariaDB. A lease is locked through its entry in the index of generations, because a
+//! save does not touch that entry.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use super::Dialect;
 
 impl Dialect for sqlx::MySql {
     const MIGRATIONS: &'static [&'static str] = &[include_str!("../../migrations/mysql/1.sql")];
-    // Each statement of a script commits by itself, so each may be repeated.
+    // MySQL commits each DDL statement by itself, so every statement of a script is safe to repeat.
     const AROUND_MIGRATION: (&'static str, &'static str) = ("", "COMMIT;");
     const BEGIN: &'static str =
         "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; START TRANSACTION;";
@@ -19,15 +19,15 @@ impl Dialect for sqlx::MySql {
     // With autocommit off, the next statement begins a transaction.
     const UNDO: &'static str = "ROLLBACK;";
     // The next transaction keeps the isolation level, and has no snapshot or lock yet.
-    const CHAINS: bool = true;
+    const CHAINS_TRANSACTIONS: bool = true;
     const AFTER_HANDLERS: &'static str = "SET autocommit = @lowmark_autocommit, \
          wait_timeout = @lowmark_wait, net_write_timeout = @lowmark_write;";
     const AROUND_FENCE: (&'static str, &'static str) =
         ("FORCE INDEX (lowmark_generation)", "LOCK IN SHARE MODE");
     const AROUND_INSERT: (&'static str, &'static str) = ("INSERT IGNORE", "");
 
-    /// A deadlock ends the transaction. With autocommit, a handler that went on would then commit
-    /// its later statements.
+    /// A deadlock rolls the transaction back. If the handler ignored that error, autocommit would
+    /// commit its later statements one by one. So autocommit is turned off.
     fn begin_handler(idle: Duration) -> String {
         let (begin, seconds) = (Self::BEGIN, idle.as_millis().div_ceil(1000));
         format!(
@@ -45,11 +45,12 @@ impl Dialect for sqlx::MySql {
         error.code().as_deref() == Some("42S02")
     }
 
-    /// A full disk or table, a shutdown, three kinds of read-only mode, and a killed or idle session.
+    /// The codes are for a full disk or table, a shutdown, three kinds of read-only mode, and a
+    /// killed or idle session.
     fn is_outage(error: &dyn DatabaseError) -> bool {
         let number = error.try_downcast_ref().map(MySqlDatabaseError::number);
         matches!(number, Some(1021 | 1114 | 1053 | 1290 | 1792 | 1836 | 1927 | 4031))
     }
 
-    plumbing!();
+    common_methods!();
 }

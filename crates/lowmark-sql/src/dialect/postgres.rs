@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sqlx::error::DatabaseError;
 
-use super::{Dialect, Lock};
+use super::{Dialect, GroupLockMode};
 
 /// The first key of lowmark's advisory locks: "lowm" in ASCII. Migrations use the next number.
 const LOCK_CLASS: i32 = 1_819_244_397;
@@ -17,9 +17,11 @@ impl Dialect for sqlx::Postgres {
     );
     const BEGIN: &'static str = "BEGIN ISOLATION LEVEL READ COMMITTED;";
     const UNDO: &'static str = "ROLLBACK TO SAVEPOINT lowmark;";
-    // `now()` would be the time at which the last commit was sent, and could go back within a lane.
-    const CHAINS: bool = false;
-    // A ROLLBACK outside a transaction would log a warning.
+    // In a chained transaction `now()` is the time at which the previous commit was sent, so it
+    // could go backwards within a lane.
+    const CHAINS_TRANSACTIONS: bool = false;
+    // PostgreSQL logs a warning for a ROLLBACK outside a transaction, so this opens one for the
+    // ROLLBACK that sqlx sends.
     const AFTER_HANDLERS: &'static str = "BEGIN;";
 
     fn begin_handler(idle: Duration) -> String {
@@ -30,10 +32,10 @@ impl Dialect for sqlx::Postgres {
         )
     }
 
-    fn lock(group: &str, lock: Lock) -> Option<String> {
+    fn lock(group: &str, lock: GroupLockMode) -> Option<String> {
         let function = match lock {
-            Lock::Shared => "pg_advisory_xact_lock_shared",
-            Lock::Exclusive => "pg_advisory_xact_lock",
+            GroupLockMode::Shared => "pg_advisory_xact_lock_shared",
+            GroupLockMode::Exclusive => "pg_advisory_xact_lock",
         };
         Some(format!(
             "SELECT {function}({LOCK_CLASS}, {});",
@@ -49,23 +51,26 @@ impl Dialect for sqlx::Postgres {
         has_code(error, &["42P01"])
     }
 
-    /// The connection, the operator, the system; an idle timeout, read-only mode and a full disk.
+    /// The codes are for connection errors, an operator's intervention, system errors, an idle
+    /// timeout, read-only mode and a full disk.
     fn is_outage(error: &dyn DatabaseError) -> bool {
         has_code(error, &["08", "57P", "58", "25P03", "25006", "53100"])
     }
 
-    /// A deferred trigger can raise any code, so this goes by those that are not the handler's.
+    /// A deferred trigger can raise any code. So every code counts as the handler's, except those
+    /// that come from the server's own state.
     fn is_deferred_check(error: &dyn DatabaseError) -> bool {
         !Self::is_outage(error) && !has_code(error, &["40", "53", "57", "XX"])
     }
 
     fn is_ended_by_handler(error: &dyn DatabaseError) -> bool {
-        // There is no transaction, or it is another one. sqlx has savepoints of its own.
+        // 25P01 means that no transaction is open. 3B001 means that a savepoint is missing, so the
+        // transaction is another one; sqlx has savepoints of its own, so the name is checked too.
         has_code(error, &["25P01"])
             || has_code(error, &["3B001"]) && error.message().contains("lowmark")
     }
 
-    plumbing!();
+    common_methods!();
 }
 
 fn has_code(error: &dyn DatabaseError, prefixes: &[&str]) -> bool {

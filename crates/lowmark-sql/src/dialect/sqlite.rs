@@ -1,4 +1,4 @@
-//! SQLite. A transaction that writes has the whole file, so there is no other lock.
+//! SQLite. A transaction that writes locks the whole file, so no other lock is needed.
 
 use std::time::Duration;
 
@@ -14,14 +14,15 @@ impl Dialect for sqlx::Sqlite {
     const BEGIN: &'static str = "BEGIN IMMEDIATE;";
     // A savepoint begins a transaction if there is none.
     const UNDO: &'static str = "SAVEPOINT lowmark; ROLLBACK; BEGIN;";
-    // sqlx leaves its ROLLBACK out if there is no transaction.
+    // sqlx skips its ROLLBACK if no transaction is open (sqlx-sqlite's `src/connection/worker.rs`).
     const AFTER_HANDLERS: &'static str = "";
 
     fn begin_handler(_: Duration) -> String {
         Self::BEGIN.to_owned()
     }
 
-    /// SQLite has no escapes but the doubled quote, and would cast bytes by the file's encoding.
+    /// The doubled quote is SQLite's only escape, so quoting is safe. Hex is not used, because
+    /// SQLite would decode the bytes in the file's encoding.
     fn text(text: &str) -> String {
         format!("'{}'", text.replace('\'', "''"))
     }
@@ -36,7 +37,8 @@ impl Dialect for sqlx::Sqlite {
         matches!(code.map(|code| code & 0xff), Some(8 | 10 | 13))
     }
 
-    /// Some errors end the transaction, and a handler that went on would commit its later statements.
+    /// Some errors roll the transaction back. If the handler ignored such an error, its later
+    /// statements would commit one by one. So a commit hook refuses them.
     async fn refuse_commits(connection: &mut SqliteConnection, refuse: bool) -> sqlx::Result<()> {
         let mut handle = connection.lock_handle().await?;
         if refuse {
@@ -47,5 +49,5 @@ impl Dialect for sqlx::Sqlite {
         Ok(())
     }
 
-    plumbing!();
+    common_methods!();
 }
