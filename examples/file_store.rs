@@ -12,8 +12,8 @@ use std::sync::{Arc, Mutex};
 use lowmark::{Consumer, Failure, OffsetStore, Record, StoredOffset, TopicPartition};
 use tokio::task::spawn_blocking;
 
-/// The offsets of one group with one member. The lock keeps a save that has timed out, and is still
-/// writing, from the next one.
+/// The offsets of one group with one member. A save that has timed out may still be writing, so the
+/// lock makes the next save wait for it.
 struct FileStore(Arc<Mutex<PathBuf>>);
 
 impl OffsetStore for FileStore {
@@ -55,7 +55,7 @@ fn parse(line: &str) -> Option<StoredOffset> {
     ))
 }
 
-/// A crash leaves the old file or the new one, never a part.
+/// Writes a new file and renames it, so that a crash leaves either the old file or the new one.
 fn update(path: &Path, offsets: Vec<StoredOffset>) -> Result<(), Failure> {
     let mut all = read(path)?;
     all.extend(offsets.into_iter().map(|stored| (stored.partition.clone(), stored)));

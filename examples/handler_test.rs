@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use lowmark::{Failure, Handler, Record};
 
 #[derive(Default)]
-struct Till {
+struct PaymentHandler {
     cents: AtomicU64,
 }
 
-impl Handler for Till {
+impl Handler for PaymentHandler {
     async fn handle(&self, record: Record) -> Result<(), Failure> {
         if record.header("currency") != Some(b"EUR") {
             return Err(Failure::permanent("only euros are taken"));
@@ -25,16 +25,16 @@ impl Handler for Till {
 
 #[tokio::test]
 async fn a_payment_is_added() {
-    let till = Till::default();
+    let handler = PaymentHandler::default();
     let record = Record::builder().key("ann").payload("250").header("currency", "EUR").build();
-    till.handle(record).await.unwrap();
-    assert_eq!(till.cents.into_inner(), 250);
+    handler.handle(record).await.unwrap();
+    assert_eq!(handler.cents.into_inner(), 250);
 }
 
 #[tokio::test]
 async fn a_bad_amount_is_not_retried() {
     let record = Record::builder().payload("plenty").header("currency", "EUR").build();
-    let failure = Till::default().handle(record).await.unwrap_err();
+    let failure = PaymentHandler::default().handle(record).await.unwrap_err();
     assert!(failure.is_permanent());
     assert!(failure.downcast_ref::<std::num::ParseIntError>().is_some());
 }

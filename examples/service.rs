@@ -27,13 +27,14 @@ use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::prelude::*;
 
 #[derive(Deserialize)]
-struct Order {
+struct CustomerOrder {
     customer: String,
     cents: u64,
 }
 
 struct App {
-    /// It stands for a database. A crash repeats some records, so real writes must be idempotent.
+    /// This map stands in for a database. A crash repeats some records, so real writes must be
+    /// idempotent.
     totals: Mutex<BTreeMap<String, u64>>,
     control: Control,
     prometheus: PrometheusHandle,
@@ -42,7 +43,7 @@ struct App {
 impl App {
     async fn add(&self, record: &Record) -> Result<(), Failure> {
         // serde's message can quote the payload, and a failure's text goes to the log.
-        let order: Order = serde_json::from_slice(record.payload().unwrap_or_default())
+        let order: CustomerOrder = serde_json::from_slice(record.payload().unwrap_or_default())
             .map_err(|error| Failure::permanent(format!("bad order, column {}", error.column())))?;
         let mut totals = self.totals.lock().expect("nothing panics under this lock");
         let total = totals.entry(order.customer).or_default();
@@ -66,7 +67,7 @@ async fn main() -> anyhow::Result<()> {
     let prometheus = PrometheusBuilder::new()
         .idle_timeout(MetricKindMask::GAUGE, Some(Duration::from_secs(10)))
         .install_recorder()?;
-    tokio::spawn(keep_up(prometheus.clone()));
+    tokio::spawn(run_upkeep(prometheus.clone()));
 
     let mut sigterm = signal(SignalKind::terminate())?;
     let brokers = env::var("BROKERS").unwrap_or("localhost:9092".into());
@@ -96,7 +97,8 @@ async fn main() -> anyhow::Result<()> {
     Ok(server.await??)
 }
 
-/// A span in the producer's trace. lowmark's own span has begun already, so it gets a link.
+/// Returns a span in the producer's trace. lowmark's own span has already begun and cannot get
+/// another parent, so it is linked to the producer's.
 fn continue_trace(record: &Record) -> Span {
     let header =
         |name: &str| Some((name.into(), str::from_utf8(record.header(name)?).ok()?.into()));
@@ -105,7 +107,7 @@ fn continue_trace(record: &Record) -> Span {
     let producer = TraceContextPropagator::new().extract(&headers);
     Span::current().add_link(producer.span().span_context().clone());
     let span = tracing::info_span!("add order");
-    // It fails only if tracing is off.
+    // `set_parent` fails only if tracing is off.
     let _ = span.set_parent(producer);
     span
 }
@@ -120,8 +122,8 @@ async fn ready(app: State<Arc<App>>) -> (StatusCode, String) {
     (code, format!("{:?} {:?}\n", status.state, status.problems))
 }
 
-/// Without this, the recorder keeps every timing until the next scrape.
-async fn keep_up(prometheus: PrometheusHandle) {
+/// The recorder keeps every timing until a scrape or an upkeep, so this bounds its memory.
+async fn run_upkeep(prometheus: PrometheusHandle) {
     loop {
         tokio::time::sleep(Duration::from_secs(5)).await;
         prometheus.run_upkeep();

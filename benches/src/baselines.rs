@@ -1,4 +1,5 @@
-//! What teams write on rdkafka. The two that run records at once keep no order.
+//! The consumers that teams commonly write on rdkafka. The two that run records concurrently keep
+//! no order.
 
 use std::sync::Arc;
 
@@ -9,33 +10,36 @@ use rdkafka::util::Timeout;
 use rdkafka::{ClientConfig, Message};
 use tokio::sync::Semaphore;
 
-use crate::meter::{Heat, Meter, TUNING};
+use crate::meter::{FETCH_TUNING, Meter, RunConfig};
 
 const SLOTS: usize = 1_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Commits {
+enum CommitStyle {
     AtTheEnd,
     Timer,
     EachBatch,
 }
 
-fn subscribe<C: FromClientConfig + Consumer>(heat: &Heat, commits: Commits) -> Result<C> {
+fn subscribe<C: FromClientConfig + Consumer>(
+    config: &RunConfig,
+    commits: CommitStyle,
+) -> Result<C> {
     let consumer: C =
-        ClientConfig::from_iter(TUNING.map(|(name, value)| (name.into(), value.into())))
-            .set("bootstrap.servers", &heat.brokers)
-            .set("group.id", &heat.group)
-            .set("enable.auto.commit", (commits == Commits::Timer).to_string())
-            .set("enable.auto.offset.store", (commits != Commits::AtTheEnd).to_string())
+        ClientConfig::from_iter(FETCH_TUNING.map(|(name, value)| (name.into(), value.into())))
+            .set("bootstrap.servers", &config.brokers)
+            .set("group.id", &config.group)
+            .set("enable.auto.commit", (commits == CommitStyle::Timer).to_string())
+            .set("enable.auto.offset.store", (commits != CommitStyle::AtTheEnd).to_string())
             .create()?;
-    consumer.subscribe(&[&heat.topic])?;
+    consumer.subscribe(&[&config.topic])?;
     Ok(consumer)
 }
 
 /// `poll`, and nothing else.
 pub(crate) fn bare_loop(meter: &Meter) -> Result<()> {
-    let consumer: BaseConsumer = subscribe(&meter.heat, Commits::AtTheEnd)?;
-    let mut left = meter.heat.records;
+    let consumer: BaseConsumer = subscribe(&meter.config, CommitStyle::AtTheEnd)?;
+    let mut left = meter.config.records;
     while left > 0 {
         if let Some(record) = consumer.poll(Timeout::Never) {
             meter.handle_blocking(record?.payload());
@@ -47,10 +51,11 @@ pub(crate) fn bare_loop(meter: &Meter) -> Result<()> {
 
 /// `recv`, `detach`, a semaphore and `tokio::spawn`.
 pub(crate) async fn task_per_record(meter: &'static Meter) -> Result<()> {
-    let consumer: StreamConsumer = subscribe(&meter.heat, Commits::Timer)?;
-    let slots = Arc::new(Semaphore::new(meter.heat.slots.unwrap_or(SLOTS)));
-    let records = meter.heat.records;
-    // On a runtime thread, its tasks go to that thread's queue and not the shared one.
+    let consumer: StreamConsumer = subscribe(&meter.config, CommitStyle::Timer)?;
+    let slots = Arc::new(Semaphore::new(meter.config.slots.unwrap_or(SLOTS)));
+    let records = meter.config.records;
+    // Tasks that are spawned from a runtime thread go to that thread's own queue, which is faster
+    // than the shared one. So the loop runs in a task.
     let feed = tokio::spawn(async move {
         for _ in 0..records {
             let record = consumer.recv().await?.detach();
@@ -68,8 +73,8 @@ pub(crate) async fn task_per_record(meter: &'static Meter) -> Result<()> {
 
 /// Handles a batch in order, commits, and waits for the answer.
 pub(crate) fn sync_commit(meter: &Meter) -> Result<()> {
-    let consumer: BaseConsumer = subscribe(&meter.heat, Commits::EachBatch)?;
-    let records = meter.heat.records;
+    let consumer: BaseConsumer = subscribe(&meter.config, CommitStyle::EachBatch)?;
+    let records = meter.config.records;
     for (number, record) in (1..=records).zip(&consumer) {
         meter.handle_blocking(record?.payload());
         if number % SLOTS as u64 == 0 || number == records {
@@ -81,14 +86,15 @@ pub(crate) fn sync_commit(meter: &Meter) -> Result<()> {
 
 /// Runs a batch concurrently, waits for all of it, and commits without waiting for the answer.
 pub(crate) async fn barrier(meter: &Meter) -> Result<()> {
-    let consumer: BaseConsumer = subscribe(&meter.heat, Commits::EachBatch)?;
-    let (size, mut left) = (meter.heat.slots.unwrap_or(SLOTS), meter.heat.records as usize);
+    let consumer: BaseConsumer = subscribe(&meter.config, CommitStyle::EachBatch)?;
+    let (size, mut left) = (meter.config.slots.unwrap_or(SLOTS), meter.config.records as usize);
     while left > 0 {
         let batch = consumer.iter().take(size.min(left)).collect::<Result<Vec<_>, _>>()?;
         futures::future::join_all(batch.iter().map(|record| meter.handle(record.payload()))).await;
         left -= batch.len();
         let mode = if left == 0 { CommitMode::Sync } else { CommitMode::Async };
-        // The stored offsets would be read later, when they include the next batch.
+        // An asynchronous commit of the stored offsets would read them later, when they already
+        // include the next batch. So the position is passed explicitly.
         consumer.commit(&consumer.position()?, mode).context("the barrier's commit failed")?;
     }
     Ok(())

@@ -7,14 +7,14 @@ use lowmark_bench::{Spread, short};
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use crate::race::Row;
+use crate::runner::CaseResult;
 use crate::workload::Workload;
 
 const FIRST: RGBColor = RGBColor(0x1f, 0x6f, 0xeb);
 const OTHERS: RGBColor = RGBColor(0xaf, 0xb8, 0xc1);
 
-pub(crate) fn draw(path: &Path, workload: Workload, rows: &[Row]) -> Result<()> {
-    let rates = |row: &Row| Spread::of(row.samples.iter().map(|sample| sample.rate));
+pub(crate) fn draw(path: &Path, workload: Workload, rows: &[CaseResult]) -> Result<()> {
+    let rates = |row: &CaseResult| Spread::of(row.samples.iter().map(|sample| sample.rate));
     let bars = Vec::from_iter(rows.iter().filter_map(|row| Some((&*row.name, rates(row)?))));
     let most = bars.iter().map(|(_, rates)| rates.high).fold(1.0, f64::max);
     let area = SVGBackend::new(path, (760, 56 + 28 * bars.len() as u32)).into_drawing_area();

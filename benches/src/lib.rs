@@ -12,7 +12,7 @@ pub struct Spread {
 }
 
 impl Spread {
-    /// That of some values, if there are any.
+    /// Returns `None` if there are no values.
     pub fn of(values: impl IntoIterator<Item = f64>) -> Option<Self> {
         let mut values = Vec::from_iter(values);
         values.sort_by(f64::total_cmp);
@@ -30,7 +30,7 @@ impl std::fmt::Display for Spread {
     }
 }
 
-/// About three digits.
+/// Formats a number with about three significant digits.
 pub fn short(value: f64) -> String {
     let (value, unit) = match value.abs() {
         1e6.. => (value / 1e6, "M"),

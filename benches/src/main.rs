@@ -2,12 +2,14 @@
 
 mod baselines;
 mod chart;
+mod child;
 mod contender;
+mod launch;
+mod lowmark_runs;
 mod meter;
-mod ours;
 mod peers;
-mod race;
 mod report;
+mod runner;
 mod sql;
 mod topic;
 mod workload;
@@ -19,13 +21,14 @@ use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use lowmark_testkit::{Kafka, KafkaOptions};
 
-use crate::contender::{Contender, Turn};
-use crate::race::Race;
+use crate::child::ChildSpec;
+use crate::contender::Contender;
+use crate::runner::WorkloadRunner;
 use crate::workload::Workload;
 
 /// Runs workloads on a throwaway Apache Kafka, or on the one in LOWMARK_TEST_BROKERS.
 #[derive(Parser)]
-struct Options {
+struct BenchArgs {
     /// The workloads; all if none is named.
     #[arg(value_enum)]
     workloads: Vec<Workload>,
@@ -38,27 +41,27 @@ struct Options {
     /// The folder for each workload's JSON, table and chart.
     #[arg(long, default_value = "target/bench")]
     out: PathBuf,
-    /// Run one heat in this process, given as JSON.
+    /// Be the child process of one run, which is given as JSON.
     #[arg(long, hide = true)]
-    turn: Option<String>,
+    child: Option<String>,
 }
 
 fn main() -> Result<()> {
-    let Options { mut workloads, contenders, rounds, out, turn } = Options::parse();
-    if let Some(turn) = turn {
-        let sample = serde_json::from_str::<Turn>(&turn)?.run()?;
+    let BenchArgs { mut workloads, contenders, rounds, out, child } = BenchArgs::parse();
+    if let Some(child) = child {
+        let sample = serde_json::from_str::<ChildSpec>(&child)?.run()?;
         println!("{}", serde_json::to_string(&sample)?);
         return Ok(());
     }
     if workloads.is_empty() {
         workloads = Workload::value_variants().into();
     }
-    let mut races = Vec::from_iter(workloads.into_iter().map(|one| (one, one.entries())));
-    races.retain_mut(|(_, entries)| {
-        entries.retain(|entry| contenders.is_empty() || contenders.contains(&entry.contender));
-        !entries.is_empty()
+    let mut selected = Vec::from_iter(workloads.into_iter().map(|one| (one, one.cases())));
+    selected.retain_mut(|(_, cases)| {
+        cases.retain(|case| contenders.is_empty() || contenders.contains(&case.contender));
+        !cases.is_empty()
     });
-    ensure!(!races.is_empty(), "none of these contenders runs these workloads");
+    ensure!(!selected.is_empty(), "none of these contenders runs these workloads");
     fs::create_dir_all(&out)?;
 
     let (brokers, _kafka) = match std::env::var("LOWMARK_TEST_BROKERS") {
@@ -66,8 +69,8 @@ fn main() -> Result<()> {
         Err(_) => Kafka::start(KafkaOptions { optimize: true, ..KafkaOptions::default() })
             .map(|kafka| (kafka.address(), Some(kafka)))?,
     };
-    for (workload, entries) in races {
-        let rows = Race::new(&brokers, workload).run(&entries, rounds)?;
+    for (workload, cases) in selected {
+        let rows = WorkloadRunner::new(&brokers, workload).run(&cases, rounds)?;
         let (table, file) = (report::table(workload, &rows), out.join(workload.to_string()));
         println!("{table}");
         fs::write(file.with_extension("md"), table)?;

@@ -12,63 +12,65 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-/// Where a value has the handler's milliseconds, whether they count towards the utilisation, and
-/// the nanoseconds of the monotonic clock at which it was sent.
-pub(crate) const MILLIS: std::ops::Range<usize> = 0..2;
-pub(crate) const COUNTS: usize = 2;
-pub(crate) const SENT: std::ops::Range<usize> = 8..16;
+/// The bytes of a record's value that say how many milliseconds the handler waits.
+pub(crate) const WAIT_MILLIS: std::ops::Range<usize> = 0..2;
+/// The byte that is 1 if the wait counts towards the utilisation, and otherwise 0.
+pub(crate) const IS_COUNTED: usize = 2;
+/// The bytes with the monotonic clock's nanoseconds at which the record was sent.
+pub(crate) const SENT_AT: std::ops::Range<usize> = 8..16;
 
 /// librdkafka's fetching, tuned for the contenders that leave it to the user.
-pub(crate) const TUNING: [(&str, &str); 4] = [
-    // With the defaults, a full queue stops the fetching for a second.
+pub(crate) const FETCH_TUNING: [(&str, &str); 4] = [
+    // By default a full queue stops the fetching for a second (`rdkafka_conf.c`).
     ("fetch.queue.backoff.ms", "2"),
     ("fetch.wait.max.ms", "10"),
-    // A short queue stays in the cache.
+    // A short queue stays in the CPU's cache.
     ("queued.min.messages", "20000"),
     ("max.partition.fetch.bytes", "262144"),
 ];
 
-const BURN: Duration = Duration::from_micros(100);
+const SPIN_TIME: Duration = Duration::from_micros(100);
 
 /// What the handler does.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Work {
+pub(crate) enum HandlerWork {
     Nothing,
     /// It waits for as long as the value says.
     Wait,
     /// It uses 100 µs of its thread's CPU time.
-    Burn,
+    SpinCpu,
     /// It notes how long ago the value was sent.
-    Stamp,
+    MeasureLatency,
 }
 
 /// One contender's run in one round.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Heat {
+pub(crate) struct RunConfig {
     pub(crate) brokers: String,
     pub(crate) topic: String,
     pub(crate) group: String,
-    pub(crate) work: Work,
-    /// None leaves them to the contender.
+    pub(crate) work: HandlerWork,
+    /// The concurrency. `None` leaves it to the contender.
     pub(crate) slots: Option<usize>,
     pub(crate) records: u64,
-    /// The numbers of finished records between which it is timed.
+    /// The numbers of finished records between which the run is timed.
     pub(crate) from: u64,
     pub(crate) to: u64,
 }
 
-/// One heat's figures.
+/// The measurements of one run.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Sample {
     pub(crate) handled: u64,
     /// Records per second.
     pub(crate) rate: f64,
-    /// The handlers' time, and the process's CPU time, over the wall time.
+    /// The handlers' total time over the wall time.
     pub(crate) busy_slots: f64,
+    /// The process's CPU time over the wall time.
     pub(crate) busy_cores: f64,
-    /// The latter by thread name.
+    /// `busy_cores`, by thread name.
     pub(crate) threads: BTreeMap<String, f64>,
     pub(crate) peak_mebibytes: f64,
     pub(crate) p99_millis: Option<f64>,
@@ -77,7 +79,7 @@ pub(crate) struct Sample {
 }
 
 /// The counters at one moment.
-pub(crate) struct Mark {
+pub(crate) struct CounterSnapshot {
     at: Instant,
     cpu: Duration,
     threads: BTreeMap<String, u64>,
@@ -86,8 +88,8 @@ pub(crate) struct Mark {
 }
 
 pub(crate) struct Meter {
-    pub(crate) heat: Heat,
-    marks: [OnceLock<Mark>; 2],
+    pub(crate) config: RunConfig,
+    snapshots: [OnceLock<CounterSnapshot>; 2],
     handled: AtomicU64,
     handler_nanos: AtomicU64,
     latencies: Mutex<Vec<Duration>>,
@@ -95,14 +97,14 @@ pub(crate) struct Meter {
 }
 
 impl Meter {
-    pub(crate) fn new(heat: Heat) -> &'static Self {
-        let (marks, handled, handler_nanos, latencies, done) = Default::default();
-        Box::leak(Box::new(Self { heat, marks, handled, handler_nanos, latencies, done }))
+    pub(crate) fn new(config: RunConfig) -> &'static Self {
+        let (snapshots, handled, handler_nanos, latencies, done) = Default::default();
+        Box::leak(Box::new(Self { config, snapshots, handled, handler_nanos, latencies, done }))
     }
 
     #[inline]
     pub(crate) async fn handle(&self, value: Option<&[u8]>) {
-        let Some(value) = value.filter(|_| self.heat.work == Work::Wait) else {
+        let Some(value) = value.filter(|_| self.config.work == HandlerWork::Wait) else {
             return self.handle_blocking(value);
         };
         let start = Instant::now();
@@ -113,21 +115,21 @@ impl Meter {
 
     #[inline]
     pub(crate) fn handle_blocking(&self, value: Option<&[u8]>) {
-        match (self.heat.work, value.unwrap_or_default()) {
-            (Work::Nothing, _) => {}
-            (Work::Wait, value) => {
+        match (self.config.work, value.unwrap_or_default()) {
+            (HandlerWork::Nothing, _) => {}
+            (HandlerWork::Wait, value) => {
                 let start = Instant::now();
                 std::thread::sleep(wait(value));
                 self.waited(value, start);
             }
-            (Work::Burn, _) => {
-                let end = clock(ClockId::ThreadCPUTime) + BURN;
+            (HandlerWork::SpinCpu, _) => {
+                let end = clock(ClockId::ThreadCPUTime) + SPIN_TIME;
                 while clock(ClockId::ThreadCPUTime) < end {}
             }
-            (Work::Stamp, value) => {
-                let sent = u64::from_le_bytes(value[SENT].try_into().expect("it has 8 bytes"));
+            (HandlerWork::MeasureLatency, value) => {
+                let sent = u64::from_le_bytes(value[SENT_AT].try_into().expect("it has 8 bytes"));
                 let latency = clock(ClockId::Monotonic) - Duration::from_nanos(sent);
-                if (self.heat.from..self.heat.to).contains(&self.handled.load(Relaxed)) {
+                if (self.config.from..self.config.to).contains(&self.handled.load(Relaxed)) {
                     self.latencies.lock().expect("no handler panics").push(latency);
                 }
             }
@@ -136,23 +138,23 @@ impl Meter {
     }
 
     fn waited(&self, value: &[u8], start: Instant) {
-        let nanos = start.elapsed().as_nanos() as u64 * u64::from(value[COUNTS]);
+        let nanos = start.elapsed().as_nanos() as u64 * u64::from(value[IS_COUNTED]);
         self.handler_nanos.fetch_add(nanos, Relaxed);
     }
 
     #[inline]
     pub(crate) fn count(&self) {
         let handled = self.handled.fetch_add(1, Relaxed) + 1;
-        if let Some(edge) = [self.heat.from, self.heat.to].iter().position(|&e| e == handled) {
-            self.marks[edge].get_or_init(|| self.mark());
+        if let Some(edge) = [self.config.from, self.config.to].iter().position(|&e| e == handled) {
+            self.snapshots[edge].get_or_init(|| self.snapshot());
         }
-        if handled == self.heat.records {
+        if handled == self.config.records {
             self.done.notify_one();
         }
     }
 
-    pub(crate) fn mark(&self) -> Mark {
-        Mark {
+    pub(crate) fn snapshot(&self) -> CounterSnapshot {
+        CounterSnapshot {
             at: Instant::now(),
             cpu: clock(ClockId::ProcessCPUTime),
             handled: self.handled.load(Relaxed),
@@ -162,12 +164,12 @@ impl Meter {
     }
 
     pub(crate) fn sample(&self) -> Result<Sample> {
-        let [start, end] = self.marks.each_ref().map(OnceLock::get);
+        let [start, end] = self.snapshots.each_ref().map(OnceLock::get);
         let (start, end) = start.zip(end).context("it ended before its records did")?;
         self.between(start, end)
     }
 
-    pub(crate) fn between(&self, start: &Mark, end: &Mark) -> Result<Sample> {
+    pub(crate) fn between(&self, start: &CounterSnapshot, end: &CounterSnapshot) -> Result<Sample> {
         let nanos = (end.at - start.at).as_nanos() as f64;
         let thread = |(name, &total): (&String, &u64)| {
             let used = total.saturating_sub(start.threads.get(name).copied().unwrap_or(0));
@@ -191,7 +193,7 @@ impl Meter {
 
 fn wait(value: &[u8]) -> Duration {
     Duration::from_millis(
-        u16::from_le_bytes(value[MILLIS].try_into().expect("it has 2 bytes")).into(),
+        u16::from_le_bytes(value[WAIT_MILLIS].try_into().expect("it has 2 bytes")).into(),
     )
 }
 
@@ -209,7 +211,7 @@ fn thread_nanos() -> BTreeMap<String, u64> {
     all
 }
 
-/// `getrusage` would count the parent's memory at the time of the fork.
+/// `getrusage` would count the parent's memory at the time of the fork, so this reads `VmHWM`.
 fn peak_kibibytes() -> Result<f64> {
     let status = fs::read_to_string("/proc/self/status").context("benchmarks need Linux")?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));

@@ -8,7 +8,7 @@ use std::{env, fs, io};
 use anyhow::{Context, Result, ensure};
 
 use crate::contender::Contender;
-use crate::meter::Heat;
+use crate::meter::RunConfig;
 
 /// `peers/NAME`, and the folder for what is built from it.
 fn folders(name: &str) -> (PathBuf, PathBuf) {
@@ -26,18 +26,18 @@ fn build(once: &Once, command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn ruststream(heat: &Heat) -> Result<Command> {
+pub(crate) fn ruststream(config: &RunConfig) -> Result<Command> {
     static BUILT: Once = Once::new();
     let (source, target) = folders("ruststream");
     let mut cargo = Command::new("cargo");
     cargo.args(["build", "--release", "--locked", "--target-dir"]).arg(&target).current_dir(source);
     build(&BUILT, &mut cargo)?;
     let mut peer = Command::new(target.join("release/ruststream-peer"));
-    peer.arg(serde_json::to_string(heat)?);
+    peer.arg(serde_json::to_string(config)?);
     Ok(peer)
 }
 
-pub(crate) fn jvm(contender: Contender, heat: &Heat) -> Result<Command> {
+pub(crate) fn jvm(contender: Contender, config: &RunConfig) -> Result<Command> {
     static BUILT: Once = Once::new();
     let (source, target) = folders("jvm");
     let mut maven = Command::new("mvn");
@@ -51,6 +51,6 @@ pub(crate) fn jvm(contender: Contender, heat: &Heat) -> Result<Command> {
     let mut peer = Command::new(java);
     peer.args(["-Xmx1g", "-XX:+UseParallelGC", "-XX:-UsePerfData", "-cp"]);
     peer.arg(format!("{}:{jars}", target.join("classes").display()));
-    peer.args(["peers.Main", &contender.to_string(), &serde_json::to_string(heat)?]);
+    peer.args(["peers.Main", &contender.to_string(), &serde_json::to_string(config)?]);
     Ok(peer)
 }

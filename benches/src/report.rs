@@ -3,18 +3,18 @@
 use lowmark_bench::Spread;
 
 use crate::meter::Sample;
-use crate::race::Row;
+use crate::runner::CaseResult;
 use crate::workload::Workload;
 
-/// A figure, from a sample and the first row's sample of the same round.
-type Figure<'a> = &'a dyn Fn(&Sample, &Sample) -> Option<f64>;
+/// Computes a column's value from a sample and the first row's sample of the same round.
+type ColumnValue<'a> = &'a dyn Fn(&Sample, &Sample) -> Option<f64>;
 
 /// The first row is the one that the others are compared with, round by round. A column without a
 /// value is left out.
-pub(crate) fn table(workload: Workload, rows: &[Row]) -> String {
+pub(crate) fn table(workload: Workload, rows: &[CaseResult]) -> String {
     let rate = |sample: &Sample| Some(sample.rate).filter(|&rate| rate > 0.0);
     let shows_cores = matches!(workload, Workload::Cpu | Workload::Scale);
-    let figures: [(&str, Figure<'_>); 9] = [
+    let columns: [(&str, ColumnValue<'_>); 9] = [
         ("Records/s", &|sample, _| rate(sample)),
         ("First row ÷ this", &|sample, first| {
             Some(first.rate / rate(sample)?).filter(|_| !std::ptr::eq(sample, first))
@@ -33,10 +33,10 @@ pub(crate) fn table(workload: Workload, rows: &[Row]) -> String {
     ];
     let mut lines = vec![format!("| `{workload}` |"), "|---|".to_owned()];
     lines.extend(rows.iter().map(|row| format!("| {} |", row.name)));
-    for (title, figure) in figures {
+    for (title, value) in columns {
         let cells = Vec::from_iter(rows.iter().map(|row| {
             let rounds = row.samples.iter().zip(&rows[0].samples);
-            Spread::of(rounds.filter_map(|(sample, first)| figure(sample, first)))
+            Spread::of(rounds.filter_map(|(sample, first)| value(sample, first)))
         }));
         if cells.iter().any(Option::is_some) {
             lines[0] += &format!(" {title} |");

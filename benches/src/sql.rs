@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use lowmark::{Batching, Failure, Record};
 use lowmark_sql::SqlStore;
 use lowmark_testkit::{AccountsDb, Engine, Sql};
@@ -10,27 +10,28 @@ use sqlx::pool::PoolOptions;
 use sqlx::{Pool, QueryBuilder};
 use tokio::runtime::Runtime;
 
-use crate::contender::{Contender, Turn};
+use crate::contender::Contender;
+use crate::lowmark_runs;
 use crate::meter::Meter;
-use crate::ours;
+use crate::workload::Workload;
 
 const SLOTS: u32 = 16;
 const BATCH: usize = 100;
 
-trait Target: Sql {
-    const BYTES: &str;
+trait InsertTarget: Sql {
+    const BINARY_TYPE: &str;
 
-    /// One prepared statement, with a row for each record.
+    /// Inserts a row for each record, with one prepared statement.
     fn insert(
         connection: &mut Self::Connection,
         records: &[Record],
     ) -> impl Future<Output = sqlx::Result<()>> + Send;
 }
 
-macro_rules! target {
+macro_rules! insert_target {
     ($database:ty, $bytes:literal) => {
-        impl Target for $database {
-            const BYTES: &str = $bytes;
+        impl InsertTarget for $database {
+            const BINARY_TYPE: &str = $bytes;
 
             async fn insert(
                 connection: &mut Self::Connection,
@@ -47,41 +48,59 @@ macro_rules! target {
     };
 }
 
-target!(sqlx::Postgres, "BYTEA");
-target!(sqlx::MySql, "VARBINARY(100)");
+insert_target!(sqlx::Postgres, "BYTEA");
+insert_target!(sqlx::MySql, "VARBINARY(100)");
 
-pub(crate) fn run(turn: &Turn, meter: &'static Meter, runtime: &Runtime) -> Result<()> {
-    match turn.workload.engine() {
-        Some(Engine::Postgres) => run_on::<sqlx::Postgres>(turn, meter, runtime),
-        _ => run_on::<sqlx::MySql>(turn, meter, runtime),
+pub(crate) fn run(
+    contender: Contender,
+    workload: Workload,
+    server: &str,
+    meter: &'static Meter,
+    runtime: &Runtime,
+) -> Result<()> {
+    match workload.engine() {
+        Some(Engine::Postgres) => {
+            run_on::<sqlx::Postgres>(contender, workload, server, meter, runtime)
+        }
+        _ => run_on::<sqlx::MySql>(contender, workload, server, meter, runtime),
     }
 }
 
-fn run_on<DB: Target>(turn: &Turn, meter: &'static Meter, runtime: &Runtime) -> Result<()> {
-    let db = AccountsDb::<DB>::on(turn.server.as_ref().context("the heat has no server")?);
+fn run_on<DB: InsertTarget>(
+    contender: Contender,
+    workload: Workload,
+    server: &str,
+    meter: &'static Meter,
+    runtime: &Runtime,
+) -> Result<()> {
+    let db = AccountsDb::<DB>::on(server);
     db.query(format!(
         "CREATE TABLE results (part INT, place BIGINT, payload {}, PRIMARY KEY (part, place))",
-        DB::BYTES
+        DB::BINARY_TYPE
     ));
     runtime.block_on(async {
         let pool = PoolOptions::<DB>::new().max_connections(SLOTS + 1).connect(&db.url).await?;
-        let consumed = consume(turn, meter, pool.clone()).await;
+        let consumed = consume(contender, workload, meter, pool.clone()).await;
         pool.close().await;
         consumed
     })?;
     let rows = db.value("SELECT count(*) FROM results");
-    ensure!(rows as u64 == meter.heat.records, "the table has {rows} rows");
+    ensure!(rows as u64 == meter.config.records, "the table has {rows} rows");
     Ok(())
 }
 
-async fn consume<DB: Target>(turn: &Turn, meter: &'static Meter, pool: Pool<DB>) -> Result<()> {
-    let consumer = ours::builder(&meter.heat)
+async fn consume<DB: InsertTarget>(
+    contender: Contender,
+    workload: Workload,
+    meter: &'static Meter,
+    pool: Pool<DB>,
+) -> Result<()> {
+    let consumer = lowmark_runs::builder(&meter.config)
         .concurrency(SLOTS as usize)
         .shutdown_on(meter.done.notified())
         .build()?;
-    let batching =
-        turn.workload.is_batched().then(|| Batching::new(BATCH, Duration::from_millis(5)));
-    if turn.contender == Contender::LowmarkSql {
+    let batching = workload.is_batched().then(|| Batching::new(BATCH, Duration::from_millis(5)));
+    if contender == Contender::LowmarkSql {
         let store = SqlStore::new(pool);
         store.migrate().await?;
         let many = async move |records: Vec<Record>, tx: &mut DB::Connection| {
@@ -95,22 +114,22 @@ async fn consume<DB: Target>(turn: &Turn, meter: &'static Meter, pool: Pool<DB>)
             None => store.run(consumer, one).await,
         }?);
     }
-    let bare = Bare {
+    let writer = PlainWriter {
         pool,
         meter,
-        in_transaction: turn.contender == Contender::WithoutStoreInTransaction,
+        in_transaction: contender == Contender::WithoutStoreInTransaction,
     };
     Ok(match batching {
         Some(batching) => {
             consumer
-                .run_batch(batching, async move |records: Vec<Record>| bare.write(&records).await)
+                .run_batch(batching, async move |records: Vec<Record>| writer.write(&records).await)
                 .await
         }
-        None => consumer.run(async move |record: Record| bare.write(&[record]).await).await,
+        None => consumer.run(async move |record: Record| writer.write(&[record]).await).await,
     }?)
 }
 
-async fn write<DB: Target>(
+async fn write<DB: InsertTarget>(
     connection: &mut DB::Connection,
     records: &[Record],
     meter: &Meter,
@@ -120,19 +139,20 @@ async fn write<DB: Target>(
     Ok(())
 }
 
-struct Bare<DB: Target> {
+/// Writes records without the store, for comparison.
+struct PlainWriter<DB: InsertTarget> {
     pool: Pool<DB>,
     meter: &'static Meter,
     in_transaction: bool,
 }
 
-impl<DB: Target> Clone for Bare<DB> {
+impl<DB: InsertTarget> Clone for PlainWriter<DB> {
     fn clone(&self) -> Self {
         Self { pool: self.pool.clone(), ..*self }
     }
 }
 
-impl<DB: Target> Bare<DB> {
+impl<DB: InsertTarget> PlainWriter<DB> {
     async fn write(&self, records: &[Record]) -> Result<(), Failure> {
         if !self.in_transaction {
             return write::<DB>(&mut *self.pool.acquire().await?, records, self.meter).await;

@@ -7,34 +7,36 @@ use anyhow::Result;
 use lowmark_testkit::{Admin, Input};
 use rustix::time::ClockId;
 
-use crate::meter::{COUNTS, MILLIS, SENT, clock};
+use crate::meter::{IS_COUNTED, SENT_AT, WAIT_MILLIS, clock};
 
 /// The key of a topic's first record, and of no other.
 pub(crate) const UNIQUE_KEY: &str = "unique";
-/// What arrives in a millisecond of a live topic.
+/// The records that a live topic gets each millisecond.
 const LIVE_PER_MILLI: u64 = 10;
-/// The producer's receipts are held for this many records at a time.
+/// The producer keeps a delivery report for each record, so a topic is written in chunks of this
+/// many.
 const CHUNK: u64 = 800_000;
 
-/// Between the 16 KiB that a Java producer's batches have by default and librdkafka's 1 MB.
-const BATCHES: [(&str, &str); 2] = [("batch.size", "65536"), ("linger.ms", "100")];
+/// The batch size lies between the defaults of Java's producer, 16 KiB, and librdkafka's, 1 MB.
+const PRODUCER_BATCHING: [(&str, &str); 2] = [("batch.size", "65536"), ("linger.ms", "100")];
 
 /// How a topic is filled.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Shape {
+pub(crate) struct TopicSpec {
     pub(crate) partitions: u64,
     /// The partitions that have records.
     pub(crate) filled: u64,
     pub(crate) records: u64,
     pub(crate) keys: u64,
-    /// Whether the nth key comes 1/n as often as the first. Only the first one's time then counts.
+    /// Whether the nth key comes 1/n as often as the first. If so, only the first key's handler
+    /// time counts towards the utilisation.
     pub(crate) is_skewed: bool,
     pub(crate) value_bytes: usize,
-    /// The handler's time, and that for 1 record in 100.
+    /// The handler's wait: the usual one, and the one for 1 record in 100.
     pub(crate) millis: [u16; 2],
 }
 
-impl Shape {
+impl TopicSpec {
     pub(crate) fn usual(records: u64, millis: u16) -> Self {
         let (partitions, keys, value_bytes, millis) = (16, 100_000, 100, [millis; 2]);
         Self {
@@ -54,7 +56,7 @@ impl Shape {
         let (mut inputs, mut ends) = (self.inputs(), vec![0; self.partitions as usize]);
         for first in (0..self.records).step_by(CHUNK as usize) {
             let chunk = inputs.by_ref().take(CHUNK.min(self.records - first) as usize);
-            for (partition, ..) in admin.write(topic, chunk, &BATCHES, None)? {
+            for (partition, ..) in admin.write(topic, chunk, &PRODUCER_BATCHING, None)? {
                 ends[partition as usize] += 1;
             }
         }
@@ -68,7 +70,7 @@ impl Shape {
             let since = Duration::from_millis(number / LIVE_PER_MILLI);
             thread::sleep(*began.get_or_insert_with(Instant::now) + since - Instant::now());
             let sent = clock(ClockId::Monotonic).as_nanos() as u64;
-            input.payload.get_or_insert_default()[SENT].copy_from_slice(&sent.to_le_bytes());
+            input.payload.get_or_insert_default()[SENT_AT].copy_from_slice(&sent.to_le_bytes());
             input
         });
         admin.write(topic, paced, &[("linger.ms", "1")], None).map(drop)
@@ -93,8 +95,8 @@ impl Shape {
             let mut value = vec![0; self.value_bytes];
             random.fill(&mut value);
             let millis = self.millis[usize::from(random.u32(..100) == 0)];
-            value[MILLIS].copy_from_slice(&millis.to_le_bytes());
-            value[COUNTS] = u8::from(!self.is_skewed || key == 0);
+            value[WAIT_MILLIS].copy_from_slice(&millis.to_le_bytes());
+            value[IS_COUNTED] = u8::from(!self.is_skewed || key == 0);
             let input = Input::to((key % self.filled) as i32).payload(value);
             if number == 0 { input.key(UNIQUE_KEY) } else { input.key(key) }
         })

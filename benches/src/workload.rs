@@ -7,8 +7,8 @@ use lowmark_testkit::Engine;
 use serde::{Deserialize, Serialize};
 
 use crate::contender::Contender::{self, *};
-use crate::meter::Work;
-use crate::topic::Shape;
+use crate::meter::HandlerWork;
+use crate::topic::TopicSpec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -52,42 +52,43 @@ pub(crate) enum Workload {
 }
 
 /// A row of a workload's table.
-pub(crate) struct Entry {
+pub(crate) struct BenchCase {
     pub(crate) name: String,
     pub(crate) contender: Contender,
-    pub(crate) shape: Shape,
-    /// How many it handles. A slow contender starts near the topic's end.
+    pub(crate) topic_spec: TopicSpec,
+    /// How many records the contender handles. A slow one handles fewer, and so starts near the
+    /// end.
     pub(crate) records: u64,
 }
 
 impl Workload {
-    /// The first entry is the one that the others are compared with.
-    pub(crate) fn entries(self) -> Vec<Entry> {
-        let race = |shape: Shape, thousands: &[(Contender, f64)]| {
-            let entry = |&(contender, thousands): &(Contender, f64)| Entry {
+    /// Returns the cases. The first is the one that the others are compared with.
+    pub(crate) fn cases(self) -> Vec<BenchCase> {
+        let with_records = |topic_spec: TopicSpec, thousands: &[(Contender, f64)]| {
+            let to_case = |&(contender, thousands): &(Contender, f64)| BenchCase {
                 name: contender.to_string(),
                 contender,
-                shape,
+                topic_spec,
                 records: (thousands * 1e3) as u64,
             };
-            Vec::from_iter(thousands.iter().map(entry))
+            Vec::from_iter(thousands.iter().map(to_case))
         };
-        let all = |shape: Shape, contenders: &[Contender]| {
-            race(
-                shape,
-                &Vec::from_iter(contenders.iter().map(|&c| (c, shape.records as f64 / 1e3))),
+        let all = |topic_spec: TopicSpec, contenders: &[Contender]| {
+            with_records(
+                topic_spec,
+                &Vec::from_iter(contenders.iter().map(|&c| (c, topic_spec.records as f64 / 1e3))),
             )
         };
-        let case = |name: &str, contender, shape, records| Entry {
+        let named = |name: &str, contender, topic_spec, records| BenchCase {
             name: name.to_owned(),
             contender,
-            shape,
+            topic_spec,
             records,
         };
-        let quick = Shape::usual(4_000_000, 0);
+        let standard = TopicSpec::usual(4_000_000, 0);
         match self {
-            Self::Noop => race(
-                Shape::usual(6_400_000, 0),
+            Self::Noop => with_records(
+                TopicSpec::usual(6_400_000, 0),
                 &[
                     (Lowmark, 6400.),
                     (LowmarkWithoutMetrics, 6400.),
@@ -101,8 +102,8 @@ impl Workload {
                     (KafkaClients, 6400.),
                 ],
             ),
-            Self::Io10ms => race(
-                Shape::usual(480_000, 10),
+            Self::Io10ms => with_records(
+                TopicSpec::usual(480_000, 10),
                 &[
                     (Lowmark, 240.),
                     (TaskPerRecord, 240.),
@@ -112,8 +113,8 @@ impl Workload {
                     (KafkaClients, 480.),
                 ],
             ),
-            Self::Io100ms => race(
-                Shape::usual(480_000, 100),
+            Self::Io100ms => with_records(
+                TopicSpec::usual(480_000, 100),
                 &[
                     (Lowmark, 400.),
                     (TaskPerRecord, 400.),
@@ -122,8 +123,8 @@ impl Workload {
                     (KafkaClients, 480.),
                 ],
             ),
-            Self::Io1s => race(
-                Shape { keys: 1_000_000, ..Shape::usual(1_000_000, 1000) },
+            Self::Io1s => with_records(
+                TopicSpec { keys: 1_000_000, ..TopicSpec::usual(1_000_000, 1000) },
                 &[
                     (Lowmark, 1000.),
                     (Ruststream, 12.8),
@@ -131,8 +132,8 @@ impl Workload {
                     (KafkaClients, 1000.),
                 ],
             ),
-            Self::Tail => race(
-                Shape { millis: [5, 500], ..Shape::usual(480_000, 0) },
+            Self::Tail => with_records(
+                TopicSpec { millis: [5, 500], ..TopicSpec::usual(480_000, 0) },
                 &[
                     (Lowmark, 480.),
                     (TaskPerRecord, 480.),
@@ -143,55 +144,59 @@ impl Workload {
                 ],
             ),
             Self::Skew => all(
-                Shape { is_skewed: true, ..Shape::usual(8_000, 2) },
+                TopicSpec { is_skewed: true, ..TopicSpec::usual(8_000, 2) },
                 &[Lowmark, Ruststream, ParallelConsumer],
             ),
-            Self::Cpu => race(Shape::usual(48_000, 0), &[(Lowmark, 48.), (BareLoop, 24.)]),
+            Self::Cpu => {
+                with_records(TopicSpec::usual(48_000, 0), &[(Lowmark, 48.), (BareLoop, 24.)])
+            }
             Self::Stuck => {
-                let shape = Shape::usual(1_040_000, 5);
+                let topic_spec = TopicSpec::usual(1_040_000, 5);
                 vec![
-                    case("one record stuck", LowmarkStuck, shape, shape.records),
-                    case("none stuck", Lowmark, shape, shape.records),
+                    named("one record stuck", LowmarkStuck, topic_spec, topic_spec.records),
+                    named("none stuck", Lowmark, topic_spec, topic_spec.records),
                 ]
             }
             Self::OneBusy => {
-                let among = |partitions| Shape { partitions, filled: 1, ..quick };
+                let among = |partitions| TopicSpec { partitions, filled: 1, ..standard };
                 vec![
-                    case("beside 63 idle", Lowmark, among(64), quick.records),
-                    case("alone", Lowmark, among(1), quick.records),
+                    named("beside 63 idle", Lowmark, among(64), standard.records),
+                    named("alone", Lowmark, among(1), standard.records),
                 ]
             }
-            Self::Latency => race(Shape::usual(0, 0), &[(Lowmark, 48.), (BareLoop, 48.)]),
+            Self::Latency => {
+                with_records(TopicSpec::usual(0, 0), &[(Lowmark, 48.), (BareLoop, 48.)])
+            }
             Self::Scale => {
-                let large = Shape { value_bytes: 100_000, ..Shape::usual(16_000, 0) };
-                let wide = Shape { partitions: 1000, filled: 1000, ..quick };
+                let large = TopicSpec { value_bytes: 100_000, ..TopicSpec::usual(16_000, 0) };
+                let wide = TopicSpec { partitions: 1000, filled: 1000, ..standard };
                 vec![
-                    case("4,000,000 records", Lowmark, quick, quick.records),
-                    case("a tenth of the backlog", Lowmark, quick, quick.records / 10),
-                    case(
+                    named("4,000,000 records", Lowmark, standard, standard.records),
+                    named("a tenth of the backlog", Lowmark, standard, standard.records / 10),
+                    named(
                         "10 × the keys",
                         Lowmark,
-                        Shape { keys: 1_000_000, ..quick },
-                        quick.records,
+                        TopicSpec { keys: 1_000_000, ..standard },
+                        standard.records,
                     ),
-                    case("1,000 partitions", Lowmark, wide, quick.records),
-                    case("100 KB values", Lowmark, large, large.records),
-                    case("no traffic", LowmarkIdle, quick, 0),
+                    named("1,000 partitions", Lowmark, wide, standard.records),
+                    named("100 KB values", Lowmark, large, large.records),
+                    named("no traffic", LowmarkIdle, standard, 0),
                 ]
             }
             _ => all(
-                Shape::usual(if self.is_batched() { 240_000 } else { 12_000 }, 0),
+                TopicSpec::usual(if self.is_batched() { 240_000 } else { 12_000 }, 0),
                 &[LowmarkSql, WithoutStore, WithoutStoreInTransaction],
             ),
         }
     }
 
-    pub(crate) fn work(self) -> Work {
+    pub(crate) fn work(self) -> HandlerWork {
         match self {
-            Self::Cpu => Work::Burn,
-            Self::Latency => Work::Stamp,
-            _ if self.slots().is_some() => Work::Wait,
-            _ => Work::Nothing,
+            Self::Cpu => HandlerWork::SpinCpu,
+            Self::Latency => HandlerWork::MeasureLatency,
+            _ if self.slots().is_some() => HandlerWork::Wait,
+            _ => HandlerWork::Nothing,
         }
     }
 
@@ -205,25 +210,27 @@ impl Workload {
         }
     }
 
-    /// The slots that the utilisation is a share of. The hottest key can use one.
+    /// The number of slots that counts as full utilisation. In `skew` only the hottest key is
+    /// counted, and one key can use only one slot.
     pub(crate) fn usable_slots(self) -> Option<usize> {
         if self == Self::Skew { Some(1) } else { self.slots() }
     }
 
-    /// The numbers of finished records between which an entry is timed.
-    pub(crate) fn window(self, entry: &Entry) -> (u64, u64) {
-        let tenth = entry.records / 10;
+    /// The numbers of finished records between which a case is timed.
+    pub(crate) fn window(self, case: &BenchCase) -> (u64, u64) {
+        let tenth = case.records / 10;
         match self {
-            // The other keys finish long before the hottest.
-            Self::Skew => (1, entry.records),
-            // What was sent before the group had formed has waited.
+            // The other keys finish long before the hottest, so the whole run is timed.
+            Self::Skew => (1, case.records),
+            // Records that were sent before the group had formed have waited for it, so they are
+            // left out.
             Self::Latency => (3 * tenth, 9 * tenth),
-            _ if entry.contender.is_on_jvm() => (5 * tenth, 9 * tenth),
+            _ if case.contender.is_on_jvm() => (5 * tenth, 9 * tenth),
             _ => (tenth, 9 * tenth),
         }
     }
 
-    /// The database that it writes to.
+    /// The database that the workload writes to.
     pub(crate) fn engine(self) -> Option<Engine> {
         match self {
             Self::SqlPostgres | Self::SqlPostgresBatch => Some(Engine::Postgres),

@@ -10,7 +10,7 @@ use lowmark_testkit::{
 use rdkafka::Message;
 use rustix::process::{Pid, Signal, kill_process};
 
-/// An example's process, which a failed test does not leave running.
+/// An example's process. It is killed on drop, so that a failed test does not leave it running.
 struct Example(Child);
 
 impl Example {
@@ -18,7 +18,7 @@ impl Example {
         Self(command.env("BROKERS", &s.brokers).stdout(Stdio::piped()).spawn().unwrap())
     }
 
-    /// Returns what it printed.
+    /// Stops the example with a signal, and returns what it printed.
     fn stop(mut self, signal: Signal) -> String {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
         let printed = std::io::read_to_string(self.0.stdout.take().unwrap()).unwrap();
@@ -59,7 +59,7 @@ fn service(s: &Scenario) {
     };
     let mut command = Command::new(env!("CARGO_BIN_EXE_service"));
     let example = Example::start(s, command.env("LISTEN", &address));
-    // Its topic is not there yet.
+    // The service is not ready, because its topic does not exist yet.
     answers("/ready", " 503 ");
 
     let trace = "0af7651916cd43dd8448eb211c80319c";
@@ -87,11 +87,12 @@ fn bulk_writer(s: &Scenario) {
     until_commit(s, "bulk-writer", "readings", 3);
     example.stop(Signal::INT);
     assert_eq!(fs::read_to_string(folder.path().join("readings.jsonl")).unwrap(), "[1,2]\n3\n");
-    let letters = s.admin.read("readings.dead", 0).unwrap();
-    assert_eq!(Vec::from_iter(letters.iter().map(Message::payload)), [Some(&b"oops"[..])]);
+    let dead_letters = s.admin.read("readings.dead", 0).unwrap();
+    assert_eq!(Vec::from_iter(dead_letters.iter().map(Message::payload)), [Some(&b"oops"[..])]);
 }
 
-/// The second reads the topic of the first, from an offset that an editor has saved.
+/// `file-store` reads the topic that `minimal` has read, from an offset file as a text editor saves
+/// it.
 fn minimal_and_file_store(s: &Scenario) {
     minimal(s);
     let folder = tempfile::tempdir().unwrap();
@@ -111,8 +112,8 @@ fn file_store_names_a_bad_line(s: &Scenario) {
     fs::write(folder.path().join("offsets.txt"), "events 0 1\nevents one 1\n").unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_file-store"));
     let output = command.current_dir(&folder).env("BROKERS", &s.brokers).output().unwrap();
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    assert!(!output.status.success() && complaint.contains("offsets.txt, line 2"), "{complaint}");
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && stderr.contains("offsets.txt, line 2"), "{stderr}");
 }
 
 fn bank(s: &Scenario) {

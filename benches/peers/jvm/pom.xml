@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- Adapters that run one heat on a JVM peer. `just bench` builds and starts them. -->
+<!-- Adapters that run a JVM peer once. `just bench` builds and starts them. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>lowmark</groupId>

@@ -31,18 +31,18 @@ fn main() -> Result<()> {
         command.args(["--bootstrap-server", &brokers, "--describe", "--all-groups"]);
     }
     println!("| Groups | `lowmark groups`, s | Kafka's tool, s | Ratio |\n|---|--:|--:|--:|");
-    println!("| Without members | {} |", race(&mut ours, &mut kafkas)?);
+    println!("| Without members | {} |", compare(&mut ours, &mut kafkas)?);
     let members = join(&Admin::new(&brokers))?;
-    println!("| Each with a member | {} |", race(&mut ours, &mut kafkas)?);
+    println!("| Each with a member | {} |", compare(&mut ours, &mut kafkas)?);
     let megabytes = exporter_megabytes(Command::new(&lowmark), &brokers)?;
     println!("\nThe exporter's peak memory is {megabytes:.0} MB.");
-    // Each takes a moment to leave its group.
+    // A member takes a moment to leave its group, so they are all dropped in parallel.
     thread::scope(|scope| members.into_iter().for_each(|member| _ = scope.spawn(|| drop(member))));
     Ok(())
 }
 
 /// The cells of a row: the two times and their ratio, each as the median and the range.
-fn race(ours: &mut Command, kafkas: &mut Command) -> Result<String> {
+fn compare(ours: &mut Command, kafkas: &mut Command) -> Result<String> {
     let mut rounds = Vec::new();
     for round in 0..WARM_UP_ROUNDS + ROUNDS {
         let ((our_time, our_rows), (kafkas_time, kafkas_rows)) = (time(ours)?, time(kafkas)?);
@@ -113,7 +113,7 @@ fn time(command: &mut Command) -> Result<(f64, Vec<String>)> {
     Ok((seconds, lines))
 }
 
-/// With every metric on, and a look and a scrape each second.
+/// Returns the exporter's peak memory with every metric on, and a poll and a scrape each second.
 fn exporter_megabytes(mut lowmark: Command, brokers: &str) -> Result<f64> {
     let address = format!("127.0.0.1:{}", free_port()?);
     lowmark.args([

@@ -1,4 +1,4 @@
-//! Runs one heat on ruststream-rdkafka: tracked commits, and a worker for each hash of the key.
+//! Runs ruststream-rdkafka once, with tracked commits and a worker for each hash of the key.
 
 #[allow(dead_code, reason = "it serves every Rust contender")]
 #[path = "../../../src/meter.rs"]
@@ -11,18 +11,18 @@ use futures::future::OptionFuture;
 use ruststream_rdkafka::prelude::*;
 use tokio::sync::Semaphore;
 
-use crate::meter::{Meter, TUNING};
+use crate::meter::{FETCH_TUNING, Meter};
 
 #[derive(Deserialized)]
-struct Value<'a>(&'a [u8]);
+struct Payload<'a>(&'a [u8]);
 
 /// The meter, and the slots if the handler waits.
-struct Metered(&'static Meter, Option<Semaphore>);
+struct MeteredHandler(&'static Meter, Option<Semaphore>);
 
-impl Handle<Value<'_>> for Metered {
+impl Handle<Payload<'_>> for MeteredHandler {
     async fn handle(
         &self,
-        value: &Value<'_>,
+        value: &Payload<'_>,
         _: &(),
         _: &mut Context<'_>,
     ) -> Result<(), HandlerOutcome> {
@@ -34,19 +34,23 @@ impl Handle<Value<'_>> for Metered {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let meter = Meter::new(serde_json::from_str(&std::env::args().nth(1).context("no heat")?)?);
-    let heat = &meter.heat;
-    let topic = KafkaTopic::new(&heat.topic).group(&heat.group).commit(Commit::Tracked);
-    let topic = TUNING.into_iter().fold(topic, |topic, (name, value)| topic.config(name, value));
+    let meter = Meter::new(serde_json::from_str(
+        &std::env::args().nth(1).context("no run configuration")?,
+    )?);
+    let config = &meter.config;
+    let topic = KafkaTopic::new(&config.topic).group(&config.group).commit(Commit::Tracked);
+    let topic =
+        FETCH_TUNING.into_iter().fold(topic, |topic, (name, value)| topic.config(name, value));
     let source = subscriber(
         topic.lane_key(LaneKey::RecordKey),
-        Metered(meter, heat.slots.map(Semaphore::new)),
+        MeteredHandler(meter, config.slots.map(Semaphore::new)),
     );
-    // A handler that never waits is quickest on one worker. Otherwise a third record for one worker
-    // stops the reading, so it takes far more workers than slots to fill those.
-    let workers = NonZeroUsize::try_from(heat.slots.map_or(1, |_| 100_000))?;
+    // A handler that never waits is quickest on one worker. If it waits, ruststream stops reading
+    // once a third record comes for one worker, so it needs far more workers than slots to fill the
+    // slots.
+    let workers = NonZeroUsize::try_from(config.slots.map_or(1, |_| 100_000))?;
     let app = RustStream::new(AppInfo::new("peer", "0")).with_broker(
-        KafkaBroker::new([&heat.brokers]),
+        KafkaBroker::new([&config.brokers]),
         |broker| {
             broker.include(source.workers_by_key(workers).build());
         },

@@ -18,12 +18,12 @@ import org.apache.kafka.common.serialization.StringDeserializer;
 import reactor.core.publisher.Mono;
 import reactor.core.scheduler.Schedulers;
 
-/** Runs one heat: {@code Main CONTENDER HEAT_AS_JSON}. It prints the sample as JSON. */
+/** Runs a contender once: {@code Main CONTENDER CONFIG_AS_JSON}. It prints the sample as JSON. */
 public final class Main {
   private Main() {}
 
   public static void main(String[] arguments) throws Exception {
-    Meter meter = new Meter(new Gson().fromJson(arguments[1], Meter.Heat.class));
+    Meter meter = new Meter(new Gson().fromJson(arguments[1], Meter.RunConfig.class));
     switch (arguments[0]) {
       case "parallel-consumer" -> core(meter);
       case "parallel-consumer-reactor" -> reactor(meter);
@@ -34,12 +34,12 @@ public final class Main {
     System.exit(0);
   }
 
-  /** Keys are strings, because Parallel Consumer compares them. */
-  private static KafkaConsumer<String, byte[]> consumer(Meter.Heat heat, boolean commits) {
+  /** Parallel Consumer compares keys, and arrays compare by identity, so the keys are strings. */
+  private static KafkaConsumer<String, byte[]> consumer(Meter.RunConfig config, boolean commits) {
     Map<String, Object> properties =
         Map.of(
-            "bootstrap.servers", heat.brokers(),
-            "group.id", heat.group(),
+            "bootstrap.servers", config.brokers(),
+            "group.id", config.group(),
             "enable.auto.commit", String.valueOf(commits),
             "auto.commit.interval.ms", 1000,
             "max.poll.records", 10_000,
@@ -50,9 +50,9 @@ public final class Main {
   }
 
   private static ParallelConsumerOptions<String, byte[]> options(Meter meter, int slotsWithoutWait) {
-    int slots = meter.waits() ? meter.heat.slots() : slotsWithoutWait;
+    int slots = meter.waits() ? meter.config.slots() : slotsWithoutWait;
     return ParallelConsumerOptions.<String, byte[]>builder()
-        .consumer(consumer(meter.heat, false))
+        .consumer(consumer(meter.config, false))
         .ordering(ParallelConsumerOptions.ProcessingOrder.KEY)
         .maxConcurrency(slots)
         .messageBufferSize(Math.max(20_000, 2 * slots))
@@ -63,7 +63,7 @@ public final class Main {
   private static void core(Meter meter) throws InterruptedException {
     ParallelStreamProcessor<String, byte[]> processor =
         ParallelStreamProcessor.createEosStreamProcessor(options(meter, 2));
-    processor.subscribe(List.of(meter.heat.topic()));
+    processor.subscribe(List.of(meter.config.topic()));
     processor.poll(context -> meter.handleBlocking(context.value()));
     meter.done.await();
     processor.closeDrainFirst();
@@ -72,12 +72,12 @@ public final class Main {
   private static void reactor(Meter meter) throws InterruptedException {
     ReactorProcessor<String, byte[]> processor =
         new ReactorProcessor<>(options(meter, 10_000), Schedulers::immediate);
-    processor.subscribe(List.of(meter.heat.topic()));
+    processor.subscribe(List.of(meter.config.topic()));
     processor.react(
         context -> {
           byte[] value = context.value();
           long began = System.nanoTime();
-          // An empty Mono would never finish its record.
+          // Parallel Consumer never finishes a record whose Mono is empty, so this one has a value.
           Mono<Long> work =
               meter.waits()
                   ? Mono.delay(Meter.waitOf(value)).doOnNext(zero -> meter.waited(value, began))
@@ -90,13 +90,13 @@ public final class Main {
 
   /** A thread pool behind a semaphore, with auto-commit and no order. */
   private static void plain(Meter meter) throws InterruptedException {
-    Semaphore slots = new Semaphore(meter.waits() ? meter.heat.slots() : 10_000);
-    try (KafkaConsumer<String, byte[]> consumer = consumer(meter.heat, true);
+    Semaphore slots = new Semaphore(meter.waits() ? meter.config.slots() : 10_000);
+    try (KafkaConsumer<String, byte[]> consumer = consumer(meter.config, true);
         ExecutorService pool =
             meter.waits()
                 ? Executors.newVirtualThreadPerTaskExecutor()
                 : Executors.newFixedThreadPool(1)) {
-      consumer.subscribe(List.of(meter.heat.topic()));
+      consumer.subscribe(List.of(meter.config.topic()));
       while (meter.done.getCount() > 0) {
         for (ConsumerRecord<String, byte[]> record : consumer.poll(Duration.ofMillis(100))) {
           slots.acquire();

@@ -13,27 +13,27 @@ import java.util.concurrent.locks.LockSupport;
 
 /** The handler that every JVM peer calls, and its measurement, as in {@code meter.rs}. */
 final class Meter {
-  record Heat(
+  record RunConfig(
       String brokers, String topic, String group, Integer slots, long records, long from, long to) {}
 
-  private record Mark(long at, long cpu, long handlerNanos) {}
+  private record CounterSnapshot(long at, long cpu, long handlerNanos) {}
 
-  final Heat heat;
+  final RunConfig config;
   final CountDownLatch done = new CountDownLatch(1);
   private final AtomicLong handled = new AtomicLong();
   private final LongAdder handlerNanos = new LongAdder();
   private final com.sun.management.OperatingSystemMXBean system =
       ManagementFactory.getPlatformMXBean(com.sun.management.OperatingSystemMXBean.class);
-  private volatile Mark start;
-  private volatile Mark end;
+  private volatile CounterSnapshot start;
+  private volatile CounterSnapshot end;
 
-  Meter(Heat heat) {
-    this.heat = heat;
+  Meter(RunConfig config) {
+    this.config = config;
   }
 
   /** Only the workloads whose handler waits set the slots. */
   boolean waits() {
-    return heat.slots() != null;
+    return config.slots() != null;
   }
 
   static Duration waitOf(byte[] value) {
@@ -58,13 +58,13 @@ final class Meter {
 
   void count() {
     long count = handled.incrementAndGet();
-    if (count == heat.from()) {
-      start = mark();
+    if (count == config.from()) {
+      start = snapshot();
     }
-    if (count == heat.to()) {
-      end = mark();
+    if (count == config.to()) {
+      end = snapshot();
     }
-    if (count == heat.records()) {
+    if (count == config.records()) {
       done.countDown();
     }
   }
@@ -78,13 +78,13 @@ final class Meter {
             .orElseThrow();
     return Map.of(
         "handled", handled.get(),
-        "rate", (heat.to() - heat.from()) * 1e9 / nanos,
+        "rate", (config.to() - config.from()) * 1e9 / nanos,
         "busy_slots", (end.handlerNanos() - start.handlerNanos()) / nanos,
         "busy_cores", (end.cpu() - start.cpu()) / nanos,
         "peak_mebibytes", Long.parseLong(peak.replaceAll("\\D", "")) / 1024.0);
   }
 
-  private Mark mark() {
-    return new Mark(System.nanoTime(), system.getProcessCpuTime(), handlerNanos.sum());
+  private CounterSnapshot snapshot() {
+    return new CounterSnapshot(System.nanoTime(), system.getProcessCpuTime(), handlerNanos.sum());
   }
 }

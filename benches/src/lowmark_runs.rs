@@ -1,4 +1,4 @@
-//! lowmark's heats, with its default settings.
+//! lowmark's runs, with its default settings.
 
 use std::time::Duration;
 
@@ -6,20 +6,21 @@ use anyhow::{Result, bail};
 use lowmark::{Builder, Consumer, Control, Record, Status};
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::meter::{Heat, Meter, Sample};
+use crate::meter::{Meter, RunConfig, Sample};
 use crate::topic::UNIQUE_KEY;
 
 const KILL_AFTER: u64 = 1_000_000;
 const IDLE_FOR: Duration = Duration::from_secs(4);
 
-pub(crate) fn builder(heat: &Heat) -> Builder {
-    let builder = Consumer::builder(&heat.brokers, &heat.group).topic(&heat.topic);
-    heat.slots.into_iter().fold(builder, Builder::concurrency)
+pub(crate) fn builder(config: &RunConfig) -> Builder {
+    let builder = Consumer::builder(&config.brokers, &config.group).topic(&config.topic);
+    config.slots.into_iter().fold(builder, Builder::concurrency)
 }
 
-/// A static member takes over from a killed one at once.
-fn replaceable(heat: &Heat) -> Result<Consumer> {
-    Ok(builder(heat).set("group.instance.id", "only").build()?)
+/// Builds a static member (KIP-345), which takes over from a killed one without waiting for its
+/// session to time out.
+fn static_member(config: &RunConfig) -> Result<Consumer> {
+    Ok(builder(config).set("group.instance.id", "only").build()?)
 }
 
 async fn consume(consumer: Consumer, meter: &'static Meter) -> Result<()> {
@@ -31,12 +32,12 @@ async fn consume(consumer: Consumer, meter: &'static Meter) -> Result<()> {
 }
 
 pub(crate) async fn plain(meter: &'static Meter) -> Result<()> {
-    consume(builder(&meter.heat).shutdown_on(meter.done.notified()).build()?, meter).await
+    consume(builder(&meter.config).shutdown_on(meter.done.notified()).build()?, meter).await
 }
 
 /// One record never finishes. After a million others the process prints its sample and is killed.
 pub(crate) async fn stuck(meter: &'static Meter) -> Result<()> {
-    let meter = Meter::new(Heat { records: KILL_AFTER, ..meter.heat.clone() });
+    let meter = Meter::new(RunConfig { records: KILL_AFTER, ..meter.config.clone() });
     let handler = async move |record: Record| {
         if record.key() == Some(UNIQUE_KEY.as_bytes()) {
             std::future::pending::<()>().await;
@@ -44,8 +45,9 @@ pub(crate) async fn stuck(meter: &'static Meter) -> Result<()> {
         meter.handle(record.payload()).await;
         Ok(())
     };
+    let consumer = static_member(&meter.config)?;
     tokio::select! {
-        ended = replaceable(&meter.heat)?.run(handler) => bail!("it ended by itself: {ended:?}"),
+        ended = consumer.run(handler) => bail!("it ended by itself: {ended:?}"),
         () = meter.done.notified() => println!("{}", serde_json::to_string(&meter.sample()?)?),
     }
     Ok(kill_process(getpid(), Signal::KILL)?)
@@ -53,14 +55,14 @@ pub(crate) async fn stuck(meter: &'static Meter) -> Result<()> {
 
 /// Finishes what a killed process has left.
 pub(crate) async fn restarted(meter: &'static Meter) -> Result<Sample> {
-    once_caught_up(replaceable(&meter.heat)?, meter, Duration::ZERO).await
+    once_caught_up(static_member(&meter.config)?, meter, Duration::ZERO).await
 }
 
 pub(crate) async fn idle(meter: &'static Meter) -> Result<Sample> {
-    once_caught_up(builder(&meter.heat).build()?, meter, IDLE_FOR).await
+    once_caught_up(builder(&meter.config).build()?, meter, IDLE_FOR).await
 }
 
-/// Measures for `span` from when there is no lag.
+/// Waits until there is no lag, and then measures for `span`.
 async fn once_caught_up(
     consumer: Consumer,
     meter: &'static Meter,
@@ -73,9 +75,9 @@ async fn once_caught_up(
         while !is_caught_up(control.status()) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        let start = meter.mark();
+        let start = meter.snapshot();
         tokio::time::sleep(span).await;
-        let sample = meter.between(&start, &meter.mark());
+        let sample = meter.between(&start, &meter.snapshot());
         control.shutdown();
         sample
     };

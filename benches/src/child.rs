@@ -1,0 +1,48 @@
+//! The child process of a contender that is built into this program.
+
+use anyhow::{Context, Result, bail};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use serde::{Deserialize, Serialize};
+
+use crate::contender::Contender;
+use crate::meter::{Meter, RunConfig, Sample};
+use crate::workload::Workload;
+use crate::{baselines, lowmark_runs, sql};
+
+/// What the child is to run. The parent passes it as JSON in `--child`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ChildSpec {
+    pub(crate) contender: Contender,
+    pub(crate) workload: Workload,
+    pub(crate) config: RunConfig,
+    /// The URL of the database server that the workload writes to.
+    pub(crate) server: Option<String>,
+}
+
+impl ChildSpec {
+    pub(crate) fn run(&self) -> Result<Sample> {
+        use Contender::*;
+        let (meter, runtime) = (Meter::new(self.config.clone()), tokio::runtime::Runtime::new()?);
+        if self.contender != LowmarkWithoutMetrics {
+            PrometheusBuilder::new().install_recorder()?;
+        }
+        match self.contender {
+            Lowmark | LowmarkWithoutMetrics => runtime.block_on(lowmark_runs::plain(meter))?,
+            LowmarkStuck => runtime.block_on(lowmark_runs::stuck(meter))?,
+            LowmarkRestarted => return runtime.block_on(lowmark_runs::restarted(meter)),
+            LowmarkIdle => return runtime.block_on(lowmark_runs::idle(meter)),
+            BareLoop => baselines::bare_loop(meter)?,
+            TaskPerRecord => runtime.block_on(baselines::task_per_record(meter))?,
+            SyncCommit => baselines::sync_commit(meter)?,
+            Barrier => runtime.block_on(baselines::barrier(meter))?,
+            LowmarkSql | WithoutStore | WithoutStoreInTransaction => {
+                let server = self.server.as_deref().context("the run has no database server")?;
+                sql::run(self.contender, self.workload, server, meter, &runtime)?
+            }
+            Ruststream | ParallelConsumer | ParallelConsumerReactor | KafkaClients => {
+                bail!("{} is another program", self.contender)
+            }
+        }
+        meter.sample()
+    }
+}

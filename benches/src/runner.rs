@@ -1,0 +1,141 @@
+//! Runs one workload. In each round every case runs once, so that all of them meet the same noise.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, ensure};
+use lowmark_testkit::Admin;
+use rustix::process::Signal;
+use serde::Serialize;
+
+use crate::contender::Contender;
+use crate::launch;
+use crate::meter::{HandlerWork, RunConfig, Sample};
+use crate::topic::TopicSpec;
+use crate::workload::{BenchCase, Workload};
+
+/// A case's samples, one for each round.
+#[derive(Serialize)]
+pub(crate) struct CaseResult {
+    pub(crate) name: String,
+    pub(crate) samples: Vec<Sample>,
+}
+
+struct FilledTopic {
+    name: String,
+    topic_spec: TopicSpec,
+    ends: Vec<i64>,
+}
+
+/// Runs the cases of one workload, and deletes its topics when it is dropped.
+pub(crate) struct WorkloadRunner<'a> {
+    brokers: &'a str,
+    admin: Admin,
+    workload: Workload,
+    topics: Vec<FilledTopic>,
+}
+
+impl<'a> WorkloadRunner<'a> {
+    pub(crate) fn new(brokers: &'a str, workload: Workload) -> Self {
+        Self { brokers, admin: Admin::new(brokers), workload, topics: Vec::new() }
+    }
+
+    pub(crate) fn run(mut self, cases: &[BenchCase], rounds: u32) -> Result<Vec<CaseResult>> {
+        let workload = self.workload;
+        let row = |case: &BenchCase| CaseResult { name: case.name.clone(), samples: Vec::new() };
+        let mut rows = Vec::from_iter(cases.iter().map(row));
+        for case in cases {
+            self.prepare(case)?;
+        }
+        for round in 1..=rounds {
+            for (case, row) in cases.iter().zip(&mut rows) {
+                let sample = self.run_once(case).context(format!("{workload}: {}", case.name))?;
+                eprintln!(
+                    "{workload} {round}/{rounds}: {}, {:.0} records/s",
+                    case.name, sample.rate
+                );
+                row.samples.push(sample);
+            }
+        }
+        Ok(rows)
+    }
+
+    /// Fills the case's topic if it is new, and warms the broker up with one run that is not
+    /// measured.
+    fn prepare(&mut self, case: &BenchCase) -> Result<()> {
+        let (workload, topic_spec) = (self.workload, case.topic_spec);
+        if self.topics.iter().all(|topic| topic.topic_spec != topic_spec) {
+            eprintln!("{workload}: writing {} records", topic_spec.records);
+            let name = format!("lowmark-bench-{workload}-{:08x}", fastrand::u32(..));
+            let ends = topic_spec.create(&self.admin, &name)?;
+            self.topics.push(FilledTopic { name, topic_spec, ends });
+            self.run_once(case)?;
+        }
+        Ok(())
+    }
+
+    fn run_once(&mut self, case: &BenchCase) -> Result<Sample> {
+        let Self { brokers, admin, workload, topics } = self;
+        let topic = topics
+            .iter_mut()
+            .find(|topic| topic.topic_spec == case.topic_spec)
+            .expect("it is prepared");
+        let (from, to) = workload.window(case);
+        let config = RunConfig {
+            brokers: brokers.to_owned(),
+            topic: topic.name.clone(),
+            group: format!("{}-{:08x}", topic.name, fastrand::u32(..)),
+            work: workload.work(),
+            slots: workload.slots(),
+            records: case.records,
+            from,
+            to,
+        };
+        let (is_live, per_partition) = (
+            config.work == HandlerWork::MeasureLatency,
+            (case.records / case.topic_spec.filled) as i64,
+        );
+        let start = match is_live {
+            true => topic.ends[0],
+            false if case.records == case.topic_spec.records => 0,
+            false => topic.ends[0] - per_partition,
+        };
+        let partitions = case.topic_spec.partitions as i32;
+        admin.commit_all(&config.group, &config.topic, partitions, start)?;
+
+        let run = |contender: Contender| -> Result<Sample> {
+            let mut command = launch::command(contender, *workload, &config)?;
+            let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+            if is_live {
+                case.topic_spec.feed(admin, &config.topic, config.records)?;
+            }
+            let output = child.wait_with_output()?;
+            let is_killed = output.status.signal() == Some(Signal::KILL.as_raw());
+            let is_planned = is_killed && contender == Contender::LowmarkStuck;
+            ensure!(output.status.success() || is_planned, "it failed ({})", output.status);
+            serde_json::from_slice(&output.stdout).context("it printed no sample")
+        };
+        let mut sample = run(case.contender)?;
+        if case.contender == Contender::LowmarkStuck {
+            let both = sample.handled + run(Contender::LowmarkRestarted)?.handled;
+            sample.replayed = Some(both.saturating_sub(config.records));
+        } else {
+            ensure!(sample.handled == config.records, "it handled {} records", sample.handled);
+        }
+        topic.ends.iter_mut().filter(|_| is_live).for_each(|end| *end += per_partition);
+        let commits = admin.committed(&config.group, &config.topic, partitions)?;
+        let is_at_end = commits.iter().zip(&topic.ends).all(|(&commit, &end)| commit == Some(end));
+        ensure!(is_at_end, "it committed {commits:?}, and not the log's end");
+        Ok(sample)
+    }
+}
+
+impl Drop for WorkloadRunner<'_> {
+    fn drop(&mut self) {
+        for FilledTopic { name, .. } in &self.topics {
+            if let Err(error) = self.admin.delete_topic(name) {
+                eprintln!("{name} was not deleted: {error}");
+            }
+        }
+    }
+}
