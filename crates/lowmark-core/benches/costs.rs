@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use lowmark_core::{
-    Checkpoint, Limits, Order, Outcome, Owner, Pipeline, Position, RawRecord, Slab, SlabBuilder,
-    Span, RecordId, TopicPartition, Settlement,
+    Checkpoint, Limits, Order, Outcome, Owner, Pipeline, Position, RawRecord, RecordId, Settlement,
+    Slab, SlabBuilder, Span, TopicPartition,
 };
 
 const UNFINISHED: [usize; 4] = [1_000, 10_000, 100_000, 1_000_000];
@@ -71,7 +71,8 @@ impl SteadyLoad {
         let (began, mut outside) = (Instant::now(), Duration::ZERO);
         for _ in 0..records {
             let ticket = self.running.swap_remove_front(self.random.usize(..256));
-            self.pipeline.settle(ticket.expect("it runs"), Settlement::Finished(Outcome::Succeeded));
+            self.pipeline
+                .settle(ticket.expect("it runs"), Settlement::Finished(Outcome::Succeeded));
             self.pipeline.free_slot();
             outside += self.start();
         }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use lowmark_core::{
-    ClientError as Error, LookupResult, LogBounds, NO_EPOCH, Query, StoredCommit, LogState, TopicPartition,
+    ClientError as Error, LogBounds, LogState, LookupResult, NO_EPOCH, Query, StoredCommit,
+    TopicPartition,
 };
 
 use crate::admin::{Admin, Answers, GroupState, Point};
@@ -106,7 +107,13 @@ impl LookupClient {
                     }
                     (None, None) => {}
                 }
-                Ok(LookupResult { commit, log: survey, leader_epoch, diverged_at: None, at_time: None })
+                Ok(LookupResult {
+                    commit,
+                    log: survey,
+                    leader_epoch,
+                    diverged_at: None,
+                    at_time: None,
+                })
             });
             answers.insert(partition.clone(), facts);
         }
@@ -121,7 +128,8 @@ impl LookupClient {
             }
         };
         for (partition, found) in self.admin.offsets(by_time, false)? {
-            let set = |facts: &mut LookupResult, offset| facts.at_time = (offset >= 0).then_some(offset);
+            let set =
+                |facts: &mut LookupResult, offset| facts.at_time = (offset >= 0).then_some(offset);
             amend(&partition, found.map(|found| found.position.offset), set);
         }
         for (partition, found) in
@@ -135,11 +143,12 @@ impl LookupClient {
     /// Each partition's survey and current leader epoch.
     fn logs(&self, partitions: &[TopicPartition]) -> Result<Answers<(LogState, i32)>, Error> {
         let topics = self.admin.topics(partitions.iter().map(TopicPartition::topic))?;
-        let with_leader = || partitions.iter().filter(|partition| topics.led(partition).is_ok());
+        let with_leader =
+            || partitions.iter().filter(|partition| topics.require_leader(partition).is_ok());
         let mut starts = self.admin.offsets(with_leader().map(|p| (p, Point::Start)), false)?;
         let mut ends = self.admin.offsets(with_leader().map(|p| (p, Point::End)), false)?;
         let mut log = |partition: &TopicPartition| {
-            let topic_id = topics.led(partition)?;
+            let topic_id = topics.require_leader(partition)?;
             let start = starts.remove(partition).ok_or_else(unanswered)??.position;
             let end = ends.remove(partition).ok_or_else(unanswered)??.position;
             if start.offset < 0 || end.offset < start.offset {

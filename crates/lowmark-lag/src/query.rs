@@ -162,7 +162,7 @@ fn read_starts(
     )?;
     partitions.extend(unread.iter().flat_map(|topic| topics.partitions(topic).unwrap_or_default()));
     let log = |partition| {
-        let log = topics.led(&partition).map(|_| Offsets::default());
+        let log = topics.require_leader(&partition).map(|_| Offsets::default());
         (partition, log)
     };
     let mut logs = partitions.into_iter().map(log).collect();

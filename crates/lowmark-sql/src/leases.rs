@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{FutureExt, TryFutureExt};
 use lowmark::__transactional::{
-    Answer, Commit, StoredProgress, Stored, Lease, LeasedStore, Marker, Position, Query, Span, Store,
-    TopicId,
+    Answer, Commit, Lease, LeasedStore, Marker, Position, Query, Span, Store, Stored,
+    StoredProgress, TopicId,
 };
 use lowmark::{Failure, TopicPartition};
 
@@ -61,8 +61,9 @@ impl<DB: Dialect> StorePool<DB> {
         for (partition, (lease, position, topic_id, markers)) in found {
             let topic_id = topic_id.map(|hex| u128::from_str_radix(&hex, 16).map(TopicId));
             let damaged = |_| Error::Damaged(format!("the topic_id of {partition}"));
-            let holding = Holding::new(position, topic_id.transpose().map_err(damaged)?, markers);
-            progress.insert(partition, (lease, holding));
+            let saved =
+                StoredProgress::new(position, topic_id.transpose().map_err(damaged)?, markers);
+            progress.insert(partition, (lease, saved));
         }
         Ok(progress)
     }
@@ -81,10 +82,9 @@ impl<DB: Dialect> StorePool<DB> {
         let topics = partitions.chunk_by(|a, b| a.topic() == b.topic());
         let sql = topics.map(|topic| statements::read::<DB>(group, Some(topic))).collect();
         let mut progress = self.read_progress(sql).await?;
-        let mut kept = Vec::new();
+        let mut stored = Vec::new();
         for (query, generation) in claims {
-            let Some((partition, (lease, holding))) = progress.remove_entry(&query.partition)
-            else {
+            let Some((partition, (lease, saved))) = progress.remove_entry(&query.partition) else {
                 continue;
             };
             // Another generation means a competing claim, or a read from an old snapshot or a
@@ -92,9 +92,9 @@ impl<DB: Dialect> StorePool<DB> {
             if lease.generation != generation {
                 return Err(Error::Contested(partition));
             }
-            kept.push((partition, Stored::Leased(lease, holding)));
+            stored.push((partition, Stored::Leased(lease, saved)));
         }
-        Ok(kept)
+        Ok(stored)
     }
 }
 
@@ -112,7 +112,7 @@ impl<DB: Dialect> Store for StorePool<DB> {
         &'a self,
         group: &'a str,
         queries: &'a [Query],
-    ) -> Answer<'a, Vec<(TopicPartition, Kept)>> {
+    ) -> Answer<'a, Vec<(TopicPartition, Stored)>> {
         boxed_call(self.claim(group, queries))
     }
 

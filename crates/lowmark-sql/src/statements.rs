@@ -5,7 +5,7 @@
 //! cannot have bind parameters, so its values are numbers or come from [`Dialect::text`].
 
 use lowmark::__transactional::{
-    StoreChange, Commit, StoredProgress, Lease, Marker, NO_EPOCH, Query, Span, TopicId,
+    Commit, Lease, Marker, NO_EPOCH, Query, Span, StoreChange, StoredProgress, TopicId,
 };
 use lowmark::TopicPartition;
 
@@ -78,14 +78,14 @@ fn insert_markers<DB: Dialect>(markers: &[Marker]) -> String {
     format!("INSERT INTO {MARKER_COLUMNS} VALUES {};", list(rows))
 }
 
-/// Applies each partition's amendment, and sets its generation to the number that is paired with
+/// Applies each partition's store_change, and sets its generation to the number that is paired with
 /// it.
 pub(crate) fn claim<DB: Dialect>(group: &str, claims: &[(&Query, i64)]) -> String {
-    let claim = |&(Query { partition, store_change: amendment, .. }, generation): &(&Query, i64)| {
-        let amendment = match amendment {
+    let claim = |&(Query { partition, store_change, .. }, generation): &(&Query, i64)| {
+        let store_change = match store_change {
             None => String::new(),
-            Some(Amendment::Seed(holding)) => seed::<DB>(group, partition, holding),
-            Some(Amendment::Rewind(lease, to)) => rewind_row::<DB>(
+            Some(StoreChange::Seed(saved)) => seed::<DB>(group, partition, saved),
+            Some(StoreChange::Rewind(lease, to)) => rewind_row::<DB>(
                 &lease_condition(lease),
                 to.keep_below,
                 to.to,
@@ -93,12 +93,12 @@ pub(crate) fn claim<DB: Dialect>(group: &str, claims: &[(&Query, i64)]) -> Strin
             ),
         };
         let row = partition_condition::<DB>(group, partition);
-        format!("{amendment} UPDATE lowmark_offsets SET generation = {generation} WHERE {row};")
+        format!("{store_change} UPDATE lowmark_offsets SET generation = {generation} WHERE {row};")
     };
     transaction::<DB>(group, GroupLockMode::Exclusive, &String::from_iter(claims.iter().map(claim)))
 }
 
-fn seed<DB: Dialect>(group: &str, partition: &TopicPartition, holding: &Holding) -> String {
+fn seed<DB: Dialect>(group: &str, partition: &TopicPartition, saved: &StoredProgress) -> String {
     let (id, (insert, if_absent)) = (random_id(), DB::AROUND_INSERT);
     let row = format!(
         "{insert} INTO lowmark_offsets (id, group_name, topic, partition_id, topic_id, generation, \
@@ -106,15 +106,15 @@ fn seed<DB: Dialect>(group: &str, partition: &TopicPartition, holding: &Holding)
         DB::text(group),
         DB::text(partition.topic()),
         partition.partition(),
-        topic_id(holding.topic_id),
+        topic_id(saved.topic_id),
         random_id(),
-        holding.position.offset,
-        holding.position.epoch,
+        saved.position.offset,
+        saved.position.epoch,
     );
-    if holding.finished.is_empty() {
+    if saved.finished.is_empty() {
         return row;
     }
-    let markers = list(holding.finished.iter().map(|span| format!("({id}, {})", columns(span))));
+    let markers = list(saved.finished.iter().map(|span| format!("({id}, {})", columns(span))));
     format!(
         "{row} INSERT INTO {MARKER_COLUMNS} VALUES {markers}; \
          DELETE FROM lowmark_done WHERE id = {id} \

@@ -4,7 +4,7 @@
 use std::ops::ControlFlow;
 
 use futures::TryStreamExt;
-use lowmark::__transactional::{Called, Ending, Transactor, TransactionScope};
+use lowmark::__transactional::{Called, Ending, TransactionScope, Transactor};
 use lowmark::Failure;
 use sqlx::error::DatabaseError;
 
@@ -24,7 +24,7 @@ enum TransactionEnd {
 }
 
 impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactor for SqlTransactor<DB, H> {
-    async fn transact(&self, attempt: Turn<'_>) -> Ending {
+    async fn transact(&self, attempt: TransactionScope<'_>) -> Ending {
         let begin = async {
             let write_lock = self.connections.pool.lock_for_writing().await;
             self.connections.begin_transaction().await.map(|connection| (write_lock, connection))
@@ -49,7 +49,11 @@ impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactor for SqlTransactor<DB, H> {
 }
 
 impl<DB: Dialect, H: SqlBatchHandler<DB>> SqlTransactor<DB, H> {
-    async fn run(&self, mut attempt: Turn<'_>, connection: &mut DB::Connection) -> TransactionEnd {
+    async fn run(
+        &self,
+        mut attempt: TransactionScope<'_>,
+        connection: &mut DB::Connection,
+    ) -> TransactionEnd {
         let ending = match attempt.call(|records| self.handler.handle(records, connection)).await {
             Called::Succeeded => match self.commit(&attempt, connection).await {
                 ControlFlow::Break(end) => return end,
@@ -73,7 +77,7 @@ impl<DB: Dialect, H: SqlBatchHandler<DB>> SqlTransactor<DB, H> {
     /// cancelled. It returns `Continue` if the transaction must still be rolled back.
     async fn commit(
         &self,
-        attempt: &Turn<'_>,
+        attempt: &TransactionScope<'_>,
         connection: &mut DB::Connection,
     ) -> ControlFlow<TransactionEnd, Ending> {
         let (sql, before_commit) =

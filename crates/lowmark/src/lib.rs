@@ -38,6 +38,9 @@
 //! - `tls`: TLS, SCRAM and OAUTHBEARER, with the system's OpenSSL.
 //! - `tls-vendored`: the same, with OpenSSL built from source and linked statically.
 
+#[doc(hidden)]
+#[path = "transactional/mod.rs"]
+pub mod __transactional;
 mod batch;
 mod builder;
 mod consumer;
@@ -56,9 +59,6 @@ mod settings;
 mod shared;
 mod status;
 mod store;
-#[doc(hidden)]
-#[path = "transactional/mod.rs"]
-pub mod __transactional;
 mod worker;
 
 pub use lowmark_core::{Decision, Order, OutOfRange, Start, State, TopicPartition};

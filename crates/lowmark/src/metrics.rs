@@ -187,11 +187,7 @@ impl Publisher {
         );
         set("lowmark_consumer_partitions", "Assigned partitions", Some(partitions().len() as u64));
         set("lowmark_consumer_busy_slots", "Slots in use", Some(usage.busy_slots as u64));
-        set(
-            "lowmark_consumer_memory_bytes",
-            "The memory budget in use",
-            Some(usage.memory as u64),
-        );
+        set("lowmark_consumer_memory_bytes", "The memory budget in use", Some(usage.memory as u64));
         self.publish_partitions(meters, &statuses);
     }
 

@@ -76,7 +76,10 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub(crate) fn new(group: &str, member: Member) -> (Arc<Self>, mpsc::UnboundedReceiver<Notification>) {
+    pub(crate) fn new(
+        group: &str,
+        member: Member,
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<Notification>) {
         let (notifications, receiver) = mpsc::unbounded_channel();
         let core = Core {
             member,

@@ -156,9 +156,9 @@ impl ResetArgs {
             }
         }
         let topics = admin.topics(partitions.iter().map(TopicPartition::topic))?;
-        partitions
-            .iter()
-            .try_for_each(|partition| topics.led(partition).map(drop).context(name(partition)))?;
+        partitions.iter().try_for_each(|partition| {
+            topics.require_leader(partition).map(drop).context(name(partition))
+        })?;
         let find = |point| -> Result<NewOffsets> {
             let answers =
                 admin.offsets(partitions.iter().map(|partition| (partition, point)), false)?;

@@ -150,7 +150,11 @@ impl Member {
             Vec::new()
         });
         if self.store == Some(StoreKind::Leased) && lease.is_none() {
-            return Some(StoreChange::Seed(StoredProgress::new(with_epoch(start, found), log_id, finished)));
+            return Some(StoreChange::Seed(StoredProgress::new(
+                with_epoch(start, found),
+                log_id,
+                finished,
+            )));
         }
 
         self.own(partition, (start, finished), lease, found);

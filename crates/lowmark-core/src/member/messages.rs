@@ -6,9 +6,9 @@ use std::time::{Instant, SystemTime};
 
 use super::Destination;
 use crate::fetch::Fetch;
-use crate::{StoredCommit,
-    StoreChange, Checkpoint, Stored, Lease, LogBounds, Owner, Position, TopicId, TopicPartition,
-    Unusable,
+use crate::{
+    Checkpoint, Lease, LogBounds, Owner, Position, StoreChange, Stored, StoredCommit, TopicId,
+    TopicPartition, Unusable,
 };
 
 /// Something that the member must know of.

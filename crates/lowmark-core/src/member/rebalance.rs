@@ -166,7 +166,11 @@ impl Member {
     fn begin_rebalance(&mut self, now: Instant) -> bool {
         // Closing the client answers the changes that a shutdown leaves in the queue.
         let next = match self.drain_by {
-            Some(_) => Some(QueuedChange { change: Change::Close, partitions: self.assignment(), lost: false }),
+            Some(_) => Some(QueuedChange {
+                change: Change::Close,
+                partitions: self.assignment(),
+                lost: false,
+            }),
             None => self.queued.pop_front(),
         };
         let Some(QueuedChange { change, mut partitions, lost }) = next else { return false };

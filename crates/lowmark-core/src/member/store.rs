@@ -57,7 +57,12 @@ impl Member {
     }
 
     /// Ends a partition's ownership. The next lookup changes the store, and loads it again.
-    pub(super) fn change_store(&mut self, name: &TopicPartition, change: StoreChange, now: Instant) {
+    pub(super) fn change_store(
+        &mut self,
+        name: &TopicPartition,
+        change: StoreChange,
+        now: Instant,
+    ) {
         self.end_for_reload(name, Some(change));
         self.locate_by(now);
     }

@@ -130,7 +130,8 @@ impl Membership {
     /// Looks for the changes that the client does not report. Call it about once a second.
     pub fn observe(&mut self, client: &ClientState, state: State, now: Instant) {
         // Under `group.protocol=consumer`, librdkafka reports an assignment only if it differs
-        // from the present one, so an empty first one shows only as a member epoch.
+        // from the present one (`rd_kafka_cgrp_consumer_handle_next_assignment` in rdkafka_cgrp.c).
+        // So an empty first assignment shows only as a member epoch.
         if self.consumer_protocol && state == State::Starting && client.generation > Some(0) {
             self.session.joined(now);
             self.events.push_back(Event::Joined);
@@ -198,7 +199,7 @@ impl Membership {
     }
 
     /// An eager assignment ends with its generation. librdkafka can join the next generation
-    /// without reporting a revoke; see [`unanswered`].
+    /// without reporting a revoke (`rd_kafka_cgrp_revoke_all_rejoin` in rdkafka_cgrp.c).
     fn is_lost(&self, client: &ClientState) -> bool {
         let generations = self.eager_generation.zip(client.generation);
         client.assignment_lost || generations.is_some_and(|(assigned, now)| assigned != now)

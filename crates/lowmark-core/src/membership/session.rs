@@ -1,7 +1,7 @@
 //! Decides whether a static member (KIP-345) that was fenced may join again.
 //!
-//! librdkafka treats `FENCED_INSTANCE_ID` as fatal (`rd_kafka_set_fatal_error` calls in
-//! rdkafka_cgrp.c). That is right when a newer process has the same `group.instance.id`, but the
+//! librdkafka treats `FENCED_INSTANCE_ID` as fatal (`rd_kafka_cgrp_handle_Heartbeat` and the
+//! other reply handlers in rdkafka_cgrp.c). That is right when a newer process has the same `group.instance.id`, but the
 //! error has three other causes:
 //!
 //! - A coordinator that dies during the first join has not stored the new member id. Its successor

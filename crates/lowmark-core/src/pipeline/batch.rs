@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::window::Place;
-use super::{Owner, Pipeline, Started, RecordId, Settlement};
+use super::{Owner, Pipeline, RecordId, Settlement, Started};
 
 /// When a batch goes out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,12 +123,14 @@ impl Pipeline {
                 self.refresh(record.owner.index as usize);
                 return self.open_batch.flush();
             }
-            follower = partition.window.cell(record.index).next.map(|id| RecordId { index: id, ..record });
+            follower =
+                partition.window.cell(record.index).next.map(|id| RecordId { index: id, ..record });
             self.open_batch.records.push(record);
             self.open_batch.bytes += size;
             self.occupy(record, Place::Batched);
         }
-        if self.open_batch.records.len() >= limits.records || self.open_batch.bytes >= limits.bytes {
+        if self.open_batch.records.len() >= limits.records || self.open_batch.bytes >= limits.bytes
+        {
             self.open_batch.flush();
         }
         self.open_batch.handle_timeout(now);
@@ -138,7 +140,9 @@ impl Pipeline {
     /// Takes an ownership's records out of the batch that is being gathered.
     pub(super) fn remove_from_batch(&mut self, owner: Owner) {
         let partition = &mut self.partitions[owner.index as usize];
-        for RecordId { index: id, .. } in self.open_batch.records.extract_if(.., |t| t.owner == owner) {
+        for RecordId { index: id, .. } in
+            self.open_batch.records.extract_if(.., |t| t.owner == owner)
+        {
             self.open_batch.bytes -= partition.window.record(id).size();
             partition.put_back(id);
         }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::partition::RunState;
 use super::rate::Rate;
 use super::window::Place;
-use super::{Pipeline, Started, RecordId};
+use super::{Pipeline, RecordId, Started};
 
 /// How a record came to be finished.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

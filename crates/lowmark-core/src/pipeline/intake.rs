@@ -29,7 +29,8 @@ impl Pipeline {
     /// once it has some.
     pub fn room(&mut self, owner: Owner) -> Option<Room> {
         let (share, read_ahead) = (self.share(), self.read_ahead());
-        let partition = self.get_mut(owner).filter(|partition| partition.state == RunState::Open)?;
+        let partition =
+            self.get_mut(owner).filter(|partition| partition.state == RunState::Open)?;
         let window = &partition.window;
         let read_ahead = if partition.paused { LEAST_READ_AHEAD } else { read_ahead };
         let low = read_ahead - (read_ahead / 2).min(REFILL);

@@ -26,10 +26,7 @@ fn records_bytes_and_linger_close_it() {
     let owner = fill(&mut pipeline, 0, None, 1);
     assert_eq!((next(&mut pipeline, BATCH, now), pipeline.take_wakeup()), (None, true));
     pipeline.admit(owner, slab(0, 0, None, [1]));
-    assert_eq!(
-        (next(&mut pipeline, BATCH, now + ms(49)), pipeline.take_wakeup()),
-        (None, false)
-    );
+    assert_eq!((next(&mut pipeline, BATCH, now + ms(49)), pipeline.take_wakeup()), (None, false));
     assert_eq!((pipeline.timeout(), pipeline.startable()), (Some(now + ms(50)), 0));
     assert_eq!(next(&mut pipeline, BATCH, now + ms(50)), Some(vec![0, 1]));
 }

@@ -34,7 +34,8 @@ fn a_long_interval_is_kept_through_the_refreshes() {
 
 #[test]
 fn a_failed_commit_is_repeated_as_it_was_with_a_back_off() {
-    let (mut test, started) = TestMember::running(Settings { commit_interval: None, ..SETTINGS }, 3);
+    let (mut test, started) =
+        TestMember::running(Settings { commit_interval: None, ..SETTINGS }, 3);
     test.finish(&started[0]);
     assert_eq!(test.tell(Event::CommitRequested(1)), "commit 1");
     test.finish(&started[1]);

@@ -58,7 +58,10 @@ fn verdicts_show_in_the_progress_and_the_counters() {
     let started = start_all(&mut pipeline);
     let skipped = Settlement::Finished(Outcome::Skipped);
     let settlements = [Settlement::Retry(now), Settlement::Hold, Settlement::Stop, skipped, DONE];
-    started.iter().zip(settlements).for_each(|(s, settlement)| assert!(end(&mut pipeline, s, settlement)));
+    started
+        .iter()
+        .zip(settlements)
+        .for_each(|(s, settlement)| assert!(end(&mut pipeline, s, settlement)));
     let figures = |pipeline: &Pipeline| {
         let progress = pipeline.progress(owner).unwrap();
         (progress.buffered, progress.running, progress.failing, progress.oldest.unwrap())

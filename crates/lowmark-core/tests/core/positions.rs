@@ -48,7 +48,12 @@ fn a_commit_is_checked_against_the_log() {
         (within(0, 10, ours()), "BeyondEnd, ", 10, false),
         (within(11, 50, ours()), "Expired { from: 10, to: 11 }, ", 11, true),
         (within(2, 9, ours()), "Truncated { from: 10, to: 2 }, ", 2, false),
-        (LookupResult { diverged_at: Some(6), ..ours() }, "Truncated { from: 10, to: 6 }, ", 6, false),
+        (
+            LookupResult { diverged_at: Some(6), ..ours() },
+            "Truncated { from: 10, to: 6 }, ",
+            6,
+            false,
+        ),
         (commit(&metadata(10, 2, &spans)), "Recreated { from: 10, to: 0 }, ", 0, false),
     ] {
         let mut test = TestMember::new(SETTINGS);

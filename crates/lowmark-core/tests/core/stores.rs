@@ -65,7 +65,8 @@ fn an_empty_leased_store_is_seeded_before_the_assignment_goes_on() {
     let checkpoint = Checkpoint { offset: 50, order: Order::Key, topic_id: ID, finished };
     let found = found(Some((50, &checkpoint.encode(4096).text)));
     assert_eq!(load(&mut test, None, found.clone()), "locate");
-    let seed = StoredProgress::new(Position { offset: 50, epoch: 0 }, ID, checkpoint.finished.clone());
+    let seed =
+        StoredProgress::new(Position { offset: 50, epoch: 0 }, ID, checkpoint.finished.clone());
     assert_eq!(test.queries[0].store_change, Some(StoreChange::Seed(seed)));
     assert_eq!(load(&mut test, leased(50, ID, &checkpoint.finished), found), "Assign hook");
     assert_eq!(test.end_hook(true), "assign, fetch [50]");
@@ -149,7 +150,8 @@ fn a_reload_ends_only_the_ownership_with_that_lease() {
 #[test]
 fn reloads_in_a_row_wait_longer_each_time() {
     let (mut test, _) = running();
-    for (quiet, wait) in [(0, 250), (0, 500), (0, 1000), (0, 2000), (0, 4000), (0, 4000), (6, 250)] {
+    for (quiet, wait) in [(0, 250), (0, 500), (0, 1000), (0, 2000), (0, 4000), (0, 4000), (6, 250)]
+    {
         test.now += ms(quiet * 1000);
         test.member.reload(&[LEASE], test.now);
         assert_eq!(test.tell(Event::Joined), "Interrupt, reloading");
@@ -204,8 +206,11 @@ fn a_failed_record_takes_the_rest_of_its_lane_out_of_a_batch() {
 #[test]
 fn the_position_does_not_move_over_a_marker_from_before_a_cut() {
     let new = Span { epoch: 2, ..span(45, 50) };
-    let progress =
-        StoredProgress::new(Position { offset: 40, epoch: 0 }, ID, vec![span(50, 61), new, span(40, 45)]);
+    let progress = StoredProgress::new(
+        Position { offset: 40, epoch: 0 },
+        ID,
+        vec![span(50, 61), new, span(40, 45)],
+    );
     assert_eq!(
         (progress.position, progress.finished),
         (Position { offset: 50, epoch: 2 }, vec![span(50, 61)])

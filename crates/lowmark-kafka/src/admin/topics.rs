@@ -43,7 +43,7 @@ impl Topics {
     /// without one out of [`Admin::offsets`], because librdkafka waits for every leader before it
     /// asks any (`rd_kafka_topic_partition_list_query_leaders_async_worker` in
     /// rdkafka_partition.c).
-    pub fn led(&self, partition: &TopicPartition) -> Result<Option<TopicId>, Error> {
+    pub fn require_leader(&self, partition: &TopicPartition) -> Result<Option<TopicId>, Error> {
         let (id, has_leader) = self.find(partition)?;
         has_leader
             .then_some(id)

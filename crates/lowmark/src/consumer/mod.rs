@@ -54,17 +54,26 @@ impl Consumer {
         settings.member.built_at = SystemTime::now();
         let (shared, notifications) =
             Shared::new(&settings.group, Member::new(settings.member, settings.limits));
-        let client = |store| StoreClient::new(store, None, settings.member.hook_timeout, shared.clone());
+        let client =
+            |store| StoreClient::new(store, None, settings.member.hook_timeout, shared.clone());
         let store = callbacks.offset_store.take().map(client);
-        Self { settings, callbacks, clients, store, notifications, guard: StopOnDrop { shared, driven: false } }
+        Self {
+            settings,
+            callbacks,
+            clients,
+            store,
+            notifications,
+            guard: StopOnDrop { shared, driven: false },
+        }
     }
 
     /// Keeps the offsets in a SQL store, which can run at most `slots` transactions at once.
-    pub(crate) fn use_leased_store(&mut self, store: Arc<dyn LeasedStore>, slots: usize) -> Result<Arc<StoreClient>, Error> {
-        require(
-            self.store.is_none(),
-            "a consumer with an offset_store cannot run on a SQL store",
-        )?;
+    pub(crate) fn use_leased_store(
+        &mut self,
+        store: Arc<dyn LeasedStore>,
+        slots: usize,
+    ) -> Result<Arc<StoreClient>, Error> {
+        require(self.store.is_none(), "a consumer with an offset_store cannot run on a SQL store")?;
         store
             .check_group(&self.settings.group)
             .map_err(|why| Error::new(ErrorKind::Config, why))?;

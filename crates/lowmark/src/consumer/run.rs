@@ -10,10 +10,10 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 
 use super::Consumer;
-use crate::driver::{self, DriverSetup};
 use crate::dead_letter::DeadLetterWriter;
-use crate::store::GivenUp;
+use crate::driver::{self, DriverSetup};
 use crate::shared::Notification;
+use crate::store::GivenUp;
 use crate::worker::{Settler, Work, WorkerPool};
 use crate::{Error, ErrorKind, oauth};
 
@@ -35,8 +35,13 @@ impl Consumer {
         tasks.spawn(given_up.clone().write_markers());
         let mut dead_letters = None;
         if let Some((topic, config)) = clients.dead_letter {
-            let (new, deliver) =
-                DeadLetterWriter::new(&connector, &config, topic, given_up.clone(), shared.clone())?;
+            let (new, deliver) = DeadLetterWriter::new(
+                &connector,
+                &config,
+                topic,
+                given_up.clone(),
+                shared.clone(),
+            )?;
             tasks.spawn(deliver);
             dead_letters = Some(new);
         }

@@ -14,7 +14,9 @@ impl Driver<'_> {
     pub(super) fn act(&mut self, action: Action) {
         let changed = match action {
             Action::Assign(partitions) if self.takes_answer() => self.client.assign(&partitions),
-            Action::Unassign(partitions) if self.takes_answer() => self.client.unassign(&partitions),
+            Action::Unassign(partitions) if self.takes_answer() => {
+                self.client.unassign(&partitions)
+            }
             Action::Assign(_) | Action::Unassign(_) => Ok(()),
             Action::Fetch(fetches) => self.fetcher.start(fetches),
             Action::StopFetching(owners) => self.fetcher.stop(&owners),
@@ -50,9 +52,11 @@ impl Driver<'_> {
             Hook::Assign => {
                 self.setup.on_assign.as_ref().map(|call| call(Assigned { partitions, control }))
             }
-            Hook::Revoke { lost } => {
-                self.setup.on_revoke.as_ref().map(|call| call(Revoked { partitions, lost, control }))
-            }
+            Hook::Revoke { lost } => self
+                .setup
+                .on_revoke
+                .as_ref()
+                .map(|call| call(Revoked { partitions, lost, control })),
         };
         let Some(run) = run else { return self.events.push(Event::HookDone { serial, ok: true }) };
         let mut answer = self.reply(Event::HookDone { serial, ok: false });

@@ -131,7 +131,10 @@ impl LookupThread {
     }
 
     /// Keeps the answers, and makes the first error visible.
-    fn keep_answers<T>(&self, answers: Result<Answers<T>, ClientError>) -> BTreeMap<TopicPartition, T> {
+    fn keep_answers<T>(
+        &self,
+        answers: Result<Answers<T>, ClientError>,
+    ) -> BTreeMap<TopicPartition, T> {
         let (mut found, mut error) = (BTreeMap::new(), answers.as_ref().err().cloned());
         for (partition, answer) in answers.inspect(|_| self.note_contact()).into_iter().flatten() {
             match answer {

@@ -1,7 +1,7 @@
 //! What a consumer needs of a store. It is internal, and may change in any release.
 
 use futures::future::BoxFuture;
-use lowmark_core::{Commit, Stored, Lease, Marker, Query};
+use lowmark_core::{Commit, Lease, Marker, Query, Stored};
 
 use crate::{Failure, TopicPartition};
 

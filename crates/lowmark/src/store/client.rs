@@ -7,9 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
-use lowmark_core::{
-    Backoff, Commit, CommitError, Lease, Marker, Query, StoreKind,
-};
+use lowmark_core::{Backoff, Commit, CommitError, Lease, Marker, Query, StoreKind};
 use tokio::time::{self, sleep};
 
 use super::backend::{Answer, LeasedStore, Store};

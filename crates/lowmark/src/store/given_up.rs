@@ -67,7 +67,8 @@ impl GivenUp {
                 Marker::covering(live.filter_map(|(r, _)| Some((core.member.lease(r)?, r))))
             });
             let marked = store.mark(&markers).await;
-            if marked.is_err() && matches!(store.holds(&Marker::leases(&markers)).await, Ok(false)) {
+            if marked.is_err() && matches!(store.holds(&Marker::leases(&markers)).await, Ok(false))
+            {
                 continue;
             }
             if store.show(Source::Marker, marked).is_some() {

@@ -1,7 +1,7 @@
 //! Puts commits into an [`OffsetStore`], with `{offset}.{leader epoch}.{checkpoint}` as metadata.
 
 use futures::FutureExt;
-use lowmark_core::{Commit, Stored, NO_EPOCH, Position, Query, StoredCommit};
+use lowmark_core::{Commit, NO_EPOCH, Position, Query, Stored, StoredCommit};
 
 use super::backend::{Answer, Store};
 use crate::{Failure, OffsetStore, StoredOffset, TopicPartition};

@@ -22,7 +22,12 @@ pub(super) struct Transactions<T> {
 
 impl<T: Transactor> Runner for Transactions<T> {
     /// A batch in which single records fail is rolled back, and runs again without them.
-    async fn run(&self, context: &AttemptContext, clock: &mut WorkerClock, part: &mut [Started]) -> Ended {
+    async fn run(
+        &self,
+        context: &AttemptContext,
+        clock: &mut WorkerClock,
+        part: &mut [Started],
+    ) -> Ended {
         let mut failed = FailedRecords::new();
         let mut rest = part.to_vec();
         let ended = loop {
@@ -62,7 +67,8 @@ impl<T: Transactor> Transactions<T> {
             records.iter().map(|record| Some((core.member.lease(record)?, record))).collect()
         };
         let Some(markers) = leased.map(Marker::covering) else { return Ended::Aborted };
-        let scope = TransactionScope { context, records, markers: &markers, is_batch: self.is_batch };
+        let scope =
+            TransactionScope { context, records, markers: &markers, is_batch: self.is_batch };
         let ending = self.transactor.transact(scope).await;
 
         let (store, leases) = (&self.store, Marker::leases(&markers));
@@ -94,7 +100,8 @@ impl<T: Transactor> Transactions<T> {
             Some(Err(store_failure)) if handler_failed => store_failure,
             Some(_) => failure,
         };
-        let wait = StoreClient::RETRY.delay(self.count_store_failure(store_failure), fastrand::f64());
+        let wait =
+            StoreClient::RETRY.delay(self.count_store_failure(store_failure), fastrand::f64());
         unless_aborted(records, tokio::time::sleep(wait)).await;
         Ended::Aborted
     }

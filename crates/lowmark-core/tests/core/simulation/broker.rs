@@ -1,6 +1,8 @@
 //! The model of a partition in Kafka: its log, its leader epochs and the group's commit.
 
-use lowmark_core::{Checkpoint, LookupResult, LogBounds, Position, Query, StoredCommit, LogState, TopicId};
+use lowmark_core::{
+    Checkpoint, LogBounds, LogState, LookupResult, Position, Query, StoredCommit, TopicId,
+};
 
 /// A record. Its id tells it from an earlier one at the same offset.
 #[derive(Clone, Copy, Debug)]

@@ -81,8 +81,7 @@ impl World {
         }
         if client.is_evicted {
             // The client knows of the loss at once, and reports it after any earlier rebalance.
-            (client.state.assignment_lost, client.state.member_id) =
-                (true, None);
+            (client.state.assignment_lost, client.state.member_id) = (true, None);
             if client.expects.is_empty() {
                 let assignment = client.assignment.clone();
                 self.report_revoke(node, assignment);

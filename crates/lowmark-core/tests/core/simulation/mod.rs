@@ -8,9 +8,9 @@
 
 mod broker;
 mod client;
-mod fetcher;
 mod driver;
 mod faults;
+mod fetcher;
 mod group;
 mod oracle;
 mod store;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use lowmark_core::{Order, StoredCommit, Settlement};
+use lowmark_core::{Order, Settlement, StoredCommit};
 
 use super::broker::{Log, Record};
 
@@ -115,12 +115,18 @@ impl Oracle {
     }
 
     /// `counted` is the member's answer to the settlement, if it was given one.
-    pub(super) fn end(&mut self, tag: (usize, usize), settlement: Settlement, counted: Option<bool>) {
+    pub(super) fn end(
+        &mut self,
+        tag: (usize, usize),
+        settlement: Settlement,
+        counted: Option<bool>,
+    ) {
         let (ownership, counted) = (&mut self.ownerships[tag.0], counted == Some(true));
         assert!(!(counted && ownership.ended), "a result counts after its ownership");
         let index = ownership.find(tag.1);
         let this = &mut ownership.delivered[index];
-        let failed = matches!(settlement, Settlement::Retry(_)) || counted && settlement == Settlement::Hold;
+        let failed =
+            matches!(settlement, Settlement::Retry(_)) || counted && settlement == Settlement::Hold;
         this.failures += u32::from(failed);
         this.state = match settlement {
             Settlement::Finished(_) if counted => State::Finished,

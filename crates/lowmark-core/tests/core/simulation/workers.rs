@@ -1,6 +1,6 @@
 //! Model workers: they take what the pipeline offers, and return in any order with any result.
 
-use lowmark_core::{Batch, Outcome, Started, Settlement};
+use lowmark_core::{Batch, Outcome, Settlement, Started};
 
 use super::driver::{Node, number};
 use super::world::{Step, World, ms};
@@ -44,7 +44,10 @@ impl World {
             assert_eq!(usage.busy_slots, node.jobs.len() + 1);
             assert!(usage.busy_slots <= usage.concurrency, "no slot is free");
             for started in job.part() {
-                assert!(!node.paused.contains(&number(started.attempt.partition())), "it is paused");
+                assert!(
+                    !node.paused.contains(&number(started.attempt.partition())),
+                    "it is paused"
+                );
                 self.oracle.check_may_begin(untag(started).0);
             }
             if let Some(limits) = &self.batching {
@@ -110,7 +113,10 @@ impl World {
         };
         for ((started, settlement), counted) in part.iter().zip(settlements).zip(counted) {
             let (at, offset) = (started.attempt.partition(), started.attempt.record().offset);
-            self.print(format_args!("node {}: {at} {offset} {settlement:?} {counted}", node.number));
+            self.print(format_args!(
+                "node {}: {at} {offset} {settlement:?} {counted}",
+                node.number
+            ));
             assert!(!(counted && started.attempt.is_aborted()), "an aborted result counts");
             self.oracle.end(untag(started), settlement, Some(counted));
             if counted && settlement == Settlement::Hold {

@@ -5,15 +5,16 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use fastrand::Rng;
 use lowmark_core::{
-    BatchLimits, Commit, CommitError, Event, Limits, Order, OutOfRange, Settings, Start, Started, State, StoreKind, TopicId,
+    BatchLimits, Commit, CommitError, Event, Limits, Order, OutOfRange, Settings, Start, Started,
+    State, StoreKind, TopicId,
 };
 
 use super::broker::Log;
 use super::client::Protocol;
 use super::driver::Node;
 use super::group::CommitRequest;
-use super::store::Store;
 use super::oracle::Oracle;
+use super::store::Store;
 
 /// Faults stop after this long, and everything must be done this much later.
 const FAULT_PHASE: Duration = Duration::from_millis(1500);
@@ -33,14 +34,29 @@ pub(super) enum Step {
     Fetch(usize),
     Observe(usize),
     Tell(usize, Event),
-    Return { node: usize, job: u64 },
-    Acknowledge { node: usize, record: Started },
+    Return {
+        node: usize,
+        job: u64,
+    },
+    Acknowledge {
+        node: usize,
+        record: Started,
+    },
     /// A commit reaches the coordinator.
     Commit(CommitRequest),
     /// Its result reaches a node's client, unless that client has died.
-    CommitResult { node: usize, client: u64, result: Result<(), CommitError> },
+    CommitResult {
+        node: usize,
+        client: u64,
+        result: Result<(), CommitError>,
+    },
     /// A save reaches the store, perhaps after its sender has given up.
-    Save { node: usize, commits: Vec<Commit>, limit: usize, answers: bool },
+    Save {
+        node: usize,
+        commits: Vec<Commit>,
+        limit: usize,
+        answers: bool,
+    },
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -102,11 +118,13 @@ impl World {
         let log = |_| Log::new(pick(r, [0, 1 << 40]), TopicId(1));
         let logs: Vec<_> = (0..1 + seed % 3).map(log).collect();
         let static_members = r.u8(..3) == 0;
-        let lull = (static_members && r.u8(..3) == 0).then(|| pick(r, [ms(2000), ms(12_000), ms(65_000)]));
+        let lull =
+            (static_members && r.u8(..3) == 0).then(|| pick(r, [ms(2000), ms(12_000), ms(65_000)]));
         Self {
             protocol: pick(r, [Protocol::Eager, Protocol::Cooperative, Protocol::Consumer]),
             static_members,
-            store: pick(r, [None, None, Some(StoreKind::Plain), Some(StoreKind::Leased)]).map(Store::new),
+            store: pick(r, [None, None, Some(StoreKind::Plain), Some(StoreKind::Leased)])
+                .map(Store::new),
             lull: lull.map(|length| (now + FAULT_PHASE / 2, length)),
             began: now,
             metadata_limit: pick(r, [4096, 4096, 4096, 50]),
@@ -127,7 +145,16 @@ impl World {
     }
 
     pub(super) fn run(mut self) -> Summary {
-        self.print(format_args!("{:?}", (self.settings, self.limits, self.batching, self.protocol, self.store.as_ref().map(Store::kind))));
+        self.print(format_args!(
+            "{:?}",
+            (
+                self.settings,
+                self.limits,
+                self.batching,
+                self.protocol,
+                self.store.as_ref().map(Store::kind)
+            )
+        ));
         self.after(ms(0), Step::Start);
         self.after(ms(0), Step::Fault);
         self.after(self.faults_end_at - self.now, Step::Check);
