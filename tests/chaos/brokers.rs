@@ -6,14 +6,19 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use lowmark_testkit::{Cluster, Link, LinkState};
 
-use crate::Tally;
+use crate::counters::Counters;
 
 /// Time for the round's topics to be made.
-const LEAD: Duration = Duration::from_secs(8);
+const TOPIC_CREATION_TIME: Duration = Duration::from_secs(8);
 
 /// Kills one broker at a time, the coordinator or a leader, and brings it back.
-pub(crate) fn kill_brokers(cluster: &mut Cluster, mut random: Rng, until: Instant, tally: &Tally) {
-    sleep(LEAD);
+pub(crate) fn kill_brokers(
+    cluster: &mut Cluster,
+    mut random: Rng,
+    until: Instant,
+    counters: &Counters,
+) {
+    sleep(TOPIC_CREATION_TIME);
     while Instant::now() < until {
         let targets = [
             ("broker kills: coordinator", "__consumer_offsets"),
@@ -24,7 +29,7 @@ pub(crate) fn kill_brokers(cluster: &mut Cluster, mut random: Rng, until: Instan
         if let Some(index) = choice.checked_rem(leaders.len()) {
             let node = &mut cluster.nodes[leaders[index]];
             node.kill();
-            tally.add(fault, 1);
+            counters.add(fault, 1);
             sleep(Duration::from_millis(random.u64(..3000)));
             node.restart().unwrap();
             cluster.until_healthy();
@@ -34,15 +39,15 @@ pub(crate) fn kill_brokers(cluster: &mut Cluster, mut random: Rng, until: Instan
 }
 
 /// Cuts or slows one link at a time, sometimes for longer than a session.
-pub(crate) fn spoil_links(links: &[Link], mut random: Rng, until: Instant, tally: &Tally) {
+pub(crate) fn disrupt_links(links: &[Link], mut random: Rng, until: Instant, counters: &Counters) {
     while Instant::now() < until {
         sleep(Duration::from_millis(random.u64(2000..10_000)));
         let link = &links[random.usize(..links.len())];
         let slow = LinkState::Delayed(Duration::from_millis(random.u64(20..400)));
         let faults = [("links cut", LinkState::Cut), ("links delayed", slow)];
-        let (fault, weather) = faults[random.usize(..2)];
-        link.set(weather);
-        tally.add(fault, 1);
+        let (fault, link_random) = faults[random.usize(..2)];
+        link.set(link_random);
+        counters.add(fault, 1);
         sleep(Duration::from_millis(random.u64(50..5000)));
         link.set(LinkState::Up);
     }

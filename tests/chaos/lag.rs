@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use lowmark_lag::Cluster;
 use lowmark_testkit::{block_on, until};
 
-use crate::Tally;
+use crate::counters::Counters;
 
-pub(crate) fn watch(brokers: &str, end: Instant, tally: &Tally) {
+pub(crate) fn watch(brokers: &str, end: Instant, counters: &Counters) {
     let cluster = Cluster::builder(brokers).timeout(Duration::from_secs(2)).build().unwrap();
     let sees_groups = || block_on(cluster.groups()).is_ok_and(|report| !report.groups.is_empty());
     while Instant::now() < end {
-        tally.add("looks at the lag", sees_groups().into());
+        counters.add("looks at the lag", sees_groups().into());
         sleep(Duration::from_millis(500));
     }
     until(sees_groups);

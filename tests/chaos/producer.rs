@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use lowmark_testkit::{Admin, Input, until};
 
-use crate::Tally;
+use crate::counters::Counters;
 
 pub(crate) const FIRST_PARTITIONS: i32 = 4;
 pub(crate) const MOST_PARTITIONS: i32 = 8;
@@ -18,7 +18,7 @@ pub(crate) fn produce(
     burst: usize,
     mut random: Rng,
     end: Instant,
-    tally: &Tally,
+    counters: &Counters,
 ) -> i32 {
     let mut partitions = FIRST_PARTITIONS;
     while Instant::now() < end {
@@ -29,8 +29,8 @@ pub(crate) fn produce(
         };
         let inputs: Vec<_> = (0..burst).map(input).collect();
         let written = admin.write(topic, inputs, &[], transaction).is_ok();
-        tally.add("transactions committed", (written && transaction == Some(true)).into());
-        tally.add("transactions aborted", (written && transaction == Some(false)).into());
+        counters.add("transactions committed", (written && transaction == Some(true)).into());
+        counters.add("transactions aborted", (written && transaction == Some(false)).into());
         if random.u8(..25) == 0 && partitions < MOST_PARTITIONS {
             partitions += 1;
             // An answer that is lost leaves the partition made, and the next request refused.
@@ -38,7 +38,7 @@ pub(crate) fn produce(
                 admin.grow_topic(topic, partitions).is_ok()
                     || admin.log_end(topic, partitions - 1).is_ok()
             });
-            tally.add("partitions added", 1);
+            counters.add("partitions added", 1);
         }
         sleep(Duration::from_millis(random.u64(..1000)));
     }

@@ -12,23 +12,24 @@ use lowmark_testkit::{
 use lowmark_tests::Variant;
 use rdkafka::Message;
 
-use crate::group::{self, Cast};
-use crate::{Tally, WORKERS, begin, variant};
+use crate::counters::Counters;
+use crate::group::{self, GroupConfig};
+use crate::plan::{WORKERS, begin, variant};
 
 const RECOVERY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 struct Round<'a> {
     number: usize,
-    calm_at: Instant,
-    tally: &'a Tally,
+    faults_end: Instant,
+    counters: &'a Counters,
 }
 
 #[test]
 #[ignore = "needs Apache Kafka and the databases: run `just test-real` or `just chaos-sql`"]
 fn every_balance_is_exact() {
-    let (seed, length, rounds, _turn) = begin(60);
-    let (mut random, tally) = (Rng::with_seed(seed.0), &Tally::default());
+    let (seed, length, rounds, _exclusive) = begin(60);
+    let (mut random, counters) = (Rng::with_seed(seed.0), &Counters::default());
     let [mut postgres, mut mysql, mut mariadb] = thread::scope(|scope| {
         scope.spawn(lowmark_testkit::shared_brokers);
         let start = |engine| scope.spawn(move || DatabaseServer::start(engine).unwrap());
@@ -36,7 +37,7 @@ fn every_balance_is_exact() {
     });
     let first = random.usize(..6);
     for number in first..first + rounds {
-        let round = Round { number, calm_at: Instant::now() + length / rounds as u32, tally };
+        let round = Round { number, faults_end: Instant::now() + length / rounds as u32, counters };
         let [a, b, c, d, e] = [(); 5].map(|()| random.fork());
         thread::scope(|scope| {
             scope.spawn(|| round.on_server::<sqlx::Postgres>(&mut postgres, 0, a));
@@ -44,10 +45,10 @@ fn every_balance_is_exact() {
             scope.spawn(|| round.on_server::<sqlx::MySql>(&mut mariadb, 4, c));
             for (group, random) in [(6, d), (7, e)] {
                 let db = AccountsDb::in_file().with_tables();
-                scope.spawn(move || round.play(&db, &db.url, group, random));
+                scope.spawn(move || round.run(&db, &db.url, group, random));
             }
         });
-        println!("after round {}: {:?}", number - first + 1, tally.0.lock().unwrap());
+        println!("after round {}: {:?}", number - first + 1, counters.0.lock().unwrap());
     }
 }
 
@@ -55,48 +56,53 @@ impl Round<'_> {
     /// Runs a group with single records and one with batches.
     fn on_server<DB: Sql>(self, server: &mut DatabaseServer, first: usize, mut random: Rng) {
         let db = [(); 2].map(|()| AccountsDb::<DB>::on(&server.url()).with_tables());
-        let wires = db.each_ref().map(|db| DatabaseProxy::to(&db.url).unwrap());
+        let proxies = db.each_ref().map(|db| DatabaseProxy::to(&db.url).unwrap());
         thread::scope(|scope| {
-            for (index, (db, wire)) in db.iter().zip(&wires).enumerate() {
+            for (index, (db, proxy)) in db.iter().zip(&proxies).enumerate() {
                 let (faults, cuts) = (random.fork(), random.fork());
-                scope.spawn(move || self.play(db, &wire.url, first + index, faults));
-                scope.spawn(move || self.cut(wire, cuts));
+                scope.spawn(move || self.run(db, &proxy.url, first + index, faults));
+                scope.spawn(move || self.cut(proxy, cuts));
             }
             // The last crash leaves the server time to be back for the audit.
-            let mut calm = || Duration::from_secs(random.u64(15..35));
-            while let Some(calm) =
-                Some(calm()).filter(|&c| Instant::now() + c + RECOVERY < self.calm_at)
+            let mut uptime = || Duration::from_secs(random.u64(15..35));
+            while let Some(uptime) =
+                Some(uptime()).filter(|&c| Instant::now() + c + RECOVERY < self.faults_end)
             {
-                sleep(calm);
+                sleep(uptime);
                 server.restart().unwrap();
-                self.tally.add("database crashes", 1);
+                self.counters.add("database crashes", 1);
             }
         });
-        self.tally.add("connections cut at COMMIT", wires.iter().map(DatabaseProxy::cuts).sum());
+        self.counters
+            .add("connections cut at COMMIT", proxies.iter().map(DatabaseProxy::cuts).sum());
     }
 
-    fn play<DB: Sql>(self, db: &AccountsDb<DB>, url: &str, group: usize, random: Rng) {
+    fn run<DB: Sql>(self, db: &AccountsDb<DB>, url: &str, group: usize, random: Rng) {
         // The audit checks the order of keys, which an unordered group does not keep.
         let usual = variant(self.number, group % 6);
         let variant = Variant { order: usual.order % 2, ..usual };
         Scenario::run(Broker::shared_kafka(), |s| {
-            let cast =
-                Cast { variant, routes: &vec![s.brokers.clone(); WORKERS], database: Some(url) };
-            let partitions = group::play(s, cast, random, self.calm_at, self.tally);
+            let config = GroupConfig {
+                variant,
+                routes: &vec![s.brokers.clone(); WORKERS],
+                database: Some(url),
+            };
+            let partitions = group::run(s, config, random, self.faults_end, self.counters);
             let records = (0..partitions).flat_map(|p| s.admin.read(&s.topic, p).unwrap());
             let records =
                 Vec::from_iter(records.map(|r| (r.partition(), key_number(r.key()), r.offset())));
-            self.tally.add("records", records.len());
+            self.counters.add("records", records.len());
             db.audit(records);
             assert_eq!(db.value("SELECT count(*) FROM lowmark_done"), 0, "markers are left");
         });
     }
 
-    fn cut(self, wire: &DatabaseProxy, mut random: Rng) {
-        while Instant::now() < self.calm_at {
+    fn cut(self, proxy: &DatabaseProxy, mut random: Rng) {
+        while Instant::now() < self.faults_end {
             let late = Gate::default();
-            let fates = [Delivery::Dropped, Delivery::Delivered, Delivery::Delayed(late.clone())];
-            wire.cut_at_commit(fates[random.usize(..3)].clone());
+            let deliveries =
+                [Delivery::Dropped, Delivery::Delivered, Delivery::Delayed(late.clone())];
+            proxy.cut_at_commit(deliveries[random.usize(..3)].clone());
             sleep(Duration::from_millis(random.u64(..1500)));
             late.open();
             sleep(Duration::from_millis(random.u64(..3000)));

@@ -1,4 +1,4 @@
-//! Handlers that fail, or that spoil their transaction.
+//! Handlers that fail, or that break their transaction.
 
 use lowmark::{ErrorKind, FailedRecords, Failure, Record};
 use lowmark_testkit::{AccountsDb, Gate, Scenario, Sql, apply_record, block_on, until, until_eq};
@@ -11,7 +11,7 @@ on!(every_database:
     a_nested_transaction_is_a_savepoint,
     a_batch_runs_again_without_its_failed_records,
     a_batch_is_halved_until_its_bad_record_is_alone,
-    a_batch_that_names_a_stranger_fails_whole,
+    failing_a_record_outside_the_batch_fails_the_whole_batch,
     a_drain_that_times_out_rolls_back,
 );
 on!([sqlite postgres]: a_swallowed_error_loses_nothing, a_deferred_constraint_is_the_handlers_fault);
@@ -79,8 +79,8 @@ fn a_swallowed_deadlock_applies_nothing_twice<DB: Sql>(s: &Scenario, db: &Accoun
     create(s, 1, 1);
     let lock = |ids: &str| format!("UPDATE accounts SET latest = latest - 1 WHERE id {ids}");
     // The smaller transaction is the victim, and that is the handler's.
-    let mut rival = block_on(DB::Connection::connect(&db.url)).unwrap();
-    block_on(DB::run(&mut rival, format!("BEGIN; {}", lock("> 100")))).unwrap();
+    let mut competitor = block_on(DB::Connection::connect(&db.url)).unwrap();
+    block_on(DB::run(&mut competitor, format!("BEGIN; {}", lock("> 100")))).unwrap();
     let (has_locked, has_lost) = (Gate::default(), Gate::default());
     let (locked, lost) = (has_locked.clone(), has_lost.clone());
     let handler = async move |record: Record, tx: &mut DB::Connection| {
@@ -95,7 +95,7 @@ fn a_swallowed_deadlock_applies_nothing_twice<DB: Sql>(s: &Scenario, db: &Accoun
     };
     let member = run(member(s), &db.store(4), handler);
     until(|| has_locked.is_open());
-    block_on(DB::run(&mut rival, format!("{}; ROLLBACK", lock("= 2")))).unwrap();
+    block_on(DB::run(&mut competitor, format!("{}; ROLLBACK", lock("= 2")))).unwrap();
     s.until_commit(0, 1);
     member.stop();
     assert!(has_lost.is_open());
@@ -198,16 +198,20 @@ fn a_batch_runs_again_without_its_failed_records<DB: Sql>(s: &Scenario, db: &Acc
 
 fn a_batch_is_halved_until_its_bad_record_is_alone<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 3, 16);
-    let teller =
-        Teller::judging(|r| if r.offset() == 5 { Err(Failure::permanent("bad")) } else { Ok(()) });
-    let member = run_batch(member(s).with(|b| b.skip_failed()), &db.store(4), 16, teller);
+    let handler = TestHandler::returning(|r| {
+        if r.offset() == 5 { Err(Failure::permanent("bad")) } else { Ok(()) }
+    });
+    let member = run_batch(member(s).with(|b| b.skip_failed()), &db.store(4), 16, handler);
     s.until_commit(0, 16);
     member.stop();
     db.audit(records(3, (0..16).filter(|&offset| offset != 5)));
 }
 
 /// The second run names a record that only the first had, which must not finish the others.
-fn a_batch_that_names_a_stranger_fails_whole<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
+fn failing_a_record_outside_the_batch_fails_the_whole_batch<DB: Sql>(
+    s: &Scenario,
+    db: &AccountsDb<DB>,
+) {
     create(s, 4, 4);
     let handler = async |records: Vec<Record>, tx: &mut DB::Connection| {
         let mut failed = FailedRecords::new();
@@ -237,7 +241,7 @@ fn a_drain_that_times_out_rolls_back<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>)
     let first = run(member(s).timeouts(ms(50), ms(10_000)), &db.store(4), handler);
     until(|| has_written.is_open());
     first.stop();
-    let second = run(member(s), &db.store(4), Teller::new());
+    let second = run(member(s), &db.store(4), TestHandler::new());
     until_eq(|| stored(s, db), Some(3));
     second.stop();
     db.audit(records(1, 0..3));

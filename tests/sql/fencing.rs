@@ -13,7 +13,7 @@ use sqlx::pool::PoolOptions;
 
 use crate::helpers::*;
 
-on!(every_database: the_old_owner_applies_nothing, rivals_apply_each_record_once);
+on!(every_database: the_old_owner_applies_nothing, competing_owners_apply_each_record_once);
 on!(servers:
     the_old_owner_applies_nothing_from_an_old_snapshot,
     the_old_owner_cannot_apply_what_was_skipped,
@@ -27,10 +27,10 @@ on!(servers:
 fn freeze_in_17<DB: Sql>(s: &Scenario, pool: Pool<DB>, freezer: &Freezer, fails: bool) -> Running {
     s.disable_checker(Guarantee::Fenced, "Kafka does not fence members with fixed partitions");
     create(s, 1, 20);
-    let ice = freezer.ice.clone();
+    let switch = freezer.switch.clone();
     let handler = async move |record: Record, tx: &mut DB::Connection| {
         DB::run(tx, "SELECT count(*) FROM lowmark_offsets").await?;
-        ice.freeze_if(record.offset() == 17);
+        switch.freeze_if(record.offset() == 17);
         apply_record::<DB>(&record, tx).await?;
         if fails && record.offset() == 17 { Err(Failure::permanent("a duplicate")) } else { Ok(()) }
     };
@@ -39,9 +39,9 @@ fn freeze_in_17<DB: Sql>(s: &Scenario, pool: Pool<DB>, freezer: &Freezer, fails:
     old
 }
 
-/// Lets the old owner wake, and find out.
-fn wake<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, freezer: &Freezer, old: Running) {
-    freezer.thaw();
+/// Resumes the frozen owner, and waits until it has loaded the position that the new owner stored.
+fn resume_old_owner<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, freezer: &Freezer, old: Running) {
+    freezer.resume();
     until_eq(|| old.partition(0, |p| p.watermark), Some(20));
     old.stop();
     assert_eq!(stored(s, db), Some(20));
@@ -50,15 +50,15 @@ fn wake<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, freezer: &Freezer, old: Runn
 fn take_over<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, pool: Pool<DB>, fails: bool) {
     let freezer = Freezer::new();
     let old = freeze_in_17(s, pool, &freezer, fails);
-    let new = run(member(s), &db.store(4), Teller::new());
+    let new = run(member(s), &db.store(4), TestHandler::new());
     if is_sqlite::<DB>() {
         // The frozen transaction has the whole file.
         until(|| new.has_problem("database is locked"));
-        freezer.thaw();
+        freezer.resume();
     }
     until_eq(|| db.applied_count(), 20);
     new.stop();
-    wake(s, db, &freezer, old);
+    resume_old_owner(s, db, &freezer, old);
     db.audit(records(1, 0..20));
 }
 
@@ -84,16 +84,16 @@ fn the_old_owner_applies_nothing_from_an_old_snapshot<DB: Sql>(s: &Scenario, db:
     let freezer = Freezer::new();
     let old = freeze_in_17(s, pool.unwrap(), &freezer, false);
     // It takes the lease and writes nothing else, so no conflict of rows saves the old owner.
-    let new = run(member(s).paused(), &db.store(4), Teller::new());
+    let new = run(member(s).paused(), &db.store(4), TestHandler::new());
     until(|| new.partitions() == [0]);
     new.stop();
     old.control.pause();
-    freezer.thaw();
+    freezer.resume();
     until(|| !logged(&[&s.topic, "is loaded from the store again"]).is_empty());
     until_eq(|| old.control.status().busy_slots, 0);
     db.audit(records(1, 0..17));
     old.control.resume();
-    wake(s, db, &freezer, old);
+    resume_old_owner(s, db, &freezer, old);
     db.audit(records(1, 0..20));
 }
 
@@ -101,17 +101,18 @@ fn the_old_owner_cannot_apply_what_was_skipped<DB: Sql>(s: &Scenario, db: &Accou
     let freezer = Freezer::new();
     let old = freeze_in_17(s, db.pool(4), &freezer, false);
     let refuse = |r: &Record| if r.offset() == 17 { Err(Failure::permanent("no")) } else { Ok(()) };
-    let new = run(member(s).with(|b| b.skip_failed()), &db.store(4), Teller::judging(refuse));
+    let new =
+        run(member(s).with(|b| b.skip_failed()), &db.store(4), TestHandler::returning(refuse));
     until_eq(|| db.applied_count(), 19);
     new.stop();
-    wake(s, db, &freezer, old);
+    resume_old_owner(s, db, &freezer, old);
     db.audit(records(1, (0..20).filter(|&offset| offset != 17)));
 }
 
 fn the_old_owner_cannot_move_the_watermark_back<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 20);
     let old = member(s).with(|builder| builder.manual_commits());
-    let old = run(old, &db.store(4), Teller::stuck_on(|offset| offset == 5));
+    let old = run(old, &db.store(4), TestHandler::stuck_on(|offset| offset == 5));
     until_eq(|| old.partition(0, |p| Some(p.failing)), Some(1));
     db.query("UPDATE lowmark_offsets SET generation = 1, next_offset = 20");
     // It fails, unless a check of the lease came first and left nothing to commit.
@@ -125,34 +126,34 @@ fn a_frozen_process_loses_its_row_locks<DB: Sql>(s: &Scenario, db: &AccountsDb<D
     s.disable_checker(Guarantee::Fenced, "Kafka does not fence members with fixed partitions");
     create(s, 1, 20);
     let freezer = Freezer::new();
-    let ice = freezer.ice.clone();
-    let handler = Teller::judging(move |record| {
-        ice.freeze_if(record.offset() == 17);
+    let switch = freezer.switch.clone();
+    let handler = TestHandler::returning(move |record| {
+        switch.freeze_if(record.offset() == 17);
         Ok(())
     });
     let old = run(freezer.member(s), &db.store(4).idle_timeout(Duration::from_secs(2)), handler);
     freezer.until_frozen();
-    let new = run(member(s), &db.store(4), Teller::new());
+    let new = run(member(s), &db.store(4), TestHandler::new());
     s.until_commit(0, 20);
     new.stop();
-    wake(s, db, &freezer, old);
+    resume_old_owner(s, db, &freezer, old);
     db.audit(records(1, 0..20));
 }
 
 /// Each takes the lease back whenever it loses it, in the middle of the other's transactions.
-fn rivals_apply_each_record_once<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
+fn competing_owners_apply_each_record_once<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     s.disable_checker(Guarantee::Fenced, "Kafka does not fence members with fixed partitions");
     s.set_order(Order::Key);
     create(s, 40, 1500);
-    let rival = || member(s).with(|builder| builder.rate_limit(300));
-    let rivals = [
-        run(rival(), &db.store(8), Teller::new()),
-        run_batch(rival(), &db.store(8), 7, Teller::new()),
-        run_batch(rival(), &db.store(8), 20, Teller::new()),
+    let competitor = || member(s).with(|builder| builder.rate_limit(300));
+    let competitors = [
+        run(competitor(), &db.store(8), TestHandler::new()),
+        run_batch(competitor(), &db.store(8), 7, TestHandler::new()),
+        run_batch(competitor(), &db.store(8), 20, TestHandler::new()),
     ];
     until_eq(|| stored(s, db), Some(1500));
-    // A rival's last save may be fenced, which is no error of the others'.
-    rivals.into_iter().for_each(|rival| drop(rival.shut_down()));
+    // A member's last save may be fenced by another's lease, so its shutdown may fail.
+    competitors.into_iter().for_each(|competitor| drop(competitor.shut_down()));
     db.audit(records(40, 0..1500));
     assert!(logged(&[&s.topic, "is loaded from the store again"]).len() > 1);
 }
@@ -176,7 +177,7 @@ fn a_batch_needs_every_lease<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     let (store, batching) = (db.store(4), Batching::new(2, Duration::from_secs(5)));
     let old = reading(&[0, 1]).start(|consumer| store.run_batch(consumer, batching, handler));
     until(|| has_begun.is_open());
-    let new = run(reading(&[1]), &db.store(4), Teller::new());
+    let new = run(reading(&[1]), &db.store(4), TestHandler::new());
     until_eq(|| db.applied_count(), 1);
     is_taken.open();
     until(|| db.applied_count() > 1);

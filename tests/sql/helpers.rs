@@ -78,29 +78,30 @@ pub(crate) fn markers<DB: Sql>(db: &AccountsDb<DB>) -> Vec<Vec<i64>> {
     db.query("SELECT first_offset, last_offset FROM lowmark_done ORDER BY first_offset")
 }
 
-type Judge = dyn Fn(&Record) -> Result<(), Failure> + Send + Sync;
+type Outcome = dyn Fn(&Record) -> Result<(), Failure> + Send + Sync;
 
-/// Posts each record, and then returns what its judge says. It notes each call's offset and attempt.
+/// Applies each record to its account, and then returns what `outcome` returns for it. It records
+/// each call's offset and attempt.
 #[derive(Clone)]
-pub(crate) struct Teller {
-    judge: Arc<Judge>,
+pub(crate) struct TestHandler {
+    outcome: Arc<Outcome>,
     calls: Arc<Mutex<Vec<(i64, u32)>>>,
 }
 
-impl Teller {
+impl TestHandler {
     pub(crate) fn new() -> Self {
-        Self::judging(|_| Ok(()))
+        Self::returning(|_| Ok(()))
     }
 
-    pub(crate) fn judging(
-        judge: impl Fn(&Record) -> Result<(), Failure> + Send + Sync + 'static,
+    pub(crate) fn returning(
+        outcome: impl Fn(&Record) -> Result<(), Failure> + Send + Sync + 'static,
     ) -> Self {
-        Self { judge: Arc::new(judge), calls: Arc::default() }
+        Self { outcome: Arc::new(outcome), calls: Arc::default() }
     }
 
     /// The chosen records fail, and then wait for an hour.
     pub(crate) fn stuck_on(chosen: fn(i64) -> bool) -> Self {
-        Self::judging(move |record| match chosen(record.offset()) {
+        Self::returning(move |record| match chosen(record.offset()) {
             true => Err(Failure::retry_after("stuck", HOUR)),
             false => Ok(()),
         })
@@ -117,22 +118,26 @@ impl Teller {
         offsets
     }
 
-    async fn tell<DB: Sql>(&self, record: &Record, tx: &mut DB::Connection) -> Result<(), Failure> {
+    async fn apply<DB: Sql>(
+        &self,
+        record: &Record,
+        tx: &mut DB::Connection,
+    ) -> Result<(), Failure> {
         self.calls.lock().unwrap().push((record.offset(), record.attempt()));
-        apply_record::<DB>(record, tx).await.and_then(|()| (self.judge)(record))
+        apply_record::<DB>(record, tx).await.and_then(|()| (self.outcome)(record))
     }
 }
 
-impl<DB: Sql> SqlHandler<DB> for Teller {
+impl<DB: Sql> SqlHandler<DB> for TestHandler {
     async fn handle(&self, record: Record, tx: &mut DB::Connection) -> Result<(), Failure> {
-        self.tell::<DB>(&record, tx).await
+        self.apply::<DB>(&record, tx).await
     }
 }
 
-impl<DB: Sql> SqlBatchHandler<DB> for Teller {
+impl<DB: Sql> SqlBatchHandler<DB> for TestHandler {
     async fn handle(&self, records: Vec<Record>, tx: &mut DB::Connection) -> Result<(), Failure> {
         for record in &records {
-            self.tell::<DB>(record, tx).await?;
+            self.apply::<DB>(record, tx).await?;
         }
         Ok(())
     }
@@ -141,19 +146,19 @@ impl<DB: Sql> SqlBatchHandler<DB> for Teller {
 /// A runtime with one thread, which a handler can stop as SIGSTOP would stop a process.
 pub(crate) struct Freezer {
     pub(crate) runtime: Runtime,
-    pub(crate) ice: Ice,
+    pub(crate) switch: FreezeSwitch,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Ice {
+pub(crate) struct FreezeSwitch {
     frozen: Arc<AtomicBool>,
-    thaw: Gate,
+    resume: Gate,
 }
 
 impl Freezer {
     pub(crate) fn new() -> Self {
         let runtime = runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-        Self { runtime: runtime.unwrap(), ice: Ice::default() }
+        Self { runtime: runtime.unwrap(), switch: FreezeSwitch::default() }
     }
 
     pub(crate) fn member(&self, s: &Scenario) -> Member {
@@ -161,25 +166,25 @@ impl Freezer {
     }
 
     pub(crate) fn until_frozen(&self) {
-        until(|| self.ice.frozen.load(Ordering::Relaxed));
+        until(|| self.switch.frozen.load(Ordering::Relaxed));
     }
 
-    pub(crate) fn thaw(&self) {
-        self.ice.thaw.open();
+    pub(crate) fn resume(&self) {
+        self.switch.resume.open();
     }
 }
 
 impl Drop for Freezer {
     fn drop(&mut self) {
-        self.thaw();
+        self.resume();
     }
 }
 
-impl Ice {
+impl FreezeSwitch {
     pub(crate) fn freeze_if(&self, condition: bool) {
         if condition {
             self.frozen.store(true, Ordering::Relaxed);
-            futures::executor::block_on(tokio::task::coop::unconstrained(self.thaw.pass()));
+            futures::executor::block_on(tokio::task::coop::unconstrained(self.resume.pass()));
         }
     }
 }

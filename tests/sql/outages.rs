@@ -20,30 +20,30 @@ on!(servers:
 );
 on!(every_database: a_closed_pool_stops_the_consumer);
 
-fn wired<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) -> (DatabaseProxy, SqlStore<DB>) {
-    let (wire, _runtime) = (DatabaseProxy::to(&db.url).unwrap(), s.runtime().enter());
-    let store = SqlStore::new(Pool::connect_lazy(&wire.url).unwrap());
-    (wire, store)
+fn store_behind_proxy<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) -> (DatabaseProxy, SqlStore<DB>) {
+    let (proxy, _runtime) = (DatabaseProxy::to(&db.url).unwrap(), s.runtime().enter());
+    let store = SqlStore::new(Pool::connect_lazy(&proxy.url).unwrap());
+    (proxy, store)
 }
 
 fn a_commit_without_an_answer_is_applied_once<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 10);
-    let (wire, store) = wired(s, db);
+    let (proxy, store) = store_behind_proxy(s, db);
     [Delivery::Delivered, Delivery::Dropped, Delivery::Delivered]
         .into_iter()
-        .for_each(|f| wire.cut_at_commit(f));
-    let member = run(member(s).with(|b| b.max_attempts(1)), &store, Teller::new());
+        .for_each(|f| proxy.cut_at_commit(f));
+    let member = run(member(s).with(|b| b.max_attempts(1)), &store, TestHandler::new());
     s.until_commit(0, 10);
     member.stop();
-    until_eq(|| wire.cuts(), 3);
+    until_eq(|| proxy.cuts(), 3);
     db.audit(records(1, 0..10));
 }
 
 fn a_commit_that_arrives_late_is_fenced<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 3);
     db.query("CREATE TABLE notes (n BIGINT)");
-    let ((wire, store), late) = (wired(s, db), Gate::default());
-    wire.cut_at_commit(Delivery::Delayed(late.clone()));
+    let ((proxy, store), late) = (store_behind_proxy(s, db), Gate::default());
+    proxy.cut_at_commit(Delivery::Delayed(late.clone()));
     // It locks no row that the second try needs.
     let handler = async |record: Record, tx: &mut DB::Connection| {
         Ok(DB::run(tx, format!("INSERT INTO notes VALUES ({})", record.offset()))
@@ -53,25 +53,26 @@ fn a_commit_that_arrives_late_is_fenced<DB: Sql>(s: &Scenario, db: &AccountsDb<D
     let member = run(member(s), &store, handler);
     s.until_commit(0, 3);
     late.open();
-    until_eq(|| wire.cuts(), 1);
+    until_eq(|| proxy.cuts(), 1);
     member.stop();
     assert_eq!(db.query("SELECT n FROM notes ORDER BY n"), [[0], [1], [2]]);
 }
 
 fn a_marker_without_an_answer_is_written_again<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 2);
-    let (wire, store) = wired(s, db);
-    wire.cut_at("INSERT INTO lowmark_done", Delivery::Delivered);
-    let teller =
-        Teller::judging(|r| if r.offset() == 0 { Err(Failure::permanent("no")) } else { Ok(()) });
-    let member = run(member(s).with(|b| b.skip_failed()), &store, teller.clone());
+    let (proxy, store) = store_behind_proxy(s, db);
+    proxy.cut_at("INSERT INTO lowmark_done", Delivery::Delivered);
+    let handler = TestHandler::returning(|r| {
+        if r.offset() == 0 { Err(Failure::permanent("no")) } else { Ok(()) }
+    });
+    let member = run(member(s).with(|b| b.skip_failed()), &store, handler.clone());
     s.until_commit(0, 2);
     member.stop();
-    assert_eq!((wire.cuts(), teller.offsets()), (1, vec![0, 1]));
+    assert_eq!((proxy.cuts(), handler.offsets()), (1, vec![0, 1]));
     db.audit(records(1, 1..2));
 }
 
-/// The handler hides the error's type, and one attempt is all that a record has.
+/// The handler hides the error's type, and each record has only one attempt.
 fn a_database_that_takes_no_writes_is_waited_out<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 0);
     let handler = async |record: Record, tx: &mut DB::Connection| {
@@ -101,8 +102,11 @@ fn a_database_that_takes_no_writes_is_waited_out<DB: Sql>(s: &Scenario, db: &Acc
 fn a_closed_pool_stops_the_consumer<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 3);
     let pool = db.pool(4);
-    let member =
-        run(member(s).timeouts(ms(1000), ms(500)), &SqlStore::new(pool.clone()), Teller::new());
+    let member = run(
+        member(s).timeouts(ms(1000), ms(500)),
+        &SqlStore::new(pool.clone()),
+        TestHandler::new(),
+    );
     s.until_commit(0, 3);
     block_on(pool.close());
     let error = member.result().unwrap_err();
@@ -110,7 +114,7 @@ fn a_closed_pool_stops_the_consumer<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) 
     assert!(error.to_string().contains("closed pool"), "{error}");
 }
 
-/// One attempt is all that a record has, so an outage that counted would stop the consumer.
+/// Each record has one attempt, so the consumer would stop if the outage counted as a failure.
 fn wait_out_a_crash<DB: Sql>(engine: Engine) {
     let server = RefCell::new(DatabaseServer::start(engine).unwrap());
     let db = AccountsDb::<DB>::on(&server.borrow().url()).with_tables();
@@ -138,7 +142,7 @@ fn wait_out_a_crash<DB: Sql>(engine: Engine) {
 
         server.borrow_mut().kill();
         write(s, 4, 20..30);
-        let second = run(member(), &db.store(6), Teller::new());
+        let second = run(member(), &db.store(6), TestHandler::new());
         until(|| second.has_problem("waiting for the offset store"));
         server.borrow_mut().restart().unwrap();
         s.until_commit(0, 30);

@@ -23,7 +23,7 @@ on!([sqlite_on_kafka postgres mysql mariadb]:
 );
 
 fn finish<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, end: i64) {
-    let member = run(member(s), &db.store(4), Teller::new());
+    let member = run(member(s), &db.store(4), TestHandler::new());
     until_eq(|| member.partition(0, |p| p.watermark), Some(end));
     s.until_commit(0, end);
     member.stop();
@@ -33,7 +33,7 @@ fn finish<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, end: i64) {
 fn stop_at<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, why: &str) {
     let before = (stored(s, db), markers(db));
     let member = member(s).with(|builder| builder.out_of_range(OutOfRange::Stop));
-    let error = run(member, &db.store(4), Teller::new()).result().unwrap_err();
+    let error = run(member, &db.store(4), TestHandler::new()).result().unwrap_err();
     assert!(error.kind() == ErrorKind::OutOfRange && error.to_string().contains(why), "{error}");
     assert_eq!((stored(s, db), markers(db)), before);
 }
@@ -69,12 +69,12 @@ fn the_database_wins_over_kafka<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
 fn the_start_is_stored_before_any_record<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 5);
     let latest = || member(s).with(|builder| builder.start(Start::Latest));
-    let first = run(latest(), &db.store(4), Teller::new());
+    let first = run(latest(), &db.store(4), TestHandler::new());
     until(|| first.partitions() == [0]);
     assert_eq!(stored(s, db), Some(5));
     first.stop();
     write(s, 1, 5..8);
-    let second = run(latest(), &db.store(4), Teller::new());
+    let second = run(latest(), &db.store(4), TestHandler::new());
     s.until_commit(0, 8);
     second.stop();
     db.audit(records(1, 5..8));
@@ -86,7 +86,7 @@ fn an_offset_beyond_the_end_meets_the_policy<DB: Sql>(s: &Scenario, db: &Account
     finish(s, db, 3);
     db.query("UPDATE lowmark_offsets SET next_offset = 50, leader_epoch = -1");
     stop_at(s, db, "the log was cut below offset 50");
-    let member = run(member(s), &db.store(4), Teller::new());
+    let member = run(member(s), &db.store(4), TestHandler::new());
     until_eq(|| db.applied_count(), 6);
     member.stop();
     db.audit(records(1, (0..3).chain(0..3)));
@@ -94,7 +94,7 @@ fn an_offset_beyond_the_end_meets_the_policy<DB: Sql>(s: &Scenario, db: &Account
 
 fn retention_meets_the_policy<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 20, 20);
-    let first = run(member(s), &db.store(4), Teller::stuck_on(|n| n == 3 || n == 12));
+    let first = run(member(s), &db.store(4), TestHandler::stuck_on(|n| n == 3 || n == 12));
     s.until_checkpoint(0, 3, (4..20).filter(|&offset| offset != 12));
     first.stop();
     s.admin.delete_records(&s.topic, 0, 10).unwrap();
@@ -107,7 +107,7 @@ fn retention_meets_the_policy<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
 fn a_recreated_topic_meets_the_policy<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     s.disable_checker(Guarantee::Fenced, "the commit falls with the position");
     create(s, 10, 10);
-    let first = run(member(s), &db.store(4), Teller::stuck_on(|offset| offset == 3));
+    let first = run(member(s), &db.store(4), TestHandler::stuck_on(|offset| offset == 3));
     s.until_checkpoint(0, 3, 4..10);
     first.stop();
     s.admin.delete_topic(&s.topic).unwrap();
@@ -121,7 +121,7 @@ fn a_recreated_topic_meets_the_policy<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>
 /// In each log the records from 6 on are replaced: under a watermark, under markers, and under a
 /// consumer that is running.
 fn replace_records<DB: Sql>(db: impl Fn() -> AccountsDb<DB>) {
-    // A cut restarts the broker, and several starting at once would starve the other tests.
+    // A truncation restarts the broker, and several starting at once would starve the other tests.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock();
     let kafka = RefCell::new(Kafka::start(KafkaOptions::default()).unwrap());
@@ -132,8 +132,9 @@ fn replace_records<DB: Sql>(db: impl Fn() -> AccountsDb<DB>) {
             s.disable_checker(Guarantee::Fenced, "the commit falls with the position");
             create(s, 40, 6);
             write(s, 40, 6..10);
-            let teller = if stuck < 0 { Teller::new() } else { Teller::stuck_on(|n| n == 2) };
-            let mut first = Some(run(member(s), &db.store(4), teller));
+            let handler =
+                if stuck < 0 { TestHandler::new() } else { TestHandler::stuck_on(|n| n == 2) };
+            let mut first = Some(run(member(s), &db.store(4), handler));
             until_eq(|| db.applied_count(), 10 - i64::from(stuck > 0));
             first.take_if(|_| !is_running).into_iter().for_each(|member| member.stop());
             kafka.borrow_mut().truncate_logs(&s.topic, &[(0, 6)]).unwrap();

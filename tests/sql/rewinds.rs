@@ -20,7 +20,7 @@ fn rewind<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, offset: i64) {
 
 fn an_idle_group_follows_a_rewind<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 3, 10);
-    let member = run(s.member(), &db.store(4), Teller::new());
+    let member = run(s.member(), &db.store(4), TestHandler::new());
     s.until_commit(0, 10);
     member.control.pause();
     rewind(s, db, 4);
@@ -48,7 +48,7 @@ fn a_rewind_cuts_markers_and_skips_nothing<DB: Sql>(s: &Scenario, db: &AccountsD
     first.stop();
     rewind(s, db, 15);
     assert_eq!((stored(s, db), markers(db)), (Some(2), vec![vec![3, 14]]));
-    let second = run(member(s), &db.store(4), Teller::new());
+    let second = run(member(s), &db.store(4), TestHandler::new());
     s.until_commit(0, 20);
     second.stop();
     db.audit(records(20, (0..20).chain(15..20)));
@@ -57,15 +57,15 @@ fn a_rewind_cuts_markers_and_skips_nothing<DB: Sql>(s: &Scenario, db: &AccountsD
 fn a_transaction_from_before_a_rewind_is_fenced<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 10);
     let freezer = Freezer::new();
-    let ice = freezer.ice.clone();
-    let teller = Teller::judging(move |record| {
-        ice.freeze_if(record.offset() == 7);
+    let switch = freezer.switch.clone();
+    let handler = TestHandler::returning(move |record| {
+        switch.freeze_if(record.offset() == 7);
         Ok(())
     });
-    let member = run(freezer.member(s), &db.store(4), teller);
+    let member = run(freezer.member(s), &db.store(4), handler);
     freezer.until_frozen();
     rewind(s, db, 0);
-    freezer.thaw();
+    freezer.resume();
     until_eq(|| stored(s, db), Some(10));
     member.stop();
     db.audit(records(1, (0..7).chain(0..10)));

@@ -43,7 +43,7 @@ fn the_scripts_alone_make_the_tables<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>)
     drop_tables(db);
     db.query(SqlStore::<DB>::MIGRATIONS.concat());
     create(s, 1, 3);
-    let member = run(member(s), &db.store(4), Teller::new());
+    let member = run(member(s), &db.store(4), TestHandler::new());
     s.until_commit(0, 3);
     member.stop();
     block_on(db.store(1).migrate()).unwrap();
@@ -63,7 +63,7 @@ fn tables_of_format_1_open_whole<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     db.query(schema.to_owned() + &rows.replace("{group}", &s.group).replace("{topic}", &s.topic));
     block_on(db.store(1).migrate()).unwrap();
     create(s, 9, 9);
-    let member = run(member(s), &db.store(4), Teller::new());
+    let member = run(member(s), &db.store(4), TestHandler::new());
     s.until_commit(0, 9);
     member.stop();
     db.audit(records(9, [2, 5, 6, 8]));
@@ -75,7 +75,7 @@ fn tables_that_are_missing_or_too_new_stop_the_consumer<DB: Sql>(
 ) {
     create(s, 1, 3);
     let stops = |why: &str| {
-        let error = run(member(s), &db.store(4), Teller::new()).result().unwrap_err();
+        let error = run(member(s), &db.store(4), TestHandler::new()).result().unwrap_err();
         assert!(error.kind() == ErrorKind::Store && error.to_string().contains(why), "{error}");
     };
     db.query("INSERT INTO lowmark_schema VALUES (2)");
@@ -94,7 +94,7 @@ fn names_that_look_alike_stay_apart<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) 
         let consumer =
             Consumer::builder(&s.brokers, group).partitions(&s.topic, [0]).build().unwrap();
         let (control, store) = (consumer.control(), db.store(2));
-        let running = s.runtime().spawn(store.run(consumer, Teller::new()));
+        let running = s.runtime().spawn(store.run(consumer, TestHandler::new()));
         until_eq(
             || block_on(db.store(1).offsets(group)).unwrap(),
             std::collections::BTreeMap::from([(partition(s), 2)]),
@@ -112,7 +112,8 @@ fn what_cannot_work_is_refused_at_once<DB: Sql>(s: &Scenario, db: &AccountsDb<DB
         (builder(&"ö".repeat(128)), "has 256 bytes, and a SQL store takes at most 255"),
         (builder("g").offset_store(MemoryStore::new()), "with an offset_store"),
     ] {
-        let error = block_on(db.store(2).run(builder.build().unwrap(), Teller::new())).unwrap_err();
+        let error =
+            block_on(db.store(2).run(builder.build().unwrap(), TestHandler::new())).unwrap_err();
         assert!(error.kind() == ErrorKind::Config && error.to_string().contains(why), "{error}");
     }
 }

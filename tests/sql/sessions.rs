@@ -1,4 +1,4 @@
-//! The store as a guest in the user's pool.
+//! The store shares the user's connection pool, and must not disturb its other users.
 
 use std::sync::{Arc, Mutex};
 
@@ -15,7 +15,7 @@ on!(every_database:
     each_transaction_of_a_backlog_stands_alone,
 );
 on!([sqlite]: a_nested_transaction_that_ends_all_leaves_none_open);
-on!([mysql mariadb]: a_load_does_not_believe_an_old_snapshot);
+on!([mysql mariadb]: a_load_does_not_use_an_old_snapshot);
 on!(servers:
     a_connection_is_left_for_saves,
     connections_go_back_as_they_came,
@@ -24,8 +24,9 @@ on!(servers:
 
 fn one_connection_is_enough<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 5, 50);
-    let teller = Teller::judging(|r| if r.attempt() == 1 { Err("once".into()) } else { Ok(()) });
-    let member = run(member(s), &db.store(1), teller);
+    let handler =
+        TestHandler::returning(|r| if r.attempt() == 1 { Err("once".into()) } else { Ok(()) });
+    let member = run(member(s), &db.store(1), handler);
     s.until_commit(0, 50);
     member.stop();
     db.audit(records(5, 0..50));
@@ -169,9 +170,9 @@ fn a_nested_transaction_that_ends_all_leaves_none_open<DB: Sql>(s: &Scenario, db
 }
 
 /// The pool hands its connections out in turn: to the check of the schema, the claim and the read.
-fn a_load_does_not_believe_an_old_snapshot<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
+fn a_load_does_not_use_an_old_snapshot<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     let finish = |store: &SqlStore<DB>, end| {
-        let member = run(member(s), store, Teller::new());
+        let member = run(member(s), store, TestHandler::new());
         until_eq(|| member.partition(0, |p| p.watermark), Some(end));
         member.stop();
     };

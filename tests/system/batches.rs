@@ -13,13 +13,15 @@ on_embedded!(
     a_failed_records_lane_runs_again_after_it,
     used_up_attempts_bisect_too,
     the_cause_of_a_stop_is_named,
-    a_stranger_among_the_failed_fails_them_all,
+    failing_a_record_outside_the_batch_fails_the_whole_batch,
     empty_limits_are_refused,
 );
 
-/// A handler that notes each batch's offsets, and answers as `answer` says.
-fn noting(answer: fn(&[Record]) -> Result<(), Failure>) -> (Notes<Vec<i64>>, impl BatchHandler) {
-    let (batches, inner) = Notes::new();
+/// A handler that records each batch's offsets, and answers as `answer` says.
+fn recording_batches(
+    answer: fn(&[Record]) -> Result<(), Failure>,
+) -> (SharedList<Vec<i64>>, impl BatchHandler) {
+    let (batches, inner) = SharedList::new();
     let handler = async move |records: Vec<Record>| {
         inner.push(all(records.iter().map(Record::offset)));
         answer(&records)
@@ -52,7 +54,7 @@ fn size_bytes_and_linger_close_a_batch(s: &Scenario) {
     s.set_order(Order::Partition);
     s.create(1);
     s.write([1, 1, 1, 1, 60, 60, 500, 1].map(|size| Input::to(0).payload(vec![0; size])));
-    let (batches, handler) = noting(|_| Ok(()));
+    let (batches, handler) = recording_batches(|_| Ok(()));
     let member = s.member().paused().run_batch(Batching::new(3, ms(100)).max_bytes(100), handler);
     until_eq(|| member.partition(0, |p| Some(p.buffered)), Some(8));
     member.control.resume();
@@ -64,7 +66,7 @@ fn size_bytes_and_linger_close_a_batch(s: &Scenario) {
 fn a_short_batch_goes_out_at_shutdown(s: &Scenario) {
     s.create(2);
     s.write([0, 1, 0].map(|partition| Input::to(partition).key("a")));
-    let (batches, handler) = noting(|_| Ok(()));
+    let (batches, handler) = recording_batches(|_| Ok(()));
     let member = s.member().run_batch(Batching::new(100, HOUR), handler);
     until_eq(|| member.control.status().partitions.iter().map(|p| p.buffered).sum::<usize>(), 3);
     assert_eq!(batches.all().len(), 0);
@@ -92,7 +94,7 @@ fn concurrency_counts_batches(s: &Scenario) {
 fn a_failed_records_lane_runs_again_after_it(s: &Scenario) {
     s.create(1);
     s.write(keyed(["a", "a", "b", "a", "b"]));
-    let (batches, handler) = noting(|records| {
+    let (batches, handler) = recording_batches(|records| {
         let mut failed = FailedRecords::new();
         records
             .iter()
@@ -120,7 +122,7 @@ fn a_poisoned_batch_is_bisected(s: &Scenario) {
     s.create(1);
     s.create_topic(&letters, 1, &[]);
     s.write(keyed(0..8));
-    let (batches, handler) = noting(poisoned);
+    let (batches, handler) = recording_batches(poisoned);
     let member =
         s.member().with(|b| b.dead_letter(&*letters)).run_batch(Batching::new(8, HOUR), handler);
     s.until_commit(0, 8);
@@ -133,7 +135,7 @@ fn used_up_attempts_bisect_too(s: &Scenario) {
     s.create(1);
     s.write(keyed(["a"; 8]));
     let (batches, handler) =
-        noting(|records| if has_5(records) { Err("down".into()) } else { Ok(()) });
+        recording_batches(|records| if has_5(records) { Err("down".into()) } else { Ok(()) });
     let member = s.member().with(|b| b.max_attempts(2).skip_failed());
     let member = member.run_batch(Batching::new(8, ms(500)), handler);
     s.until_commit(0, 8);
@@ -146,16 +148,19 @@ fn used_up_attempts_bisect_too(s: &Scenario) {
 fn the_cause_of_a_stop_is_named(s: &Scenario) {
     s.create(1);
     s.write(keyed(["a"; 8]));
-    let error =
-        s.member().run_batch(Batching::new(8, HOUR), noting(poisoned).1).result().unwrap_err();
+    let error = s
+        .member()
+        .run_batch(Batching::new(8, HOUR), recording_batches(poisoned).1)
+        .result()
+        .unwrap_err();
     assert_eq!((error.kind(), error.offset()), (ErrorKind::Handler, Some(5)));
     assert_eq!(s.committed(0), Some(5));
 }
 
-fn a_stranger_among_the_failed_fails_them_all(s: &Scenario) {
+fn failing_a_record_outside_the_batch_fails_the_whole_batch(s: &Scenario) {
     s.create(1);
     s.fill(0, 2);
-    let (batches, handler) = noting(|_| {
+    let (batches, handler) = recording_batches(|_| {
         let mut failed = FailedRecords::new();
         failed.push(&Record::builder().offset(99).build(), "which one?");
         failed.into_result()
@@ -168,7 +173,8 @@ fn a_stranger_among_the_failed_fails_them_all(s: &Scenario) {
 
 fn empty_limits_are_refused(s: &Scenario) {
     for batching in [Batching::new(0, HOUR), Batching::new(1, HOUR).max_bytes(0)] {
-        let error = s.member().run_batch(batching, noting(poisoned).1).result().unwrap_err();
+        let error =
+            s.member().run_batch(batching, recording_batches(poisoned).1).result().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Config);
     }
 }

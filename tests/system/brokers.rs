@@ -1,4 +1,4 @@
-//! What takes a broker of its own: its settings, its files and its outages.
+//! Scenarios that need a broker of their own, to change its settings or files, or to kill it.
 
 use std::cell::RefCell;
 use std::fs;
@@ -47,7 +47,7 @@ fn offsets_above_32_bits_run(s: &Scenario, kafka: &mut Kafka) {
     assert_eq!(s.calls(0), [0, 1, 1, 2, 3].map(|offset| FIRST + offset));
 }
 
-/// The client parks a commit while the coordinator is away, and sends it after the session ended.
+/// librdkafka holds a commit while the coordinator is away, and sends it after the session ended.
 fn a_static_member_outlasts_an_outage(s: &Scenario, kafka: &mut Kafka) {
     s.create(1);
     s.fill(0, 5);
@@ -94,10 +94,10 @@ fn an_idle_commit_outlives_the_brokers_retention() {
             let member = s.bare_member().with(|b| b.partitions(&s.topic, [0])).run(succeed);
             s.until_commit(0, 10);
             // This later commit shows when the retention has passed.
-            s.admin.commit("bystander", &s.topic, 0, 10, "").unwrap();
+            s.admin.commit("other-group", &s.topic, 0, 10, "").unwrap();
             until(|| {
                 std::thread::sleep(ms(500));
-                s.admin.committed("bystander", &s.topic, 1).unwrap() == [None]
+                s.admin.committed("other-group", &s.topic, 1).unwrap() == [None]
             });
             assert_eq!(s.committed(0), Some(10));
             member.stop();

@@ -9,14 +9,14 @@ use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use crate::helpers::*;
 
 on_both!(
-    spares_a_restart_the_finished_records,
+    a_restart_does_not_repeat_finished_records,
     is_carried_until_it_is_read_past,
     unusable_metadata_is_ignored,
     one_that_does_not_fit_is_cut,
 );
-on_embedded!(a_refusal_of_its_size_is_not_the_callers_answer);
+on_embedded!(a_commit_refused_for_its_size_is_retried_before_the_caller_hears);
 
-fn spares_a_restart_the_finished_records(s: &Scenario) {
+fn a_restart_does_not_repeat_finished_records(s: &Scenario) {
     s.create(1);
     s.fill(0, 2000);
     let member = s.member().run(stuck_on(|r| r.offset() % 700 == 5));
@@ -47,7 +47,10 @@ fn is_carried_until_it_is_read_past(s: &Scenario) {
 
 fn unusable_metadata_is_ignored(s: &Scenario) {
     s.disable_checker(Guarantee::NoSkip, "the test's own commits claim what has not run");
-    s.disable_checker(Guarantee::NoNeedlessReplay, "and that has to run");
+    s.disable_checker(
+        Guarantee::NoNeedlessReplay,
+        "the records that those commits claim have to run",
+    );
     let good = checkpoint(5, Order::Key, &[(6, 8)]);
     let cases = [
         ("hello".to_owned(), "lowmark did not write it"),
@@ -98,7 +101,7 @@ fn one_is_cut_to_a_brokers_small_limit() {
     Scenario::run(Broker::Kafka(kafka.address()), one_that_does_not_fit_is_cut);
 }
 
-fn a_refusal_of_its_size_is_not_the_callers_answer(s: &Scenario) {
+fn a_commit_refused_for_its_size_is_retried_before_the_caller_hears(s: &Scenario) {
     s.create(1);
     s.fill(0, 10);
     let member = s.member().with(|b| b.manual_commits()).run(succeed);

@@ -21,7 +21,7 @@ on_embedded!(
 fn on_request_awaited_or_not(s: &Scenario) {
     s.create(1);
     s.fill(0, 5);
-    let (reports, inner) = Notes::new();
+    let (reports, inner) = SharedList::new();
     let report = move |result: Result<lowmark::Committed, _>| {
         inner.push(all(result.unwrap().offsets.into_values()))
     };
@@ -49,7 +49,7 @@ fn on_request_awaited_or_not(s: &Scenario) {
 fn a_refused_commit_is_reported_and_repeated(s: &Scenario) {
     s.create(1);
     s.fill(0, 10);
-    let (reports, inner) = Notes::new();
+    let (reports, inner) = SharedList::new();
     let report = move |result: Result<_, _>| inner.push(result.is_ok());
     let member = s.member().with(|b| b.manual_commits().on_commit(report)).run(succeed);
     until_eq(|| member.partition(0, |p| p.watermark), Some(10));
@@ -66,7 +66,7 @@ fn a_handler_can_await_a_commit(s: &Scenario) {
     s.create(1);
     s.write(keyed(["a"; 3]));
     let control = Arc::new(OnceLock::<Control>::new());
-    let ((seen, inner), handle) = (Notes::new(), control.clone());
+    let ((seen, inner), handle) = (SharedList::new(), control.clone());
     let member = s.member().paused().with(|b| b.manual_commits()).run(async move |_: Record| {
         inner.push(all(handle.get().unwrap().commit().await?.offsets.into_values()));
         Ok(())

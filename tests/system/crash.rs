@@ -35,7 +35,7 @@ fn a_million_records_survive_a_late_joiner_and_a_kill(s: &Scenario) {
     drop(first);
     assert!(committed() < i64::from(RECORDS));
     until(|| committed() == i64::from(RECORDS));
-    second.dismiss();
+    second.request_shutdown();
     until(|| second.status().is_some());
     assert!(second.status().unwrap().success());
 

@@ -24,7 +24,7 @@ fn a_letter_keeps_the_record_and_names_its_origin(s: &Scenario) {
     s.create(1);
     s.create_topic(&letters(s), 1, &[]);
     write_odd_headers(s);
-    let (originals, inner) = Notes::new();
+    let (originals, inner) = SharedList::new();
     let member = s.member().with(|b| b.max_attempts(2).dead_letter(letters(s)));
     let member = member.run(async move |record: Record| {
         inner.push(record);
@@ -35,7 +35,7 @@ fn a_letter_keeps_the_record_and_names_its_origin(s: &Scenario) {
 
     let reader =
         Consumer::builder(&s.brokers, letters(s)).partitions(letters(s), [0]).build().unwrap();
-    let (control, (seen, inner)) = (reader.control(), Notes::new());
+    let (control, (seen, inner)) = (reader.control(), SharedList::new());
     let read = reader.run(async move |record: Record| {
         inner.push(record);
         control.shutdown();

@@ -65,7 +65,7 @@ fn a_failing_record_is_visible_without_a_flood(s: &Scenario) {
 fn back_off_holds_no_slot_and_retry_after_is_obeyed(s: &Scenario) {
     s.create(1);
     s.fill(0, 3);
-    let (calls, inner) = Notes::new();
+    let (calls, inner) = SharedList::new();
     let member = s.member().with(|b| b.concurrency(1)).run(async move |record: Record| {
         inner.push((record.offset(), Instant::now()));
         match (record.offset(), record.attempt()) {
@@ -131,7 +131,7 @@ fn a_fatal_failure_stops_whatever_the_policy(s: &Scenario) {
 
 fn on_failure_sees_the_error_and_decides(s: &Scenario) {
     let handler = fail_at_2(s, || Failure::permanent(io::Error::from(io::ErrorKind::NotFound)));
-    let (member, (seen, inner)) = (s.member(), Notes::new());
+    let (member, (seen, inner)) = (s.member(), SharedList::new());
     let recorder = member.recorder.clone();
     let decide = move |record: &Record, failure: &Failure, decision| {
         inner.push((failure.downcast_ref::<io::Error>().unwrap().kind(), decision));
@@ -162,7 +162,7 @@ fn a_broken_on_failure_loses_nothing(s: &Scenario) {
 fn a_blocking_thread_learns_of_its_timeout(s: &Scenario) {
     s.create(1);
     s.fill(0, 1);
-    let (seen, inner) = Notes::new();
+    let (seen, inner) = SharedList::new();
     let member =
         s.member().with(|b| b.handler_timeout(ms(200))).run(async move |record: Record| {
             if record.attempt() > 1 {

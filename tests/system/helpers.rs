@@ -55,16 +55,16 @@ pub(crate) fn checkpoint(offset: i64, order: Order, finished: &[(i64, i64)]) -> 
 }
 
 /// A list that handlers and hooks add to.
-pub(crate) struct Notes<T>(Arc<Mutex<Vec<T>>>);
+pub(crate) struct SharedList<T>(Arc<Mutex<Vec<T>>>);
 
-impl<T: Clone> Notes<T> {
+impl<T: Clone> SharedList<T> {
     pub(crate) fn new() -> (Self, Self) {
-        let notes = Self(Arc::default());
-        (notes.clone(), notes)
+        let list = Self(Arc::default());
+        (list.clone(), list)
     }
 
-    pub(crate) fn push(&self, note: T) {
-        self.0.lock().unwrap().push(note);
+    pub(crate) fn push(&self, item: T) {
+        self.0.lock().unwrap().push(item);
     }
 
     pub(crate) fn all(&self) -> Vec<T> {
@@ -72,7 +72,7 @@ impl<T: Clone> Notes<T> {
     }
 }
 
-impl<T> Clone for Notes<T> {
+impl<T> Clone for SharedList<T> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }

@@ -3,7 +3,6 @@
 
 mod batches;
 mod brokers;
-mod changeover;
 mod checkpoints;
 mod commits;
 mod control;
@@ -11,10 +10,11 @@ mod crash;
 mod dead_letters;
 mod failures;
 mod helpers;
+mod interrupted_rebalances;
 mod lanes;
 mod memory;
 mod metrics;
-mod overtaken;
+mod migration;
 mod rebalances;
 mod records;
 mod resets;

@@ -6,7 +6,7 @@ use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use crate::helpers::*;
 
 on_both!(a_full_partition_holds_back_no_other, a_record_larger_than_the_budget_runs);
-on_embedded!(an_error_outlasts_the_emptying_of_its_queue);
+on_embedded!(a_fetch_error_behind_a_full_partition_is_not_lost);
 
 fn a_full_partition_holds_back_no_other(s: &Scenario) {
     s.create(2);
@@ -33,8 +33,9 @@ fn a_record_larger_than_the_budget_runs(s: &Scenario) {
     member.stop();
 }
 
-/// The client queues the error behind the records, and fetches no more.
-fn an_error_outlasts_the_emptying_of_its_queue(s: &Scenario) {
+/// librdkafka queues a fetch error behind the records, and then stops fetching. Dropping that queue
+/// must not drop the error.
+fn a_fetch_error_behind_a_full_partition_is_not_lost(s: &Scenario) {
     s.create(1);
     s.fill(0, 300);
     let (gate, handler) = holding(|_| true);
@@ -42,7 +43,8 @@ fn an_error_outlasts_the_emptying_of_its_queue(s: &Scenario) {
     until_eq(|| s.calls(0), [0]);
     let out_of_range = RDKafkaRespErr::RD_KAFKA_RESP_ERR_OFFSET_OUT_OF_RANGE;
     s.embedded().fail_next(RDKafkaApiKey::Fetch, &[out_of_range]);
-    // Two surveys are 3 s apart, which is longer than an unread partition stays unpaused.
+    // The lag is refreshed every 3 s. Two refreshes are longer than librdkafka's fetcher keeps the
+    // queue of a partition that is not read.
     for lag in [301, 302] {
         s.fill(0, 1);
         until_eq(|| member.partition(0, |p| p.lag), Some(lag));

@@ -122,13 +122,13 @@ fn a_single_thread_drains(s: &Scenario) {
 }
 
 /// Has another member take one of two partitions and give it back. Returns that partition.
-fn lend(s: &Scenario, first: &Running) -> i32 {
+fn move_partition_away_and_back(s: &Scenario, first: &Running) -> i32 {
     let second = consumer_protocol(s).paused().run(succeed);
     until(|| second.partitions().len() == 1);
-    let lent = second.partitions()[0];
+    let moved = second.partitions()[0];
     second.stop();
     until(|| first.partitions().len() == 2);
-    lent
+    moved
 }
 
 fn a_stale_completion_moves_nothing(s: &Scenario) {
@@ -137,7 +137,7 @@ fn a_stale_completion_moves_nothing(s: &Scenario) {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(6).enable_all().build().unwrap();
     let (old, new) = (Gate::default(), Gate::default());
-    let ((returned, inner), gates) = (Notes::new(), (old.clone(), new.clone()));
+    let ((returned, inner), gates) = (SharedList::new(), (old.clone(), new.clone()));
     let first = consumer_protocol(s).on(runtime.handle().clone()).timeouts(ms(100), ms(10_000));
     let first = first.run(async move |record: Record| {
         if record.offset() == 5 {
@@ -150,16 +150,16 @@ fn a_stale_completion_moves_nothing(s: &Scenario) {
         Ok(())
     });
     (0..2).for_each(|partition| s.until_checkpoint(partition, 5, 6..10));
-    let lent = lend(s, &first);
-    until_eq(|| s.calls(lent).len(), 11);
+    let moved = move_partition_away_and_back(s, &first);
+    until_eq(|| s.calls(moved).len(), 11);
     assert_eq!(logged(&[&s.group, "1 aborted records are still running"]).len(), 1);
 
     old.open();
-    until_eq(|| (returned.all(), first.control.status().busy_slots), (vec![lent], 2));
+    until_eq(|| (returned.all(), first.control.status().busy_slots), (vec![moved], 2));
     futures::executor::block_on(first.control.commit()).unwrap();
-    assert_eq!(s.committed(lent), Some(5));
+    assert_eq!(s.committed(moved), Some(5));
     new.open();
-    s.until_commit(lent, 10);
+    s.until_commit(moved, 10);
     first.stop();
 }
 
@@ -170,7 +170,7 @@ fn a_full_partition_goes_on_after_a_rebalance(s: &Scenario) {
     let first =
         consumer_protocol(s).memory_budget(1, 1000).timeouts(ms(100), ms(10_000)).run(handler);
     (0..2).for_each(|partition| s.until_commit(partition, 5));
-    lend(s, &first);
+    move_partition_away_and_back(s, &first);
     gate.open();
     (0..2).for_each(|partition| s.until_commit(partition, 20));
     first.stop();
@@ -179,7 +179,7 @@ fn a_full_partition_goes_on_after_a_rebalance(s: &Scenario) {
 fn an_aborted_batch_runs_again_where_it_is_kept(s: &Scenario) {
     s.create(2);
     (0..2).for_each(|partition| s.fill(partition, 2));
-    let (batches, inner) = Notes::new();
+    let (batches, inner) = SharedList::new();
     let first = consumer_protocol(s).timeouts(ms(100), ms(10_000)).paused();
     let first = first.run_batch(Batching::new(4, ms(50)), async move |records: Vec<Record>| {
         inner.push(Vec::from_iter(records.iter().map(Record::attempt)));
@@ -214,9 +214,9 @@ fn ready_without_partitions(s: &Scenario, member: Protocol) {
     first.stop();
 }
 
-/// Notes whether each revoke was a loss.
-fn noting_losses(member: Member) -> (Notes<bool>, Member) {
-    let ((losses, inner), recorder) = (Notes::new(), member.recorder.clone());
+/// Records whether each revoke was a loss.
+fn recording_losses(member: Member) -> (SharedList<bool>, Member) {
+    let ((losses, inner), recorder) = (SharedList::new(), member.recorder.clone());
     let hook = async move |event: Revoked| {
         inner.push(event.lost);
         recorder.revoked(&event)
@@ -228,7 +228,8 @@ fn a_lost_partition_is_aborted_at_once(s: &Scenario) {
     s.create(1);
     s.fill(0, 10);
     let (gate, handler) = holding(|record| record.offset() == 5);
-    let (losses, member) = noting_losses(s.member().timeouts(Duration::from_secs(200), ms(5000)));
+    let (losses, member) =
+        recording_losses(s.member().timeouts(Duration::from_secs(200), ms(5000)));
     let member = member.with(|b| b.manual_commits()).run(handler);
     until_eq(|| member.partition(0, |p| Some((p.watermark, p.buffered))), Some((Some(5), 1)));
     s.embedded().fail_next(
@@ -246,7 +247,7 @@ fn a_lost_partition_is_aborted_at_once(s: &Scenario) {
 fn hooks_run_in_order_and_may_use_control(s: &Scenario) {
     s.create(1);
     s.fill(0, 1);
-    let (member, (steps, inner)) = (s.member(), Notes::new());
+    let (member, (steps, inner)) = (s.member(), SharedList::new());
     let [assign, revoke] = [(); 2].map(|()| (member.recorder.clone(), inner.clone()));
     let (gate, partitions) = (Gate::default(), [TopicPartition::new(&s.topic, 0)]);
     let held = gate.clone();

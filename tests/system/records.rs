@@ -37,7 +37,7 @@ pub(crate) fn write_odd_headers(s: &Scenario) {
 }
 
 fn consume(s: &Scenario, end: i64) -> Vec<Record> {
-    let (seen, inner) = Notes::new();
+    let (seen, inner) = SharedList::new();
     let member = s.member().run(async move |record: Record| {
         inner.push(record);
         Ok(())

@@ -14,10 +14,10 @@ on_kafka!(
     a_commit_beyond_the_end_starts_over,
     retention_that_passed_the_commit_is_reported,
     retention_can_stop_the_consumer,
-    retention_that_passes_a_running_consumer_spares_its_buffer,
+    buffered_records_run_after_retention_deletes_them,
     retention_under_the_eager_protocol,
     a_recreated_topic_runs_from_its_start,
-    a_commit_from_an_earlier_topic_is_not_believed,
+    a_commit_from_an_earlier_topic_is_ignored,
 );
 
 fn a_commit_beyond_the_end_starts_over(s: &Scenario) {
@@ -63,15 +63,18 @@ fn retention_can_stop_the_consumer(s: &Scenario) {
     assert_eq!((s.committed(0), s.calls(0)), (Some(3), vec![]));
 }
 
-fn retention_that_passes_a_running_consumer_spares_its_buffer(s: &Scenario) {
-    outrun(s, s.member());
+fn buffered_records_run_after_retention_deletes_them(s: &Scenario) {
+    delete_records_while_running(s, s.member());
 }
 
 fn retention_under_the_eager_protocol(s: &Scenario) {
-    outrun(s, s.member().with(|b| b.set("partition.assignment.strategy", "range")));
+    delete_records_while_running(
+        s,
+        s.member().with(|b| b.set("partition.assignment.strategy", "range")),
+    );
 }
 
-fn outrun(s: &Scenario, member: Member) {
+fn delete_records_while_running(s: &Scenario, member: Member) {
     s.create(2);
     let inputs = (0..4000).map(|n| Input::to(n % 2).key("one lane").payload([0; 1000]));
     s.write_to(&s.topic, inputs, &[("batch.size", "16384")], None);
@@ -124,7 +127,7 @@ fn a_recreated_topic_runs_from_its_start(s: &Scenario) {
     assert_eq!(logged(&[&s.topic, "the topic was recreated"]).len(), 1);
 }
 
-fn a_commit_from_an_earlier_topic_is_not_believed(s: &Scenario) {
+fn a_commit_from_an_earlier_topic_is_ignored(s: &Scenario) {
     use rdkafka::consumer::Consumer;
     s.create(1);
     s.fill(0, 10);
@@ -167,9 +170,12 @@ fn truncation_runs_every_new_record() {
         stopped.stop();
         s.disable_checker(
             Guarantee::NoSkip,
-            "old checkpoints stand until their epochs are disproved",
+            "old checkpoints stay until the consumer finds that their epochs diverge",
         );
-        s.disable_checker(Guarantee::NoNeedlessReplay, "and the checker takes them at their word");
+        s.disable_checker(
+            Guarantee::NoNeedlessReplay,
+            "the checker believes those old checkpoints",
+        );
 
         let cuts = [(0, 6), (1, 6), (2, 120), (3, 6)];
         cuts.iter().for_each(|&(partition, from)| s.expect_truncation(partition, from));

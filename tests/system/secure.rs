@@ -99,7 +99,7 @@ fn each_kind_of_login_works_and_each_refusal_is_named() {
         }
 
         // The first call fails, the second token is short-lived, and the hook waits for the third.
-        let (calls, inner) = Notes::new();
+        let (calls, inner) = SharedList::new();
         let source = async move || {
             inner.push(());
             match inner.all().len() {

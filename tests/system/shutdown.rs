@@ -32,7 +32,7 @@ fn running_records_drain_and_no_more_start(s: &Scenario) {
 fn the_drain_deadline_aborts_the_rest(s: &Scenario) {
     s.create(1);
     s.fill(0, 5);
-    let (held, inner) = Notes::new();
+    let (held, inner) = SharedList::new();
     let member = s.member().timeouts(ms(200), ms(5000)).with(|b| b.manual_commits());
     let member = member.run(async move |record: Record| {
         if record.offset() == 2 {

@@ -11,7 +11,7 @@ use crate::helpers::*;
 
 on_embedded!(each_attempt_has_a_span, a_batch_has_one_span, the_clients_log_goes_to_tracing);
 
-struct Lines(Notes<String>);
+struct Lines(SharedList<String>);
 
 impl std::io::Write for Lines {
     fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
@@ -27,7 +27,7 @@ impl std::io::Write for Lines {
 /// Runs two records on a runtime with a subscriber of its own, and returns that one's lines.
 fn trace(s: &Scenario, run: impl FnOnce(Member) -> Running) -> Vec<String> {
     thread_local!(static GUARD: RefCell<Option<DefaultGuard>> = const { RefCell::new(None) });
-    let (lines, inner) = Notes::new();
+    let (lines, inner) = SharedList::new();
     let subscriber = tracing_subscriber::fmt().with_ansi(false).with_span_events(FmtSpan::CLOSE);
     let dispatch =
         tracing::Dispatch::new(subscriber.with_writer(move || Lines(inner.clone())).finish());

@@ -1,4 +1,4 @@
-//! What cannot work says so.
+//! A consumer that cannot start returns an error that names the cause.
 
 use lowmark::{Builder, ErrorKind, State};
 use lowmark_testkit::{Scenario, on_both, on_embedded, on_kafka, until};
@@ -12,7 +12,7 @@ on_embedded!(
     a_shutdown_ends_the_wait,
     a_bad_pattern_is_named
 );
-on_kafka!(a_missing_topic_is_named, a_late_topic_is_waited_for, the_brokers_objection_is_named);
+on_kafka!(a_missing_topic_is_named, a_late_topic_is_waited_for, the_brokers_refusal_is_named);
 
 #[track_caller]
 fn expect(s: &Scenario, settings: impl FnOnce(Builder) -> Builder, kind: ErrorKind, text: &str) {
@@ -49,7 +49,7 @@ fn a_bad_pattern_is_named(s: &Scenario) {
     expect(s, |b| b.topic_pattern("orders-[0-9"), ErrorKind::Config, "orders-[0-9");
 }
 
-fn the_brokers_objection_is_named(s: &Scenario) {
+fn the_brokers_refusal_is_named(s: &Scenario) {
     s.create(1);
     let settings = |b: Builder| {
         b.topic(&s.topic).set("session.timeout.ms", 500).set("heartbeat.interval.ms", 100)

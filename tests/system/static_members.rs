@@ -14,10 +14,10 @@ on_kafka!(
     an_eager_group_reads_what_was_added_while_its_leader_was_away,
     a_cooperative_group_reads_what_was_added_while_its_leader_was_away,
     a_restart_with_another_topic_reads_it,
-    a_partition_in_a_long_drain_is_not_overlooked
+    a_partition_in_a_long_drain_is_not_taken_for_unassigned
 );
 on_embedded!(
-    an_outage_excuses_being_fenced_once,
+    a_member_that_is_fenced_after_an_outage_rejoins_once,
     a_first_join_that_is_fenced_is_repeated,
     a_new_member_is_fenced_once_by_its_dead_predecessor
 );
@@ -67,13 +67,14 @@ fn a_cooperative_group_reads_what_was_added_while_its_leader_was_away(s: &Scenar
     grows_during_a_restart(s, "cooperative-sticky");
 }
 
-/// Its session outlasts a restart.
-fn lasting(member: Member) -> Member {
+/// Makes the session timeout longer than a restart.
+fn with_long_session(member: Member) -> Member {
     instance(member).with(|b| b.set("session.timeout.ms", 45_000))
 }
 
 fn grows_during_a_restart(s: &Scenario, assignor: &'static str) {
-    let member = || lasting(s.member()).with(|b| b.set("partition.assignment.strategy", assignor));
+    let member =
+        || with_long_session(s.member()).with(|b| b.set("partition.assignment.strategy", assignor));
     s.create(1);
     s.fill(0, 2);
     let old = member().run(succeed);
@@ -95,7 +96,7 @@ fn a_restart_with_another_topic_reads_it(s: &Scenario) {
     s.create_topic(&first, 1, &[]);
     s.create(1);
     s.fill(0, 3);
-    let member = || lasting(s.bare_member()).with(|b| b.topic(&first));
+    let member = || with_long_session(s.bare_member()).with(|b| b.topic(&first));
     let old = member().run(succeed);
     until(|| old.control.status().is_ready());
     old.stop();
@@ -104,8 +105,8 @@ fn a_restart_with_another_topic_reads_it(s: &Scenario) {
     new.stop();
 }
 
-/// The drain outlasts the newcomer's look at the group.
-fn a_partition_in_a_long_drain_is_not_overlooked(s: &Scenario) {
+/// The drain is still going on when the new member checks the group for unassigned partitions.
+fn a_partition_in_a_long_drain_is_not_taken_for_unassigned(s: &Scenario) {
     s.create(2);
     (0..2).for_each(|partition| s.fill(partition, 1));
     let (gate, handler) = holding(|_| true);
@@ -120,7 +121,7 @@ fn a_partition_in_a_long_drain_is_not_overlooked(s: &Scenario) {
     assert_eq!(logged(&[&s.group, "no member has"]), [""; 0]);
 }
 
-fn an_outage_excuses_being_fenced_once(s: &Scenario) {
+fn a_member_that_is_fenced_after_an_outage_rejoins_once(s: &Scenario) {
     s.create(1);
     let member = instance(s.member()).run(succeed);
     let answer = |code| s.embedded().fail_next(RDKafkaApiKey::Heartbeat, &[code]);

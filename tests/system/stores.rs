@@ -19,7 +19,7 @@ on_both!(
     an_offset_beyond_the_end_meets_the_policy,
 );
 on_embedded!(
-    a_store_in_trouble_is_waited_for,
+    a_failing_store_is_waited_for,
     a_slow_load_shows_before_its_timeout,
     kafka_is_never_ahead_of_the_store,
     a_store_that_cannot_work_stops_the_consumer,
@@ -86,7 +86,7 @@ fn an_offset_that_was_edited_drops_its_metadata(s: &Scenario) {
     first.stop();
 
     s.disable_checker(Guarantee::Fenced, "the operator rewinds");
-    s.disable_checker(Guarantee::NoNeedlessReplay, "and the records run again");
+    s.disable_checker(Guarantee::NoNeedlessReplay, "the records run again after the rewind");
     let mut edited = saved(s, &store, 0).unwrap();
     edited.offset = 2;
     store.set(&s.group, edited);
@@ -129,14 +129,14 @@ fn a_recreated_topic_is_noticed(s: &Scenario) {
 
 /// Until its gate opens, a call fails, hangs or panics, in turn.
 #[derive(Default)]
-struct Troubled {
+struct FlakyStore {
     store: MemoryStore,
     loads: Gate,
     saves: Gate,
     calls: AtomicU32,
 }
 
-impl Troubled {
+impl FlakyStore {
     async fn unless(&self, gate: &Gate) -> Result<(), Failure> {
         match self.calls.fetch_add(1, Ordering::Relaxed) % 3 {
             _ if gate.is_open() => Ok(()),
@@ -147,7 +147,7 @@ impl Troubled {
     }
 }
 
-impl OffsetStore for Troubled {
+impl OffsetStore for FlakyStore {
     async fn load(
         &self,
         group: &str,
@@ -163,11 +163,11 @@ impl OffsetStore for Troubled {
     }
 }
 
-fn a_store_in_trouble_is_waited_for(s: &Scenario) {
+fn a_failing_store_is_waited_for(s: &Scenario) {
     s.create(1);
     s.fill(0, 6);
     s.exempt(0, 0..4);
-    let store = Arc::new(Troubled { store: at(s, 4), ..Troubled::default() });
+    let store = Arc::new(FlakyStore { store: at(s, 4), ..FlakyStore::default() });
     store.saves.open();
     let member = on(s, store.clone()).with(|builder| builder.hook_timeout(ms(1000))).run(succeed);
     for problem in ["no route", "no answer within 1s", "panicked: a bug"] {
@@ -208,7 +208,7 @@ fn a_slow_load_shows_before_its_timeout(s: &Scenario) {
 fn kafka_is_never_ahead_of_the_store(s: &Scenario) {
     s.create(1);
     s.fill(0, 6);
-    let store = Arc::new(Troubled::default());
+    let store = Arc::new(FlakyStore::default());
     store.loads.open();
     let member = on(s, store.clone()).with(|builder| builder.hook_timeout(ms(1000))).run(succeed);
     until_eq(|| member.partition(0, |p| p.watermark), Some(6));

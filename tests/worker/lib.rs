@@ -1,4 +1,4 @@
-//! How a test starts and steers the worker process.
+//! How a test starts and controls the worker process.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
 /// The exit code of a worker whose shutdown could not commit.
-pub const EXCUSED: u8 = 3;
+pub const EXIT_COMMIT_FAILED: u8 = 3;
 
 /// The orders, which a [`Variant`] names by index.
 pub const ORDERS: [Order; 3] = [Order::Key, Order::Partition, Order::Unordered];
@@ -40,7 +40,7 @@ pub struct Variant {
 /// The worker's one argument.
 #[derive(Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the names say it")]
-pub struct Brief {
+pub struct WorkerConfig {
     pub variant: Variant,
     pub brokers: String,
     pub group: String,
@@ -54,7 +54,7 @@ pub struct Brief {
 
 /// When a worker is to send itself SIGKILL. It is a line on its standard input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Doom {
+pub enum KillPoint {
     /// In the middle of its next handler call.
     MidBatch,
     /// While a commit is on its way.
@@ -84,21 +84,22 @@ impl Worker {
         let (member, ledger) = (s.next_member(), s.ledger.path().to_owned());
         let (brokers, group, topic) = (brokers.to_owned(), s.group.clone(), s.topic.clone());
         let database = database.map(str::to_owned);
-        let brief = Brief { variant, brokers, group, topic, ledger, member, instance, database };
+        let config =
+            WorkerConfig { variant, brokers, group, topic, ledger, member, instance, database };
         let mut command = Command::new(program);
-        command.arg(serde_json::to_string(&brief).unwrap()).stdin(Stdio::piped());
+        command.arg(serde_json::to_string(&config).unwrap()).stdin(Stdio::piped());
         Self { member, child: command.spawn().unwrap(), ledger: s.ledger.clone() }
     }
 
-    /// Tells it when to die.
-    pub fn doom(&mut self, doom: Doom) {
+    /// Tells it when to kill itself.
+    pub fn kill_at(&mut self, kill_point: KillPoint) {
         // It may have ended already.
-        let line = serde_json::to_string(&doom).unwrap();
+        let line = serde_json::to_string(&kill_point).unwrap();
         let _ = self.child.stdin.as_ref().map(|mut input| writeln!(input, "{line}"));
     }
 
     /// Asks it to shut down.
-    pub fn dismiss(&mut self) {
+    pub fn request_shutdown(&mut self) {
         self.child.stdin = None;
     }
 

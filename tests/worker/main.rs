@@ -10,12 +10,12 @@ use anyhow::Context;
 use lowmark::{Batching, Builder, Consumer, Control, ErrorKind, FailedRecords, Failure, Record};
 use lowmark_sql::SqlStore;
 use lowmark_testkit::{Ledger, Recorder, Sql, apply_record};
-use lowmark_tests::{Brief, Doom, EXCUSED, ORDERS, Protocol, Variant};
+use lowmark_tests::{EXIT_COMMIT_FAILED, KillPoint, ORDERS, Protocol, Variant, WorkerConfig};
 use rustix::process::{Signal, getpid, kill_process};
 use sqlx::pool::PoolOptions;
 use tokio::time::sleep;
 
-static DOOM: OnceLock<Doom> = OnceLock::new();
+static KILL_POINT: OnceLock<KillPoint> = OnceLock::new();
 
 const fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
@@ -23,27 +23,29 @@ const fn ms(milliseconds: u64) -> Duration {
 
 #[tokio::main(worker_threads = 2)]
 async fn main() -> anyhow::Result<ExitCode> {
-    let brief: Brief = serde_json::from_str(&std::env::args().nth(1).context("no brief")?)?;
-    let log = File::create(brief.ledger.with_file_name(format!("member-{}.log", brief.member)))?;
+    let config: WorkerConfig =
+        serde_json::from_str(&std::env::args().nth(1).context("the argument is missing")?)?;
+    let log = File::create(config.ledger.with_file_name(format!("member-{}.log", config.member)))?;
     let filter = "lowmark=debug,librdkafka=debug";
     tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).with_writer(log).init();
-    let Variant { order, batches, quick, .. } = brief.variant;
-    let recorder = Recorder::new(Ledger::open(&brief.ledger)?, brief.member, ORDERS[order]);
-    let consumer = recorder.attach(builder(&brief)).build()?;
-    let (control, steered) = (consumer.control(), consumer.control());
+    let Variant { order, batches, quick, .. } = config.variant;
+    let recorder = Recorder::new(Ledger::open(&config.ledger)?, config.member, ORDERS[order]);
+    let consumer = recorder.attach(builder(&config)).build()?;
+    let (control, stdin_control) = (consumer.control(), consumer.control());
     std::thread::spawn(move || {
         for line in io::stdin().lines().map_while(Result::ok) {
-            DOOM.get_or_init(|| serde_json::from_str(&line).expect("a line is a doom"));
+            KILL_POINT
+                .get_or_init(|| serde_json::from_str(&line).expect("each line is a kill point"));
         }
-        steered.shutdown();
+        stdin_control.shutdown();
     });
 
     let fails = move || fastrand::u32(..if quick { 1000 } else { 30 }) == 0;
-    let result = if let Some(url) = &brief.database {
+    let result = if let Some(url) = &config.database {
         match url.split(':').next() {
-            Some("sqlite") => keep_books::<sqlx::Sqlite>(url, consumer, batches).await?,
-            Some("mysql") => keep_books::<sqlx::MySql>(url, consumer, batches).await?,
-            _ => keep_books::<sqlx::Postgres>(url, consumer, batches).await?,
+            Some("sqlite") => run_on_database::<sqlx::Sqlite>(url, consumer, batches).await?,
+            Some("mysql") => run_on_database::<sqlx::MySql>(url, consumer, batches).await?,
+            _ => run_on_database::<sqlx::Postgres>(url, consumer, batches).await?,
         }
     } else if batches {
         let handler = async move |records: Vec<Record>| {
@@ -62,14 +64,14 @@ async fn main() -> anyhow::Result<ExitCode> {
     };
     match result {
         Ok(()) => Ok(ExitCode::SUCCESS),
-        // It was dismissed while its coordinator was out of reach, or its group was rebalancing.
-        Err(error) if error.kind() == ErrorKind::Commit => Ok(EXCUSED.into()),
-        Err(error) => Err(error).context(format!("member {} of {}", brief.member, brief.group)),
+        // It was asked to shut down while its coordinator was out of reach, or its group was rebalancing.
+        Err(error) if error.kind() == ErrorKind::Commit => Ok(EXIT_COMMIT_FAILED.into()),
+        Err(error) => Err(error).context(format!("member {} of {}", config.member, config.group)),
     }
 }
 
-/// Posts each record to its account, which is not idempotent, and fails some attempts afterwards.
-async fn keep_books<DB: Sql>(
+/// Applies each record to its account, which is not idempotent, and fails some attempts afterwards.
+async fn run_on_database<DB: Sql>(
     url: &str,
     consumer: Consumer,
     batches: bool,
@@ -99,21 +101,21 @@ async fn keep_books<DB: Sql>(
 }
 
 async fn after_writing(control: &Control) {
-    match DOOM.get() {
+    match KILL_POINT.get() {
         // The kill comes from another thread, so that the transaction goes on to its COMMIT.
-        Some(Doom::InCommit) => drop(std::thread::spawn(|| die_within(1_500))),
+        Some(KillPoint::InCommit) => drop(std::thread::spawn(|| kill_self_within(1_500))),
         _ => work(control, true).await,
     }
 }
 
-fn die_within(microseconds: u64) {
+fn kill_self_within(microseconds: u64) {
     std::thread::sleep(Duration::from_micros(fastrand::u64(..microseconds)));
     kill_process(getpid(), Signal::KILL).expect("a process may kill itself");
 }
 
-fn builder(brief: &Brief) -> Builder {
-    let builder = Consumer::builder(&brief.brokers, &brief.group)
-        .topic(&brief.topic)
+fn builder(config: &WorkerConfig) -> Builder {
+    let builder = Consumer::builder(&config.brokers, &config.group)
+        .topic(&config.topic)
         .set("debug", "cgrp")
         .set("topic.metadata.refresh.interval.ms", 2000)
         .set("reconnect.backoff.max.ms", 1000)
@@ -126,29 +128,29 @@ fn builder(brief: &Brief) -> Builder {
         // It ends a stall of the consumer protocol, which `docs/guarantees.md` describes.
         .set("max.poll.interval.ms", 25_000)
         .backoff(ms(5), ms(50));
-    let session = if brief.variant.quick { 6000 } else { 3000 };
+    let session = if config.variant.quick { 6000 } else { 3000 };
     let classic =
         |b: Builder| b.set("session.timeout.ms", session).set("heartbeat.interval.ms", 200);
-    let builder = match brief.variant.protocol {
+    let builder = match config.variant.protocol {
         Protocol::Eager => classic(builder).set("partition.assignment.strategy", "range"),
         Protocol::Cooperative => classic(builder),
         Protocol::Consumer => builder.set("group.protocol", "consumer"),
     };
-    if brief.variant.static_members {
-        builder.set("group.instance.id", brief.instance)
+    if config.variant.static_members {
+        builder.set("group.instance.id", config.instance)
     } else {
         builder
     }
 }
 
 async fn work(control: &Control, quick: bool) {
-    if let Some(&doom) = DOOM.get() {
-        match doom {
-            Doom::MidBatch => {}
-            Doom::InCommit => drop(control.commit()),
-            Doom::InDrain => control.shutdown(),
+    if let Some(&kill_point) = KILL_POINT.get() {
+        match kill_point {
+            KillPoint::MidBatch => {}
+            KillPoint::InCommit => drop(control.commit()),
+            KillPoint::InDrain => control.shutdown(),
         }
-        die_within(if doom == Doom::InCommit { 3_000 } else { 30_000 });
+        kill_self_within(if kill_point == KillPoint::InCommit { 3_000 } else { 30_000 });
     }
     match (quick, fastrand::u32(..1000)) {
         (true, 0) | (false, 0..10) => sleep(ms(500)).await,

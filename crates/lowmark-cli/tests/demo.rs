@@ -14,7 +14,7 @@ fn demo(arguments: &[&str]) -> Command {
     command
 }
 
-fn complaint(output: &Output) -> String {
+fn error_text(output: &Output) -> String {
     String::from_utf8_lossy(&output.stderr).into_owned()
 }
 
@@ -23,7 +23,7 @@ fn assert_only_auto_commit_loses(arguments: &[&str]) {
     let mut command = demo(arguments);
     command.args(["--format", "json"]).current_dir(&folder).env("TMPDIR", folder.path());
     let output = command.output().unwrap();
-    assert_eq!((output.status.success(), complaint(&output).as_str()), (true, ""));
+    assert_eq!((output.status.success(), error_text(&output).as_str()), (true, ""));
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
 
     let rows: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
@@ -71,7 +71,7 @@ fn tls_is_built_in_and_an_unreachable_broker_is_named() {
     let address = format!("127.0.0.1:{}", free_port().unwrap());
     let arguments = ["--bootstrap-server", &address, "-X", "security.protocol=ssl"];
     let output = demo(&arguments).output().unwrap();
-    let text = complaint(&output);
+    let text = error_text(&output);
     assert_eq!(output.status.code(), Some(1));
     assert!(text.contains(&address) && text.contains("Connection refused"), "{text}");
 }
@@ -81,7 +81,7 @@ fn a_wrong_property_is_named_without_its_value() {
     let address = format!("127.0.0.1:{}", free_port().unwrap());
     for (property, cause) in [("sasl.pasword=hunter2", "sasl.pasword"), ("hunter2", "NAME=VALUE")] {
         let output = demo(&["--bootstrap-server", &address, "-X", property]).output().unwrap();
-        let text = complaint(&output);
+        let text = error_text(&output);
         assert!(!output.status.success() && text.contains(cause), "{text}");
         assert!(!text.contains("hunter2"), "{text}");
     }
@@ -94,7 +94,7 @@ fn on_kafka_it_leaves_no_topic_or_group_behind() {
     let arguments = ["--bootstrap-server", &kafka.address()];
     assert_only_auto_commit_loses(&arguments);
     let output = signal_midway(demo(&arguments).spawn().unwrap(), Signal::INT);
-    assert_eq!((output.status.code(), complaint(&output).as_str()), (Some(130), ""));
+    assert_eq!((output.status.code(), error_text(&output).as_str()), (Some(130), ""));
 
     until(|| Admin::new(arguments[1]).topics().unwrap() == ["__consumer_offsets"]);
     let groups = "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand";

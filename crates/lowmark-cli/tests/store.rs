@@ -4,7 +4,7 @@ use std::process::Command;
 
 use lowmark_testkit::{AccountsDb, Engine, Sql, free_port};
 
-/// What it printed, or else its complaint.
+/// Returns standard output, or standard error if the command failed.
 fn store(url: &str, arguments: &str) -> Result<String, String> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_lowmark"));
     command.arg("store").args(arguments.split(' ')).env("DATABASE_URL", url);
@@ -47,7 +47,7 @@ fn a_wrong_url_is_explained_without_its_password() {
         ("oracle://app:hunter2@127.0.0.1/bank", "must start with postgres://"),
         ("mysql://app:hunter2@127.0.0.1:port/bank", "invalid port"),
     ] {
-        let complaint = store(url, "migrate").unwrap_err();
-        assert!(complaint.contains(cause) && !complaint.contains("hunter2"), "{complaint}");
+        let error_text = store(url, "migrate").unwrap_err();
+        assert!(error_text.contains(cause) && !error_text.contains("hunter2"), "{error_text}");
     }
 }

@@ -35,7 +35,7 @@ fn a_property_that_breaks_a_guarantee_is_refused_under_every_name() {
 }
 
 #[test]
-fn the_clients_own_objections_are_named() {
+fn the_clients_own_errors_are_named() {
     assert_refused(valid().set("sesion.timeout.ms", 1), "sesion.timeout.ms");
     assert_refused(valid().set("session.timeout.ms", "soon"), "session.timeout.ms");
     assert_refused(valid().set("client.id", "a\0b"), "NUL");

@@ -6,11 +6,11 @@ use lowmark_testkit::free_port;
 
 use crate::helpers::*;
 
-fn plain(arguments: &[&str]) -> Said {
+fn plain(arguments: &[&str]) -> CommandOutput {
     Command::new(env!("CARGO_BIN_EXE_lowmark")).args(arguments).output().unwrap().into()
 }
 
-fn nowhere() -> String {
+fn x() -> String {
     format!("127.0.0.1:{}", free_port().unwrap())
 }
 
@@ -29,17 +29,17 @@ fn every_command_has_examples_and_completions() {
 /// The timeout is an hour, so the refused connection is what ends the wait.
 #[test]
 fn an_unreachable_broker_is_named_without_waiting_for_the_timeout() {
-    let address = nowhere();
+    let address = x();
     for line in ["lag", "groups --list"] {
-        let said =
+        let output =
             lowmark(&address, &format!("{line} --timeout 3600000")).expect(1, "Connection refused");
-        assert!(said.err.contains(&address) && said.out.is_empty(), "{said:?}");
+        assert!(output.err.contains(&address) && output.out.is_empty(), "{output:?}");
     }
 }
 
 #[test]
 fn wrong_arguments_are_explained() {
-    for (line, code, complaint) in [
+    for (line, code, error_text) in [
         ("groups", 2, "--list"),
         ("groups --describe", 2, "--all-groups"),
         ("groups --describe --group g --members --state", 2, "cannot be used with"),
@@ -73,7 +73,7 @@ fn wrong_arguments_are_explained() {
         ("exporter --interval 0s", 2, "at least 10ms"),
         ("top", 1, "needs a terminal"),
     ] {
-        let said = lowmark(&nowhere(), line).expect(code, complaint);
-        assert!(!said.err.contains("hunter2"), "{said:?}");
+        let output = lowmark(&x(), line).expect(code, error_text);
+        assert!(!output.err.contains("hunter2"), "{output:?}");
     }
 }

@@ -58,13 +58,13 @@ fn a_scrape_does_not_wait_for_kafka() {
 #[test]
 #[ignore = "needs Prometheus: run `just test-real`"]
 fn the_alert_rules_pass_their_tests() {
-    let said: Said = Command::new("promtool")
+    let output: CommandOutput = Command::new("promtool")
         .args(["test", "rules"])
         .arg(monitoring("alerts_test.yml"))
         .output()
         .unwrap()
         .into();
-    said.expect(0, "");
+    output.expect(0, "");
 }
 
 #[test]
@@ -151,8 +151,8 @@ fn prometheus_scrapes_it_and_answers_the_dashboard() {
             .unwrap();
         check.stdin.take().unwrap().write_all(exporter.get("/metrics").1.as_bytes()).unwrap();
         // The names that end in `_sum` are kafka_exporter's.
-        let remarks = Said::from(check.wait_with_output().unwrap()).err;
-        assert!(remarks.lines().all(|line| line.contains("\"_sum\" suffix")), "{remarks}");
+        let warnings = CommandOutput::from(check.wait_with_output().unwrap()).err;
+        assert!(warnings.lines().all(|line| line.contains("\"_sum\" suffix")), "{warnings}");
 
         member.stop();
         delete_group(&s.brokers, ODD);
@@ -160,7 +160,7 @@ fn prometheus_scrapes_it_and_answers_the_dashboard() {
         assert_eq!(values("kafka_consumergroup_group_lag{client_id='unknown'}"), [17.0]);
         assert_eq!(exporter.get("/health"), (200, "ok\n".to_owned()));
 
-        // A kill in the middle of a look makes the lag unknown before the data is stale.
+        // A kill in the middle of a poll makes the lag unknown before the data is stale.
         let outage_keeps_the_lag = |_| {
             kafka.borrow_mut().kill();
             until_eq(|| values("lowmark_exporter_stale"), [1.0]);

@@ -5,25 +5,25 @@ use std::process::{Command, Output};
 use lowmark::{Failure, Record};
 use lowmark_testkit::{Running, Scenario};
 
-/// What a command left behind.
+/// A command's exit code, standard output and standard error.
 #[derive(Debug)]
-pub(crate) struct Said {
+pub(crate) struct CommandOutput {
     pub(crate) code: i32,
     pub(crate) out: String,
     pub(crate) err: String,
 }
 
-impl From<Output> for Said {
+impl From<Output> for CommandOutput {
     fn from(Output { status, stdout, stderr }: Output) -> Self {
         let [out, err] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         Self { code: status.code().unwrap(), out, err }
     }
 }
 
-impl Said {
+impl CommandOutput {
     #[track_caller]
-    pub(crate) fn expect(self, code: i32, complaint: &str) -> Self {
-        assert!(self.code == code && self.err.contains(complaint), "{self:#?}");
+    pub(crate) fn expect(self, code: i32, error_text: &str) -> Self {
+        assert!(self.code == code && self.err.contains(error_text), "{self:#?}");
         self
     }
 }
@@ -35,7 +35,7 @@ pub(crate) fn command(brokers: &str, line: &str) -> Command {
     command
 }
 
-pub(crate) fn lowmark(brokers: &str, line: &str) -> Said {
+pub(crate) fn lowmark(brokers: &str, line: &str) -> CommandOutput {
     command(brokers, line).output().unwrap().into()
 }
 

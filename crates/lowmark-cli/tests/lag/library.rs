@@ -20,7 +20,7 @@ on_kafka!(
     a_group_that_reads_on_never_has_a_negative_lag,
     a_checkpoint_shows_what_is_unfinished_and_what_holds_it,
     time_lag_comes_from_records_that_are_there,
-    retention_is_seen_coming,
+    loss_to_retention_is_predicted,
     a_deleted_group_is_forgotten,
     many_groups_and_partitions_are_all_found,
 );
@@ -31,7 +31,7 @@ fn cluster(s: &Scenario) -> Cluster {
     Cluster::builder(&s.brokers).timeout(TIMEOUT).build().unwrap()
 }
 
-fn look(s: &Scenario) -> GroupLag {
+fn group_lag(s: &Scenario) -> GroupLag {
     block_on(cluster(s).group(&s.group)).unwrap()
 }
 
@@ -52,14 +52,14 @@ fn each_kind_of_group_is_seen(s: &Scenario) {
     (0..2).for_each(|partition| s.fill(partition, 5));
     assert_eq!(block_on(cluster(s).group(&s.group)).unwrap_err().kind(), ErrorKind::MissingGroup);
     s.seed_commit(1, 2, "");
-    let standalone = look(s);
+    let standalone = group_lag(s);
     assert_eq!((standalone.state, standalone.totals().lag), (GroupState::Empty, Some(3)));
 
     let modern = s.bare_member().with(|b| b.topic(&s.topic).set("group.protocol", "consumer"));
     for (member, protocol) in [(s.member(), Protocol::Classic), (modern, Protocol::Consumer)] {
         let member = member.with(|builder| builder.set("client.id", "ann")).paused().run(succeed);
-        until_eq(|| (look(s).state, look(s).partitions.len()), (GroupState::Stable, 2));
-        let group = look(s);
+        until_eq(|| (group_lag(s).state, group_lag(s).partitions.len()), (GroupState::Stable, 2));
+        let group = group_lag(s);
         let clients = Vec::from_iter(
             group.partitions.iter().map(|row| &*row.member.as_ref().unwrap().client_id),
         );
@@ -96,10 +96,10 @@ fn there_is_no_phantom_lag(s: &Scenario) {
     member.subscribe(&[&s.topic]).unwrap();
     until(|| {
         member.poll(Duration::ZERO);
-        look(s).partitions.len() == 4
+        group_lag(s).partitions.len() == 4
     });
 
-    let group = look(s);
+    let group = group_lag(s);
     let figures = group.partitions.iter().map(|row| row.offsets);
     let figures =
         Vec::from_iter(figures.map(|o| (o.lag(), o.readable(), o.lost(), o.is_beyond_end())));
@@ -118,7 +118,7 @@ fn a_group_that_reads_on_never_has_a_negative_lag(s: &Scenario) {
     s.seed_commit(0, 0, "");
     let (is_over, cluster, admin) = (&AtomicBool::new(false), cluster(s), &s.admin);
     let (brokers, group, topic) = (&s.brokers, &s.group, &s.topic);
-    let looks = std::thread::scope(|scope| {
+    let samples = std::thread::scope(|scope| {
         scope.spawn(move || {
             let mut config = ClientConfig::new();
             let producer: BaseProducer =
@@ -135,11 +135,14 @@ fn a_group_that_reads_on_never_has_a_negative_lag(s: &Scenario) {
             }
             is_over.store(true, Ordering::Relaxed);
         });
-        let look =
+        let next_sample =
             || (!is_over.load(Ordering::Relaxed)).then(|| block_on(cluster.group(group)).unwrap());
-        Vec::from_iter(std::iter::from_fn(look).map(|group| group.partitions[0].offsets))
+        Vec::from_iter(std::iter::from_fn(next_sample).map(|group| group.partitions[0].offsets))
     });
-    assert!(!looks.is_empty() && !looks.iter().any(|look| look.is_beyond_end()), "{looks:?}");
+    assert!(
+        !samples.is_empty() && !samples.iter().any(|offsets| offsets.is_beyond_end()),
+        "{samples:?}"
+    );
 }
 
 fn a_checkpoint_shows_what_is_unfinished_and_what_holds_it(s: &Scenario) {
@@ -185,7 +188,7 @@ fn time_lag_comes_from_records_that_are_there(s: &Scenario) {
     );
 }
 
-fn retention_is_seen_coming(s: &Scenario) {
+fn loss_to_retention_is_predicted(s: &Scenario) {
     s.create_topic(&s.topic, 1, &[("retention.ms", "86400000")]);
     write_aged(s, 0, [85_000, 84_000, 0]);
     s.seed_commit(0, 1, "");

@@ -75,13 +75,13 @@ fn each_kind_of_file_logs_in_and_each_refusal_is_named() {
 
     // The timeout is an hour, so the refusal is what ends each wait.
     let wrong = jaas("SCRAM-SHA-256", "scram.Scram", "hunter2");
-    for (line, port, text, complaint) in [
+    for (line, port, text, error_text) in [
         ("lag", sasl, &*wrong, "Authentication failed"),
         ("exporter --listen 127.0.0.1:0", sasl, &wrong, "Authentication failed"),
         ("lag", tls, "security.protocol=SSL", "certificate verify failed"),
         ("lag", tls, "", "security.protocol"),
     ] {
-        let said = run(&format!("{line} --timeout 3600000"), port, text).expect(1, complaint);
-        assert!(!said.err.contains("hunter2"), "{said:?}");
+        let output = run(&format!("{line} --timeout 3600000"), port, text).expect(1, error_text);
+        assert!(!output.err.contains("hunter2"), "{output:?}");
     }
 }

@@ -26,7 +26,7 @@ fn a_partition_without_a_leader_hides_nothing_else() {
     admin.create_topic("whole", 1, &[]).unwrap();
     admin.write("split", (0..24).map(|n| Input::to(n % 2)), &[], None).unwrap();
     admin.write("whole", vec![Input::to(0); 4], &[], None).unwrap();
-    admin.commit_all("half-blind", "split", 2, 5).unwrap();
+    admin.commit_all("half-offline", "split", 2, 5).unwrap();
     admin.commit_all("other", "whole", 1, 1).unwrap();
 
     // Each of these goes to all three brokers, of which two refuse.
@@ -50,10 +50,10 @@ fn a_partition_without_a_leader_hides_nothing_else() {
     let table = lowmark(&brokers, "groups --describe --all-groups").expect(1, "has no leader").out;
     let rows =
         Vec::from_iter(table.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")));
-    assert!(rows.contains(&"half-blind split 1 5 - - - - -".to_owned()), "{table}");
+    assert!(rows.contains(&"half-offline split 1 5 - - - - -".to_owned()), "{table}");
     lowmark(
         &brokers,
-        "groups --reset-offsets --group half-blind --all-topics --to-earliest --execute",
+        "groups --reset-offsets --group half-offline --all-topics --to-earliest --execute",
     )
     .expect(1, "split-1: the partition has no leader");
 }

@@ -9,28 +9,29 @@ use crate::helpers::*;
 
 const TOOL: &str = "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand";
 
-fn kafkas(s: &Scenario, line: &str) -> Said {
+fn kafka_tool(s: &Scenario, line: &str) -> CommandOutput {
     let mut command = tool_command(TOOL).unwrap();
     command.args(line.split(' ')).args(["--bootstrap-server", &s.brokers]).output().unwrap().into()
 }
 
-fn ours(s: &Scenario, line: &str) -> Said {
+fn ours(s: &Scenario, line: &str) -> CommandOutput {
     lowmark(&s.brokers, &format!("groups {line}"))
 }
 
 /// Kafka's rows are in no order. It prints some warnings among them, which lowmark keeps apart.
-fn lines(said: &Said) -> Vec<&str> {
+fn lines(output: &CommandOutput) -> Vec<&str> {
     let is_compared =
         |line: &&str| !line.is_empty() && !line.starts_with("WARN") && !line.starts_with("SLF4J");
-    let mut lines = Vec::from_iter(said.out.lines().chain(said.err.lines()).filter(is_compared));
+    let mut lines =
+        Vec::from_iter(output.out.lines().chain(output.err.lines()).filter(is_compared));
     lines.sort();
     lines
 }
 
 #[track_caller]
-fn compare(s: &Scenario, code: i32, line: &str) -> Said {
-    let (ours, kafkas) = (ours(s, line).expect(code, ""), kafkas(s, line));
-    assert_eq!(lines(&ours), lines(&kafkas), "{line}");
+fn compare(s: &Scenario, code: i32, line: &str) -> CommandOutput {
+    let (ours, kafka_tool) = (ours(s, line).expect(code, ""), kafka_tool(s, line));
+    assert_eq!(lines(&ours), lines(&kafka_tool), "{line}");
     assert!(!lines(&ours).is_empty(), "{line}");
     ours
 }
@@ -70,7 +71,7 @@ fn on_own_broker(scenario: fn(&Scenario)) {
 
 #[test]
 #[ignore = "needs Apache Kafka: run `just test-real`"]
-fn lists_and_descriptions_are_kafkas() {
+fn lists_and_descriptions_match_kafkas_tool() {
     on_own_broker(|s| {
         let eager = [("partition.assignment.strategy", "range"), ("heartbeat.interval.ms", "200")];
         let _members = [
@@ -98,9 +99,9 @@ fn lists_and_descriptions_are_kafkas() {
             compare(s, 0, line);
         }
         compare(s, 1, "--reset-offsets --group modern --all-topics --to-earliest --execute");
-        let said = ours(s, "--describe --group nobody --group gone")
+        let output = ours(s, "--describe --group nobody --group gone")
             .expect(1, "Consumer group 'nobody' does not exist.");
-        assert!(said.out.contains("gone"), "{said:?}");
+        assert!(output.out.contains("gone"), "{output:?}");
     });
 }
 
@@ -118,7 +119,7 @@ fn the_first_group_of_a_cluster_can_be_reset() {
 
 #[test]
 #[ignore = "needs Apache Kafka: run `just test-real`"]
-fn resets_are_kafkas() {
+fn resets_match_kafkas_tool() {
     on_own_broker(|s| {
         let commits = |group| s.admin.committed(group, "orders", 2).unwrap();
         let five_hours_ago = jiff::Timestamp::now() - jiff::SignedDuration::from_mins(330);
@@ -156,14 +157,14 @@ fn resets_are_kafkas() {
         assert_eq!(commits("new"), [Some(10); 2]);
         ours(s, "--reset-offsets --group typo --all-topics --to-latest")
             .expect(1, "no offsets to reset");
-        for (scope, complaint) in [
+        for (scope, error_text) in [
             ("--topic orders:7 --to-latest", "has no partition 7"),
             ("--topic nothing --to-latest", "does not exist"),
             ("--topic orders:x --to-latest", "Invalid partition 'x'"),
             ("--topic orders --shift-by 1", "Cannot shift offset for partition orders-1"),
         ] {
             ours(s, &format!("--reset-offsets --group lagging {scope} --execute"))
-                .expect(1, complaint);
+                .expect(1, error_text);
         }
         assert_eq!(commits("lagging"), [Some(3), None]);
     });

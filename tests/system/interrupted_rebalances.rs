@@ -1,4 +1,4 @@
-//! The group moves on while a rebalance still waits for its answer.
+//! The group starts another rebalance while a member is still in a hook or a drain.
 
 use lowmark::{Assigned, Revoked};
 use lowmark_testkit::{
@@ -17,9 +17,9 @@ on_kafka!(
 
 on_embedded!(an_eager_assignment_ends_with_its_generation);
 
-/// Notes each hook. `on_assign` waits at the gate.
-fn noting(s: &Scenario, strategy: &str, gate: Gate) -> (Notes<String>, Member) {
-    let (member, (hooks, inner)) = (s.member().timeouts(ms(200_000), ms(5000)), Notes::new());
+/// Records each hook. `on_assign` waits at the gate.
+fn recording_hooks(s: &Scenario, strategy: &str, gate: Gate) -> (SharedList<String>, Member) {
+    let (member, (hooks, inner)) = (s.member().timeouts(ms(200_000), ms(5000)), SharedList::new());
     let [assign, revoke] = [(); 2].map(|()| (member.recorder.clone(), inner.clone()));
     let member = member.with(|b| {
         b.set("partition.assignment.strategy", strategy)
@@ -41,7 +41,7 @@ fn an_eager_assignment_is_lost(s: &Scenario) {
     s.create(1);
     s.fill(0, 3);
     let gate = Gate::default();
-    let (hooks, member) = noting(s, "range", gate.clone());
+    let (hooks, member) = recording_hooks(s, "range", gate.clone());
     let member = member.run(succeed);
     until_eq(|| hooks.all(), ["assigned 1"]);
     s.grow(2);
@@ -53,12 +53,12 @@ fn an_eager_assignment_is_lost(s: &Scenario) {
     member.stop();
 }
 
-/// The client joins a new generation, and hears nothing of its assignment there. Kafka would take
-/// its commits for the old partitions.
+/// The client joins a new generation, but never receives its new assignment. Kafka would accept
+/// its commits for the old partitions, so lowmark must treat those as lost.
 fn an_eager_assignment_ends_with_its_generation(s: &Scenario) {
     s.create(1);
     let gate = Gate::default();
-    let (hooks, member) = noting(s, "range", gate.clone());
+    let (hooks, member) = recording_hooks(s, "range", gate.clone());
     let member = member.with(|b| b.topic_pattern(format!("{}-more", s.topic))).run(succeed);
     until_eq(|| hooks.all(), ["assigned 1"]);
     // Neither answer tells the client of the loss, and no later assignment comes to show it.
@@ -87,10 +87,10 @@ fn drain_is_cut_short(s: &Scenario, strategy: &str) {
     (0..2).for_each(|partition| s.fill(partition, 3));
     let (open, (gate, handler)) = (Gate::default(), holding(|record| record.offset() == 1));
     open.open();
-    let (hooks, first) = noting(s, strategy, open.clone());
+    let (hooks, first) = recording_hooks(s, strategy, open.clone());
     let first = first.run(handler);
     (0..2).for_each(|partition| s.until_checkpoint(partition, 1, [2]));
-    let second = noting(s, strategy, open).1.run(succeed);
+    let second = recording_hooks(s, strategy, open).1.run(succeed);
     until_eq(|| first.control.status().state, lowmark::State::Rebalancing);
     s.grow(3);
     until_eq(|| hooks.all().get(1).cloned(), Some("lost".to_owned()));
@@ -109,14 +109,15 @@ fn an_unconfirmed_assignment_is_lost() {
     let (mut link, port) = (Link::new().unwrap(), free_port().unwrap());
     let proxied = vec![("LINK".to_owned(), port, link.add(port).unwrap())];
     let _kafka = Kafka::start(KafkaOptions { proxied, ..KafkaOptions::default() }).unwrap();
-    Scenario::run(Broker::Kafka(link.brokers()), |s| give_away(s, &link));
+    Scenario::run(Broker::Kafka(link.brokers()), |s| reassign_without_revoke(s, &link));
 }
 
-fn give_away(s: &Scenario, link: &Link) {
+fn reassign_without_revoke(s: &Scenario, link: &Link) {
     s.create(2);
-    let (gate, (hooks, noted)) = (Gate::default(), Notes::new());
+    let (gate, (hooks, hook_calls)) = (Gate::default(), SharedList::new());
     let first = s.bare_member().timeouts(ms(200_000), ms(5000));
-    let [assign, revoke] = [(); 2].map(|()| (first.recorder.clone(), noted.clone(), gate.clone()));
+    let [assign, revoke] =
+        [(); 2].map(|()| (first.recorder.clone(), hook_calls.clone(), gate.clone()));
     let first = first.with(|b| {
         b.topic(&s.topic)
             .set("group.protocol", "consumer")
@@ -136,13 +137,13 @@ fn give_away(s: &Scenario, link: &Link) {
     let second = s.bare_member().with(|b| b.topic(&s.topic).set("group.protocol", "consumer"));
     let second = second.run(succeed);
     until(|| second.control.status().is_ready());
-    // The sleeps are the weather's schedule. A cut need not find a heartbeat on its way.
+    // The sleeps are the fault schedule. It repeats, because a cut may miss every heartbeat.
     until(|| {
-        for (weather, lasts) in
+        for (state, duration_ms) in
             [(LinkState::Delayed(ms(500)), 500), (LinkState::Cut, 50), (LinkState::Up, 2500)]
         {
-            link.set(weather);
-            std::thread::sleep(ms(lasts));
+            link.set(state);
+            std::thread::sleep(ms(duration_ms));
         }
         second.partitions().len() == 1
     });
