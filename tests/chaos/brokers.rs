@@ -1,54 +1,45 @@
 //! Faults of the cluster and the network. The sleeps are the schedule.
 
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fastrand::Rng;
 use lowmark_testkit::{Cluster, Link, LinkState};
 
-use crate::counters::Counters;
+use crate::round::{Event, Round};
 
-/// Time for the round's topics to be made.
+/// Brokers are not killed while the round's topics are being created.
 const TOPIC_CREATION_TIME: Duration = Duration::from_secs(8);
 
 /// Kills one broker at a time, the coordinator or a leader, and brings it back.
-pub(crate) fn kill_brokers(
-    cluster: &mut Cluster,
-    mut random: Rng,
-    until: Instant,
-    counters: &Counters,
-) {
+pub(crate) fn kill_brokers(cluster: &mut Cluster, mut random: Rng, round: &Round) {
     sleep(TOPIC_CREATION_TIME);
-    while Instant::now() < until {
-        let targets = [
-            ("broker kills: coordinator", "__consumer_offsets"),
-            ("broker kills: leader", "lowmark"),
-        ];
-        let ((fault, topics), choice) = (targets[random.usize(..2)], random.usize(..));
+    while round.is_running() {
+        let fault = round.choose(&[Event::CoordinatorKilled, Event::LeaderKilled], &mut random);
+        let topics = if fault == Event::LeaderKilled { "lowmark" } else { "__consumer_offsets" };
         let leaders = cluster.leaders(topics).unwrap();
-        if let Some(index) = choice.checked_rem(leaders.len()) {
+        if let Some(index) = random.usize(..).checked_rem(leaders.len()) {
             let node = &mut cluster.nodes[leaders[index]];
             node.kill();
-            counters.add(fault, 1);
             sleep(Duration::from_millis(random.u64(..3000)));
             node.restart().unwrap();
             cluster.until_healthy();
+            round.count(fault, 1);
         }
         sleep(Duration::from_millis(random.u64(1000..5000)));
     }
 }
 
 /// Cuts or slows one link at a time, sometimes for longer than a session.
-pub(crate) fn disrupt_links(links: &[Link], mut random: Rng, until: Instant, counters: &Counters) {
-    while Instant::now() < until {
+pub(crate) fn disrupt_links(links: &[Link], mut random: Rng, round: &Round) {
+    while round.is_running() {
         sleep(Duration::from_millis(random.u64(2000..10_000)));
         let link = &links[random.usize(..links.len())];
-        let slow = LinkState::Delayed(Duration::from_millis(random.u64(20..400)));
-        let faults = [("links cut", LinkState::Cut), ("links delayed", slow)];
-        let (fault, link_random) = faults[random.usize(..2)];
-        link.set(link_random);
-        counters.add(fault, 1);
+        let delayed = LinkState::Delayed(Duration::from_millis(random.u64(20..400)));
+        let fault = round.choose(&[Event::LinkCut, Event::LinkDelayed], &mut random);
+        link.set(if fault == Event::LinkCut { LinkState::Cut } else { delayed });
         sleep(Duration::from_millis(random.u64(50..5000)));
         link.set(LinkState::Up);
+        round.count(fault, 1);
     }
 }

@@ -5,13 +5,33 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use lowmark_testkit::{Entry, Scenario, until, until_eq};
-use lowmark_tests::{EXIT_COMMIT_FAILED, KillPoint, ORDERS, Variant, Worker};
+use lowmark_testkit::{Entry, Resource, Scenario, until, until_eq};
+use lowmark_tests::{EXIT_COMMIT_FAILED, KillPoint, ORDERS, Variant, Worker, WorkerConfig};
 use rustix::process::Signal;
 
-use crate::counters::Counters;
 use crate::plan::WORKERS;
 use crate::producer::{FIRST_PARTITIONS, MOST_PARTITIONS, produce};
+use crate::round::{Event, Round};
+
+/// The faults of a worker. Each is listed as often as it is to be drawn.
+const FAULTS: [Event; 12] = {
+    use Event::*;
+    use KillPoint::*;
+    [
+        WorkerKilledAt(MidBatch),
+        WorkerKilledAt(MidBatch),
+        WorkerKilledAt(MidBatch),
+        WorkerKilledAt(InCommit),
+        WorkerKilledAt(InCommit),
+        WorkerKilledAt(InCommit),
+        WorkerKilledAt(InDrain),
+        WorkerKilledAt(InDrain),
+        WorkerKilled,
+        WorkerFrozen,
+        WorkerFrozen,
+        WorkerShutDown,
+    ]
+};
 
 /// How a group's workers are set up and reach their servers.
 pub(crate) struct GroupConfig<'a> {
@@ -24,29 +44,23 @@ pub(crate) struct GroupConfig<'a> {
 struct Group<'a> {
     s: &'a Scenario,
     config: GroupConfig<'a>,
-    counters: &'a Counters,
+    round: &'a Round,
     workers: [Option<Worker>; WORKERS],
 }
 
 /// Returns the number of partitions, all of whose records must have run.
-pub(crate) fn run(
-    s: &Scenario,
-    config: GroupConfig<'_>,
-    mut random: Rng,
-    faults_end: Instant,
-    counters: &Counters,
-) -> i32 {
+pub(crate) fn run(s: &Scenario, config: GroupConfig<'_>, mut random: Rng, round: &Round) -> i32 {
     s.set_order(ORDERS[config.variant.order]);
     // A transaction for each record is far more work.
     let burst = if config.database.is_some() { 40 } else { 150 };
     s.create(FIRST_PARTITIONS);
     s.watch(MOST_PARTITIONS);
-    let mut group = Group { s, config, counters, workers: Default::default() };
+    let mut group = Group { s, config, round, workers: Default::default() };
     let (admin, topic, writes) = (&s.admin, &s.topic, random.fork());
     let partitions = thread::scope(|scope| {
-        let producer = scope.spawn(|| produce(admin, topic, burst, writes, faults_end, counters));
+        let producer = scope.spawn(|| produce(admin, topic, burst, writes, round));
         (0..2).for_each(|slot| group.start_worker(slot));
-        while Instant::now() < faults_end {
+        while round.is_running() {
             sleep(Duration::from_millis(random.u64(500..6000)));
             group.inject_fault(&mut random);
         }
@@ -70,45 +84,50 @@ pub(crate) fn run(
     });
     let entries = s.ledger.entries();
     let count = |counts: fn(&Entry) -> bool| entries.iter().filter(|entry| counts(entry)).count();
-    counters.add("commits checked", count(|entry| matches!(entry, Entry::Committed { .. })));
-    counters.add("ownerships", count(|entry| matches!(entry, Entry::Assigned { .. })));
-    counters.add("ownerships lost", count(|e| matches!(e, Entry::Revoked { lost: true, .. })));
+    let commits = count(|entry| matches!(entry, Entry::Committed { .. }));
+    let ownerships = count(|entry| matches!(entry, Entry::Assigned { .. }));
+    let memory_readings = count(|e| matches!(e, Entry::Used { what: Resource::ResidentBytes, .. }));
+    // The checkers would pass a ledger that lacks these entries.
+    assert!(commits.min(ownerships) >= partitions as usize && memory_readings > 0);
+    round.count(Event::CommitChecked, commits);
+    round.count(Event::Ownership, ownerships);
+    round.count(Event::OwnershipLost, count(|e| matches!(e, Entry::Revoked { lost: true, .. })));
     partitions
 }
 
 impl Group<'_> {
     fn inject_fault(&mut self, random: &mut Rng) {
         self.reap();
-        let (slot, fault) = (random.usize(..WORKERS), random.u8(..12));
+        let (slot, fault) = (random.usize(..WORKERS), self.round.choose(&FAULTS, random));
         let (frozen, returns) = (Duration::from_millis(random.u64(3500..6000)), random.u8(..8) > 0);
         let Some(worker) = &mut self.workers[slot] else { return self.start_worker(slot) };
-        let mut kill = |what, kill_point: Option<KillPoint>| {
-            // A worker that has no records never reaches its kill point.
-            let deadline = Instant::now() + Duration::from_secs(2);
-            kill_point.inspect(|&kill_point| worker.kill_at(kill_point));
-            while kill_point.is_some() && worker.status().is_none() && Instant::now() < deadline {
-                sleep(Duration::from_millis(10));
-            }
-            let what = if worker.status().is_some() { what } else { "kills: at any moment" };
-            worker.signal(Signal::KILL);
-            until(|| worker.status().is_some());
-            self.counters.add(what, (worker.status().unwrap().signal() == Some(9)).into());
-        };
         match fault {
-            0..3 => kill("kills: mid-batch", Some(KillPoint::MidBatch)),
-            3..6 => kill("kills: in a commit", Some(KillPoint::InCommit)),
-            6..8 => kill("kills: in a drain", Some(KillPoint::InDrain)),
-            8 => kill("kills: at any moment", None),
-            9..11 => {
+            Event::WorkerFrozen => {
                 worker.signal(Signal::STOP);
                 sleep(frozen);
                 worker.signal(Signal::CONT);
-                self.counters.add("freezes", 1);
+                self.round.count(fault, worker.status().is_none().into());
             }
-            _ => {
+            Event::WorkerShutDown => {
                 worker.request_shutdown();
                 until(|| worker.status().is_some());
-                self.counters.add("members that left", 1);
+                self.round.count(fault, 1);
+            }
+            _ => {
+                if let Event::WorkerKilledAt(point) = fault {
+                    worker.kill_at(point);
+                    // A worker that has no records never reaches its kill point. The wait is longer
+                    // when the round cannot end without this kill.
+                    let seconds = if self.round.waits_for(fault) { 15 } else { 2 };
+                    let deadline = Instant::now() + Duration::from_secs(seconds);
+                    while worker.status().is_none() && Instant::now() < deadline {
+                        sleep(Duration::from_millis(10));
+                    }
+                }
+                let fault = if worker.status().is_some() { fault } else { Event::WorkerKilled };
+                worker.signal(Signal::KILL);
+                until(|| worker.status().is_some());
+                self.round.count(fault, (worker.status().unwrap().signal() == Some(9)).into());
             }
         }
         self.reap();
@@ -120,7 +139,15 @@ impl Group<'_> {
     fn start_worker(&mut self, slot: usize) {
         let program = env!("CARGO_BIN_EXE_lowmark-test-worker");
         let GroupConfig { variant, routes, database } = self.config;
-        let start = || Worker::start(program, self.s, &routes[slot], variant, slot, database);
+        let (brokers, database) = (routes[slot].clone(), database.map(str::to_owned));
+        let config = || WorkerConfig {
+            variant,
+            brokers,
+            instance: slot,
+            database,
+            ..WorkerConfig::new(self.s)
+        };
+        let start = || Worker::start(program, &config());
         self.workers[slot].get_or_insert_with(start);
     }
 

@@ -4,10 +4,10 @@
 //! `LOWMARK_CHAOS_SEED` and `LOWMARK_CHAOS_SECONDS` choose the run.
 
 mod brokers;
-mod counters;
 mod group;
 mod kafka;
 mod lag;
 mod plan;
 mod producer;
+mod round;
 mod sql;

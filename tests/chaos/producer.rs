@@ -1,12 +1,12 @@
 //! Writes throughout a round, some of it in transactions, and adds partitions.
 
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fastrand::Rng;
 use lowmark_testkit::{Admin, Input, until};
 
-use crate::counters::Counters;
+use crate::round::{Event, Round};
 
 pub(crate) const FIRST_PARTITIONS: i32 = 4;
 pub(crate) const MOST_PARTITIONS: i32 = 8;
@@ -17,11 +17,10 @@ pub(crate) fn produce(
     topic: &str,
     burst: usize,
     mut random: Rng,
-    end: Instant,
-    counters: &Counters,
+    round: &Round,
 ) -> i32 {
     let mut partitions = FIRST_PARTITIONS;
-    while Instant::now() < end {
+    while round.is_running() {
         let transaction = [None, None, Some(true), Some(false)][random.usize(..4)];
         let input = |_| {
             let (input, key) = (Input::to(random.i32(0..partitions)), random.u8(..40));
@@ -29,16 +28,17 @@ pub(crate) fn produce(
         };
         let inputs: Vec<_> = (0..burst).map(input).collect();
         let written = admin.write(topic, inputs, &[], transaction).is_ok();
-        counters.add("transactions committed", (written && transaction == Some(true)).into());
-        counters.add("transactions aborted", (written && transaction == Some(false)).into());
-        if random.u8(..25) == 0 && partitions < MOST_PARTITIONS {
+        round.count(Event::TransactionCommitted, (written && transaction == Some(true)).into());
+        round.count(Event::TransactionAborted, (written && transaction == Some(false)).into());
+        let grows = random.u8(..25) == 0 || round.waits_for(Event::PartitionAdded);
+        if grows && partitions < MOST_PARTITIONS {
             partitions += 1;
             // An answer that is lost leaves the partition made, and the next request refused.
             until(|| {
                 admin.grow_topic(topic, partitions).is_ok()
                     || admin.log_end(topic, partitions - 1).is_ok()
             });
-            counters.add("partitions added", 1);
+            round.count(Event::PartitionAdded, 1);
         }
         sleep(Duration::from_millis(random.u64(..1000)));
     }

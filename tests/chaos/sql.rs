@@ -1,6 +1,7 @@
 //! The same groups on SQL stores, whose servers crash and whose connections are cut at COMMIT.
 //! The sleeps are the schedule.
 
+use std::collections::BTreeMap;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
@@ -12,24 +13,32 @@ use lowmark_testkit::{
 use lowmark_tests::Variant;
 use rdkafka::Message;
 
-use crate::counters::Counters;
 use crate::group::{self, GroupConfig};
 use crate::plan::{WORKERS, begin, variant};
+use crate::round::{Event, Round};
 
+/// The time that a server needs to be back for the audit after its last crash.
 const RECOVERY: Duration = Duration::from_secs(10);
 
+/// The least that a round must have of each, per minute.
+const RATES: [(Event, f64); 4] = [
+    (Event::DatabaseCrashed(Engine::Postgres), 1.0),
+    (Event::DatabaseCrashed(Engine::MySql), 1.0),
+    (Event::DatabaseCrashed(Engine::MariaDb), 1.0),
+    (Event::ConnectionCutAtCommit, 20.0),
+];
+
 #[derive(Clone, Copy)]
-struct Round<'a> {
+struct SqlRound<'a> {
     number: usize,
-    faults_end: Instant,
-    counters: &'a Counters,
+    round: &'a Round,
 }
 
 #[test]
 #[ignore = "needs Apache Kafka and the databases: run `just test-real` or `just chaos-sql`"]
 fn every_balance_is_exact() {
     let (seed, length, rounds, _exclusive) = begin(60);
-    let (mut random, counters) = (Rng::with_seed(seed.0), &Counters::default());
+    let (mut random, mut totals) = (Rng::with_seed(seed.0), BTreeMap::new());
     let [mut postgres, mut mysql, mut mariadb] = thread::scope(|scope| {
         scope.spawn(lowmark_testkit::shared_brokers);
         let start = |engine| scope.spawn(move || DatabaseServer::start(engine).unwrap());
@@ -37,22 +46,23 @@ fn every_balance_is_exact() {
     });
     let first = random.usize(..6);
     for number in first..first + rounds {
-        let round = Round { number, faults_end: Instant::now() + length / rounds as u32, counters };
+        let round = Round::start(length / rounds as u32, &RATES);
+        let sql_round = SqlRound { number, round: &round };
         let [a, b, c, d, e] = [(); 5].map(|()| random.fork());
         thread::scope(|scope| {
-            scope.spawn(|| round.on_server::<sqlx::Postgres>(&mut postgres, 0, a));
-            scope.spawn(|| round.on_server::<sqlx::MySql>(&mut mysql, 2, b));
-            scope.spawn(|| round.on_server::<sqlx::MySql>(&mut mariadb, 4, c));
+            scope.spawn(|| sql_round.on_server::<sqlx::Postgres>(&mut postgres, 0, a));
+            scope.spawn(|| sql_round.on_server::<sqlx::MySql>(&mut mysql, 2, b));
+            scope.spawn(|| sql_round.on_server::<sqlx::MySql>(&mut mariadb, 4, c));
             for (group, random) in [(6, d), (7, e)] {
                 let db = AccountsDb::in_file().with_tables();
-                scope.spawn(move || round.run(&db, &db.url, group, random));
+                scope.spawn(move || sql_round.run(&db, &db.url, group, random));
             }
         });
-        println!("after round {}: {:?}", number - first + 1, counters.0.lock().unwrap());
+        round.finish(number - first + 1, &mut totals);
     }
 }
 
-impl Round<'_> {
+impl SqlRound<'_> {
     /// Runs a group with single records and one with batches.
     fn on_server<DB: Sql>(self, server: &mut DatabaseServer, first: usize, mut random: Rng) {
         let db = [(); 2].map(|()| AccountsDb::<DB>::on(&server.url()).with_tables());
@@ -63,18 +73,19 @@ impl Round<'_> {
                 scope.spawn(move || self.run(db, &proxy.url, first + index, faults));
                 scope.spawn(move || self.cut(proxy, cuts));
             }
-            // The last crash leaves the server time to be back for the audit.
-            let mut uptime = || Duration::from_secs(random.u64(15..35));
-            while let Some(uptime) =
-                Some(uptime()).filter(|&c| Instant::now() + c + RECOVERY < self.faults_end)
-            {
+            let crash = Event::DatabaseCrashed(server.engine());
+            loop {
+                let uptime = Duration::from_secs(random.u64(15..35));
+                // The groups go on while the round needs a crash, so that one may come later.
+                let fits = Instant::now() + uptime + RECOVERY < self.round.planned_end;
+                if !fits && !self.round.needs(crash) {
+                    break;
+                }
                 sleep(uptime);
                 server.restart().unwrap();
-                self.counters.add("database crashes", 1);
+                self.round.count(crash, 1);
             }
         });
-        self.counters
-            .add("connections cut at COMMIT", proxies.iter().map(DatabaseProxy::cuts).sum());
     }
 
     fn run<DB: Sql>(self, db: &AccountsDb<DB>, url: &str, group: usize, random: Rng) {
@@ -87,18 +98,19 @@ impl Round<'_> {
                 routes: &vec![s.brokers.clone(); WORKERS],
                 database: Some(url),
             };
-            let partitions = group::run(s, config, random, self.faults_end, self.counters);
+            let partitions = group::run(s, config, random, self.round);
             let records = (0..partitions).flat_map(|p| s.admin.read(&s.topic, p).unwrap());
             let records =
                 Vec::from_iter(records.map(|r| (r.partition(), key_number(r.key()), r.offset())));
-            self.counters.add("records", records.len());
+            self.round.count(Event::RecordChecked, records.len());
             db.audit(records);
             assert_eq!(db.value("SELECT count(*) FROM lowmark_done"), 0, "markers are left");
         });
     }
 
     fn cut(self, proxy: &DatabaseProxy, mut random: Rng) {
-        while Instant::now() < self.faults_end {
+        let mut counted = 0;
+        while self.round.is_running() {
             let late = Gate::default();
             let deliveries =
                 [Delivery::Dropped, Delivery::Delivered, Delivery::Delayed(late.clone())];
@@ -106,6 +118,9 @@ impl Round<'_> {
             sleep(Duration::from_millis(random.u64(..1500)));
             late.open();
             sleep(Duration::from_millis(random.u64(..3000)));
+            let new_cuts = proxy.cuts() - counted;
+            self.round.count(Event::ConnectionCutAtCommit, new_cuts);
+            counted += new_cuts;
         }
     }
 }

@@ -1,7 +1,9 @@
 //! Members in processes of their own, one of which is killed.
 
 use lowmark_testkit::{Entry, Input, Scenario, on_kafka, tool, until};
-use lowmark_tests::{Variant, Worker};
+use lowmark_tests::{Variant, Worker, WorkerConfig};
+
+use crate::helpers::WORKER_PROGRAM;
 
 on_kafka!(a_million_records_survive_a_late_joiner_and_a_kill);
 
@@ -10,7 +12,7 @@ const RECORDS: i32 = 1_000_000;
 
 fn start_worker(s: &Scenario) -> Worker {
     let variant = Variant { quick: true, ..Variant::default() };
-    Worker::start(env!("CARGO_BIN_EXE_lowmark-test-worker"), s, &s.brokers, variant, 0, None)
+    Worker::start(WORKER_PROGRAM, &WorkerConfig { variant, ..WorkerConfig::new(s) })
 }
 
 /// The group's rows in Kafka's own tool, split into columns.
@@ -35,9 +37,7 @@ fn a_million_records_survive_a_late_joiner_and_a_kill(s: &Scenario) {
     drop(first);
     assert!(committed() < i64::from(RECORDS));
     until(|| committed() == i64::from(RECORDS));
-    second.request_shutdown();
-    until(|| second.status().is_some());
-    assert!(second.status().unwrap().success());
+    second.stop();
 
     let history = s.ledger.entries();
     let mut before_the_kill =

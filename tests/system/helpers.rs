@@ -14,6 +14,8 @@ pub(crate) const fn ms(milliseconds: u64) -> Duration {
 
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 
+pub(crate) const WORKER_PROGRAM: &str = env!("CARGO_BIN_EXE_lowmark-test-worker");
+
 pub(crate) async fn succeed(_: Record) -> Result<(), Failure> {
     Ok(())
 }

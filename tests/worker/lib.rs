@@ -3,9 +3,10 @@
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
 
 use lowmark::Order;
-use lowmark_testkit::{Entry, Ledger, Scenario};
+use lowmark_testkit::{Entry, Ledger, Resource, Scenario, until};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +38,34 @@ pub struct Variant {
     pub quick: bool,
 }
 
+/// The settings of a worker whose memory or traffic is measured. Its handler never fails, and the
+/// settings that are not named here keep lowmark's defaults.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Workload {
+    /// The memory budget in bytes.
+    pub memory_budget: usize,
+    /// The size of the topic's largest record batch after decompression.
+    pub largest_batch: usize,
+    /// The number of slots.
+    pub concurrency: usize,
+    /// How long the handler takes for each record.
+    pub handler_time: Duration,
+    /// A partition whose handlers wait for [`Worker::release`].
+    pub held_partition: Option<i32>,
+}
+
+impl Default for Workload {
+    fn default() -> Self {
+        Self {
+            memory_budget: 16 << 20,
+            largest_batch: 1 << 20,
+            concurrency: 256,
+            handler_time: Duration::ZERO,
+            held_partition: None,
+        }
+    }
+}
+
 /// The worker's one argument.
 #[derive(Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the names say it")]
@@ -50,10 +79,38 @@ pub struct WorkerConfig {
     pub instance: usize,
     /// The URL of the SQL store to run on, if any.
     pub database: Option<String>,
+    /// What to run in place of the variant's settings and handler, if anything.
+    pub workload: Option<Workload>,
 }
 
-/// When a worker is to send itself SIGKILL. It is a line on its standard input.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+impl WorkerConfig {
+    /// For a new member of the scenario's group, with the default variant.
+    pub fn new(s: &Scenario) -> Self {
+        Self {
+            variant: Variant::default(),
+            brokers: s.brokers.clone(),
+            group: s.group.clone(),
+            topic: s.topic.clone(),
+            ledger: s.ledger.path().to_owned(),
+            member: s.next_member(),
+            instance: 0,
+            database: None,
+            workload: None,
+        }
+    }
+}
+
+/// A line on the worker's standard input.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Instruction {
+    /// Send yourself SIGKILL at this point.
+    KillAt(KillPoint),
+    /// Let the handlers of the held partition return.
+    Release,
+}
+
+/// When a worker is to send itself SIGKILL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum KillPoint {
     /// In the middle of its next handler call.
     MidBatch,
@@ -72,30 +129,39 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Starts `program` as a member of the scenario's group.
-    pub fn start(
-        program: &str,
-        s: &Scenario,
-        brokers: &str,
-        variant: Variant,
-        instance: usize,
-        database: Option<&str>,
-    ) -> Self {
-        let (member, ledger) = (s.next_member(), s.ledger.path().to_owned());
-        let (brokers, group, topic) = (brokers.to_owned(), s.group.clone(), s.topic.clone());
-        let database = database.map(str::to_owned);
-        let config =
-            WorkerConfig { variant, brokers, group, topic, ledger, member, instance, database };
+    /// Starts `program`, which is the worker's binary.
+    pub fn start(program: &str, config: &WorkerConfig) -> Self {
         let mut command = Command::new(program);
-        command.arg(serde_json::to_string(&config).unwrap()).stdin(Stdio::piped());
-        Self { member, child: command.spawn().unwrap(), ledger: s.ledger.clone() }
+        command.arg(serde_json::to_string(config).unwrap()).stdin(Stdio::piped());
+        let ledger = Ledger::open(&config.ledger).unwrap();
+        Self { member: config.member, child: command.spawn().unwrap(), ledger }
     }
 
     /// Tells it when to kill itself.
-    pub fn kill_at(&mut self, kill_point: KillPoint) {
-        // It may have ended already.
-        let line = serde_json::to_string(&kill_point).unwrap();
+    pub fn kill_at(&mut self, point: KillPoint) {
+        self.send(Instruction::KillAt(point));
+    }
+
+    /// Lets the handlers of its held partition return.
+    pub fn release(&mut self) {
+        self.send(Instruction::Release);
+    }
+
+    fn send(&mut self, instruction: Instruction) {
+        // The write fails if the worker has ended already.
+        let line = serde_json::to_string(&instruction).unwrap();
         let _ = self.child.stdin.as_ref().map(|mut input| writeln!(input, "{line}"));
+    }
+
+    /// Shuts it down, which must succeed, and checks that it has recorded its resident memory.
+    #[track_caller]
+    pub fn stop(&mut self) {
+        self.request_shutdown();
+        until(|| self.status().is_some());
+        assert!(self.status().unwrap().success());
+        let is_reading = |entry: &Entry| matches!(*entry, Entry::Used { member, what: Resource::ResidentBytes, .. } if member == self.member);
+        let peak = self.ledger.entries().into_iter().rfind(is_reading);
+        println!("{:?}", peak.expect("the worker records its resident memory"));
     }
 
     /// Asks it to shut down.

@@ -1,5 +1,7 @@
 //! A member of a test's group that writes to the test's ledger.
 
+mod memory;
+
 use std::fs::File;
 use std::io;
 use std::process::ExitCode;
@@ -9,11 +11,20 @@ use std::time::Duration;
 use anyhow::Context;
 use lowmark::{Batching, Builder, Consumer, Control, ErrorKind, FailedRecords, Failure, Record};
 use lowmark_sql::SqlStore;
-use lowmark_testkit::{Ledger, Recorder, Sql, apply_record};
-use lowmark_tests::{EXIT_COMMIT_FAILED, KillPoint, ORDERS, Protocol, Variant, WorkerConfig};
+use lowmark_testkit::{Gate, Ledger, Recorder, Sql, apply_record};
+use lowmark_tests::{
+    EXIT_COMMIT_FAILED, Instruction, KillPoint, ORDERS, Protocol, Variant, WorkerConfig,
+};
 use rustix::process::{Signal, getpid, kill_process};
 use sqlx::pool::PoolOptions;
 use tokio::time::sleep;
+
+use crate::memory::MemoryWatcher;
+
+/// The budget of a worker without a workload. It is small, so that its memory bound is tight.
+const MEMORY_BUDGET: usize = 32 << 20;
+/// The test's producer writes batches of at most this size.
+const LARGEST_BATCH: usize = 1 << 20;
 
 static KILL_POINT: OnceLock<KillPoint> = OnceLock::new();
 
@@ -32,16 +43,36 @@ async fn main() -> anyhow::Result<ExitCode> {
     let recorder = Recorder::new(Ledger::open(&config.ledger)?, config.member, ORDERS[order]);
     let consumer = recorder.attach(builder(&config)).build()?;
     let (control, stdin_control) = (consumer.control(), consumer.control());
+    let (budget, largest_batch) = match &config.workload {
+        Some(workload) => (workload.memory_budget, workload.largest_batch),
+        None => (MEMORY_BUDGET, LARGEST_BATCH),
+    };
+    let _memory = MemoryWatcher::start(recorder.clone(), consumer.control(), budget, largest_batch);
+    let released = Gate::default();
+    let stdin_released = released.clone();
     std::thread::spawn(move || {
         for line in io::stdin().lines().map_while(Result::ok) {
-            KILL_POINT
-                .get_or_init(|| serde_json::from_str(&line).expect("each line is a kill point"));
+            match serde_json::from_str(&line).expect("each line is an instruction") {
+                Instruction::KillAt(point) => _ = KILL_POINT.set(point),
+                Instruction::Release => stdin_released.open(),
+            }
         }
         stdin_control.shutdown();
     });
 
     let fails = move || fastrand::u32(..if quick { 1000 } else { 30 }) == 0;
-    let result = if let Some(url) = &config.database {
+    let result = if let Some(workload) = config.workload {
+        let handler = async move |record: Record| {
+            if workload.held_partition == Some(record.partition()) {
+                released.pass().await;
+            }
+            if !workload.handler_time.is_zero() {
+                sleep(workload.handler_time).await;
+            }
+            Ok(())
+        };
+        consumer.run(recorder.wrap(handler)).await
+    } else if let Some(url) = &config.database {
         match url.split(':').next() {
             Some("sqlite") => run_on_database::<sqlx::Sqlite>(url, consumer, batches).await?,
             Some("mysql") => run_on_database::<sqlx::MySql>(url, consumer, batches).await?,
@@ -114,8 +145,15 @@ fn kill_self_within(microseconds: u64) {
 }
 
 fn builder(config: &WorkerConfig) -> Builder {
-    let builder = Consumer::builder(&config.brokers, &config.group)
-        .topic(&config.topic)
+    let builder = Consumer::builder(&config.brokers, &config.group).topic(&config.topic);
+    if let Some(workload) = &config.workload {
+        return builder
+            .memory_budget(workload.memory_budget)
+            .concurrency(workload.concurrency)
+            .commit_interval(ms(200));
+    }
+    let builder = builder
+        .memory_budget(MEMORY_BUDGET)
         .set("debug", "cgrp")
         .set("topic.metadata.refresh.interval.ms", 2000)
         .set("reconnect.backoff.max.ms", 1000)

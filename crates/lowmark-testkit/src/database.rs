@@ -16,7 +16,7 @@ use crate::daemon::{Daemon, Launch, free_port, run};
 const NOBODY: u32 = 65_534;
 
 /// A kind of database server.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs, reason = "they are the products' names")]
 pub enum Engine {
     Postgres,
@@ -101,6 +101,11 @@ impl DatabaseServer {
         })?;
         server.restart()?;
         Ok(server)
+    }
+
+    /// Which kind of server it is.
+    pub fn engine(&self) -> Engine {
+        self.engine
     }
 
     /// The URL of its administrator.

@@ -30,6 +30,18 @@ pub(crate) fn lane(order: Order, key: Option<&[u8]>) -> Option<u64> {
     }
 }
 
+/// Something of which a member may use only so much.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Resource {
+    /// The peak resident memory of its process, as the operating system counts it. Only a member
+    /// that has a process to itself records this.
+    ResidentBytes,
+    /// The part of the budget that lowmark itself reports as used, in `Status::memory`.
+    SelfReportedBytes,
+    /// The time from a request to shut down until `run` returned.
+    ShutdownMilliseconds,
+}
+
 /// Something that happened.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants say what their fields are")]
@@ -58,8 +70,8 @@ pub enum Entry {
     CommitAcknowledged { member: u32 },
     /// A member's commit failed.
     CommitFailed { member: u32 },
-    /// A member's bytes in use, or its milliseconds to shut down, and what it was allowed.
-    Used { member: u32, what: String, used: u64, allowed: u64 },
+    /// How much of something a member used, and how much it was allowed.
+    Used { member: u32, what: Resource, used: u64, allowed: u64 },
 }
 
 /// A file with a line of JSON for each entry. Its order is the order in which things happened.

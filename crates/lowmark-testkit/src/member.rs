@@ -8,7 +8,7 @@ use lowmark::{
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
-use crate::{Recorder, until};
+use crate::{Recorder, Resource, until};
 
 /// What a loaded test machine may add to a shutdown's deadline.
 const SCHEDULING_SLACK: Duration = Duration::from_secs(3);
@@ -22,7 +22,7 @@ pub struct Member {
     pub recorder: Recorder,
     runtime: Handle,
     paused: bool,
-    memory_allowed: usize,
+    self_reported_allowed: usize,
     shutdown_allowed: Duration,
 }
 
@@ -34,7 +34,7 @@ impl Member {
             recorder,
             runtime,
             paused: false,
-            memory_allowed: 0,
+            self_reported_allowed: 0,
             shutdown_allowed: Duration::ZERO,
         }
         .memory_budget(256 << 20, 0)
@@ -46,9 +46,10 @@ impl Member {
         Self { builder: change(self.builder), ..self }
     }
 
-    /// Sets the budget. `oversize` is what records that are larger than their share may add.
+    /// Sets the budget, against which `Status::memory` is checked. `oversize` is what records that
+    /// are larger than their share may add. Resident memory is checked only in a worker process.
     pub fn memory_budget(self, bytes: usize, oversize: usize) -> Self {
-        Self { memory_allowed: bytes + oversize, ..self.with(|b| b.memory_budget(bytes)) }
+        Self { self_reported_allowed: bytes + oversize, ..self.with(|b| b.memory_budget(bytes)) }
     }
 
     /// Sets the drain and close timeouts.
@@ -84,7 +85,8 @@ impl Member {
     where
         F: Future<Output = Result<(), Error>> + Send + 'static,
     {
-        let Self { builder, recorder, runtime, paused, memory_allowed, shutdown_allowed } = self;
+        let Self { builder, recorder, runtime, paused, self_reported_allowed, shutdown_allowed } =
+            self;
         let consumer = builder.build().expect("the scenario's settings are valid");
         let control = consumer.control();
         if paused {
@@ -98,7 +100,11 @@ impl Member {
                 let memory = watched.status().memory;
                 if memory > peak {
                     peak = memory;
-                    memory_recorder.used("bytes of memory", peak as u64, memory_allowed as u64);
+                    memory_recorder.used(
+                        Resource::SelfReportedBytes,
+                        peak as u64,
+                        self_reported_allowed as u64,
+                    );
                 }
             }
         });
@@ -132,7 +138,7 @@ impl Running {
         self.control.shutdown();
         let result = self.result();
         recorder.used(
-            "ms to shut down",
+            Resource::ShutdownMilliseconds,
             start.elapsed().as_millis() as u64,
             allowed.as_millis() as u64,
         );

@@ -10,7 +10,7 @@ use lowmark::{
 };
 
 use crate::ledger::lane;
-use crate::{Entry, Ledger, Log};
+use crate::{Entry, Ledger, Log, Resource};
 
 /// Writes one member's entries to the ledger. A test that sets a hook of its own replaces the
 /// recording hook, so it must call the matching method here.
@@ -76,13 +76,9 @@ impl Recorder {
         Recorded(self.clone(), handler)
     }
 
-    pub(crate) fn used(&self, what: &str, used: u64, allowed: u64) {
-        self.ledger.add([Entry::Used {
-            member: self.member,
-            what: what.to_owned(),
-            used,
-            allowed,
-        }]);
+    /// Records how much of something the member has used. The `Bounded` checker compares the two.
+    pub fn used(&self, what: Resource, used: u64, allowed: u64) {
+        self.ledger.add([Entry::Used { member: self.member, what, used, allowed }]);
     }
 
     fn start(&self, records: Vec<Record>) -> Call<'_> {

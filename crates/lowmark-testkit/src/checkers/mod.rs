@@ -24,7 +24,8 @@ pub enum Guarantee {
     NoNeedlessReplay,
     /// No commit counts work that ended after its ownership, or falls back.
     Fenced,
-    /// Memory stays within its budget, and a shutdown within its deadline.
+    /// Resident and self-reported memory stay within their bounds, and a shutdown within its
+    /// deadline.
     Bounded,
 }
 
@@ -53,7 +54,7 @@ pub fn check(history: &[Entry]) -> Vec<Violation> {
             | Entry::GivenUp { log, .. }
             | Entry::Committed { log, .. } => logs.entry(*log).or_default().push((time, entry)),
             Entry::Used { member, what, used, allowed } if used > allowed => {
-                let details = format!("member {member} took {used} {what}, of {allowed}");
+                let details = format!("member {member} used {used} {what:?}, of {allowed} allowed");
                 violations.push(Violation { guarantee: Guarantee::Bounded, details });
             }
             _ => {}

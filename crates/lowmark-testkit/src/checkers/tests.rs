@@ -38,7 +38,7 @@ fn broken(steps: &[&str]) -> Vec<Guarantee> {
             }
             "use" => vec![Entry::Used {
                 member: 0,
-                what: "bytes".into(),
+                what: crate::Resource::ResidentBytes,
                 used: number(1) as u64,
                 allowed: 10,
             }],
