@@ -8,7 +8,11 @@ use lowmark_testkit::{Input, Scenario, on_both, on_embedded, until, until_eq};
 use crate::helpers::*;
 
 on_both!(pauses_hold_everything_or_chosen_partitions, the_status_names_the_stuck_record);
-on_embedded!(concurrency_can_be_raised_and_lowered, the_rate_limit_is_never_exceeded);
+on_embedded!(
+    concurrency_can_be_raised_and_lowered,
+    the_rate_limit_is_never_exceeded,
+    the_rate_limit_holds_in_every_window
+);
 
 fn pauses_hold_everything_or_chosen_partitions(s: &Scenario) {
     s.create(2);
@@ -94,4 +98,39 @@ fn the_rate_limit_is_never_exceeded(s: &Scenario) {
     // All but a burst of 11 wait for their turn.
     assert!(start.elapsed() >= ms(189 * 5));
     member.stop();
+}
+
+/// A loaded machine can bring starts closer together than they were allowed, but only by so many:
+/// each slot may have taken its turn before the window, and two refills that ran late may each add
+/// a burst for time that passed before the window. So the bound holds under any load.
+fn the_rate_limit_holds_in_every_window(s: &Scenario) {
+    const PER_SECOND: u32 = 200;
+    const SLOTS: usize = 4;
+    const BURST: usize = 11;
+    s.create(1);
+    s.fill(0, 300);
+    let (starts, recorded) = SharedList::new();
+    let member = s.member().with(|b| b.rate_limit(PER_SECOND).concurrency(SLOTS));
+    let member = member.run(async move |_: Record| {
+        recorded.push(Instant::now());
+        Ok(())
+    });
+    s.until_commit(0, 300);
+    // An idle second must not be saved up for the next records.
+    let idle_since = Instant::now();
+    until(|| idle_since.elapsed() > ms(1000));
+    s.fill(0, 300);
+    s.until_commit(0, 600);
+    member.stop();
+
+    let mut starts = starts.all();
+    starts.sort();
+    assert_eq!(starts.len(), 600);
+    for (first, start) in starts.iter().enumerate() {
+        for (count, end) in (1..).zip(&starts[first..]) {
+            let window = *end - *start;
+            let earned = (window.as_secs_f64() * f64::from(PER_SECOND)).ceil() as usize;
+            assert!(count <= earned + 3 * BURST + SLOTS, "{count} starts within {window:?}");
+        }
+    }
 }
