@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use lowmark_lag::{Cluster, GroupLag};
 use lowmark_testkit::{Scenario, block_on, until_eq};
+use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
@@ -49,6 +50,7 @@ pub(crate) fn connect(brokers: &str) -> Cluster {
 pub(crate) fn watch(cluster: &Cluster, brokers: &str, group: &str, topic: &str, round: &Round) {
     let mut config = ClientConfig::new();
     config.set("bootstrap.servers", brokers).set("group.id", group).set("log_level", "2");
+    config.set_log_level(RDKafkaLogLevel::Critical);
     // Under read_committed, the broker would answer with the last stable offset.
     let client: BaseConsumer = config.set("isolation.level", "read_uncommitted").create().unwrap();
     let mut readings = Readings::default();

@@ -80,12 +80,17 @@ impl<T> Clone for SharedList<T> {
     }
 }
 
+/// The recorder of this process's metrics, which the first call installs.
+pub(crate) fn prometheus() -> &'static PrometheusHandle {
+    static PROMETHEUS: LazyLock<PrometheusHandle> =
+        LazyLock::new(|| PrometheusBuilder::new().install_recorder().unwrap());
+    &PROMETHEUS
+}
+
 /// Returns a function that reads the series of the scenario's group whose line starts with
 /// `lowmark_consumer_{name}` and contains `label`. Call it before the consumer starts.
 pub(crate) fn scraper(s: &Scenario) -> impl Fn(&str, &str) -> Option<f64> {
-    static PROMETHEUS: LazyLock<PrometheusHandle> =
-        LazyLock::new(|| PrometheusBuilder::new().install_recorder().unwrap());
-    let prometheus = &*PROMETHEUS;
+    let prometheus = prometheus();
     move |name, label| {
         let start = format!("lowmark_consumer_{name}{{group=\"{}\"", s.group);
         let text = prometheus.render();

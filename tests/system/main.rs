@@ -17,6 +17,7 @@ mod metrics;
 mod migration;
 mod rebalances;
 mod records;
+mod release;
 mod resets;
 mod secure;
 mod shutdown;

@@ -23,6 +23,7 @@ mod prometheus;
 mod recorder;
 mod scenario;
 mod secure;
+mod series;
 mod wait;
 
 pub use accounts::{AccountsDb, Sql, apply_record, block_on, key_number};
@@ -43,6 +44,7 @@ pub use prometheus::{Prometheus, http_get};
 pub use recorder::{Recorded, Recorder};
 pub use scenario::{Broker, Scenario};
 pub use secure::SecureKafka;
+pub use series::{describe_series, missing_lines};
 pub use wait::{until, until_eq};
 
 /// Makes a test on the embedded broker of each named scenario.

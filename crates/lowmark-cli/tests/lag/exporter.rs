@@ -3,11 +3,9 @@
 use std::cell::RefCell;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
-use lowmark_testkit::{
-    Broker, Kafka, KafkaOptions, Prometheus, Scenario, free_port, http_get, until, until_eq,
-};
+use lowmark_testkit::{Broker, Kafka, KafkaOptions, Prometheus, Scenario, until_eq};
 use serde_json::Value;
 
 use crate::helpers::*;
@@ -15,32 +13,6 @@ use crate::library::delete_group;
 
 /// A name that would break out of a label.
 const ODD: &str = "odd\"} 1\n\\é";
-
-struct Exporter(Child, String);
-
-impl Exporter {
-    fn start(brokers: &str, flags: &str) -> Self {
-        let address = format!("127.0.0.1:{}", free_port().unwrap());
-        let line = format!("exporter --listen {address} --interval 100ms {flags}");
-        let exporter = Self(command(brokers, &line).spawn().unwrap(), address);
-        until(|| http_get(&exporter.1, "/health").is_ok());
-        exporter
-    }
-
-    fn get(&self, path: &str) -> (u16, String) {
-        http_get(&self.1, path).unwrap()
-    }
-
-    fn has(&self, text: &str) -> bool {
-        self.get("/metrics").1.contains(text)
-    }
-}
-
-impl Drop for Exporter {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
 
 fn monitoring(file: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../monitoring").join(file)

@@ -1,9 +1,9 @@
 //! Running the command, and making groups.
 
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output};
 
 use lowmark::{Failure, Record};
-use lowmark_testkit::{Running, Scenario};
+use lowmark_testkit::{Running, Scenario, free_port, http_get, until};
 
 /// A command's exit code, standard output and standard error.
 #[derive(Debug)]
@@ -53,4 +53,31 @@ pub(crate) fn stuck_member(s: &Scenario) -> Running {
     });
     s.until_checkpoint(0, 3, 4..20);
     member
+}
+
+/// A running `lowmark exporter`, and its address.
+pub(crate) struct Exporter(Child, pub(crate) String);
+
+impl Exporter {
+    pub(crate) fn start(brokers: &str, flags: &str) -> Self {
+        let address = format!("127.0.0.1:{}", free_port().unwrap());
+        let line = format!("exporter --listen {address} --interval 100ms {flags}");
+        let exporter = Self(command(brokers, &line).spawn().unwrap(), address);
+        until(|| http_get(&exporter.1, "/health").is_ok());
+        exporter
+    }
+
+    pub(crate) fn get(&self, path: &str) -> (u16, String) {
+        http_get(&self.1, path).unwrap()
+    }
+
+    pub(crate) fn has(&self, text: &str) -> bool {
+        self.get("/metrics").1.contains(text)
+    }
+}
+
+impl Drop for Exporter {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
 }

@@ -8,4 +8,5 @@ mod library;
 mod logins;
 mod outages;
 mod parity;
+mod release;
 mod report;
