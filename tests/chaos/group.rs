@@ -5,15 +5,36 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use lowmark_testkit::{Entry, Scenario, until, until_eq};
-use lowmark_tests::{Doom, EXCUSED, ORDERS, Variant, Worker};
+use lowmark_testkit::{Entry, Resource, Scenario, until, until_eq};
+use lowmark_tests::{EXIT_COMMIT_FAILED, KillPoint, ORDERS, Variant, Worker, WorkerConfig};
 use rustix::process::Signal;
 
+use crate::plan::WORKERS;
 use crate::producer::{FIRST_PARTITIONS, MOST_PARTITIONS, produce};
-use crate::{Tally, WORKERS};
+use crate::round::{Event, Round};
+
+/// The faults of a worker. Each is listed as often as it is to be drawn.
+const FAULTS: [Event; 12] = {
+    use Event::*;
+    use KillPoint::*;
+    [
+        WorkerKilledAt(MidBatch),
+        WorkerKilledAt(MidBatch),
+        WorkerKilledAt(MidBatch),
+        WorkerKilledAt(InCommit),
+        WorkerKilledAt(InCommit),
+        WorkerKilledAt(InCommit),
+        WorkerKilledAt(InDrain),
+        WorkerKilledAt(InDrain),
+        WorkerKilled,
+        WorkerFrozen,
+        WorkerFrozen,
+        WorkerShutDown,
+    ]
+};
 
 /// How a group's workers are set up and reach their servers.
-pub(crate) struct Cast<'a> {
+pub(crate) struct GroupConfig<'a> {
     pub(crate) variant: Variant,
     /// The brokers, for each worker.
     pub(crate) routes: &'a [String],
@@ -22,32 +43,26 @@ pub(crate) struct Cast<'a> {
 
 struct Group<'a> {
     s: &'a Scenario,
-    cast: Cast<'a>,
-    tally: &'a Tally,
+    config: GroupConfig<'a>,
+    round: &'a Round,
     workers: [Option<Worker>; WORKERS],
 }
 
 /// Returns the number of partitions, all of whose records must have run.
-pub(crate) fn play(
-    s: &Scenario,
-    cast: Cast<'_>,
-    mut random: Rng,
-    calm_at: Instant,
-    tally: &Tally,
-) -> i32 {
-    s.set_order(ORDERS[cast.variant.order]);
+pub(crate) fn run(s: &Scenario, config: GroupConfig<'_>, mut random: Rng, round: &Round) -> i32 {
+    s.set_order(ORDERS[config.variant.order]);
     // A transaction for each record is far more work.
-    let burst = if cast.database.is_some() { 40 } else { 150 };
+    let burst = if config.database.is_some() { 40 } else { 150 };
     s.create(FIRST_PARTITIONS);
     s.watch(MOST_PARTITIONS);
-    let mut group = Group { s, cast, tally, workers: Default::default() };
+    let mut group = Group { s, config, round, workers: Default::default() };
     let (admin, topic, writes) = (&s.admin, &s.topic, random.fork());
     let partitions = thread::scope(|scope| {
-        let producer = scope.spawn(|| produce(admin, topic, burst, writes, calm_at, tally));
-        (0..2).for_each(|slot| group.fill(slot));
-        while Instant::now() < calm_at {
+        let producer = scope.spawn(|| produce(admin, topic, burst, writes, round));
+        (0..2).for_each(|slot| group.start_worker(slot));
+        while round.is_running() {
             sleep(Duration::from_millis(random.u64(500..6000)));
-            group.strike(&mut random);
+            group.inject_fault(&mut random);
         }
         producer.join().unwrap()
     });
@@ -55,80 +70,96 @@ pub(crate) fn play(
     // The workers that came through the faults must finish without a restart.
     let lag = |partition| Some(s.admin.log_end(topic, partition).ok()? - s.committed(partition)?);
     let lags = || {
-        group.bury();
+        group.reap();
         if group.workers.iter().all(Option::is_none) {
-            group.fill(0);
+            group.start_worker(0);
         }
         Vec::from_iter((0..partitions).map(lag))
     };
     until_eq(lags, vec![Some(0); partitions as usize]);
-    group.workers.iter_mut().flatten().for_each(Worker::dismiss);
+    group.workers.iter_mut().flatten().for_each(Worker::request_shutdown);
     until(|| {
-        group.bury();
+        group.reap();
         group.workers.iter().all(Option::is_none)
     });
     let entries = s.ledger.entries();
     let count = |counts: fn(&Entry) -> bool| entries.iter().filter(|entry| counts(entry)).count();
-    tally.add("commits checked", count(|entry| matches!(entry, Entry::Committed { .. })));
-    tally.add("ownerships", count(|entry| matches!(entry, Entry::Assigned { .. })));
-    tally.add("ownerships lost", count(|e| matches!(e, Entry::Revoked { lost: true, .. })));
+    let commits = count(|entry| matches!(entry, Entry::Committed { .. }));
+    let ownerships = count(|entry| matches!(entry, Entry::Assigned { .. }));
+    let memory_readings = count(|e| matches!(e, Entry::Used { what: Resource::ResidentBytes, .. }));
+    // The checkers would pass a ledger that lacks these entries.
+    assert!(commits.min(ownerships) >= partitions as usize && memory_readings > 0);
+    round.count(Event::CommitChecked, commits);
+    round.count(Event::Ownership, ownerships);
+    round.count(Event::OwnershipLost, count(|e| matches!(e, Entry::Revoked { lost: true, .. })));
     partitions
 }
 
 impl Group<'_> {
-    fn strike(&mut self, random: &mut Rng) {
-        self.bury();
-        let (slot, fault) = (random.usize(..WORKERS), random.u8(..12));
+    fn inject_fault(&mut self, random: &mut Rng) {
+        self.reap();
+        let (slot, fault) = (random.usize(..WORKERS), self.round.choose(&FAULTS, random));
         let (frozen, returns) = (Duration::from_millis(random.u64(3500..6000)), random.u8(..8) > 0);
-        let Some(worker) = &mut self.workers[slot] else { return self.fill(slot) };
-        let mut kill = |what, doom: Option<Doom>| {
-            // One that has no records cannot meet its doom.
-            let deadline = Instant::now() + Duration::from_secs(2);
-            doom.inspect(|&doom| worker.doom(doom));
-            while doom.is_some() && worker.status().is_none() && Instant::now() < deadline {
-                sleep(Duration::from_millis(10));
-            }
-            let what = if worker.status().is_some() { what } else { "kills: at any moment" };
-            worker.signal(Signal::KILL);
-            until(|| worker.status().is_some());
-            self.tally.add(what, (worker.status().unwrap().signal() == Some(9)).into());
-        };
+        let Some(worker) = &mut self.workers[slot] else { return self.start_worker(slot) };
         match fault {
-            0..3 => kill("kills: mid-batch", Some(Doom::MidBatch)),
-            3..6 => kill("kills: in a commit", Some(Doom::InCommit)),
-            6..8 => kill("kills: in a drain", Some(Doom::InDrain)),
-            8 => kill("kills: at any moment", None),
-            9..11 => {
+            Event::WorkerFrozen => {
                 worker.signal(Signal::STOP);
                 sleep(frozen);
                 worker.signal(Signal::CONT);
-                self.tally.add("freezes", 1);
+                self.round.count(fault, worker.status().is_none().into());
+            }
+            Event::WorkerShutDown => {
+                worker.request_shutdown();
+                until(|| worker.status().is_some());
+                self.round.count(fault, 1);
             }
             _ => {
-                worker.dismiss();
+                if let Event::WorkerKilledAt(point) = fault {
+                    worker.kill_at(point);
+                    // A worker that has no records never reaches its kill point. The wait is longer
+                    // when the round cannot end without this kill.
+                    let seconds = if self.round.waits_for(fault) { 15 } else { 2 };
+                    let deadline = Instant::now() + Duration::from_secs(seconds);
+                    while worker.status().is_none() && Instant::now() < deadline {
+                        sleep(Duration::from_millis(10));
+                    }
+                }
+                let fault = if worker.status().is_some() { fault } else { Event::WorkerKilled };
+                worker.signal(Signal::KILL);
                 until(|| worker.status().is_some());
-                self.tally.add("members that left", 1);
+                self.round.count(fault, (worker.status().unwrap().signal() == Some(9)).into());
             }
         }
-        self.bury();
+        self.reap();
         if returns {
-            self.fill(slot);
+            self.start_worker(slot);
         }
     }
 
-    fn fill(&mut self, slot: usize) {
+    fn start_worker(&mut self, slot: usize) {
         let program = env!("CARGO_BIN_EXE_lowmark-test-worker");
-        let Cast { variant, routes, database } = self.cast;
-        let start = || Worker::start(program, self.s, &routes[slot], variant, slot, database);
+        let GroupConfig { variant, routes, database } = self.config;
+        let (brokers, database) = (routes[slot].clone(), database.map(str::to_owned));
+        let config = || WorkerConfig {
+            variant,
+            brokers,
+            instance: slot,
+            database,
+            ..WorkerConfig::new(self.s)
+        };
+        let start = || Worker::start(program, &config());
         self.workers[slot].get_or_insert_with(start);
     }
 
-    /// Takes away the workers that have ended, which none may have done for no reason.
-    fn bury(&mut self) {
+    /// Removes the workers that have ended, and checks that each ended in an expected way.
+    fn reap(&mut self) {
         for slot in &mut self.workers {
             if let Some(status) = slot.as_mut().and_then(Worker::status) {
-                let excused = status.code() == Some(EXCUSED.into());
-                assert!(status.success() || excused || status.signal() == Some(9), "{status}");
+                let commit_failed = status.code() == Some(EXIT_COMMIT_FAILED.into());
+                assert!(
+                    status.success() || commit_failed || status.signal() == Some(9),
+                    "{status}"
+                );
                 *slot = None;
             }
         }

@@ -14,6 +14,8 @@ pub(crate) const fn ms(milliseconds: u64) -> Duration {
 
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 
+pub(crate) const WORKER_PROGRAM: &str = env!("CARGO_BIN_EXE_lowmark-test-worker");
+
 pub(crate) async fn succeed(_: Record) -> Result<(), Failure> {
     Ok(())
 }
@@ -55,16 +57,16 @@ pub(crate) fn checkpoint(offset: i64, order: Order, finished: &[(i64, i64)]) -> 
 }
 
 /// A list that handlers and hooks add to.
-pub(crate) struct Notes<T>(Arc<Mutex<Vec<T>>>);
+pub(crate) struct SharedList<T>(Arc<Mutex<Vec<T>>>);
 
-impl<T: Clone> Notes<T> {
+impl<T: Clone> SharedList<T> {
     pub(crate) fn new() -> (Self, Self) {
-        let notes = Self(Arc::default());
-        (notes.clone(), notes)
+        let list = Self(Arc::default());
+        (list.clone(), list)
     }
 
-    pub(crate) fn push(&self, note: T) {
-        self.0.lock().unwrap().push(note);
+    pub(crate) fn push(&self, item: T) {
+        self.0.lock().unwrap().push(item);
     }
 
     pub(crate) fn all(&self) -> Vec<T> {
@@ -72,18 +74,23 @@ impl<T: Clone> Notes<T> {
     }
 }
 
-impl<T> Clone for Notes<T> {
+impl<T> Clone for SharedList<T> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
+/// The recorder of this process's metrics, which the first call installs.
+pub(crate) fn prometheus() -> &'static PrometheusHandle {
+    static PROMETHEUS: LazyLock<PrometheusHandle> =
+        LazyLock::new(|| PrometheusBuilder::new().install_recorder().unwrap());
+    &PROMETHEUS
+}
+
 /// Returns a function that reads the series of the scenario's group whose line starts with
 /// `lowmark_consumer_{name}` and contains `label`. Call it before the consumer starts.
 pub(crate) fn scraper(s: &Scenario) -> impl Fn(&str, &str) -> Option<f64> {
-    static PROMETHEUS: LazyLock<PrometheusHandle> =
-        LazyLock::new(|| PrometheusBuilder::new().install_recorder().unwrap());
-    let prometheus = &*PROMETHEUS;
+    let prometheus = prometheus();
     move |name, label| {
         let start = format!("lowmark_consumer_{name}{{group=\"{}\"", s.group);
         let text = prometheus.render();

@@ -1,12 +1,31 @@
-//! Back-pressure.
+//! Back-pressure, and the bound on memory.
 
-use lowmark_testkit::{Input, Scenario, on_both, on_embedded, until, until_eq};
+use lowmark_testkit::{Input, Scenario, on_both, on_embedded, on_kafka, until, until_eq};
+use lowmark_tests::{Worker, WorkerConfig, Workload};
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 
 use crate::helpers::*;
 
 on_both!(a_full_partition_holds_back_no_other, a_record_larger_than_the_budget_runs);
-on_embedded!(an_error_outlasts_the_emptying_of_its_queue);
+on_embedded!(a_fetch_error_behind_a_full_partition_is_not_lost);
+on_kafka!(a_backlog_of_many_budgets_stays_out_of_resident_memory);
+
+/// Each partition has 32 budgets' worth, which is twice what the whole process is allowed. The
+/// consumer reads all of partition 1 while partition 0 is held, so it has had the time to read all
+/// of partition 0 as well.
+fn a_backlog_of_many_budgets_stays_out_of_resident_memory(s: &Scenario) {
+    const RECORDS: i32 = 8192;
+    s.create(2);
+    s.write((0..2 * RECORDS).map(|n| Input::to(n % 2).key(n % 100).payload([7; 16 << 10])));
+    let workload =
+        Some(Workload { memory_budget: 4 << 20, held_partition: Some(0), ..Workload::default() });
+    let mut worker =
+        Worker::start(WORKER_PROGRAM, &WorkerConfig { workload, ..WorkerConfig::new(s) });
+    s.until_commit(1, RECORDS.into());
+    worker.release();
+    s.until_commit(0, RECORDS.into());
+    worker.stop();
+}
 
 fn a_full_partition_holds_back_no_other(s: &Scenario) {
     s.create(2);
@@ -33,8 +52,9 @@ fn a_record_larger_than_the_budget_runs(s: &Scenario) {
     member.stop();
 }
 
-/// The client queues the error behind the records, and fetches no more.
-fn an_error_outlasts_the_emptying_of_its_queue(s: &Scenario) {
+/// librdkafka queues a fetch error behind the records, and then stops fetching. Dropping that queue
+/// must not drop the error.
+fn a_fetch_error_behind_a_full_partition_is_not_lost(s: &Scenario) {
     s.create(1);
     s.fill(0, 300);
     let (gate, handler) = holding(|_| true);
@@ -42,7 +62,8 @@ fn an_error_outlasts_the_emptying_of_its_queue(s: &Scenario) {
     until_eq(|| s.calls(0), [0]);
     let out_of_range = RDKafkaRespErr::RD_KAFKA_RESP_ERR_OFFSET_OUT_OF_RANGE;
     s.embedded().fail_next(RDKafkaApiKey::Fetch, &[out_of_range]);
-    // Two surveys are 3 s apart, which is longer than an unread partition stays unpaused.
+    // The lag is refreshed every 3 s. Two refreshes are longer than librdkafka's fetcher keeps the
+    // queue of a partition that is not read.
     for lag in [301, 302] {
         s.fill(0, 1);
         until_eq(|| member.partition(0, |p| p.lag), Some(lag));

@@ -17,11 +17,13 @@ mod ledger;
 mod link;
 mod logs;
 mod member;
+mod memory;
 mod observer;
 mod prometheus;
 mod recorder;
 mod scenario;
 mod secure;
+mod series;
 mod wait;
 
 pub use accounts::{AccountsDb, Sql, apply_record, block_on, key_number};
@@ -33,14 +35,16 @@ pub use database::{DatabaseServer, Engine};
 pub use database_proxy::{DatabaseProxy, Delivery};
 pub use gate::Gate;
 pub use kafka::{Kafka, KafkaOptions, shared_brokers, tool, tool_command};
-pub use ledger::{Entry, Ledger, Log};
+pub use ledger::{Entry, Ledger, Log, Resource};
 pub use link::{Link, LinkState};
 pub use logs::logged;
 pub use member::{Member, Running};
+pub use memory::{PeakResidentMemory, allowed_resident_bytes, librdkafka_prefetch_bytes};
 pub use prometheus::{Prometheus, http_get};
 pub use recorder::{Recorded, Recorder};
 pub use scenario::{Broker, Scenario};
 pub use secure::SecureKafka;
+pub use series::{describe_series, missing_lines};
 pub use wait::{until, until_eq};
 
 /// Makes a test on the embedded broker of each named scenario.

@@ -3,11 +3,9 @@
 use std::cell::RefCell;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
-use lowmark_testkit::{
-    Broker, Kafka, KafkaOptions, Prometheus, Scenario, free_port, http_get, until, until_eq,
-};
+use lowmark_testkit::{Broker, Kafka, KafkaOptions, Prometheus, Scenario, until_eq};
 use serde_json::Value;
 
 use crate::helpers::*;
@@ -15,32 +13,6 @@ use crate::library::delete_group;
 
 /// A name that would break out of a label.
 const ODD: &str = "odd\"} 1\n\\é";
-
-struct Exporter(Child, String);
-
-impl Exporter {
-    fn start(brokers: &str, flags: &str) -> Self {
-        let address = format!("127.0.0.1:{}", free_port().unwrap());
-        let line = format!("exporter --listen {address} --interval 100ms {flags}");
-        let exporter = Self(command(brokers, &line).spawn().unwrap(), address);
-        until(|| http_get(&exporter.1, "/health").is_ok());
-        exporter
-    }
-
-    fn get(&self, path: &str) -> (u16, String) {
-        http_get(&self.1, path).unwrap()
-    }
-
-    fn has(&self, text: &str) -> bool {
-        self.get("/metrics").1.contains(text)
-    }
-}
-
-impl Drop for Exporter {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
 
 fn monitoring(file: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../monitoring").join(file)
@@ -58,13 +30,13 @@ fn a_scrape_does_not_wait_for_kafka() {
 #[test]
 #[ignore = "needs Prometheus: run `just test-real`"]
 fn the_alert_rules_pass_their_tests() {
-    let said: Said = Command::new("promtool")
+    let output: CommandOutput = Command::new("promtool")
         .args(["test", "rules"])
         .arg(monitoring("alerts_test.yml"))
         .output()
         .unwrap()
         .into();
-    said.expect(0, "");
+    output.expect(0, "");
 }
 
 #[test]
@@ -151,8 +123,8 @@ fn prometheus_scrapes_it_and_answers_the_dashboard() {
             .unwrap();
         check.stdin.take().unwrap().write_all(exporter.get("/metrics").1.as_bytes()).unwrap();
         // The names that end in `_sum` are kafka_exporter's.
-        let remarks = Said::from(check.wait_with_output().unwrap()).err;
-        assert!(remarks.lines().all(|line| line.contains("\"_sum\" suffix")), "{remarks}");
+        let warnings = CommandOutput::from(check.wait_with_output().unwrap()).err;
+        assert!(warnings.lines().all(|line| line.contains("\"_sum\" suffix")), "{warnings}");
 
         member.stop();
         delete_group(&s.brokers, ODD);
@@ -160,7 +132,7 @@ fn prometheus_scrapes_it_and_answers_the_dashboard() {
         assert_eq!(values("kafka_consumergroup_group_lag{client_id='unknown'}"), [17.0]);
         assert_eq!(exporter.get("/health"), (200, "ok\n".to_owned()));
 
-        // A kill in the middle of a look makes the lag unknown before the data is stale.
+        // A kill in the middle of a poll makes the lag unknown before the data is stale.
         let outage_keeps_the_lag = |_| {
             kafka.borrow_mut().kill();
             until_eq(|| values("lowmark_exporter_stale"), [1.0]);
