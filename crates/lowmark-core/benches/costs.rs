@@ -70,9 +70,8 @@ impl SteadyLoad {
     fn replace_records(&mut self, records: u64) -> Duration {
         let (began, mut outside) = (Instant::now(), Duration::ZERO);
         for _ in 0..records {
-            let ticket = self.running.swap_remove_front(self.random.usize(..256));
-            self.pipeline
-                .settle(ticket.expect("it runs"), Settlement::Finished(Outcome::Succeeded));
+            let id = self.running.swap_remove_front(self.random.usize(..256));
+            self.pipeline.settle(id.expect("it runs"), Settlement::Finished(Outcome::Succeeded));
             self.pipeline.free_slot();
             outside += self.start();
         }

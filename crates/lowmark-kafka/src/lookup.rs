@@ -51,7 +51,7 @@ impl LookupClient {
     /// Each partition's bounds and topic id.
     pub fn describe_logs(&self, partitions: &[TopicPartition]) -> Result<Answers<LogState>, Error> {
         let logs = self.logs(partitions)?.into_iter();
-        Ok(logs.map(|(partition, log)| (partition, log.map(|(survey, _)| survey))).collect())
+        Ok(logs.map(|(partition, log)| (partition, log.map(|(state, _)| state))).collect())
     }
 
     /// The partitions that have neither a member nor a commit, among those of `topics` and of the
@@ -80,7 +80,7 @@ impl LookupClient {
         Ok(Some(uncommitted.map(|(partition, _)| partition).collect()))
     }
 
-    /// The facts that each query asks for.
+    /// Answers each query.
     pub fn locate(&self, queries: &[Query]) -> Result<Answers<LookupResult>, Error> {
         // A commit that was read after the log's end could lie beyond it, so the commits come
         // first.
@@ -94,12 +94,12 @@ impl LookupClient {
         for query @ Query { partition, time, .. } in queries {
             let commit = commits.remove(partition).unwrap_or(Ok(None));
             let log = logs.remove(partition).unwrap_or_else(|| Err(unanswered()));
-            let facts = commit.and_then(|commit| {
-                let (survey, leader_epoch) = log?;
+            let result = commit.and_then(|commit| {
+                let (log, leader_epoch) = log?;
                 match (query.known_position().or(commit.as_ref().map(|c| c.position)), time) {
                     // A log is truncated only when its leader changes.
                     (Some(at), _) if at.epoch == NO_EPOCH || at.epoch == leader_epoch => {}
-                    (Some(at), _) if at.offset <= survey.bounds.start => {}
+                    (Some(at), _) if at.offset <= log.bounds.start => {}
                     (Some(at), _) => to_verify.push((partition, at)),
                     (None, Some(time)) => {
                         let ms = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
@@ -107,40 +107,35 @@ impl LookupClient {
                     }
                     (None, None) => {}
                 }
-                Ok(LookupResult {
-                    commit,
-                    log: survey,
-                    leader_epoch,
-                    diverged_at: None,
-                    at_time: None,
-                })
+                Ok(LookupResult { commit, log, leader_epoch, diverged_at: None, at_time: None })
             });
-            answers.insert(partition.clone(), facts);
+            answers.insert(partition.clone(), result);
         }
 
-        let mut amend = |partition: &TopicPartition,
-                         found: Result<i64, Error>,
-                         set: fn(&mut LookupResult, i64)| {
+        let mut fill_in = |partition: &TopicPartition,
+                           found: Result<i64, Error>,
+                           set: fn(&mut LookupResult, i64)| {
             match (answers.get_mut(partition), found) {
-                (Some(Ok(facts)), Ok(offset)) => set(facts, offset),
+                (Some(Ok(result)), Ok(offset)) => set(result, offset),
                 (Some(answer), Err(error)) => *answer = Err(error),
                 _ => {}
             }
         };
         for (partition, found) in self.admin.offsets(by_time, false)? {
-            let set =
-                |facts: &mut LookupResult, offset| facts.at_time = (offset >= 0).then_some(offset);
-            amend(&partition, found.map(|found| found.position.offset), set);
+            let set = |result: &mut LookupResult, offset| {
+                result.at_time = (offset >= 0).then_some(offset)
+            };
+            fill_in(&partition, found.map(|found| found.position.offset), set);
         }
         for (partition, found) in
             find_truncations(&self.connector, &self.probe, &to_verify, TIMEOUT)?
         {
-            amend(partition, found, |facts, offset| facts.diverged_at = Some(offset));
+            fill_in(partition, found, |result, offset| result.diverged_at = Some(offset));
         }
         Ok(answers)
     }
 
-    /// Each partition's survey and current leader epoch.
+    /// Each partition's bounds, topic id and current leader epoch.
     fn logs(&self, partitions: &[TopicPartition]) -> Result<Answers<(LogState, i32)>, Error> {
         let topics = self.admin.topics(partitions.iter().map(TopicPartition::topic))?;
         let with_leader =

@@ -7,11 +7,11 @@ fn shared<T: Send + Sync + 'static>(value: T) -> T {
 }
 
 #[tokio::test]
-async fn a_look_can_run_on_any_thread() {
+async fn a_poll_can_run_on_any_thread() {
     let builder = Cluster::builder("127.0.0.1:1").timeout(std::time::Duration::from_millis(1));
     let cluster = shared(builder.build().unwrap());
     let monitor = shared(Monitor::builder(cluster.clone()).build());
-    let looks = async move { cluster.group("g").await.and(monitor.poll().await) };
-    let result: Result<Report, Error> = shared(tokio::spawn(looks).await.unwrap());
+    let polls = async move { cluster.group("g").await.and(monitor.poll().await) };
+    let result: Result<Report, Error> = shared(tokio::spawn(polls).await.unwrap());
     assert_eq!(result.unwrap_err().kind(), ErrorKind::Unreachable);
 }

@@ -78,7 +78,7 @@ fn insert_markers<DB: Dialect>(markers: &[Marker]) -> String {
     format!("INSERT INTO {MARKER_COLUMNS} VALUES {};", list(rows))
 }
 
-/// Applies each partition's store_change, and sets its generation to the number that is paired with
+/// Applies each partition's store change, and sets its generation to the number that is paired with
 /// it.
 pub(crate) fn claim<DB: Dialect>(group: &str, claims: &[(&Query, i64)]) -> String {
     let claim = |&(Query { partition, store_change, .. }, generation): &(&Query, i64)| {

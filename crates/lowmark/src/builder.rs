@@ -70,7 +70,7 @@ impl Builder {
     }
 
     /// Gets tokens for `sasl.mechanism=OAUTHBEARER`: at the start, and when 80% of the last one's
-    /// guard has passed. A call that fails, or takes longer than the hook timeout, is repeated.
+    /// lifetime has passed. A call that fails, or takes longer than the hook timeout, is repeated.
     ///
     /// ```
     /// # use lowmark::{Builder, OAuthToken};
@@ -196,7 +196,7 @@ impl Builder {
         self
     }
 
-    /// PartitionQueue the commit timer off. Progress is then committed by
+    /// Turns the commit timer off. Progress is then committed by
     /// [`Control::commit`](crate::Control::commit), in a revoke, and at shutdown.
     pub fn manual_commits(mut self) -> Self {
         self.settings.member.commit_interval = None;

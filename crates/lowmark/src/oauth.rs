@@ -12,7 +12,7 @@ use crate::problems::Source;
 use crate::shared::Shared;
 
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), cap: Duration::from_secs(10) };
-/// The part of a token's guard after which the next one is fetched.
+/// The part of a token's lifetime after which the next one is fetched.
 const REFRESH_AT: f64 = 0.8;
 
 /// A token for SASL OAUTHBEARER; see [`oauth_token`](crate::Builder::oauth_token).
@@ -61,17 +61,17 @@ pub(crate) async fn refresh(
     let fetch = async || {
         let answer = tokio::time::timeout(timeout, source(())).await;
         let OAuthToken(token) = answer.map_err(|_| format!("no answer within {timeout:?}"))??;
-        let guard = token.expires.duration_since(SystemTime::now()).unwrap_or_default();
+        let lifetime = token.expires.duration_since(SystemTime::now()).unwrap_or_default();
         connector.set_token(token)?;
-        Ok::<_, crate::Failure>(guard.min(LONGEST_WAIT))
+        Ok::<_, crate::Failure>(lifetime.min(LONGEST_WAIT))
     };
     let mut failures = 0;
     loop {
         let wait = match fetch().await {
-            Ok(guard) => {
+            Ok(lifetime) => {
                 failures = 0;
                 shared.problems.clear(Source::Token);
-                guard.mul_f64(REFRESH_AT).max(RETRY.first)
+                lifetime.mul_f64(REFRESH_AT).max(RETRY.first)
             }
             Err(failure) => {
                 failures += 1;

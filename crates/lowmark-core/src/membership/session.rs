@@ -1,8 +1,8 @@
 //! Decides whether a static member (KIP-345) that was fenced may join again.
 //!
 //! librdkafka treats `FENCED_INSTANCE_ID` as fatal (`rd_kafka_cgrp_handle_Heartbeat` and the
-//! other reply handlers in rdkafka_cgrp.c). That is right when a newer process has the same `group.instance.id`, but the
-//! error has three other causes:
+//! other reply handlers in rdkafka_cgrp.c). That is right when a newer process has the same
+//! `group.instance.id`, but the error has three other causes:
 //!
 //! - A coordinator that dies during the first join has not stored the new member id. Its successor
 //!   still has the old id, and fences the new one.

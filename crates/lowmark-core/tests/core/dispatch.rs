@@ -22,7 +22,7 @@ fn a_slot_goes_to_the_partition_with_the_fewest_running_and_then_the_longest_wai
 }
 
 #[test]
-fn a_busy_lane_offers_no_opening() {
+fn a_busy_lane_has_nothing_to_start() {
     for order in [Order::Key, Order::Partition] {
         let mut pipeline = Pipeline::new(Limits { order, ..LIMITS });
         fill(&mut pipeline, 0, Some("key"), 3);
@@ -52,7 +52,7 @@ fn keys_with_the_same_hash_are_different_lanes() {
 }
 
 #[test]
-fn verdicts_show_in_the_progress_and_the_counters() {
+fn settlements_show_in_the_progress_and_the_counters() {
     let (mut pipeline, now) = (Pipeline::new(LIMITS), Instant::now());
     let owner = fill(&mut pipeline, 0, None, 6);
     let started = start_all(&mut pipeline);
