@@ -139,8 +139,9 @@ pub enum StoreChange {
 pub struct Rewind {
     /// Markers are void from this offset on.
     pub keep_below: i64,
-    /// The new watermark, if the saved one is above `keep_below`.
-    pub to: i64,
+    /// The new watermark, if the saved one is above `keep_below`. Without its epoch, a second
+    /// truncation before the next save would go unnoticed.
+    pub to: Position,
     /// The topic that the offsets belong to from then on.
     pub topic_id: Option<TopicId>,
 }

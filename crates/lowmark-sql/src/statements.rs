@@ -5,7 +5,7 @@
 //! cannot have bind parameters, so its values are numbers or come from [`Dialect::text`].
 
 use lowmark::__transactional::{
-    Commit, Lease, Marker, NO_EPOCH, Query, Span, StoreChange, StoredProgress, TopicId,
+    Commit, Lease, Marker, Position, Query, Span, StoreChange, StoredProgress, TopicId,
 };
 use lowmark::TopicPartition;
 
@@ -126,20 +126,21 @@ fn seed<DB: Dialect>(group: &str, partition: &TopicPartition, saved: &StoredProg
 /// the topic's id.
 pub(crate) fn rewind<DB: Dialect>(group: &str, partition: &TopicPartition, to: i64) -> String {
     let topic_id = if to == 0 { "NULL" } else { "topic_id" };
-    let body = rewind_row::<DB>(&partition_condition::<DB>(group, partition), to, to, topic_id);
+    let row = partition_condition::<DB>(group, partition);
+    let body = rewind_row::<DB>(&row, to, Position::at(to), topic_id);
     transaction::<DB>(group, GroupLockMode::Exclusive, &body)
 }
 
 /// Ends the lease of the row that the condition `chosen` selects, and deletes its markers from
 /// `keep_below` on.
-fn rewind_row<DB: Dialect>(chosen: &str, keep_below: i64, to: i64, topic_id: &str) -> String {
+fn rewind_row<DB: Dialect>(chosen: &str, keep_below: i64, to: Position, topic_id: &str) -> String {
     let (generation, (insert, if_absent)) = (random_id(), DB::AROUND_INSERT);
     let discarded = format!(
         "id = (SELECT id FROM lowmark_offsets WHERE generation = {generation}) \
          AND last_offset >= {keep_below}"
     );
     let (position, last_kept) =
-        (set_position(&format!("> {keep_below}"), to, NO_EPOCH), keep_below - 1);
+        (set_position(&format!("> {keep_below}"), to.offset, to.epoch), keep_below - 1);
     format!(
         "UPDATE lowmark_offsets SET generation = {generation}, topic_id = {topic_id}, {position} \
          WHERE {chosen}; \

@@ -269,7 +269,7 @@ fn with_epoch(start: Position, found: &LookupResult) -> Position {
 }
 
 fn rewind(lease: Option<Lease>, reset: Option<Reset>, found: &LookupResult) -> Option<StoreChange> {
-    Some(StoreChange::Rewind(lease?, reset?.rewind(found.log.topic_id)?))
+    Some(StoreChange::Rewind(lease?, reset?.rewind(found)?))
 }
 
 /// The reset that is needed, if offset `from` of the topic `topic_id` is no longer in the log.

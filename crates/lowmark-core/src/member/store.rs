@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Action, Claim, Member, Notice, Reset};
-use crate::{Backoff, Lease, Rewind, Started, StoreChange, StoreKind, TopicId, TopicPartition};
+use super::{Action, Claim, LookupResult, Member, Notice, Reset};
+use crate::{Backoff, Lease, Position, Rewind, Started, StoreChange, StoreKind, TopicPartition};
 
 /// The wait before a reload. It grows while reloads follow each other, so that two consumers that
 /// keep taking a partition from each other still get work done.
@@ -51,7 +51,9 @@ impl Member {
     pub(super) fn void_markers(&mut self, partition: &TopicPartition, offset: i64, now: Instant) {
         let Some(claim) = self.claims.get(partition) else { return };
         if let Some(lease) = claim.lease() {
-            let rewind = Rewind { keep_below: offset, to: offset, topic_id: claim.topic_id };
+            // The saved watermark has not passed the record, so it stays, and `to` needs no epoch.
+            let to = Position::at(offset);
+            let rewind = Rewind { keep_below: offset, to, topic_id: claim.topic_id };
             self.change_store(partition, StoreChange::Rewind(lease, rewind), now);
         }
     }
@@ -77,11 +79,13 @@ impl Member {
 
 impl Reset {
     /// What a store must forget, because other records now have those offsets.
-    pub(super) fn rewind(self, topic_id: Option<TopicId>) -> Option<Rewind> {
-        match self {
-            Self::Expired { .. } => None,
-            Self::Truncated { to, .. } => Some(Rewind { keep_below: to, to, topic_id }),
-            Self::Recreated { to, .. } => Some(Rewind { keep_below: -1, to, topic_id }),
-        }
+    pub(super) fn rewind(self, found: &LookupResult) -> Option<Rewind> {
+        let (keep_below, offset) = match self {
+            Self::Expired { .. } => return None,
+            Self::Truncated { to, .. } => (to, to),
+            Self::Recreated { to, .. } => (-1, to),
+        };
+        let to = Position { offset, epoch: found.leader_epoch };
+        Some(Rewind { keep_below, to, topic_id: found.log.topic_id })
     }
 }

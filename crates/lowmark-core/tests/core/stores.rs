@@ -34,7 +34,8 @@ fn running() -> (TestMember, Vec<Started>) {
     (test, started)
 }
 
-fn rewind(keep_below: i64, to: i64) -> Option<StoreChange> {
+fn rewind(keep_below: i64, offset: i64, epoch: i32) -> Option<StoreChange> {
+    let to = Position { offset, epoch };
     Some(StoreChange::Rewind(LEASE, Rewind { keep_below, to, topic_id: ID }))
 }
 
@@ -75,15 +76,15 @@ fn an_empty_leased_store_is_seeded_before_the_assignment_goes_on() {
 
 #[test]
 fn markers_are_voided_where_other_records_have_the_offsets() {
-    let cut = LookupResult { diverged_at: Some(12), ..found(None) };
+    let cut = LookupResult { diverged_at: Some(12), leader_epoch: 4, ..found(None) };
     for (stored, found, said, store_change) in [
-        (leased(20, ID, &[]), cut, "Truncated { from: 20, to: 12 }", rewind(12, 12)),
-        (leased(200, ID, &[]), found(None), "Truncated { from: 200, to: 0 }", rewind(0, 0)),
+        (leased(20, ID, &[]), cut, "Truncated { from: 20, to: 12 }", rewind(12, 12, 4)),
+        (leased(200, ID, &[]), found(None), "Truncated { from: 200, to: 0 }", rewind(0, 0, 0)),
         (
             leased(9, Some(TopicId(2)), &[]),
             found(None),
             "Recreated { from: 9, to: 0 }",
-            rewind(-1, 0),
+            rewind(-1, 0, 0),
         ),
     ] {
         let mut test = assigned(StoreKind::Leased, SETTINGS);
@@ -108,7 +109,7 @@ fn a_cut_under_running_records_rewinds_the_store() {
     test.wait();
     let cut = LookupResult { diverged_at: Some(3), ..found(None) };
     assert_eq!(test.find(Some(cut)), "Truncated { from: 5, to: 3 }, Interrupt, locate");
-    assert_eq!((test.queries[0].position, &test.queries[0].store_change), (None, &rewind(3, 3)));
+    assert_eq!((test.queries[0].position, &test.queries[0].store_change), (None, &rewind(3, 3, 0)));
     assert!(started[0].attempt.is_aborted());
 }
 
@@ -120,7 +121,7 @@ fn a_marker_that_a_record_disproves_rewinds_the_store() {
     test.read(vec![slab(0, 1, None, 0..6)], Next::More);
     let disproved = format!("{:?}", Notice::CheckpointDisproved(name(0)));
     assert_eq!(test.wait(), format!("0: {disproved}, Interrupt, locate"));
-    assert_eq!(test.queries[0].store_change, rewind(4, 4));
+    assert_eq!(test.queries[0].store_change, rewind(4, 4, NO_EPOCH));
 }
 
 #[test]

@@ -70,7 +70,7 @@ impl Row {
     fn rewind(&mut self, Rewind { keep_below, to, topic_id }: Rewind) {
         self.topic_id = topic_id;
         if self.position.offset > keep_below {
-            self.position = Position::at(to);
+            self.position = to;
         }
         self.markers.retain(|span| span.start < keep_below);
         self.markers.iter_mut().for_each(|span| span.end = span.end.min(keep_below));
