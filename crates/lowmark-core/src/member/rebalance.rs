@@ -29,7 +29,8 @@ pub(super) struct QueuedChange {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
-    Locating(u64),
+    /// It waits for the lookup with this serial, if anything had to be looked up.
+    Locating(Option<u64>),
     Draining,
     Aborting,
     Hook(u64, Hook),
@@ -103,10 +104,10 @@ impl Member {
 
     /// Lets an assignment continue after its lookup, or makes it wait for a follow-up lookup.
     pub(super) fn lookup_done(&mut self, serial: u64, follow_up: Option<u64>, now: Instant) {
-        let stage = Stage::Locating(serial);
+        let stage = Stage::Locating(Some(serial));
         if let Some(rebalance) = self.rebalance.as_mut().filter(|r| r.stage == stage) {
             match follow_up {
-                Some(serial) => rebalance.stage = Stage::Locating(serial),
+                Some(_) => rebalance.stage = Stage::Locating(follow_up),
                 None => rebalance.deadline = now,
             }
         }
@@ -173,21 +174,21 @@ impl Member {
             }),
             None => self.queued.pop_front(),
         };
-        let Some(QueuedChange { change, mut partitions, lost }) = next else { return false };
+        let Some(QueuedChange { change, mut partitions, .. }) = next else { return false };
         partitions.sort();
         let (stage, deadline) = if change == Change::Assign {
             self.release(&partitions);
             for partition in &partitions {
                 self.claims.insert(partition.clone(), Claim::new());
             }
+            // A loss that was reported while this assignment waited found no claims to end.
+            for partition in self.queued.iter().filter(|it| it.lost).flat_map(|it| &it.partitions) {
+                self.claims.entry(partition.clone()).and_modify(Claim::lose);
+            }
             let serial = if partitions.is_empty() { None } else { self.locate() };
-            serial.map_or((Stage::Done, now), |s| (Stage::Locating(s), now + LOOKUP_TIMEOUT))
+            (Stage::Locating(serial), if serial.is_some() { now + LOOKUP_TIMEOUT } else { now })
         } else {
             self.owners(&partitions).into_iter().for_each(|owner| self.pipeline.drain(owner));
-            if lost && !self.any_lost(&partitions) {
-                // These partitions had no claims yet when the loss was reported.
-                self.lose(&partitions);
-            }
             if self.any_lost(&partitions) {
                 (Stage::Aborting, now + ABORT_GRACE)
             } else {

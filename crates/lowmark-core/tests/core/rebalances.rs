@@ -156,9 +156,8 @@ fn a_loss_reaches_an_assignment_that_was_still_queued() {
     test.revoke(0, false);
     test.tell(Event::Assigned(vec![name(1)]));
     test.revoke(1, true);
-    assert_eq!(test.end_hook(true), "unassign, locate");
-    test.find(Some(found(None)));
-    assert_eq!(test.end_hook(true), "assign, fetch [0], Interrupt, Revoke { lost: true } hook");
+    assert_eq!(test.end_hook(true), "unassign, Assign hook");
+    assert_eq!(test.end_hook(true), "assign, Revoke { lost: true } hook");
     assert_eq!(test.end_hook(true), "unassign");
 }
 
