@@ -188,7 +188,10 @@ impl Member {
             let serial = if partitions.is_empty() { None } else { self.locate() };
             (Stage::Locating(serial), if serial.is_some() { now + LOOKUP_TIMEOUT } else { now })
         } else {
-            self.owners(&partitions).into_iter().for_each(|owner| self.pipeline.drain(owner));
+            // A shutdown has drained everything already, except for the short batch that goes out.
+            if change == Change::Revoke {
+                self.owners(&partitions).into_iter().for_each(|owner| self.pipeline.drain(owner));
+            }
             if self.any_lost(&partitions) {
                 (Stage::Aborting, now + ABORT_GRACE)
             } else {

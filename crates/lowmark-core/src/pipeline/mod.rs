@@ -166,9 +166,9 @@ impl Pipeline {
         owner
     }
 
-    /// Starts no more records of an ownership.
+    /// Starts no more records of an ownership, not even in the short batch of a shutdown.
     pub fn drain(&mut self, owner: Owner) {
-        if self.get(owner).is_some_and(|partition| partition.state == RunState::Open) {
+        if self.get(owner).is_some_and(|partition| partition.state != RunState::Aborted) {
             self.set_state(owner, RunState::Draining);
         }
     }

@@ -59,6 +59,16 @@ fn a_revoke_takes_its_records_out_and_a_shutdown_sends_the_rest() {
 }
 
 #[test]
+fn a_revoke_during_a_shutdown_takes_its_records_out_of_the_short_batch() {
+    let (mut pipeline, now) = (Pipeline::new(LIMITS), Instant::now());
+    let [_, revoked] = [(0, 1), (1, 2)].map(|(p, count)| fill(&mut pipeline, p, None, count));
+    assert_eq!(next(&mut pipeline, BATCH, now), None);
+    pipeline.close();
+    pipeline.drain(revoked);
+    assert_eq!(next(&mut pipeline, BATCH, now), Some(vec![0]));
+}
+
+#[test]
 fn a_bisection_runs_the_older_half_first_and_drops_what_follows_a_failure() {
     let (mut pipeline, now) = (Pipeline::new(LIMITS), Instant::now());
     fill(&mut pipeline, 0, Some("key"), 6);
