@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use lowmark_core::{Answer, Cause, ClientError, ClientState, Recovery};
+use lowmark_core::{Answer, Cause, ClientError, ClientState, Recovery, State};
 
 use super::driver::{Node, names};
 use super::world::{World, ms};
@@ -34,12 +34,18 @@ pub(super) struct Client {
     /// Whether it is in a new eager generation, and has not reported its assignment there.
     pub(super) is_rejoining: bool,
     pub(super) is_dead: bool,
+    /// When it was fenced.
+    pub(super) died_at: Option<Instant>,
     /// When it first joined.
     pub(super) joined_at: Option<Instant>,
     /// When it last got a new session after losing one.
     pub(super) rejoined_at: Option<Instant>,
     /// Its last rebalance, if that was an assignment, and when it was answered.
     last_assignment: Option<(Vec<usize>, Instant)>,
+    /// The generation of its last assignment.
+    assigned_in: i32,
+    /// Whether its last revoke cannot be told from one whose partitions were given away.
+    pub(super) is_revoke_ambiguous: bool,
 }
 
 impl Client {
@@ -72,13 +78,19 @@ impl World {
         client.expects.push_back(Answer::Assign);
         // It cannot be given away before its answer, so the time is set then.
         client.last_assignment = Some((partitions.clone(), self.now));
+        client.assigned_in = client.generation;
         node.membership.assigned(names(&partitions), &client.state, self.now);
         self.drive(node);
     }
 
     pub(super) fn report_revoke(&mut self, node: &mut Node, partitions: Vec<usize>) {
         let client = &mut node.client;
-        client.last_assignment = None;
+        let is_recent = client.last_assignment.take().is_some_and(|(new, at)| {
+            self.now < at + ms(3000) && partitions.iter().all(|partition| new.contains(partition))
+        });
+        client.is_revoke_ambiguous = self.protocol == Protocol::Consumer
+            && is_recent
+            && client.generation != client.assigned_in;
         client.expects.push_back(Answer::Unassign(names(&partitions)));
         node.membership.revoked(names(&partitions), &client.state, self.now);
         self.drive(node);
@@ -129,6 +141,8 @@ impl World {
                     None => self.report_assignment(node, Vec::new()),
                 }
             }
+            // Another member's change raises the epoch, and leaves this assignment as it is.
+            (Protocol::Consumer, None, Some(_)) if self.random.bool() => client.next_generation(),
             // A heartbeat failed during the last assignment.
             (Protocol::Consumer, None, Some((new, at))) if self.now < at + ms(2000) => {
                 let Some(partition) = self.random.choice(new) else { return };
@@ -139,6 +153,24 @@ impl World {
             _ => {}
         }
         self.plan_coordination();
+    }
+
+    /// A login or a permission is refused. The node must stop only if it has never joined.
+    pub(super) fn refuse(&mut self, node: &mut Node) {
+        let (client, state) = (&node.client, node.member.state());
+        let expected = match (state, client.joined_at) {
+            _ if client.is_dead => return,
+            (State::Starting, None) => Recovery::Stop,
+            // The node sees a join without an assignment a little late.
+            (State::Starting, Some(_)) if client.last_assignment.is_none() => return,
+            _ => Recovery::Wait,
+        };
+        let error = ClientError::new(Cause::Refused, "refused");
+        let recovery = node.membership.failed(&error, &client.state, state, self.now);
+        assert_eq!(recovery, expected, "after a refusal");
+        if recovery == Recovery::Stop {
+            self.tell(node, lowmark_core::Event::Shutdown);
+        }
     }
 
     /// The coordinator refuses a static member. The cause is chosen from those that are possible
@@ -170,6 +202,7 @@ impl World {
         let again = node.membership.failed(&error, &client.state, state, self.now);
         assert!(again == Recovery::Ignore || expected == Recovery::Stop, "it is replaced twice");
         (node.client.is_dead, node.client.is_evicted) = (true, true);
+        node.client.died_at = Some(self.now);
         if recovery == Recovery::Stop {
             self.tell(node, lowmark_core::Event::Shutdown);
         }

@@ -2,12 +2,12 @@
 //!
 //! The member is ticked only when it asks to be, and must then have nothing left to do.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use lowmark_core::{
-    Action, Answer, Commit, CommitError, Destination, Event, Member, Membership, Notice, Position,
-    Query, Stored, StoredCommit, TopicPartition,
+    Action, Answer, Commit, CommitError, Destination, Event, Hook, Member, Membership, Notice,
+    Position, Query, Stored, StoredCommit, TopicPartition,
 };
 
 use super::client::{Client, Protocol};
@@ -34,6 +34,19 @@ pub(super) struct Node {
     pub(super) known: BTreeMap<usize, StoredCommit>,
     /// The partitions that the member was told are lost, until it has given them up.
     lost: Vec<usize>,
+    /// The partitions whose `on_revoke` has begun, until the member has given them up.
+    leaving: Vec<usize>,
+    /// The partitions whose stored position differs from Kafka's, until a commit is sent for them
+    /// or their ownership ends.
+    differing: BTreeSet<usize>,
+    /// Where the commit that has not been reported was last sent.
+    committing_to: Option<Destination>,
+    /// The partitions whose ownership has ended since the last save was sent.
+    ended_since_save: Vec<usize>,
+    /// The jobs whose records were aborted at the last interrupt.
+    interrupted: Vec<u64>,
+    /// Whether the last commit failed, so that the next one may wait.
+    is_backing_off: bool,
     /// Whether the present revoke could not commit all that had finished.
     may_repeat_work: bool,
     wake_at: Option<Instant>,
@@ -61,6 +74,12 @@ impl Node {
             in_flight: None,
             known: BTreeMap::new(),
             lost: Vec::new(),
+            leaving: Vec::new(),
+            differing: BTreeSet::new(),
+            committing_to: None,
+            ended_since_save: Vec::new(),
+            interrupted: Vec::new(),
+            is_backing_off: false,
             may_repeat_work: false,
             wake_at: None,
             fetching: false,
@@ -68,6 +87,22 @@ impl Node {
             stop_by: None,
             closed: false,
         }
+    }
+
+    /// The jobs that have one record, if that is aborted.
+    fn aborted_jobs(&self) -> Vec<u64> {
+        let is_aborted = |job: &Job| matches!(job, Job::One(it) if it.attempt.is_aborted());
+        self.jobs.iter().filter(|(_, job)| is_aborted(job)).map(|(&serial, _)| serial).collect()
+    }
+
+    /// A start position from the store goes to Kafka without waiting for a timer or a request.
+    fn check_kafka_follows_store(&self) {
+        let may_wait = self.committing_to.is_some()
+            || self.is_backing_off
+            || !self.client.is_settled()
+            || self.stop_by.is_some();
+        let is_read = |partition| self.readers.get(partition).is_some_and(|it| !it.is_stopped);
+        assert!(may_wait || !self.differing.iter().any(is_read), "Kafka does not follow the store");
     }
 }
 
@@ -103,6 +138,9 @@ impl World {
         }
         assert!(node.stop_by.is_none_or(|by| self.now <= by), "the shutdown is late");
         self.check_no_stall(&node);
+        node.check_kafka_follows_store();
+        let are_interrupted = node.aborted_jobs().iter().all(|job| node.interrupted.contains(job));
+        assert!(are_interrupted, "an aborted handler runs on");
         self.nodes[number] = Some(node);
     }
 
@@ -120,7 +158,14 @@ impl World {
                 let is_gone = |p| client.is_evicted || !client.owns.contains(p);
                 // Under the eager protocol, the next generation may have assigned it again.
                 let is_loss = partitions.iter().all(is_gone) || self.protocol == Protocol::Eager;
-                assert!(is_loss || !lost, "an ordinary revoke is taken for a loss");
+                assert!(
+                    is_loss || client.is_revoke_ambiguous || !lost,
+                    "an ordinary revoke is taken for a loss"
+                );
+                let is_known_loss = client.is_dead
+                    || client.state.assignment_lost
+                    || partitions.iter().any(|p| !client.owns.contains(p));
+                assert!(*lost || !is_known_loss, "a loss is taken for an ordinary revoke");
                 node.may_repeat_work |= lost;
                 let readers = partitions.iter().filter_map(|p| node.readers.get(p));
                 readers.for_each(|reader| self.oracle.revoke(reader.ownership, *lost));
@@ -140,6 +185,14 @@ impl World {
                         None => found.as_ref().and_then(|found| found.commit.clone()),
                     };
                     node.known.extend(start.map(|commit| (number(&query.partition), commit)));
+                    if let (Some(stored), Some(found)) = (&query.stored, found) {
+                        let committed = found.commit.as_ref().map(|commit| commit.position.offset);
+                        if committed == Some(stored.position().offset) {
+                            node.differing.remove(&number(&query.partition));
+                        } else {
+                            node.differing.insert(number(&query.partition));
+                        }
+                    }
                 }
             }
             Event::Shutdown | Event::Abandon => self.begin_stop(node),
@@ -156,13 +209,16 @@ impl World {
     /// Passes events and actions between the membership, the member and the models, until there
     /// are no more.
     pub(super) fn drive(&mut self, node: &mut Node) {
-        loop {
+        for round in 0.. {
+            assert!(round < 1000, "the member and the membership spin");
             if let Some(action) = node.member.poll() {
                 self.act(node, action);
             } else if let Some(event) = node.membership.poll() {
                 self.handle(node, event);
             } else if node.membership.tick(&node.member, self.now) {
                 assert!(node.client.is_dead && node.member.assignment().is_empty());
+                let has_waited = node.client.died_at.is_some_and(|at| at + ms(1000) <= self.now);
+                assert!(has_waited, "a lasting refusal would cause a busy loop");
                 node.client = Client::new(node.client.number + 1, self.protocol);
                 self.plan_coordination();
             } else if let Some(event) = node.membership.poll() {
@@ -187,10 +243,18 @@ impl World {
         self.print(format_args!("node {} does {action:?}", node.number));
         match action {
             Action::Locate(queries) => {
+                for partition in queries.iter().map(|query| number(&query.partition)) {
+                    let is_going =
+                        node.leaving.contains(&partition) || node.lost.contains(&partition);
+                    assert!(!is_going, "a load could take the lease from the next owner");
+                }
                 let answers = queries.into_iter().map(|query| self.locate(query)).collect();
                 self.answer_lookup(node, Event::Located(answers));
             }
-            Action::RunHook { serial, .. } => {
+            Action::RunHook { serial, hook, partitions } => {
+                if hook != Hook::Assign {
+                    node.leaving.extend(partitions.iter().map(number));
+                }
                 let (wait, ok) = (self.delay(), !self.happens(40));
                 self.after(wait, Step::Tell(node.number, Event::HookDone { serial, ok }));
             }
@@ -201,16 +265,35 @@ impl World {
                 self.answer(node, Answer::Unassign(partitions));
             }
             Action::Fetch(fetches) => self.start_fetches(node, fetches),
-            Action::StopFetching(owners) => self.stop_fetches(node, &owners),
-            Action::Interrupt => self.interrupt(node),
+            Action::StopFetching(owners) => {
+                let ended =
+                    node.readers.iter().filter(|(_, reader)| owners.contains(&reader.owner));
+                for (partition, _) in ended {
+                    node.ended_since_save.push(*partition);
+                    node.differing.remove(partition);
+                }
+                self.stop_fetches(node, &owners);
+            }
+            Action::Interrupt => {
+                node.interrupted = node.aborted_jobs();
+                self.interrupt(node);
+            }
             Action::Commit { to, commits, limit } => {
                 assert!(node.in_flight.replace(Vec::new()).is_none(), "two commits in flight");
+                (node.committing_to, node.is_backing_off) = (Some(to), false);
+                if to == Destination::Store {
+                    node.ended_since_save.clear();
+                    node.differing.retain(|&it| commits.iter().all(|c| number(&c.partition) != it));
+                }
                 match to {
                     Destination::Group => self.commit(node, &commits, limit),
                     Destination::Store => self.save(node, commits, limit),
                 }
             }
-            Action::Report { requests, .. } => {
+            Action::Report { requests, result, .. } => {
+                let is_only_saved = node.committing_to.take() == Some(Destination::Store);
+                assert!(result.is_err() || !is_only_saved, "a commit counts before Kafka has it");
+                node.is_backing_off |= result.is_err();
                 let open = node.requests.len();
                 node.requests.retain(|request| !requests.contains(request));
                 assert_eq!(open - node.requests.len(), requests.len(), "answered twice");
@@ -265,6 +348,7 @@ impl World {
 
     fn check_handed_over(&mut self, node: &mut Node, partitions: &[usize]) {
         let is_whole = self.settings.checkpoint_limit.min(self.metadata_limit) == 4096;
+        node.leaving.retain(|partition| !partitions.contains(partition));
         node.lost.retain(|partition| !partitions.contains(partition));
         for partition in partitions {
             let known = node.known.remove(partition);
@@ -285,6 +369,8 @@ impl World {
         for (partition, commit) in &commits {
             self.oracle.check_commit(&self.logs[*partition], commit);
             assert!(!node.lost.contains(partition), "a commit after a loss");
+            let has_ended = self.store.is_some() && node.ended_since_save.contains(partition);
+            assert!(!has_ended, "a commit goes on to Kafka after its ownership");
         }
         let client = &node.client;
         if !node.membership.begin_commit(&client.state) {

@@ -12,6 +12,9 @@ impl World {
         }
         let wait = ms(self.random.u64(..60));
         self.after(wait, Step::Fault);
+        if self.is_outage() {
+            self.running_nodes().into_iter().for_each(|node| self.evict(node));
+        }
         if self.is_lull() {
             return;
         }
@@ -22,7 +25,7 @@ impl World {
         let commits_have_ids = self.settings.checkpoint_limit.min(self.metadata_limit) == 4096;
         let log = &mut self.logs[partition];
         let somewhere = self.random.i64(log.bounds.start..=log.bounds.end);
-        let fault = self.random.u8(..114);
+        let fault = self.random.u8(..116);
         match fault {
             0..50 => {
                 for _ in 0..self.random.u8(1..8) {
@@ -53,7 +56,8 @@ impl World {
             }),
             100..108 => self.visit(node, Self::move_on_without),
             108..112 if self.static_members => self.visit(node, Self::fence),
-            112.. => self.end_lease(partition),
+            112..114 => self.end_lease(partition),
+            114.. => self.visit(node, Self::refuse),
             98..100 => self.visit(node, |world, node| {
                 node.member.set_concurrency(world.random.usize(1..10));
             }),

@@ -92,6 +92,9 @@ impl World {
             return;
         }
         let joins = client.state.member_id.is_none();
+        if joins && self.is_outage() {
+            return;
+        }
         if joins {
             self.serial += 1;
             client.state.member_id = Some(self.serial.to_string());

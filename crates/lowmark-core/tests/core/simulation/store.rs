@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 
 use lowmark_core::{
-    Commit, CommitError, Event, Lease, Marker, Position, Query, Rewind, Settlement, Span, Started,
-    StoreChange, StoreKind, Stored, StoredCommit, StoredProgress, TopicId, unaffected,
+    Commit, CommitError, Event, Lease, Marker, NO_EPOCH, Position, Query, Rewind, Settlement, Span,
+    Started, StoreChange, StoreKind, Stored, StoredCommit, StoredProgress, TopicId, unaffected,
 };
 
 use super::driver::{Node, encode, number};
@@ -56,6 +56,9 @@ impl Store {
         let row = rows.get_mut(&partition)?;
         row.lease = lease;
         let progress = StoredProgress::new(row.position, row.topic_id, row.markers.clone());
+        // An older epoch would show a truncation that is already handled, and repeat records.
+        assert!(progress.position.epoch >= row.position.epoch, "the watermark's epoch falls");
+        assert_ne!(progress.position.epoch, NO_EPOCH, "a truncation could go unnoticed");
         Some(Stored::Leased(lease, progress))
     }
 

@@ -81,6 +81,8 @@ pub(super) struct World {
     pub(super) store: Option<Store>,
     /// A time without faults in the middle of the run, which lets the rules' timers run out.
     pub(super) lull: Option<(Instant, Duration)>,
+    /// Whether the coordinator is unreachable in the lull, so that every session ends.
+    lull_is_outage: bool,
     began: Instant,
     /// The broker's limit on metadata.
     pub(super) metadata_limit: usize,
@@ -126,6 +128,7 @@ impl World {
             store: pick(r, [None, None, Some(StoreKind::Plain), Some(StoreKind::Leased)])
                 .map(Store::new),
             lull: lull.map(|length| (now + FAULT_PHASE / 2, length)),
+            lull_is_outage: r.u8(..3) == 0,
             began: now,
             metadata_limit: pick(r, [4096, 4096, 4096, 50]),
             targets: vec![None; logs.len()],
@@ -158,6 +161,9 @@ impl World {
         self.after(ms(0), Step::Start);
         self.after(ms(0), Step::Fault);
         self.after(self.faults_end_at - self.now, Step::Check);
+        if let Some((from, length)) = self.lull {
+            self.after(from + length - self.now, Step::Coordinate);
+        }
         for steps in 0.. {
             let ((at, _), step) = self.planned.pop_first().expect("a check is always planned");
             self.now = at;
@@ -195,6 +201,10 @@ impl World {
 
     pub(super) fn is_lull(&self) -> bool {
         self.lull.is_some_and(|(from, length)| (from..from + length).contains(&self.now))
+    }
+
+    pub(super) fn is_outage(&self) -> bool {
+        self.lull_is_outage && self.is_lull()
     }
 
     pub(super) fn running_nodes(&self) -> Vec<usize> {
