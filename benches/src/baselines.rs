@@ -25,13 +25,13 @@ fn subscribe<C: FromClientConfig + Consumer>(
     config: &RunConfig,
     commits: CommitStyle,
 ) -> Result<C> {
-    let consumer: C =
-        ClientConfig::from_iter(FETCH_TUNING.map(|(name, value)| (name.into(), value.into())))
-            .set("bootstrap.servers", &config.brokers)
-            .set("group.id", &config.group)
-            .set("enable.auto.commit", (commits == CommitStyle::Timer).to_string())
-            .set("enable.auto.offset.store", (commits != CommitStyle::AtTheEnd).to_string())
-            .create()?;
+    let tuning = FETCH_TUNING.map(|(name, value)| (name.into(), value.into()));
+    let consumer: C = ClientConfig::from_iter(tuning.into_iter().chain(config.properties.clone()))
+        .set("bootstrap.servers", &config.brokers)
+        .set("group.id", &config.group)
+        .set("enable.auto.commit", (commits == CommitStyle::Timer).to_string())
+        .set("enable.auto.offset.store", (commits != CommitStyle::AtTheEnd).to_string())
+        .create()?;
     consumer.subscribe(&[&config.topic])?;
     Ok(consumer)
 }

@@ -22,12 +22,17 @@ pub(crate) struct ChildSpec {
 impl ChildSpec {
     pub(crate) fn run(&self) -> Result<Sample> {
         use Contender::*;
-        let (meter, runtime) = (Meter::new(self.config.clone()), tokio::runtime::Runtime::new()?);
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        if let Some(threads) = self.config.threads {
+            runtime.worker_threads(threads);
+        }
+        let (meter, runtime) = (Meter::new(self.config.clone()), runtime.enable_all().build()?);
         if self.contender != LowmarkWithoutMetrics {
             PrometheusBuilder::new().install_recorder()?;
         }
         match self.contender {
             Lowmark | LowmarkWithoutMetrics => runtime.block_on(lowmark_runs::plain(meter))?,
+            LowmarkBatch => runtime.block_on(lowmark_runs::batches(meter))?,
             LowmarkStuck => runtime.block_on(lowmark_runs::stuck(meter))?,
             LowmarkRestarted => return runtime.block_on(lowmark_runs::restarted(meter)),
             LowmarkIdle => return runtime.block_on(lowmark_runs::idle(meter)),
@@ -39,7 +44,12 @@ impl ChildSpec {
                 let server = self.server.as_deref().context("the run has no database server")?;
                 sql::run(self.contender, self.workload, server, meter, &runtime)?
             }
-            Ruststream | ParallelConsumer | ParallelConsumerReactor | KafkaClients => {
+            Ruststream
+            | ParallelConsumer
+            | ParallelConsumerReactor
+            | KafkaClients
+            | KafkaClientsPoll
+            | FranzGo => {
                 bail!("{} is another program", self.contender)
             }
         }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) enum Contender {
     Lowmark,
     LowmarkWithoutMetrics,
+    LowmarkBatch,
     LowmarkStuck,
     /// The process that takes over from a killed `LowmarkStuck`.
     #[value(skip)]
@@ -23,6 +24,8 @@ pub(crate) enum Contender {
     ParallelConsumer,
     ParallelConsumerReactor,
     KafkaClients,
+    KafkaClientsPoll,
+    FranzGo,
     LowmarkSql,
     WithoutStore,
     WithoutStoreInTransaction,
@@ -30,7 +33,34 @@ pub(crate) enum Contender {
 
 impl Contender {
     pub(crate) fn is_on_jvm(self) -> bool {
-        matches!(self, Self::ParallelConsumer | Self::ParallelConsumerReactor | Self::KafkaClients)
+        use Contender::*;
+        matches!(self, ParallelConsumer | ParallelConsumerReactor | KafkaClients | KafkaClientsPoll)
+    }
+
+    /// Whether its consumer is lowmark's, and so has a memory budget.
+    pub(crate) fn is_lowmark(self) -> bool {
+        use Contender::*;
+        match self {
+            Lowmark
+            | LowmarkWithoutMetrics
+            | LowmarkBatch
+            | LowmarkStuck
+            | LowmarkRestarted
+            | LowmarkIdle
+            | LowmarkSql
+            | WithoutStore
+            | WithoutStoreInTransaction => true,
+            BareLoop
+            | TaskPerRecord
+            | SyncCommit
+            | Barrier
+            | Ruststream
+            | ParallelConsumer
+            | ParallelConsumerReactor
+            | KafkaClients
+            | KafkaClientsPoll
+            | FranzGo => false,
+        }
     }
 }
 

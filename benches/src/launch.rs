@@ -23,6 +23,9 @@ pub(crate) fn command(
     if contender == Contender::Ruststream {
         return peers::ruststream(config);
     }
+    if contender == Contender::FranzGo {
+        return peers::franz_go(config);
+    }
     let server = workload.engine().map(Engine::shared_url);
     let spec = ChildSpec { contender, workload, config: config.clone(), server };
     let mut command = Command::new(std::env::current_exe()?);

@@ -3,17 +3,21 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use lowmark::{Builder, Consumer, Control, Record, Status};
+use lowmark::{Batching, Builder, Consumer, Control, Record, Status};
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::meter::{Meter, RunConfig, Sample};
 use crate::topic::UNIQUE_KEY;
 
 const KILL_AFTER: u64 = 1_000_000;
-const IDLE_FOR: Duration = Duration::from_secs(4);
+const BATCH_RECORDS: usize = 500;
+const IDLE_FOR: Duration = Duration::from_secs(10);
 
 pub(crate) fn builder(config: &RunConfig) -> Builder {
-    let builder = Consumer::builder(&config.brokers, &config.group).topic(&config.topic);
+    let builder = Consumer::builder(&config.brokers, &config.group)
+        .topic(&config.topic)
+        .memory_budget(config.memory_budget);
+    let builder = config.properties.iter().fold(builder, |b, (name, value)| b.set(name, value));
     config.slots.into_iter().fold(builder, Builder::concurrency)
 }
 
@@ -33,6 +37,16 @@ async fn consume(consumer: Consumer, meter: &'static Meter) -> Result<()> {
 
 pub(crate) async fn plain(meter: &'static Meter) -> Result<()> {
     consume(builder(&meter.config).shutdown_on(meter.done.notified()).build()?, meter).await
+}
+
+/// An empty handler of batches.
+pub(crate) async fn batches(meter: &'static Meter) -> Result<()> {
+    let consumer = builder(&meter.config).shutdown_on(meter.done.notified()).build()?;
+    let handler = async move |records: Vec<Record>| {
+        meter.count(records.len() as u64);
+        Ok(())
+    };
+    Ok(consumer.run_batch(Batching::new(BATCH_RECORDS, Duration::from_millis(5)), handler).await?)
 }
 
 /// One record never finishes. After a million others the process prints its sample and is killed.

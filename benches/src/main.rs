@@ -1,13 +1,17 @@
 //! End-to-end benchmarks on Apache Kafka. `docs/performance.md` has the method.
 
 mod baselines;
+mod broker;
+mod case;
 mod chart;
 mod child;
 mod contender;
+mod json_record;
 mod launch;
 mod lowmark_runs;
 mod meter;
 mod peers;
+mod proxy;
 mod report;
 mod runner;
 mod sql;
@@ -19,8 +23,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
-use lowmark_testkit::{Kafka, KafkaOptions};
 
+use crate::broker::BenchBroker;
 use crate::child::ChildSpec;
 use crate::contender::Contender;
 use crate::runner::WorkloadRunner;
@@ -38,6 +42,9 @@ struct BenchArgs {
     /// The measured rounds.
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+    /// Divide the numbers of records by this, to check quickly that a workload runs.
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=1000))]
+    shrink: u64,
     /// The folder for each workload's JSON, table and chart.
     #[arg(long, default_value = "target/bench")]
     out: PathBuf,
@@ -47,7 +54,7 @@ struct BenchArgs {
 }
 
 fn main() -> Result<()> {
-    let BenchArgs { mut workloads, contenders, rounds, out, child } = BenchArgs::parse();
+    let BenchArgs { mut workloads, contenders, rounds, shrink, out, child } = BenchArgs::parse();
     if let Some(child) = child {
         let sample = serde_json::from_str::<ChildSpec>(&child)?.run()?;
         println!("{}", serde_json::to_string(&sample)?);
@@ -57,20 +64,24 @@ fn main() -> Result<()> {
         workloads = Workload::value_variants().into();
     }
     let mut selected = Vec::from_iter(workloads.into_iter().map(|one| (one, one.cases())));
-    selected.retain_mut(|(_, cases)| {
+    selected.retain_mut(|(workload, cases)| {
+        // `stuck` is killed after a fixed number of records.
+        if shrink > 1 && *workload != Workload::Stuck {
+            cases.iter_mut().for_each(|case| case.shrink(shrink));
+        }
         cases.retain(|case| contenders.is_empty() || contenders.contains(&case.contender));
         !cases.is_empty()
     });
     ensure!(!selected.is_empty(), "none of these contenders runs these workloads");
     fs::create_dir_all(&out)?;
 
-    let (brokers, _kafka) = match std::env::var("LOWMARK_TEST_BROKERS") {
-        Ok(brokers) => (brokers, None),
-        Err(_) => Kafka::start(KafkaOptions { optimize: true, ..KafkaOptions::default() })
-            .map(|kafka| (kafka.address(), Some(kafka)))?,
-    };
+    let broker = BenchBroker::start()?;
     for (workload, cases) in selected {
-        let rows = WorkloadRunner::new(&brokers, workload).run(&cases, rounds)?;
+        if cases.iter().any(|case| broker.settings(case.listener).is_none()) {
+            eprintln!("{workload} is skipped: LOWMARK_TEST_BROKERS has no TLS listener");
+            continue;
+        }
+        let rows = WorkloadRunner::new(&broker, workload).run(&cases, rounds)?;
         let (table, file) = (report::table(workload, &rows), out.join(workload.to_string()));
         println!("{table}");
         fs::write(file.with_extension("md"), table)?;

@@ -1,9 +1,10 @@
 //! The handler that every Rust contender calls, and the measurement of its steady state. The Rust
-//! peer includes this file, and `Meter.java` does the same for the JVM.
+//! peer includes this file, and `Meter.java` and `meter.go` do the same for the other peers.
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -31,6 +32,11 @@ pub(crate) const FETCH_TUNING: [(&str, &str); 4] = [
 
 const SPIN_TIME: Duration = Duration::from_micros(100);
 
+/// With an empty handler, threads that share one counter would mostly measure that counter. So each
+/// thread counts in one of this many, and adds them all up only once in `SUM_EVERY` records.
+const COUNTERS: usize = 16;
+const SUM_EVERY: u64 = 256;
+
 /// What the handler does.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -48,11 +54,17 @@ pub(crate) enum HandlerWork {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct RunConfig {
     pub(crate) brokers: String,
+    /// More librdkafka properties, for lowmark and the baselines.
+    pub(crate) properties: Vec<(String, String)>,
     pub(crate) topic: String,
     pub(crate) group: String,
     pub(crate) work: HandlerWork,
     /// The concurrency. `None` leaves it to the contender.
     pub(crate) slots: Option<usize>,
+    /// tokio's worker threads. `None` is one for each core.
+    pub(crate) threads: Option<usize>,
+    /// lowmark's `memory_budget`, in bytes.
+    pub(crate) memory_budget: usize,
     pub(crate) records: u64,
     /// The numbers of finished records between which the run is timed.
     pub(crate) from: u64,
@@ -72,25 +84,42 @@ pub(crate) struct Sample {
     pub(crate) busy_cores: f64,
     /// `busy_cores`, by thread name.
     pub(crate) threads: BTreeMap<String, f64>,
-    pub(crate) peak_mebibytes: f64,
+    /// The start and the end of the timed part, on the monotonic clock.
+    pub(crate) window: [Duration; 2],
+    /// The peak resident memory, unless it says more about an adapter than about its contender.
+    pub(crate) peak_mebibytes: Option<f64>,
     pub(crate) p99_millis: Option<f64>,
     /// The records that ran again after a kill.
     pub(crate) replayed: Option<u64>,
+    /// For lowmark: what `peak_mebibytes` must not exceed.
+    pub(crate) memory_bound_mebibytes: Option<f64>,
+    /// What the counting proxy saw in the timed part.
+    pub(crate) fetches_per_second: Option<f64>,
+    pub(crate) received_bytes_per_second: Option<f64>,
+    /// The bytes received, over the bytes of the values that were handled.
+    pub(crate) received_per_handled: Option<f64>,
 }
 
 /// The counters at one moment.
 pub(crate) struct CounterSnapshot {
-    at: Instant,
+    at: Duration,
     cpu: Duration,
     threads: BTreeMap<String, u64>,
     handled: u64,
     handler_nanos: u64,
 }
 
+/// A counter that shares its cache line with no other.
+#[derive(Default)]
+#[repr(align(128))]
+struct PaddedCounter(AtomicU64);
+
 pub(crate) struct Meter {
     pub(crate) config: RunConfig,
     snapshots: [OnceLock<CounterSnapshot>; 2],
-    handled: AtomicU64,
+    handled: Box<[PaddedCounter]>,
+    /// Whether the counters are added up at every record, so that the last one is noticed.
+    is_exact: AtomicBool,
     handler_nanos: AtomicU64,
     latencies: Mutex<Vec<Duration>>,
     pub(crate) done: Notify,
@@ -98,8 +127,14 @@ pub(crate) struct Meter {
 
 impl Meter {
     pub(crate) fn new(config: RunConfig) -> &'static Self {
-        let (snapshots, handled, handler_nanos, latencies, done) = Default::default();
-        Box::leak(Box::new(Self { config, snapshots, handled, handler_nanos, latencies, done }))
+        // The records after the timed part must be enough for a sum to notice that it has ended.
+        let is_long = config.records.saturating_sub(config.to) > 4 * COUNTERS as u64 * SUM_EVERY;
+        let counters = if config.work == HandlerWork::Nothing && is_long { COUNTERS } else { 1 };
+        let handled = (0..counters).map(|_| PaddedCounter::default()).collect();
+        let is_exact = AtomicBool::new(counters == 1);
+        let (snapshots, handler_nanos, latencies, done) = Default::default();
+        let meter = Self { config, snapshots, handled, is_exact, handler_nanos, latencies, done };
+        Box::leak(Box::new(meter))
     }
 
     #[inline]
@@ -110,7 +145,7 @@ impl Meter {
         let start = Instant::now();
         tokio::time::sleep(wait(value)).await;
         self.waited(value, start);
-        self.count();
+        self.count(1);
     }
 
     #[inline]
@@ -129,12 +164,12 @@ impl Meter {
             (HandlerWork::MeasureLatency, value) => {
                 let sent = u64::from_le_bytes(value[SENT_AT].try_into().expect("it has 8 bytes"));
                 let latency = clock(ClockId::Monotonic) - Duration::from_nanos(sent);
-                if (self.config.from..self.config.to).contains(&self.handled.load(Relaxed)) {
+                if (self.config.from..self.config.to).contains(&self.handled()) {
                     self.latencies.lock().expect("no handler panics").push(latency);
                 }
             }
         }
-        self.count();
+        self.count(1);
     }
 
     fn waited(&self, value: &[u8], start: Instant) {
@@ -142,22 +177,43 @@ impl Meter {
         self.handler_nanos.fetch_add(nanos, Relaxed);
     }
 
+    /// Counts finished records.
     #[inline]
-    pub(crate) fn count(&self) {
-        let handled = self.handled.fetch_add(1, Relaxed) + 1;
-        if let Some(edge) = [self.config.from, self.config.to].iter().position(|&e| e == handled) {
-            self.snapshots[edge].get_or_init(|| self.snapshot());
+    pub(crate) fn count(&self, records: u64) {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static THREAD: usize = THREADS.fetch_add(1, Relaxed) % COUNTERS);
+        let counter = self.handled.get(THREAD.with(|&thread| thread)).unwrap_or(&self.handled[0]);
+        let before = counter.0.fetch_add(records, SeqCst);
+        if before % SUM_EVERY + records >= SUM_EVERY || self.is_exact.load(SeqCst) {
+            self.check_progress();
         }
-        if handled == self.config.records {
+    }
+
+    /// Takes the snapshots at the start and the end of the timed part, and signals the last record.
+    fn check_progress(&self) {
+        let handled = self.handled();
+        if handled >= self.config.to {
+            self.is_exact.store(true, SeqCst);
+        }
+        for (edge, snapshot) in [self.config.from, self.config.to].iter().zip(&self.snapshots) {
+            if handled >= *edge {
+                snapshot.get_or_init(|| self.snapshot());
+            }
+        }
+        if handled >= self.config.records {
             self.done.notify_one();
         }
     }
 
+    fn handled(&self) -> u64 {
+        self.handled.iter().map(|counter| counter.0.load(SeqCst)).sum()
+    }
+
     pub(crate) fn snapshot(&self) -> CounterSnapshot {
         CounterSnapshot {
-            at: Instant::now(),
+            at: clock(ClockId::Monotonic),
             cpu: clock(ClockId::ProcessCPUTime),
-            handled: self.handled.load(Relaxed),
+            handled: self.handled(),
             handler_nanos: self.handler_nanos.load(Relaxed),
             threads: thread_nanos(),
         }
@@ -175,7 +231,7 @@ impl Meter {
             let used = total.saturating_sub(start.threads.get(name).copied().unwrap_or(0));
             (name.clone(), used as f64 / nanos)
         };
-        let handled = self.handled.load(Relaxed);
+        let handled = self.handled();
         let mut latencies = self.latencies.lock().expect("no handler panics");
         latencies.sort();
         Ok(Sample {
@@ -184,9 +240,10 @@ impl Meter {
             busy_slots: (end.handler_nanos - start.handler_nanos) as f64 / nanos,
             busy_cores: (end.cpu - start.cpu).as_nanos() as f64 / nanos,
             threads: end.threads.iter().map(thread).collect(),
-            peak_mebibytes: peak_kibibytes()? / 1024.0,
+            window: [start.at, end.at],
+            peak_mebibytes: Some(peak_kibibytes()? / 1024.0),
             p99_millis: latencies.get(latencies.len() * 99 / 100).map(|t| t.as_secs_f64() * 1e3),
-            replayed: None,
+            ..Sample::default()
         })
     }
 }
@@ -216,4 +273,39 @@ fn peak_kibibytes() -> Result<f64> {
     let status = fs::read_to_string("/proc/self/status").context("benchmarks need Linux")?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
     Ok(peak.context("the kernel gives no peak memory")?.trim().parse()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn counters_of_several_threads_notice_exactly_the_last_record() {
+        let (brokers, properties, topic, group, slots, threads, memory_budget) = Default::default();
+        let meter = Meter::new(RunConfig {
+            brokers,
+            properties,
+            topic,
+            group,
+            work: HandlerWork::Nothing,
+            slots,
+            threads,
+            memory_budget,
+            records: 300_001,
+            from: 30_000,
+            to: 270_000,
+        });
+        assert_eq!(meter.handled.len(), COUNTERS);
+        std::thread::scope(|scope| {
+            for batch in [1, 1, 500] {
+                scope.spawn(move || (0..100_000 / batch).for_each(|_| meter.count(batch)));
+            }
+        });
+        assert!(meter.done.notified().now_or_never().is_none());
+        meter.count(1);
+        assert!(meter.done.notified().now_or_never().is_some());
+        assert_eq!(meter.sample().unwrap().handled, 300_001);
+    }
 }

@@ -37,6 +37,17 @@ pub(crate) fn ruststream(config: &RunConfig) -> Result<Command> {
     Ok(peer)
 }
 
+pub(crate) fn franz_go(config: &RunConfig) -> Result<Command> {
+    static BUILT: Once = Once::new();
+    let (source, target) = folders("franz-go");
+    let (mut go, program) = (Command::new("go"), target.join("franz-go-peer"));
+    go.args(["build", "-o"]).arg(&program).current_dir(source);
+    build(&BUILT, &mut go).context("the franz-go peer needs Go 1.26 or later")?;
+    let mut peer = Command::new(program);
+    peer.arg(serde_json::to_string(config)?);
+    Ok(peer)
+}
+
 pub(crate) fn jvm(contender: Contender, config: &RunConfig) -> Result<Command> {
     static BUILT: Once = Once::new();
     let (source, target) = folders("jvm");
@@ -49,7 +60,11 @@ pub(crate) fn jvm(contender: Contender, config: &RunConfig) -> Result<Command> {
     let java =
         env::var_os("JAVA_HOME").map_or("java".into(), |home| Path::new(&home).join("bin/java"));
     let mut peer = Command::new(java);
-    peer.args(["-Xmx1g", "-XX:+UseParallelGC", "-XX:-UsePerfData", "-cp"]);
+    // 100,000 waiting handlers fill a heap of 1 GB, and the run would then measure the collector.
+    peer.arg(if config.slots >= Some(100_000) { "-Xmx6g" } else { "-Xmx1g" });
+    // The lz4 and zstd codecs are native libraries.
+    peer.arg("--enable-native-access=ALL-UNNAMED");
+    peer.args(["-XX:+UseParallelGC", "-XX:-UsePerfData", "-cp"]);
     peer.arg(format!("{}:{jars}", target.join("classes").display()));
     peer.args(["peers.Main", &contender.to_string(), &serde_json::to_string(config)?]);
     Ok(peer)

@@ -13,8 +13,9 @@ type ColumnValue<'a> = &'a dyn Fn(&Sample, &Sample) -> Option<f64>;
 /// value is left out.
 pub(crate) fn table(workload: Workload, rows: &[CaseResult]) -> String {
     let rate = |sample: &Sample| Some(sample.rate).filter(|&rate| rate > 0.0);
+    let cpu_per_record = |sample: &Sample| Some(1e6 * sample.busy_cores / rate(sample)?);
     let shows_cores = matches!(workload, Workload::Cpu | Workload::Scale);
-    let columns: [(&str, ColumnValue<'_>); 9] = [
+    let columns: [(&str, ColumnValue<'_>); 14] = [
         ("Records/s", &|sample, _| rate(sample)),
         ("First row ÷ this", &|sample, first| {
             Some(first.rate / rate(sample)?).filter(|_| !std::ptr::eq(sample, first))
@@ -28,8 +29,18 @@ pub(crate) fn table(workload: Workload, rows: &[CaseResult]) -> String {
         }),
         ("Replay, in seconds of work", &|sample, _| Some(sample.replayed? as f64 / sample.rate)),
         ("CPU, % of a core", &|sample, _| shows_cores.then_some(100.0 * sample.busy_cores)),
-        ("CPU per record, µs", &|sample, _| Some(1e6 * sample.busy_cores / rate(sample)?)),
-        ("Peak MiB", &|sample, _| Some(sample.peak_mebibytes)),
+        ("CPU per record, µs", &|sample, _| cpu_per_record(sample)),
+        ("CPU per record ÷ the first row's", &|sample, first| {
+            let is_shown = workload == Workload::NoopThreads && !std::ptr::eq(sample, first);
+            Some(cpu_per_record(sample)? / cpu_per_record(first)?).filter(|_| is_shown)
+        }),
+        ("Fetches/s", &|sample, _| sample.fetches_per_second),
+        ("Received bytes/s", &|sample, _| sample.received_bytes_per_second),
+        ("Received ÷ handled", &|sample, _| sample.received_per_handled),
+        ("Peak MiB", &|sample, _| sample.peak_mebibytes),
+        ("Peak ÷ memory bound", &|sample, _| {
+            Some(sample.peak_mebibytes? / sample.memory_bound_mebibytes?)
+        }),
     ];
     let mut lines = vec![format!("| `{workload}` |"), "|---|".to_owned()];
     lines.extend(rows.iter().map(|row| format!("| {} |", row.name)));

@@ -8,11 +8,14 @@ use lowmark_testkit::Admin;
 use rustix::process::Signal;
 use serde::Serialize;
 
+use crate::broker::{BenchBroker, Listener};
+use crate::case::BenchCase;
 use crate::contender::Contender;
 use crate::launch;
 use crate::meter::{HandlerWork, RunConfig, Sample};
+use crate::proxy::Traffic;
 use crate::topic::TopicSpec;
-use crate::workload::{BenchCase, Workload};
+use crate::workload::Workload;
 
 /// A case's samples, one for each round.
 #[derive(Serialize)]
@@ -29,15 +32,15 @@ struct FilledTopic {
 
 /// Runs the cases of one workload, and deletes its topics when it is dropped.
 pub(crate) struct WorkloadRunner<'a> {
-    brokers: &'a str,
+    broker: &'a BenchBroker,
     admin: Admin,
     workload: Workload,
     topics: Vec<FilledTopic>,
 }
 
 impl<'a> WorkloadRunner<'a> {
-    pub(crate) fn new(brokers: &'a str, workload: Workload) -> Self {
-        Self { brokers, admin: Admin::new(brokers), workload, topics: Vec::new() }
+    pub(crate) fn new(broker: &'a BenchBroker, workload: Workload) -> Self {
+        Self { broker, admin: Admin::new(&broker.address), workload, topics: Vec::new() }
     }
 
     pub(crate) fn run(mut self, cases: &[BenchCase], rounds: u32) -> Result<Vec<CaseResult>> {
@@ -75,18 +78,22 @@ impl<'a> WorkloadRunner<'a> {
     }
 
     fn run_once(&mut self, case: &BenchCase) -> Result<Sample> {
-        let Self { brokers, admin, workload, topics } = self;
+        let Self { broker, admin, workload, topics } = self;
         let topic = topics
             .iter_mut()
             .find(|topic| topic.topic_spec == case.topic_spec)
             .expect("it is prepared");
         let (from, to) = workload.window(case);
+        let (brokers, properties) = broker.settings(case.listener).context("no such listener")?;
         let config = RunConfig {
-            brokers: brokers.to_owned(),
+            brokers,
+            properties,
             topic: topic.name.clone(),
             group: format!("{}-{:08x}", topic.name, fastrand::u32(..)),
             work: workload.work(),
             slots: workload.slots(),
+            threads: case.threads,
+            memory_budget: case.memory_budget,
             records: case.records,
             from,
             to,
@@ -97,7 +104,7 @@ impl<'a> WorkloadRunner<'a> {
         );
         let start = match is_live {
             true => topic.ends[0],
-            false if case.records == case.topic_spec.records => 0,
+            false if case.stops_early || case.records == case.topic_spec.records => 0,
             false => topic.ends[0] - per_partition,
         };
         let partitions = case.topic_spec.partitions as i32;
@@ -120,14 +127,44 @@ impl<'a> WorkloadRunner<'a> {
             let both = sample.handled + run(Contender::LowmarkRestarted)?.handled;
             sample.replayed = Some(both.saturating_sub(config.records));
         } else {
-            ensure!(sample.handled == config.records, "it handled {} records", sample.handled);
+            // A consumer that stops early also finishes the records that are running then.
+            let has_drained = case.stops_early && sample.handled > config.records;
+            ensure!(
+                sample.handled == config.records || has_drained,
+                "it handled {} records",
+                sample.handled
+            );
+        }
+        sample.memory_bound_mebibytes = case.memory_bound_mebibytes();
+        if let Some(proxy) = broker.proxy().filter(|_| case.listener == Listener::Counted) {
+            let traffic = proxy.take(sample.window);
+            add_traffic(&mut sample, traffic, case.topic_spec.value_bytes);
         }
         topic.ends.iter_mut().filter(|_| is_live).for_each(|end| *end += per_partition);
         let commits = admin.committed(&config.group, &config.topic, partitions)?;
+        if case.stops_early {
+            let committed: i64 = commits.iter().flatten().sum();
+            ensure!(
+                (1..=sample.handled as i64).contains(&committed),
+                "it committed {committed} records, and handled {}",
+                sample.handled
+            );
+            return Ok(sample);
+        }
         let is_at_end = commits.iter().zip(&topic.ends).all(|(&commit, &end)| commit == Some(end));
         ensure!(is_at_end, "it committed {commits:?}, and not the log's end");
         Ok(sample)
     }
+}
+
+/// Adds the figures that follow from the traffic in a sample's timed part.
+fn add_traffic(sample: &mut Sample, traffic: Traffic, value_bytes: usize) {
+    let seconds = (sample.window[1] - sample.window[0]).as_secs_f64();
+    let received = traffic.received_bytes as f64 / seconds;
+    let handled = sample.rate * value_bytes as f64;
+    sample.fetches_per_second = Some(traffic.fetch_requests as f64 / seconds);
+    sample.received_bytes_per_second = Some(received);
+    sample.received_per_handled = (handled > 0.0).then(|| received / handled);
 }
 
 impl Drop for WorkloadRunner<'_> {

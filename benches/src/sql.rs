@@ -135,7 +135,7 @@ async fn write<DB: InsertTarget>(
     meter: &Meter,
 ) -> Result<(), Failure> {
     DB::insert(connection, records).await?;
-    records.iter().for_each(|_| meter.count());
+    meter.count(records.len() as u64);
     Ok(())
 }
 

@@ -7,6 +7,7 @@ use anyhow::Result;
 use lowmark_testkit::{Admin, Input};
 use rustix::time::ClockId;
 
+use crate::json_record;
 use crate::meter::{IS_COUNTED, SENT_AT, WAIT_MILLIS, clock};
 
 /// The key of a topic's first record, and of no other.
@@ -20,6 +21,15 @@ const CHUNK: u64 = 800_000;
 /// The batch size lies between the defaults of Java's producer, 16 KiB, and librdkafka's, 1 MB.
 const PRODUCER_BATCHING: [(&str, &str); 2] = [("batch.size", "65536"), ("linger.ms", "100")];
 
+/// What a record holds besides its key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ValueFormat {
+    /// Random bytes, after the instructions for the handler. They are not compressed.
+    Random,
+    /// JSON and two headers, compressed with this codec. Only an empty handler can take them.
+    Json { codec: &'static str },
+}
+
 /// How a topic is filled.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct TopicSpec {
@@ -31,6 +41,7 @@ pub(crate) struct TopicSpec {
     /// Whether the nth key comes 1/n as often as the first. If so, only the first key's handler
     /// time counts towards the utilisation.
     pub(crate) is_skewed: bool,
+    pub(crate) format: ValueFormat,
     pub(crate) value_bytes: usize,
     /// The handler's wait: the usual one, and the one for 1 record in 100.
     pub(crate) millis: [u16; 2],
@@ -45,6 +56,7 @@ impl TopicSpec {
             records,
             keys,
             is_skewed: false,
+            format: ValueFormat::Random,
             value_bytes,
             millis,
         }
@@ -54,9 +66,13 @@ impl TopicSpec {
     pub(crate) fn create(self, admin: &Admin, topic: &str) -> Result<Vec<i64>> {
         admin.create_topic(topic, self.partitions as i32, &[])?;
         let (mut inputs, mut ends) = (self.inputs(), vec![0; self.partitions as usize]);
+        let mut properties = Vec::from(PRODUCER_BATCHING);
+        if let ValueFormat::Json { codec } = self.format {
+            properties.push(("compression.type", codec));
+        }
         for first in (0..self.records).step_by(CHUNK as usize) {
             let chunk = inputs.by_ref().take(CHUNK.min(self.records - first) as usize);
-            for (partition, ..) in admin.write(topic, chunk, &PRODUCER_BATCHING, None)? {
+            for (partition, ..) in admin.write(topic, chunk, &properties, None)? {
                 ends[partition as usize] += 1;
             }
         }
@@ -92,12 +108,21 @@ impl TopicSpec {
                 }
                 None => random.u64(..self.keys / self.filled) * self.filled + number % self.filled,
             };
-            let mut value = vec![0; self.value_bytes];
-            random.fill(&mut value);
-            let millis = self.millis[usize::from(random.u32(..100) == 0)];
-            value[WAIT_MILLIS].copy_from_slice(&millis.to_le_bytes());
-            value[IS_COUNTED] = u8::from(!self.is_skewed || key == 0);
-            let input = Input::to((key % self.filled) as i32).payload(value);
+            let input = Input::to((key % self.filled) as i32);
+            let input = match self.format {
+                ValueFormat::Random => {
+                    let mut value = vec![0; self.value_bytes];
+                    random.fill(&mut value);
+                    let millis = self.millis[usize::from(random.u32(..100) == 0)];
+                    value[WAIT_MILLIS].copy_from_slice(&millis.to_le_bytes());
+                    value[IS_COUNTED] = u8::from(!self.is_skewed || key == 0);
+                    input.payload(value)
+                }
+                ValueFormat::Json { .. } => Input {
+                    headers: json_record::headers(&mut random),
+                    ..input.payload(json_record::value(&mut random, self.value_bytes))
+                },
+            };
             if number == 0 { input.key(UNIQUE_KEY) } else { input.key(key) }
         })
     }

@@ -6,15 +6,32 @@ use clap::ValueEnum;
 use lowmark_testkit::Engine;
 use serde::{Deserialize, Serialize};
 
+use crate::broker::Listener;
+use crate::case::BenchCase;
 use crate::contender::Contender::{self, *};
 use crate::meter::HandlerWork;
-use crate::topic::TopicSpec;
+use crate::topic::{TopicSpec, ValueFormat};
+
+/// Eight tenths of these are timed, which takes about 2 s at 6,000,000 records a second.
+const NOOP_RECORDS: u64 = 16_000_000;
+/// The JVM has compiled its hot code after half of a run, or at the latest after this many records.
+const JVM_WARM_UP: u64 = 3_200_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Workload {
     /// The handler does nothing.
     Noop,
+    /// The same, on 500-byte JSON with two headers, compressed with lz4.
+    NoopJson,
+    /// The same, compressed with zstd.
+    NoopJsonZstd,
+    /// The handler does nothing with batches of 500.
+    NoopBatch,
+    /// The handler does nothing, over TLS.
+    NoopTls,
+    /// The handler does nothing, on one worker thread and on two.
+    NoopThreads,
     /// 10 ms in 1,000 slots.
     #[value(name = "io-10ms")]
     #[serde(rename = "io-10ms")]
@@ -27,6 +44,12 @@ pub(crate) enum Workload {
     #[value(name = "io-1s")]
     #[serde(rename = "io-1s")]
     Io1s,
+    /// 1 s in 1,000,000 slots, with 10,000,000 keys.
+    #[value(name = "io-1s-million")]
+    #[serde(rename = "io-1s-million")]
+    Io1sMillion,
+    /// 50 ms in 256 slots, with a backlog in 200 partitions. It counts the bytes received.
+    Backlog,
     /// 5 ms, but 500 ms for 1 record in 100, in 1,000 slots.
     Tail,
     /// Zipf keys, 2 ms in 1,000 slots.
@@ -51,143 +74,174 @@ pub(crate) enum Workload {
     SqlMysqlBatch,
 }
 
-/// A row of a workload's table.
-pub(crate) struct BenchCase {
-    pub(crate) name: String,
-    pub(crate) contender: Contender,
-    pub(crate) topic_spec: TopicSpec,
-    /// How many records the contender handles. A slow one handles fewer, and so starts near the
-    /// end.
-    pub(crate) records: u64,
-}
-
 impl Workload {
     /// Returns the cases. The first is the one that the others are compared with.
     pub(crate) fn cases(self) -> Vec<BenchCase> {
-        let with_records = |topic_spec: TopicSpec, thousands: &[(Contender, f64)]| {
-            let to_case = |&(contender, thousands): &(Contender, f64)| BenchCase {
-                name: contender.to_string(),
-                contender,
-                topic_spec,
-                records: (thousands * 1e3) as u64,
-            };
-            Vec::from_iter(thousands.iter().map(to_case))
-        };
-        let all = |topic_spec: TopicSpec, contenders: &[Contender]| {
-            with_records(
-                topic_spec,
-                &Vec::from_iter(contenders.iter().map(|&c| (c, topic_spec.records as f64 / 1e3))),
-            )
-        };
-        let named = |name: &str, contender, topic_spec, records| BenchCase {
-            name: name.to_owned(),
-            contender,
-            topic_spec,
-            records,
-        };
-        let standard = TopicSpec::usual(4_000_000, 0);
+        let noop = TopicSpec::usual(NOOP_RECORDS, 0);
+        let standard = TopicSpec::usual(12_000_000, 0);
+        let lowmark = |name, topic_spec| BenchCase::new(Lowmark, topic_spec).named(name);
         match self {
-            Self::Noop => with_records(
-                TopicSpec::usual(6_400_000, 0),
-                &[
-                    (Lowmark, 6400.),
-                    (LowmarkWithoutMetrics, 6400.),
-                    (BareLoop, 6400.),
-                    (TaskPerRecord, 1200.),
-                    (SyncCommit, 1200.),
-                    (Barrier, 1600.),
-                    (Ruststream, 1600.),
-                    (ParallelConsumer, 480.),
-                    (ParallelConsumerReactor, 480.),
-                    (KafkaClients, 6400.),
-                ],
-            ),
-            Self::Io10ms => with_records(
+            Self::Noop => [
+                whole_topic(
+                    noop,
+                    &[
+                        Lowmark,
+                        LowmarkWithoutMetrics,
+                        BareLoop,
+                        FranzGo,
+                        KafkaClientsPoll,
+                        KafkaClients,
+                    ],
+                ),
+                last_records(
+                    noop,
+                    &[
+                        (TaskPerRecord, 1_200_000),
+                        (SyncCommit, 1_200_000),
+                        (Barrier, 1_600_000),
+                        (Ruststream, 1_600_000),
+                        (ParallelConsumer, 480_000),
+                        (ParallelConsumerReactor, 480_000),
+                    ],
+                ),
+            ]
+            .concat(),
+            Self::NoopJson | Self::NoopJsonZstd => {
+                let format = ValueFormat::Json {
+                    codec: if self == Self::NoopJson { "lz4" } else { "zstd" },
+                };
+                let json = TopicSpec { format, value_bytes: 500, ..TopicSpec::usual(6_400_000, 0) };
+                [
+                    whole_topic(
+                        json,
+                        &[Lowmark, BareLoop, FranzGo, KafkaClientsPoll, KafkaClients],
+                    ),
+                    last_records(json, &[(Ruststream, 1_600_000)]),
+                ]
+                .concat()
+            }
+            Self::NoopBatch => whole_topic(noop, &[LowmarkBatch, Lowmark, BareLoop]),
+            Self::NoopTls => [Lowmark, BareLoop]
+                .map(|contender| BenchCase {
+                    listener: Listener::Tls,
+                    ..BenchCase::new(contender, noop)
+                })
+                .into(),
+            Self::NoopThreads => vec![
+                BenchCase { threads: Some(1), ..lowmark("1 worker thread", noop) },
+                BenchCase { threads: Some(2), ..lowmark("2 worker threads", noop) },
+            ],
+            Self::Io10ms => last_records(
                 TopicSpec::usual(480_000, 10),
                 &[
-                    (Lowmark, 240.),
-                    (TaskPerRecord, 240.),
-                    (Ruststream, 160.),
-                    (ParallelConsumer, 240.),
-                    (ParallelConsumerReactor, 240.),
-                    (KafkaClients, 480.),
+                    (Lowmark, 240_000),
+                    (TaskPerRecord, 240_000),
+                    (Ruststream, 160_000),
+                    (ParallelConsumer, 240_000),
+                    (ParallelConsumerReactor, 240_000),
+                    (KafkaClients, 480_000),
                 ],
             ),
-            Self::Io100ms => with_records(
+            Self::Io100ms => last_records(
                 TopicSpec::usual(480_000, 100),
                 &[
-                    (Lowmark, 400.),
-                    (TaskPerRecord, 400.),
-                    (Ruststream, 48.),
-                    (ParallelConsumerReactor, 320.),
-                    (KafkaClients, 480.),
+                    (Lowmark, 400_000),
+                    (TaskPerRecord, 400_000),
+                    (Ruststream, 48_000),
+                    (ParallelConsumerReactor, 320_000),
+                    (KafkaClients, 480_000),
                 ],
             ),
-            Self::Io1s => with_records(
+            Self::Io1s => last_records(
                 TopicSpec { keys: 1_000_000, ..TopicSpec::usual(1_000_000, 1000) },
                 &[
-                    (Lowmark, 1000.),
-                    (Ruststream, 12.8),
-                    (ParallelConsumerReactor, 400.),
-                    (KafkaClients, 1000.),
+                    (Lowmark, 1_000_000),
+                    (Ruststream, 12_800),
+                    (ParallelConsumerReactor, 400_000),
+                    (KafkaClients, 1_000_000),
                 ],
             ),
-            Self::Tail => with_records(
+            Self::Io1sMillion => {
+                let topic_spec =
+                    TopicSpec { keys: 10_000_000, ..TopicSpec::usual(10_000_000, 1000) };
+                vec![
+                    lowmark("the default budget", topic_spec),
+                    BenchCase {
+                        memory_budget: 2 << 30,
+                        ..lowmark("a budget of 2 GiB", topic_spec)
+                    },
+                ]
+            }
+            Self::Backlog => {
+                let small =
+                    TopicSpec { partitions: 200, filled: 200, ..TopicSpec::usual(8_000_000, 50) };
+                let large = TopicSpec { records: 200_000, value_bytes: 10_000, ..small };
+                let case = |name, topic_spec| BenchCase {
+                    records: 100_000,
+                    stops_early: true,
+                    listener: Listener::Counted,
+                    ..lowmark(name, topic_spec)
+                };
+                vec![
+                    case("100-byte values", small),
+                    BenchCase { memory_budget: 16 << 20, ..case("a budget of 16 MiB", small) },
+                    case("10 KB values", large),
+                ]
+            }
+            Self::Tail => last_records(
                 TopicSpec { millis: [5, 500], ..TopicSpec::usual(480_000, 0) },
                 &[
-                    (Lowmark, 480.),
-                    (TaskPerRecord, 480.),
-                    (SyncCommit, 0.32),
-                    (Barrier, 8.),
-                    (Ruststream, 48.),
-                    (ParallelConsumerReactor, 240.),
+                    (Lowmark, 480_000),
+                    (TaskPerRecord, 480_000),
+                    (SyncCommit, 320),
+                    (Barrier, 8_000),
+                    (Ruststream, 48_000),
+                    (ParallelConsumerReactor, 240_000),
                 ],
             ),
-            Self::Skew => all(
+            Self::Skew => whole_topic(
                 TopicSpec { is_skewed: true, ..TopicSpec::usual(8_000, 2) },
                 &[Lowmark, Ruststream, ParallelConsumer],
             ),
             Self::Cpu => {
-                with_records(TopicSpec::usual(48_000, 0), &[(Lowmark, 48.), (BareLoop, 24.)])
+                last_records(TopicSpec::usual(48_000, 0), &[(Lowmark, 48_000), (BareLoop, 24_000)])
             }
             Self::Stuck => {
                 let topic_spec = TopicSpec::usual(1_040_000, 5);
                 vec![
-                    named("one record stuck", LowmarkStuck, topic_spec, topic_spec.records),
-                    named("none stuck", Lowmark, topic_spec, topic_spec.records),
+                    BenchCase::new(LowmarkStuck, topic_spec).named("one record stuck"),
+                    lowmark("none stuck", topic_spec),
                 ]
             }
             Self::OneBusy => {
                 let among = |partitions| TopicSpec { partitions, filled: 1, ..standard };
-                vec![
-                    named("beside 63 idle", Lowmark, among(64), standard.records),
-                    named("alone", Lowmark, among(1), standard.records),
-                ]
+                vec![lowmark("beside 63 idle", among(64)), lowmark("alone", among(1))]
             }
             Self::Latency => {
-                with_records(TopicSpec::usual(0, 0), &[(Lowmark, 48.), (BareLoop, 48.)])
+                last_records(TopicSpec::usual(0, 0), &[(Lowmark, 48_000), (BareLoop, 48_000)])
             }
             Self::Scale => {
                 let large = TopicSpec { value_bytes: 100_000, ..TopicSpec::usual(16_000, 0) };
                 let wide = TopicSpec { partitions: 1000, filled: 1000, ..standard };
+                let idle = BenchCase::new(LowmarkIdle, standard).named("no traffic");
                 vec![
-                    named("4,000,000 records", Lowmark, standard, standard.records),
-                    named("a tenth of the backlog", Lowmark, standard, standard.records / 10),
-                    named(
-                        "10 × the keys",
-                        Lowmark,
-                        TopicSpec { keys: 1_000_000, ..standard },
-                        standard.records,
-                    ),
-                    named("1,000 partitions", Lowmark, wide, standard.records),
-                    named("100 KB values", Lowmark, large, large.records),
-                    named("no traffic", LowmarkIdle, standard, 0),
+                    lowmark("12,000,000 records", standard),
+                    BenchCase {
+                        records: standard.records / 10,
+                        ..lowmark("a tenth of the backlog", standard)
+                    },
+                    lowmark("10 × the keys", TopicSpec { keys: 1_000_000, ..standard }),
+                    lowmark("1,000 partitions", wide),
+                    lowmark("100 KB values", large),
+                    BenchCase { records: 0, listener: Listener::Counted, ..idle },
                 ]
             }
-            _ => all(
-                TopicSpec::usual(if self.is_batched() { 240_000 } else { 12_000 }, 0),
-                &[LowmarkSql, WithoutStore, WithoutStoreInTransaction],
-            ),
+            Self::SqlPostgres | Self::SqlPostgresBatch | Self::SqlMysql | Self::SqlMysqlBatch => {
+                whole_topic(
+                    TopicSpec::usual(if self.is_batched() { 240_000 } else { 12_000 }, 0),
+                    &[LowmarkSql, WithoutStore, WithoutStoreInTransaction],
+                )
+            }
         }
     }
 
@@ -206,6 +260,8 @@ impl Workload {
             Self::Io10ms | Self::Tail | Self::Skew | Self::Stuck => Some(1_000),
             Self::Io100ms => Some(10_000),
             Self::Io1s => Some(100_000),
+            Self::Io1sMillion => Some(1_000_000),
+            Self::Backlog => Some(256),
             _ => None,
         }
     }
@@ -225,7 +281,9 @@ impl Workload {
             // Records that were sent before the group had formed have waited for it, so they are
             // left out.
             Self::Latency => (3 * tenth, 9 * tenth),
-            _ if case.contender.is_on_jvm() => (5 * tenth, 9 * tenth),
+            // The first fetches fill the memory budget, and only what follows is a steady state.
+            Self::Backlog => (3 * tenth, 9 * tenth),
+            _ if case.contender.is_on_jvm() => (JVM_WARM_UP.min(5 * tenth), 9 * tenth),
             _ => (tenth, 9 * tenth),
         }
     }
@@ -242,6 +300,18 @@ impl Workload {
     pub(crate) fn is_batched(self) -> bool {
         matches!(self, Self::SqlPostgresBatch | Self::SqlMysqlBatch)
     }
+}
+
+/// Cases in which each contender handles the whole topic.
+fn whole_topic(topic_spec: TopicSpec, contenders: &[Contender]) -> Vec<BenchCase> {
+    contenders.iter().map(|&contender| BenchCase::new(contender, topic_spec)).collect()
+}
+
+/// Cases in which each contender handles the given number of records, at the topic's end.
+fn last_records(topic_spec: TopicSpec, contenders: &[(Contender, u64)]) -> Vec<BenchCase> {
+    let case =
+        |&(contender, records)| BenchCase { records, ..BenchCase::new(contender, topic_spec) };
+    contenders.iter().map(case).collect()
 }
 
 impl fmt::Display for Workload {

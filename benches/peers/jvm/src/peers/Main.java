@@ -4,6 +4,7 @@ import com.google.gson.Gson;
 import io.confluent.parallelconsumer.ParallelConsumerOptions;
 import io.confluent.parallelconsumer.ParallelStreamProcessor;
 import io.confluent.parallelconsumer.reactor.ReactorProcessor;
+import java.nio.ByteBuffer;
 import java.time.Duration;
 import java.util.List;
 import java.util.Map;
@@ -13,6 +14,7 @@ import java.util.concurrent.Semaphore;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.common.serialization.ByteArrayDeserializer;
+import org.apache.kafka.common.serialization.ByteBufferDeserializer;
 import org.apache.kafka.common.serialization.Deserializer;
 import org.apache.kafka.common.serialization.StringDeserializer;
 import reactor.core.publisher.Mono;
@@ -28,25 +30,28 @@ public final class Main {
       case "parallel-consumer" -> core(meter);
       case "parallel-consumer-reactor" -> reactor(meter);
       case "kafka-clients" -> plain(meter);
+      case "kafka-clients-poll" -> pollOnly(meter);
       default -> throw new IllegalArgumentException("no such contender: " + arguments[0]);
     }
     System.out.println(new Gson().toJson(meter.sample()));
     System.exit(0);
   }
 
+  private static Map<String, Object> properties(Meter.RunConfig config, boolean commits) {
+    return Map.of(
+        "bootstrap.servers", config.brokers(),
+        "group.id", config.group(),
+        "enable.auto.commit", String.valueOf(commits),
+        "auto.commit.interval.ms", 1000,
+        "max.poll.records", 10_000,
+        "receive.buffer.bytes", 1 << 20,
+        "fetch.max.wait.ms", 10);
+  }
+
   /** Parallel Consumer compares keys, and arrays compare by identity, so the keys are strings. */
   private static KafkaConsumer<String, byte[]> consumer(Meter.RunConfig config, boolean commits) {
-    Map<String, Object> properties =
-        Map.of(
-            "bootstrap.servers", config.brokers(),
-            "group.id", config.group(),
-            "enable.auto.commit", String.valueOf(commits),
-            "auto.commit.interval.ms", 1000,
-            "max.poll.records", 10_000,
-            "receive.buffer.bytes", 1 << 20,
-            "fetch.max.wait.ms", 10);
     Deserializer<byte[]> values = new ByteArrayDeserializer();
-    return new KafkaConsumer<>(properties, new StringDeserializer(), values);
+    return new KafkaConsumer<>(properties(config, commits), new StringDeserializer(), values);
   }
 
   private static ParallelConsumerOptions<String, byte[]> options(Meter meter, int slotsWithoutWait) {
@@ -106,6 +111,18 @@ public final class Main {
                 slots.release();
               });
         }
+      }
+    }
+  }
+
+  /** {@code poll} and nothing else, with auto-commit. Keys and values are not copied. */
+  private static void pollOnly(Meter meter) {
+    Deserializer<ByteBuffer> buffers = new ByteBufferDeserializer();
+    try (KafkaConsumer<ByteBuffer, ByteBuffer> consumer =
+        new KafkaConsumer<>(properties(meter.config, true), buffers, buffers)) {
+      consumer.subscribe(List.of(meter.config.topic()));
+      while (meter.done.getCount() > 0) {
+        consumer.poll(Duration.ofMillis(100)).forEach(record -> meter.count());
       }
     }
   }
