@@ -28,11 +28,11 @@ pub use lane::Order;
 pub use log::{LONGEST_WAIT, LogBounds, NO_EPOCH, Position, TopicId, TopicPartition};
 pub use member::{
     Action, Commit, CommitError, Destination, Event, Fault, Hook, LogState, LookupResult, Member,
-    Notice, OutOfRange, PartitionView, Query, Reset, Settings, Start, State, Usage,
+    Notice, OutOfRange, PartitionView, Assignment, Query, Reset, Settings, Start, State, Usage,
 };
 pub use membership::{Answer, Membership, Recovery};
 pub use pipeline::{
-    Admitted, Batch, BatchLimits, Counters, Limits, Oldest, Outcome, Owner, Pipeline, Progress,
+    Admitted, Batch, BatchLimits, Continued, Counters, Limits, Oldest, Outcome, Owner, PartitionHandle, PartitionTable, Pipeline, Progress,
     RecordId, Room, Settlement, Started,
 };
 pub use policy::{Class, Decision, Policy};

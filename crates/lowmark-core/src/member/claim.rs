@@ -12,13 +12,15 @@
 use std::time::Instant;
 
 use super::Commit;
-use crate::{Lease, LogBounds, Owner, StoreChange, TopicId};
+use crate::{Lease, LogBounds, NO_EPOCH, Owner, StoreChange, TopicId};
 
 /// An assigned partition. Each reset of its position gives it a new [`Ownership`].
 pub(super) struct Claim {
     state: ClaimState,
     pub(super) topic_id: Option<TopicId>,
     pub(super) bounds: Option<LogBounds>,
+    /// The epoch of the leader whose log the position was last checked against.
+    pub(super) leader_epoch: i32,
     /// The group's committed offset.
     pub(super) committed: Option<i64>,
     /// When the partition was last loaded from the store again, and how many times in a row.
@@ -65,7 +67,7 @@ impl Ownership {
 impl Claim {
     pub(super) fn new() -> Self {
         let state = ClaimState::Locating(LookupState::Wanted, None);
-        Self { state, topic_id: None, bounds: None, committed: None, reloads: None }
+        Self { state, topic_id: None, bounds: None, leader_epoch: NO_EPOCH, committed: None, reloads: None }
     }
 
     pub(super) fn ownership(&self) -> Option<&Ownership> {

@@ -205,14 +205,14 @@ impl Member {
         claim: &'a Claim,
     ) -> Option<(&'a Ownership, Commit)> {
         let ownership = claim.ownership().filter(|_| !claim.is_lost())?;
-        let watermark = self.progress(claim)?.watermark;
         // With one span more than can fit, the encoder can tell that it cuts the checkpoint.
         let most = Checkpoint::most_spans(self.commits.limit).saturating_add(1);
+        let (watermark, finished) = self.pipeline.snapshot(ownership.owner, most)?;
         let checkpoint = Arc::new(Checkpoint {
             offset: watermark.offset,
             order: self.order(),
             topic_id: claim.topic_id,
-            finished: self.pipeline.finished(ownership.owner, most),
+            finished,
         });
         let (partition, epoch, lease) = (partition.clone(), watermark.epoch, ownership.lease);
         Some((ownership, Commit { partition, epoch, checkpoint, lease }))

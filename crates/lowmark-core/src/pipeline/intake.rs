@@ -16,11 +16,11 @@ const REFILL: usize = 2048;
 /// How much a partition may take in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Room {
-    /// The most records.
+    /// The most records. A fetcher may pass this to finish a batch that it has decompressed.
     pub records: usize,
     /// The most bytes, as [`Slab::footprint`] counts them.
     pub bytes: usize,
-    /// Whether it holds nothing, and so takes one record of any size.
+    /// Whether it holds nothing, and takes one record of any size.
     pub empty: bool,
 }
 
@@ -28,85 +28,68 @@ impl Pipeline {
     /// The room that an ownership has. With none, it shows in [`take_resumable`](Self::take_resumable)
     /// once it has some.
     pub fn room(&mut self, owner: Owner) -> Option<Room> {
-        let (share, read_ahead) = (self.share(), self.read_ahead());
-        let partition =
-            self.get_mut(owner).filter(|partition| partition.state == RunState::Open)?;
-        let window = &partition.window;
-        let read_ahead = if partition.paused { LEAST_READ_AHEAD } else { read_ahead };
-        let low = read_ahead - (read_ahead / 2).min(REFILL);
-        if window.fresh() > low {
-            partition.full = Some(Full::ReadAhead(low));
-            return None;
-        }
-        Some(Room {
-            records: read_ahead - window.fresh(),
-            bytes: share.saturating_sub(window.bytes()),
-            empty: window.unfinished() == 0,
-        })
+        let index = self.index(owner)?;
+        let read_ahead = (READ_AHEAD / self.busy_partitions.max(1)).max(LEAST_READ_AHEAD);
+        self.memory.stop_waiting(index);
+        let records = self.update(index, |partition| {
+            let read_ahead = if partition.paused { LEAST_READ_AHEAD } else { read_ahead };
+            let (low, fresh) = (read_ahead - (read_ahead / 2).min(REFILL), partition.window.fresh());
+            let is_open = partition.state == RunState::Open;
+            partition.full = (is_open && fresh > low).then_some(Full::ReadAhead(low));
+            (is_open && fresh <= low).then(|| read_ahead - fresh)
+        })?;
+        let (bytes, empty) = (self.memory.room(index), self.memory.takes_any_size(index));
+        Some(Room { records, bytes, empty })
+    }
+
+    /// The room for records that a fetcher would otherwise throw away. The read-ahead does not limit
+    /// it.
+    pub fn spare_room(&self, owner: Owner) -> Option<Room> {
+        let bytes = self.memory.room_in_equal_share(self.index(owner)?);
+        Some(Room { records: usize::MAX, bytes, empty: false })
     }
 
     /// Says that the next record needs `bytes` of room, which the ownership did not have. It shows
     /// in [`take_resumable`](Self::take_resumable) once it has.
     pub fn want_room(&mut self, owner: Owner, bytes: usize) {
-        if let Some(partition) = self.get_mut(owner) {
-            partition.full = Some(Full::Bytes(bytes));
-            self.check_room(owner.index as usize);
+        if let Some(index) = self.index(owner) {
+            self.update(index, |partition| partition.full = Some(Full::Memory));
+            self.wakeup |= self.memory.wait(index, bytes);
+            self.flush_if_it_cannot_grow();
         }
     }
 
-    /// The ownerships that were full and have room again.
+    /// Ownerships that were full and have room again. If that is not all of them,
+    /// [`take_wakeup`](Self::take_wakeup) says so.
     pub fn take_resumable(&mut self) -> Vec<Owner> {
+        if let Some((index, has_more)) = self.memory.resume_one() {
+            self.update(index, |partition| partition.full = None);
+            self.resumable.push(self.partitions[index].owner);
+            self.wakeup |= has_more;
+        }
         std::mem::take(&mut self.resumable)
     }
 
     /// Registers records as unfinished.
     pub fn admit(&mut self, owner: Owner, slab: Arc<Slab>) -> Admitted {
-        let Some(partition) = self.get_mut(owner) else { return Admitted::Yes };
-        let admitted = partition.window.admit(slab);
-        self.refresh(owner.index as usize);
-        admitted
+        let Some(index) = self.index(owner) else { return Admitted::Yes };
+        self.update(index, |partition| partition.window.admit(slab))
     }
 
     /// Moves the read position over offsets that hold no record to run.
     pub fn advance(&mut self, owner: Owner, to: i64) {
-        if let Some(partition) = self.get_mut(owner) {
+        if let Some(mut partition) = self.lock(owner) {
             partition.window.advance(to);
         }
     }
 
-    /// The bytes that count against the budget.
+    /// The bytes that the records in memory count against the budget.
     pub fn memory(&self) -> usize {
-        self.partitions.iter().map(|(_, partition)| partition.window.bytes()).sum()
+        self.memory.used()
     }
 
-    pub(super) fn check_room(&mut self, index: usize) {
-        let window = &self.partitions[index].window;
-        let resumable = match self.partitions[index].full {
-            None => false,
-            Some(Full::ReadAhead(low)) => window.fresh() <= low,
-            Some(Full::Bytes(bytes)) => {
-                window.unfinished() == 0 || window.bytes() + bytes <= self.share()
-            }
-        };
-        if resumable {
-            let partition = &mut self.partitions[index];
-            partition.full = None;
-            self.resumable.push(partition.owner);
-            self.wakeup = true;
-        }
-    }
-
-    /// The shares have grown, so every full partition looks again.
-    pub(super) fn resume_all(&mut self) {
-        let full = self.partitions.iter_mut().filter_map(|(_, p)| p.full.take().map(|_| p.owner));
-        self.resumable.extend(full);
-    }
-
-    fn share(&self) -> usize {
-        self.limits.memory_budget / self.partitions.len().max(1)
-    }
-
-    fn read_ahead(&self) -> usize {
-        (READ_AHEAD / self.busy_partitions.max(1)).max(LEAST_READ_AHEAD)
+    /// Whether a slot is free, and no record could start in it.
+    pub fn lacks_work(&self) -> bool {
+        !self.closed && self.busy_slots < self.limits.concurrency && self.queue.first().is_none()
     }
 }

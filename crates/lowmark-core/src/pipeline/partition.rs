@@ -1,9 +1,13 @@
-//! One ownership of one partition.
+//! One ownership of one partition. All of this is under the partition's own lock.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Instant;
 
 use super::lanes::Lanes;
 use super::window::{Id, Place, Window};
-use super::{Owner, RecordId};
-use crate::{Attempt, TopicPartition};
+use super::{Counters, Oldest, Outcome, Owner, Progress, RecordId, Settlement};
+use crate::{Attempt, Order, Position, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum RunState {
@@ -19,12 +23,13 @@ pub(super) enum RunState {
 pub(super) enum Full {
     /// For the fresh records to fall to so many.
     ReadAhead(usize),
-    /// For memory in use to fall below this.
-    Bytes(usize),
+    /// For room in the memory pool.
+    Memory,
 }
 
+/// Two workers on neighbouring partitions must not share a cache line.
+#[repr(align(128))]
 pub(super) struct Partition {
-    pub(super) name: TopicPartition,
     pub(super) owner: Owner,
     pub(super) state: RunState,
     pub(super) paused: bool,
@@ -32,13 +37,12 @@ pub(super) struct Partition {
     pub(super) lanes: Lanes,
     /// The records that are batched, running or held.
     pub(super) running: usize,
-    pub(super) held: usize,
+    held: usize,
     /// The unfinished records that have failed.
-    pub(super) failing: usize,
-    pub(super) last_served: u64,
+    failing: usize,
+    retries: BinaryHeap<Reverse<(Instant, Id)>>,
     pub(super) full: Option<Full>,
-    /// Whether it counts among the pipeline's busy partitions.
-    pub(super) is_busy: bool,
+    pub(super) counters: Counters,
 }
 
 /// A record that a worker is to run.
@@ -51,8 +55,29 @@ pub struct Started {
 }
 
 impl Partition {
+    pub(super) fn new(owner: Owner, order: Order, start: Position, restored: Vec<Span>) -> Self {
+        Self {
+            owner,
+            state: RunState::Open,
+            paused: false,
+            window: Window::new(start, restored),
+            lanes: Lanes::new(order),
+            running: 0,
+            held: 0,
+            failing: 0,
+            retries: BinaryHeap::new(),
+            full: None,
+            counters: Counters::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn may_start(&self) -> bool {
+        self.state == RunState::Open && !self.paused
+    }
+
     pub(super) fn has_work(&self) -> bool {
-        self.state == RunState::Open && !self.paused && self.lanes.has_work(&self.window)
+        self.may_start() && self.lanes.has_work(&self.window)
     }
 
     /// The records that a revoke waits for. After an abort those are only the ones with a handler.
@@ -60,37 +85,78 @@ impl Partition {
         self.running - if self.state == RunState::Aborted { self.held } else { 0 }
     }
 
+    /// Whether reading waits for the read-ahead to shrink, and it has.
+    #[inline]
+    pub(super) fn needs_refill(&self) -> bool {
+        matches!(self.full, Some(Full::ReadAhead(low)) if self.window.fresh() <= low)
+    }
+
+    pub(super) fn progress(&self) -> Progress {
+        let window = &self.window;
+        Progress {
+            watermark: window.position(window.watermark()),
+            read: window.position(window.read()),
+            buffered: window.unfinished(),
+            running: self.draining(),
+            failing: self.failing,
+            full: self.full.is_some(),
+            oldest: window.oldest().map(|id| Oldest {
+                timestamp: window.record(id).timestamp,
+                failures: window.cell(id).failures,
+            }),
+        }
+    }
+
+    /// Finds the next record that may start. The caller occupies it or puts it back.
+    #[inline]
+    pub(super) fn take(&mut self) -> Option<Id> {
+        self.lanes.take(&mut self.window)
+    }
+
+    #[inline]
     pub(super) fn occupy(&mut self, id: Id, place: Place) {
         self.window.cell_mut(id).place = place;
         self.running += 1;
     }
 
+    #[inline]
     pub(super) fn started(&self, id: Id) -> Started {
         Started { id: RecordId { owner: self.owner, index: id }, attempt: self.window.attempt(id) }
     }
 
-    pub(super) fn finish(&mut self, id: Id) {
-        debug_assert!(!self.window.cell(id).follows, "a lane finishes in order");
-        self.running -= 1;
-        self.failing -= usize::from(self.window.cell(id).failures > 0);
-        self.lanes.leave(&mut self.window, id);
-        self.window.finish(id);
+    /// See [`Pipeline::settle`](super::Pipeline::settle).
+    #[inline]
+    pub(super) fn settle(&mut self, id: Id, settlement: Settlement) -> bool {
+        match self.window.cell(id).place {
+            // An earlier record of its lane failed in the same batch, so this one was taken back. Its
+            // own attempt failed too, and counts.
+            Place::Waiting if matches!(settlement, Settlement::Retry(_)) => {
+                self.count_failure(id);
+                return false;
+            }
+            Place::Waiting | Place::Batched => return false,
+            Place::Running => {}
+            Place::Held => self.held -= 1,
+        }
+        let counts = self.state != RunState::Aborted;
+        match settlement {
+            _ if !counts => self.recall(id),
+            Settlement::Finished(outcome) => self.finish(id, outcome),
+            Settlement::PutBack => self.put_back(id),
+            Settlement::Retry(_) | Settlement::Hold | Settlement::Stop => self.fail(id, settlement),
+        }
+        counts
     }
 
-    pub(super) fn count_failure(&mut self, id: Id) {
-        let failures = &mut self.window.cell_mut(id).failures;
-        self.failing += usize::from(*failures == 0);
-        *failures = failures.saturating_add(1);
+    /// When the first back-off ends.
+    pub(super) fn retry_at(&self) -> Option<Instant> {
+        self.retries.peek().map(|Reverse((at, _))| *at)
     }
 
-    /// Takes a record back from its worker or batch, and with it the later records of its lane.
-    pub(super) fn recall(&mut self, id: Id) {
-        let mut next = Some(id);
-        while let Some(id) = next.filter(|&id| self.window.cell(id).place != Place::Waiting) {
-            let cell = self.window.cell_mut(id);
-            cell.place = Place::Waiting;
-            next = cell.next;
-            self.running -= 1;
+    pub(super) fn end_backoffs(&mut self, now: Instant) {
+        while let Some(&Reverse((_, id))) = self.retries.peek().filter(|first| first.0.0 <= now) {
+            self.retries.pop();
+            self.lanes.make_ready(&self.window, id);
         }
     }
 
@@ -99,6 +165,49 @@ impl Partition {
         self.recall(id);
         if !self.window.cell(id).follows {
             self.lanes.make_ready(&self.window, id);
+        }
+    }
+
+    #[inline]
+    pub(super) fn finish(&mut self, id: Id, outcome: Outcome) {
+        debug_assert!(!self.window.cell(id).follows, "a lane finishes in order");
+        self.running -= 1;
+        self.failing -= usize::from(self.window.cell(id).failures > 0);
+        self.lanes.leave(&mut self.window, id);
+        self.window.finish(id);
+        *match outcome {
+            Outcome::Succeeded => &mut self.counters.succeeded,
+            Outcome::Skipped => &mut self.counters.skipped,
+            Outcome::DeadLettered => &mut self.counters.dead_lettered,
+        } += 1;
+    }
+
+    fn fail(&mut self, id: Id, settlement: Settlement) {
+        self.count_failure(id);
+        self.recall(id);
+        if settlement == Settlement::Hold {
+            self.occupy(id, Place::Held);
+            self.held += 1;
+        } else if let Settlement::Retry(at) = settlement {
+            self.retries.push(Reverse((at, id)));
+            self.counters.retries += 1;
+        }
+    }
+
+    fn count_failure(&mut self, id: Id) {
+        let failures = &mut self.window.cell_mut(id).failures;
+        self.failing += usize::from(*failures == 0);
+        *failures = failures.saturating_add(1);
+    }
+
+    /// Takes a record back from its worker or batch, and with it the later records of its lane.
+    fn recall(&mut self, id: Id) {
+        let mut next = Some(id);
+        while let Some(id) = next.filter(|&id| self.window.cell(id).place != Place::Waiting) {
+            let cell = self.window.cell_mut(id);
+            cell.place = Place::Waiting;
+            next = cell.next;
+            self.running -= 1;
         }
     }
 }

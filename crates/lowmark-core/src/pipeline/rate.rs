@@ -21,13 +21,13 @@ impl Rate {
         Self { per_second, capacity: 1.0 + per_second * BURST_SECONDS, tokens: 1.0, refilled: None }
     }
 
-    pub(super) fn has_token(&self) -> bool {
-        self.tokens >= 1.0
+    pub(super) fn tokens(&self) -> usize {
+        self.tokens as usize
     }
 
-    /// Spends a token. Returns whether the timer has to be started.
-    pub(super) fn spend(&mut self) -> bool {
-        self.tokens -= 1.0;
+    /// Spends tokens. Returns whether the timer has to be started.
+    pub(super) fn spend(&mut self, tokens: usize) -> bool {
+        self.tokens -= tokens as f64;
         self.refilled.is_none()
     }
 

@@ -1,0 +1,14 @@
+//! Turns fetched record batches into slabs.
+//!
+//! A [`Segment`] is one partition's part of one reply. A [`Reader`] holds a partition's segments
+//! as they came, and opens (decompresses) a batch only when it reaches it.
+
+mod batch;
+mod codec;
+mod reader;
+mod record;
+mod slabs;
+
+pub use batch::{AbortedTransaction, Defect, Fetched, LENGTH_END, Scan, Segment};
+pub use codec::Decoder;
+pub use reader::{Reader, Stop};

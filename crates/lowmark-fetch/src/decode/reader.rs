@@ -1,0 +1,285 @@
+//! Reads one partition's fetched batches in order, and leaves out what is not for the consumer.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use lowmark_core::{Position, RawHeaders, RawRecord, Room, Slab, TopicPartition};
+
+use super::batch::{HEADER_SIZE, Header};
+use super::record::Record;
+use super::slabs::SlabWriter;
+use super::{Decoder, Segment};
+
+/// An opened batch up to this size is read whole if there is memory for it, however many records it
+/// has. It is still in the CPU cache then, and need not be kept.
+const MOST_AT_ONCE: usize = 2 << 20;
+
+/// Why a read ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// It has as many records as one read takes.
+    Full,
+    /// Every fetched batch has been read.
+    Drained,
+    /// The next record needs this many bytes of room.
+    NeedsRoom(usize),
+    /// The next batch is compressed, and the read was not allowed to open it.
+    NeedsOpening,
+    /// The next batch or record is damaged. The reader never goes past it.
+    Unreadable(String),
+}
+
+/// The batch being read.
+#[derive(Debug)]
+struct Batch {
+    header: Header,
+    /// Where its next record starts, in its records once they are opened.
+    at: usize,
+    records_left: u32,
+    /// The lowest offset that its next record may have.
+    least_offset: i64,
+}
+
+/// One partition's fetched batches, and how far they have been read.
+#[derive(Debug)]
+pub struct Reader {
+    partition: TopicPartition,
+    segments: VecDeque<Segment>,
+    /// Where the current or next batch starts in the first segment.
+    at: usize,
+    batch: Option<Batch>,
+    opened: Option<Vec<u8>>,
+    /// The producers whose transaction, at this point of the first segment, was aborted.
+    aborted_producers: BTreeSet<i64>,
+    position: Position,
+    /// The position that the caller knows, from a record or from [`Self::take_gap`].
+    reported: i64,
+    /// The room that the next record was found to need.
+    needed: usize,
+    /// The sums of the segments' sizes and of their memory.
+    size: usize,
+    memory: usize,
+}
+
+impl Reader {
+    /// A reader that delivers the records from `position` on.
+    pub fn new(partition: TopicPartition, position: Position) -> Self {
+        Self {
+            partition,
+            segments: VecDeque::new(),
+            at: 0,
+            batch: None,
+            opened: None,
+            aborted_producers: BTreeSet::new(),
+            position,
+            reported: position.offset,
+            needed: 0,
+            size: 0,
+            memory: 0,
+        }
+    }
+
+    /// Adds a segment that was fetched from the end of the last one.
+    pub fn push(&mut self, segment: Segment) {
+        self.size += segment.size();
+        self.memory += segment.memory();
+        self.segments.push_back(segment);
+    }
+
+    /// Takes as many records as fit in `room`. It opens a batch only if `may_open`.
+    pub fn read(
+        &mut self,
+        decoder: &mut Decoder,
+        room: Room,
+        may_open: bool,
+    ) -> (Vec<Arc<Slab>>, Stop) {
+        if self.needed > room.bytes && !room.empty {
+            return (Vec::new(), Stop::NeedsRoom(self.needed));
+        }
+        let mut slabs = SlabWriter::new(self.partition.clone(), room);
+        let stop = loop {
+            match self.step(decoder, &mut slabs, may_open) {
+                Ok(None) => {}
+                Ok(Some(stop)) => break stop,
+                Err(why) => {
+                    let offset = self.position.offset;
+                    break Stop::Unreadable(format!("the batch at offset {offset}: {why}"));
+                }
+            }
+        };
+        self.needed = if let Stop::NeedsRoom(needed) = stop { needed } else { 0 };
+        decoder.headers.clear();
+        decoder.headers.shrink_to(Slab::MAX_BYTES);
+        (slabs.finish(), stop)
+    }
+
+    /// The position, if it has moved past offsets without records since the last record or call.
+    pub fn take_gap(&mut self) -> Option<i64> {
+        let reported = std::mem::replace(&mut self.reported, self.position.offset);
+        (reported < self.position.offset).then_some(self.position.offset)
+    }
+
+    /// The partition that it reads.
+    pub fn partition(&self) -> &TopicPartition {
+        &self.partition
+    }
+
+    /// Where the next record is to come from.
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    /// The memory that the segments hold.
+    pub fn memory(&self) -> usize {
+        self.memory
+    }
+
+    /// The memory that the opened batch holds.
+    pub fn opened_memory(&self) -> usize {
+        self.opened.as_ref().map_or(0, Vec::capacity)
+    }
+
+    /// About how many of the fetched bytes are still to be read.
+    pub fn unread(&self) -> usize {
+        let read_of_batch = self.batch.as_ref().map_or(0, |Batch { header, records_left, .. }| {
+            header.size as u64 * u64::from(header.records - records_left)
+                / u64::from(header.records)
+        });
+        self.size - self.at - read_of_batch as usize
+    }
+
+    /// Frees the opened batch. The next read opens it again.
+    pub fn close_batch(&mut self) {
+        self.opened = None;
+    }
+
+    /// Frees everything. The next segment must be fetched from [`Self::position`].
+    pub fn clear(&mut self) {
+        let empty = Self::new(self.partition.clone(), self.position);
+        *self = Self { reported: self.reported, needed: self.needed, ..empty };
+    }
+
+    /// Enters a batch, or reads records of the current one.
+    fn step(
+        &mut self,
+        decoder: &mut Decoder,
+        slabs: &mut SlabWriter,
+        may_open: bool,
+    ) -> Result<Option<Stop>, String> {
+        let Some(segment) = self.segments.front() else { return Ok(Some(Stop::Drained)) };
+        if slabs.is_full() {
+            return Ok(Some(Stop::Full));
+        }
+        let Some(batch) = &mut self.batch else { return self.enter_batch(decoder).map(|()| None) };
+        let header = batch.header;
+        let stored = &segment.bytes[self.at..][HEADER_SIZE..header.size];
+        let records: &[u8] = match &mut self.opened {
+            _ if header.codec() == 0 => stored,
+            Some(opened) => opened,
+            None if may_open => self.opened.insert(decoder.open(header.codec(), stored)?),
+            None => return Ok(Some(Stop::NeedsOpening)),
+        };
+
+        let takes_all = header.codec() != 0 && records.len() <= MOST_AT_ONCE;
+        while batch.records_left > 0 {
+            if !takes_all && slabs.is_full() {
+                return Ok(Some(Stop::Full));
+            }
+            let mut rest = &records[batch.at..];
+            let record = Record::take(&mut rest).ok_or("a record is malformed or missing")?;
+            let offset = header.base_offset.saturating_add(record.offset_delta);
+            if offset < batch.least_offset || offset > header.last_offset {
+                return Err(format!("a record has the offset {offset}, which is out of order"));
+            }
+            if offset >= self.position.offset {
+                record.copy_headers(&mut decoder.headers, decoder.limit).ok_or(
+                    "a record's headers are malformed, or larger than receive.message.max.bytes",
+                )?;
+                let record = RawRecord {
+                    offset,
+                    timestamp: header.timestamp(record.timestamp_delta),
+                    key: record.key,
+                    payload: record.value,
+                    headers: RawHeaders(&decoder.headers),
+                };
+                if let Err(needed) = slabs.push(record, header.leader_epoch) {
+                    return Ok(Some(Stop::NeedsRoom(needed)));
+                }
+                self.position = Position { offset: offset + 1, epoch: header.leader_epoch };
+                self.reported = offset + 1;
+            }
+            batch.at = records.len() - rest.len();
+            batch.records_left -= 1;
+            batch.least_offset = offset + 1;
+        }
+        if batch.at != records.len() {
+            return Err(format!("it has more bytes than its {} records", header.records));
+        }
+        self.leave_batch(&header);
+        Ok(None)
+    }
+
+    /// Checks the next batch, and either makes it the current one or steps over it.
+    fn enter_batch(&mut self, decoder: &mut Decoder) -> Result<(), String> {
+        let segment = &mut self.segments[0];
+        let bytes = &segment.bytes[self.at..];
+        let header = Header::parse(bytes).ok().flatten().expect("the scan took only whole batches");
+        if decoder.check_crcs {
+            header.check_crc(bytes)?;
+        }
+        let stored = &bytes[HEADER_SIZE..header.size];
+
+        // An aborted transaction runs from its first offset to its producer's abort marker.
+        while let Some(begun) = segment.aborted.pop_if(|t| t.first_offset <= header.last_offset) {
+            self.aborted_producers.insert(begun.producer_id);
+        }
+        let is_aborted =
+            header.is_transactional() && self.aborted_producers.contains(&header.producer_id);
+        if is_aborted && header.is_control() && is_abort_marker(&header, stored, decoder)? {
+            self.aborted_producers.remove(&header.producer_id);
+        }
+
+        // Compaction leaves empty batches, to keep a producer's last sequence number.
+        if header.records == 0 && header.codec() == 0 && !stored.is_empty() {
+            return Err("it has bytes but no records".into());
+        }
+        let is_delivered = header.last_offset < self.position.offset;
+        if is_aborted || is_delivered || header.is_control() || header.records == 0 {
+            self.leave_batch(&header);
+        } else {
+            let (records_left, least_offset) = (header.records, header.base_offset);
+            self.batch = Some(Batch { header, at: 0, records_left, least_offset });
+        }
+        Ok(())
+    }
+
+    fn leave_batch(&mut self, header: &Header) {
+        // Compaction keeps a batch's last offset, even when it removes that record.
+        if header.last_offset >= self.position.offset {
+            self.position = Position { offset: header.last_offset + 1, epoch: header.leader_epoch };
+        }
+        (self.batch, self.opened) = (None, None);
+        self.at += header.size;
+        if let Some(segment) = self.segments.pop_front_if(|segment| segment.size() == self.at) {
+            self.size -= segment.size();
+            self.memory -= segment.memory();
+            self.at = 0;
+            self.aborted_producers.clear();
+            if self.segments.is_empty() {
+                self.segments.shrink_to(4);
+            }
+        }
+    }
+}
+
+/// A control record's key is a version and a type, of two bytes each. Type 0 is an abort.
+fn is_abort_marker(header: &Header, stored: &[u8], decoder: &mut Decoder) -> Result<bool, String> {
+    if header.records == 0 {
+        return Ok(false);
+    }
+    let opened = (header.codec() != 0).then(|| decoder.open(header.codec(), stored)).transpose()?;
+    match Record::take(&mut opened.as_deref().unwrap_or(stored)).and_then(|record| record.key) {
+        Some([_, _, high, low, ..]) => Ok([*high, *low] == [0, 0]),
+        _ => Err("its control record is malformed".into()),
+    }
+}

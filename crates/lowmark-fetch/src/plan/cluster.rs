@@ -1,0 +1,99 @@
+//! The brokers, and when and whom to ask for metadata.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use crate::{Address, Config};
+
+pub(super) struct Cluster {
+    pub(super) brokers: BTreeMap<i32, Address>,
+    /// Who is asked. It changes only after a failure.
+    asked: Address,
+    next_candidate: usize,
+    is_asking: bool,
+    /// Whether something has shown that the metadata is out of date.
+    is_stale: bool,
+    answered_at: Option<Instant>,
+    /// The earliest time for the next request, and how many have followed each other.
+    not_before: Option<Instant>,
+    repeats: u32,
+    failing_since: Option<Instant>,
+    pub(super) problem: Option<String>,
+}
+
+impl Cluster {
+    pub(super) fn new(config: &Config, random: &mut fastrand::Rng) -> Self {
+        let first = random.usize(..config.bootstrap.len());
+        Self {
+            brokers: BTreeMap::new(),
+            asked: config.bootstrap[first].clone(),
+            next_candidate: first + 1,
+            is_asking: false,
+            is_stale: false,
+            answered_at: None,
+            not_before: None,
+            repeats: 0,
+            failing_since: None,
+            problem: None,
+        }
+    }
+
+    pub(super) fn mark_stale(&mut self) {
+        self.is_stale = true;
+    }
+
+    /// New partitions wait for their leaders, so earlier requests must not delay this one.
+    pub(super) fn refresh_at_once(&mut self) {
+        self.is_stale = true;
+        if self.failing_since.is_none() {
+            (self.not_before, self.repeats) = (None, 0);
+        }
+    }
+
+    /// When to ask next. While some partition cannot be fetched, that is again and again.
+    pub(super) fn due_at(&self, config: &Config, has_trouble: bool, now: Instant) -> Option<Instant> {
+        match self.answered_at {
+            _ if self.is_asking => None,
+            Some(last) if !self.is_stale && !has_trouble => Some(last + config.metadata_interval?),
+            _ => Some(self.not_before.unwrap_or(now)),
+        }
+    }
+
+    pub(super) fn ask(&mut self, config: &Config, now: Instant) -> Address {
+        if self.not_before.is_some_and(|at| at + config.metadata_backoff.cap < now) {
+            self.repeats = 0;
+        }
+        (self.is_asking, self.is_stale) = (true, false);
+        self.asked.clone()
+    }
+
+    pub(super) fn answered(&mut self, brokers: Vec<(i32, Address)>, config: &Config, now: Instant) {
+        self.brokers = brokers.into_iter().collect();
+        (self.answered_at, self.failing_since, self.problem) = (Some(now), None, None);
+        self.pace(config, now);
+    }
+
+    /// Turns to the next known broker, and after all of them to the bootstrap servers (KIP-899).
+    pub(super) fn failed(&mut self, why: &str, must_rebootstrap: bool, config: &Config, now: Instant) {
+        if self.failing_since.is_some() {
+            self.problem = Some(format!("no metadata from {}: {why}", self.asked));
+        }
+        let since = *self.failing_since.get_or_insert(now);
+        // The known brokers are given up when the cluster says so, or after a time (KIP-1102).
+        if config.rebootstrap_after.is_some_and(|after| must_rebootstrap || since + after <= now) {
+            self.brokers.clear();
+        }
+        let may_bootstrap = config.rebootstrap_after.is_some() || self.brokers.is_empty();
+        let bootstrap = config.bootstrap.iter().filter(|_| may_bootstrap);
+        let candidates = Vec::from_iter(self.brokers.values().chain(bootstrap));
+        self.asked = candidates[self.next_candidate % candidates.len()].clone();
+        self.next_candidate += 1;
+        self.is_stale = true;
+        self.pace(config, now);
+    }
+
+    fn pace(&mut self, config: &Config, now: Instant) {
+        (self.is_asking, self.repeats) = (false, self.repeats.saturating_add(1));
+        self.not_before = Some(now + config.metadata_backoff.delay(self.repeats, 0.0));
+    }
+}

@@ -1,0 +1,197 @@
+//! The fetcher's decisions: which partitions go in which request, what each reply leads to, and
+//! what may be held in memory. There is no I/O, clock or thread here.
+
+mod buffers;
+mod cluster;
+mod cursor;
+mod messages;
+mod replies;
+mod requests;
+mod session;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::HashMap;
+use lowmark_core::fetch::Fetch;
+use lowmark_core::{NO_EPOCH, Owner, TopicPartition};
+
+use self::buffers::Held;
+use self::cluster::Cluster;
+pub(crate) use self::cursor::describe;
+use self::cursor::{Cursor, Lag};
+pub use self::messages::{
+    Channel, Command, FetchReply, FetchRequest, Leader, Metadata, PartitionReply, PartitionRequest,
+    Report, Request, TopicMetadata,
+};
+use self::session::FetchSession;
+use crate::decode::{Decoder, Reader};
+use crate::{Address, Config};
+
+/// What the planner knows of a connection for fetches.
+struct Connection {
+    address: Address,
+    /// When the request in flight should have been answered.
+    overdue_at: Option<Instant>,
+    /// The memory for the reply.
+    reserved: usize,
+    /// The size of a reply that waits for more memory than was reserved.
+    announced: Option<usize>,
+    /// The first partition of the request. The broker gives it a batch of any size.
+    first: Option<TopicPartition>,
+    /// The end of a back-off, or of a throttle.
+    retry_at: Option<Instant>,
+    throttled_until: Option<Instant>,
+    failures: u32,
+    problem: Option<String>,
+    session: FetchSession,
+}
+
+impl Connection {
+    fn new(address: Address) -> Self {
+        Self {
+            address,
+            overdue_at: None,
+            reserved: 0,
+            announced: None,
+            first: None,
+            retry_at: None,
+            throttled_until: None,
+            failures: 0,
+            problem: None,
+            session: FetchSession::default(),
+        }
+    }
+
+    /// Returns the request's first partition.
+    fn end_request(&mut self) -> Option<TopicPartition> {
+        (self.overdue_at, self.reserved, self.announced) = (None, 0, None);
+        self.first.take()
+    }
+}
+
+/// The state of a fetcher. Give it every [`Report`], call [`plan`](Self::plan) after each change and
+/// at its [`timeout`](Self::timeout), and carry out what [`poll`](Self::poll) returns.
+pub struct Planner {
+    config: Arc<Config>,
+    cursors: BTreeMap<TopicPartition, Cursor>,
+    owners: HashMap<Owner, TopicPartition>,
+    cluster: Cluster,
+    connections: BTreeMap<Channel, Connection>,
+    /// The largest batch in each topic's last reply. It stands in for a partition's own at first.
+    typical_batches: HashMap<String, usize>,
+    decoder: Decoder,
+    held: Held,
+    readable: BTreeSet<Owner>,
+    commands: VecDeque<(Channel, Command)>,
+    random: fastrand::Rng,
+    /// Counts replies and reads, to tell which partition has waited longest.
+    serial: u64,
+    /// How many bytes a partition with a backlog asks for, when it has no more than that left.
+    wanted_bytes: usize,
+    has_changed: bool,
+    /// Whether a partition with nothing buffered cannot be fetched for lack of memory.
+    is_short_of_memory: bool,
+    timeout: Option<Instant>,
+    problem: Option<String>,
+    unsupported: Option<String>,
+}
+
+impl Planner {
+    /// A planner with no partitions. The seed decides its jitter.
+    pub fn new(config: Arc<Config>, seed: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        Self {
+            cursors: BTreeMap::new(),
+            owners: HashMap::default(),
+            cluster: Cluster::new(&config, &mut random),
+            connections: BTreeMap::new(),
+            typical_batches: HashMap::default(),
+            decoder: Decoder::new(config.check_crcs, config.max_reply_bytes),
+            held: Held::default(),
+            readable: BTreeSet::new(),
+            commands: VecDeque::new(),
+            random,
+            serial: 0,
+            wanted_bytes: 0,
+            has_changed: false,
+            is_short_of_memory: false,
+            timeout: None,
+            problem: None,
+            unsupported: None,
+            config,
+        }
+    }
+
+    /// Reads a partition from a position, in place of any earlier fetch of it.
+    pub fn start(&mut self, fetch: Fetch) {
+        if let Some(earlier) = self.cursors.get(&fetch.partition) {
+            self.stop(earlier.owner);
+        }
+        self.owners.insert(fetch.owner, fetch.partition.clone());
+        self.cursors.insert(fetch.partition.clone(), Cursor::new(fetch));
+        self.cluster.refresh_at_once();
+        self.has_changed = true;
+    }
+
+    /// Stops reading for an ownership, and frees what was fetched for it.
+    pub fn stop(&mut self, owner: Owner) {
+        let partition = self.owners.remove(&owner);
+        if let Some(mut cursor) = partition.and_then(|partition| self.cursors.remove(&partition)) {
+            self.held.change(&mut cursor.reader, Reader::clear);
+            self.readable.remove(&owner);
+            self.has_changed = true;
+        }
+    }
+
+    /// The ownerships that have become readable since the last call.
+    pub fn take_readable(&mut self) -> BTreeSet<Owner> {
+        std::mem::take(&mut self.readable)
+    }
+
+    /// The next thing to do.
+    pub fn poll(&mut self) -> Option<(Channel, Command)> {
+        self.commands.pop_front()
+    }
+
+    /// When [`plan`](Self::plan) is next due, unless something changes before.
+    pub fn timeout(&self) -> Option<Instant> {
+        self.timeout
+    }
+
+    /// What kept a partition from being fetched at the last plan.
+    pub fn problem(&self) -> Option<&str> {
+        self.problem.as_deref()
+    }
+
+    /// Why the cluster or its records are too old for this fetcher, if they are.
+    pub fn unsupported(&self) -> Option<&str> {
+        self.unsupported.as_deref()
+    }
+
+    /// Where another fetcher must go on: after the last record that was read.
+    pub fn fetches(&self) -> Vec<Fetch> {
+        let fetch = |cursor: &Cursor| Fetch {
+            owner: cursor.owner,
+            partition: cursor.partition().clone(),
+            from: cursor.reader.position(),
+            leader_epoch: NO_EPOCH,
+            topic_id: cursor.topic_id,
+        };
+        self.cursors.values().filter(|cursor| !cursor.is_halted).map(fetch).collect()
+    }
+
+    /// Whether a partition's leader has accepted its position.
+    pub(crate) fn is_checked(&self, partition: &TopicPartition) -> bool {
+        self.cursors[partition].is_checked
+    }
+
+    pub(crate) fn is_caught_up(&self, partition: &TopicPartition) -> bool {
+        self.cursors[partition].lag == Lag::CaughtUp
+    }
+
+    pub(crate) fn truncated_at(&self, partition: &TopicPartition) -> Option<i64> {
+        self.cursors[partition].truncated_at
+    }
+}
