@@ -88,7 +88,7 @@ pub enum Next {
     End(i64),
     /// A fetch failed, and the fetcher tries again. There may be more.
     Failed(ClientError),
-    /// The log may not continue at the read position: it was truncated, expired or recreated.
+    /// The read position must be checked: the log may be truncated, expired or recreated.
     /// Nothing more comes until the fetch is started again.
     OutOfRange,
     /// Records could not be decoded. Nothing more comes, because going on would skip them.

@@ -27,13 +27,14 @@ pub use client::{Cause, ClientError, ClientState};
 pub use lane::Order;
 pub use log::{LONGEST_WAIT, LogBounds, NO_EPOCH, Position, TopicId, TopicPartition};
 pub use member::{
-    Action, Commit, CommitError, Destination, Event, Fault, Hook, LogState, LookupResult, Member,
-    Notice, OutOfRange, PartitionView, Assignment, Query, Reset, Settings, Start, State, Usage,
+    Action, Assignment, Commit, CommitError, Destination, Event, Fault, Hook, LogState,
+    LookupResult, Member, Notice, OutOfRange, PartitionView, Query, Reset, Settings, Start, State,
+    Usage,
 };
 pub use membership::{Answer, Membership, Recovery};
 pub use pipeline::{
-    Admitted, Batch, BatchLimits, Continued, Counters, Limits, Oldest, Outcome, Owner, PartitionHandle, PartitionTable, Pipeline, Progress,
-    RecordId, Room, Settlement, Started,
+    Admitted, Batch, BatchLimits, Continued, Counters, Limits, Oldest, Outcome, Owner,
+    PartitionHandle, PartitionTable, Pipeline, Progress, RecordId, Room, Settlement, Started,
 };
 pub use policy::{Class, Decision, Policy};
 pub use slab::{Attempt, RawHeaders, RawRecord, Slab, SlabBuilder, encode_header};

@@ -44,7 +44,11 @@ impl Address {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (host, port) = (self.host.escape_debug(), self.port);
-        if self.host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        if self.host.contains(':') {
+            write!(f, "[{host}]:{port}")
+        } else {
+            write!(f, "{host}:{port}")
+        }
     }
 }
 
@@ -141,7 +145,8 @@ impl Config {
             let reason = "is off, which is for brokers that only librdkafka can read";
             return Err(NeedsFallback::new("api.version.request", reason));
         }
-        let lookups = [("use_all_dns_ips", false), ("resolve_canonical_bootstrap_servers_only", true)];
+        let lookups =
+            [("use_all_dns_ips", false), ("resolve_canonical_bootstrap_servers_only", true)];
         if set.choice("client.dns.lookup", false, &lookups)? {
             let reason = "asks for canonical names, which only librdkafka looks up";
             return Err(NeedsFallback::new("client.dns.lookup", reason));

@@ -156,8 +156,14 @@ impl<'a> Properties<'a> {
     }
 
     pub(crate) fn flag(&mut self, name: &str, default: bool) -> Result<bool, NeedsFallback> {
-        let spellings =
-            [("true", true), ("t", true), ("1", true), ("false", false), ("f", false), ("0", false)];
+        let spellings = [
+            ("true", true),
+            ("t", true),
+            ("1", true),
+            ("false", false),
+            ("f", false),
+            ("0", false),
+        ];
         self.choice(name, default, &spellings)
     }
 

@@ -31,7 +31,11 @@ impl TokenHandle {
     pub(crate) fn wait(&self, timeout: Duration) -> Option<Token> {
         let is_valid = |token: &Token| token.expires > SystemTime::now();
         let mut latest = self.0.0.lock();
-        self.0.1.wait_while_for(&mut latest, |token| !token.as_ref().is_some_and(is_valid), timeout);
+        self.0.1.wait_while_for(
+            &mut latest,
+            |token| !token.as_ref().is_some_and(is_valid),
+            timeout,
+        );
         latest.clone().filter(is_valid)
     }
 }

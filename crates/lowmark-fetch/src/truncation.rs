@@ -63,7 +63,11 @@ pub fn find_truncations(
 }
 
 impl Search<'_> {
-    fn advance(&mut self, fetcher: &mut NativeFetcher, owner: Owner) -> Option<Result<i64, ClientError>> {
+    fn advance(
+        &mut self,
+        fetcher: &mut NativeFetcher,
+        owner: Owner,
+    ) -> Option<Result<i64, ClientError>> {
         let planner = &mut fetcher.planner;
         if self.reached.is_none() && planner.is_checked(self.partition) {
             return Some(Ok(self.offset));

@@ -1,4 +1,4 @@
-//! Finds out whether, and where, a log was truncated below a position.
+//! Finds out whether, and where, a log was truncated below a position, with librdkafka.
 //!
 //! librdkafka has no public call for OffsetForLeaderEpoch (KIP-320). It sends that request after a
 //! seek, and unless `auto.offset.reset` is `error` it then moves back to the truncation point
@@ -9,6 +9,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+use lowmark_core::fetch::FirstOffsets;
 use lowmark_core::{ClientError as Error, Position, TopicPartition};
 use rdkafka::types::RDKafkaRespErr as Code;
 
@@ -17,19 +18,14 @@ use crate::connector::Connector;
 use crate::ffi::error::unanswered;
 use crate::ffi::{List, PartitionQueue};
 
-type FirstOffset<'a> = (&'a TopicPartition, Result<i64, Error>);
-
 /// For each position, the first offset to read from it on, which is lower if the log was truncated.
 /// Each of the three steps may take `timeout`.
-pub(crate) fn find_truncations<'a>(
+pub(crate) fn find_truncations(
     connector: &Connector,
     config: &ConsumerConfig,
-    positions: &[(&'a TopicPartition, Position)],
+    positions: &[(&TopicPartition, Position)],
     timeout: Duration,
-) -> Result<Vec<FirstOffset<'a>>, Error> {
-    if positions.is_empty() {
-        return Ok(Vec::new());
-    }
+) -> Result<FirstOffsets, Error> {
     let consumer = connector.consumer(&config.0)?;
     let partitions = || positions.iter().map(|&(partition, _)| partition);
     let mut queues = Vec::from_iter(partitions().map(|partition| {
@@ -46,7 +42,10 @@ pub(crate) fn find_truncations<'a>(
     let fetching = positions.iter().zip(&ends).filter(|(_, end)| end.is_some());
     consumer.seek(List::of(fetching.map(|(&position, _)| position)), timeout)?;
     let firsts = ends.into_iter().zip(next_offsets(&mut queues, timeout));
-    Ok(partitions().zip(firsts.map(|(end, first)| end.and(first).ok_or_else(unanswered))).collect())
+    Ok(partitions()
+        .cloned()
+        .zip(firsts.map(|(end, first)| end.and(first).ok_or_else(unanswered)))
+        .collect())
 }
 
 /// Waits for the [`next_offset`] of each queue.

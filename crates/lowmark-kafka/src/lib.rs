@@ -24,6 +24,6 @@ pub use connector::{Connector, Token};
 pub use fetcher::RdKafkaFetcher;
 pub use ffi::EmbeddedBroker;
 pub use group::{GroupClient, GroupEvent};
-pub use lookup::LookupClient;
+pub use lookup::{LookupClient, TruncationSearch};
 pub use lowmark_core::{Cause, ClientError as Error};
 pub use producer::Producer;

@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use lowmark_core::fetch::{Fetch, Fetcher, Next};
+use lowmark_core::fetch::{Fetch, Fetcher, Next, Read};
 use lowmark_core::{
     Limits, Order, Owner, Pipeline, Position, Query, RawHeaders, RawRecord, Room, TopicPartition,
     encode_header,
@@ -69,8 +69,10 @@ impl Fixture {
         let group = GroupClient::new(&connector, &config).unwrap();
         let fetcher = RdKafkaFetcher::new(&connector, &config).unwrap();
         let limits = Limits { order: Order::Key, concurrency: 1, memory_budget: 1, rate: None };
-        let (lookup, pipeline) =
-            (LookupClient::new(&group, connector, &config), Pipeline::new(limits));
+        let (lookup, pipeline) = (
+            LookupClient::new(&group, connector, &config, Box::new(|_, _| None)),
+            Pipeline::new(limits),
+        );
         Self {
             group,
             fetcher,
@@ -129,7 +131,8 @@ impl Fixture {
         let owner = self.pipeline.own(partition.clone(), from, Vec::new());
         self.pipeline.release(owner);
         self.owner = Some(owner);
-        let fetch = Fetch { owner, partition, from };
+        let fetch =
+            Fetch { owner, partition, from, leader_epoch: lowmark_core::NO_EPOCH, topic_id: None };
         self.fetcher.start(vec![fetch.clone()]).unwrap();
         fetch
     }
@@ -252,15 +255,27 @@ fn failures_free_what_they_took() {
 }
 
 #[test]
-fn a_paused_partition_goes_on_in_order_also_in_its_next_assignment() {
+fn an_unread_partition_keeps_its_records_and_then_asks_for_a_new_fetch() {
     let mut fixture = Fixture::new(&[("group.protocol", "consumer")]);
     let fetch = fixture.consume_some(TOPICS[0]);
-    fixture.advance(2);
-    let room = Room { records: 1, ..ROOM };
-    for offset in 5..RECORDS as i64 {
-        let slab = fixture.wait(|fixture| fixture.fetcher.read(fetch.owner, room).slabs.pop());
-        assert_eq!(lowmark_core::Attempt::new(slab, 0, 1).record().offset, offset);
+    let (room, mut offset, mut restarts) = (Room { records: 1, ..ROOM }, 5, 0);
+    while offset < RECORDS as i64 {
+        fixture.advance(2);
+        let Read { slabs, next } = fixture.wait(|fixture| {
+            let read = fixture.fetcher.read(fetch.owner, room);
+            (!read.slabs.is_empty() || read.next == Next::OutOfRange).then_some(read)
+        });
+        for slab in slabs {
+            assert_eq!(slab.offsets(), offset..offset + 1);
+            offset += 1;
+        }
+        if next == Next::OutOfRange {
+            restarts += 1;
+            let again = Fetch { from: Position::at(offset), ..fetch.clone() };
+            fixture.fetcher.start(vec![again]).unwrap();
+        }
     }
+    assert!(restarts > 0);
     for topic in [1, 0, 1] {
         fixture.consume_some(TOPICS[topic]);
         fixture.advance(2);
@@ -303,21 +318,15 @@ fn a_new_owner_replaces_a_fetch_that_was_out_of_range() {
 }
 
 #[test]
-fn a_fetch_that_gives_nothing_is_reported_once() {
+fn a_fetch_waits_out_a_broker_that_is_down() {
     let mut fixture = Fixture::new(&[]);
     fixture.broker.set_up(false).unwrap();
     let fetch = fixture.start(TopicPartition::new(TOPICS[0], 0), 0);
-    // Each round reads if the partition is readable, as the driver does, and then passes a second.
-    let round = |fixture: &mut Fixture| {
-        let is_readable = fixture.fetcher.take_readable().contains(&fetch.owner);
-        let next = is_readable.then(|| fixture.fetcher.read(fetch.owner, ROOM).next);
+    for _ in 0..20 {
+        assert_eq!(fixture.fetcher.read(fetch.owner, ROOM).next, Next::Empty);
         fixture.now += Duration::from_secs(1);
         while fixture.fetcher.poll(fixture.now).is_some() {}
-        next.filter(|next| *next != Next::Empty)
-    };
-    assert_eq!(fixture.wait(round), Next::OutOfRange);
-    fixture.fetcher.start(vec![fetch.clone()]).unwrap();
-    assert_eq!((0..20).find_map(|_| round(&mut fixture)), None);
+    }
     fixture.broker.set_up(true).unwrap();
     fixture.read(&fetch, 0);
 }

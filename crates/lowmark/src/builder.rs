@@ -11,8 +11,8 @@ use crate::hooks::callback;
 use crate::settings::{Callbacks, Settings, bounded};
 use crate::store::Plain;
 use crate::{
-    Assigned, Committed, Consumer, DeadLetter, Decision, Error, Failure, OAuthToken, OffsetStore,
-    Order, OutOfRange, Record, Revoked, Start, TopicPartition,
+    Assigned, Committed, Consumer, DeadLetter, Decision, Error, Failure, Fetcher, OAuthToken,
+    OffsetStore, Order, OutOfRange, Record, Revoked, Start, TopicPartition,
 };
 
 /// A consumer's settings; see [`Consumer::builder`]. [`build`](Self::build) checks them.
@@ -69,8 +69,22 @@ impl Builder {
         self
     }
 
+    /// What reads the records from the brokers. The default, [`Fetcher::Auto`], logs why if it turns
+    /// to librdkafka's fetcher. Membership and commits always go through librdkafka.
+    ///
+    /// ```
+    /// # use lowmark::{Consumer, Fetcher};
+    /// # Consumer::builder("localhost:9092", "billing")
+    /// .fetcher(Fetcher::Librdkafka)
+    /// # ;
+    /// ```
+    pub fn fetcher(mut self, fetcher: Fetcher) -> Self {
+        self.settings.fetcher = fetcher;
+        self
+    }
+
     /// Gets tokens for `sasl.mechanism=OAUTHBEARER`: at the start, and when 80% of the last one's
-    /// guard has passed. A call that fails, or takes longer than the hook timeout, is repeated.
+    /// lifetime has passed. A call that fails, or takes longer than the hook timeout, is repeated.
     ///
     /// ```
     /// # use lowmark::{Builder, OAuthToken};
@@ -121,8 +135,8 @@ impl Builder {
         self
     }
 
-    /// The bytes of unfinished records to hold, shared evenly among the partitions. The client's
-    /// prefetch comes on top. The default is 256 MiB.
+    /// The bytes to hold: a quarter for fetched batches, and the rest for unfinished records. Each
+    /// partition has a minimum, and a busy one can use most of it. The default is 256 MiB.
     pub fn memory_budget(mut self, bytes: usize) -> Self {
         self.settings.limits.memory_budget = bytes;
         self
@@ -196,7 +210,7 @@ impl Builder {
         self
     }
 
-    /// PartitionQueue the commit timer off. Progress is then committed by
+    /// Turns the commit timer off. Progress is then committed by
     /// [`Control::commit`](crate::Control::commit), in a revoke, and at shutdown.
     pub fn manual_commits(mut self) -> Self {
         self.settings.member.commit_interval = None;

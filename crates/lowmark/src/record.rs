@@ -51,7 +51,7 @@ impl Record {
     /// Its offset.
     #[inline]
     pub fn offset(&self) -> i64 {
-        self.0.record().offset
+        self.0.offset()
     }
 
     /// Its key, unless that is null.

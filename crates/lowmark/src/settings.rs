@@ -8,11 +8,12 @@ use futures::future::BoxFuture;
 use lowmark_core::{Backoff, LONGEST_WAIT, Limits, Policy};
 use lowmark_kafka::{ConsumerConfig, ProducerConfig, Properties};
 
+use crate::fetcher::FetcherChoice;
 use crate::hooks::Callback;
 use crate::store::backend::Store;
 use crate::{
-    Assigned, Committed, DeadLetter, Decision, Error, ErrorKind, Failure, OAuthToken, Order,
-    OutOfRange, Record, Revoked, Start, TopicPartition,
+    Assigned, Committed, DeadLetter, Decision, Error, ErrorKind, Failure, Fetcher, OAuthToken,
+    Order, OutOfRange, Record, Revoked, Start, TopicPartition,
 };
 
 pub(crate) type OnCommit = Box<dyn FnMut(Result<Committed, Error>) + Send>;
@@ -47,6 +48,7 @@ pub(crate) struct Settings {
     pub(crate) brokers: String,
     pub(crate) group: String,
     pub(crate) properties: Properties,
+    pub(crate) fetcher: Fetcher,
     pub(crate) sources: Sources,
     pub(crate) limits: Limits,
     pub(crate) member: lowmark_core::Settings,
@@ -59,6 +61,7 @@ pub(crate) struct Settings {
 /// The clients' checked properties.
 pub(crate) struct Clients {
     pub(crate) consumer: ConsumerConfig,
+    pub(crate) fetcher: FetcherChoice,
     pub(crate) dead_letter: Option<(String, ProducerConfig)>,
 }
 
@@ -68,6 +71,7 @@ impl Settings {
             brokers,
             group,
             properties: Properties::default(),
+            fetcher: Fetcher::Auto,
             sources: Sources::default(),
             limits: Limits {
                 order: Order::Key,
@@ -146,7 +150,11 @@ impl Settings {
             "oauth_token needs the property sasl.mechanism=OAUTHBEARER",
         )?;
         let dead_letter = self.dead_letter.as_ref().map(|to| self.check_dead_letter(to, &consumer));
-        Ok(Clients { dead_letter: dead_letter.transpose()?, consumer })
+        let dead_letter = dead_letter.transpose()?;
+        let names = (&*self.brokers, &*self.group);
+        let fetcher =
+            FetcherChoice::new(self.fetcher, names, &self.properties, limits.memory_budget);
+        Ok(Clients { consumer, fetcher, dead_letter })
     }
 
     /// It is also called for each assignment, because only that shows what a pattern matches.

@@ -67,7 +67,14 @@ impl Ownership {
 impl Claim {
     pub(super) fn new() -> Self {
         let state = ClaimState::Locating(LookupState::Wanted, None);
-        Self { state, topic_id: None, bounds: None, leader_epoch: NO_EPOCH, committed: None, reloads: None }
+        Self {
+            state,
+            topic_id: None,
+            bounds: None,
+            leader_epoch: NO_EPOCH,
+            committed: None,
+            reloads: None,
+        }
     }
 
     pub(super) fn ownership(&self) -> Option<&Ownership> {

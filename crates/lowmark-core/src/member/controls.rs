@@ -144,7 +144,10 @@ impl Member {
             };
             (view, claim.owner(), claim.bounds)
         };
-        Assignment { table: self.table().clone(), partitions: self.claims.iter().map(view).collect() }
+        Assignment {
+            table: self.table().clone(),
+            partitions: self.claims.iter().map(view).collect(),
+        }
     }
 
     /// The slots and the memory.

@@ -5,7 +5,8 @@ use std::time::Instant;
 use super::{Claim, Member, Notice};
 use crate::fetch::{Next, Read};
 use crate::{
-    Admitted, Batch, BatchLimits, Owner, PartitionTable, RecordId, Room, Settlement, Started, TopicPartition,
+    Admitted, Batch, BatchLimits, Owner, PartitionTable, RecordId, Room, Settlement, Started,
+    TopicPartition,
 };
 
 /// # For the driver

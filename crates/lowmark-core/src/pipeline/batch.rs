@@ -122,7 +122,8 @@ impl Pipeline {
             };
             let run = run.iter().zip(&settlements[counted.len()..]);
             self.update(index, |partition| {
-                counted.extend(run.map(|(it, &settlement)| partition.settle(it.id.index, settlement)));
+                counted
+                    .extend(run.map(|(it, &settlement)| partition.settle(it.id.index, settlement)));
             });
         }
         // What was taken back must leave the later parts now, before another slot can start it.

@@ -33,7 +33,8 @@ impl Pipeline {
         self.memory.stop_waiting(index);
         let records = self.update(index, |partition| {
             let read_ahead = if partition.paused { LEAST_READ_AHEAD } else { read_ahead };
-            let (low, fresh) = (read_ahead - (read_ahead / 2).min(REFILL), partition.window.fresh());
+            let (low, fresh) =
+                (read_ahead - (read_ahead / 2).min(REFILL), partition.window.fresh());
             let is_open = partition.state == RunState::Open;
             partition.full = (is_open && fresh > low).then_some(Full::ReadAhead(low));
             (is_open && fresh <= low).then(|| read_ahead - fresh)

@@ -207,9 +207,9 @@ impl Pipeline {
         owner
     }
 
-    /// Starts no more records of an ownership.
+    /// Starts no more records of an ownership, not even in the short batch of a shutdown.
     pub fn drain(&mut self, owner: Owner) {
-        if self.lock(owner).is_some_and(|partition| partition.state == RunState::Open) {
+        if self.lock(owner).is_some_and(|partition| partition.state != RunState::Aborted) {
             self.remove_from_batch(owner.index as usize);
             self.update(owner.index as usize, |partition| partition.state = RunState::Draining);
         }

@@ -138,7 +138,8 @@ impl MemoryPool {
         if !has_shrunk || self.waiting.is_empty() {
             return false;
         }
-        let has_room = self.waiting.get(&partition).copied().is_some_and(|n| self.wait(partition, n));
+        let has_room =
+            self.waiting.get(&partition).copied().is_some_and(|n| self.wait(partition, n));
         has_room || before.oversize > 0 || self.shared_room() >= self.least_needed
     }
 

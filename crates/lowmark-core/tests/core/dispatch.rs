@@ -22,7 +22,7 @@ fn a_slot_goes_to_the_partition_with_the_fewest_running_and_then_the_longest_wai
 }
 
 #[test]
-fn a_busy_lane_offers_no_opening() {
+fn a_busy_lane_has_nothing_to_start() {
     for order in [Order::Key, Order::Partition] {
         let mut pipeline = Pipeline::new(Limits { order, ..LIMITS });
         fill(&mut pipeline, 0, Some("key"), 3);
@@ -52,7 +52,7 @@ fn keys_with_the_same_hash_are_different_lanes() {
 }
 
 #[test]
-fn verdicts_show_in_the_progress_and_the_counters() {
+fn settlements_show_in_the_progress_and_the_counters() {
     let (mut pipeline, now) = (Pipeline::new(LIMITS), Instant::now());
     let owner = fill(&mut pipeline, 0, None, 6);
     let started = start_all(&mut pipeline);
@@ -143,4 +143,48 @@ fn the_rate_holds_and_a_rest_saves_only_a_twentieth_of_a_second() {
         assert_eq!(pipeline.timeout(), None);
         assert_eq!(start_all(&mut pipeline).len() as u32, 1 + rate / 20);
     }
+}
+
+#[test]
+fn a_worker_goes_on_within_its_partition_until_the_pipeline_must_know() {
+    let mut pipeline = Pipeline::new(LIMITS);
+    let owner = fill(&mut pipeline, 0, Some("key"), 130);
+    let (table, mut cached) = (pipeline.table().clone(), None);
+    let mut record = pipeline.start().unwrap();
+    for offset in 1..128 {
+        assert_eq!(table.finish_and_continue(&mut cached, &mut record), Continued::Started);
+        assert_eq!(record.attempt.offset(), offset);
+        assert_eq!(table.progress(owner).unwrap().watermark.offset, offset);
+    }
+    // The last record of a slab frees memory.
+    assert_eq!(table.finish_and_continue(&mut cached, &mut record), Continued::Finished);
+    pipeline.refresh(owner);
+    assert_eq!((pipeline.memory(), pipeline.counters().succeeded), (Slab::footprint(2, 26), 128));
+    pipeline.release(owner);
+    assert_eq!((table.progress(owner), pipeline.counters().succeeded), (None, 128));
+}
+
+#[test]
+fn a_worker_may_not_go_on_past_a_pause_a_revoke_or_a_limit() {
+    let changes: [fn(&mut Pipeline, Owner); 6] = [
+        |pipeline, _| pipeline.set_all_paused(true),
+        |pipeline, _| pipeline.set_concurrency(1),
+        |pipeline, _| pipeline.close(),
+        Pipeline::drain,
+        Pipeline::abort,
+        Pipeline::release,
+    ];
+    for change in changes {
+        let mut pipeline = Pipeline::new(Limits { concurrency: 2, ..LIMITS });
+        let owner = fill(&mut pipeline, 0, None, 9);
+        let (table, mut cached) = (pipeline.table().clone(), None);
+        let mut record = start_all(&mut pipeline).remove(0);
+        assert_eq!(table.finish_and_continue(&mut cached, &mut record), Continued::Started);
+        change(&mut pipeline, owner);
+        assert_eq!(table.finish_and_continue(&mut cached, &mut record), Continued::Refused);
+    }
+    let mut pipeline = Pipeline::new(Limits { rate: Some(1000), ..LIMITS });
+    fill(&mut pipeline, 0, None, 9);
+    let mut record = pipeline.start().unwrap();
+    assert_eq!(pipeline.table().finish_and_continue(&mut None, &mut record), Continued::Refused);
 }

@@ -4,26 +4,66 @@ use lowmark_core::*;
 
 use crate::helpers::*;
 
-#[test]
-fn the_budget_is_shared_evenly_and_again_after_a_release() {
-    let mut pipeline = Pipeline::new(Limits { memory_budget: 2000, ..LIMITS });
-    let [first, second] = [(0, 2), (1, 0)].map(|(p, count)| fill(&mut pipeline, p, None, count));
-    let held = Slab::footprint(2, 20);
-    assert_eq!(pipeline.memory(), held);
-    assert_eq!(
-        pipeline.room(first),
-        Some(Room { records: 65_534, bytes: 1000 - held, empty: false })
-    );
-    assert_eq!(pipeline.room(second), Some(Room { records: 65_536, bytes: 1000, empty: true }));
+/// Admits one record that counts as `bytes`.
+fn admit(pipeline: &mut Pipeline, owner: Owner, offset: i64, bytes: usize) {
+    let payload = vec![0; bytes - Slab::footprint(1, 0)];
+    let mut slab = SlabBuilder::new(1, payload.len());
+    slab.push(RawRecord { offset, payload: Some(&payload), ..RawRecord::default() });
+    pipeline.admit(owner, slab.build(pipeline.partition(owner).unwrap().clone(), 0));
+}
 
-    pipeline.want_room(first, 1000 - held);
-    assert_eq!(pipeline.take_resumable(), [first]);
-    pipeline.want_room(first, 1001 - held);
+#[test]
+fn one_partition_can_use_all_of_the_pool_but_the_others_minimums() {
+    let mut pipeline = Pipeline::new(Limits { memory_budget: 16_000, ..LIMITS });
+    let [busy, other] = [0, 1].map(|partition| fill(&mut pipeline, partition, None, 0));
+    assert_eq!(pipeline.room(busy), Some(Room { records: 65_536, bytes: 15_000, empty: true }));
+    admit(&mut pipeline, busy, 0, 14_500);
+    assert_eq!(pipeline.memory(), 14_500);
+    assert_eq!(pipeline.room(busy), Some(Room { records: 65_535, bytes: 500, empty: false }));
+    assert_eq!(pipeline.room(other), Some(Room { records: 65_536, bytes: 1500, empty: true }));
+    let spare = [busy, other].map(|owner| pipeline.spare_room(owner).unwrap().bytes);
+    assert_eq!(spare, [0, 1500]);
+
+    pipeline.want_room(busy, 500);
+    assert_eq!(pipeline.take_resumable(), [busy]);
+    pipeline.want_room(busy, 501);
     assert_eq!(pipeline.take_resumable(), []);
-    pipeline.release(second);
-    assert_eq!(pipeline.take_resumable(), [first]);
-    pipeline.drain(first);
-    assert_eq!(pipeline.room(first), None);
+    pipeline.release(other);
+    assert_eq!(pipeline.take_resumable(), [busy]);
+    pipeline.drain(busy);
+    assert_eq!(pipeline.room(busy), None);
+}
+
+#[test]
+fn freed_memory_goes_first_to_the_partition_that_holds_the_least() {
+    let mut pipeline = Pipeline::new(Limits { memory_budget: 24_000, ..LIMITS });
+    let owners = [0, 1, 2].map(|partition| fill(&mut pipeline, partition, None, 0));
+    for (owner, bytes) in owners.into_iter().zip([14_000, 6000, 4000]) {
+        admit(&mut pipeline, owner, 0, bytes);
+    }
+    owners[1..].iter().for_each(|&owner| pipeline.want_room(owner, 2000));
+    assert_eq!((pipeline.take_wakeup(), pipeline.take_resumable()), (false, vec![]));
+    let started = start_all(&mut pipeline);
+    end(&mut pipeline, started.iter().find(|it| it.id.owner() == owners[0]).unwrap(), DONE);
+    assert_eq!((pipeline.take_wakeup(), pipeline.take_resumable()), (true, vec![owners[2]]));
+    assert_eq!((pipeline.take_wakeup(), pipeline.take_resumable()), (true, vec![owners[1]]));
+    assert!(!pipeline.take_wakeup());
+}
+
+#[test]
+fn records_that_do_not_fit_are_taken_only_up_to_a_limit() {
+    let mut pipeline = Pipeline::new(Limits { memory_budget: 1000, ..LIMITS });
+    let owners = [0, 1, 2].map(|partition| fill(&mut pipeline, partition, None, 0));
+    for &owner in &owners[..2] {
+        assert!(pipeline.room(owner).unwrap().empty);
+        admit(&mut pipeline, owner, 0, 8 << 20);
+    }
+    assert!(!pipeline.room(owners[2]).unwrap().empty);
+    pipeline.want_room(owners[2], 8 << 20);
+    assert_eq!((pipeline.take_wakeup(), pipeline.take_resumable()), (false, vec![]));
+    let first = pipeline.start().unwrap();
+    end(&mut pipeline, &first, DONE);
+    assert_eq!((pipeline.take_wakeup(), pipeline.take_resumable()), (true, vec![owners[2]]));
 }
 
 #[test]

@@ -111,7 +111,11 @@ impl Header {
     #[inline]
     pub(super) fn timestamp(&self, delta: i64) -> i64 {
         let is_log_append_time = self.attributes & 1 << 3 != 0;
-        if is_log_append_time { self.max_timestamp } else { self.base_timestamp.wrapping_add(delta) }
+        if is_log_append_time {
+            self.max_timestamp
+        } else {
+            self.base_timestamp.wrapping_add(delta)
+        }
     }
 }
 

@@ -141,10 +141,11 @@ impl Reader {
 
     /// About how many of the fetched bytes are still to be read.
     pub fn unread(&self) -> usize {
-        let read_of_batch = self.batch.as_ref().map_or(0, |Batch { header, records_left, .. }| {
-            header.size as u64 * u64::from(header.records - records_left)
-                / u64::from(header.records)
-        });
+        let read_of_batch =
+            self.batch.as_ref().map_or(0, |Batch { header, records_left, .. }| {
+                header.size as u64 * u64::from(header.records - records_left)
+                    / u64::from(header.records)
+            });
         self.size - self.at - read_of_batch as usize
     }
 

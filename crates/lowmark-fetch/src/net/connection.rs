@@ -63,7 +63,9 @@ impl Connection {
     /// The newest of these versions that the broker has.
     pub(super) fn version<R: Request>(&self, known: RangeInclusive<i16>) -> Result<i16, Error> {
         let offered = self.versions.iter().find(|api| api.api_key == R::KEY);
-        let common = |api: &ApiVersion| known.clone().rfind(|v| (api.min_version..=api.max_version).contains(v));
+        let common = |api: &ApiVersion| {
+            known.clone().rfind(|v| (api.min_version..=api.max_version).contains(v))
+        };
         offered.and_then(common).ok_or_else(|| {
             let name = ApiKey::try_from(R::KEY).expect("a request has a known key");
             let (address, version) = (&self.address, known.start());

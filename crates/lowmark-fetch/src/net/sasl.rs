@@ -34,8 +34,10 @@ pub(super) fn log_in(
         }
         Sasl::OAuthBearer => {
             let token = token.wait(TOKEN_WAIT);
-            let token = token.ok_or_else(|| Error::failed("there is no valid OAUTHBEARER token"))?;
-            let extensions = token.extensions.iter().map(|(name, value)| format!("{name}={value}\x01"));
+            let token =
+                token.ok_or_else(|| Error::failed("there is no valid OAUTHBEARER token"))?;
+            let extensions =
+                token.extensions.iter().map(|(name, value)| format!("{name}={value}\x01"));
             let extensions = String::from_iter(extensions);
             let message = format!("n,,\x01auth=Bearer {}\x01{extensions}\x01", token.value);
             let mut login = Login::begin(connection, "OAUTHBEARER")?;

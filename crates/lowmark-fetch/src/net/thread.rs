@@ -85,7 +85,8 @@ impl Worker {
                     if result.is_err() {
                         self.close(&mut connection);
                     }
-                    self.slow_failures = result.as_ref().map_or(self.slow_failures + 1, |_| 0).min(4);
+                    self.slow_failures =
+                        result.as_ref().map_or(self.slow_failures + 1, |_| 0).min(4);
                     self.report(match result {
                         Ok(report) => report,
                         Err(Error::Failed(why)) => Report::Failed(why),
@@ -130,7 +131,11 @@ impl Worker {
     }
 
     /// Version 12 is the first that reports a truncation (KIP-595), and 13 has topic ids (KIP-516).
-    fn fetch(&mut self, connection: &mut Connection, request: &FetchRequest) -> Result<Report, Error> {
+    fn fetch(
+        &mut self,
+        connection: &mut Connection,
+        request: &FetchRequest,
+    ) -> Result<Report, Error> {
         let newest = if request.has_topic_ids { 13 } else { 12 };
         let version = connection.version::<kafka::FetchRequest>(12..=newest)?;
         if request.session_epoch <= 0 {

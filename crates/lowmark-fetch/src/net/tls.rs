@@ -8,7 +8,8 @@ use std::path::Path;
 use openssl::pkcs12::Pkcs12;
 use openssl::pkey::PKey;
 use openssl::ssl::{
-    HandshakeError, Ssl, SslContext, SslContextBuilder, SslMethod, SslMode, SslStream, SslVerifyMode,
+    HandshakeError, Ssl, SslContext, SslContextBuilder, SslMethod, SslMode, SslStream,
+    SslVerifyMode,
 };
 use openssl::x509::X509;
 use openssl::x509::verify::X509VerifyFlags;
@@ -31,7 +32,11 @@ impl Tls {
     }
 
     /// Reads the certificates again, and makes the handshake.
-    pub(super) fn connect(&self, socket: TcpStream, host: &str) -> Result<SslStream<TcpStream>, Error> {
+    pub(super) fn connect(
+        &self,
+        socket: TcpStream,
+        host: &str,
+    ) -> Result<SslStream<TcpStream>, Error> {
         let context = match load(&self.config) {
             Ok(context) => self.last_good.lock().insert(context).clone(),
             Err(why) => {

@@ -54,8 +54,9 @@ pub(super) fn metadata(reply: kafka::MetadataResponse) -> Metadata {
     });
     let topics = reply.topics.iter().filter_map(|topic| {
         let led = topic.partitions.iter().filter(|partition| partition.leader_id.0 >= 0);
-        let leaders = led
-            .map(|it| (it.partition_index, Leader { broker: it.leader_id.0, epoch: it.leader_epoch }));
+        let leaders = led.map(|it| {
+            (it.partition_index, Leader { broker: it.leader_id.0, epoch: it.leader_epoch })
+        });
         Some(TopicMetadata {
             name: topic.name.as_ref()?.to_string(),
             id: (!topic.topic_id.is_nil()).then(|| TopicId(topic.topic_id.as_u128())),

@@ -25,7 +25,11 @@ pub(super) struct Held {
 }
 
 impl Held {
-    pub(super) fn change<T>(&mut self, reader: &mut Reader, change: impl FnOnce(&mut Reader) -> T) -> T {
+    pub(super) fn change<T>(
+        &mut self,
+        reader: &mut Reader,
+        change: impl FnOnce(&mut Reader) -> T,
+    ) -> T {
         self.fetched -= reader.memory();
         self.opened -= reader.opened_memory();
         let result = change(reader);
@@ -52,7 +56,8 @@ impl Planner {
         let before = (self.held.fetched, self.held.opened, cursor.reader.unread());
         let may_open = self.held.opened - cursor.reader.opened_memory() <= opened_limit;
         let decoder = &mut self.decoder;
-        let (slabs, stop) = self.held.change(&mut cursor.reader, |it| it.read(decoder, room, may_open));
+        let (slabs, stop) =
+            self.held.change(&mut cursor.reader, |it| it.read(decoder, room, may_open));
         let is_due = cursor.in_flight.is_none()
             && (cursor.reader.unread()..before.2).contains(&self.wanted_bytes);
         self.has_changed |= cursor.refetch_room.take().is_some()

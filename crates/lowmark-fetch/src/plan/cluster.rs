@@ -51,7 +51,12 @@ impl Cluster {
     }
 
     /// When to ask next. While some partition cannot be fetched, that is again and again.
-    pub(super) fn due_at(&self, config: &Config, has_trouble: bool, now: Instant) -> Option<Instant> {
+    pub(super) fn due_at(
+        &self,
+        config: &Config,
+        has_trouble: bool,
+        now: Instant,
+    ) -> Option<Instant> {
         match self.answered_at {
             _ if self.is_asking => None,
             Some(last) if !self.is_stale && !has_trouble => Some(last + config.metadata_interval?),
@@ -74,7 +79,13 @@ impl Cluster {
     }
 
     /// Turns to the next known broker, and after all of them to the bootstrap servers (KIP-899).
-    pub(super) fn failed(&mut self, why: &str, must_rebootstrap: bool, config: &Config, now: Instant) {
+    pub(super) fn failed(
+        &mut self,
+        why: &str,
+        must_rebootstrap: bool,
+        config: &Config,
+        now: Instant,
+    ) {
         if self.failing_since.is_some() {
             self.problem = Some(format!("no metadata from {}: {why}", self.asked));
         }

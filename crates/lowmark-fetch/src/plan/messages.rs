@@ -165,6 +165,14 @@ impl PartitionReply {
     /// A reply that has only an error.
     pub fn failed(partition: TopicPartition, error: ResponseError) -> Self {
         let (diverges_at, preferred_replica, aborted, records) = Default::default();
-        Self { partition, error: Some(error), end: -1, diverges_at, preferred_replica, aborted, records }
+        Self {
+            partition,
+            error: Some(error),
+            end: -1,
+            diverges_at,
+            preferred_replica,
+            aborted,
+            records,
+        }
     }
 }

@@ -125,9 +125,17 @@ impl Planner {
         }
     }
 
-    fn take_partition(&mut self, channel: Channel, part: PartitionReply, is_first: bool, now: Instant) {
+    fn take_partition(
+        &mut self,
+        channel: Channel,
+        part: PartitionReply,
+        is_first: bool,
+        now: Instant,
+    ) {
         let cursor = self.cursors.get_mut(&part.partition);
-        let Some(cursor) = cursor.filter(|cursor| cursor.in_flight == Some(channel)) else { return };
+        let Some(cursor) = cursor.filter(|cursor| cursor.in_flight == Some(channel)) else {
+            return;
+        };
         cursor.in_flight = None;
         let leads = |broker| cursor.leader.is_some_and(|leader| leader.broker == broker);
         let replica = part.preferred_replica.filter(|&broker| !leads(broker));
@@ -163,7 +171,13 @@ impl Planner {
         self.readable.extend(cursor.ending.is_some().then_some(cursor.owner));
     }
 
-    fn take_records(&mut self, channel: Channel, part: PartitionReply, is_first: bool, now: Instant) {
+    fn take_records(
+        &mut self,
+        channel: Channel,
+        part: PartitionReply,
+        is_first: bool,
+        now: Instant,
+    ) {
         let cursor = self.cursors.get_mut(&part.partition).expect("it was in flight");
         let was_checked = std::mem::replace(&mut cursor.is_checked, true);
         (cursor.failures, cursor.problem) = (0, None);
@@ -176,7 +190,9 @@ impl Planner {
             self.held.change(&mut cursor.reader, |reader| reader.push(segment));
             match self.typical_batches.get_mut(part.partition.topic()) {
                 Some(typical) => *typical = scan.largest,
-                None => _ = self.typical_batches.insert(part.partition.topic().into(), scan.largest),
+                None => {
+                    _ = self.typical_batches.insert(part.partition.topic().into(), scan.largest)
+                }
             }
         }
         let is_behind = cursor.position.offset < part.end;
@@ -197,7 +213,8 @@ impl Planner {
             None => {}
             Some(Defect::OldFormat(magic)) => {
                 let partition = &part.partition;
-                self.unsupported = Some(format!("{partition} has records in message format {magic}"));
+                self.unsupported =
+                    Some(format!("{partition} has records in message format {magic}"));
             }
             Some(Defect::Damaged(why)) => {
                 let why = format!("the batch at offset {}: {why}", cursor.position.offset);

@@ -87,7 +87,9 @@ impl Planner {
         self.wanted_bytes = share.max(LEAST_PARTITION_BYTES).min(self.config.max_partition_bytes);
 
         let is_unused = |channel: &Channel, connection: &mut Connection| {
-            let (Channel::LongPoll(broker) | Channel::Backlog(broker)) = channel else { return true };
+            let (Channel::LongPoll(broker) | Channel::Backlog(broker)) = channel else {
+                return true;
+            };
             !brokers.contains(broker) || self.cluster.brokers[broker] != connection.address
         };
         for (channel, _) in Vec::from_iter(self.connections.extract_if(.., is_unused)) {
@@ -105,7 +107,8 @@ impl Planner {
                 }
             }
         }
-        let is_failing = |it: &Connection| it.failures > 0 && it.retry_at.is_some_and(|at| now < at);
+        let is_failing =
+            |it: &Connection| it.failures > 0 && it.retry_at.is_some_and(|at| now < at);
         has_trouble || self.connections.values().any(is_failing)
     }
 
@@ -151,11 +154,15 @@ impl Planner {
         };
         for cursor in self.cursors.values().filter(is_due) {
             let Some(broker) = cursor.broker() else { continue };
-            let Some(long_poll) = self.connections.get(&Channel::LongPoll(broker)) else { continue };
+            let Some(long_poll) = self.connections.get(&Channel::LongPoll(broker)) else {
+                continue;
+            };
             // A partition that catches up during a long poll cannot join it, and is polled on the
             // other connection until the next one.
             let (channel, repoll_at) = match cursor.lag {
-                Lag::CaughtUp if long_poll.overdue_at.is_none() => (Channel::LongPoll(broker), None),
+                Lag::CaughtUp if long_poll.overdue_at.is_none() => {
+                    (Channel::LongPoll(broker), None)
+                }
                 Lag::CaughtUp => (Channel::Backlog(broker), cursor.repoll_at),
                 Lag::Behind | Lag::Unknown => (Channel::Backlog(broker), None),
             };

@@ -1,7 +1,6 @@
-//! The fetcher that reads through librdkafka.
+//! The fallback fetcher, which reads through librdkafka.
 
 mod reader;
-mod stall;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -9,36 +8,25 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use lowmark_core::fetch::{Fetch, Fetcher, Next, Read};
-use lowmark_core::{Cause, ClientError as Error, Owner, Position, Room, TopicPartition};
+use lowmark_core::{Cause, ClientError as Error, NO_EPOCH, Owner, Position, Room, TopicPartition};
 use parking_lot::Mutex;
 
 use self::reader::Reader;
-use self::stall::StallDetector;
 use crate::config::ConsumerConfig;
 use crate::connector::Connector;
 use crate::ffi::{Consumer, EventKind, List};
 
-/// How often the fetcher looks for partitions that are unread or stalled.
+/// How often the fetcher looks for partitions that are not being read.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A librdkafka instance that joins no group and commits nothing, with a queue for each partition.
 pub struct RdKafkaFetcher {
-    active: HashMap<Owner, ActiveFetch>,
-    /// Each stopped partition's last owner and its detector, in case that owner starts again.
-    stopped: HashMap<TopicPartition, (Owner, StallDetector)>,
+    readers: HashMap<Owner, Reader>,
     /// The ownerships whose queues have filled since [`Fetcher::take_readable`].
     readable: Arc<Mutex<BTreeSet<Owner>>>,
     check_at: Option<Instant>,
     thread: Thread,
     consumer: Consumer,
-}
-
-struct ActiveFetch {
-    reader: Reader,
-    stall: StallDetector,
-    is_paused: bool,
-    /// Whether it has given a record since the last check, or started since then.
-    was_read: bool,
 }
 
 impl RdKafkaFetcher {
@@ -47,8 +35,8 @@ impl RdKafkaFetcher {
         let mut consumer = connector.consumer(&config.for_fetcher().0)?;
         let thread = thread::current();
         consumer.on_readable(move || thread.unpark());
-        let (active, stopped, readable) = Default::default();
-        Ok(Self { active, stopped, readable, check_at: None, thread: thread::current(), consumer })
+        let (readers, readable) = Default::default();
+        Ok(Self { readers, readable, check_at: None, thread: thread::current(), consumer })
     }
 
     fn open_reader(&self, owner: Owner, partition: TopicPartition) -> Reader {
@@ -64,25 +52,21 @@ impl RdKafkaFetcher {
         Reader::new(partition, queue)
     }
 
-    /// Pauses the partitions that nobody reads, and makes those that have stalled readable.
-    fn check(&mut self, now: Instant) {
-        for (&owner, fetch) in &mut self.active {
-            let has_queued = fetch.reader.has_queued();
-            // A queued record keeps the whole Fetch response that it came in alive
-            // (`rd_kafka_op_new_fetch_msg` in rdkafka_op.c). So a few records for a full partition
-            // could hold gigabytes of other partitions' data. A pause frees them.
-            if !std::mem::take(&mut fetch.was_read) && !fetch.is_paused && has_queued {
-                let partition = fetch.reader.partition();
-                tracing::debug!(target: "lowmark", %partition, "pausing an unread partition");
-                self.consumer.pause(List::without_offsets([partition]));
-                fetch.is_paused = true;
-                fetch.reader.free_outdated();
-            }
-            if !fetch.is_paused && !has_queued && fetch.stall.check(now) {
-                self.readable.lock().insert(owner);
-                self.thread.unpark();
-            }
+    /// A queued record keeps the whole Fetch response that it came in alive
+    /// (`rd_kafka_op_new_fetch_msg` in rdkafka_op.c). So a few records for a full partition could
+    /// hold gigabytes of other partitions' data. They are copied out, and the fetch stops.
+    fn stop_unread(&mut self) -> Result<(), Error> {
+        let unread = self.readers.values_mut().filter_map(|it| it.stays_unread().then_some(it));
+        let mut unread = Vec::from_iter(unread);
+        if unread.is_empty() {
+            return Ok(());
         }
+        // Unassigning drops what is queued, so that is taken first.
+        unread.iter_mut().for_each(|reader| reader.take_queued());
+        let partitions = List::without_offsets(unread.iter().map(|reader| reader.partition()));
+        let result = self.consumer.incremental_unassign(&partitions);
+        unread.into_iter().for_each(Reader::copy_taken);
+        result
     }
 }
 
@@ -94,51 +78,31 @@ impl Fetcher for RdKafkaFetcher {
         // A partition whose fetch was out of range has stopped, and librdkafka refuses a seek on it
         // (`rd_kafka_toppar_seek` in rdkafka_partition.c). So it is unassigned and assigned again.
         let partitions = BTreeSet::from_iter(fetches.iter().map(|fetch| &fetch.partition));
-        let replaced =
-            self.active.iter().filter(|(_, f)| partitions.contains(f.reader.partition()));
-        let replaced = Vec::from_iter(replaced.map(|(&owner, _)| owner));
-        self.stop(&replaced)?;
+        let replaced = self.readers.iter().filter(|(_, it)| partitions.contains(it.partition()));
+        self.stop(&Vec::from_iter(replaced.map(|(&owner, _)| owner)))?;
 
         let (mut list, mut started) = (List::new(), Vec::new());
-        for Fetch { owner, partition, mut from } in fetches {
-            let mut stall = StallDetector::new(from.offset);
-            if let Some((last_owner, last_stall)) = self.stopped.remove(&partition) {
-                if last_owner == owner || replaced.contains(&last_owner) {
-                    stall = last_stall.restarted_at(from.offset);
-                }
-                // An ownership starts again only after its position was verified. librdkafka's own
-                // check of the epoch (KIP-320, `rd_kafka_toppar_handle_OffsetForLeaderEpoch` in
-                // rdkafka_offset.c) can take a gap for a truncation, and would do so each time.
-                if last_owner == owner {
-                    from = Position::at(from.offset);
-                }
-            }
-            tracing::debug!(target: "lowmark", %partition, ?from, "starting a fetch");
-            list.add(&partition, from, &[]);
-            let reader = self.open_reader(owner, partition);
-            started.push((owner, ActiveFetch { reader, stall, is_paused: false, was_read: true }));
+        for Fetch { owner, partition, from, leader_epoch, .. } in fetches {
+            // With the epoch of the record before a gap, librdkafka can take the gap for a
+            // truncation (`rd_kafka_toppar_handle_OffsetForLeaderEpoch` in rdkafka_offset.c).
+            let epoch = if leader_epoch == NO_EPOCH { from.epoch } else { leader_epoch };
+            list.add(&partition, Position { epoch, ..from }, &[]);
+            started.push((owner, self.open_reader(owner, partition)));
         }
         self.consumer.incremental_assign(&list)?;
-        self.active.extend(started);
+        self.readers.extend(started);
         Ok(())
     }
 
     fn stop(&mut self, owners: &[Owner]) -> Result<(), Error> {
-        let fetches = Vec::from_iter(owners.iter().filter_map(|o| self.active.remove_entry(o)));
-        if fetches.is_empty() {
-            return Ok(());
-        }
-        let list = List::without_offsets(fetches.iter().map(|(_, fetch)| fetch.reader.partition()));
-        let result = self.consumer.incremental_unassign(&list);
-        for (owner, ActiveFetch { reader, stall, is_paused, .. }) in fetches {
-            let partition = reader.partition().clone();
-            // A pause would last into the partition's next assignment.
-            if is_paused {
-                self.consumer.resume(List::without_offsets([&partition]));
-            }
-            reader.discard();
-            self.stopped.insert(partition, (owner, stall));
-        }
+        let readers = Vec::from_iter(owners.iter().filter_map(|owner| self.readers.remove(owner)));
+        let assigned = readers.iter().filter(|reader| reader.is_assigned());
+        let list = List::without_offsets(assigned.map(Reader::partition));
+        let result = match list.elements() {
+            [] => Ok(()),
+            _ => self.consumer.incremental_unassign(&list),
+        };
+        readers.into_iter().for_each(|mut reader| reader.free_queued());
         result
     }
 
@@ -147,31 +111,16 @@ impl Fetcher for RdKafkaFetcher {
     }
 
     fn read(&mut self, owner: Owner, room: Room) -> Read {
-        let Some(fetch) = self.active.get_mut(&owner).filter(|f| !f.reader.is_halted()) else {
-            return Read { slabs: Vec::new(), next: Next::Empty };
-        };
-        let mut read = fetch.reader.read(room);
-        let last_record = fetch.reader.last_offset().filter(|_| !read.slabs.is_empty());
-        fetch.was_read |= last_record.is_some();
-        if fetch.stall.on_read(last_record, &read.next) {
-            let partition = fetch.reader.partition();
-            tracing::debug!(target: "lowmark", %partition, "the fetch has stalled");
-            fetch.reader.halt();
-            read.next = Next::OutOfRange;
-        } else if fetch.is_paused && !matches!(read.next, Next::NeedsRoom(_)) {
-            let partition = fetch.reader.partition();
-            tracing::debug!(target: "lowmark", %partition, "resuming the fetch");
-            self.consumer.resume(List::without_offsets([partition]));
-            fetch.is_paused = false;
-            fetch.stall.on_resume();
-        }
-        read
+        let reader = self.readers.get_mut(&owner);
+        reader.map_or(Read { slabs: Vec::new(), next: Next::Empty }, |reader| reader.read(room))
     }
 
     fn poll(&mut self, now: Instant) -> Option<Error> {
         if self.check_at.is_none_or(|at| at <= now) {
             self.check_at = Some(now + CHECK_INTERVAL);
-            self.check(now);
+            if let Err(error) = self.stop_unread() {
+                return Some(Error { cause: Cause::Fatal, ..error });
+            }
         }
         std::iter::from_fn(|| self.consumer.poll()).find_map(|event| match event.kind() {
             EventKind::Record => {
@@ -179,5 +128,9 @@ impl Fetcher for RdKafkaFetcher {
             }
             _ => event.error_to_report(),
         })
+    }
+
+    fn timeout(&self) -> Option<Instant> {
+        self.check_at
     }
 }

@@ -1,5 +1,6 @@
 //! Reads one partition's queue into slabs.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use lowmark_core::fetch::{Next, Read};
@@ -18,35 +19,96 @@ pub(super) struct Reader {
     /// The headers of the slab being made, and where each record's headers end.
     headers: Vec<u8>,
     header_ends: Vec<usize>,
-    last_offset: Option<i64>,
+    /// The checks since the last read that gave a record or emptied the queue.
+    checks_unread: u32,
+    /// Once its fetch has stopped: the records that were queued, and what follows them.
+    copied: Option<(VecDeque<Arc<Slab>>, Next)>,
+    /// Whether it must not be read again, because that could skip records.
     is_halted: bool,
 }
 
 impl Reader {
     pub(super) fn new(partition: TopicPartition, queue: PartitionQueue) -> Self {
         let (headers, header_ends) = Default::default();
-        Self { partition, queue, headers, header_ends, last_offset: None, is_halted: false }
+        Self {
+            partition,
+            queue,
+            headers,
+            header_ends,
+            checks_unread: 0,
+            copied: None,
+            is_halted: false,
+        }
     }
 
     pub(super) fn partition(&self) -> &TopicPartition {
         &self.partition
     }
 
-    /// The offset of the last record that a read has given.
-    pub(super) fn last_offset(&self) -> Option<i64> {
-        self.last_offset
+    /// Whether librdkafka still fetches it.
+    pub(super) fn is_assigned(&self) -> bool {
+        self.copied.is_none()
     }
 
-    pub(super) fn has_queued(&self) -> bool {
-        self.queue.has_queued()
+    pub(super) fn read(&mut self, room: Room) -> Read {
+        let read = match &mut self.copied {
+            _ if self.is_halted => return Read { slabs: Vec::new(), next: Next::Empty },
+            Some((slabs, ending)) => read_copies(slabs, ending, room),
+            None => self.read_queue(room),
+        };
+        if !read.slabs.is_empty() || read.next == Next::Empty {
+            self.checks_unread = 0;
+        }
+        if matches!(read.next, Next::OutOfRange | Next::Unreadable(_)) {
+            self.is_halted = true;
+            self.queue.free_taken();
+        }
+        read
     }
 
-    /// Whether it must not be read again, because that could skip records.
-    pub(super) fn is_halted(&self) -> bool {
-        self.is_halted
+    /// Whether records have waited in its queue since the check before this one.
+    pub(super) fn stays_unread(&mut self) -> bool {
+        let has_queued = self.queue.has_queued() || !self.queue.taken().is_empty();
+        let waits = has_queued && self.is_assigned() && !self.is_halted;
+        self.checks_unread = if waits { self.checks_unread + 1 } else { 0 };
+        self.checks_unread >= 2
     }
 
-    pub(super) fn read(&mut self, mut room: Room) -> Read {
+    pub(super) fn take_queued(&mut self) {
+        while !self.queue.take(MOST_RECORDS) {}
+    }
+
+    /// Copies the taken records of a partition that has been unassigned, each into a slab of its
+    /// own, so that they fit any room. They end with [`Next::OutOfRange`], which has the position
+    /// checked and the fetch started again.
+    pub(super) fn copy_taken(&mut self) {
+        tracing::debug!(target: "lowmark", partition = %self.partition, "stopping an unread fetch");
+        let mut slabs = VecDeque::new();
+        let ending = loop {
+            let Some(first) = self.queue.taken().first() else { break Next::OutOfRange };
+            let copied = match first.code() {
+                Code::RD_KAFKA_RESP_ERR_NO_ERROR => {
+                    self.slab(&mut Room { records: 1, bytes: 0, empty: true })
+                }
+                _ => Err(interpret(first)),
+            };
+            match copied {
+                Ok(slab) => slabs.push_back(slab),
+                Err(Next::End(_) | Next::Failed(_)) => self.queue.consume(1, |_| {}),
+                Err(ending) => break ending,
+            }
+        };
+        self.free_queued();
+        self.copied = Some((slabs, ending));
+    }
+
+    /// Frees what an unassigned partition has in its queue.
+    pub(super) fn free_queued(&mut self) {
+        self.take_queued();
+        self.queue.free_taken();
+    }
+
+    fn read_queue(&mut self, mut room: Room) -> Read {
         room.records = room.records.min(MOST_RECORDS);
         let mut slabs = Vec::new();
         let mut ran_empty = false;
@@ -68,29 +130,7 @@ impl Reader {
                 Err(next) => break next,
             }
         };
-        if matches!(next, Next::OutOfRange | Next::Unreadable(_)) {
-            self.halt();
-        }
         Read { slabs, next }
-    }
-
-    /// Frees the queued records after a pause. The pause may only mark them as outdated, and
-    /// librdkafka frees those when the queue is read (`rd_kafka_q_serve_rkmessages` in
-    /// rdkafka_queue.c).
-    pub(super) fn free_outdated(&mut self) {
-        self.queue.take(Slab::MAX_RECORDS);
-    }
-
-    pub(super) fn halt(&mut self) {
-        self.is_halted = true;
-        self.queue.free_taken();
-    }
-
-    /// Frees what an unassigned partition had prefetched.
-    pub(super) fn discard(mut self) {
-        while !self.queue.take(MOST_RECORDS) {
-            self.queue.free_taken();
-        }
     }
 
     /// Copies as many of the taken records as make one slab. It measures first, so that the slab
@@ -138,12 +178,27 @@ impl Reader {
             slab.push(message.record(&self.headers[start..end]));
             (index, start) = (index + 1, end);
         });
-        self.last_offset = Some(last_offset);
         room.records -= count;
         room.bytes = room.bytes.saturating_sub(Slab::footprint(count, bytes));
         room.empty = false;
         Ok(slab.build(self.partition.clone(), epoch))
     }
+}
+
+fn read_copies(copies: &mut VecDeque<Arc<Slab>>, ending: &Next, mut room: Room) -> Read {
+    let mut slabs = Vec::new();
+    let next = loop {
+        let Some(size) = copies.front().map(|slab| slab.size()) else { break ending.clone() };
+        if slabs.len() == room.records.min(MOST_RECORDS) {
+            break Next::More;
+        }
+        if size > room.bytes && !room.empty {
+            break Next::NeedsRoom(size);
+        }
+        (room.bytes, room.empty) = (room.bytes.saturating_sub(size), false);
+        slabs.extend(copies.pop_front());
+    };
+    Read { slabs, next }
 }
 
 /// What an error in a partition's queue means.

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use lowmark_core::{Event, Member};
+use lowmark_core::{Event, Limits, Member};
 use tokio::sync::mpsc;
 
 use crate::settings::{Callbacks, Clients, Settings, require};
@@ -14,7 +14,7 @@ use crate::shared::{Notification, Shared};
 use crate::store::StoreClient;
 use crate::store::backend::LeasedStore;
 use crate::worker::{Batches, Many, One, Records};
-use crate::{BatchHandler, Batching, Builder, Control, Error, ErrorKind, Handler};
+use crate::{BatchHandler, Batching, Builder, Control, Error, ErrorKind, Handler, fetcher};
 
 /// A member of a consumer group, ready to [`run`](Self::run).
 #[must_use = "a consumer does nothing until it is run"]
@@ -52,8 +52,11 @@ impl Consumer {
 
     pub(crate) fn new(mut settings: Settings, mut callbacks: Callbacks, clients: Clients) -> Self {
         settings.member.built_at = SystemTime::now();
+        let budget = settings.limits.memory_budget;
+        let limits =
+            Limits { memory_budget: budget - fetcher::share_of(budget), ..settings.limits };
         let (shared, notifications) =
-            Shared::new(&settings.group, Member::new(settings.member, settings.limits));
+            Shared::new(&settings.group, Member::new(settings.member, limits));
         let client =
             |store| StoreClient::new(store, None, settings.member.hook_timeout, shared.clone());
         let store = callbacks.offset_store.take().map(client);

@@ -18,8 +18,8 @@ impl Driver<'_> {
                 self.client.unassign(&partitions)
             }
             Action::Assign(_) | Action::Unassign(_) => Ok(()),
-            Action::Fetch(fetches) => self.fetcher.start(fetches),
-            Action::StopFetching(owners) => self.fetcher.stop(&owners),
+            Action::Fetch(fetches) => self.fetcher.get().start(fetches),
+            Action::StopFetching(owners) => self.fetcher.get().stop(&owners),
             Action::Locate(queries) => return self.locate(queries),
             Action::RunHook { serial, hook, partitions } => {
                 return self.run_hook(serial, hook, partitions);

@@ -121,7 +121,8 @@ impl StoreClient {
 
     async fn check_all_leases(&self) {
         let (leases, is_loaded, is_idle) = self.shared.with(|core| {
-            let is_loaded = core.member.partitions().iter().all(|view| view.progress.is_some());
+            let views = core.member.partitions().views();
+            let is_loaded = views.iter().all(|view| view.progress.is_some());
             (core.member.leases(), is_loaded, core.member.usage().busy_slots == 0)
         });
         // The partition or record that had a problem may have gone to another member. No success

@@ -14,7 +14,8 @@ use tracing::{Span, field};
 use crate::shared::Shared;
 use crate::{Failure, TopicPartition};
 
-/// A worker whose handler never waits gives its thread back to the runtime this often.
+/// A worker whose handler never waits stays with one partition for this long, and then gives its
+/// thread back to the runtime.
 const TIME_SLICE: Duration = Duration::from_micros(100);
 
 /// What every attempt needs besides its handler.
@@ -27,11 +28,13 @@ pub(crate) struct AttemptContext {
 pub(crate) struct WorkerClock {
     now: Instant,
     yielded_at: Instant,
+    /// Whether the last handler returned without waiting for anything.
+    was_quick: bool,
 }
 
 impl WorkerClock {
     pub(crate) fn new(now: Instant) -> Self {
-        Self { now, yielded_at: now }
+        Self { now, yielded_at: now, was_quick: false }
     }
 
     #[inline]
@@ -42,6 +45,12 @@ impl WorkerClock {
     #[inline]
     pub(super) fn should_yield(&self) -> bool {
         self.now.saturating_duration_since(self.yielded_at) > TIME_SLICE
+    }
+
+    /// Whether the worker may stay with its partition, without asking whose turn it is.
+    #[inline]
+    pub(super) fn may_stay(&self) -> bool {
+        self.was_quick && !self.should_yield()
     }
 }
 
@@ -92,7 +101,7 @@ pub(crate) async fn attempt<F: Future<Output = Result<(), Failure>>>(
     let dropped = catch_unwind(AssertUnwindSafe(|| span.in_scope(|| handler.set(None))));
     let ended = dropped.map_or_else(panicked, |()| ended);
 
-    clock.now = Instant::now();
+    (clock.now, clock.was_quick) = (Instant::now(), !waited);
     if waited {
         clock.yielded_at = clock.now;
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use lowmark_core::{Continued, PartitionTable};
 use parking_lot::MutexGuard;
 use tokio::runtime::Handle;
 
@@ -17,6 +18,7 @@ pub(crate) struct WorkerPool<W> {
     work: W,
     settler: Settler,
     context: AttemptContext,
+    partitions: PartitionTable,
     runtime: Handle,
 }
 
@@ -38,7 +40,8 @@ impl<W: Work> WorkerPool<W> {
         runtime: &Handle,
     ) {
         let context = AttemptContext { shared: shared.clone(), timeout };
-        let pool = Arc::new(Self { work, settler, context, runtime: runtime.clone() });
+        let partitions = shared.core.lock().member.table().clone();
+        let pool = Arc::new(Self { work, settler, context, partitions, runtime: runtime.clone() });
         shared.with(|core| {
             core.most_searching = 2 * runtime.metrics().num_workers();
             core.pool = Some(pool);
@@ -53,13 +56,29 @@ impl<W: Work> WorkerPool<W> {
             let key = core.workers.insert(waker);
             (key, self.search(core, key, &clock))
         };
+        let mut last_partition = None;
         loop {
             step = match step {
-                Step::Run(mut job) => {
+                Step::Run(mut job) => loop {
                     let runner = self.work.runner();
                     let ended = runner.run(&self.context, &mut clock, job.records()).await;
-                    self.end_attempt(job, ended, key, &clock)
-                }
+                    let continued = match ended {
+                        Ended::Succeeded if clock.may_stay() => {
+                            job.finish_and_continue(&self.partitions, &mut last_partition)
+                        }
+                        _ => Continued::Refused,
+                    };
+                    let core = match continued {
+                        Continued::Started => continue,
+                        Continued::Refused => self.settler.settle(&mut job, ended),
+                        Continued::Finished => {
+                            let mut core = self.context.shared.core.lock();
+                            core.member.refresh(job.records()[0].id.owner());
+                            core
+                        }
+                    };
+                    break self.next_step(core, job, key, &clock);
+                },
                 Step::Yield => {
                     tokio::task::yield_now().await;
                     clock = WorkerClock::new(Instant::now());
@@ -83,16 +102,15 @@ impl<W: Work> WorkerPool<W> {
         step
     }
 
-    /// Settles an attempt and takes the next job, both under one lock.
+    /// Takes the next job, under the lock that the last attempt was settled under.
     #[inline]
-    fn end_attempt(
+    fn next_step(
         self: &Arc<Self>,
+        mut core: MutexGuard<'_, Core>,
         mut job: W::Job,
-        ended: Ended,
         key: usize,
         clock: &WorkerClock,
     ) -> Step<W::Job> {
-        let mut core = self.settler.settle(&mut job, ended);
         if job.has_more() {
             self.unlock(core);
             return Step::Run(job);

@@ -20,7 +20,7 @@ pub(super) struct Reader {
 
 impl World {
     pub(super) fn start_fetches(&mut self, node: &mut Node, fetches: Vec<Fetch>) {
-        for Fetch { partition, owner, from: position } in fetches {
+        for Fetch { partition, owner, from: position, .. } in fetches {
             let partition = number(&partition);
             let ownership = match node.readers.get(&partition) {
                 Some(reader) if reader.owner == owner => reader.ownership,
