@@ -53,13 +53,17 @@ chaos-sql minutes="1" seed="":
 simulate seeds="0..1000000":
     LOWMARK_SEEDS={{ seeds }} cargo test --profile simulation -p lowmark-core --test core every_schedule -- --nocapture
 
+# The same for the fetcher's state machine.
+simulate-fetcher seeds="0..100000":
+    LOWMARK_SEEDS={{ seeds }} cargo test --profile simulation -p lowmark-fetch --test fetcher every_schedule -- --nocapture
+
 # Run the client layer's tests under valgrind.
 valgrind rebalances="1000":
     LOWMARK_REBALANCES={{ rebalances }} cargo test --test client --config 'target."cfg(all())".runner = ["valgrind", "--leak-check=full", "--errors-for-leak-kinds=definite,indirect", "--show-possibly-lost=no", "--error-exitcode=1"]'
 
-# Fuzz the checkpoint decoder. It needs cargo-fuzz.
+# Fuzz the decoders of checkpoints, batches and Fetch replies. It needs cargo-fuzz.
 fuzz seconds="60":
-    cargo fuzz run --sanitizer none --debug-assertions checkpoint -- -max_total_time={{ seconds }}
+    for target in checkpoint batches; do cargo fuzz run --sanitizer none --debug-assertions $target -- -max_total_time={{ seconds }} || exit; done
 
 # Check that the core's tests notice changes to its code. It needs cargo-mutants.
 mutants *arguments:
