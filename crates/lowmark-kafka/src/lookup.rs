@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
+use lowmark_core::fetch::FirstOffsets;
 use lowmark_core::{
-    ClientError as Error, LogBounds, LogState, LookupResult, NO_EPOCH, Query, StoredCommit,
-    TopicPartition,
+    ClientError as Error, LogBounds, LogState, LookupResult, NO_EPOCH, Position, Query,
+    StoredCommit, TopicPartition,
 };
 
 use crate::admin::{Admin, Answers, GroupState, Point};
@@ -20,20 +21,31 @@ use crate::group::GroupClient;
 /// How long one request may take.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Checks positions against their logs within a timeout, or gives `None` to leave it to librdkafka.
+pub type TruncationSearch =
+    Box<dyn Fn(&[(&TopicPartition, Position)], Duration) -> Option<FirstOffsets> + Send + Sync>;
+
 /// Asks through a group client's connections, from any thread.
 pub struct LookupClient {
     admin: Admin,
     connector: Arc<Connector>,
     probe: ConsumerConfig,
+    search: TruncationSearch,
 }
 
 impl LookupClient {
-    /// Shares the connections of `group`, which was made from the other two arguments.
-    pub fn new(group: &GroupClient, connector: Arc<Connector>, config: &ConsumerConfig) -> Self {
+    /// Shares the connections of `group`, which was made from `connector` and `config`.
+    pub fn new(
+        group: &GroupClient,
+        connector: Arc<Connector>,
+        config: &ConsumerConfig,
+        search: TruncationSearch,
+    ) -> Self {
         Self {
             admin: Admin::sharing(group.consumer(), TIMEOUT),
             connector,
             probe: config.for_probe(),
+            search,
         }
     }
 
@@ -127,10 +139,8 @@ impl LookupClient {
             };
             fill_in(&partition, found.map(|found| found.position.offset), set);
         }
-        for (partition, found) in
-            find_truncations(&self.connector, &self.probe, &to_verify, TIMEOUT)?
-        {
-            fill_in(partition, found, |result, offset| result.diverged_at = Some(offset));
+        for (partition, found) in self.find_truncations(&to_verify)? {
+            fill_in(&partition, found, |result, offset| result.diverged_at = Some(offset));
         }
         Ok(answers)
     }
@@ -153,6 +163,19 @@ impl LookupClient {
             Ok((LogState { bounds, topic_id }, end.epoch))
         };
         Ok(partitions.iter().map(|partition| (partition.clone(), log(partition))).collect())
+    }
+
+    fn find_truncations(
+        &self,
+        positions: &[(&TopicPartition, Position)],
+    ) -> Result<FirstOffsets, Error> {
+        if positions.is_empty() {
+            return Ok(Vec::new());
+        }
+        match (self.search)(positions, TIMEOUT) {
+            Some(found) => Ok(found),
+            None => find_truncations(&self.connector, &self.probe, positions, TIMEOUT),
+        }
     }
 
     fn committed<'a>(

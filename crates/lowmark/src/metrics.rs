@@ -130,8 +130,14 @@ pub(crate) struct Publisher {
 }
 
 impl Publisher {
-    pub(crate) fn publish(&mut self, meters: &Meters, usage: Usage, views: Vec<PartitionView>) {
-        let (totals, now) = (usage.counters, SystemTime::now());
+    pub(crate) fn publish(
+        &mut self,
+        meters: &Meters,
+        usage: Usage,
+        totals: Counters,
+        views: Vec<PartitionView>,
+    ) {
+        let now = SystemTime::now();
         let statuses = Vec::from_iter(views.into_iter().map(|v| PartitionStatus::new(v, now)));
         let add = |(name, description): (&'static str, &'static str), label, amount| {
             metrics::describe_counter!(name, description);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use lowmark_core::{Backoff, LONGEST_WAIT};
+use lowmark_fetch::TokenHandle;
 use lowmark_kafka::{Connector, Token};
 
 use crate::hooks::Callback;
@@ -55,14 +56,16 @@ impl fmt::Debug for OAuthToken {
 pub(crate) async fn refresh(
     source: Callback<(), OAuthToken>,
     timeout: Duration,
-    connector: Arc<Connector>,
+    (connector, fetcher): (Arc<Connector>, TokenHandle),
     shared: Arc<Shared>,
 ) {
     let fetch = async || {
         let answer = tokio::time::timeout(timeout, source(())).await;
         let OAuthToken(token) = answer.map_err(|_| format!("no answer within {timeout:?}"))??;
         let lifetime = token.expires.duration_since(SystemTime::now()).unwrap_or_default();
-        connector.set_token(token)?;
+        connector.set_token(token.clone())?;
+        let Token { value, extensions, expires, .. } = token;
+        fetcher.set(lowmark_fetch::Token { value, extensions, expires });
         Ok::<_, crate::Failure>(lifetime.min(LONGEST_WAIT))
     };
     let mut failures = 0;

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 pub(crate) enum Source {
     Token,
     Client,
+    Fetch,
     Group,
     Lookup,
     Commit,

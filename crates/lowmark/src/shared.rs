@@ -1,15 +1,17 @@
 //! What the driver, the workers and [`Control`](crate::Control) share.
 //!
-//! One lock guards the core. The driver takes it once per read and a worker once per record. It is
-//! never held across an await, user code or a call into the client.
+//! One lock guards the core, and each partition has a lock of its own, which is taken second. The
+//! driver takes the core's lock for each read, and a worker for each record whose handler waits.
+//! Neither lock is held across an await, user code or a call into a client.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::thread::Thread;
 use std::time::{Instant, SystemTime};
 
-use lowmark_core::{Event, Member};
+use lowmark_core::{Event, Member, Usage};
 use parking_lot::Mutex;
 use slab::Slab as Arena;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -68,6 +70,8 @@ pub(crate) struct Shared {
     pub(crate) core: Mutex<Core>,
     /// Events from other threads. The driver handles them after the group's own.
     pub(crate) inbox: Mutex<Vec<Event>>,
+    /// What the fetcher holds of the memory budget.
+    pub(crate) fetcher_memory: AtomicUsize,
     pub(crate) problems: Problems,
     pub(crate) meters: Meters,
     pub(crate) driver: OnceLock<Thread>,
@@ -98,6 +102,7 @@ impl Shared {
             group: group.to_owned(),
             core: Mutex::new(core),
             inbox: Mutex::default(),
+            fetcher_memory: AtomicUsize::new(0),
             problems: Problems::new(group),
             meters: Meters::new(group),
             driver: OnceLock::new(),
@@ -194,16 +199,25 @@ impl Shared {
         self.notify(Notification::Stopped);
     }
 
+    /// The member's usage, with the fetcher's memory.
+    pub(crate) fn usage(&self, core: &Core) -> Usage {
+        let usage = core.member.usage();
+        Usage { memory: usage.memory + self.fetcher_memory.load(Ordering::Relaxed), ..usage }
+    }
+
     pub(crate) fn status(&self) -> Status {
         let (problems, now) = (self.problems.list(), SystemTime::now());
         let core = self.core.lock();
-        let usage = core.member.usage();
-        let partitions = core.member.partitions().into_iter();
+        let (usage, partitions) = (self.usage(&core), core.member.partitions());
+        let state = if core.stopped { State::Stopped } else { core.member.state() };
+        let (last_broker_contact, last_commit) = (core.last_contact, core.last_commit);
+        drop(core);
+        let partitions = partitions.views().into_iter();
         Status {
-            state: if core.stopped { State::Stopped } else { core.member.state() },
+            state,
             problems,
-            last_broker_contact: core.last_contact,
-            last_commit: core.last_commit,
+            last_broker_contact,
+            last_commit,
             concurrency: usage.concurrency,
             busy_slots: usage.busy_slots,
             memory: usage.memory,

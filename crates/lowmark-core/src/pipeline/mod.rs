@@ -1,31 +1,38 @@
 //! The records in memory: which run next, which are finished, and how many more may be read.
+//!
+//! Each partition has its own lock. The [`Pipeline`] has what the partitions share: the slots, the
+//! rate limit, the open batch and the memory pool. It changes a partition only in
+//! [`update`](Pipeline::update), which then brings those shared parts up to date.
 
 mod batch;
 mod dispatch;
 mod intake;
 mod lanes;
 mod partition;
+mod pool;
 mod queue;
 mod rate;
+mod table;
 mod window;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeSet, BinaryHeap};
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use ::slab::Slab as Arena;
+use parking_lot::MutexGuard;
 
 use self::batch::OpenBatch;
 pub use self::batch::{Batch, BatchLimits};
 pub use self::dispatch::{Counters, Outcome, Settlement};
 pub use self::intake::Room;
-use self::lanes::Lanes;
 pub use self::partition::Started;
 use self::partition::{Partition, RunState};
+use self::pool::MemoryPool;
 use self::queue::PartitionQueue;
 use self::rate::Rate;
+pub use self::table::{Continued, PartitionHandle, PartitionTable};
 pub use self::window::Admitted;
-use self::window::{Id, Window};
+use self::window::Id;
 use crate::{Order, Position, Span, TopicPartition};
 
 /// Names one ownership of a partition. It is never given out twice.
@@ -33,6 +40,13 @@ use crate::{Order, Position, Span, TopicPartition};
 pub struct Owner {
     index: u32,
     generation: u32,
+}
+
+impl Owner {
+    /// A name for a fetch that has no pipeline behind it.
+    pub fn outside_pipeline(number: u32) -> Self {
+        Self { index: u32::MAX, generation: number }
+    }
 }
 
 /// Names a started record.
@@ -43,7 +57,8 @@ pub struct RecordId {
 }
 
 impl RecordId {
-    pub(crate) fn owner(self) -> Owner {
+    /// The ownership that the record belongs to.
+    pub fn owner(self) -> Owner {
         self.owner
     }
 }
@@ -55,7 +70,7 @@ pub struct Limits {
     pub order: Order,
     /// The number of slots.
     pub concurrency: usize,
-    /// The bytes of slabs that may be held, shared evenly among the partitions.
+    /// The bytes of slabs that may be held.
     pub memory_budget: usize,
     /// The most attempts to start per second.
     pub rate: Option<u32>,
@@ -89,10 +104,25 @@ pub struct Oldest {
     pub failures: u32,
 }
 
+/// What the pipeline knows of a partition without its lock.
+struct Entry {
+    name: TopicPartition,
+    owner: Owner,
+    partition: PartitionHandle,
+    last_served: u64,
+    /// Whether it has records that run or can start.
+    is_busy: bool,
+    /// Its records in the open batch.
+    batched: usize,
+    retry_at: Option<Instant>,
+}
+
 /// The unfinished records of all owned partitions, and the slots that run them.
 pub struct Pipeline {
     limits: Limits,
-    partitions: Arena<Partition>,
+    partitions: Arena<Entry>,
+    table: PartitionTable,
+    memory: MemoryPool,
     generation: u32,
     queue: PartitionQueue,
     /// How many partitions have records that run or can start.
@@ -102,12 +132,14 @@ pub struct Pipeline {
     busy_slots: usize,
     most_slots: usize,
     rate: Option<Rate>,
-    retries: BinaryHeap<Reverse<(Instant, RecordId)>>,
+    /// Each partition's first retry.
+    retries: BTreeSet<(Instant, usize)>,
     open_batch: OpenBatch,
     /// Whether a partition is paused, unless it is among the exceptions.
     paused: bool,
     pause_exceptions: BTreeSet<TopicPartition>,
     closed: bool,
+    /// The totals of the ownerships that have ended.
     counters: Counters,
     /// Partitions that were full and have room again.
     resumable: Vec<Owner>,
@@ -118,9 +150,13 @@ pub struct Pipeline {
 impl Pipeline {
     /// A pipeline with no partitions.
     pub fn new(limits: Limits) -> Self {
+        let table = PartitionTable::default();
+        table.restrict(limits.rate.is_some());
         Self {
             limits,
             partitions: Arena::new(),
+            table,
+            memory: MemoryPool::new(limits.memory_budget),
             generation: 0,
             queue: PartitionQueue::default(),
             busy_partitions: 0,
@@ -128,7 +164,7 @@ impl Pipeline {
             busy_slots: 0,
             most_slots: usize::MAX,
             rate: limits.rate.map(Rate::new),
-            retries: BinaryHeap::new(),
+            retries: BTreeSet::new(),
             open_batch: OpenBatch::default(),
             paused: false,
             pause_exceptions: BTreeSet::new(),
@@ -144,59 +180,72 @@ impl Pipeline {
         &self.limits
     }
 
+    /// The partitions, for those who do not hold the pipeline.
+    pub fn table(&self) -> &PartitionTable {
+        &self.table
+    }
+
     /// Begins an ownership at `start`. Records in `restored` will not run.
     pub fn own(&mut self, name: TopicPartition, start: Position, restored: Vec<Span>) -> Owner {
         self.generation = self.generation.wrapping_add(1);
-        let index = self.partitions.vacant_key() as u32;
-        let owner = Owner { index, generation: self.generation };
-        self.partitions.insert(Partition {
-            paused: self.is_paused(&name),
+        let index = self.partitions.vacant_key();
+        let owner = Owner { index: index as u32, generation: self.generation };
+        let mut partition = Partition::new(owner, self.limits.order, start, restored);
+        partition.paused = self.is_paused(&name);
+        partition.state = if self.closed { RunState::Draining } else { RunState::Open };
+        self.partitions.insert(Entry {
             name,
             owner,
-            state: if self.closed { RunState::Draining } else { RunState::Open },
-            window: Window::new(start, restored),
-            lanes: Lanes::new(self.limits.order),
-            running: 0,
-            held: 0,
-            failing: 0,
+            partition: self.table.insert(partition),
             last_served: 0,
-            full: None,
             is_busy: false,
+            batched: 0,
+            retry_at: None,
         });
+        self.memory.add(index);
+        self.wakeup |= self.memory.waiting().next().is_some();
         owner
     }
 
     /// Starts no more records of an ownership, not even in the short batch of a shutdown.
     pub fn drain(&mut self, owner: Owner) {
-        if self.get(owner).is_some_and(|partition| partition.state != RunState::Aborted) {
-            self.set_state(owner, RunState::Draining);
+        if self.lock(owner).is_some_and(|partition| partition.state != RunState::Aborted) {
+            self.remove_from_batch(owner.index as usize);
+            self.update(owner.index as usize, |partition| partition.state = RunState::Draining);
         }
     }
 
     /// Cancels an ownership's records. No later result moves its watermark.
     pub fn abort(&mut self, owner: Owner) {
-        if let Some(partition) = self.get(owner) {
-            partition.window.cancel();
-            self.set_state(owner, RunState::Aborted);
+        if let Some(index) = self.index(owner) {
+            self.remove_from_batch(index);
+            self.update(index, |partition| {
+                partition.window.cancel();
+                partition.state = RunState::Aborted;
+            });
         }
     }
 
     /// Ends an ownership, and frees its records.
     pub fn release(&mut self, owner: Owner) {
-        if self.get(owner).is_some() {
-            self.abort(owner);
-            let released = self.partitions.remove(owner.index as usize);
-            self.busy_partitions -= usize::from(released.is_busy);
-            self.retries.retain(|Reverse((_, record))| record.owner != owner);
-            self.resume_all();
-        }
+        let Some(index) = self.index(owner) else { return };
+        self.abort(owner);
+        self.table.remove(owner);
+        // A worker may still have a handle, so the records are taken out from under it.
+        let mut ended = Partition::new(owner, self.limits.order, Position::at(0), Vec::new());
+        ended.state = RunState::Aborted;
+        self.update(index, |partition| std::mem::swap(partition, &mut ended));
+        self.counters += ended.counters;
+        self.partitions.remove(index);
+        self.memory.remove(index);
     }
 
     /// Drains every ownership, present and future. A short batch still goes out.
     pub fn close(&mut self) {
         self.closed = true;
         self.open_batch.flush();
-        for (index, partition) in &mut self.partitions {
+        for (index, entry) in &self.partitions {
+            let mut partition = entry.partition.0.lock();
             if partition.state == RunState::Open {
                 partition.state = RunState::Draining;
                 self.queue.remove(index);
@@ -236,6 +285,7 @@ impl Pipeline {
     /// Changes the number of slots. Work that runs is left to finish.
     pub fn set_concurrency(&mut self, concurrency: usize) {
         self.limits.concurrency = concurrency.min(self.most_slots);
+        self.restrict_workers();
     }
 
     /// Limits the number of slots, whatever is set now or later.
@@ -246,29 +296,30 @@ impl Pipeline {
 
     /// How far an ownership has come, unless it has ended.
     pub fn progress(&self, owner: Owner) -> Option<Progress> {
-        let partition @ Partition { window, failing, .. } = self.get(owner)?;
-        Some(Progress {
-            watermark: window.position(window.watermark()),
-            read: window.position(window.read()),
-            buffered: window.unfinished(),
-            running: partition.draining(),
-            failing: *failing,
-            full: partition.full.is_some(),
-            oldest: window.oldest().map(|id| Oldest {
-                timestamp: window.record(id).timestamp,
-                failures: window.cell(id).failures,
-            }),
-        })
+        Some(self.lock(owner)?.progress())
     }
 
     /// The first `most` spans that an ownership has finished from its watermark on.
     pub fn finished(&self, owner: Owner, most: usize) -> Vec<Span> {
-        self.get(owner).map_or_else(Vec::new, |partition| partition.window.finished(most))
+        self.lock(owner).map_or_else(Vec::new, |partition| partition.window.finished(most))
+    }
+
+    /// An ownership's watermark and its first `most` finished spans, at one moment.
+    pub fn snapshot(&self, owner: Owner, most: usize) -> Option<(Position, Vec<Span>)> {
+        let window = &self.lock(owner)?.window;
+        Some((window.position(window.watermark()), window.finished(most)))
     }
 
     /// The partition of an ownership, unless that has ended.
     pub fn partition(&self, owner: Owner) -> Option<&TopicPartition> {
-        Some(&self.get(owner)?.name)
+        Some(&self.partitions[self.index(owner)?].name)
+    }
+
+    /// Takes note of what a worker has changed through the [`PartitionTable`].
+    pub fn refresh(&mut self, owner: Owner) {
+        if let Some(index) = self.index(owner) {
+            self.update(index, |_| {});
+        }
     }
 
     /// Makes the next [`take_wakeup`](Self::take_wakeup) return `true`.
@@ -282,48 +333,66 @@ impl Pipeline {
         std::mem::take(&mut self.wakeup)
     }
 
-    fn get(&self, owner: Owner) -> Option<&Partition> {
-        self.partitions.get(owner.index as usize).filter(|partition| partition.owner == owner)
+    #[inline]
+    fn index(&self, owner: Owner) -> Option<usize> {
+        let index = owner.index as usize;
+        self.partitions.get(index).is_some_and(|entry| entry.owner == owner).then_some(index)
     }
 
-    fn get_mut(&mut self, owner: Owner) -> Option<&mut Partition> {
-        self.partitions.get_mut(owner.index as usize).filter(|partition| partition.owner == owner)
+    fn lock(&self, owner: Owner) -> Option<MutexGuard<'_, Partition>> {
+        Some(self.partitions[self.index(owner)?].partition.0.lock())
     }
 
-    fn set_state(&mut self, owner: Owner, state: RunState) {
-        self.remove_from_batch(owner);
-        self.partitions[owner.index as usize].state = state;
-        self.refresh(owner.index as usize);
+    #[inline]
+    fn restrict_workers(&self) {
+        self.table.restrict(self.rate.is_some() || self.busy_slots > self.limits.concurrency);
     }
 
     fn apply_pauses(&mut self) {
-        let states: Vec<_> =
-            self.partitions.iter().map(|(_, p)| (p.owner, self.is_paused(&p.name))).collect();
-        for (owner, paused) in states {
+        let states = self.partitions.iter().map(|(index, it)| (index, self.is_paused(&it.name)));
+        for (index, paused) in Vec::from_iter(states) {
             if paused {
-                self.remove_from_batch(owner);
+                self.remove_from_batch(index);
             }
-            self.partitions[owner.index as usize].paused = paused;
-            self.refresh(owner.index as usize);
+            self.update(index, |partition| partition.paused = paused);
         }
     }
 
-    /// Updates a partition's place in the queue after a change, and wakes the driver if the
-    /// partition has finished draining or has room again.
-    fn refresh(&mut self, index: usize) {
-        let partition = &mut self.partitions[index];
-        self.busy_partitions -= usize::from(partition.is_busy);
-        let has_work = partition.has_work();
-        partition.is_busy = has_work || partition.running > 0;
-        self.busy_partitions += usize::from(partition.is_busy);
+    /// Changes a partition under its lock. Then it updates the partition's place in the queue, its
+    /// retry timer and its memory, and wakes the driver if the partition has finished draining or
+    /// some partition has room again.
+    #[inline]
+    fn update<T>(&mut self, index: usize, change: impl FnOnce(&mut Partition) -> T) -> T {
+        let entry = &mut self.partitions[index];
+        let mut partition = entry.partition.0.lock();
+        let result = change(&mut partition);
+        let (has_work, running) = (partition.has_work(), partition.running);
+        let (bytes, retry_at) = (partition.window.bytes(), partition.retry_at());
+        self.wakeup |= partition.state != RunState::Open && partition.draining() == 0;
+        if partition.needs_refill() {
+            partition.full = None;
+            self.resumable.push(entry.owner);
+            self.wakeup = true;
+        }
+        drop(partition);
+
+        self.busy_partitions -= usize::from(entry.is_busy);
+        entry.is_busy = has_work || running > 0;
+        self.busy_partitions += usize::from(entry.is_busy);
         if has_work {
-            self.queue.set(index, partition.running, partition.last_served);
+            self.queue.set(index, running, entry.last_served);
         } else {
             self.queue.remove(index);
-            self.wakeup |= partition.state != RunState::Open && partition.draining() == 0;
         }
-        if partition.full.is_some() {
-            self.check_room(index);
+        if retry_at != entry.retry_at {
+            let first = self.retries.first().map(|&(at, _)| at);
+            self.wakeup |= retry_at.is_some_and(|at| first.is_none_or(|first| at < first));
+            if let Some(before) = std::mem::replace(&mut entry.retry_at, retry_at) {
+                self.retries.remove(&(before, index));
+            }
+            self.retries.extend(retry_at.map(|at| (at, index)));
         }
+        self.wakeup |= self.memory.set_bytes(index, bytes);
+        result
     }
 }

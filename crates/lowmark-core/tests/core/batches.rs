@@ -83,3 +83,14 @@ fn a_bisection_runs_the_older_half_first_and_drops_what_follows_a_failure() {
     let mut again = pipeline.start_batch(&BATCH, now).unwrap();
     assert_eq!(Vec::from_iter(again.part().iter().map(|s| s.attempt.number())), [2, 2, 1, 1]);
 }
+
+#[test]
+fn it_goes_out_when_only_its_own_end_can_free_the_memory_for_more() {
+    let (budget, now) = (Slab::footprint(2, 20), Instant::now());
+    let mut pipeline = Pipeline::new(Limits { memory_budget: budget, ..LIMITS });
+    let owner = fill(&mut pipeline, 0, None, 2);
+    assert_eq!((next(&mut pipeline, BATCH, now), pipeline.startable()), (None, 0));
+    pipeline.want_room(owner, 500);
+    assert!(pipeline.startable() > 0);
+    assert_eq!(next(&mut pipeline, BATCH, now), Some(vec![0, 1]));
+}

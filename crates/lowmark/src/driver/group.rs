@@ -52,12 +52,9 @@ impl Driver<'_> {
         self.start_by = None;
     }
 
-    /// Takes in what the group client and the fetcher have to report.
-    pub(super) fn poll_clients(&mut self) {
+    /// Takes in what the group client has to report.
+    pub(super) fn poll_client(&mut self) {
         while let Some(error) = self.poll_group() {
-            self.client_failed(error);
-        }
-        while let Some(error) = self.fetcher.poll(Instant::now()) {
             self.client_failed(error);
         }
         self.take_membership_events();

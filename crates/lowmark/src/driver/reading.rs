@@ -1,26 +1,87 @@
 //! Moves records from the fetcher into the member, as far as there is room. A full partition is
 //! not read, and the fetcher stops fetching it when its own buffer is full too.
 
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use lowmark_core::fetch::Next;
-use lowmark_core::{Owner, TopicPartition};
+use lowmark_core::{Owner, Room, TopicPartition};
 
 use super::Driver;
-use crate::{Error, ErrorKind};
+use crate::problems::Source;
+use crate::{Error, ErrorKind, fetcher};
+
+/// The fetcher is polled after so many reads, so that its next request goes out meanwhile.
+const READS_PER_POLL: usize = 4;
 
 impl Driver<'_> {
     /// Reads each readable partition once.
-    pub(super) fn read(&mut self) {
-        self.readable.append(&mut self.fetcher.take_readable());
-        for owner in std::mem::take(&mut self.readable) {
+    pub(super) fn read(&mut self) -> Result<(), Error> {
+        self.poll_fetcher()?;
+        for (count, owner) in (1..).zip(std::mem::take(&mut self.readable)) {
             let Some(room) = self.shared.core.lock().member.room(owner) else { continue };
-            let read = self.fetcher.read(owner, room);
-            let next = read.next.clone();
-            if next != Next::Empty || !read.slabs.is_empty() {
-                self.shared.with(|core| core.member.admit(owner, read, Instant::now()));
+            self.read_into(owner, room);
+            if count % READS_PER_POLL == 0 {
+                self.poll_fetcher()?;
             }
-            self.continue_after(owner, next);
+        }
+        self.poll_fetcher()?;
+        while self.free_fetcher_memory() {
+            self.poll_fetcher()?;
+        }
+        self.publish_fetcher_state();
+        Ok(())
+    }
+
+    fn poll_fetcher(&mut self) -> Result<(), Error> {
+        while let Some(error) = self.fetcher.get().poll(Instant::now()) {
+            self.client_failed(error);
+        }
+        let (connector, config) = (&self.setup.connector, &self.setup.config);
+        self.fetcher
+            .fall_back_if_needed(&self.shared.group, connector, config)
+            .map_err(Error::client)?;
+        self.readable.extend(self.fetcher.get().take_readable());
+        Ok(())
+    }
+
+    /// Returns whether there may be more to read at once.
+    fn read_into(&mut self, owner: Owner, room: Room) -> bool {
+        let read = self.fetcher.get().read(owner, room);
+        let next = read.next.clone();
+        if next != Next::Empty || !read.slabs.is_empty() {
+            self.shared.with(|core| core.member.admit(owner, read, Instant::now()));
+        }
+        let has_more = next == Next::More;
+        self.continue_after(owner, next);
+        has_more
+    }
+
+    /// Slots must not stay idle because a full partition has the memory that another needs for its
+    /// fetch. The member takes what it can of those records, and the rest is fetched again later.
+    /// Returns whether it has freed any.
+    fn free_fetcher_memory(&mut self) -> bool {
+        let Some(owner) = self.fetcher.get().blocker(Instant::now()) else { return false };
+        let shared = self.shared;
+        if !shared.core.lock().member.lacks_work() {
+            return false;
+        }
+        let spare_room = || shared.core.lock().member.spare_room(owner);
+        while spare_room().is_some_and(|room| self.read_into(owner, room)) {}
+        self.fetcher.get().discard(owner);
+        true
+    }
+
+    fn publish_fetcher_state(&mut self) {
+        let share = fetcher::share_of(self.setup.settings.limits.memory_budget);
+        self.shared.fetcher_memory.store(self.fetcher.get().memory().min(share), Ordering::Relaxed);
+        let problem = self.fetcher.get().problem();
+        if problem != self.fetch_problem {
+            match &problem {
+                Some(problem) => self.shared.problems.set(Source::Fetch, problem.clone()),
+                None => self.shared.problems.clear(Source::Fetch),
+            }
+            self.fetch_problem = problem;
         }
     }
 
@@ -36,7 +97,7 @@ impl Driver<'_> {
             }
             Next::OutOfRange => {
                 if let Some(partition) = self.partition(owner) {
-                    tracing::debug!(target: "lowmark", "{partition} may have left its log");
+                    tracing::debug!(target: "lowmark", "the position in {partition} is to be checked");
                 }
             }
             Next::Unreadable(why) => {

@@ -1,0 +1,25 @@
+//! lowmark's own fetcher. It speaks Kafka's protocol for Metadata and Fetch, and knows nothing of
+//! groups.
+//!
+//! This crate is internal. Depend on `lowmark`; anything here may change in any release.
+//!
+//! [`plan::Planner`] makes every decision, without I/O. [`NativeFetcher`] connects it with one
+//! thread for each connection, and [`decode`] turns the fetched batches into slabs.
+
+#![forbid(unsafe_code)]
+
+mod config;
+pub mod decode;
+mod fetcher;
+mod net;
+pub mod plan;
+mod properties;
+mod token;
+mod truncation;
+
+pub use config::{Address, Config};
+pub use fetcher::NativeFetcher;
+pub use net::decode_fetch_reply;
+pub use properties::{NeedsFallback, UnusedProperty};
+pub use token::{Token, TokenHandle};
+pub use truncation::find_truncations;
