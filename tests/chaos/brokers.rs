@@ -3,9 +3,11 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use lowmark_testkit::{Cluster, Link, LinkState};
+use lowmark_testkit::{Admin, Cluster, JavaClient, Link, LinkState};
 
+use crate::plan::GROUPS;
 use crate::round::{Event, Round};
 
 /// Brokers are not killed while the round's topics are being created.
@@ -28,6 +30,33 @@ pub(crate) fn kill_brokers(cluster: &mut Cluster, mut random: Rng, round: &Round
         }
         sleep(Duration::from_millis(random.u64(1000..5000)));
     }
+}
+
+/// Gives one partition after another a new leader, while its old leader stays up.
+pub(crate) fn move_leaders(admin: &Admin, java: &mut JavaClient, mut random: Rng, round: &Round) {
+    sleep(TOPIC_CREATION_TIME);
+    while round.is_running() {
+        // A move can fail while a broker is down. It then does not count.
+        round.count(Event::LeaderMoved, move_leader(admin, java, &mut random).is_ok().into());
+        sleep(Duration::from_millis(random.u64(..2000)));
+    }
+}
+
+fn move_leader(admin: &Admin, java: &mut JavaClient, random: &mut Rng) -> Result<()> {
+    let metadata = admin.metadata()?;
+    let mut topics = Vec::from_iter(metadata.topics());
+    // A topic's name starts with the time of its creation, so this round's topics come last.
+    topics.retain(|topic| topic.name().starts_with("lowmark"));
+    topics.sort_by_key(|topic| topic.name());
+    let topic =
+        *random.choice(&topics[topics.len().saturating_sub(GROUPS)..]).context("no topic")?;
+    let partition = random.choice(topic.partitions()).context("no partition")?;
+    let mut replicas = partition.replicas().to_vec();
+    ensure!(partition.isr().len() == replicas.len(), "a replica is out of sync");
+    let leader = replicas.iter().position(|&id| id == partition.leader()).context("no leader")?;
+    let next = (leader + random.usize(1..replicas.len())) % replicas.len();
+    replicas.rotate_left(next);
+    java.assign(topic.name(), partition.id(), &replicas)
 }
 
 /// Cuts or slows one link at a time, sometimes for longer than a session.

@@ -38,6 +38,8 @@ pub(crate) struct GroupConfig<'a> {
     pub(crate) variant: Variant,
     /// The brokers, for each worker.
     pub(crate) routes: &'a [String],
+    /// What they need to connect to those.
+    pub(crate) properties: &'a [(String, String)],
     pub(crate) database: Option<&'a str>,
 }
 
@@ -138,12 +140,13 @@ impl Group<'_> {
 
     fn start_worker(&mut self, slot: usize) {
         let program = env!("CARGO_BIN_EXE_lowmark-test-worker");
-        let GroupConfig { variant, routes, database } = self.config;
+        let GroupConfig { variant, routes, properties, database } = self.config;
         let (brokers, database) = (routes[slot].clone(), database.map(str::to_owned));
         let config = || WorkerConfig {
             variant,
             brokers,
             instance: slot,
+            properties: properties.to_vec(),
             database,
             ..WorkerConfig::new(self.s)
         };

@@ -4,6 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{env, thread};
 
+use lowmark_testkit::Security;
 use lowmark_tests::{Protocol, Variant};
 
 /// The groups in a round, and the most workers in each. Each worker slot has its own link.
@@ -32,6 +33,16 @@ pub(crate) fn variant(round: usize, group: usize) -> Variant {
         batches: (group + round) % 2 == 1,
         quick: false,
     }
+}
+
+/// Each round has two groups with each kind of security.
+pub(crate) fn security(round: usize, group: usize) -> Security {
+    Security::ALL[(group / 2 + round) % Security::ALL.len()]
+}
+
+/// Each round has one group on librdkafka's fetcher.
+pub(crate) fn uses_fallback(round: usize, group: usize) -> bool {
+    group == round % GROUPS
 }
 
 /// Returns the seed, the length, the number of rounds, and a guard that keeps other chaos tests

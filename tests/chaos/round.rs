@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use lowmark_testkit::Engine;
+use lowmark_testkit::{Engine, Security};
 use lowmark_tests::KillPoint;
 
 /// A round that is still short of a minimum this long after its planned end fails.
@@ -20,6 +20,7 @@ pub(crate) enum Event {
     WorkerShutDown,
     CoordinatorKilled,
     LeaderKilled,
+    LeaderMoved,
     LinkCut,
     LinkDelayed,
     DatabaseCrashed(Engine),
@@ -30,6 +31,9 @@ pub(crate) enum Event {
     ReportedCommitChecked,
     ReportedLogEndChecked,
     RecordChecked,
+    /// A record was handled by a group that connects like this and uses lowmark's own fetcher.
+    RecordHandledOver(Security),
+    RecordHandledOnFallback,
     CommitChecked,
     Ownership,
     OwnershipLost,
@@ -93,6 +97,11 @@ impl Round {
         events.iter().copied().find(|&event| self.waits_for(event)).unwrap_or(drawn)
     }
 
+    /// The count of an event so far.
+    pub(crate) fn counted(&self, event: Event) -> usize {
+        self.counts.lock().unwrap().get(&event).copied().unwrap_or(0)
+    }
+
     /// Adds the counts to those of the earlier rounds, prints the sums, and checks the minimums.
     pub(crate) fn finish(self, number: usize, totals: &mut BTreeMap<Event, usize>) {
         let counts = self.counts.lock().unwrap().clone();
@@ -103,8 +112,7 @@ impl Round {
     }
 
     fn is_below_minimum(&self, event: Event) -> bool {
-        let count = self.counts.lock().unwrap().get(&event).copied().unwrap_or(0);
-        self.minimums.get(&event).is_some_and(|&minimum| count < minimum)
+        self.minimums.get(&event).is_some_and(|&minimum| self.counted(event) < minimum)
     }
 }
 

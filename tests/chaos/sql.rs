@@ -96,6 +96,7 @@ impl SqlRound<'_> {
             let config = GroupConfig {
                 variant,
                 routes: &vec![s.brokers.clone(); WORKERS],
+                properties: &[],
                 database: Some(url),
             };
             let partitions = group::run(s, config, random, self.round);

@@ -1,11 +1,14 @@
 //! `run_batch`.
 
 use lowmark::{BatchHandler, Batching, ErrorKind, FailedRecords, Failure, Order, Record};
-use lowmark_testkit::{Gate, Input, Scenario, on_both, on_embedded, until, until_eq};
+use lowmark_testkit::{
+    Gate, Guarantee, Input, Scenario, on_both, on_embedded, on_kafka, until, until_eq,
+};
 
 use crate::helpers::*;
 
 on_both!(order_holds_through_mixed_failures, a_poisoned_batch_is_bisected);
+on_kafka!(one_busy_partition_of_many_fills_its_batches, a_batch_that_cannot_grow_goes_out);
 on_embedded!(
     size_bytes_and_linger_close_a_batch,
     a_short_batch_goes_out_at_shutdown,
@@ -177,4 +180,38 @@ fn empty_limits_are_refused(s: &Scenario) {
             s.member().run_batch(batching, recording_batches(poisoned).1).result().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Config);
     }
+}
+
+/// A full batch is larger than an even share of the budget.
+fn one_busy_partition_of_many_fills_its_batches(s: &Scenario) {
+    s.create(64);
+    s.write(backlog(0..1, 30_000, |input, _| input.payload([7; 500])));
+    let (sizes, handler) = recording_sizes();
+    let member = s.member().run_batch(Batching::new(10_000, HOUR), handler);
+    s.until_commit(0, 30_000);
+    member.stop();
+    assert_eq!(sizes.all(), [10_000; 3]);
+}
+
+/// The budget holds fewer than 2,000 of these records, so only the last ones wait for the linger.
+fn a_batch_that_cannot_grow_goes_out(s: &Scenario) {
+    s.disable_checker(Guarantee::NoStall, "the last records may wait for the linger");
+    s.create(1);
+    s.write(backlog(0..1, 10_000, |input, _| input.payload([7; 500])));
+    let (sizes, handler) = recording_sizes();
+    let member = s.member().memory_budget(1 << 20, 0);
+    let member = member.run_batch(Batching::new(10_000, HOUR), handler);
+    until(|| s.committed(0) > Some(8000));
+    let sizes = sizes.all();
+    member.stop();
+    assert!(sizes.iter().all(|size| (500..2000).contains(size)), "{sizes:?}");
+}
+
+fn recording_sizes() -> (SharedList<usize>, impl BatchHandler) {
+    let (sizes, inner) = SharedList::new();
+    let handler = async move |records: Vec<Record>| {
+        inner.push(records.len());
+        Ok(())
+    };
+    (sizes, handler)
 }

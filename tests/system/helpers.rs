@@ -1,11 +1,13 @@
 //! Handlers and small tools that many scenarios use.
 
+use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use lowmark::{Failure, Handler, Order, Record};
 use lowmark_core::{Checkpoint, Span};
-use lowmark_testkit::{Gate, Input, Scenario};
+use lowmark_testkit::{Gate, Input, Scenario, fallback_notices};
+use lowmark_tests::{Worker, WorkerConfig, Workload};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
 pub(crate) const fn ms(milliseconds: u64) -> Duration {
@@ -15,6 +17,23 @@ pub(crate) const fn ms(milliseconds: u64) -> Duration {
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 
 pub(crate) const WORKER_PROGRAM: &str = env!("CARGO_BIN_EXE_lowmark-test-worker");
+
+/// Starts a worker process whose memory or traffic is measured.
+pub(crate) fn start_measured(s: &Scenario, workload: Workload) -> Worker {
+    Worker::start(
+        WORKER_PROGRAM,
+        &WorkerConfig { workload: Some(workload), ..WorkerConfig::new(s) },
+    )
+}
+
+/// `count` records for each partition in turn, so that the producer's batches are full.
+pub(crate) fn backlog(
+    partitions: Range<i32>,
+    count: i64,
+    input: impl Fn(Input, i64) -> Input + Copy,
+) -> impl Iterator<Item = Input> {
+    partitions.flat_map(move |partition| (0..count).map(move |n| input(Input::to(partition), n)))
+}
 
 pub(crate) async fn succeed(_: Record) -> Result<(), Failure> {
     Ok(())
@@ -54,6 +73,13 @@ pub(crate) fn checkpoint(offset: i64, order: Order, finished: &[(i64, i64)]) -> 
     let finished =
         finished.iter().map(|&(first, last)| Span { start: first, end: last + 1, epoch: 0 });
     Checkpoint { offset, order, topic_id: None, finished: finished.collect() }.encode(4096).text
+}
+
+/// Checks that the group's consumer has fallen back to librdkafka's fetcher once, for this reason.
+#[track_caller]
+pub(crate) fn expect_fallback(group: &str, reason: &str) {
+    let notices = fallback_notices(group);
+    assert!(notices.len() == 1 && notices[0].contains(reason), "{notices:?}");
 }
 
 /// A list that handlers and hooks add to.

@@ -107,7 +107,7 @@ fn drain_is_cut_short(s: &Scenario, strategy: &str) {
 #[ignore = "needs Apache Kafka: run `just test-real`"]
 fn an_unconfirmed_assignment_is_lost() {
     let (mut link, port) = (Link::new().unwrap(), free_port().unwrap());
-    let proxied = vec![("LINK".to_owned(), port, link.add(port).unwrap())];
+    let proxied = vec![("LINK".to_owned(), "PLAINTEXT", port, link.add(port).unwrap())];
     let _kafka = Kafka::start(KafkaOptions { proxied, ..KafkaOptions::default() }).unwrap();
     Scenario::run(Broker::Kafka(link.brokers()), |s| reassign_without_revoke(s, &link));
 }

@@ -1,7 +1,9 @@
 //! Back-pressure, and the bound on memory.
 
-use lowmark_testkit::{Input, Scenario, on_both, on_embedded, on_kafka, until, until_eq};
-use lowmark_tests::{Worker, WorkerConfig, Workload};
+use lowmark_testkit::{
+    Input, Scenario, on_both, on_embedded, on_fallback, on_kafka, until, until_eq,
+};
+use lowmark_tests::Workload;
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 
 use crate::helpers::*;
@@ -9,6 +11,11 @@ use crate::helpers::*;
 on_both!(a_full_partition_holds_back_no_other, a_record_larger_than_the_budget_runs);
 on_embedded!(a_fetch_error_behind_a_full_partition_is_not_lost);
 on_kafka!(a_backlog_of_many_budgets_stays_out_of_resident_memory);
+on_fallback!(
+    a_full_partition_holds_back_no_other,
+    a_record_larger_than_the_budget_runs,
+    a_backlog_of_many_budgets_stays_out_of_resident_memory,
+);
 
 /// Each partition has 32 budgets' worth, which is twice what the whole process is allowed. The
 /// consumer reads all of partition 1 while partition 0 is held, so it has had the time to read all
@@ -17,10 +24,8 @@ fn a_backlog_of_many_budgets_stays_out_of_resident_memory(s: &Scenario) {
     const RECORDS: i32 = 8192;
     s.create(2);
     s.write((0..2 * RECORDS).map(|n| Input::to(n % 2).key(n % 100).payload([7; 16 << 10])));
-    let workload =
-        Some(Workload { memory_budget: 4 << 20, held_partition: Some(0), ..Workload::default() });
-    let mut worker =
-        Worker::start(WORKER_PROGRAM, &WorkerConfig { workload, ..WorkerConfig::new(s) });
+    let workload = Workload { memory_budget: 4 << 20, held_partitions: 1, ..Workload::default() };
+    let mut worker = start_measured(s, workload);
     s.until_commit(1, RECORDS.into());
     worker.release();
     s.until_commit(0, RECORDS.into());

@@ -5,11 +5,12 @@ use std::time::UNIX_EPOCH;
 use lowmark::Record;
 use lowmark_core::{RawHeaders, RawRecord, encode_header};
 use lowmark_kafka::{Connector, ConsumerConfig, Producer, ProducerConfig, Properties};
-use lowmark_testkit::{Entry, Input, Log, Scenario, on_both};
+use lowmark_testkit::{Entry, Input, Log, Scenario, on_both, on_fallback};
 
 use crate::helpers::*;
 
 on_both!(null_and_empty_stay_apart, odd_headers_are_readable, every_codec_is_read);
+on_fallback!(odd_headers_are_readable);
 
 pub(crate) const ODD_HEADERS: [(&[u8], Option<&[u8]>); 6] = [
     (b"null", None),

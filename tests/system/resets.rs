@@ -1,11 +1,9 @@
 //! Positions that the log no longer has: retention, recreation and truncation.
 
-use std::cell::RefCell;
-
 use lowmark::{ErrorKind, Order, OutOfRange};
 use lowmark_testkit::{
-    Broker, Guarantee, Input, Kafka, KafkaOptions, Member, Scenario, logged, on_kafka, until,
-    until_eq,
+    Broker, Guarantee, Input, Kafka, KafkaOptions, Member, Scenario, logged, on_fallback, on_kafka,
+    until, until_eq,
 };
 
 use crate::helpers::*;
@@ -18,6 +16,12 @@ on_kafka!(
     retention_under_the_eager_protocol,
     a_recreated_topic_runs_from_its_start,
     a_commit_from_an_earlier_topic_is_ignored,
+);
+on_fallback!(
+    a_commit_beyond_the_end_starts_over,
+    retention_that_passed_the_commit_is_reported,
+    buffered_records_run_after_retention_deletes_them,
+    a_recreated_topic_runs_from_its_start,
 );
 
 fn a_commit_beyond_the_end_starts_over(s: &Scenario) {
@@ -150,64 +154,65 @@ fn a_commit_from_an_earlier_topic_is_ignored(s: &Scenario) {
 #[test]
 #[ignore = "needs Apache Kafka: run `just test-real`"]
 fn truncation_runs_every_new_record() {
-    let kafka = RefCell::new(Kafka::start(KafkaOptions::default()).unwrap());
-    let address = kafka.borrow().address();
-    Scenario::run(Broker::Kafka(address), |s| {
-        let fixed =
-            |numbers: &[i32]| s.bare_member().with(|b| b.partitions(&s.topic, numbers.to_vec()));
-        // 0 is refilled short of its commit and 1 past it. 2 is cut under its checkpoint. 3 is cut
-        // under a running consumer, and 4 is not cut.
-        s.create(5);
-        for (partition, kept, lost) in [(0, 6, 4), (1, 6, 4), (2, 120, 81), (3, 6, 4), (4, 6, 4)] {
-            s.fill(partition, kept);
-            s.fill(partition, lost);
-        }
-        let stopped = fixed(&[0, 1, 2, 4]).run(stuck_on(|r| (100..150).contains(&r.offset())));
-        let running = fixed(&[3]).run(stuck_on(|record| record.offset() == 2));
-        [0, 1, 4].into_iter().for_each(|partition| s.until_commit(partition, 10));
-        s.until_checkpoint(2, 100, 150..=200);
-        s.until_checkpoint(3, 2, 3..10);
-        stopped.stop();
-        s.disable_checker(
-            Guarantee::NoSkip,
-            "old checkpoints stay until the consumer finds that their epochs diverge",
-        );
-        s.disable_checker(
-            Guarantee::NoNeedlessReplay,
-            "the checker believes those old checkpoints",
-        );
-
-        let cuts = [(0, 6), (1, 6), (2, 120), (3, 6)];
-        cuts.iter().for_each(|&(partition, from)| s.expect_truncation(partition, from));
-        kafka.borrow_mut().truncate_logs(&s.topic, &cuts).unwrap();
-        for (partition, count) in [(0, 3), (1, 9), (2, 100), (3, 9), (4, 1)] {
-            s.fill(partition, count);
-        }
-        until_eq(|| s.calls(3).len(), 10 + 1 + 9);
-        s.until_checkpoint(3, 2, 3..15);
-        running.stop();
-
-        // The first restart reads no further than 100.
-        let first =
-            fixed(&[2]).memory_budget(1, 1000).run(stuck_on(|record| record.offset() == 100));
-        until_eq(|| first.partition(2, |p| Some(p.failing)), Some(1));
-        futures::executor::block_on(first.control.commit()).unwrap();
-        first.stop();
-        let second = fixed(&[0, 1, 2, 4]).run(succeed);
-        for (partition, end) in [(0, 9), (1, 15), (2, 220), (4, 11)] {
-            s.until_commit(partition, end);
-        }
-        second.stop();
-
-        let sorted = |parts: &[std::ops::Range<i64>]| {
-            let mut offsets = all(parts.iter().cloned().flatten());
-            offsets.sort();
-            offsets
-        };
-        assert_eq!(s.calls(0), sorted(&[0..10, 6..9]));
-        assert_eq!(s.calls(1), sorted(&[0..10, 6..15]));
-        assert_eq!(s.calls(2), sorted(&[0..201, 100..101, 100..220]));
-        assert_eq!(s.calls(3), sorted(&[0..10, 2..3, 6..15]));
-        assert_eq!(s.calls(4), all(0..11));
+    let mut kafka = Kafka::start(KafkaOptions::default()).unwrap();
+    Scenario::run(Broker::Kafka(kafka.address()), |s| truncate_under_consumers(s, &mut kafka));
+    Scenario::run(Broker::Kafka(kafka.address()), |s| {
+        s.use_fallback();
+        truncate_under_consumers(s, &mut kafka);
     });
+}
+
+fn truncate_under_consumers(s: &Scenario, kafka: &mut Kafka) {
+    let fixed =
+        |numbers: &[i32]| s.bare_member().with(|b| b.partitions(&s.topic, numbers.to_vec()));
+    // 0 is refilled short of its commit and 1 past it. 2 is cut under its checkpoint. 3 is cut
+    // under a running consumer, and 4 is not cut.
+    s.create(5);
+    for (partition, kept, lost) in [(0, 6, 4), (1, 6, 4), (2, 120, 81), (3, 6, 4), (4, 6, 4)] {
+        s.fill(partition, kept);
+        s.fill(partition, lost);
+    }
+    let stopped = fixed(&[0, 1, 2, 4]).run(stuck_on(|r| (100..150).contains(&r.offset())));
+    let running = fixed(&[3]).run(stuck_on(|record| record.offset() == 2));
+    [0, 1, 4].into_iter().for_each(|partition| s.until_commit(partition, 10));
+    s.until_checkpoint(2, 100, 150..=200);
+    s.until_checkpoint(3, 2, 3..10);
+    stopped.stop();
+    s.disable_checker(
+        Guarantee::NoSkip,
+        "old checkpoints stay until the consumer finds that their epochs diverge",
+    );
+    s.disable_checker(Guarantee::NoNeedlessReplay, "the checker believes those old checkpoints");
+
+    let cuts = [(0, 6), (1, 6), (2, 120), (3, 6)];
+    cuts.iter().for_each(|&(partition, from)| s.expect_truncation(partition, from));
+    kafka.truncate_logs(&s.topic, &cuts).unwrap();
+    for (partition, count) in [(0, 3), (1, 9), (2, 100), (3, 9), (4, 1)] {
+        s.fill(partition, count);
+    }
+    until_eq(|| s.calls(3).len(), 10 + 1 + 9);
+    s.until_checkpoint(3, 2, 3..15);
+    running.stop();
+
+    // The first restart reads no further than 100.
+    let first = fixed(&[2]).memory_budget(1, 1000).run(stuck_on(|record| record.offset() == 100));
+    until_eq(|| first.partition(2, |p| Some(p.failing)), Some(1));
+    futures::executor::block_on(first.control.commit()).unwrap();
+    first.stop();
+    let second = fixed(&[0, 1, 2, 4]).run(succeed);
+    for (partition, end) in [(0, 9), (1, 15), (2, 220), (4, 11)] {
+        s.until_commit(partition, end);
+    }
+    second.stop();
+
+    let sorted = |parts: &[std::ops::Range<i64>]| {
+        let mut offsets = all(parts.iter().cloned().flatten());
+        offsets.sort();
+        offsets
+    };
+    assert_eq!(s.calls(0), sorted(&[0..10, 6..9]));
+    assert_eq!(s.calls(1), sorted(&[0..10, 6..15]));
+    assert_eq!(s.calls(2), sorted(&[0..201, 100..101, 100..220]));
+    assert_eq!(s.calls(3), sorted(&[0..10, 2..3, 6..15]));
+    assert_eq!(s.calls(4), all(0..11));
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use lowmark::{Builder, Consumer, Error, ErrorKind, Failure, OAuthToken, Record};
-use lowmark_testkit::{Broker, Scenario, SecureKafka, logged, until};
+use lowmark_testkit::{Broker, Scenario, SecureKafka, logged, until, until_eq};
 
 use crate::helpers::*;
 
@@ -31,6 +31,7 @@ fn consume(
     let builder =
         Consumer::builder(format!("127.0.0.1:{port}"), format!("{}{}", s.group, s.next_member()));
     let builder = builder.topic(&s.topic).dead_letter("letters").commit_interval(ms(50));
+    let builder = builder.fetcher(s.fetcher());
     let consumer = settings(builder.startup_timeout(ms(20_000))).build()?;
     let control = consumer.control();
     let run = s.runtime().spawn(consumer.run(async |_: Record| Err(Failure::permanent("bad"))));
@@ -50,9 +51,17 @@ fn expect(result: Result<(), Error>, kind: ErrorKind, text: &str) {
 #[test]
 #[ignore = "needs Apache Kafka: run `just test-real`"]
 fn each_kind_of_login_works_and_each_refusal_is_named() {
-    let secure = SecureKafka::start();
-    let SecureKafka { kafka, tls, mutual, sasl, broker_cert, client_cert, client_key, .. } =
-        &secure;
+    let mut secure = SecureKafka::start();
+    let broker = Broker::Kafka(secure.kafka.address());
+    logins_and_refusals(&secure);
+    for scenario in [the_fallback_logs_in, a_session_is_renewed_on_its_connection] {
+        Scenario::run(Broker::Kafka(secure.kafka.address()), |s| scenario(s, &secure));
+    }
+    Scenario::run(broker, |s| a_renewed_certificate_is_used_to_reconnect(s, &mut secure));
+}
+
+fn logins_and_refusals(secure: &SecureKafka) {
+    let SecureKafka { kafka, tls, mutual, sasl, broker_cert, client_cert, client_key, .. } = secure;
     let (tls, mutual, sasl) = (*tls, *mutual, *sasl);
 
     Scenario::run(Broker::Kafka(kafka.address()), |s| {
@@ -134,4 +143,92 @@ fn each_kind_of_login_works_and_each_refusal_is_named() {
         assert_eq!(s.admin.read("letters", 0).unwrap().len(), 6);
         assert_eq!(logged(&["horse-battery"]), [""; 0]);
     });
+}
+
+fn with_client_certificate(builder: Builder, secure: &SecureKafka) -> Builder {
+    builder
+        .set("security.protocol", "ssl")
+        .set("ssl.ca.location", &secure.broker_cert)
+        .set("ssl.certificate.location", &secure.client_cert)
+        .set("ssl.key.location", &secure.client_key)
+}
+
+fn with_password(builder: Builder, mechanism: &str) -> Builder {
+    builder
+        .set("sasl.mechanism", mechanism)
+        .set("sasl.username", "ann")
+        .set("sasl.password", PASSWORD)
+}
+
+fn the_fallback_logs_in(s: &Scenario, secure: &SecureKafka) {
+    s.create(1);
+    s.fill(0, 1);
+    s.exempt(0, 0..1);
+    let letters = || s.admin.read("letters", 0).unwrap().len();
+    let before = letters();
+    let sasl = |b: Builder| {
+        b.set("security.protocol", "sasl_ssl").set("ssl.ca.location", &secure.broker_cert)
+    };
+
+    // Only librdkafka makes unsigned tokens, so this property chooses its fetcher.
+    let unsigned = |b| {
+        sasl(b)
+            .set("sasl.mechanism", "OAUTHBEARER")
+            .set("enable.sasl.oauthbearer.unsecure.jwt", true)
+            .set("sasl.oauthbearer.config", "principal=ann")
+    };
+    consume(s, secure.sasl, unsigned).unwrap();
+    expect_fallback(&s.group, "enable.sasl.oauthbearer.unsecure.jwt");
+
+    s.use_fallback();
+    consume(s, secure.mutual, |b| with_client_certificate(b, secure)).unwrap();
+    consume(s, secure.sasl, |b| with_password(sasl(b), "SCRAM-SHA-512")).unwrap();
+    let with_token =
+        |b| sasl(b).set("sasl.mechanism", "OAUTHBEARER").oauth_token(async || Ok(token(HOUR)));
+    consume(s, secure.sasl, with_token).unwrap();
+    assert_eq!(letters(), before + 4);
+}
+
+/// The broker closes a connection that sends a request after its session has ended (KIP-368).
+fn a_session_is_renewed_on_its_connection(s: &Scenario, secure: &SecureKafka) {
+    s.create(3);
+    s.route(&secure.short_sessions);
+    let members =
+        [("PLAIN", 0), ("SCRAM-SHA-256", 1), ("OAUTHBEARER", 2)].map(|(name, partition)| {
+            let traffic = secure.short_sessions.watch(name);
+            let member = s.bare_member().with(|b| {
+                let b = b.partitions(&s.topic, [partition]).set("client.id", name);
+                let b = b.set("security.protocol", "sasl_plaintext");
+                match name {
+                    "OAUTHBEARER" => {
+                        b.set("sasl.mechanism", name).oauth_token(async || Ok(token(HOUR)))
+                    }
+                    _ => with_password(b, name),
+                }
+            });
+            (member.run(succeed), traffic, partition)
+        });
+    for (member, traffic, partition) in members {
+        let most_logins = || traffic.fetches().iter().map(|fetch| fetch.logins).max();
+        until_eq(|| most_logins().min(Some(4)), Some(4));
+        s.fill(partition, 5);
+        s.until_commit(partition, 5);
+        member.stop();
+    }
+}
+
+fn a_renewed_certificate_is_used_to_reconnect(s: &Scenario, secure: &mut SecureKafka) {
+    s.create(1);
+    s.fill(0, 5);
+    s.route_to(format!("127.0.0.1:{}", secure.mutual));
+    let member = s.bare_member().timeouts(ms(500), ms(500));
+    let member = member.with(|b| with_client_certificate(b.partitions(&s.topic, [0]), secure));
+    let member = member.run(succeed);
+    s.until_commit(0, 5);
+    secure.renew_client_certificate();
+    s.fill(0, 5);
+    until_eq(|| s.calls(0), all(0..10));
+    // librdkafka, which commits, reads its certificate only once.
+    let result = member.shut_down();
+    assert!(result.as_ref().err().is_none_or(|e| e.kind() == ErrorKind::Commit), "{result:?}");
 }

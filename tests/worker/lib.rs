@@ -1,12 +1,13 @@
 //! How a test starts and controls the worker process.
 
+use std::fs;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use lowmark::Order;
-use lowmark_testkit::{Entry, Ledger, Resource, Scenario, until};
+use lowmark::{Fetcher, Order};
+use lowmark_testkit::{Entry, FALLBACK_NOTICE, Ledger, Resource, Scenario, until};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
@@ -50,8 +51,8 @@ pub struct Workload {
     pub concurrency: usize,
     /// How long the handler takes for each record.
     pub handler_time: Duration,
-    /// A partition whose handlers wait for [`Worker::release`].
-    pub held_partition: Option<i32>,
+    /// The handlers of the partitions below this number wait for [`Worker::release`].
+    pub held_partitions: i32,
 }
 
 impl Default for Workload {
@@ -61,7 +62,7 @@ impl Default for Workload {
             largest_batch: 1 << 20,
             concurrency: 256,
             handler_time: Duration::ZERO,
-            held_partition: None,
+            held_partitions: 0,
         }
     }
 }
@@ -77,6 +78,10 @@ pub struct WorkerConfig {
     pub ledger: PathBuf,
     pub member: u32,
     pub instance: usize,
+    /// Whether it asks for librdkafka's fetcher.
+    pub fallback: bool,
+    /// More of the client's properties.
+    pub properties: Vec<(String, String)>,
     /// The URL of the SQL store to run on, if any.
     pub database: Option<String>,
     /// What to run in place of the variant's settings and handler, if anything.
@@ -88,15 +93,22 @@ impl WorkerConfig {
     pub fn new(s: &Scenario) -> Self {
         Self {
             variant: Variant::default(),
-            brokers: s.brokers.clone(),
+            brokers: s.member_brokers(),
             group: s.group.clone(),
             topic: s.topic.clone(),
             ledger: s.ledger.path().to_owned(),
             member: s.next_member(),
             instance: 0,
+            fallback: s.fetcher() == Fetcher::Librdkafka,
+            properties: vec![("client.id".to_owned(), s.group.clone())],
             database: None,
             workload: None,
         }
+    }
+
+    /// Where the worker writes its log.
+    pub fn log_file(&self) -> PathBuf {
+        self.ledger.with_file_name(format!("member-{}.log", self.member))
     }
 }
 
@@ -105,7 +117,7 @@ impl WorkerConfig {
 pub enum Instruction {
     /// Send yourself SIGKILL at this point.
     KillAt(KillPoint),
-    /// Let the handlers of the held partition return.
+    /// Let the handlers of the held partitions return.
     Release,
 }
 
@@ -126,6 +138,8 @@ pub struct Worker {
     pub member: u32,
     child: Child,
     ledger: Ledger,
+    /// Its log, if it must use lowmark's own fetcher.
+    log_to_check: Option<PathBuf>,
 }
 
 impl Worker {
@@ -134,7 +148,8 @@ impl Worker {
         let mut command = Command::new(program);
         command.arg(serde_json::to_string(config).unwrap()).stdin(Stdio::piped());
         let ledger = Ledger::open(&config.ledger).unwrap();
-        Self { member: config.member, child: command.spawn().unwrap(), ledger }
+        let log_to_check = (!config.fallback).then(|| config.log_file());
+        Self { member: config.member, child: command.spawn().unwrap(), ledger, log_to_check }
     }
 
     /// Tells it when to kill itself.
@@ -142,7 +157,7 @@ impl Worker {
         self.send(Instruction::KillAt(point));
     }
 
-    /// Lets the handlers of its held partition return.
+    /// Lets the handlers of its held partitions return.
     pub fn release(&mut self) {
         self.send(Instruction::Release);
     }
@@ -187,6 +202,12 @@ impl Drop for Worker {
         self.signal(Signal::KILL);
         if !self.child.wait().unwrap().success() {
             self.ledger.add([Entry::Killed { member: self.member }]);
+        }
+        // A worker that is killed at once has no log yet.
+        if let Some(Ok(log)) = self.log_to_check.as_ref().map(fs::read) {
+            let log = String::from_utf8_lossy(&log);
+            let notice = log.lines().find(|l| l.contains(" INFO ") && l.contains(FALLBACK_NOTICE));
+            assert!(notice.is_none() || std::thread::panicking(), "{notice:?}");
         }
     }
 }

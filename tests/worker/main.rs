@@ -9,7 +9,9 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::Context;
-use lowmark::{Batching, Builder, Consumer, Control, ErrorKind, FailedRecords, Failure, Record};
+use lowmark::{
+    Batching, Builder, Consumer, Control, ErrorKind, FailedRecords, Failure, Fetcher, Record,
+};
 use lowmark_sql::SqlStore;
 use lowmark_testkit::{Gate, Ledger, Recorder, Sql, apply_record};
 use lowmark_tests::{
@@ -19,7 +21,7 @@ use rustix::process::{Signal, getpid, kill_process};
 use sqlx::pool::PoolOptions;
 use tokio::time::sleep;
 
-use crate::memory::MemoryWatcher;
+use crate::memory::{MemoryBound, MemoryWatcher};
 
 /// The budget of a worker without a workload. It is small, so that its memory bound is tight.
 const MEMORY_BUDGET: usize = 32 << 20;
@@ -36,7 +38,7 @@ const fn ms(milliseconds: u64) -> Duration {
 async fn main() -> anyhow::Result<ExitCode> {
     let config: WorkerConfig =
         serde_json::from_str(&std::env::args().nth(1).context("the argument is missing")?)?;
-    let log = File::create(config.ledger.with_file_name(format!("member-{}.log", config.member)))?;
+    let log = File::create(config.log_file())?;
     let filter = "lowmark=debug,librdkafka=debug";
     tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).with_writer(log).init();
     let Variant { order, batches, quick, .. } = config.variant;
@@ -47,7 +49,8 @@ async fn main() -> anyhow::Result<ExitCode> {
         Some(workload) => (workload.memory_budget, workload.largest_batch),
         None => (MEMORY_BUDGET, LARGEST_BATCH),
     };
-    let _memory = MemoryWatcher::start(recorder.clone(), consumer.control(), budget, largest_batch);
+    let bound = MemoryBound { budget, largest_batch, fallback: config.fallback };
+    let _memory = MemoryWatcher::start(recorder.clone(), consumer.control(), bound);
     let released = Gate::default();
     let stdin_released = released.clone();
     std::thread::spawn(move || {
@@ -63,7 +66,7 @@ async fn main() -> anyhow::Result<ExitCode> {
     let fails = move || fastrand::u32(..if quick { 1000 } else { 30 }) == 0;
     let result = if let Some(workload) = config.workload {
         let handler = async move |record: Record| {
-            if workload.held_partition == Some(record.partition()) {
+            if record.partition() < workload.held_partitions {
                 released.pass().await;
             }
             if !workload.handler_time.is_zero() {
@@ -146,6 +149,8 @@ fn kill_self_within(microseconds: u64) {
 
 fn builder(config: &WorkerConfig) -> Builder {
     let builder = Consumer::builder(&config.brokers, &config.group).topic(&config.topic);
+    let builder = if config.fallback { builder.fetcher(Fetcher::Librdkafka) } else { builder };
+    let builder = config.properties.iter().fold(builder, |b, (name, value)| b.set(name, value));
     if let Some(workload) = &config.workload {
         return builder
             .memory_budget(workload.memory_budget)

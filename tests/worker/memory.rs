@@ -11,17 +11,28 @@ use lowmark_testkit::{
 
 const PERIOD: Duration = Duration::from_millis(50);
 
+/// What decides how much resident memory the process is allowed.
+pub(crate) struct MemoryBound {
+    pub(crate) budget: usize,
+    pub(crate) largest_batch: usize,
+    /// Whether it uses librdkafka's fetcher, whose prefetch is outside the budget.
+    pub(crate) fallback: bool,
+}
+
+impl MemoryBound {
+    fn allowed(&self, partitions: usize) -> u64 {
+        let prefetch = librdkafka_prefetch_bytes(self.budget as u64, partitions as u64);
+        allowed_resident_bytes(self.budget as u64, self.largest_batch as u64)
+            + if self.fallback { prefetch } else { 0 }
+    }
+}
+
 /// A thread that records each new peak at once, because the process may be killed at any moment.
 /// Dropping the watcher takes a last sample.
 pub(crate) struct MemoryWatcher(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl MemoryWatcher {
-    pub(crate) fn start(
-        recorder: Recorder,
-        control: Control,
-        budget: usize,
-        largest_batch: usize,
-    ) -> Self {
+    pub(crate) fn start(recorder: Recorder, control: Control, bound: MemoryBound) -> Self {
         let (stop, stopped) = mpsc::channel();
         let thread = thread::spawn(move || {
             let (mut memory, mut recorded, mut partitions) = (PeakResidentMemory::default(), 0, 0);
@@ -30,9 +41,7 @@ impl MemoryWatcher {
                 let peak = memory.sample();
                 partitions = control.status().partitions.len().max(partitions);
                 if peak > recorded {
-                    let allowed = allowed_resident_bytes(budget as u64, largest_batch as u64)
-                        + librdkafka_prefetch_bytes(budget as u64, partitions as u64);
-                    recorder.used(Resource::ResidentBytes, peak, allowed);
+                    recorder.used(Resource::ResidentBytes, peak, bound.allowed(partitions));
                     recorded = peak;
                 }
                 if is_last {

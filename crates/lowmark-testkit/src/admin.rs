@@ -2,22 +2,21 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use futures::executor::block_on;
-use parking_lot::Mutex;
 use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::message::{Header, OwnedHeaders, OwnedMessage};
+use rdkafka::message::OwnedMessage;
 use rdkafka::metadata::Metadata;
-use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext};
-use rdkafka::{ClientConfig, ClientContext, Message, Offset, TopicPartitionList};
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
-use crate::until;
+use crate::producer::Written;
+use crate::{Producer, until};
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A record to write.
 #[derive(Clone, Debug, Default)]
@@ -48,25 +47,6 @@ impl Input {
     /// Sets the value.
     pub fn payload(self, payload: impl Into<Vec<u8>>) -> Self {
         Self { payload: Some(payload.into()), ..self }
-    }
-}
-
-/// A record that the broker has taken: partition, offset and key.
-pub(crate) type Written = (i32, i64, Option<Vec<u8>>);
-
-#[derive(Default)]
-struct Deliveries(Mutex<Vec<Result<Written, KafkaError>>>);
-
-impl ClientContext for Deliveries {}
-
-impl ProducerContext for Deliveries {
-    type DeliveryOpaque = ();
-
-    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
-        self.0.lock().push(match result {
-            Ok(record) => Ok((record.partition(), record.offset(), record.key().map(Vec::from))),
-            Err((error, _)) => Err(error.clone()),
-        });
     }
 }
 
@@ -134,43 +114,24 @@ impl Admin {
         properties: &[(&str, &str)],
         transaction: Option<bool>,
     ) -> Result<Vec<Written>> {
+        let id = transaction.map(|_| ("transactional.id", topic));
+        let producer = self.producer(topic, &[properties, id.as_slice()].concat())?;
+        if transaction.is_some() {
+            producer.begin_transaction()?;
+        }
+        let written = producer.write(topic, inputs);
+        if let Some(commit) = transaction {
+            producer.end_transaction(commit)?;
+        }
+        written
+    }
+
+    /// An idempotent producer with more properties, which is ready to write to `topic`.
+    pub fn producer(&self, topic: &str, properties: &[(&str, &str)]) -> Result<Producer> {
         let mut config = self.0.clone();
         config.set("enable.idempotence", "true");
         config.extend(properties.iter().map(|&(name, value)| (name.into(), value.into())));
-        config.extend(transaction.map(|_| ("transactional.id".into(), topic.into())));
-        let producer: BaseProducer<_> = config.create_with_context(Deliveries::default())?;
-        if transaction.is_some() {
-            producer.init_transactions(TIMEOUT)?;
-            producer.begin_transaction()?;
-        }
-        // Without this request, the producer waits a second for the topic's metadata and its id.
-        producer.client().fetch_metadata(Some(topic), TIMEOUT)?;
-        let mut sent = 0;
-        for input in inputs {
-            let mut record = BaseRecord::<[u8], [u8]>::to(topic).partition(input.partition);
-            (record.key, record.payload) = (input.key.as_deref(), input.payload.as_deref());
-            record.timestamp = input.timestamp;
-            for (key, value) in &input.headers {
-                let headers = record.headers.unwrap_or_else(OwnedHeaders::new);
-                record.headers = Some(headers.insert(Header { key, value: value.as_deref() }));
-            }
-            while let Err((error, back)) = producer.send(record) {
-                ensure!(error.rdkafka_error_code() == Some(RDKafkaErrorCode::QueueFull), error);
-                producer.poll(Duration::from_millis(10));
-                record = back;
-            }
-            sent += 1;
-        }
-        while producer.context().0.lock().len() < sent {
-            producer.poll(Duration::from_millis(5));
-        }
-        match transaction {
-            Some(true) => producer.commit_transaction(TIMEOUT)?,
-            Some(false) => producer.abort_transaction(TIMEOUT)?,
-            None => {}
-        }
-        let deliveries = std::mem::take(&mut *producer.context().0.lock());
-        Ok(deliveries.into_iter().collect::<Result<_, _>>()?)
+        Producer::new(&config, topic)
     }
 
     /// Reads a partition from its start to its end.
@@ -207,6 +168,15 @@ impl Admin {
         let mut list = TopicPartitionList::new();
         list.add_partition_range(topic, 0, partitions - 1);
         list.set_all_offsets(Offset::Offset(offset))?;
+        self.commit_list(group, &list)
+    }
+
+    /// Commits an offset in each of these partitions, for a group that has no members.
+    pub fn commit_each(&self, group: &str, topic: &str, offsets: &[(i32, i64)]) -> Result<()> {
+        let mut list = TopicPartitionList::new();
+        for &(partition, offset) in offsets {
+            list.add_partition_offset(topic, partition, Offset::Offset(offset))?;
+        }
         self.commit_list(group, &list)
     }
 

@@ -3,8 +3,10 @@
 use std::thread;
 
 use anyhow::{Context, Result};
+use tempfile::TempDir;
 
-use crate::{Admin, Kafka, KafkaOptions, Link, free_port, until};
+use crate::secure::{certificate, sasl_properties, scram_credentials, tls_properties};
+use crate::{Admin, Kafka, KafkaOptions, Link, SecureKafka, free_port, until};
 
 const NODES: usize = 3;
 
@@ -17,14 +19,40 @@ transaction.state.log.min.isr=2
 group.consumer.session.timeout.ms=3000
 num.network.threads=1
 num.io.threads=4
+replica.selector.class=org.apache.kafka.common.replica.RackAwareReplicaSelector
 ";
+
+/// How a client connects through a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Security {
+    /// Without encryption or a login.
+    Plaintext,
+    /// Over TLS, with a client certificate.
+    MutualTls,
+    /// Over TLS, with SCRAM.
+    Sasl,
+}
+
+impl Security {
+    /// Every kind.
+    pub const ALL: [Self; 3] = [Self::Plaintext, Self::MutualTls, Self::Sasl];
+
+    fn protocol(self) -> &'static str {
+        match self {
+            Self::Plaintext => "PLAINTEXT",
+            Self::MutualTls => "SSL",
+            Self::Sasl => "SASL_SSL",
+        }
+    }
+}
 
 /// A cluster. Dropping it stops it and removes its files.
 pub struct Cluster {
-    /// The nodes; the first has the id 1.
+    /// The nodes; the first has the id 1 and is in the rack `rack-1`.
     pub nodes: Vec<Kafka>,
-    /// Separate ways to reach all the nodes.
+    /// Separate ways to reach all the nodes. Each has a proxy for each node and kind of security.
     pub links: Vec<Link>,
+    certificates: TempDir,
 }
 
 impl Cluster {
@@ -32,22 +60,37 @@ impl Cluster {
     pub fn start(links: usize) -> Result<Self> {
         let mut links = (0..links).map(|_| Link::new()).collect::<Result<Vec<_>>>()?;
         let quorum = &(0..NODES).map(|_| free_port()).collect::<Result<Vec<_>>>()?;
+        let certificates = tempfile::tempdir()?;
+        let [_, _, broker_store] = certificate(certificates.path(), "broker");
+        let [client_cert, ..] = certificate(certificates.path(), "client");
+        let tls = tls_properties(&broker_store, &client_cert);
         let mut options = Vec::new();
-        for _ in 0..NODES {
+        for id in 1..=NODES {
+            let mut properties = format!("{PROPERTIES}{tls}broker.rack=rack-{id}\n");
             let mut proxied = Vec::new();
             for (index, link) in links.iter_mut().enumerate() {
-                let port = free_port()?;
-                proxied.push((format!("LINK{index}"), port, link.add(port)?));
+                for security in Security::ALL {
+                    let (name, port) =
+                        (format!("{security:?}{index}").to_uppercase(), free_port()?);
+                    proxied.push((name, security.protocol(), port, link.add(port)?));
+                }
+                properties += &format!("listener.name.mutualtls{index}.ssl.client.auth=required\n");
+                properties += &sasl_properties(&format!("sasl{index}"));
             }
-            let properties = PROPERTIES.to_owned();
-            options.push(KafkaOptions { proxied, properties, ..KafkaOptions::default() });
+            let format_arguments = scram_credentials();
+            options.push(KafkaOptions {
+                proxied,
+                properties,
+                format_arguments,
+                ..KafkaOptions::default()
+            });
         }
         let nodes = thread::scope(|scope| {
             let start = |(index, node)| scope.spawn(move || Kafka::start_node(node, quorum, index));
             let starting: Vec<_> = options.into_iter().enumerate().map(start).collect();
             starting.into_iter().map(|node| node.join().expect("no panic")).collect::<Result<_>>()
         })?;
-        let cluster = Self { nodes, links };
+        let cluster = Self { nodes, links, certificates };
         cluster.until_healthy();
         Ok(cluster)
     }
@@ -55,6 +98,37 @@ impl Cluster {
     /// The nodes' direct addresses, which bypass the links.
     pub fn brokers(&self) -> String {
         Vec::from_iter(self.nodes.iter().map(Kafka::address)).join(",")
+    }
+
+    /// The port at which a link reaches each node with this security.
+    pub fn ports(link: &Link, security: Security) -> Vec<u16> {
+        link.ports().chunks(Security::ALL.len()).map(|node| node[security as usize]).collect()
+    }
+
+    /// The nodes' addresses through a link, with this security.
+    pub fn route(link: &Link, security: Security) -> String {
+        let address = |port| format!("127.0.0.1:{port}");
+        Vec::from_iter(Self::ports(link, security).into_iter().map(address)).join(",")
+    }
+
+    /// The properties that a client needs for this security.
+    pub fn client_properties(&self, security: Security) -> Vec<(String, String)> {
+        let file = |name| self.certificates.path().join(name).display().to_string();
+        let mut properties = match security {
+            Security::Plaintext => return Vec::new(),
+            Security::MutualTls => vec![
+                ("ssl.certificate.location", file("client.crt")),
+                ("ssl.key.location", file("client.key")),
+            ],
+            Security::Sasl => vec![
+                ("sasl.mechanism", "SCRAM-SHA-512".to_owned()),
+                ("sasl.username", "ann".to_owned()),
+                ("sasl.password", SecureKafka::PASSWORD.to_owned()),
+            ],
+        };
+        properties.push(("security.protocol", security.protocol().to_owned()));
+        properties.push(("ssl.ca.location", file("broker.crt")));
+        properties.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
     /// The index of the leader of each partition of the topics whose names start like this.

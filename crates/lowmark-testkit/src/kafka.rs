@@ -44,8 +44,9 @@ pub struct KafkaOptions {
     pub port: Option<u16>,
     /// More listeners: name, security protocol and port.
     pub listeners: Vec<(&'static str, &'static str, u16)>,
-    /// Listeners that are reached through a proxy: name, own port and the proxy's port.
-    pub proxied: Vec<(String, u16, u16)>,
+    /// Listeners that are reached through a proxy: name, security protocol, own port and the
+    /// proxy's port.
+    pub proxied: Vec<(String, &'static str, u16, u16)>,
     /// More lines for `server.properties`.
     pub properties: String,
     /// More arguments for formatting the storage.
@@ -75,7 +76,7 @@ impl Kafka {
         let usual = [("PLAINTEXT", "PLAINTEXT", port), ("CONTROLLER", "PLAINTEXT", quorum[index])];
         let direct = usual.into_iter().chain(options.listeners);
         let proxied =
-            options.proxied.iter().map(|(n, own, proxy)| (&**n, "PLAINTEXT", *own, *proxy));
+            options.proxied.iter().map(|(n, kind, own, proxy)| (&**n, *kind, *own, *proxy));
         let listeners: Vec<_> = direct.map(|(n, kind, p)| (n, kind, p, p)).chain(proxied).collect();
         let list = |entry: fn(&(&str, &str, u16, u16)) -> String| {
             Vec::from_iter(listeners.iter().map(entry)).join(",")
@@ -177,29 +178,30 @@ pub fn tool_command(main_class: &str) -> Result<Command> {
     Ok(java)
 }
 
-/// Has Maven fetch the jars, unless an earlier run with the same `pom.xml` has.
 fn class_path() -> Result<&'static str> {
     static CLASS_PATH: OnceLock<Result<String>> = OnceLock::new();
-    let resolve = || {
-        let home = Path::new(env!("CARGO_MANIFEST_DIR"));
-        let pom = home.join("kafka/pom.xml");
-        let folder = home.join("../../target");
-        let cache =
-            folder.join(format!("kafka-{:08x}.classpath", crc32fast::hash(&fs::read(&pom)?)));
-        if let Ok(cached) = fs::read_to_string(&cache)
-            && env::split_paths(&cached).all(|jar| jar.exists())
-        {
-            return Ok(cached);
-        }
-        fs::create_dir_all(&folder)?;
-        let fresh = tempfile::NamedTempFile::new_in(&folder)?.into_temp_path();
-        let output = format!("-Dmdep.outputFile={}", fresh.display());
-        run(Command::new("mvn")
-            .args(["-B", "-q", "dependency:build-classpath", &output, "-f"])
-            .arg(pom))
-        .context("Apache Kafka is fetched with Maven")?;
-        fresh.persist(&cache)?;
-        Ok(fs::read_to_string(cache)?)
-    };
-    CLASS_PATH.get_or_init(resolve).as_deref().map_err(|error| anyhow::anyhow!("{error:#}"))
+    let resolved = CLASS_PATH.get_or_init(|| resolve_class_path("pom.xml", None));
+    resolved.as_deref().map_err(|error| anyhow::anyhow!("{error:#}"))
+}
+
+/// Has Maven fetch the jars, unless an earlier run with the same POM and version has.
+pub(crate) fn resolve_class_path(pom: &str, version: Option<&str>) -> Result<String> {
+    let home = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let (pom, folder) = (home.join("kafka").join(pom), home.join("../../target"));
+    let inputs = fs::read_to_string(&pom)? + version.unwrap_or_default();
+    let cache = folder.join(format!("kafka-{:08x}.classpath", crc32fast::hash(inputs.as_bytes())));
+    if let Ok(cached) = fs::read_to_string(&cache)
+        && env::split_paths(&cached).all(|jar| jar.exists())
+    {
+        return Ok(cached);
+    }
+    fs::create_dir_all(&folder)?;
+    let fresh = tempfile::NamedTempFile::new_in(&folder)?.into_temp_path();
+    let output = format!("-Dmdep.outputFile={}", fresh.display());
+    let mut maven = Command::new("mvn");
+    maven.args(["-B", "-q", "dependency:build-classpath", &output, "-f"]).arg(pom);
+    maven.args(version.map(|version| format!("-Dkafka.version={version}")));
+    run(&mut maven).context("Apache Kafka is fetched with Maven")?;
+    fresh.persist(&cache)?;
+    Ok(fs::read_to_string(cache)?)
 }

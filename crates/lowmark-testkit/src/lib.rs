@@ -8,10 +8,12 @@ mod accounts;
 mod admin;
 mod checkers;
 mod cluster;
+mod counted;
 mod daemon;
 mod database;
 mod database_proxy;
 mod gate;
+mod java;
 mod kafka;
 mod ledger;
 mod link;
@@ -19,32 +21,42 @@ mod logs;
 mod member;
 mod memory;
 mod observer;
+mod old_kafka;
+mod producer;
 mod prometheus;
 mod recorder;
 mod scenario;
 mod secure;
+mod segments;
 mod series;
+mod traffic;
 mod wait;
 
 pub use accounts::{AccountsDb, Sql, apply_record, block_on, key_number};
 pub use admin::{Admin, Input};
 pub use checkers::{Guarantee, Violation, check};
-pub use cluster::Cluster;
+pub use cluster::{Cluster, Security};
+pub use counted::CountedKafka;
 pub use daemon::free_port;
 pub use database::{DatabaseServer, Engine};
 pub use database_proxy::{DatabaseProxy, Delivery};
 pub use gate::Gate;
+pub use java::{JavaClient, record_line};
 pub use kafka::{Kafka, KafkaOptions, shared_brokers, tool, tool_command};
 pub use ledger::{Entry, Ledger, Log, Resource};
 pub use link::{Link, LinkState};
-pub use logs::logged;
+pub use logs::{FALLBACK_NOTICE, fallback_notices, logged};
 pub use member::{Member, Running};
 pub use memory::{PeakResidentMemory, allowed_resident_bytes, librdkafka_prefetch_bytes};
+pub use old_kafka::OldKafka;
+pub use producer::Producer;
 pub use prometheus::{Prometheus, http_get};
 pub use recorder::{Recorded, Recorder};
 pub use scenario::{Broker, Scenario};
 pub use secure::SecureKafka;
+pub use segments::{StoredBatch, stored_batches};
 pub use series::{describe_series, missing_lines};
+pub use traffic::{Fetch, Traffic};
 pub use wait::{until, until_eq};
 
 /// Makes a test on the embedded broker of each named scenario.
@@ -66,6 +78,37 @@ macro_rules! on_both {
         $(mod $name {
             $crate::scenario_test!(embedded, $name);
             $crate::scenario_test!(kafka, $name);
+        })*
+    };
+}
+
+/// Makes a test on Apache Kafka of each named scenario, whose members ask for librdkafka's fetcher.
+#[macro_export]
+macro_rules! on_fallback {
+    ($($name:ident),* $(,)?) => {
+        mod on_fallback {$(
+            #[test]
+            #[ignore = "needs Apache Kafka: run `just test-real`"]
+            fn $name() {
+                $crate::Scenario::run($crate::Broker::shared_kafka(), |s| {
+                    s.use_fallback();
+                    super::$name(s);
+                });
+            }
+        )*}
+    };
+}
+
+/// Makes a test of each named scenario on the shared [`CountedKafka`].
+#[macro_export]
+macro_rules! on_counted_kafka {
+    ($($name:ident),* $(,)?) => {
+        $(mod $name {
+            #[test]
+            #[ignore = "needs Apache Kafka: run `just test-real`"]
+            fn kafka() {
+                $crate::CountedKafka::shared().run(super::$name);
+            }
         })*
     };
 }

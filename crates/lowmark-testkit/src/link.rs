@@ -1,13 +1,17 @@
-//! A network between some clients and the brokers, which a test can slow down and cut.
+//! A network between some clients and the brokers, which a test can slow down, cut and count.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::watch;
+
+use crate::Traffic;
+use crate::traffic::{ConnectionCounter, Watched};
 
 /// What a [`Link`] does to its connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +28,7 @@ pub enum LinkState {
 pub struct Link {
     state: watch::Sender<LinkState>,
     ports: Vec<u16>,
+    watched: Watched,
     runtime: Runtime,
 }
 
@@ -32,16 +37,19 @@ impl Link {
     pub fn new() -> Result<Self> {
         let runtime =
             runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        Ok(Self { state: watch::Sender::new(LinkState::Up), ports: Vec::new(), runtime })
+        let state = watch::Sender::new(LinkState::Up);
+        Ok(Self { state, ports: Vec::new(), watched: Watched::default(), runtime })
     }
 
     /// Adds a proxy for the `target` port, and returns the port that the proxy listens on.
     pub fn add(&mut self, target: u16) -> Result<u16> {
         let listener = self.runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?;
         let (port, state) = (listener.local_addr()?.port(), self.state.subscribe());
+        let watched = self.watched.clone();
         self.runtime.spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(connect(client, target, state.clone()));
+                let counter = ConnectionCounter::new(watched.clone(), port);
+                tokio::spawn(connect(client, target, state.clone(), counter));
             }
         });
         self.ports.push(port);
@@ -51,6 +59,16 @@ impl Link {
     /// The brokers, as its clients reach them.
     pub fn brokers(&self) -> String {
         Vec::from_iter(self.ports.iter().map(|port| format!("127.0.0.1:{port}"))).join(",")
+    }
+
+    /// The port of each proxy, in the order in which they were added.
+    pub fn ports(&self) -> &[u16] {
+        &self.ports
+    }
+
+    /// Counts the traffic of the clients with this `client.id` from now on.
+    pub fn watch(&self, client_id: &str) -> Traffic {
+        self.watched.lock().entry(client_id.to_owned()).or_default().clone()
     }
 
     /// Changes what the link does to its connections.
@@ -63,16 +81,19 @@ async fn connect(
     mut client: TcpStream,
     target: u16,
     state: watch::Receiver<LinkState>,
+    counter: ConnectionCounter,
 ) -> io::Result<()> {
     let mut broker = TcpStream::connect((Ipv4Addr::LOCALHOST, target)).await?;
     client.set_nodelay(true).and(broker.set_nodelay(true))?;
     let ((requests, to_client), (answers, to_broker)) = (client.split(), broker.split());
-    let mut changes = state.clone();
+    let (mut changes, counter) = (state.clone(), Mutex::new(counter));
+    let count_requests = |bytes: &[u8]| counter.lock().client_sent(bytes);
+    let count_answers = |bytes: &[u8]| counter.lock().broker_sent(bytes);
     tokio::select! {
         biased;
         _ = changes.wait_for(|&state| state == LinkState::Cut) => Ok(()),
-        ended = forward(requests, to_broker, &state) => ended,
-        ended = forward(answers, to_client, &state) => ended,
+        ended = forward(requests, to_broker, &state, count_requests) => ended,
+        ended = forward(answers, to_client, &state, count_answers) => ended,
     }
 }
 
@@ -80,6 +101,7 @@ async fn forward(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     state: &watch::Receiver<LinkState>,
+    count: impl Fn(&[u8]),
 ) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     while let length @ 1.. = from.read(&mut buffer).await? {
@@ -87,6 +109,7 @@ async fn forward(
         if let LinkState::Delayed(delay) = state {
             tokio::time::sleep(delay).await;
         }
+        count(&buffer[..length]);
         to.write_all(&buffer[..length]).await?;
     }
     Ok(())

@@ -5,8 +5,13 @@ use std::sync::Once;
 
 use parking_lot::Mutex;
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::{FilterExt, LevelFilter, filter_fn};
+use tracing_subscriber::prelude::*;
 
 static LINES: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// What lowmark's log says when it chooses librdkafka's fetcher by itself.
+pub const FALLBACK_NOTICE: &str = "librdkafka's fetcher";
 
 struct Tee;
 
@@ -29,13 +34,30 @@ pub(crate) fn capture() {
         // The kit's own plain clients would log every refused connection.
         let filter =
             EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,rdkafka=off".into());
-        let subscriber = tracing_subscriber::fmt().with_env_filter(filter);
-        subscriber.with_ansi(false).with_writer(|| Tee).init();
+        // lowmark's INFO spans stay off, because they would add their fields to the warnings.
+        let notices = filter_fn(|line| {
+            line.is_event()
+                && *line.level() == LevelFilter::INFO
+                && line.target().starts_with("lowmark")
+        });
+        let layer = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(|| Tee);
+        let filter = filter.or(notices.with_max_level_hint(LevelFilter::INFO));
+        tracing_subscriber::registry().with(layer.with_filter(filter)).init();
     });
 }
 
-/// The lines logged in this process that contain all of `parts`.
+/// The warnings and errors logged in this process that contain all of `parts`.
 pub fn logged(parts: &[&str]) -> Vec<String> {
+    [" WARN ", " ERROR "].iter().flat_map(|level| lines_with(&[parts, &[level]].concat())).collect()
+}
+
+/// The lines in which a consumer said that it falls back to librdkafka's fetcher. `group` is its
+/// group, or a part of that name.
+pub fn fallback_notices(group: &str) -> Vec<String> {
+    lines_with(&[" INFO ", FALLBACK_NOTICE, group])
+}
+
+fn lines_with(parts: &[&str]) -> Vec<String> {
     let lines = LINES.lock();
     lines.iter().filter(|line| parts.iter().all(|part| line.contains(part))).cloned().collect()
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use lowmark::{Builder, Consumer, Order};
+use lowmark::{Builder, Consumer, Fetcher, Order};
 use lowmark_kafka::EmbeddedBroker;
 use rdkafka::Message;
 use tokio::runtime::{self, Handle};
@@ -13,7 +13,8 @@ use tokio::runtime::{self, Handle};
 use crate::ledger::lane;
 use crate::observer::Observer;
 use crate::{
-    Admin, Entry, Guarantee, Input, Ledger, Log, Member, Recorder, check, shared_brokers, until_eq,
+    Admin, Entry, Guarantee, Input, Ledger, Link, Log, Member, Recorder, Traffic, check,
+    fallback_notices, shared_brokers, until_eq,
 };
 
 /// Where a scenario runs.
@@ -64,6 +65,10 @@ pub struct Scenario {
     observer: Observer,
     runtime: Handle,
     order: Cell<Order>,
+    fetcher: Cell<Fetcher>,
+    may_fall_back: Cell<bool>,
+    /// The brokers, as the members reach them.
+    route: RefCell<String>,
     members: Cell<u32>,
     disabled_checkers: RefCell<Vec<Guarantee>>,
     broker: Broker,
@@ -92,6 +97,9 @@ impl Scenario {
             topic: format!("lowmark-test-{id}topic"),
             runtime: runtime.handle().clone(),
             order: Cell::default(),
+            fetcher: Cell::new(Fetcher::Auto),
+            may_fall_back: Cell::default(),
+            route: brokers.clone().into(),
             members: Cell::default(),
             disabled_checkers: RefCell::default(),
             brokers,
@@ -104,6 +112,10 @@ impl Scenario {
         // A handler that blocks must not keep a failed test from ending.
         runtime.shutdown_background();
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+
+        // A scenario that fell back unnoticed would prove nothing about lowmark's own fetcher.
+        let notices = fallback_notices(&this.group);
+        assert!(this.may_fall_back.get() || notices.is_empty(), "{notices:?}");
 
         this.observer.poll();
         let mut violations = check(&this.ledger.entries());
@@ -122,6 +134,39 @@ impl Scenario {
     /// Sets the order, in place of key order. Call it before writing.
     pub fn set_order(&self, order: Order) {
         self.order.set(order);
+    }
+
+    /// Makes the members that start from now on ask for librdkafka's fetcher.
+    pub fn use_fallback(&self) {
+        self.fetcher.set(Fetcher::Librdkafka);
+        self.allow_fallback();
+    }
+
+    /// Lets members choose librdkafka's fetcher by themselves, which otherwise fails the scenario.
+    pub fn allow_fallback(&self) {
+        self.may_fall_back.set(true);
+    }
+
+    /// The fetcher that members ask for.
+    pub fn fetcher(&self) -> Fetcher {
+        self.fetcher.get()
+    }
+
+    /// Makes the members that start from now on connect through a link, and returns their traffic.
+    /// Their `client.id` is the group's name.
+    pub fn route(&self, link: &Link) -> Traffic {
+        self.route_to(link.brokers());
+        link.watch(&self.group)
+    }
+
+    /// Makes the members that start from now on connect to other listeners than the plain clients.
+    pub fn route_to(&self, brokers: String) {
+        self.route.replace(brokers);
+    }
+
+    /// The brokers, as the members reach them.
+    pub fn member_brokers(&self) -> String {
+        self.route.borrow().clone()
     }
 
     /// The embedded broker, for a scenario that runs only there.
@@ -224,11 +269,17 @@ impl Scenario {
 
     /// A consumer with nothing to read yet, and the client's own group timers.
     pub fn bare_member(&self) -> Member {
-        let builder = Consumer::builder(&self.brokers, &self.group)
+        let builder = Consumer::builder(self.member_brokers(), &self.group)
+            .fetcher(self.fetcher())
             .commit_interval(Duration::from_millis(50))
             .backoff(Duration::from_millis(2), Duration::from_millis(50))
             .set("topic.metadata.refresh.interval.ms", 500)
             .set("reconnect.backoff.max.ms", 500);
+        let builder = match self.broker {
+            // The embedded broker always lets the whole wait pass before an empty reply.
+            Broker::Embedded(_) => builder.set("fetch.wait.max.ms", 20),
+            Broker::Kafka(_) => builder.set("client.id", &self.group),
+        };
         let recorder = Recorder::new(self.ledger.clone(), self.next_member(), self.order.get());
         Member::new(builder, recorder, self.runtime.clone())
     }
@@ -249,6 +300,12 @@ impl Scenario {
     pub fn committed(&self, partition: i32) -> Option<i64> {
         self.observer.poll();
         self.observer.seen(&self.topic, partition).map(|(offset, _)| offset)
+    }
+
+    /// The sum of the committed offsets that were last seen in the topic's first partitions.
+    pub fn total_committed(&self, partitions: i32) -> i64 {
+        let seen = (0..partitions).filter_map(|number| self.observer.seen(&self.topic, number));
+        seen.map(|(offset, _)| offset).sum()
     }
 
     /// Waits for a committed offset.
