@@ -23,6 +23,11 @@ impl TopicPartition {
         Self { topic: topic.as_ref().into(), partition }
     }
 
+    /// Another partition of the same topic. It shares the name's memory.
+    pub fn sibling(&self, partition: i32) -> Self {
+        Self { topic: self.topic.clone(), partition }
+    }
+
     /// The topic's name.
     pub fn topic(&self) -> &str {
         &self.topic

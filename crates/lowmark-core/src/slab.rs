@@ -1,6 +1,6 @@
-//! Records, copied out of the client into small shared blocks.
+//! Records, copied out of their batches into small shared blocks.
 //!
-//! A retained client message pins its whole fetch response, and an allocation per record is slow.
+//! A record that pointed into its batch would keep all of it, and an allocation per record is slow.
 //! A slab costs three allocations for up to 128 records and pins at most 16 KiB.
 
 use std::hash::BuildHasher;
@@ -116,7 +116,8 @@ impl Slab {
         320 + records * 112 + bytes
     }
 
-    pub(crate) fn size(&self) -> usize {
+    /// Its [`footprint`](Self::footprint).
+    pub fn size(&self) -> usize {
         Self::footprint(self.len(), self.bytes.len())
     }
 
@@ -133,7 +134,8 @@ impl Slab {
         self.entries[index].offset
     }
 
-    pub(crate) fn offsets(&self) -> Range<i64> {
+    /// From its first offset to one past its last.
+    pub fn offsets(&self) -> Range<i64> {
         self.offset(0)..self.offset(self.len() - 1) + 1
     }
 
@@ -224,6 +226,22 @@ impl Attempt {
         Self { slab, index, number, cancellations }
     }
 
+    /// Becomes another attempt. Within one slab that leaves the reference count alone.
+    #[inline]
+    pub(crate) fn replace(&mut self, slab: &Arc<Slab>, index: u8, number: u32) {
+        if !Arc::ptr_eq(&self.slab, slab) {
+            self.slab = slab.clone();
+        }
+        (self.index, self.number) = (index, number);
+        self.cancellations = self.counter().load(Ordering::Acquire);
+    }
+
+    /// The record's offset.
+    #[inline]
+    pub fn offset(&self) -> i64 {
+        self.slab.offset(self.index.into())
+    }
+
     /// The record.
     #[inline]
     pub fn record(&self) -> RawRecord<'_> {
@@ -268,6 +286,7 @@ impl Attempt {
         self.cancellations = self.counter().fetch_add(1, Ordering::AcqRel).wrapping_add(1);
     }
 
+    #[inline]
     fn counter(&self) -> &AtomicU32 {
         &self.slab.entries[usize::from(self.index)].cancellations
     }

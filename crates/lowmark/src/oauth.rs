@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use lowmark_core::{Backoff, LONGEST_WAIT};
+use lowmark_fetch::TokenHandle;
 use lowmark_kafka::{Connector, Token};
 
 use crate::hooks::Callback;
@@ -12,7 +13,7 @@ use crate::problems::Source;
 use crate::shared::Shared;
 
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), cap: Duration::from_secs(10) };
-/// The part of a token's guard after which the next one is fetched.
+/// The part of a token's lifetime after which the next one is fetched.
 const REFRESH_AT: f64 = 0.8;
 
 /// A token for SASL OAUTHBEARER; see [`oauth_token`](crate::Builder::oauth_token).
@@ -55,23 +56,25 @@ impl fmt::Debug for OAuthToken {
 pub(crate) async fn refresh(
     source: Callback<(), OAuthToken>,
     timeout: Duration,
-    connector: Arc<Connector>,
+    (connector, fetcher): (Arc<Connector>, TokenHandle),
     shared: Arc<Shared>,
 ) {
     let fetch = async || {
         let answer = tokio::time::timeout(timeout, source(())).await;
         let OAuthToken(token) = answer.map_err(|_| format!("no answer within {timeout:?}"))??;
-        let guard = token.expires.duration_since(SystemTime::now()).unwrap_or_default();
-        connector.set_token(token)?;
-        Ok::<_, crate::Failure>(guard.min(LONGEST_WAIT))
+        let lifetime = token.expires.duration_since(SystemTime::now()).unwrap_or_default();
+        connector.set_token(token.clone())?;
+        let Token { value, extensions, expires, .. } = token;
+        fetcher.set(lowmark_fetch::Token { value, extensions, expires });
+        Ok::<_, crate::Failure>(lifetime.min(LONGEST_WAIT))
     };
     let mut failures = 0;
     loop {
         let wait = match fetch().await {
-            Ok(guard) => {
+            Ok(lifetime) => {
                 failures = 0;
                 shared.problems.clear(Source::Token);
-                guard.mul_f64(REFRESH_AT).max(RETRY.first)
+                lifetime.mul_f64(REFRESH_AT).max(RETRY.first)
             }
             Err(failure) => {
                 failures += 1;

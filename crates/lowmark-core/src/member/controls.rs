@@ -1,7 +1,7 @@
 //! The member's interface for the user: what can be changed at run time, and what can be seen.
 
 use super::{Claim, Member};
-use crate::{Counters, Order, Progress, TopicPartition};
+use crate::{Counters, LogBounds, Order, Owner, PartitionTable, Progress, TopicPartition};
 
 /// What a consumer is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,31 @@ pub struct PartitionView {
     pub paused: bool,
 }
 
+/// The assigned partitions. Their progress is added without the member, so that a long list does
+/// not keep the workers from it.
+pub struct Assignment {
+    table: PartitionTable,
+    partitions: Vec<(PartitionView, Option<Owner>, Option<LogBounds>)>,
+}
+
+impl Assignment {
+    /// The state of each partition.
+    pub fn views(self) -> Vec<PartitionView> {
+        let complete = |(view, owner, bounds): (_, Option<Owner>, Option<LogBounds>)| {
+            let progress = owner.and_then(|owner| self.table.progress(owner));
+            let both = progress.zip(bounds);
+            PartitionView {
+                progress,
+                // The read position may have passed the end that was last described.
+                lag: both.map(|(p, log)| (log.end.max(p.read.offset) - p.watermark.offset) as u64),
+                lead: both.map(|(p, log)| (p.watermark.offset - log.start).max(0) as u64),
+                ..view
+            }
+        };
+        self.partitions.into_iter().map(complete).collect()
+    }
+}
+
 /// The figures of all partitions together.
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
@@ -43,10 +68,8 @@ pub struct Usage {
     pub concurrency: usize,
     /// The slots in use.
     pub busy_slots: usize,
-    /// The bytes that count against the budget.
+    /// The bytes that the decoded records count against the budget.
     pub memory: usize,
-    /// The totals since the member was made.
-    pub counters: Counters,
 }
 
 /// # Changes
@@ -108,31 +131,36 @@ impl Member {
         self.claims.keys().cloned().collect()
     }
 
-    /// The state of each assigned partition.
-    pub fn partitions(&self) -> Vec<PartitionView> {
+    /// The assigned partitions, for the status and the metrics.
+    pub fn partitions(&self) -> Assignment {
         let view = |(partition, claim): (&TopicPartition, &Claim)| {
-            let progress = self.progress(claim);
-            let both = progress.zip(claim.bounds);
-            PartitionView {
+            let view = PartitionView {
                 partition: partition.clone(),
-                progress,
+                progress: None,
                 committed: claim.committed,
-                // The read position may have passed the end that was last described.
-                lag: both.map(|(p, log)| (log.end.max(p.read.offset) - p.watermark.offset) as u64),
-                lead: both.map(|(p, log)| (p.watermark.offset - log.start).max(0) as u64),
+                lag: None,
+                lead: None,
                 paused: self.pipeline.is_paused(partition),
-            }
+            };
+            (view, claim.owner(), claim.bounds)
         };
-        self.claims.iter().map(view).collect()
+        Assignment {
+            table: self.table().clone(),
+            partitions: self.claims.iter().map(view).collect(),
+        }
     }
 
-    /// The slots, the memory and the totals.
+    /// The slots and the memory.
     pub fn usage(&self) -> Usage {
         Usage {
             concurrency: self.pipeline.limits().concurrency,
             busy_slots: self.pipeline.busy_slots(),
             memory: self.pipeline.memory(),
-            counters: self.pipeline.counters(),
         }
+    }
+
+    /// The totals since the member was made.
+    pub fn counters(&self) -> Counters {
+        self.pipeline.counters()
     }
 }

@@ -55,11 +55,14 @@ impl Member {
     pub(super) fn start_fetching(&mut self, partitions: &[TopicPartition]) {
         let is_changing = |p| self.rebalance.as_ref().is_some_and(|r| r.changes(p));
         let fetch = |partition: &TopicPartition| {
-            let owner = self.claims.get_mut(partition)?.start_fetching()?;
+            let claim = self.claims.get_mut(partition)?;
+            let owner = claim.start_fetching()?;
             Some(Fetch {
                 owner,
                 partition: partition.clone(),
                 from: self.pipeline.progress(owner)?.read,
+                leader_epoch: claim.leader_epoch,
+                topic_id: claim.topic_id,
             })
         };
         let fetches: Vec<_> =
@@ -180,7 +183,8 @@ impl Member {
         now: Instant,
     ) -> Option<StoreChange> {
         let claim = &self.claims[partition];
-        let (owner, progress, lease) = (claim.owner()?, self.progress(claim)?, claim.lease());
+        let (owner, lease) = (claim.owner()?, claim.lease());
+        let (watermark, spans) = self.pipeline.snapshot(owner, usize::MAX)?;
         let reset = find_reset(read.offset, claim.topic_id, found);
         if reset.is_some_and(|reset| !self.accept(partition, reset, now)) {
             return None;
@@ -195,10 +199,9 @@ impl Member {
                 self.note_log(partition, found).verified();
                 return None;
             }
-            Some(Reset::Truncated { to, .. }) if progress.watermark.offset < to => {
-                let spans = self.pipeline.finished(owner, usize::MAX).into_iter();
-                let kept = spans.filter(|span| span.start < to);
-                (progress.watermark, kept.map(|s| Span { end: s.end.min(to), ..s }).collect())
+            Some(Reset::Truncated { to, .. }) if watermark.offset < to => {
+                let kept = spans.into_iter().filter(|span| span.start < to);
+                (watermark, kept.map(|s| Span { end: s.end.min(to), ..s }).collect())
             }
             Some(Reset::Truncated { to, .. } | Reset::Recreated { to, .. }) => {
                 (Position::at(to), Vec::new())
@@ -254,6 +257,7 @@ impl Member {
     fn note_log(&mut self, partition: &TopicPartition, found: &LookupResult) -> &mut Claim {
         let claim = self.claims.get_mut(partition).expect("only an assigned partition is located");
         claim.bounds = Some(found.log.bounds);
+        claim.leader_epoch = found.leader_epoch;
         claim.topic_id = found.log.topic_id.or(claim.topic_id);
         claim
     }
@@ -269,7 +273,7 @@ fn with_epoch(start: Position, found: &LookupResult) -> Position {
 }
 
 fn rewind(lease: Option<Lease>, reset: Option<Reset>, found: &LookupResult) -> Option<StoreChange> {
-    Some(StoreChange::Rewind(lease?, reset?.rewind(found.log.topic_id)?))
+    Some(StoreChange::Rewind(lease?, reset?.rewind(found)?))
 }
 
 /// The reset that is needed, if offset `from` of the topic `topic_id` is no longer in the log.

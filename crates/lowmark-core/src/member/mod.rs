@@ -16,7 +16,7 @@ use std::time::Instant;
 
 use self::claim::Claim;
 use self::commits::Commits;
-pub use self::controls::{PartitionView, State, Usage};
+pub use self::controls::{Assignment, PartitionView, State, Usage};
 pub use self::destination::Destination;
 use self::destination::InFlight;
 pub use self::messages::{

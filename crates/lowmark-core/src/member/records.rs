@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
-use super::{Member, Notice};
+use super::{Claim, Member, Notice};
 use crate::fetch::{Next, Read};
 use crate::{
-    Admitted, Batch, BatchLimits, Owner, RecordId, Room, Settlement, Started, TopicPartition,
+    Admitted, Batch, BatchLimits, Owner, PartitionTable, RecordId, Room, Settlement, Started,
+    TopicPartition,
 };
 
 /// # For the driver
@@ -13,8 +14,17 @@ impl Member {
     /// How much may be read for an ownership now. After `None`, read again when the ownership
     /// shows in [`take_resumable`](Self::take_resumable) or in a new fetch.
     pub fn room(&mut self, owner: Owner) -> Option<Room> {
-        let claim = self.claims.get(self.partition(owner)?)?;
-        if claim.is_fetching() { self.pipeline.room(owner) } else { None }
+        if self.is_fetching(owner) { self.pipeline.room(owner) } else { None }
+    }
+
+    /// The room for an ownership's records that the fetcher would otherwise throw away.
+    pub fn spare_room(&self, owner: Owner) -> Option<Room> {
+        self.pipeline.spare_room(owner).filter(|_| self.is_fetching(owner))
+    }
+
+    /// Whether a slot is free, and no record could start in it.
+    pub fn lacks_work(&self) -> bool {
+        self.pipeline.lacks_work()
     }
 
     /// Takes in what the fetcher read for an ownership.
@@ -48,6 +58,11 @@ impl Member {
     pub fn partition(&self, owner: Owner) -> Option<&TopicPartition> {
         self.pipeline.partition(owner)
     }
+
+    fn is_fetching(&self, owner: Owner) -> bool {
+        let claim = self.partition(owner).and_then(|partition| self.claims.get(partition));
+        claim.is_some_and(Claim::is_fetching)
+    }
 }
 
 /// # For the workers
@@ -78,6 +93,17 @@ impl Member {
     /// Does the same for each record of a batch's current part, and moves on to its next part.
     pub fn settle_part(&mut self, batch: &mut Batch, settlements: &[Settlement]) -> Vec<bool> {
         self.pipeline.settle_part(batch, settlements)
+    }
+
+    /// The partitions, through which a worker can go from one record to the next.
+    pub fn table(&self) -> &PartitionTable {
+        self.pipeline.table()
+    }
+
+    /// Takes note of a record that was finished through the table.
+    #[inline]
+    pub fn refresh(&mut self, owner: Owner) {
+        self.pipeline.refresh(owner);
     }
 
     /// Gives a slot back.

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use super::partition::Partition;
 use super::window::Place;
-use super::{Owner, Pipeline, RecordId, Settlement, Started};
+use super::{Pipeline, Settlement, Started};
 
 /// When a batch goes out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +20,7 @@ pub struct BatchLimits {
 /// The batch that is being filled. Its records hold their lanes, but no slot.
 #[derive(Default)]
 pub(super) struct OpenBatch {
-    records: Vec<RecordId>,
+    records: Vec<Started>,
     bytes: usize,
     deadline: Option<Instant>,
     due: bool,
@@ -44,6 +45,24 @@ impl OpenBatch {
         if self.deadline.is_some_and(|deadline| deadline <= now) {
             self.flush();
         }
+    }
+
+    /// Adds up to `most` of a partition's records. Returns `false` if the next one did not fit.
+    fn take_from(&mut self, partition: &mut Partition, most: usize, limits: &BatchLimits) -> bool {
+        let mut follower = None;
+        for _ in 0..most {
+            let Some(id) = follower.or_else(|| partition.take()) else { break };
+            let size = partition.window.record(id).size();
+            if !self.records.is_empty() && self.bytes + size > limits.bytes {
+                partition.put_back(id);
+                return false;
+            }
+            follower = partition.window.cell(id).next;
+            partition.occupy(id, Place::Batched);
+            self.records.push(partition.started(id));
+            self.bytes += size;
+        }
+        true
     }
 }
 
@@ -78,13 +97,14 @@ impl Pipeline {
         if !self.open_batch.due {
             return None;
         }
-        let mut part = Vec::with_capacity(self.open_batch.records.len());
-        for RecordId { owner, index: id } in std::mem::take(&mut self.open_batch).records {
-            let partition = &mut self.partitions[owner.index as usize];
-            partition.window.cell_mut(id).place = Place::Running;
-            part.push(partition.started(id));
+        let mut part = std::mem::take(&mut self.open_batch).records;
+        part.sort_by_key(|started| (started.id.owner, started.attempt.offset()));
+        for run in part.chunk_by(same_owner) {
+            let entry = &mut self.partitions[run[0].id.owner.index as usize];
+            entry.batched = 0;
+            let window = &mut entry.partition.0.lock().window;
+            run.iter().for_each(|it| window.cell_mut(it.id.index).place = Place::Running);
         }
-        part.sort_by_cached_key(|started| (started.id.owner, started.attempt.record().offset));
         self.busy_slots += 1;
         Some(Batch { parts: vec![part] })
     }
@@ -94,15 +114,22 @@ impl Pipeline {
     pub fn settle_part(&mut self, batch: &mut Batch, settlements: &[Settlement]) -> Vec<bool> {
         let part = batch.parts.pop().unwrap_or_default();
         assert_eq!(part.len(), settlements.len());
-        let counted = part
-            .iter()
-            .zip(settlements)
-            .map(|(started, &settlement)| self.settle(started.id, settlement))
-            .collect();
+        let mut counted = Vec::with_capacity(part.len());
+        for run in part.chunk_by(same_owner) {
+            let Some(index) = self.index(run[0].id.owner) else {
+                counted.resize(counted.len() + run.len(), false);
+                continue;
+            };
+            let run = run.iter().zip(&settlements[counted.len()..]);
+            self.update(index, |partition| {
+                counted
+                    .extend(run.map(|(it, &settlement)| partition.settle(it.id.index, settlement)));
+            });
+        }
         // What was taken back must leave the later parts now, before another slot can start it.
         batch.parts.retain_mut(|part| {
             part.retain(|&Started { id: record, .. }| {
-                self.get(record.owner)
+                self.lock(record.owner)
                     .is_some_and(|p| p.window.cell(record.index).place == Place::Running)
             });
             !part.is_empty()
@@ -110,44 +137,63 @@ impl Pipeline {
         counted
     }
 
+    /// Each partition in turn gives all that it has ready, so that its lock is taken once.
     fn gather(&mut self, limits: &BatchLimits, now: Instant) {
-        let mut follower = None;
-        while self.open_batch.records.len() < limits.records && self.has_token() {
-            let Some(record) = follower.or_else(|| self.take()) else { break };
-            let partition = &mut self.partitions[record.owner.index as usize];
-            let size = partition.window.record(record.index).size();
-            if self.open_batch.records.is_empty() {
-                self.open_batch.deadline = Some(now + limits.linger);
-            } else if self.open_batch.bytes + size > limits.bytes {
-                partition.put_back(record.index);
-                self.refresh(record.owner.index as usize);
-                return self.open_batch.flush();
-            }
-            follower =
-                partition.window.cell(record.index).next.map(|id| RecordId { index: id, ..record });
-            self.open_batch.records.push(record);
-            self.open_batch.bytes += size;
-            self.occupy(record, Place::Batched);
+        let mut batch = std::mem::take(&mut self.open_batch);
+        let (was_empty, mut has_space) = (batch.records.is_empty(), true);
+        while has_space && batch.records.len() < limits.records && self.has_token() {
+            let Some(index) = self.next_partition() else { break };
+            let before = batch.records.len();
+            let most = (limits.records - before).min(self.tokens());
+            has_space = self.update(index, |partition| batch.take_from(partition, most, limits));
+            self.partitions[index].batched += batch.records.len() - before;
+            self.spend_tokens(batch.records.len() - before);
         }
-        if self.open_batch.records.len() >= limits.records || self.open_batch.bytes >= limits.bytes
+        if was_empty && !batch.records.is_empty() {
+            batch.deadline = Some(now + limits.linger);
+        }
+        if !has_space || batch.records.len() >= limits.records || batch.bytes >= limits.bytes {
+            batch.flush();
+        }
+        batch.handle_timeout(now);
+        self.open_batch = batch;
+        self.flush_if_it_cannot_grow();
+        self.wakeup |= was_empty && self.open_batch.deadline.is_some();
+    }
+
+    /// Ends the linger if a partition waits for memory that only this batch can free.
+    pub(super) fn flush_if_it_cannot_grow(&mut self) {
+        let waits_for_batch = |index: usize| {
+            let entry = &self.partitions[index];
+            entry.batched > 0
+                && !self.memory.has_needed_room(index)
+                && entry.partition.0.lock().running == entry.batched
+        };
+        if self.open_batch.deadline.is_some()
+            && self.queue.first().is_none()
+            && self.memory.waiting().any(waits_for_batch)
         {
             self.open_batch.flush();
         }
-        self.open_batch.handle_timeout(now);
-        self.wakeup |= self.open_batch.deadline == Some(now + limits.linger);
     }
 
-    /// Takes an ownership's records out of the batch that is being gathered.
-    pub(super) fn remove_from_batch(&mut self, owner: Owner) {
-        let partition = &mut self.partitions[owner.index as usize];
-        for RecordId { index: id, .. } in
-            self.open_batch.records.extract_if(.., |t| t.owner == owner)
-        {
-            self.open_batch.bytes -= partition.window.record(id).size();
-            partition.put_back(id);
+    /// Takes a partition's records out of the batch that is being gathered.
+    pub(super) fn remove_from_batch(&mut self, index: usize) {
+        let entry = &mut self.partitions[index];
+        if std::mem::take(&mut entry.batched) == 0 {
+            return;
+        }
+        let mut partition = entry.partition.0.lock();
+        for started in self.open_batch.records.extract_if(.., |it| it.id.owner == entry.owner) {
+            self.open_batch.bytes -= started.attempt.record().size();
+            partition.put_back(started.id.index);
         }
         if self.open_batch.records.is_empty() {
             self.open_batch = OpenBatch::default();
         }
     }
+}
+
+fn same_owner(a: &Started, b: &Started) -> bool {
+    a.id.owner == b.id.owner
 }

@@ -1,9 +1,8 @@
 //! Giving records to slots, and taking their results.
 
-use std::cmp::Reverse;
+use std::ops::AddAssign;
 use std::time::Instant;
 
-use super::partition::RunState;
 use super::rate::Rate;
 use super::window::Place;
 use super::{Pipeline, RecordId, Started};
@@ -49,6 +48,15 @@ pub struct Counters {
     pub retries: u64,
 }
 
+impl AddAssign for Counters {
+    fn add_assign(&mut self, other: Self) {
+        self.succeeded += other.succeeded;
+        self.skipped += other.skipped;
+        self.dead_lettered += other.dead_lettered;
+        self.retries += other.retries;
+    }
+}
+
 impl Pipeline {
     /// The number of slots that could be given work now. It may be too high, never too low.
     #[inline]
@@ -68,83 +76,53 @@ impl Pipeline {
         if self.busy_slots >= self.limits.concurrency || !self.has_token() {
             return None;
         }
-        let record = self.take()?;
-        self.occupy(record, Place::Running);
-        self.busy_slots += 1;
-        Some(self.partitions[record.owner.index as usize].started(record.index))
+        loop {
+            let index = self.next_partition()?;
+            let started = self.update(index, |partition| {
+                let id = partition.take()?;
+                partition.occupy(id, Place::Running);
+                Some(partition.started(id))
+            });
+            if started.is_some() {
+                self.busy_slots += 1;
+                self.spend_tokens(1);
+                return started;
+            }
+        }
     }
 
     /// Gives a slot back, once the handler's future has been dropped.
     #[inline]
     pub fn free_slot(&mut self) {
         self.busy_slots -= 1;
+        self.restrict_workers();
     }
 
     /// Reports what became of a record. Returns whether the settlement counted: it does not after
     /// the record was taken back, or its ownership was aborted.
     pub fn settle(&mut self, record: RecordId, settlement: Settlement) -> bool {
-        let RecordId { owner, index: id } = record;
-        let Some(partition) = self.get_mut(owner) else { return false };
-        match partition.window.cell(id).place {
-            // An earlier record of its lane failed in the same batch, so this one was taken back. Its
-            // own attempt failed too, and counts.
-            Place::Waiting if matches!(settlement, Settlement::Retry(_)) => {
-                partition.count_failure(id);
-                return false;
-            }
-            Place::Waiting | Place::Batched => return false,
-            Place::Running => {}
-            Place::Held => partition.held -= 1,
-        }
-        let counts = partition.state != RunState::Aborted;
-        match settlement {
-            _ if !counts => partition.recall(id),
-            Settlement::Finished(outcome) => {
-                partition.finish(id);
-                *match outcome {
-                    Outcome::Succeeded => &mut self.counters.succeeded,
-                    Outcome::Skipped => &mut self.counters.skipped,
-                    Outcome::DeadLettered => &mut self.counters.dead_lettered,
-                } += 1;
-            }
-            Settlement::PutBack => partition.put_back(id),
-            Settlement::Retry(_) | Settlement::Hold | Settlement::Stop => {
-                partition.count_failure(id);
-                partition.recall(id);
-                if settlement == Settlement::Hold {
-                    partition.occupy(id, Place::Held);
-                    partition.held += 1;
-                } else if let Settlement::Retry(at) = settlement {
-                    self.wakeup |= self.retries.peek().is_none_or(|first| at < first.0.0);
-                    self.retries.push(Reverse((at, record)));
-                    self.counters.retries += 1;
-                }
-            }
-        }
-        self.refresh(owner.index as usize);
-        counts
+        let Some(index) = self.index(record.owner) else { return false };
+        self.update(index, |partition| partition.settle(record.index, settlement))
     }
 
     /// The totals so far.
     pub fn counters(&self) -> Counters {
-        self.counters
+        let mut totals = self.counters;
+        self.partitions.iter().for_each(|(_, entry)| totals += entry.partition.0.lock().counters);
+        totals
     }
 
     /// When [`handle_timeout`](Self::handle_timeout) is next due.
     pub fn timeout(&self) -> Option<Instant> {
-        let retry = self.retries.peek().map(|first| first.0.0);
+        let retry = self.retries.first().map(|&(at, _)| at);
         let refill = self.rate.as_ref().and_then(Rate::timeout);
         [retry, refill, self.open_batch.timeout()].into_iter().flatten().min()
     }
 
     /// Ends the back-offs and the linger that are due, and refills the rate limit.
     pub fn handle_timeout(&mut self, now: Instant) {
-        while let Some(&Reverse((_, record))) = self.retries.peek().filter(|first| first.0.0 <= now)
-        {
-            self.retries.pop();
-            let partition = &mut self.partitions[record.owner.index as usize];
-            partition.lanes.make_ready(&partition.window, record.index);
-            self.refresh(record.owner.index as usize);
+        while let Some(&(_, index)) = self.retries.first().filter(|&&(at, _)| at <= now) {
+            self.update(index, |partition| partition.end_backoffs(now));
         }
         if let Some(rate) = &mut self.rate {
             rate.refill(now);
@@ -154,27 +132,26 @@ impl Pipeline {
 
     #[inline]
     pub(super) fn has_token(&self) -> bool {
-        self.rate.as_ref().is_none_or(Rate::has_token)
+        self.tokens() > 0
     }
 
-    /// Finds the next record. The caller occupies it or puts it back.
-    pub(super) fn take(&mut self) -> Option<RecordId> {
-        loop {
-            let index = self.queue.first()?;
-            let partition = &mut self.partitions[index];
-            if let Some(id) = partition.lanes.take(&mut partition.window) {
-                return Some(RecordId { owner: partition.owner, index: id });
-            }
-            self.refresh(index);
-        }
+    /// How many records the rate limit lets start now.
+    #[inline]
+    pub(super) fn tokens(&self) -> usize {
+        self.rate.as_ref().map_or(usize::MAX, Rate::tokens)
     }
 
-    pub(super) fn occupy(&mut self, record: RecordId, place: Place) {
-        let index = record.owner.index as usize;
+    #[inline]
+    pub(super) fn spend_tokens(&mut self, records: usize) {
+        self.wakeup |= records > 0 && self.rate.as_mut().is_some_and(|rate| rate.spend(records));
+    }
+
+    /// The partition whose turn it is. It goes behind those that have as many running records.
+    #[inline]
+    pub(super) fn next_partition(&mut self) -> Option<usize> {
+        let index = self.queue.first()?;
         self.served += 1;
         self.partitions[index].last_served = self.served;
-        self.partitions[index].occupy(record.index, place);
-        self.wakeup |= self.rate.as_mut().is_some_and(Rate::spend);
-        self.refresh(index);
+        Some(index)
     }
 }

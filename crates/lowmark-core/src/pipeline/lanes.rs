@@ -28,11 +28,13 @@ impl Lanes {
     }
 
     /// Whether [`take`](Self::take) could find a record.
+    #[inline]
     pub(super) fn has_work(&self, window: &Window) -> bool {
         !self.ready.is_empty() || window.fresh() > 0 && !self.only_lane_is_busy(window)
     }
 
     /// Takes the lowest record whose lane is free, or ends in the batch being gathered.
+    #[inline]
     pub(super) fn take(&mut self, window: &mut Window) -> Option<Id> {
         if let Some(Reverse((_, id))) = self.ready.pop() {
             return Some(id);
@@ -56,6 +58,7 @@ impl Lanes {
     }
 
     /// Hands the lane that `id` heads to its next record.
+    #[inline]
     pub(super) fn leave(&mut self, window: &mut Window, id: Id) {
         if let Some(next) = window.cell(id).next {
             let cell = window.cell_mut(next);
@@ -70,6 +73,7 @@ impl Lanes {
     }
 
     /// Puts a record at the end of its lane, and returns the record before it.
+    #[inline]
     fn join(&mut self, window: &Window, id: Id) -> Option<Id> {
         let lane = window.lane(self.order, id)?;
         let hash = table_hash(lane);
@@ -85,6 +89,7 @@ impl Lanes {
     }
 
     /// While a partition's only lane is busy, no fresh record can start, so none is searched for.
+    #[inline]
     fn only_lane_is_busy(&self, window: &Window) -> bool {
         self.order.has_one_lane()
             && self.tails.iter().any(|tail| window.cell(tail.1).place != Place::Batched)

@@ -166,6 +166,7 @@ impl Window {
     }
 
     /// Takes the oldest fresh record.
+    #[inline]
     pub(super) fn take_fresh(&mut self) -> Option<Id> {
         let key = *self.fresh_chunks.front()?;
         let chunk = &mut self.chunks[key];
@@ -178,6 +179,7 @@ impl Window {
         Some(Id::new(key, index))
     }
 
+    #[inline]
     pub(super) fn finish(&mut self, id: Id) {
         let chunk = &mut self.chunks[id.chunk()];
         chunk.unfinished &= !(1 << id.index());
@@ -243,14 +245,17 @@ impl Window {
         })
     }
 
+    #[inline]
     pub(super) fn cell(&self, id: Id) -> &Cell {
         &self.chunks[id.chunk()].cells[id.index()]
     }
 
+    #[inline]
     pub(super) fn cell_mut(&mut self, id: Id) -> &mut Cell {
         &mut self.chunks[id.chunk()].cells[id.index()]
     }
 
+    #[inline]
     pub(super) fn offset(&self, id: Id) -> i64 {
         self.chunks[id.chunk()].slab.offset(id.index())
     }
@@ -260,20 +265,31 @@ impl Window {
         Lane::of(order, &self.chunks[id.chunk()].slab, id.index())
     }
 
+    #[inline]
     pub(super) fn record(&self, id: Id) -> RawRecord<'_> {
         self.chunks[id.chunk()].slab.record(id.index())
     }
 
+    #[inline]
     pub(super) fn attempt(&self, id: Id) -> Attempt {
         let chunk = &self.chunks[id.chunk()];
         let number = chunk.cells[id.index()].failures.saturating_add(1);
         Attempt::new(chunk.slab.clone(), id.index() as u8, number)
     }
 
+    /// The same, in place of an earlier attempt.
+    #[inline]
+    pub(super) fn replace_attempt(&self, id: Id, attempt: &mut Attempt) {
+        let chunk = &self.chunks[id.chunk()];
+        let number = chunk.cells[id.index()].failures.saturating_add(1);
+        attempt.replace(&chunk.slab, id.index() as u8, number);
+    }
+
     pub(super) fn read(&self) -> i64 {
         self.read
     }
 
+    #[inline]
     pub(super) fn fresh(&self) -> usize {
         self.fresh
     }
@@ -282,6 +298,7 @@ impl Window {
         self.unfinished
     }
 
+    #[inline]
     pub(super) fn bytes(&self) -> usize {
         self.bytes
     }

@@ -100,12 +100,6 @@ impl Consumer {
         unsafe { sys::rd_kafka_pause_partitions(self.ptr(), partitions.ptr()) };
     }
 
-    /// Undoes [`pause`](Self::pause).
-    pub(crate) fn resume(&self, partitions: List) {
-        // SAFETY: the instance is live, and nothing borrows the list, in which the call writes.
-        unsafe { sys::rd_kafka_resume_partitions(self.ptr(), partitions.ptr()) };
-    }
-
     /// Moves assigned partitions to new positions, and fails if any of them does.
     pub(crate) fn seek(&self, positions: List, timeout: Duration) -> Result<(), Error> {
         // SAFETY: the instance is live, and nothing borrows the list, in which the call writes. The

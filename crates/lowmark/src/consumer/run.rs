@@ -47,7 +47,8 @@ impl Consumer {
         }
         if let Some(source) = callbacks.oauth_token {
             let timeout = settings.member.hook_timeout;
-            tasks.spawn(oauth::refresh(source, timeout, connector.clone(), shared.clone()));
+            let receivers = (connector.clone(), clients.fetcher.token.clone());
+            tasks.spawn(oauth::refresh(source, timeout, receivers, shared.clone()));
         }
         let settler = Settler::new(
             settings.policy,
@@ -60,12 +61,13 @@ impl Consumer {
 
         let shutdown_time = settings.member.drain_timeout + settings.member.close_timeout;
         let (on_assign, on_revoke) = (callbacks.on_assign, callbacks.on_revoke);
-        let config = clients.consumer;
+        let (config, fetcher) = (clients.consumer, clients.fetcher);
         driver::spawn(
             shared.clone(),
             DriverSetup {
                 settings,
                 config,
+                fetcher,
                 connector,
                 on_assign,
                 on_revoke,

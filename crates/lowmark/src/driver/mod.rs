@@ -14,12 +14,12 @@ mod unassigned;
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Instant;
 
-use lowmark_core::fetch::Fetcher;
 use lowmark_core::{Event, Membership, Owner};
-use lowmark_kafka::{Connector, ConsumerConfig, GroupClient, LookupClient, RdKafkaFetcher};
+use lowmark_kafka::{Connector, ConsumerConfig, GroupClient, LookupClient};
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -28,8 +28,10 @@ use self::store_tasks::StoreTasks;
 use self::trace::BackPressureTrace;
 use self::unassigned::UnassignedPartitions;
 use crate::dead_letter::DeadLetterWriter;
+use crate::fetcher::{ActiveFetcher, FetcherChoice};
 use crate::hooks::Callback;
 use crate::metrics::{self, Publisher};
+use crate::problems::Source;
 use crate::settings::Settings;
 use crate::shared::Shared;
 use crate::store::StoreClient;
@@ -39,6 +41,7 @@ use crate::{Assigned, Error, ErrorKind, Failure, Revoked, TopicPartition};
 pub(crate) struct DriverSetup {
     pub(crate) settings: Settings,
     pub(crate) config: ConsumerConfig,
+    pub(crate) fetcher: FetcherChoice,
     pub(crate) connector: Arc<Connector>,
     pub(crate) on_assign: Option<Callback<Assigned>>,
     pub(crate) on_revoke: Option<Callback<Revoked>>,
@@ -54,7 +57,9 @@ struct Driver<'a> {
     setup: &'a DriverSetup,
     client: GroupClient,
     membership: Membership,
-    fetcher: Box<dyn Fetcher>,
+    fetcher: ActiveFetcher,
+    /// The fetcher's problem, as the status shows it.
+    fetch_problem: Option<String>,
     lookups: Lookups,
     store_tasks: StoreTasks,
     /// Set until the cluster has answered: when to give up.
@@ -103,7 +108,8 @@ fn connect(
 ) -> Result<(GroupClient, Lookups), Error> {
     let DriverSetup { connector, config, settings, .. } = setup;
     let client = GroupClient::new(connector, config).map_err(Error::client)?;
-    let lookup = LookupClient::new(&client, connector.clone(), config);
+    let search = setup.fetcher.truncation_search();
+    let lookup = LookupClient::new(&client, connector.clone(), config, search);
     let unassigned = UnassignedPartitions::new(config, settings.sources.topics.clone());
     Ok((client, Lookups::spawn(lookup, required, unassigned, shared.clone())?))
 }
@@ -115,13 +121,14 @@ fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
     let creates = setup.settings.properties.get("allow.auto.create.topics") == Some("true");
     let required = if creates { Vec::new() } else { setup.settings.sources.named() };
     let (client, lookups) = connect(shared, setup, required)?;
-    let fetcher = RdKafkaFetcher::new(&setup.connector, &setup.config).map_err(Error::client)?;
+    let fetcher = setup.fetcher.start(&setup.connector, &setup.config).map_err(Error::client)?;
     let mut driver = Driver {
         shared,
         setup,
         client,
         membership: Membership::new(setup.config.has_consumer_protocol()),
-        fetcher: Box::new(fetcher),
+        fetcher,
+        fetch_problem: None,
         lookups,
         store_tasks: StoreTasks::default(),
         rejoined_for: Vec::new(),
@@ -135,6 +142,8 @@ fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
         close_by: None,
     };
     let close_by = driver.run()?;
+    shared.fetcher_memory.store(0, Ordering::Relaxed);
+    shared.problems.clear(Source::Fetch);
     driver.publish();
     driver.store_tasks = StoreTasks::default();
     // If the cluster is out of reach, a lookup may be stuck. It is then left to end by itself.
@@ -151,14 +160,14 @@ impl Driver<'_> {
         let mut publish_at = Instant::now();
         loop {
             self.start();
-            self.poll_clients();
+            self.poll_client();
             self.locate_loaded();
             let timeout = self.step_member();
             if let Some(close_by) = self.close_by {
                 return Ok(close_by);
             }
             self.replace_dead_client()?;
-            self.read();
+            self.read()?;
 
             let now = Instant::now();
             if publish_at <= now {
@@ -169,8 +178,8 @@ impl Driver<'_> {
             }
             self.take_membership_events();
             if self.events.is_empty() && self.readable.is_empty() {
-                let wake_at =
-                    [timeout, self.start_by].into_iter().flatten().fold(publish_at, Instant::min);
+                let timeouts = [timeout, self.fetcher.get().timeout(), self.start_by];
+                let wake_at = timeouts.into_iter().flatten().fold(publish_at, Instant::min);
                 thread::park_timeout(wake_at.saturating_duration_since(now).min(longest_park));
             }
         }
@@ -197,11 +206,12 @@ impl Driver<'_> {
     }
 
     fn publish(&mut self) {
-        let (usage, partitions) = {
-            let member = &self.shared.core.lock().member;
-            (member.usage(), member.partitions())
+        let (usage, totals, partitions) = {
+            let core = self.shared.core.lock();
+            (self.shared.usage(&core), core.member.counters(), core.member.partitions())
         };
+        let partitions = partitions.views();
         self.back_pressure.trace(&partitions);
-        self.publisher.publish(&self.shared.meters, usage, partitions);
+        self.publisher.publish(&self.shared.meters, usage, totals, partitions);
     }
 }

@@ -2,7 +2,10 @@
 
 use std::time::Instant;
 
-use lowmark_core::{Batch, BatchLimits, Member, Settlement, Started};
+use lowmark_core::{
+    Batch, BatchLimits, Continued, Member, Owner, PartitionHandle, PartitionTable, Settlement,
+    Started,
+};
 
 use super::attempt::{AttemptContext, Ended, WorkerClock, attempt, span};
 use crate::{BatchHandler, Handler, Record};
@@ -48,10 +51,18 @@ impl<H: BatchHandler> Runner for Many<H> {
     }
 }
 
+/// The partition that a worker last stayed with.
+pub(crate) type LastPartition = Option<(Owner, PartitionHandle)>;
+
 /// The records in one slot.
 pub(crate) trait Job: Send {
     /// The records of the next attempt.
     fn records(&mut self) -> &mut [Started];
+
+    /// After a success, goes on to the next record of the same partition under its lock alone.
+    fn finish_and_continue(&mut self, _: &PartitionTable, _: &mut LastPartition) -> Continued {
+        Continued::Refused
+    }
 
     /// Settles all records of the attempt alike.
     fn settle_all(&mut self, member: &mut Member, settlement: Settlement);
@@ -70,6 +81,15 @@ impl Job for Started {
     #[inline]
     fn records(&mut self) -> &mut [Started] {
         std::slice::from_mut(self)
+    }
+
+    #[inline]
+    fn finish_and_continue(
+        &mut self,
+        table: &PartitionTable,
+        last: &mut LastPartition,
+    ) -> Continued {
+        table.finish_and_continue(last, self)
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! Model workers: they take what the pipeline offers, and return in any order with any result.
 
-use lowmark_core::{Batch, Outcome, Settlement, Started};
+use lowmark_core::{Batch, Continued, Outcome, Settlement, Started};
 
 use super::driver::{Node, number};
 use super::world::{Step, World, ms};
@@ -39,25 +39,26 @@ impl World {
                 Some(limits) => member.start_batch(limits, self.now).map(Job::Many),
                 None => member.start().map(Job::One),
             };
-            let Some(mut job) = job else { return };
-            let usage = member.usage();
-            assert_eq!(usage.busy_slots, node.jobs.len() + 1);
-            assert!(usage.busy_slots <= usage.concurrency, "no slot is free");
-            for started in job.part() {
-                assert!(
-                    !node.paused.contains(&number(started.attempt.partition())),
-                    "it is paused"
-                );
-                self.oracle.check_may_begin(untag(started).0);
-            }
-            if let Some(limits) = &self.batching {
-                let bytes: usize = job.part().iter().map(|s| s.attempt.record().size()).sum();
-                assert!(job.part().len() <= limits.records && bytes <= limits.bytes);
-            } else {
-                assert!(node.stop_by.is_none(), "a record starts in a shutdown");
-            }
-            self.begin_part(node, job);
+            let Some(job) = job else { return };
+            self.begin_job(node, job);
         }
+    }
+
+    fn begin_job(&mut self, node: &mut Node, mut job: Job) {
+        let usage = node.member.usage();
+        assert_eq!(usage.busy_slots, node.jobs.len() + 1);
+        assert!(usage.busy_slots <= usage.concurrency, "no slot is free");
+        for started in job.part() {
+            assert!(!node.paused.contains(&number(started.attempt.partition())), "it is paused");
+            self.oracle.check_may_begin(untag(started).0);
+        }
+        if let Some(limits) = &self.batching {
+            let bytes: usize = job.part().iter().map(|s| s.attempt.record().size()).sum();
+            assert!(job.part().len() <= limits.records && bytes <= limits.bytes);
+        } else {
+            assert!(node.stop_by.is_none(), "a record starts in a shutdown");
+        }
+        self.begin_part(node, job);
     }
 
     fn begin_part(&mut self, node: &mut Node, mut job: Job) {
@@ -107,7 +108,20 @@ impl World {
             settlements.fill(Settlement::PutBack);
         }
         let member = &mut node.member;
+        let continued = match (&mut job, &settlements[..]) {
+            (Job::One(started), [Settlement::Finished(Outcome::Succeeded)])
+                if self.random.bool() =>
+            {
+                member.table().finish_and_continue(&mut None, started)
+            }
+            _ => Continued::Refused,
+        };
         let counted = match &mut job {
+            _ if continued == Continued::Started => vec![true],
+            Job::One(started) if continued == Continued::Finished => {
+                member.refresh(started.id.owner());
+                vec![true]
+            }
             Job::One(started) => vec![member.settle(started.id, settlements[0])],
             Job::Many(batch) => member.settle_part(batch, &settlements),
         };
@@ -125,6 +139,7 @@ impl World {
             }
         }
         match job {
+            Job::One(_) if continued == Continued::Started => self.begin_job(node, job),
             Job::One(_) => node.member.free_slot(),
             Job::Many(_) => self.begin_part(node, job),
         }

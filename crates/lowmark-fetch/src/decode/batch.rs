@@ -1,0 +1,217 @@
+//! Finds the record batches in fetched bytes. The layout is that of message format 2 (KIP-98).
+
+use bytes::Bytes;
+use lowmark_core::Position;
+
+/// A batch starts with its base offset and its length, which end here.
+pub const LENGTH_END: usize = 12;
+pub(super) const HEADER_SIZE: usize = 61;
+const MAGIC_AT: usize = 16;
+/// The checksum covers the batch from here on.
+const CHECKED_FROM: usize = 21;
+
+/// The fields of a batch's header.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Header {
+    pub(super) base_offset: i64,
+    pub(super) last_offset: i64,
+    /// The bytes of the whole batch.
+    pub(super) size: usize,
+    pub(super) leader_epoch: i32,
+    crc: u32,
+    attributes: u16,
+    base_timestamp: i64,
+    max_timestamp: i64,
+    pub(super) producer_id: i64,
+    pub(super) records: u32,
+}
+
+/// Why fetched bytes cannot be read from some point on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Defect {
+    /// They are in message format 0 or 1.
+    OldFormat(u8),
+    /// They are not a valid batch.
+    Damaged(String),
+}
+
+fn field<const N: usize>(header: &[u8; HEADER_SIZE], at: usize) -> [u8; N] {
+    std::array::from_fn(|index| header[at + index])
+}
+
+/// The size that the batch at the start of `bytes` declares, if its length is there.
+fn declared_size(bytes: &[u8]) -> Option<i64> {
+    let length = bytes.get(8..)?.first_chunk()?;
+    Some(i64::from(i32::from_be_bytes(*length)) + LENGTH_END as i64)
+}
+
+impl Header {
+    /// Reads the header at the start of `bytes`. Returns `None` if the batch is cut off.
+    pub(super) fn parse(bytes: &[u8]) -> Result<Option<Self>, Defect> {
+        let damaged = |why: String| Err(Defect::Damaged(why));
+        let Some(size) = declared_size(bytes) else { return Ok(None) };
+        match bytes.get(MAGIC_AT) {
+            None => return Ok(None),
+            Some(2) => {}
+            // The smallest message of format 0 has 26 bytes.
+            Some(&magic @ (0 | 1)) if size >= 26 => return Err(Defect::OldFormat(magic)),
+            Some(magic) => return damaged(format!("it has magic {magic} and {size} bytes")),
+        }
+        if size < HEADER_SIZE as i64 {
+            return damaged(format!("its size of {size} bytes is less than a header"));
+        }
+        let Some(header) = bytes.first_chunk().filter(|_| bytes.len() as i64 >= size) else {
+            return Ok(None);
+        };
+        let base_offset = i64::from_be_bytes(field(header, 0));
+        let last_delta = i32::from_be_bytes(field(header, 23));
+        let records = i32::from_be_bytes(field(header, 57));
+        let last_offset = base_offset.saturating_add(last_delta.into());
+        if base_offset < 0 || last_delta < 0 || last_offset == i64::MAX || records < 0 {
+            return damaged(format!(
+                "it claims {records} records at offsets {base_offset} to {last_offset}"
+            ));
+        }
+        Ok(Some(Self {
+            base_offset,
+            last_offset,
+            size: size as usize,
+            leader_epoch: i32::from_be_bytes(field(header, 12)),
+            crc: u32::from_be_bytes(field(header, 17)),
+            attributes: u16::from_be_bytes(field(header, 21)),
+            base_timestamp: i64::from_be_bytes(field(header, 27)),
+            max_timestamp: i64::from_be_bytes(field(header, 35)),
+            producer_id: i64::from_be_bytes(field(header, 43)),
+            records: records as u32,
+        }))
+    }
+
+    /// Checks the CRC-32C of the batch at the start of `bytes`.
+    pub(super) fn check_crc(&self, bytes: &[u8]) -> Result<(), String> {
+        match crc_fast::crc32_iscsi(&bytes[CHECKED_FROM..self.size]) {
+            crc if crc == self.crc => Ok(()),
+            crc => Err(format!("it fails its CRC check: {crc:#010x} is not {:#010x}", self.crc)),
+        }
+    }
+
+    /// The number of the compression codec, which is 0 for none.
+    pub(super) fn codec(&self) -> u16 {
+        self.attributes & 0b111
+    }
+
+    pub(super) fn is_transactional(&self) -> bool {
+        self.attributes & 1 << 4 != 0
+    }
+
+    pub(super) fn is_control(&self) -> bool {
+        self.attributes & 1 << 5 != 0
+    }
+
+    /// A record's timestamp. Under log-append time the broker stamps only the header (KIP-32).
+    #[inline]
+    pub(super) fn timestamp(&self, delta: i64) -> i64 {
+        let is_log_append_time = self.attributes & 1 << 3 != 0;
+        if is_log_append_time {
+            self.max_timestamp
+        } else {
+            self.base_timestamp.wrapping_add(delta)
+        }
+    }
+}
+
+/// A transaction that a reply lists as aborted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct AbortedTransaction {
+    /// The offset of its first record.
+    pub first_offset: i64,
+    /// Its producer.
+    pub producer_id: i64,
+}
+
+/// One partition's bytes from one reply.
+#[derive(Debug, Default)]
+pub struct Fetched {
+    /// Record batches, of which the last may be cut off.
+    pub bytes: Bytes,
+    /// The size of the allocation that they keep alive.
+    pub memory: usize,
+}
+
+impl From<Vec<u8>> for Fetched {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { memory: bytes.capacity(), bytes: bytes.into() }
+    }
+}
+
+/// Whole batches of one partition, from one reply.
+#[derive(Debug)]
+pub struct Segment {
+    pub(super) bytes: Bytes,
+    allocation: usize,
+    /// The aborted transactions that the reader has not reached, with the next one last.
+    pub(super) aborted: Vec<AbortedTransaction>,
+}
+
+/// What the headers in a partition's part of a reply say.
+#[derive(Debug, Default)]
+pub struct Scan {
+    /// The whole batches and the position after them, if any has an offset that was asked for.
+    pub batches: Option<(Segment, Position)>,
+    /// The size of the largest whole batch.
+    pub largest: usize,
+    /// The size of the batch that was cut off at the end, if its length was there.
+    pub cut_off: Option<usize>,
+    /// What is wrong with the bytes after the whole batches.
+    pub defect: Option<Defect>,
+}
+
+impl Segment {
+    /// Walks the batch headers in what was fetched from the offset `from`.
+    ///
+    /// Checksums are left to the [`Reader`](super::Reader), so that the next request can go out
+    /// first. A damaged header may then misdirect that request, but the reader never passes it.
+    pub fn scan(fetched: Fetched, mut aborted: Vec<AbortedTransaction>, from: i64) -> Scan {
+        let Fetched { mut bytes, memory: allocation } = fetched;
+        let mut scan = Scan::default();
+        let (mut whole, mut end) = (0, None::<Position>);
+        scan.defect = loop {
+            match Header::parse(&bytes[whole..]) {
+                Ok(Some(header)) if end.is_some_and(|end| header.base_offset < end.offset) => {
+                    let why = format!("it goes back to offset {}", header.base_offset);
+                    break Some(Defect::Damaged(why));
+                }
+                Ok(Some(header)) => {
+                    whole += header.size;
+                    scan.largest = scan.largest.max(header.size);
+                    end = Some(Position {
+                        offset: header.last_offset + 1,
+                        epoch: header.leader_epoch,
+                    });
+                }
+                Ok(None) => {
+                    let size = declared_size(&bytes[whole..]);
+                    scan.cut_off = size.and_then(|size| size.try_into().ok());
+                    break None;
+                }
+                Err(defect) => break Some(defect),
+            }
+        };
+        if let Some(end) = end.filter(|end| end.offset > from) {
+            bytes.truncate(whole);
+            aborted.sort_unstable_by(|a, b| b.cmp(a));
+            scan.batches = Some((Self { bytes, allocation, aborted }, end));
+        }
+        scan
+    }
+
+    /// The bytes of its batches.
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// The memory that it holds, with an allowance for its place in a queue.
+    pub fn memory(&self) -> usize {
+        let aborted = self.aborted.capacity() * size_of::<AbortedTransaction>();
+        2 * size_of::<Self>() + self.allocation + aborted
+    }
+}

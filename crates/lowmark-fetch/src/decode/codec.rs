@@ -1,0 +1,147 @@
+//! Opens compressed batches, up to a limit on their size.
+
+use std::io::{self, BufRead, Read};
+
+use zstd_safe::DCtx;
+
+/// The start of the framing that Java's snappy library (xerial) writes. Two versions follow it.
+const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
+const XERIAL_HEADER_SIZE: usize = 16;
+
+/// The settings and working memory that all of a fetcher's readers share.
+pub struct Decoder {
+    pub(super) check_crcs: bool,
+    /// The most bytes that a batch may open to.
+    pub(super) limit: usize,
+    /// The headers of the record being copied.
+    pub(super) headers: Vec<u8>,
+    zstd: Option<DCtx<'static>>,
+    /// The last batch's opened size over its compressed size, which predicts the next one's.
+    ratio: f64,
+}
+
+enum Error {
+    TooLarge,
+    Invalid(String),
+}
+
+impl<E: std::error::Error> From<E> for Error {
+    fn from(error: E) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
+impl Decoder {
+    /// A decoder that refuses a batch that opens to more than `limit` bytes.
+    pub fn new(check_crcs: bool, limit: usize) -> Self {
+        Self { check_crcs, limit, headers: Vec::new(), zstd: None, ratio: 4.0 }
+    }
+
+    pub(super) fn open(&mut self, codec: u16, input: &[u8]) -> Result<Vec<u8>, String> {
+        let expected = ((input.len() as f64 * self.ratio * 1.125) as usize + 64).min(self.limit);
+        let (name, opened) = match codec {
+            1 => ("gzip", gzip(input, expected, self.limit)),
+            2 => ("snappy", snappy(input, self.limit)),
+            3 => ("lz4", drain(lz4_flex::frame::FrameDecoder::new(input), expected, self.limit)),
+            4 => ("zstd", self.zstd(input, expected)),
+            _ => return Err(format!("it has the unknown compression codec {codec}")),
+        };
+        let mut opened = opened.map_err(|error| match error {
+            Error::Invalid(why) => format!("its {name} data is invalid: {why}"),
+            Error::TooLarge => format!(
+                "its {name} data opens to more than the limit of {} bytes; \
+                 raise receive.message.max.bytes",
+                self.limit
+            ),
+        })?;
+        self.ratio = (opened.len() as f64 / input.len().max(1) as f64).min(64.0);
+        if opened.capacity() - opened.len() > opened.len() / 2 {
+            opened.shrink_to_fit();
+        }
+        Ok(opened)
+    }
+
+    /// Decompresses in one call, and starts again if the output does not fit. Streaming would
+    /// copy every byte through a window whose size the input chooses.
+    fn zstd(&mut self, input: &[u8], expected: usize) -> Result<Vec<u8>, Error> {
+        let mut capacity = match zstd_safe::get_frame_content_size(input) {
+            Ok(Some(size)) if size > self.limit as u64 => return Err(Error::TooLarge),
+            Ok(Some(size)) => size as usize,
+            Ok(None) | Err(_) => expected,
+        };
+        let context = self.zstd.get_or_insert_with(DCtx::create);
+        loop {
+            let mut output = Vec::with_capacity(capacity);
+            match context.decompress(&mut output, input).map_err(zstd_safe::get_error_name) {
+                Ok(_) => return Ok(output),
+                // Without its experimental API, zstd tells errors apart only by name.
+                Err("Destination buffer is too small") if capacity < self.limit => {
+                    capacity = capacity.saturating_mul(4).max(4096).min(self.limit);
+                }
+                Err("Destination buffer is too small") => return Err(Error::TooLarge),
+                Err(why) => return Err(Error::Invalid(why.into())),
+            }
+        }
+    }
+}
+
+fn gzip(input: &[u8], expected: usize, limit: usize) -> Result<Vec<u8>, Error> {
+    let decoder = flate2::bufread::MultiGzDecoder::new(input);
+    drain(io::BufReader::with_capacity(expected.clamp(1024, 64 << 10), decoder), expected, limit)
+}
+
+/// Reads to the end, and never allocates more than `limit`.
+fn drain(mut source: impl BufRead, expected: usize, limit: usize) -> Result<Vec<u8>, Error> {
+    let mut output = Vec::with_capacity(expected);
+    loop {
+        let chunk = source.fill_buf()?;
+        let (length, needed) = (chunk.len(), output.len() + chunk.len());
+        if length == 0 {
+            return Ok(output);
+        }
+        if needed > limit {
+            return Err(Error::TooLarge);
+        }
+        if needed > output.capacity() {
+            output.reserve_exact((needed + needed / 2).min(limit) - output.len());
+        }
+        output.extend_from_slice(chunk);
+        source.consume(length);
+    }
+}
+
+/// librdkafka writes one raw block, and Java's client writes framed blocks.
+fn snappy(input: &[u8], limit: usize) -> Result<Vec<u8>, Error> {
+    let mut size = 0_usize;
+    for_each_snappy_block(input, |block| {
+        size = size.saturating_add(snap::raw::decompress_len(block)?);
+        if size > limit { Err(Error::TooLarge) } else { Ok(()) }
+    })?;
+    let (mut output, mut filled) = (vec![0; size], 0);
+    for_each_snappy_block(input, |block| {
+        filled += snap::raw::Decoder::new().decompress(block, &mut output[filled..])?;
+        Ok(())
+    })?;
+    Ok(output)
+}
+
+fn for_each_snappy_block(
+    mut input: &[u8],
+    mut visit: impl FnMut(&[u8]) -> Result<(), Error>,
+) -> Result<(), Error> {
+    if !input.starts_with(XERIAL_MAGIC) {
+        return visit(input);
+    }
+    while !input.is_empty() {
+        // The header comes again where two streams were joined.
+        if input.starts_with(XERIAL_MAGIC) {
+            input.read_exact(&mut [0; XERIAL_HEADER_SIZE])?;
+            continue;
+        }
+        let mut length = [0; 4];
+        input.read_exact(&mut length)?;
+        let block = input.split_off(..u32::from_be_bytes(length) as usize);
+        visit(block.ok_or_else(|| Error::Invalid("a block is cut off".into()))?)?;
+    }
+    Ok(())
+}
