@@ -100,7 +100,7 @@ impl JavaClient {
         let input = self.process.stdin.as_mut().context("no standard input")?;
         input.write_all(format!("{command}\n").as_bytes())?;
         let mut answer = Vec::new();
-        for line in self.answers.by_ref().lines() {
+        for line in (&mut self.answers).lines() {
             match line? {
                 line if line == "ok" => return Ok(answer),
                 line if line.starts_with("error ") => bail!("`{command:.200}`: {line}"),
