@@ -49,7 +49,7 @@ impl BenchBroker {
         let kafka = Kafka::start(KafkaOptions {
             optimize: true,
             listeners: vec![("TLS", "SSL", tls_port)],
-            proxied: vec![("COUNTED".to_owned(), counted_port, proxy.port)],
+            proxied: vec![("COUNTED".to_owned(), "PLAINTEXT", counted_port, proxy.port)],
             properties: format!(
                 "ssl.keystore.type=PEM\nssl.keystore.location={}",
                 certificates.path().join("keystore.pem").display()

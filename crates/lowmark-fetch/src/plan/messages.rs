@@ -20,6 +20,16 @@ pub enum Channel {
     Backlog(i32),
 }
 
+impl Channel {
+    /// The broker that it fetches from.
+    pub fn broker(self) -> Option<i32> {
+        match self {
+            Self::LongPoll(broker) | Self::Backlog(broker) => Some(broker),
+            Self::Metadata => None,
+        }
+    }
+}
+
 /// Something to do on a connection.
 #[derive(Debug)]
 pub enum Command {

@@ -64,6 +64,11 @@ impl Connection {
         }
     }
 
+    /// When the broker will be late with its reply, unless that waits for memory here.
+    fn overdue_from(&self) -> Option<Instant> {
+        self.overdue_at.filter(|_| self.announced.is_none())
+    }
+
     /// Returns the request's first partition.
     fn end_request(&mut self) -> Option<TopicPartition> {
         (self.overdue_at, self.reserved, self.announced) = (None, 0, None);

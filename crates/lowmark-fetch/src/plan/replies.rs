@@ -84,7 +84,7 @@ impl Planner {
 
     fn take_reply(&mut self, channel: Channel, reply: FetchReply, now: Instant) {
         use ResponseError::*;
-        let (Channel::LongPoll(broker) | Channel::Backlog(broker)) = channel else { return };
+        let Some(broker) = channel.broker() else { return };
         for sibling in [Channel::LongPoll(broker), Channel::Backlog(broker)] {
             let Some(connection) = self.connections.get_mut(&sibling) else { return };
             // The broker is reachable, whichever of its connections last failed.

@@ -17,6 +17,9 @@ const MOST_REQUEST_BYTES: usize = 8 << 20;
 const POLL_BYTES: (usize, usize) = (16 << 10, 1 << 20);
 /// A reply this late may mean that the broker is gone, so the metadata is asked for.
 const OVERDUE: Duration = Duration::from_secs(2);
+/// A follower whose reply is overdue by this much is given up for the leader. No metadata says that
+/// a follower has hung, and the socket's timeout is a minute.
+const FOLLOWER_OVERDUE: Duration = Duration::from_secs(3);
 /// A throttle shows as a problem for this long after its end, which bridges the next request.
 const THROTTLE_SHOWN: Duration = Duration::from_secs(2);
 
@@ -71,8 +74,15 @@ impl Planner {
     /// some partition may need another broker.
     fn update_connections(&mut self, now: Instant) -> bool {
         let (mut brokers, mut has_trouble, mut with_backlog) = (BTreeSet::new(), false, 0);
+        let silent = self.connections.iter().filter(|(_, connection)| {
+            connection.overdue_from().is_some_and(|at| at + FOLLOWER_OVERDUE <= now)
+        });
+        let silent = Vec::from_iter(silent.map(|(channel, _)| channel.broker()));
         for cursor in self.cursors.values_mut().filter(|cursor| cursor.ending.is_none()) {
             cursor.end_replica_lease(now);
+            if silent.contains(&cursor.broker()) {
+                cursor.leave_replica(now);
+            }
             match cursor.broker().filter(|broker| self.cluster.brokers.contains_key(broker)) {
                 Some(broker) => _ = brokers.insert(broker),
                 None => {
@@ -87,10 +97,9 @@ impl Planner {
         self.wanted_bytes = share.max(LEAST_PARTITION_BYTES).min(self.config.max_partition_bytes);
 
         let is_unused = |channel: &Channel, connection: &mut Connection| {
-            let (Channel::LongPoll(broker) | Channel::Backlog(broker)) = channel else {
-                return true;
-            };
-            !brokers.contains(broker) || self.cluster.brokers[broker] != connection.address
+            channel.broker().is_none_or(|broker| {
+                !brokers.contains(&broker) || self.cluster.brokers[&broker] != connection.address
+            })
         };
         for (channel, _) in Vec::from_iter(self.connections.extract_if(.., is_unused)) {
             self.commands.push_back((channel, Command::Close));
@@ -100,7 +109,7 @@ impl Planner {
             for channel in [Channel::LongPoll(broker), Channel::Backlog(broker)] {
                 let new = || Connection::new(self.cluster.brokers[&broker].clone());
                 let connection = self.connections.entry(channel).or_insert_with(new);
-                let overdue_at = connection.overdue_at.filter(|_| connection.announced.is_none());
+                let overdue_at = connection.overdue_from();
                 match overdue_at {
                     Some(at) if now < at => self.wake_at(at),
                     _ => has_trouble |= overdue_at.is_some(),

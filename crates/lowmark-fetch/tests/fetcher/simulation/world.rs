@@ -370,10 +370,7 @@ pub(super) fn number(partition: &TopicPartition) -> usize {
 }
 
 fn broker(channel: Channel) -> i32 {
-    match channel {
-        Channel::LongPoll(broker) | Channel::Backlog(broker) => broker,
-        Channel::Metadata => panic!("it fetches nothing"),
-    }
+    channel.broker().expect("it fetches")
 }
 
 fn size(reply: &FetchReply) -> usize {
