@@ -38,8 +38,10 @@ fn a_full_partition_holds_back_no_other(s: &Scenario) {
     let (gate, handler) = holding(|record| record.partition() == 0);
     let member = s.member().memory_budget(256 << 10, 0).run(handler);
     s.until_commit(1, 3000);
-    until(|| member.control.status().memory > 120 << 10);
-    assert!(member.partition(0, |p| Some(p.buffered)) < Some(128));
+    // The decoded records have three quarters of the budget, and partition 1 keeps a sixteenth of
+    // that. So 180 KiB are left, and a record counts as more than 1,120 bytes.
+    until(|| member.partition(0, |p| Some(p.buffered)) > Some(150));
+    assert!(member.partition(0, |p| Some(p.buffered)) <= Some((180 << 10) / 1120));
 
     // Its lag stays fresh, though nothing is fetched for it.
     s.fill(0, 5);

@@ -54,7 +54,11 @@ fn each_kind_of_login_works_and_each_refusal_is_named() {
     let mut secure = SecureKafka::start();
     let broker = Broker::Kafka(secure.kafka.address());
     logins_and_refusals(&secure);
-    for scenario in [the_fallback_logs_in, a_session_is_renewed_on_its_connection] {
+    for scenario in [
+        the_fallback_logs_in,
+        what_librdkafka_tolerates_is_tolerated,
+        a_session_is_renewed_on_its_connection,
+    ] {
         Scenario::run(Broker::Kafka(secure.kafka.address()), |s| scenario(s, &secure));
     }
     Scenario::run(broker, |s| a_renewed_certificate_is_used_to_reconnect(s, &mut secure));
@@ -187,6 +191,23 @@ fn the_fallback_logs_in(s: &Scenario, secure: &SecureKafka) {
         |b| sasl(b).set("sasl.mechanism", "OAUTHBEARER").oauth_token(async || Ok(token(HOUR)));
     consume(s, secure.sasl, with_token).unwrap();
     assert_eq!(letters(), before + 4);
+}
+
+/// librdkafka drops a value's leading space, and withholds a certificate of an unknown issuer.
+fn what_librdkafka_tolerates_is_tolerated(s: &Scenario, secure: &SecureKafka) {
+    s.create(1);
+    s.fill(0, 1);
+    s.exempt(0, 0..1);
+    let [cert, key] = secure.untrusted_certificate();
+    let login = |builder| {
+        with_password(builder, "PLAIN")
+            .set("security.protocol", "sasl_ssl")
+            .set("sasl.username", " ann")
+            .set("ssl.ca.location", format!(" {}", secure.broker_cert))
+            .set("ssl.certificate.location", cert)
+            .set("ssl.key.location", key)
+    };
+    consume(s, secure.sasl, login).unwrap();
 }
 
 /// The broker closes a connection that sends a request after its session has ended (KIP-368).

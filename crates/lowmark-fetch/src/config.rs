@@ -75,7 +75,6 @@ pub struct Config {
     /// How long metadata may fail before the bootstrap servers are asked, if they ever are again.
     pub(crate) rebootstrap_after: Option<Duration>,
     pub(crate) socket: SocketConfig,
-    #[cfg_attr(not(feature = "tls"), expect(dead_code, reason = "it is always `None`"))]
     pub(crate) tls: Option<TlsConfig>,
     pub(crate) sasl: Option<Sasl>,
     unused: Vec<UnusedProperty>,
@@ -176,7 +175,7 @@ impl Config {
             bootstrap,
             memory_limit: memory_limit.clamp(LEAST_MEMORY, usize::MAX / 16),
             client_id: set.text("client.id").unwrap_or_else(|| "lowmark".into()),
-            rack: set.text("client.rack").unwrap_or_default(),
+            rack: set.exact_text("client.rack").unwrap_or_default(),
             read_committed: set.choice("isolation.level", true, &levels)?,
             // As in the Java client. Without it a damaged batch reaches the handler.
             check_crcs: set.flag("check.crcs", true)?,
@@ -251,6 +250,24 @@ impl SocketConfig {
 }
 
 impl TlsConfig {
+    pub(crate) fn has_certificate(&self) -> bool {
+        [&self.certificate_location, &self.certificate_pem, &self.keystore_location]
+            .iter()
+            .any(|source| source.is_some())
+    }
+
+    #[cfg(feature = "tls")]
+    pub(crate) fn without_certificate(&self) -> Self {
+        Self {
+            certificate_location: None,
+            certificate_pem: None,
+            key_location: None,
+            key_pem: None,
+            keystore_location: None,
+            ..self.clone()
+        }
+    }
+
     fn take(set: &mut Properties<'_>) -> Result<Self, NeedsFallback> {
         let algorithms = [("https", true), ("none", false)];
         Ok(Self {

@@ -33,14 +33,14 @@ impl NativeFetcher {
     }
 
     /// Why the cluster or its records are too old for this fetcher, if they are. It then fetches no
-    /// more, and another fetcher must go on with its [`fetches`](Self::fetches).
+    /// more, and another fetcher must go on for its [`owners`](Self::owners).
     pub fn unsupported(&self) -> Option<&str> {
         self.planner.unsupported()
     }
 
-    /// Each partition, with the position after the last record that was read.
-    pub fn fetches(&self) -> Vec<Fetch> {
-        self.planner.fetches()
+    /// The ownerships that it reads for.
+    pub fn owners(&self) -> Vec<Owner> {
+        self.planner.owners()
     }
 
     fn take_reports(&mut self, now: Instant) {

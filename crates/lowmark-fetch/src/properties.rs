@@ -136,7 +136,13 @@ impl<'a> Properties<'a> {
         Self(properties.into_iter().map(|(name, value)| (usual(name), value)).collect())
     }
 
+    /// librdkafka drops the white space at the start of a text (`rd_kafka_anyconf_set_prop` in
+    /// rdkafka_conf.c).
     pub(crate) fn text(&mut self, name: &str) -> Option<String> {
+        self.0.remove(name).map(|text| text.trim_ascii_start().into())
+    }
+
+    pub(crate) fn exact_text(&mut self, name: &str) -> Option<String> {
         self.0.remove(name).map(String::from)
     }
 

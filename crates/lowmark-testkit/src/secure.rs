@@ -44,6 +44,7 @@ impl SecureKafka {
             sasl_properties("sasl"),
             sasl_properties("short"),
             "listener.name.mutual.ssl.client.auth=required\n".to_owned(),
+            "listener.name.sasl.ssl.client.auth=requested\n".to_owned(),
             "listener.name.short.connections.max.reauth.ms=1000\n".to_owned(),
         ];
         let listeners =
@@ -69,6 +70,12 @@ impl SecureKafka {
             client_store,
             folder,
         }
+    }
+
+    /// Makes a certificate that the broker does not trust. Returns its file, and its key's.
+    pub fn untrusted_certificate(&self) -> [String; 2] {
+        let [cert, key, _] = certificate(self.folder.path(), "untrusted");
+        [cert, key]
     }
 
     /// Replaces the client's certificate and key in their files, and restarts the broker, which

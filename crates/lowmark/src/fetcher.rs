@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use lowmark_core::ClientError;
 use lowmark_core::fetch::Fetcher as Fetches;
+use lowmark_core::{ClientError, Owner};
 use lowmark_fetch::{Config, NativeFetcher, TokenHandle};
 use lowmark_kafka::{Connector, ConsumerConfig, Properties, RdKafkaFetcher, TruncationSearch};
 
@@ -89,21 +89,20 @@ impl ActiveFetcher {
         }
     }
 
-    /// Hands the partitions to librdkafka's fetcher, if lowmark's own has met a broker or a message
-    /// format that is too old for it.
+    /// Changes to librdkafka's fetcher, if lowmark's own has met a broker or a message format that
+    /// is too old for it. Returns the ownerships whose fetches have ended with that.
     pub(crate) fn fall_back_if_needed(
         &mut self,
         group: &str,
         connector: &Connector,
         config: &ConsumerConfig,
-    ) -> Result<(), ClientError> {
-        let Self::Native(native) = self else { return Ok(()) };
-        let Some(why) = native.unsupported() else { return Ok(()) };
+    ) -> Result<Vec<Owner>, ClientError> {
+        let Self::Native(native) = self else { return Ok(Vec::new()) };
+        let Some(why) = native.unsupported() else { return Ok(Vec::new()) };
         log_fallback(group, why);
-        let mut fallback = RdKafkaFetcher::new(connector, config)?;
-        fallback.start(native.fetches())?;
-        *self = Self::Librdkafka(fallback);
-        Ok(())
+        let owners = native.owners();
+        *self = Self::Librdkafka(RdKafkaFetcher::new(connector, config)?);
+        Ok(owners)
     }
 }
 

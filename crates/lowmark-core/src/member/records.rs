@@ -22,9 +22,9 @@ impl Member {
         self.pipeline.spare_room(owner).filter(|_| self.is_fetching(owner))
     }
 
-    /// Whether a slot is free, and no record could start in it.
-    pub fn lacks_work(&self) -> bool {
-        self.pipeline.lacks_work()
+    /// Whether an ownership must give up its fetched bytes, when another lacks memory for a fetch.
+    pub fn should_free_fetched(&self, owner: Owner) -> bool {
+        self.pipeline.should_free_fetched(owner)
     }
 
     /// Takes in what the fetcher read for an ownership.

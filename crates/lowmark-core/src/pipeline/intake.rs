@@ -12,6 +12,8 @@ const READ_AHEAD: usize = 65_536;
 const LEAST_READ_AHEAD: usize = 256;
 /// Reading resumes once there is room for this many records, or for half of the partition's share.
 const REFILL: usize = 2048;
+/// A partition counts as stuck after so many failures in a row.
+const ONLY_FAILS: u32 = 3;
 
 /// How much a partition may take in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,8 +91,12 @@ impl Pipeline {
         self.memory.used()
     }
 
-    /// Whether a slot is free, and no record could start in it.
-    pub fn lacks_work(&self) -> bool {
-        !self.closed && self.busy_slots < self.limits.concurrency && self.queue.first().is_none()
+    /// Whether an ownership must give up its fetched bytes, when another lacks memory for a fetch.
+    /// They are downloaded again, so that is worth it only if a slot has no work, or if the
+    /// ownership only fails and may never read them.
+    pub fn should_free_fetched(&self, owner: Owner) -> bool {
+        let lacks_work = self.busy_slots < self.limits.concurrency && self.queue.first().is_none();
+        let only_fails = || self.lock(owner).is_some_and(|it| it.failures_in_a_row >= ONLY_FAILS);
+        !self.closed && (lacks_work || only_fails())
     }
 }

@@ -40,6 +40,8 @@ pub(super) struct Partition {
     held: usize,
     /// The unfinished records that have failed.
     failing: usize,
+    /// The attempts that have failed since a record last finished.
+    pub(super) failures_in_a_row: u32,
     retries: BinaryHeap<Reverse<(Instant, Id)>>,
     pub(super) full: Option<Full>,
     pub(super) counters: Counters,
@@ -65,6 +67,7 @@ impl Partition {
             running: 0,
             held: 0,
             failing: 0,
+            failures_in_a_row: 0,
             retries: BinaryHeap::new(),
             full: None,
             counters: Counters::default(),
@@ -173,6 +176,7 @@ impl Partition {
         debug_assert!(!self.window.cell(id).follows, "a lane finishes in order");
         self.running -= 1;
         self.failing -= usize::from(self.window.cell(id).failures > 0);
+        self.failures_in_a_row = 0;
         self.lanes.leave(&mut self.window, id);
         self.window.finish(id);
         *match outcome {
@@ -198,6 +202,7 @@ impl Partition {
         let failures = &mut self.window.cell_mut(id).failures;
         self.failing += usize::from(*failures == 0);
         *failures = failures.saturating_add(1);
+        self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
     }
 
     /// Takes a record back from its worker or batch, and with it the later records of its lane.

@@ -67,6 +67,23 @@ fn records_that_do_not_fit_are_taken_only_up_to_a_limit() {
 }
 
 #[test]
+fn fetched_bytes_are_given_up_only_for_an_idle_slot_or_by_a_partition_that_only_fails() {
+    let mut pipeline = Pipeline::new(LIMITS);
+    let owner = fill(&mut pipeline, 0, None, 10);
+    let retry = Settlement::Retry(std::time::Instant::now() + ms(1000));
+    let answers = [retry, retry, retry, DONE].map(|settlement| {
+        let started = pipeline.start().unwrap();
+        end(&mut pipeline, &started, settlement);
+        pipeline.should_free_fetched(owner)
+    });
+    assert_eq!(answers, [false, false, true, false]);
+    start_all(&mut pipeline);
+    assert!(pipeline.should_free_fetched(owner));
+    pipeline.set_concurrency(6);
+    assert!(!pipeline.should_free_fetched(owner));
+}
+
+#[test]
 fn reading_stays_a_little_ahead_of_starting() {
     // Only the neighbours that have work count.
     for (neighbours, each, low, room) in

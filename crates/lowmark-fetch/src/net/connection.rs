@@ -33,13 +33,14 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    /// Makes the handshakes on a new socket.
+    /// Makes the TLS handshake on a new socket, and asks for the broker's versions.
     pub(super) fn open(
         connector: Arc<Connector>,
         address: Address,
         socket: TcpStream,
+        sends_certificate: bool,
     ) -> Result<Self, Error> {
-        let stream = connector.secure(socket.try_clone()?, &address.host)?;
+        let stream = connector.secure(socket.try_clone()?, &address.host, sends_certificate)?;
         let (versions, correlation_id, login) = Default::default();
         let mut this = Self { connector, address, socket, stream, versions, correlation_id, login };
         let reply = this.call(&ApiVersionsRequest::default(), 0, shape::API_VERSIONS)?;
@@ -47,7 +48,6 @@ impl Connection {
             return Err(Error::Unsupported(format!("ApiVersions fails: {}", describe(error))));
         }
         this.versions = reply.api_keys;
-        this.log_in()?;
         Ok(this)
     }
 
@@ -123,7 +123,7 @@ impl Connection {
         Ok(reply.into())
     }
 
-    fn log_in(&mut self) -> Result<(), Error> {
+    pub(super) fn log_in(&mut self) -> Result<(), Error> {
         let (connector, began) = (self.connector.clone(), Instant::now());
         if let Some(sasl) = &connector.config.sasl {
             let lifetime = sasl::log_in(self, sasl, &connector.token)?;

@@ -34,12 +34,14 @@ impl Connector {
         }
     }
 
-    /// Tries each address of the host in turn.
+    /// Tries the host's addresses in a random order, so that a bad one is not always the first.
     pub(super) fn connect(&self, address: &Address, timeout: Duration) -> Result<TcpStream, Error> {
         let only_ipv4 = self.config.socket.only_ipv4;
-        let found = (&*address.host, address.port).to_socket_addrs()?;
+        let mut found = Vec::from_iter((&*address.host, address.port).to_socket_addrs()?);
+        found.retain(|target| only_ipv4.is_none_or(|ipv4| target.is_ipv4() == ipv4));
+        fastrand::shuffle(&mut found);
         let mut error = io::Error::other("the host has no address of the broker.address.family");
-        for target in found.filter(|it| only_ipv4.is_none_or(|ipv4| it.is_ipv4() == ipv4)) {
+        for target in found {
             match self.connect_to(target, timeout) {
                 Ok(socket) => return Ok(socket),
                 Err(why) => error = why,
@@ -48,11 +50,16 @@ impl Connector {
         Err(error.into())
     }
 
-    #[cfg_attr(not(feature = "tls"), expect(unused_variables, reason = "only TLS needs the host"))]
-    pub(super) fn secure(&self, socket: TcpStream, host: &str) -> Result<Box<dyn Stream>, Error> {
+    #[cfg_attr(not(feature = "tls"), expect(unused_variables, reason = "only TLS needs them"))]
+    pub(super) fn secure(
+        &self,
+        socket: TcpStream,
+        host: &str,
+        sends_certificate: bool,
+    ) -> Result<Box<dyn Stream>, Error> {
         #[cfg(feature = "tls")]
         if let Some(tls) = &self.tls {
-            return Ok(Box::new(tls.connect(socket, host)?));
+            return Ok(Box::new(tls.connect(socket, host, sends_certificate)?));
         }
         Ok(Box::new(socket))
     }

@@ -1,9 +1,9 @@
 //! TLS through the OpenSSL that librdkafka links. Each `ssl.*` property is applied as
 //! `rd_kafka_ssl_ctx_init` in librdkafka's rdkafka_ssl.c applies it.
 
-use std::fs;
 use std::net::{IpAddr, TcpStream};
 use std::path::Path;
+use std::{env, fs};
 
 use openssl::pkcs12::Pkcs12;
 use openssl::pkey::PKey;
@@ -36,8 +36,12 @@ impl Tls {
         &self,
         socket: TcpStream,
         host: &str,
+        sends_certificate: bool,
     ) -> Result<SslStream<TcpStream>, Error> {
         let context = match load(&self.config) {
+            _ if !sends_certificate => {
+                load(&self.config.without_certificate()).map_err(Error::Failed)?
+            }
             Ok(context) => self.last_good.lock().insert(context).clone(),
             Err(why) => {
                 tracing::warn!(target: "lowmark", "the TLS files cannot be read again: {why}");
@@ -75,7 +79,8 @@ fn load(config: &TlsConfig) -> Result<SslContext, String> {
         true => SslVerifyMode::PEER,
         false => SslVerifyMode::NONE,
     });
-    if config.ca_location.is_none() && config.ca_pem.is_none() {
+    let location = config.ca_location.clone().filter(|location| location != "probe");
+    if location.is_none() && config.ca_pem.is_none() {
         trust_system(&mut builder);
     }
     let context = &mut builder;
@@ -93,7 +98,7 @@ fn load(config: &TlsConfig) -> Result<SslContext, String> {
     apply("ssl.curves.list", &config.curves, &|it, list| Ok(it.set_groups_list(list)?))?;
     let algorithms = &config.signature_algorithms;
     apply("ssl.sigalgs.list", algorithms, &|it, list| Ok(it.set_sigalgs_list(list)?))?;
-    apply("ssl.ca.location", &config.ca_location, &trust_location)?;
+    apply("ssl.ca.location", &location, &trust_location)?;
     apply("ssl.ca.pem", &config.ca_pem, &|it, pem| {
         let certificates = X509::stack_from_pem(pem.as_bytes())?;
         Ok(certificates.into_iter().try_for_each(|ca| it.cert_store_mut().add_cert(ca))?)
@@ -127,7 +132,6 @@ fn use_chain(context: &mut SslContextBuilder, chain: impl IntoIterator<Item = X5
 
 fn trust_location(context: &mut SslContextBuilder, location: &str) -> Fallible {
     match Path::new(location) {
-        _ if location == "probe" => trust_system(context),
         folder if folder.is_dir() => context.load_verify_locations(None, Some(folder))?,
         file => context.set_ca_file(file)?,
     }
@@ -137,8 +141,12 @@ fn trust_location(context: &mut SslContextBuilder, location: &str) -> Fallible {
 /// An OpenSSL that was built from source does not know where the system keeps its certificates. A
 /// place that cannot be read is left out, and a handshake that needed it then says what is missing.
 fn trust_system(context: &mut SslContextBuilder) {
-    let found = openssl_probe::probe();
     let _ = context.set_default_verify_paths();
+    // These say where OpenSSL is to look, so no other place is added.
+    if ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().all(|name| env::var_os(name).is_some()) {
+        return;
+    }
+    let found = openssl_probe::probe();
     let _ = found.cert_file.map(|file| context.set_ca_file(file));
     for folder in &found.cert_dir {
         let _ = context.load_verify_locations(None, Some(folder));

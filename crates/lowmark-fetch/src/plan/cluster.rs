@@ -7,7 +7,7 @@ use crate::{Address, Config};
 
 pub(super) struct Cluster {
     pub(super) brokers: BTreeMap<i32, Address>,
-    /// Who is asked. It changes only after a failure.
+    /// Who is asked for metadata.
     asked: Address,
     next_candidate: usize,
     is_asking: bool,
@@ -67,6 +67,14 @@ impl Cluster {
     pub(super) fn ask(&mut self, config: &Config, now: Instant) -> Address {
         if self.not_before.is_some_and(|at| at + config.metadata_backoff.cap < now) {
             self.repeats = 0;
+        }
+        // A broker that is cut off from the controller goes on answering, with old leaders. So the
+        // periodic refresh turns to the next broker, and so does a question that is repeated.
+        let turns = self.failing_since.is_none() && (!self.is_stale || self.repeats >= 2);
+        if turns && !self.brokers.is_empty() {
+            let known = Vec::from_iter(self.brokers.values());
+            self.asked = known[self.next_candidate % known.len()].clone();
+            self.next_candidate += 1;
         }
         (self.is_asking, self.is_stale) = (true, false);
         self.asked.clone()

@@ -37,6 +37,8 @@ pub(super) struct Cursor {
     /// Whether the present leader has checked the position against its log. It does not check when
     /// it names a replica (`readFromLog` in Kafka's ReplicaManager.scala).
     pub(super) is_checked: bool,
+    /// Set when the leader has refused the position with its epoch: it is asked again without.
+    pub(super) omits_epoch: bool,
 
     /// The connection whose reply counts for this partition.
     pub(super) in_flight: Option<Channel>,
@@ -81,6 +83,7 @@ impl Cursor {
             replica: None,
             leader_only_until: None,
             is_checked: false,
+            omits_epoch: false,
             in_flight: None,
             retry_at: None,
             repoll_at: None,
@@ -111,13 +114,22 @@ impl Cursor {
         self.is_checked && self.leader_only_until.is_none_or(|until| until <= now)
     }
 
+    /// Whether a position that is out of range may be so only because the log has no epochs. A log in
+    /// message format 0 or 1 has none, and its leader then refuses any fetch that names one
+    /// (`readRecords` in Kafka's Partition.scala).
+    pub(super) fn log_may_lack_epochs(&self) -> bool {
+        let is_known = |leader: Leader| (0..=leader.epoch).contains(&self.position.epoch);
+        !self.is_checked && !self.omits_epoch && self.leader.is_some_and(is_known)
+    }
+
     pub(super) fn set_leader(&mut self, leader: Leader) {
         // Brokers learn of an election at different times, so metadata can go back.
         let is_stale = self.failures == 0 && self.leader.is_some_and(|it| leader.epoch < it.epoch);
         if self.leader != Some(leader) && !is_stale {
             let partition = self.reader.partition();
             tracing::debug!(target: "lowmark", %partition, ?leader, "the leader is known");
-            (self.leader, self.is_checked, self.retry_at) = (Some(leader), false, None);
+            (self.leader, self.retry_at) = (Some(leader), None);
+            (self.is_checked, self.omits_epoch) = (false, false);
             self.move_to(None);
         }
     }
@@ -172,7 +184,8 @@ impl Cursor {
     pub(super) fn request(&self, max_bytes: usize) -> PartitionRequest {
         // A follower does not know an epoch that has no records yet, and would refuse it. The
         // leader has checked the position, and the leader epoch tells of the next election.
-        let epoch = if self.is_on_replica() { NO_EPOCH } else { self.position.epoch };
+        let omits_epoch = self.is_on_replica() || self.omits_epoch;
+        let epoch = if omits_epoch { NO_EPOCH } else { self.position.epoch };
         PartitionRequest {
             partition: self.partition().clone(),
             topic_id: self.topic_id,

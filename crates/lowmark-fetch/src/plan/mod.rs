@@ -15,7 +15,7 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 use lowmark_core::fetch::Fetch;
-use lowmark_core::{NO_EPOCH, Owner, TopicPartition};
+use lowmark_core::{Owner, TopicPartition};
 
 use self::buffers::Held;
 use self::cluster::Cluster;
@@ -175,16 +175,9 @@ impl Planner {
         self.unsupported.as_deref()
     }
 
-    /// Where another fetcher must go on: after the last record that was read.
-    pub fn fetches(&self) -> Vec<Fetch> {
-        let fetch = |cursor: &Cursor| Fetch {
-            owner: cursor.owner,
-            partition: cursor.partition().clone(),
-            from: cursor.reader.position(),
-            leader_epoch: NO_EPOCH,
-            topic_id: cursor.topic_id,
-        };
-        self.cursors.values().filter(|cursor| !cursor.is_halted).map(fetch).collect()
+    /// The ownerships that it reads for.
+    pub fn owners(&self) -> Vec<Owner> {
+        self.cursors.values().map(|cursor| cursor.owner).collect()
     }
 
     /// Whether a partition's leader has accepted its position.

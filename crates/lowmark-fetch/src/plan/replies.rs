@@ -68,7 +68,7 @@ impl Planner {
         connection.session.reset();
         connection.failures = connection.failures.saturating_add(1);
         let wait = self.config.reconnect_backoff.delay(connection.failures, self.random.f64());
-        connection.retry_at = Some(now + wait);
+        connection.retry_at = connection.throttled_until.max(Some(now + wait));
         // The first failure may be only that of a connection which the broker has closed as idle.
         if connection.failures > 1 {
             connection.problem = Some(format!("cannot fetch from {}: {why}", connection.address));
@@ -145,6 +145,9 @@ impl Planner {
                 cursor.leave_replica(now);
                 self.cluster.mark_stale();
             }
+            (Some(ResponseError::OffsetOutOfRange), ..) if cursor.log_may_lack_epochs() => {
+                cursor.omits_epoch = true;
+            }
             (Some(ResponseError::OffsetOutOfRange), ..) => cursor.ending = Some(Next::OutOfRange),
             (Some(error), ..) => {
                 let partition = &part.partition;
@@ -160,12 +163,18 @@ impl Planner {
             (None, Some(end), _) if end.offset < cursor.position.offset => {
                 (cursor.ending, cursor.truncated_at) = (Some(Next::OutOfRange), Some(end.offset));
             }
-            // The log reaches the position, and lacks only an epoch that had no records up to it.
+            // The log reaches the position, and lacks its epoch. A replica never learns of an epoch
+            // without records, so this is taken to be one, as in the Java client and librdkafka.
             (None, Some(end), _) if end.epoch < cursor.position.epoch => {
                 (cursor.position.epoch, cursor.lag) = (end.epoch, Lag::Unknown);
             }
             (None, Some(_), _) => cursor.ending = Some(Next::OutOfRange),
             (None, None, Some(replica)) => cursor.redirect(replica, now),
+            (None, None, None) if cursor.omits_epoch => {
+                let partition = &part.partition;
+                self.unsupported =
+                    Some(format!("{partition} is in a message format without leader epochs"));
+            }
             (None, None, None) => return self.take_records(channel, part, is_first, now),
         }
         self.readable.extend(cursor.ending.is_some().then_some(cursor.owner));

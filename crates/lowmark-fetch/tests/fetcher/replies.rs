@@ -153,7 +153,7 @@ fn a_broker_that_cannot_report_truncations_is_left_to_another_fetcher() {
     let mut fetcher = start(11, |_| {});
     let why = wait(&mut fetcher, |fetcher| fetcher.unsupported().map(String::from));
     assert!(why.ends_with("lacks Fetch version 12"), "{why}");
-    assert_eq!(fetcher.fetches()[0].from.offset, 0);
+    assert_eq!(fetcher.owners(), [Owner::outside_pipeline(0)]);
 }
 
 #[test]

@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use lowmark_core::fetch::Next;
+use lowmark_core::fetch::{Next, Read};
 use lowmark_core::{Owner, Room, TopicPartition};
 
 use super::Driver;
@@ -38,9 +38,12 @@ impl Driver<'_> {
             self.client_failed(error);
         }
         let (connector, config) = (&self.setup.connector, &self.setup.config);
-        self.fetcher
-            .fall_back_if_needed(&self.shared.group, connector, config)
-            .map_err(Error::client)?;
+        let ended = self.fetcher.fall_back_if_needed(&self.shared.group, connector, config);
+        for owner in ended.map_err(Error::client)? {
+            // librdkafka does not check the position that it starts from, so a lookup does.
+            let read = Read { slabs: Vec::new(), next: Next::OutOfRange };
+            self.shared.with(|core| core.member.admit(owner, read, Instant::now()));
+        }
         self.readable.extend(self.fetcher.get().take_readable());
         Ok(())
     }
@@ -57,13 +60,13 @@ impl Driver<'_> {
         has_more
     }
 
-    /// Slots must not stay idle because a full partition has the memory that another needs for its
-    /// fetch. The member takes what it can of those records, and the rest is fetched again later.
-    /// Returns whether it has freed any.
+    /// A stuck partition must not keep the memory that another needs for its fetch. The member takes
+    /// what it can of those records, and the rest is fetched again later. Returns whether it has
+    /// freed any.
     fn free_fetcher_memory(&mut self) -> bool {
         let Some(owner) = self.fetcher.get().blocker(Instant::now()) else { return false };
         let shared = self.shared;
-        if !shared.core.lock().member.lacks_work() {
+        if !shared.core.lock().member.should_free_fetched(owner) {
             return false;
         }
         let spare_room = || shared.core.lock().member.spare_room(owner);

@@ -16,7 +16,7 @@ pub(super) struct Session {
 
 impl World {
     /// Each partition is a topic of its own, so that it can be recreated alone.
-    pub(super) fn metadata(&mut self, topics: &[String]) -> Metadata {
+    pub(super) fn metadata(&mut self, broker: i32, topics: &[String]) -> Metadata {
         let is_stale = self.happens(4);
         let mut describe = |name: &String| {
             let index: usize = name.parse().unwrap();
@@ -26,7 +26,9 @@ impl World {
                     Some((log.id(), Leader { broker: log.leader, epoch: log.epoch }));
             }
             // A broker that lags may have an old leader, or not know a new topic.
-            let known = self.known_leaders[index].filter(|(id, _)| *id == log.id());
+            let isolated = self.isolated.as_ref().filter(|(isolated, _)| *isolated == broker);
+            let known = isolated.map_or(&self.known_leaders, |(_, known)| known);
+            let known = known[index].filter(|(id, _)| *id == log.id());
             TopicMetadata {
                 name: name.clone(),
                 id: known.map(|(id, _)| id),

@@ -85,6 +85,8 @@ pub(super) enum Step {
     Report(Channel, u64, Report),
 }
 
+pub(super) type KnownLeaders = Vec<Option<(TopicId, Leader)>>;
+
 pub(super) struct World {
     pub(super) setup: Setup,
     pub(super) random: Rng,
@@ -92,7 +94,7 @@ pub(super) struct World {
     pub(super) logs: Vec<Log>,
     pub(super) consumers: Vec<Consumer>,
     pub(super) sessions: BTreeMap<i32, Session>,
-    pub(super) known_leaders: Vec<Option<(TopicId, Leader)>>,
+    pub(super) known_leaders: KnownLeaders,
     now: Instant,
     began: Instant,
     serial: u64,
@@ -103,6 +105,8 @@ pub(super) struct World {
     throttled_until: BTreeMap<i32, Instant>,
     /// A broker that has stopped answering, for good. It leads nothing.
     hung: Option<i32>,
+    /// A broker that is cut off from the controller, for good, and the leaders that it last knew.
+    pub(super) isolated: Option<(i32, KnownLeaders)>,
     pub(super) steps: u64,
     pub(super) requests: usize,
     pub(super) partitions_named: usize,
@@ -113,7 +117,7 @@ impl World {
     pub(super) fn new(seed: u64, setup: Setup) -> Self {
         let (mut random, now) = (Rng::with_seed(seed + 1), Instant::now());
         let properties = [("client.rack", "near"), ("reconnect.backoff.max.ms", "1000")];
-        let config = Config::new("seed:3,seed:1", properties, MEMORY_LIMIT).unwrap();
+        let config = Config::new("seed:3,seed:1,seed:2", properties, MEMORY_LIMIT).unwrap();
         let mut log = |index: usize| {
             let mut log = Log::default();
             (log.topic_id, log.leader) = (index as u128 + 1, index as i32 % BROKERS);
@@ -131,6 +135,7 @@ impl World {
             serial: 1000,
             wake_at: None,
             hung: None,
+            isolated: None,
             steps: 0,
             requests: 0,
             partitions_named: 0,
@@ -276,7 +281,7 @@ impl World {
                 self.after(ms(5000), failed)
             }
             Request::Metadata(topics) => {
-                let report = Report::Metadata(self.metadata(&topics));
+                let report = Report::Metadata(self.metadata(to.port.into(), &topics));
                 self.after(delay, Step::Report(channel, serial, report));
             }
             Request::Fetch(request) => {
@@ -349,9 +354,12 @@ impl World {
                 (log.start, log.resets) = (self.random.i64(log.start..=log.stable), log.resets + 1)
             }
             53 => log.recreate(serial.into()),
+            54 if self.isolated.is_none() && self.hung.is_none() => {
+                self.isolated = Some((leader, self.known_leaders.clone()));
+            }
             54..56 => self.sessions.clear(),
             56..59 => self.restart(index),
-            _ if self.hung.is_none() => {
+            _ if self.hung.is_none() && self.isolated.is_none() => {
                 self.hung = Some(leader);
                 let led = self.logs.iter_mut().filter(|log| log.leader == leader);
                 led.for_each(|log| log.elect((leader + 1) % BROKERS));
