@@ -83,6 +83,8 @@ fn delete_records_while_running(s: &Scenario, member: Member) {
     let inputs = (0..4000).map(|n| Input::to(n % 2).key("one lane").payload([0; 1000]));
     s.write_to(&s.topic, inputs, &[("batch.size", "16384")], None);
     let (gate, handler) = holding(|record| record.offset() == 0);
+    // The fetcher must not have the whole log already.
+    let member = member.with(|b| b.set("max.partition.fetch.bytes", 64 << 10));
     let member = member.memory_budget(128 << 10, 0).run(handler);
     until(|| member.partition(0, |p| Some(p.buffered)) > Some(50));
     s.exempt(0, 50..1900);

@@ -5,7 +5,7 @@ use std::sync::Once;
 
 use parking_lot::Mutex;
 use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::{FilterExt, LevelFilter, filter_fn};
+use tracing_subscriber::filter::{LevelFilter, filter_fn};
 use tracing_subscriber::prelude::*;
 
 static LINES: Mutex<Vec<String>> = Mutex::new(Vec::new());
@@ -32,17 +32,13 @@ pub(crate) fn capture() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
         // The kit's own plain clients would log every refused connection.
-        let filter =
-            EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,rdkafka=off".into());
+        let usual = "warn,lowmark=info,rdkafka=off";
+        let levels = EnvFilter::try_from_default_env().unwrap_or_else(|_| usual.into());
         // lowmark's INFO spans stay off, because they would add their fields to the warnings.
-        let notices = filter_fn(|line| {
-            line.is_event()
-                && *line.level() == LevelFilter::INFO
-                && line.target().starts_with("lowmark")
-        });
+        let no_spans = filter_fn(|line| line.is_event() || *line.level() != LevelFilter::INFO);
         let layer = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(|| Tee);
-        let filter = filter.or(notices.with_max_level_hint(LevelFilter::INFO));
-        tracing_subscriber::registry().with(layer.with_filter(filter)).init();
+        // A filter on the layer alone would lose the line that follows rdkafka's `log_enabled!`.
+        tracing_subscriber::registry().with(levels).with(no_spans).with(layer).init();
     });
 }
 

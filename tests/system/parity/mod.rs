@@ -41,7 +41,7 @@ fn on_the_oldest_release_for_lowmarks_own_fetcher() {
 fn on_a_release_that_needs_the_fallback() {
     let kafka = OldKafka::start("2.1.0").unwrap();
     Parity::run(&kafka.address(), &kafka.data(), 3, |parity, java| {
-        parity.seeded_logs(java, Some("Fetch"));
+        parity.seeded_logs(java, Some("lacks Metadata version 9"));
     });
 }
 

@@ -111,7 +111,9 @@ impl Cursor {
     }
 
     pub(super) fn may_be_redirected(&self, now: Instant) -> bool {
-        self.is_checked && self.leader_only_until.is_none_or(|until| until <= now)
+        // A position from the present leader's epoch cannot have been truncated.
+        let is_current = self.leader.is_some_and(|leader| leader.epoch == self.position.epoch);
+        (self.is_checked || is_current) && self.leader_only_until.is_none_or(|until| until <= now)
     }
 
     /// Whether a position that is out of range may be so only because the log has no epochs. A log in

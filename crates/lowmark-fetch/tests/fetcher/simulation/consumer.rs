@@ -85,7 +85,9 @@ impl World {
             Next::Empty => {}
             Next::More | Next::End(_) | Next::NeedsRoom(_) => self.plan_read(index),
             Next::OutOfRange => {
-                assert!(log.resets > consumer.resets, "partition {index} is reset without a cause");
+                // A late reply can have the old id of a recreated topic.
+                let has_cause = log.resets > consumer.resets || log.is_recreated;
+                assert!(has_cause, "partition {index} is reset without a cause");
                 self.restart(index);
             }
             other => panic!("{other:?}"),

@@ -36,6 +36,7 @@ pub(super) struct Log {
     pub(super) earlier: Vec<Visible>,
     /// Counts what may put a position outside the log.
     pub(super) resets: u32,
+    pub(super) is_recreated: bool,
 }
 
 impl Log {
@@ -90,6 +91,7 @@ impl Log {
         self.earlier.push(std::mem::take(&mut self.visible));
         let (earlier, resets) = (std::mem::take(&mut self.earlier), self.resets + 1);
         *self = Self { topic_id, leader: self.leader, earlier, resets, ..Self::default() };
+        self.is_recreated = true;
     }
 
     /// The last epoch up to this one that the leader knows, and where it ends. It knows its own, and
