@@ -97,8 +97,10 @@ fn drain_is_cut_short(s: &Scenario, strategy: &str) {
     gate.open();
     s.fill(2, 3);
     (0..3).for_each(|partition| s.until_commit(partition, 3));
-    first.stop();
+    // The first member must still take part in later rebalances.
     second.stop();
+    until_eq(|| first.partitions().len(), 3);
+    first.stop();
 }
 
 /// After a heartbeat's connection has broken, the client tells the broker what it had before the

@@ -78,6 +78,11 @@ impl Batch {
         self.parts.last_mut().map_or(&mut [], Vec::as_mut_slice)
     }
 
+    /// Takes the records out, if they are all in one part.
+    pub(super) fn take_if_whole(&mut self) -> Option<Vec<Started>> {
+        if self.parts.len() == 1 { self.parts.pop() } else { None }
+    }
+
     /// Splits the current part in two, the older half first.
     pub fn bisect(&mut self) {
         if let Some(mut older) = self.parts.pop() {

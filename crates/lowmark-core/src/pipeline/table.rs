@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::partition::Partition;
 use super::window::Place;
-use super::{Outcome, Owner, Progress, Started};
+use super::{Batch, Outcome, Owner, Progress, Settlement, Started};
 
 /// The owned partitions. Clones share them.
 #[derive(Clone, Default)]
@@ -86,6 +86,23 @@ impl PartitionTable {
         record.id.index = id;
         partition.window.replace_attempt(id, &mut record.attempt);
         Continued::Started
+    }
+
+    /// Finishes a batch whose handler has succeeded, and returns the ownerships that the pipeline
+    /// must be told of with [`refresh`](super::Pipeline::refresh). It does nothing for a batch
+    /// that was bisected.
+    pub fn finish_batch(&self, batch: &mut Batch) -> Option<Vec<Owner>> {
+        let records = batch.take_if_whole()?;
+        let finish = |run: &[Started]| {
+            let owner = run[0].id.owner;
+            let partition = self.0.partitions.get(&owner)?;
+            let mut partition = partition.0.lock();
+            for record in run {
+                partition.settle(record.id.index, Settlement::Finished(Outcome::Succeeded));
+            }
+            Some(owner)
+        };
+        Some(records.chunk_by(|a, b| a.id.owner == b.id.owner).filter_map(finish).collect())
     }
 
     pub(super) fn insert(&self, partition: Partition) -> PartitionHandle {

@@ -1,7 +1,8 @@
 //! Opens compressed batches, up to a limit on their size.
 
-use std::io::{self, BufRead, Read};
+use std::io::Read;
 
+use flate2::bufread::MultiGzDecoder;
 use zstd_safe::DCtx;
 
 /// The start of the framing that Java's snappy library (xerial) writes. Two versions follow it.
@@ -40,9 +41,9 @@ impl Decoder {
     pub(super) fn open(&mut self, codec: u16, input: &[u8]) -> Result<Vec<u8>, String> {
         let expected = ((input.len() as f64 * self.ratio * 1.125) as usize + 64).min(self.limit);
         let (name, opened) = match codec {
-            1 => ("gzip", gzip(input, expected, self.limit)),
+            1 => ("gzip", drain(MultiGzDecoder::new(input), expected, self.limit)),
             2 => ("snappy", snappy(input, self.limit)),
-            3 => ("lz4", drain(lz4_flex::frame::FrameDecoder::new(input), expected, self.limit)),
+            3 => ("lz4", lz4(input, expected, self.limit)),
             4 => ("zstd", self.zstd(input, expected)),
             _ => return Err(format!("it has the unknown compression codec {codec}")),
         };
@@ -85,29 +86,36 @@ impl Decoder {
     }
 }
 
-fn gzip(input: &[u8], expected: usize, limit: usize) -> Result<Vec<u8>, Error> {
-    let decoder = flate2::bufread::MultiGzDecoder::new(input);
-    drain(io::BufReader::with_capacity(expected.clamp(1024, 64 << 10), decoder), expected, limit)
+fn lz4(input: &[u8], expected: usize, limit: usize) -> Result<Vec<u8>, Error> {
+    let mut decoder = lz4::Decoder::new(input)?;
+    let output = drain(&mut decoder, expected, limit)?;
+    decoder.finish().1.map_err(|_| Error::Invalid("the frame is cut off".into()))?;
+    Ok(output)
 }
 
-/// Reads to the end, and never allocates more than `limit`.
-fn drain(mut source: impl BufRead, expected: usize, limit: usize) -> Result<Vec<u8>, Error> {
-    let mut output = Vec::with_capacity(expected);
+/// Reads to the end. Unlike `read_to_end` it allocates no more than `limit`, and it gives the codec
+/// the whole buffer, which saves a copy.
+fn drain(mut source: impl Read, expected: usize, limit: usize) -> Result<Vec<u8>, Error> {
+    let (mut output, mut filled) = (vec![0; expected + 1], 0);
     loop {
-        let chunk = source.fill_buf()?;
-        let (length, needed) = (chunk.len(), output.len() + chunk.len());
-        if length == 0 {
-            return Ok(output);
+        match source.read(&mut output[filled..])? {
+            0 => break,
+            length => filled += length,
         }
-        if needed > limit {
+        if filled > limit {
             return Err(Error::TooLarge);
         }
-        if needed > output.capacity() {
-            output.reserve_exact((needed + needed / 2).min(limit) - output.len());
+        if filled == output.len() {
+            // Only a step at a time is zeroed, so that the rest does not become resident.
+            let step = (filled / 2).clamp(4096, 1 << 20).min(limit + 1 - filled);
+            if output.capacity() < filled + step {
+                output.reserve_exact((filled / 2).max(step).min(limit + 1 - filled));
+            }
+            output.resize(filled + step, 0);
         }
-        output.extend_from_slice(chunk);
-        source.consume(length);
     }
+    output.truncate(filled);
+    Ok(output)
 }
 
 /// librdkafka writes one raw block, and Java's client writes framed blocks.

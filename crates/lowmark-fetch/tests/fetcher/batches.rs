@@ -105,9 +105,9 @@ fn compress(codec: (u16, bool), plain: Vec<u8>) -> Vec<u8> {
             framed
         }
         (3, _) => {
-            let mut encoder = lz4_flex::frame::FrameEncoder::new(Vec::new());
+            let mut encoder = lz4::EncoderBuilder::new().build(Vec::new()).unwrap();
             encoder.write_all(&plain).unwrap();
-            encoder.finish().unwrap()
+            encoder.finish().0
         }
         _ => {
             let mut output = Vec::with_capacity(zstd_safe::compress_bound(plain.len()));

@@ -70,7 +70,9 @@ impl<W: Work> WorkerPool<W> {
                     };
                     let core = match continued {
                         Continued::Started => continue,
-                        Continued::Refused => self.settler.settle(&mut job, ended),
+                        Continued::Refused => {
+                            self.settler.settle(&mut job, ended, &self.partitions)
+                        }
                         Continued::Finished => {
                             let mut core = self.context.shared.core.lock();
                             core.member.refresh(job.records()[0].id.owner());

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use lowmark_core::{Outcome, Policy, Settlement, Started};
+use lowmark_core::{Outcome, PartitionTable, Policy, Settlement, Started};
 use parking_lot::MutexGuard;
 
 use super::attempt::Ended;
@@ -43,9 +43,21 @@ impl Settler {
     /// Tells the member what became of the records of a job's attempt. It returns the core still
     /// locked, so that the worker takes the lock only once for a record that succeeds.
     #[inline]
-    pub(super) fn settle(&self, job: &mut impl Job, ended: Ended) -> MutexGuard<'_, Core> {
+    pub(super) fn settle(
+        &self,
+        job: &mut impl Job,
+        ended: Ended,
+        partitions: &PartitionTable,
+    ) -> MutexGuard<'_, Core> {
         let settlement = match ended {
-            Ended::Succeeded => Settlement::Finished(Outcome::Succeeded),
+            Ended::Succeeded => match job.finish(partitions) {
+                Some(owners) => {
+                    let mut core = self.shared.core.lock();
+                    owners.into_iter().for_each(|owner| core.member.refresh(owner));
+                    return core;
+                }
+                None => Settlement::Finished(Outcome::Succeeded),
+            },
             Ended::Aborted => Settlement::PutBack,
             Ended::Failed(failure) => {
                 self.settle_failure(job, &failure);

@@ -64,6 +64,12 @@ pub(crate) trait Job: Send {
         Continued::Refused
     }
 
+    /// After a success, finishes the records under their partitions' locks alone. Returns their
+    /// ownerships, or `None` if they must be settled with the member.
+    fn finish(&mut self, _: &PartitionTable) -> Option<Vec<Owner>> {
+        None
+    }
+
     /// Settles all records of the attempt alike.
     fn settle_all(&mut self, member: &mut Member, settlement: Settlement);
 
@@ -114,6 +120,10 @@ impl Job for Started {
 impl Job for Batch {
     fn records(&mut self) -> &mut [Started] {
         self.part()
+    }
+
+    fn finish(&mut self, table: &PartitionTable) -> Option<Vec<Owner>> {
+        table.finish_batch(self)
     }
 
     fn settle_all(&mut self, member: &mut Member, settlement: Settlement) {

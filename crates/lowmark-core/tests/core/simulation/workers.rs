@@ -123,7 +123,17 @@ impl World {
                 vec![true]
             }
             Job::One(started) => vec![member.settle(started.id, settlements[0])],
-            Job::Many(batch) => member.settle_part(batch, &settlements),
+            Job::Many(batch) => {
+                let succeeded = Settlement::Finished(Outcome::Succeeded);
+                let tries = settlements.iter().all(|&it| it == succeeded) && self.random.bool();
+                match tries.then(|| member.table().finish_batch(batch)).flatten() {
+                    Some(owners) => {
+                        owners.into_iter().for_each(|owner| member.refresh(owner));
+                        part.iter().map(|started| !started.attempt.is_aborted()).collect()
+                    }
+                    None => member.settle_part(batch, &settlements),
+                }
+            }
         };
         for ((started, settlement), counted) in part.iter().zip(settlements).zip(counted) {
             let (at, offset) = (started.attempt.partition(), started.attempt.record().offset);
