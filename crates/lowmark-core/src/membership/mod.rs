@@ -44,8 +44,10 @@ pub struct Membership {
     eager_generation: Option<i32>,
     unconfirmed: Option<Unconfirmed>,
     session: GroupSession,
-    /// Set while the client is dead: the earliest time to replace it.
+    /// Set while the client is dead or stuck: the earliest time to replace it.
     replace_at: Option<Instant>,
+    /// Whether the client still has its session, but will take part in no further rebalance.
+    is_stuck: bool,
     commit_in_flight: bool,
     events: VecDeque<Event>,
 }
@@ -75,6 +77,13 @@ impl Membership {
             .map(|epoch| Unconfirmed::new(partitions.clone(), epoch));
         if let Some(lost) = self.unanswered.assigned(&partitions, client.is_eager) {
             self.lose_overtaken(lost);
+            // librdkafka keeps the second half of the cooperative rebalance that was overtaken
+            // (`rkcg_rebalance_incr_assignment` in rdkafka_cgrp.c). It then believes that it is
+            // still rebalancing, and the group's next rebalance would wait for it until it times out.
+            if !client.is_eager && !self.consumer_protocol && self.replace_at.is_none() {
+                tracing::debug!(target: "lowmark", "the group client is stuck, and will be replaced");
+                (self.replace_at, self.is_stuck) = (Some(now), true);
+            }
         }
         self.events.push_back(Event::Assigned(partitions));
     }
@@ -170,13 +179,13 @@ impl Membership {
             && state == State::Starting
     }
 
-    /// Whether the client is dead, and waits for its replacement.
+    /// Whether the client is dead or stuck, and waits for its replacement.
     pub fn is_replacing(&self) -> bool {
         self.replace_at.is_some()
     }
 
-    /// Makes the member give up the partitions of a dead client. Returns `true` once it has, and
-    /// the caller must then make a new client.
+    /// Makes the member give up the partitions of a dead or stuck client. Returns `true` once it has,
+    /// and the caller must then close that client and make a new one.
     pub fn tick(&mut self, member: &Member, now: Instant) -> bool {
         let Some(replace_at) = self.replace_at else { return false };
         if !member.is_settled() || !self.events.is_empty() {
@@ -184,7 +193,10 @@ impl Membership {
         }
         let partitions = member.assignment();
         if !partitions.is_empty() {
-            self.events.push_back(Event::Revoked { partitions, lost: true });
+            if self.is_stuck {
+                self.unanswered.revoked_unasked();
+            }
+            self.events.push_back(Event::Revoked { partitions, lost: !self.is_stuck });
             return false;
         }
         if now < replace_at {

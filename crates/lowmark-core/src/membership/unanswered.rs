@@ -21,7 +21,7 @@ pub enum Answer {
 }
 
 struct Waiting {
-    /// The partitions of a revoke, or `None` for an assignment.
+    /// The partitions that the client has revoked, if any.
     revoked: Option<Vec<TopicPartition>>,
     needs_answer: bool,
 }
@@ -54,6 +54,11 @@ impl Unanswered {
     /// Adds a revoke, and returns the partitions that were lost before it.
     pub(super) fn revoked(&mut self, partitions: &[TopicPartition]) -> Option<Vec<TopicPartition>> {
         self.add(self.still_draining(), Some(partitions.to_vec()))
+    }
+
+    /// Adds a revoke that the client did not ask for. A later rebalance does not overtake it.
+    pub(super) fn revoked_unasked(&mut self) {
+        self.waiting.push_back(Waiting { revoked: None, needs_answer: false });
     }
 
     pub(super) fn answer(&mut self) -> Option<Answer> {

@@ -129,11 +129,17 @@ impl Driver<'_> {
         }
     }
 
-    pub(super) fn replace_dead_client(&mut self) -> Result<(), Error> {
+    pub(super) fn replace_client_if_due(&mut self) -> Result<(), Error> {
         let is_due = self.membership.is_replacing()
             && self.events.is_empty()
             && self.membership.tick(&self.shared.core.lock().member, Instant::now());
         if is_due {
+            if !self.client.is_dead() {
+                // The rebalances of its closing are not for the member, which has no partitions.
+                let next = std::mem::take(&mut self.membership);
+                self.leave_group(Instant::now() + self.setup.settings.member.close_timeout);
+                self.membership = next;
+            }
             (self.client, self.lookups) = connect(self.shared, self.setup, Vec::new())?;
             (self.commit_sent, self.start_by) = (None, Some(Instant::now() + LONGEST_WAIT));
         }

@@ -166,7 +166,7 @@ impl Driver<'_> {
             if let Some(close_by) = self.close_by {
                 return Ok(close_by);
             }
-            self.replace_dead_client()?;
+            self.replace_client_if_due()?;
             self.read()?;
 
             let now = Instant::now();

@@ -34,6 +34,8 @@ pub(super) struct Client {
     /// Whether it is in a new eager generation, and has not reported its assignment there.
     pub(super) is_rejoining: bool,
     pub(super) is_dead: bool,
+    /// Whether it will take part in no further rebalance.
+    pub(super) is_stuck: bool,
     /// When it was fenced.
     pub(super) died_at: Option<Instant>,
     /// When it first joined.
@@ -56,7 +58,11 @@ impl Client {
     }
 
     pub(super) fn is_settled(&self) -> bool {
-        self.expects.is_empty() && !self.is_evicted && !self.is_rejoining && !self.is_dead
+        self.expects.is_empty()
+            && !self.is_evicted
+            && !self.is_rejoining
+            && !self.is_dead
+            && !self.is_stuck
     }
 
     pub(super) fn next_generation(&mut self) {
@@ -138,7 +144,10 @@ impl World {
                 client.next_generation();
                 match self.random.choice(client.owns.clone()).filter(|_| self.random.bool()) {
                     Some(partition) => self.report_revoke(node, vec![partition]),
-                    None => self.report_assignment(node, Vec::new()),
+                    None => {
+                        client.is_stuck = true;
+                        self.report_assignment(node, Vec::new());
+                    }
                 }
             }
             // Another member's change raises the epoch, and leaves this assignment as it is.
@@ -159,7 +168,7 @@ impl World {
     pub(super) fn refuse(&mut self, node: &mut Node) {
         let (client, state) = (&node.client, node.member.state());
         let expected = match (state, client.joined_at) {
-            _ if client.is_dead => return,
+            _ if client.is_dead || client.is_stuck => return,
             (State::Starting, None) => Recovery::Stop,
             // The node sees a join without an assignment a little late.
             (State::Starting, Some(_)) if client.last_assignment.is_none() => return,
@@ -180,7 +189,7 @@ impl World {
         let seconds = |since: Option<Instant>| since.map(|at| (self.now - at).as_secs());
         let first_session = client.joined_at.filter(|_| client.number == 0);
         let (cause, expected) = match (self.protocol, seconds(client.rejoined_at)) {
-            _ if client.is_dead || client.is_evicted => return,
+            _ if client.is_dead || client.is_stuck || client.is_evicted => return,
             (Protocol::Consumer, _) if client.joined_at.is_some() => return,
             (Protocol::Consumer, _) => (Cause::InstanceTaken, Recovery::Replace),
             // The coordinator died during the first join.

@@ -216,9 +216,12 @@ impl World {
             } else if let Some(event) = node.membership.poll() {
                 self.handle(node, event);
             } else if node.membership.tick(&node.member, self.now) {
-                assert!(node.client.is_dead && node.member.assignment().is_empty());
+                assert!(node.member.assignment().is_empty());
                 let has_waited = node.client.died_at.is_some_and(|at| at + ms(1000) <= self.now);
-                assert!(has_waited, "a lasting refusal would cause a busy loop");
+                assert!(
+                    has_waited || node.client.is_stuck,
+                    "it is replaced too soon, or for nothing"
+                );
                 node.client = Client::new(node.client.number + 1, self.protocol);
                 self.plan_coordination();
             } else if let Some(event) = node.membership.poll() {
