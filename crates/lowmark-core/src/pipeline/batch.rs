@@ -50,6 +50,7 @@ impl OpenBatch {
     /// Adds up to `most` of a partition's records. Returns `false` if the next one did not fit.
     fn take_from(&mut self, partition: &mut Partition, most: usize, limits: &BatchLimits) -> bool {
         let mut follower = None;
+        self.records.reserve(most.min(partition.window.unfinished()));
         for _ in 0..most {
             let Some(id) = follower.or_else(|| partition.take()) else { break };
             let size = partition.window.record(id).size();

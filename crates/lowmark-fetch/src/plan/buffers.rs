@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use lowmark_core::fetch::{Next, Read};
 use lowmark_core::{Owner, Room};
 
-use super::{Channel, Lag, Planner};
+use super::{Channel, Connection, Lag, Planner};
 use crate::decode::{Reader, Stop};
 
 /// Bytes are thrown away only if they have been held for this long.
@@ -58,12 +58,17 @@ impl Planner {
         let decoder = &mut self.decoder;
         let (slabs, stop) =
             self.held.change(&mut cursor.reader, |it| it.read(decoder, room, may_open));
+        // A plan visits every partition, so a read asks for one only if a request could follow.
+        let is_idle = |channel| self.connections.get(&channel).is_some_and(Connection::is_idle);
         let is_due = cursor.in_flight.is_none()
-            && (cursor.reader.unread()..before.2).contains(&self.wanted_bytes);
-        self.has_changed |= cursor.refetch_room.take().is_some()
-            || is_due
-            || self.held.fetched < before.0
-            || self.held.opened < before.1;
+            && (cursor.reader.unread()..before.2).contains(&self.wanted_bytes)
+            && cursor.broker().is_some_and(|broker| {
+                is_idle(Channel::Backlog(broker))
+                    || cursor.lag == Lag::CaughtUp && is_idle(Channel::LongPoll(broker))
+            });
+        let has_freed = self.held.fetched < before.0 || self.held.opened < before.1;
+        self.has_changed |=
+            cursor.refetch_room.take().is_some() || is_due || has_freed && self.waits_for_memory;
 
         let next = match stop {
             Stop::Full => Next::More,

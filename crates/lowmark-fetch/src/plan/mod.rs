@@ -64,6 +64,10 @@ impl Connection {
         }
     }
 
+    fn is_idle(&self) -> bool {
+        self.overdue_at.is_none()
+    }
+
     /// When the broker will be late with its reply, unless that waits for memory here.
     fn overdue_from(&self) -> Option<Instant> {
         self.overdue_at.filter(|_| self.announced.is_none())
@@ -96,6 +100,8 @@ pub struct Planner {
     /// How many bytes a partition with a backlog asks for, when it has no more than that left.
     wanted_bytes: usize,
     has_changed: bool,
+    /// Whether a request or a reply waits for memory.
+    waits_for_memory: bool,
     /// Whether a partition with nothing buffered cannot be fetched for lack of memory.
     is_short_of_memory: bool,
     timeout: Option<Instant>,
@@ -121,6 +127,7 @@ impl Planner {
             serial: 0,
             wanted_bytes: 0,
             has_changed: false,
+            waits_for_memory: false,
             is_short_of_memory: false,
             timeout: None,
             problem: None,

@@ -41,7 +41,8 @@ impl Planner {
         if !is_due || self.unsupported.is_some() {
             return;
         }
-        (self.has_changed, self.is_short_of_memory, self.timeout) = (false, false, None);
+        (self.has_changed, self.timeout) = (false, None);
+        (self.waits_for_memory, self.is_short_of_memory) = (false, false);
         let has_trouble = self.update_connections(now);
         self.plan_metadata(has_trouble, now);
         self.admit_announced();
@@ -61,7 +62,10 @@ impl Planner {
             };
             match request {
                 Some(request) => self.send(channel, request, now),
-                None => self.is_short_of_memory |= list.iter().any(|it| !it.has_buffered),
+                None => {
+                    self.waits_for_memory = true;
+                    self.is_short_of_memory |= list.iter().any(|it| !it.has_buffered);
+                }
             }
         }
         if self.is_short_of_memory {
@@ -144,7 +148,7 @@ impl Planner {
         waiting.sort_unstable();
         for (_, channel) in waiting {
             if !self.is_below_limit() {
-                self.is_short_of_memory = true;
+                (self.waits_for_memory, self.is_short_of_memory) = (true, true);
                 return;
             }
             let connection = self.connections.get_mut(&channel).expect("it was listed");
@@ -169,15 +173,13 @@ impl Planner {
             // A partition that catches up during a long poll cannot join it, and is polled on the
             // other connection until the next one.
             let (channel, repoll_at) = match cursor.lag {
-                Lag::CaughtUp if long_poll.overdue_at.is_none() => {
-                    (Channel::LongPoll(broker), None)
-                }
+                Lag::CaughtUp if long_poll.is_idle() => (Channel::LongPoll(broker), None),
                 Lag::CaughtUp => (Channel::Backlog(broker), cursor.repoll_at),
                 Lag::Behind | Lag::Unknown => (Channel::Backlog(broker), None),
             };
             let connection = &self.connections[&channel];
             match connection.retry_at.max(cursor.retry_at).max(repoll_at) {
-                _ if connection.overdue_at.is_some() => {}
+                _ if !connection.is_idle() => {}
                 Some(at) if now < at => timeout = Some(timeout.map_or(at, |other| other.min(at))),
                 _ => candidates.entry(channel).or_default().push(Candidate {
                     has_buffered: cursor.reader.memory() > 0,
