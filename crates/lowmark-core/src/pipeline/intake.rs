@@ -8,7 +8,7 @@ use crate::Slab;
 
 /// The most records that are read and have not joined a lane, shared among the busy partitions.
 /// More would only wait, and drop out of the CPU cache.
-const READ_AHEAD: usize = 65_536;
+const READ_AHEAD: usize = 16_384;
 const LEAST_READ_AHEAD: usize = 256;
 /// Reading resumes once there is room for this many records, or for half of the partition's share.
 const REFILL: usize = 2048;

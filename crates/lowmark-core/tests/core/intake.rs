@@ -16,11 +16,11 @@ fn admit(pipeline: &mut Pipeline, owner: Owner, offset: i64, bytes: usize) {
 fn one_partition_can_use_all_of_the_pool_but_the_others_minimums() {
     let mut pipeline = Pipeline::new(Limits { memory_budget: 16_000, ..LIMITS });
     let [busy, other] = [0, 1].map(|partition| fill(&mut pipeline, partition, None, 0));
-    assert_eq!(pipeline.room(busy), Some(Room { records: 65_536, bytes: 15_000, empty: true }));
+    assert_eq!(pipeline.room(busy), Some(Room { records: 16_384, bytes: 15_000, empty: true }));
     admit(&mut pipeline, busy, 0, 14_500);
     assert_eq!(pipeline.memory(), 14_500);
-    assert_eq!(pipeline.room(busy), Some(Room { records: 65_535, bytes: 500, empty: false }));
-    assert_eq!(pipeline.room(other), Some(Room { records: 65_536, bytes: 1500, empty: true }));
+    assert_eq!(pipeline.room(busy), Some(Room { records: 16_383, bytes: 500, empty: false }));
+    assert_eq!(pipeline.room(other), Some(Room { records: 16_384, bytes: 1500, empty: true }));
     let spare = [busy, other].map(|owner| pipeline.spare_room(owner).unwrap().bytes);
     assert_eq!(spare, [0, 1500]);
 
@@ -87,7 +87,7 @@ fn fetched_bytes_are_given_up_only_for_an_idle_slot_or_by_a_partition_that_only_
 fn reading_stays_a_little_ahead_of_starting() {
     // Only the neighbours that have work count.
     for (neighbours, each, low, room) in
-        [(63, 0, 63_488, 2048), (31, 9, 1024, 1024), (999, 9, 128, 128)]
+        [(63, 0, 14_336, 2048), (7, 9, 1024, 1024), (999, 9, 128, 128)]
     {
         let mut pipeline = Pipeline::new(LIMITS);
         let owner = fill(&mut pipeline, 0, None, low + 2);
@@ -111,17 +111,17 @@ fn the_read_ahead_is_shared_by_the_busy_partitions() {
         [(0, 0), (1, 5), (2, 1)].map(|(p, count)| fill(&mut pipeline, p, None, count));
     (3..20).for_each(|partition| _ = fill(&mut pipeline, partition, None, 0));
     let jobs = start_all(&mut pipeline);
-    assert_eq!((jobs.len(), pipeline.room(idle).unwrap().records), (6, 32_768));
+    assert_eq!((jobs.len(), pipeline.room(idle).unwrap().records), (6, 8192));
     for job in jobs.iter().filter(|job| job.attempt.partition().partition() == 1) {
         pipeline.settle(job.id, Settlement::Finished(Outcome::Succeeded));
     }
-    assert_eq!(pipeline.room(busy).unwrap().records, 65_536);
+    assert_eq!(pipeline.room(busy).unwrap().records, 16_384);
     pipeline.release(leaving);
     fill(&mut pipeline, 20, None, 1);
-    assert_eq!(pipeline.room(idle).unwrap().records, 65_536);
+    assert_eq!(pipeline.room(idle).unwrap().records, 16_384);
     fill(&mut pipeline, 21, None, 1);
     pipeline.set_paused(vec![name(21)], true);
-    assert_eq!(pipeline.room(idle).unwrap().records, 65_536);
+    assert_eq!(pipeline.room(idle).unwrap().records, 16_384);
 }
 
 #[test]
@@ -135,6 +135,6 @@ fn a_paused_partition_is_hardly_read() {
 #[test]
 fn a_stuck_partition_lane_is_not_read_for() {
     let mut pipeline = Pipeline::new(Limits { order: Order::Partition, ..LIMITS });
-    let owner = fill(&mut pipeline, 0, None, 64_000);
+    let owner = fill(&mut pipeline, 0, None, 16_000);
     assert_eq!((start_all(&mut pipeline).len(), pipeline.room(owner)), (1, None));
 }

@@ -8,6 +8,7 @@ use zstd_safe::DCtx;
 /// The start of the framing that Java's snappy library (xerial) writes. Two versions follow it.
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_SIZE: usize = 16;
+const LARGEST_SPARE: usize = 2 << 20;
 
 /// The settings and working memory that all of a fetcher's readers share.
 pub struct Decoder {
@@ -17,6 +18,8 @@ pub struct Decoder {
     /// The headers of the record being copied.
     pub(super) headers: Vec<u8>,
     zstd: Option<DCtx<'static>>,
+    /// The buffer of a batch that has been read. Its bytes need not be zeroed again.
+    spare: Vec<u8>,
     /// The last batch's opened size over its compressed size, which predicts the next one's.
     ratio: f64,
 }
@@ -35,15 +38,27 @@ impl<E: std::error::Error> From<E> for Error {
 impl Decoder {
     /// A decoder that refuses a batch that opens to more than `limit` bytes.
     pub fn new(check_crcs: bool, limit: usize) -> Self {
-        Self { check_crcs, limit, headers: Vec::new(), zstd: None, ratio: 4.0 }
+        Self { check_crcs, limit, headers: Vec::new(), zstd: None, spare: Vec::new(), ratio: 4.0 }
+    }
+
+    pub(super) fn recycle(&mut self, opened: Option<Vec<u8>>) {
+        self.spare = opened.filter(|it| it.capacity() <= LARGEST_SPARE).unwrap_or_default();
+    }
+
+    /// A buffer with one byte more than expected, so that a read can find the end.
+    fn buffer(&mut self, expected: usize) -> Vec<u8> {
+        let (mut buffer, expected) = (std::mem::take(&mut self.spare), expected.min(LARGEST_SPARE));
+        buffer.reserve_exact((expected + 1).saturating_sub(buffer.len()));
+        buffer.resize(expected + 1, 0);
+        buffer
     }
 
     pub(super) fn open(&mut self, codec: u16, input: &[u8]) -> Result<Vec<u8>, String> {
         let expected = ((input.len() as f64 * self.ratio * 1.125) as usize + 64).min(self.limit);
         let (name, opened) = match codec {
-            1 => ("gzip", drain(MultiGzDecoder::new(input), expected, self.limit)),
+            1 => ("gzip", drain(MultiGzDecoder::new(input), self.buffer(expected), self.limit)),
             2 => ("snappy", snappy(input, self.limit)),
-            3 => ("lz4", lz4(input, expected, self.limit)),
+            3 => ("lz4", lz4(input, self.buffer(expected), self.limit)),
             4 => ("zstd", self.zstd(input, expected)),
             _ => return Err(format!("it has the unknown compression codec {codec}")),
         };
@@ -86,17 +101,17 @@ impl Decoder {
     }
 }
 
-fn lz4(input: &[u8], expected: usize, limit: usize) -> Result<Vec<u8>, Error> {
+fn lz4(input: &[u8], buffer: Vec<u8>, limit: usize) -> Result<Vec<u8>, Error> {
     let mut decoder = lz4::Decoder::new(input)?;
-    let output = drain(&mut decoder, expected, limit)?;
+    let output = drain(&mut decoder, buffer, limit)?;
     decoder.finish().1.map_err(|_| Error::Invalid("the frame is cut off".into()))?;
     Ok(output)
 }
 
 /// Reads to the end. Unlike `read_to_end` it allocates no more than `limit`, and it gives the codec
 /// the whole buffer, which saves a copy.
-fn drain(mut source: impl Read, expected: usize, limit: usize) -> Result<Vec<u8>, Error> {
-    let (mut output, mut filled) = (vec![0; expected + 1], 0);
+fn drain(mut source: impl Read, mut output: Vec<u8>, limit: usize) -> Result<Vec<u8>, Error> {
+    let mut filled = 0;
     loop {
         match source.read(&mut output[filled..])? {
             0 => break,

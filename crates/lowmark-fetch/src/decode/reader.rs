@@ -216,6 +216,7 @@ impl Reader {
         if batch.at != records.len() {
             return Err(format!("it has more bytes than its {} records", header.records));
         }
+        decoder.recycle(self.opened.take());
         self.leave_batch(&header);
         Ok(None)
     }
@@ -225,7 +226,7 @@ impl Reader {
         let segment = &mut self.segments[0];
         let bytes = &segment.bytes[self.at..];
         let header = Header::parse(bytes).ok().flatten().expect("the scan took only whole batches");
-        if decoder.check_crcs {
+        if decoder.check_crcs && !segment.is_intact {
             header.check_crc(bytes)?;
         }
         let stored = &bytes[HEADER_SIZE..header.size];

@@ -66,6 +66,7 @@ impl Planner {
                 is_idle(Channel::Backlog(broker))
                     || cursor.lag == Lag::CaughtUp && is_idle(Channel::LongPoll(broker))
             });
+        self.read_quickly = self.read_quickly.saturating_add(before.0 - self.held.fetched);
         let has_freed = self.held.fetched < before.0 || self.held.opened < before.1;
         self.has_changed |=
             cursor.refetch_room.take().is_some() || is_due || has_freed && self.waits_for_memory;
@@ -106,8 +107,8 @@ impl Planner {
         if !self.is_short_of_memory || self.has_changed {
             return None;
         }
-        let holders = self.cursors.values().filter(|cursor| cursor.reader.memory() > 0);
-        let (filled_at, owner) = holders.filter_map(|it| Some((it.filled_at?, it.owner))).min()?;
+        let holders = self.cursors.values().filter_map(|it| Some((it.held_since()?, it.owner)));
+        let (filled_at, owner) = holders.min()?;
         (filled_at + HELD_FOR_LONG <= now).then_some(owner)
     }
 

@@ -106,6 +106,11 @@ impl Cursor {
         self.replica.map(|(broker, _)| broker).or(self.leader.map(|leader| leader.broker))
     }
 
+    /// When its last reply with records came, if it still holds any.
+    pub(super) fn held_since(&self) -> Option<Instant> {
+        self.filled_at.filter(|_| self.reader.memory() > 0)
+    }
+
     pub(super) fn is_on_replica(&self) -> bool {
         self.replica.is_some()
     }

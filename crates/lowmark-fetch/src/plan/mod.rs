@@ -99,6 +99,8 @@ pub struct Planner {
     serial: u64,
     /// How many bytes a partition with a backlog asks for, when it has no more than that left.
     wanted_bytes: usize,
+    /// The bytes that have been read since some partition last held its bytes for long.
+    read_quickly: usize,
     has_changed: bool,
     /// Whether a request or a reply waits for memory.
     waits_for_memory: bool,
@@ -126,6 +128,7 @@ impl Planner {
             random,
             serial: 0,
             wanted_bytes: 0,
+            read_quickly: 0,
             has_changed: false,
             waits_for_memory: false,
             is_short_of_memory: false,

@@ -12,6 +12,9 @@ use super::{Channel, Command, Connection, Cursor, FetchRequest, Lag, Planner, Re
 const PREFETCH: usize = 32 << 20;
 /// A broker's cost for each partition in a request makes smaller reads slow.
 const LEAST_PARTITION_BYTES: usize = 64 << 10;
+/// Reads of this size are quicker still. With slow handlers they would leave many partitions
+/// without memory, so they are for when all that is fetched is read at once.
+const QUICK_PARTITION_BYTES: usize = 256 << 10;
 const MOST_REQUEST_BYTES: usize = 8 << 20;
 /// The range of a long poll's size. A partition that has more goes on the other connection.
 const POLL_BYTES: (usize, usize) = (16 << 10, 1 << 20);
@@ -95,6 +98,9 @@ impl Planner {
                 }
             }
             with_backlog += usize::from(cursor.lag != Lag::CaughtUp);
+            if cursor.held_since().is_some_and(|at| at + HELD_FOR_LONG <= now) {
+                self.read_quickly = 0;
+            }
         }
         // A partition is fetched when it is down to the wanted bytes, so it holds up to twice that.
         let share = PREFETCH.min(self.backlog_limit()) / 2 / with_backlog.max(1);
@@ -212,13 +218,16 @@ impl Planner {
         let room = if self.is_below_limit() { self.backlog_room() } else { 0 };
         let share = self.backlog_limit() / self.brokers_in_use().max(2);
         let most = share.min(self.most_request_bytes());
+        let is_quick = self.read_quickly > self.backlog_limit();
+        let least = if is_quick { QUICK_PARTITION_BYTES } else { 0 };
+        let wanted = self.wanted_bytes.max(least).min(self.config.max_partition_bytes);
         let mut request = FetchRequest { min_bytes: 1, session_epoch: -1, ..Default::default() };
         for Candidate { partition, .. } in candidates {
             let cursor = &self.cursors[partition];
             let typical = self.typical_batches.get(partition.topic()).copied().unwrap_or(0);
             let bytes = match cursor.lag {
                 Lag::CaughtUp => POLL_BYTES.0.min(self.wanted_bytes),
-                Lag::Behind | Lag::Unknown => cursor.bytes_to_ask(self.wanted_bytes, typical),
+                Lag::Behind | Lag::Unknown => cursor.bytes_to_ask(wanted, typical),
             };
             // The first partition gets a batch of any size, whatever it asks for (KIP-74).
             let bytes = bytes.min(most);

@@ -11,17 +11,19 @@ use super::Driver;
 use crate::problems::Source;
 use crate::{Error, ErrorKind, fetcher};
 
-/// The fetcher is polled after so many reads, so that its next request goes out meanwhile.
-const READS_PER_POLL: usize = 4;
+/// The fetcher is polled after so many bytes were read, so that its next request goes out meanwhile.
+const BYTES_PER_POLL: usize = 1 << 20;
 
 impl Driver<'_> {
     /// Reads each readable partition once.
     pub(super) fn read(&mut self) -> Result<(), Error> {
         self.poll_fetcher()?;
-        for (count, owner) in (1..).zip(std::mem::take(&mut self.readable)) {
+        let mut bytes = 0;
+        for owner in std::mem::take(&mut self.readable) {
             let Some(room) = self.shared.core.lock().member.room(owner) else { continue };
-            self.read_into(owner, room);
-            if count % READS_PER_POLL == 0 {
+            bytes += self.read_into(owner, room).0;
+            if bytes >= BYTES_PER_POLL {
+                bytes = 0;
                 self.poll_fetcher()?;
             }
         }
@@ -48,16 +50,16 @@ impl Driver<'_> {
         Ok(())
     }
 
-    /// Returns whether there may be more to read at once.
-    fn read_into(&mut self, owner: Owner, room: Room) -> bool {
+    /// Returns the bytes that it has read, and whether there may be more to read at once.
+    fn read_into(&mut self, owner: Owner, room: Room) -> (usize, bool) {
         let read = self.fetcher.get().read(owner, room);
-        let next = read.next.clone();
+        let (next, bytes) = (read.next.clone(), read.slabs.iter().map(|slab| slab.size()).sum());
         if next != Next::Empty || !read.slabs.is_empty() {
             self.shared.with(|core| core.member.admit(owner, read, Instant::now()));
         }
         let has_more = next == Next::More;
         self.continue_after(owner, next);
-        has_more
+        (bytes, has_more)
     }
 
     /// A stuck partition must not keep the memory that another needs for its fetch. The member takes
@@ -70,7 +72,7 @@ impl Driver<'_> {
             return false;
         }
         let spare_room = || shared.core.lock().member.spare_room(owner);
-        while spare_room().is_some_and(|room| self.read_into(owner, room)) {}
+        while spare_room().is_some_and(|room| self.read_into(owner, room).1) {}
         self.fetcher.get().discard(owner);
         true
     }
