@@ -22,7 +22,7 @@ lint:
 # Check that each feature builds on its own.
 features:
     for features in '' postgres mysql sqlite; do cargo check -p lowmark-sql --features "$features" || exit; done
-    for features in '' tls tls-vendored; do for crate in lowmark lowmark-lag; do cargo check -p $crate --features "$features" || exit; done; done
+    for features in '' tls tls-vendored; do for crate in lowmark-fetch lowmark lowmark-lag; do cargo check -p $crate --features "$features" || exit; done; done
 
 # Apache Kafka on 127.0.0.1:9092, until Ctrl-C.
 kafka:

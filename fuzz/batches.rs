@@ -5,11 +5,11 @@
 
 use libfuzzer_sys::fuzz_target;
 use lowmark_core::{Position, Room, TopicPartition};
-use lowmark_fetch::decode::{AbortedTransaction, Decoder, Reader, Segment, Stop};
+use lowmark_fetch::decode::{AbortedTransaction, Decoder, Fetched, Reader, Segment, Stop};
 
 const LIMIT: usize = 1 << 20;
-/// An lz4 decoder keeps up to three blocks of 8 MiB.
-const MOST_MEMORY: u64 = 32 << 20;
+/// The C libraries of lz4 and zstd allocate by themselves, which libFuzzer's own limit covers.
+const MOST_MEMORY: u64 = 8 << 20;
 
 /// Random bytes seldom have the right length and magic, so the first batch can be given them.
 fn frame(bytes: &[u8], codec: u8) -> Vec<u8> {
@@ -22,7 +22,9 @@ fn frame(bytes: &[u8], codec: u8) -> Vec<u8> {
 
 fn read(batches: Vec<u8>, from: i64) {
     let aborted = vec![AbortedTransaction { first_offset: 1, producer_id: 0 }];
-    let Some((segment, end)) = Segment::scan(batches.into(), aborted, from).batches else { return };
+    let mut fetched = Fetched::from(batches);
+    fetched.check_crcs();
+    let Some((segment, end)) = Segment::scan(fetched, aborted, from).batches else { return };
     let mut reader = Reader::new(TopicPartition::new("t", 0), Position::at(from));
     reader.push(segment);
     // With the checksum on, hardly any input would reach the records.

@@ -95,9 +95,7 @@ fn a_batch_that_opens_past_the_limit_is_refused_within_that_limit() {
                 |why: &str| why.contains("1048576 bytes; raise receive.message.max.bytes");
             assert!(found.is_empty() && matches!(&stop, Stop::Unreadable(why) if names_limit(why)));
         });
-        // An lz4 frame can have blocks of 4 MiB, and its decoder keeps two.
-        let decoder = if codec.0 == 3 { 8 << 20 } else { 0 };
-        assert!(used.bytes_max < (2 * LIMIT + decoder) as u64, "{codec:?}: {used:?}");
+        assert!(used.bytes_max < 2 * LIMIT as u64, "{codec:?}: {used:?}");
     }
 }
 

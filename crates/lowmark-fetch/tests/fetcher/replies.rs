@@ -16,7 +16,7 @@ use kafka_protocol::messages::metadata_response::{
 };
 use kafka_protocol::messages::{ApiVersionsResponse, FetchResponse, MetadataResponse, TopicName};
 use kafka_protocol::protocol::Encodable;
-use lowmark_core::fetch::{Fetch, Fetcher};
+use lowmark_core::fetch::{Fetch, Fetcher, Next};
 use lowmark_core::{NO_EPOCH, Owner, Position, Room, TopicPartition};
 use lowmark_fetch::{Config, NativeFetcher, TokenHandle, decode_fetch_reply};
 
@@ -146,6 +146,22 @@ fn a_bad_reply_shows_its_cause_and_its_records_are_fetched_again() {
         let slab = wait(&mut fetcher, |it| it.read(Owner::outside_pipeline(0), room).slabs.pop());
         assert_eq!((slab.offsets(), fetcher.problem()), (0..1, None));
     }
+}
+
+#[test]
+fn a_batch_that_was_damaged_on_the_way_is_not_delivered() {
+    let batch = Batch { records: vec![Record::default()], ..Batch::default() }.encode();
+    let mut fetcher = start(12, move |frame| {
+        let at = frame.windows(batch.len()).position(|bytes| bytes == batch).unwrap();
+        // This is in its timestamp, which only the checksum can tell from a good one.
+        frame[at + 30] ^= 1;
+    });
+    let room = Room { records: 1, bytes: 0, empty: true };
+    let read = wait(&mut fetcher, |fetcher| {
+        Some(fetcher.read(Owner::outside_pipeline(0), room)).filter(|read| read.next != Next::Empty)
+    });
+    assert!(read.slabs.is_empty());
+    assert!(matches!(&read.next, Next::Unreadable(why) if why.contains("CRC")), "{:?}", read.next);
 }
 
 #[test]
