@@ -7,8 +7,24 @@ use rdkafka::types::RDKafkaRespErr as Code;
 use super::codes;
 use super::raw::text;
 
+/// librdkafka reports a connection that breaks during a login as a refusal, and only its text tells
+/// the two apart (`rd_kafka_broker_handle_SaslHandshake` in rdkafka_broker.c, and
+/// `rd_kafka_transport_ssl_handshake` in rdkafka_ssl.c).
+const BROKEN_LOGINS: [&str; 4] = [
+    "handshake failed: Local: Broker transport failure",
+    "handshake failed: Local: Timed out",
+    "SSL transport error",
+    "unexpected eof while reading",
+];
+
 pub(crate) fn with_code(code: Code, message: impl Into<String>) -> Error {
+    let message = message.into();
     let cause = match code {
+        Code::RD_KAFKA_RESP_ERR__AUTHENTICATION | Code::RD_KAFKA_RESP_ERR__SSL
+            if BROKEN_LOGINS.iter().any(|text| message.contains(text)) =>
+        {
+            Cause::Transient
+        }
         Code::RD_KAFKA_RESP_ERR__AUTHENTICATION
         | Code::RD_KAFKA_RESP_ERR__SSL
         | Code::RD_KAFKA_RESP_ERR_SASL_AUTHENTICATION_FAILED
@@ -26,7 +42,6 @@ pub(crate) fn with_code(code: Code, message: impl Into<String>) -> Error {
         Code::RD_KAFKA_RESP_ERR__FATAL => Cause::Fatal,
         _ => Cause::Transient,
     };
-    let message = message.into();
     // librdkafka passes on a broker's empty text, sometimes after a prefix of its own
     // (`rd_kafka_event_error_string` in rdkafka_event.c describes the code only if there is no
     // text).
@@ -80,5 +95,21 @@ pub(super) unsafe fn check_borrowed(error: *const sys::rd_kafka_error_t) -> Resu
         Code::RD_KAFKA_RESP_ERR_NO_ERROR => Ok(()),
         // SAFETY: the object is live, and its text is never null.
         code => Err(with_code(code, unsafe { text(sys::rd_kafka_error_string(error)) })),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_that_breaks_during_a_login_is_no_refusal() {
+        let cause = |why| {
+            let text = format!("SASL PLAIN mechanism handshake failed: {}: …", describe(why));
+            with_code(Code::RD_KAFKA_RESP_ERR__AUTHENTICATION, text).cause
+        };
+        assert_eq!(cause(Code::RD_KAFKA_RESP_ERR__TRANSPORT), Cause::Transient);
+        assert_eq!(cause(Code::RD_KAFKA_RESP_ERR__TIMED_OUT), Cause::Transient);
+        assert_eq!(cause(Code::RD_KAFKA_RESP_ERR_UNSUPPORTED_SASL_MECHANISM), Cause::Refused);
     }
 }

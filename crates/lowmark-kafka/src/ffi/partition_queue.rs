@@ -123,11 +123,15 @@ impl Message {
     #[inline]
     pub(crate) fn record<'a>(&'a self, headers: &'a [u8]) -> RawRecord<'a> {
         let raw = self.raw();
+        let unknown = sys::rd_kafka_timestamp_type_t::RD_KAFKA_TIMESTAMP_NOT_AVAILABLE;
+        let mut kind = unknown;
         // SAFETY: the message is live, and keeps its key and payload alive.
         unsafe {
+            let timestamp = sys::rd_kafka_message_timestamp(self.0.as_ptr(), &mut kind);
             RawRecord {
                 offset: raw.offset,
-                timestamp: sys::rd_kafka_message_timestamp(self.0.as_ptr(), null_mut()),
+                // Message format 0 has no timestamp, for which librdkafka gives 0.
+                timestamp: if kind == unknown { -1 } else { timestamp },
                 key: array(raw.key.cast(), raw.key_len),
                 payload: array(raw.payload.cast(), raw.len),
                 headers: RawHeaders(headers),
