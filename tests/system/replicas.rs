@@ -87,8 +87,6 @@ fn a_leader_that_moves_is_followed(s: &Scenario, setup: &mut Setup, traffic: &Tr
     setup.create(s, 1, &[1, 2, 3], &[]);
     // Only the broker's answer to a fetch can tell the member of a move.
     let member = s.member().with(|b| b.set("topic.metadata.refresh.interval.ms", 3_600_000));
-    // Once every replica has a record, no broker can tell the member that the topic is missing.
-    s.fill(0, 1);
     let member = member.run(succeed);
     let mut expected = [0; 3];
     for (replicas, round) in [[1, 2, 3], [2, 3, 1], [3, 1, 2], [1, 2, 3], [3, 2, 1]].iter().zip(1..)
@@ -96,12 +94,12 @@ fn a_leader_that_moves_is_followed(s: &Scenario, setup: &mut Setup, traffic: &Tr
         setup.java.assign(&s.topic, 0, replicas).unwrap();
         until_eq(|| leadership(s), [(replicas[0], 3)]);
         write_megabyte(s);
-        s.until_commit(0, 1 + round * 100);
+        s.until_commit(0, round * 100);
         expected[replicas[0] as usize - 1] += 1;
         assert_eq!(setup.megabytes_by_node(traffic), expected);
     }
     member.stop();
-    assert_eq!(s.calls(0), all(0..501));
+    assert_eq!(s.calls(0), all(0..500));
     assert_eq!(logged(&[&s.topic, "the log was cut"]), [""; 0]);
 }
 

@@ -32,7 +32,8 @@ impl Client {
     ) -> Result<Self, Error> {
         // SAFETY: it takes no arguments, and never returns null.
         let conf = Conf(unsafe { sys::rd_kafka_conf_new() });
-        for (name, value) in properties {
+        let properties = Vec::from_iter(properties);
+        for &(name, value) in properties.iter().chain(&metadata_age_limit(&properties)) {
             conf.set(name, value).map_err(|error| error.context(format!("property {name:?}")))?;
         }
         let (kind, events) = match role {
@@ -173,4 +174,17 @@ unsafe extern "C" fn log(
         5 | 6 => tracing::info!(target: "librdkafka", facility, "{line}"),
         _ => tracing::debug!(target: "librdkafka", facility, "{line}"),
     });
+}
+
+/// librdkafka turns `metadata.max.age.ms` into microseconds in 32 bits (rdkafka_metadata_cache.c).
+/// Past 35 minutes that overflows, its cache keeps nothing, and no lookup finds a leader. The age
+/// is three refresh intervals unless it is set.
+fn metadata_age_limit(properties: &[(&str, &str)]) -> Option<(&'static str, &'static str)> {
+    const AGE: &str = "metadata.max.age.ms";
+    let millis = |name: &str| {
+        properties.iter().rfind(|(known, _)| *known == name)?.1.trim().parse::<i64>().ok()
+    };
+    let age =
+        millis(AGE).or_else(|| millis("topic.metadata.refresh.interval.ms")?.checked_mul(3))?;
+    (age > 2_100_000).then_some((AGE, "2100000"))
 }
