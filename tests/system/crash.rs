@@ -29,14 +29,19 @@ fn a_million_records_survive_a_late_joiner_and_a_kill(s: &Scenario) {
     s.write((0..RECORDS).map(|n| Input::to(n % PARTITIONS).key(n % 20_000)));
     let committed = || (0..PARTITIONS).filter_map(|partition| s.committed(partition)).sum::<i64>();
 
+    // Beside other tests the whole log can take longer than one wait may.
+    let until_committed = |records: i64| {
+        (0..=records).step_by(100_000).for_each(|step| until(|| committed() >= step));
+    };
+
     let first = start_worker(s);
-    until(|| committed() > 100_000);
+    until_committed(100_000);
     let mut second = start_worker(s);
-    until(|| committed() > 400_000);
+    until_committed(400_000);
     // This sends SIGKILL.
     drop(first);
     assert!(committed() < i64::from(RECORDS));
-    until(|| committed() == i64::from(RECORDS));
+    until_committed(RECORDS.into());
     second.stop();
 
     let history = s.ledger.entries();

@@ -278,6 +278,7 @@ impl Scenario {
         let builder = match self.broker {
             // The embedded broker always lets the whole wait pass before an empty reply.
             Broker::Embedded(_) => builder.set("fetch.wait.max.ms", 20),
+            Broker::Kafka(_) if self.member_brokers() == self.brokers => builder,
             Broker::Kafka(_) => builder.set("client.id", &self.group),
         };
         let recorder = Recorder::new(self.ledger.clone(), self.next_member(), self.order.get());
