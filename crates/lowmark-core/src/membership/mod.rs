@@ -186,7 +186,7 @@ impl Membership {
 
     /// Makes the member give up the partitions of a dead or stuck client. Returns `true` once it has,
     /// and the caller must then close that client and make a new one.
-    pub fn tick(&mut self, member: &Member, now: Instant) -> bool {
+    pub fn tick(&mut self, member: &Member, client: &ClientState, now: Instant) -> bool {
         let Some(replace_at) = self.replace_at else { return false };
         if !member.is_settled() || !self.events.is_empty() {
             return false;
@@ -196,7 +196,8 @@ impl Membership {
             if self.is_stuck {
                 self.unanswered.revoked_unasked();
             }
-            self.events.push_back(Event::Revoked { partitions, lost: !self.is_stuck });
+            let lost = !self.is_stuck || self.is_lost(client);
+            self.events.push_back(Event::Revoked { partitions, lost });
             return false;
         }
         if now < replace_at {

@@ -130,9 +130,11 @@ impl Driver<'_> {
     }
 
     pub(super) fn replace_client_if_due(&mut self) -> Result<(), Error> {
-        let is_due = self.membership.is_replacing()
-            && self.events.is_empty()
-            && self.membership.tick(&self.shared.core.lock().member, Instant::now());
+        if !self.membership.is_replacing() || !self.events.is_empty() {
+            return Ok(());
+        }
+        let client = self.client.state();
+        let is_due = self.membership.tick(&self.shared.core.lock().member, &client, Instant::now());
         if is_due {
             if !self.client.is_dead() {
                 // The rebalances of its closing are not for the member, which has no partitions.

@@ -162,9 +162,12 @@ impl World {
                     is_loss || client.is_revoke_ambiguous || !lost,
                     "an ordinary revoke is taken for a loss"
                 );
+                // A stuck client's partitions are given up unasked, perhaps before it hears of an
+                // eviction.
+                let is_unheard = client.is_stuck && client.is_evicted;
                 let is_known_loss = client.is_dead
                     || client.state.assignment_lost
-                    || partitions.iter().any(|p| !client.owns.contains(p));
+                    || !is_unheard && partitions.iter().any(|p| !client.owns.contains(p));
                 assert!(*lost || !is_known_loss, "a loss is taken for an ordinary revoke");
                 node.may_repeat_work |= lost;
                 let readers = partitions.iter().filter_map(|p| node.readers.get(p));
@@ -215,7 +218,7 @@ impl World {
                 self.act(node, action);
             } else if let Some(event) = node.membership.poll() {
                 self.handle(node, event);
-            } else if node.membership.tick(&node.member, self.now) {
+            } else if node.membership.tick(&node.member, &node.client.state, self.now) {
                 assert!(node.member.assignment().is_empty());
                 let has_waited = node.client.died_at.is_some_and(|at| at + ms(1000) <= self.now);
                 assert!(
