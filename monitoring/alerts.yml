@@ -20,6 +20,13 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.consumergroup }} has records to read, and its commit stands still."
+      # The group works, so this waits longer. Retention has its own alerts.
+      - alert: KafkaGroupHeld
+        expr: lowmark_group_verdict{verdict="held"} and on (job, instance) lowmark_exporter_stale == 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Stuck records hold the commit of {{ $labels.consumergroup }}, while its other records finish."
       - alert: KafkaGroupUnknown
         expr: lowmark_group_verdict{verdict="unknown"} and on (job, instance) lowmark_exporter_stale == 0
         for: 30m

@@ -20,7 +20,18 @@ tests:
         values: 1x30
       - series: lowmark_group_verdict{consumergroup="g", verdict="ok"}
         values: 1x30
+      - series: lowmark_group_verdict{consumergroup="h", verdict="held"}
+        values: 1x30
     alert_rule_test:
+      - eval_time: 14m
+        alertname: KafkaGroupHeld
+        exp_alerts: []
+      - eval_time: 15m
+        alertname: KafkaGroupHeld
+        exp_alerts:
+          - exp_labels: { consumergroup: h, verdict: held, severity: warning }
+            exp_annotations:
+              summary: "Stuck records hold the commit of h, while its other records finish."
       - eval_time: 0m
         alertname: KafkaGroupLostData
         exp_alerts:

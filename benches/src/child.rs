@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::contender::Contender;
 use crate::meter::{Meter, RunConfig, Sample};
 use crate::workload::Workload;
-use crate::{baselines, lowmark_runs, sql};
+use crate::{baselines, busy_keys, lowmark_runs, sql};
 
 /// What the child is to run. The parent passes it as JSON in `--child`.
 #[derive(Serialize, Deserialize)]
@@ -33,7 +33,9 @@ impl ChildSpec {
         match self.contender {
             Lowmark | LowmarkWithoutMetrics => runtime.block_on(lowmark_runs::plain(meter))?,
             LowmarkBatch => runtime.block_on(lowmark_runs::batches(meter))?,
-            LowmarkStuck => runtime.block_on(lowmark_runs::stuck(meter))?,
+            LowmarkHealthyKey => return runtime.block_on(busy_keys::healthy(meter)),
+            LowmarkHotKey => return runtime.block_on(busy_keys::hot(meter)),
+            LowmarkDeadKey => return runtime.block_on(busy_keys::dead(meter)),
             LowmarkRestarted => return runtime.block_on(lowmark_runs::restarted(meter)),
             LowmarkIdle => return runtime.block_on(lowmark_runs::idle(meter)),
             BareLoop => baselines::bare_loop(meter)?,

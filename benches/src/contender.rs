@@ -11,8 +11,10 @@ pub(crate) enum Contender {
     Lowmark,
     LowmarkWithoutMetrics,
     LowmarkBatch,
-    LowmarkStuck,
-    /// The process that takes over from a killed `LowmarkStuck`.
+    LowmarkHealthyKey,
+    LowmarkHotKey,
+    LowmarkDeadKey,
+    /// The process that takes over from a killed `LowmarkDeadKey`.
     #[value(skip)]
     LowmarkRestarted,
     LowmarkIdle,
@@ -44,7 +46,9 @@ impl Contender {
             Lowmark
             | LowmarkWithoutMetrics
             | LowmarkBatch
-            | LowmarkStuck
+            | LowmarkHealthyKey
+            | LowmarkHotKey
+            | LowmarkDeadKey
             | LowmarkRestarted
             | LowmarkIdle
             | LowmarkSql

@@ -2,14 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use lowmark::{Batching, Builder, Consumer, Control, Record, Status};
-use rustix::process::{Signal, getpid, kill_process};
 
 use crate::meter::{Meter, RunConfig, Sample};
-use crate::topic::UNIQUE_KEY;
 
-const KILL_AFTER: u64 = 1_000_000;
 const BATCH_RECORDS: usize = 500;
 const IDLE_FOR: Duration = Duration::from_secs(10);
 
@@ -23,7 +20,7 @@ pub(crate) fn builder(config: &RunConfig) -> Builder {
 
 /// Builds a static member (KIP-345), which takes over from a killed one without waiting for its
 /// session to time out.
-fn static_member(config: &RunConfig) -> Result<Consumer> {
+pub(crate) fn static_member(config: &RunConfig) -> Result<Consumer> {
     Ok(builder(config).set("group.instance.id", "only").build()?)
 }
 
@@ -49,24 +46,6 @@ pub(crate) async fn batches(meter: &'static Meter) -> Result<()> {
     Ok(consumer.run_batch(Batching::new(BATCH_RECORDS, Duration::from_millis(5)), handler).await?)
 }
 
-/// One record never finishes. After a million others the process prints its sample and is killed.
-pub(crate) async fn stuck(meter: &'static Meter) -> Result<()> {
-    let meter = Meter::new(RunConfig { records: KILL_AFTER, ..meter.config.clone() });
-    let handler = async move |record: Record| {
-        if record.key() == Some(UNIQUE_KEY.as_bytes()) {
-            std::future::pending::<()>().await;
-        }
-        meter.handle(record.payload()).await;
-        Ok(())
-    };
-    let consumer = static_member(&meter.config)?;
-    tokio::select! {
-        ended = consumer.run(handler) => bail!("it ended by itself: {ended:?}"),
-        () = meter.done.notified() => println!("{}", serde_json::to_string(&meter.sample()?)?),
-    }
-    Ok(kill_process(getpid(), Signal::KILL)?)
-}
-
 /// Finishes what a killed process has left.
 pub(crate) async fn restarted(meter: &'static Meter) -> Result<Sample> {
     once_caught_up(static_member(&meter.config)?, meter, Duration::ZERO).await
@@ -89,6 +68,8 @@ async fn once_caught_up(
         while !is_caught_up(control.status()) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
+        // Partitions that catch up during the first long poll are polled more often until it ends.
+        tokio::time::sleep(span / 10).await;
         let start = meter.snapshot();
         tokio::time::sleep(span).await;
         let sample = meter.between(&start, &meter.snapshot());

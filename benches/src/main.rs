@@ -2,6 +2,7 @@
 
 mod baselines;
 mod broker;
+mod busy_keys;
 mod case;
 mod chart;
 mod child;
@@ -64,9 +65,8 @@ fn main() -> Result<()> {
         workloads = Workload::value_variants().into();
     }
     let mut selected = Vec::from_iter(workloads.into_iter().map(|one| (one, one.cases())));
-    selected.retain_mut(|(workload, cases)| {
-        // `stuck` is killed after a fixed number of records.
-        if shrink > 1 && *workload != Workload::Stuck {
+    selected.retain_mut(|(_, cases)| {
+        if shrink > 1 {
             cases.iter_mut().for_each(|case| case.shrink(shrink));
         }
         cases.retain(|case| contenders.is_empty() || contenders.contains(&case.contender));

@@ -91,6 +91,10 @@ pub(crate) struct Sample {
     pub(crate) p99_millis: Option<f64>,
     /// The records that ran again after a kill.
     pub(crate) replayed: Option<u64>,
+    /// After a kill: the records per second of the restarted process.
+    pub(crate) catch_up_rate: Option<f64>,
+    /// The bytes that the counting proxy saw in the whole run, with its restart.
+    pub(crate) received_bytes: Option<u64>,
     /// For lowmark: what `peak_mebibytes` must not exceed.
     pub(crate) memory_bound_mebibytes: Option<f64>,
     /// What the counting proxy saw in the timed part.

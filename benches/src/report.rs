@@ -15,19 +15,20 @@ pub(crate) fn table(workload: Workload, rows: &[CaseResult]) -> String {
     let rate = |sample: &Sample| Some(sample.rate).filter(|&rate| rate > 0.0);
     let cpu_per_record = |sample: &Sample| Some(1e6 * sample.busy_cores / rate(sample)?);
     let shows_cores = matches!(workload, Workload::Cpu | Workload::Scale);
-    let columns: [(&str, ColumnValue<'_>); 14] = [
+    let columns: [(&str, ColumnValue<'_>); 16] = [
         ("Records/s", &|sample, _| rate(sample)),
         ("First row ÷ this", &|sample, first| {
             Some(first.rate / rate(sample)?).filter(|_| !std::ptr::eq(sample, first))
         }),
         ("Utilisation, %", &|sample, _| {
-            Some(100.0 * sample.busy_slots / workload.usable_slots()? as f64)
+            Some(100.0 * sample.busy_slots / workload.usable_slots()? as f64).filter(|&it| it > 0.0)
         }),
         ("p99, ms", &|sample, _| sample.p99_millis),
         ("p99 − the first row's, ms", &|sample, first| {
             Some(sample.p99_millis? - first.p99_millis?).filter(|_| !std::ptr::eq(sample, first))
         }),
         ("Replay, in seconds of work", &|sample, _| Some(sample.replayed? as f64 / sample.rate)),
+        ("Records/s after the restart", &|sample, _| sample.catch_up_rate),
         ("CPU, % of a core", &|sample, _| shows_cores.then_some(100.0 * sample.busy_cores)),
         ("CPU per record, µs", &|sample, _| cpu_per_record(sample)),
         ("CPU per record ÷ the first row's", &|sample, first| {
@@ -37,6 +38,10 @@ pub(crate) fn table(workload: Workload, rows: &[CaseResult]) -> String {
         ("Fetches/s", &|sample, _| sample.fetches_per_second),
         ("Received bytes/s", &|sample, _| sample.received_bytes_per_second),
         ("Received ÷ handled", &|sample, _| sample.received_per_handled),
+        ("Received ÷ the first row's", &|sample, first| {
+            let ratio = sample.received_bytes? as f64 / first.received_bytes? as f64;
+            Some(ratio).filter(|_| workload == Workload::DeadKey && !std::ptr::eq(sample, first))
+        }),
         ("Peak MiB", &|sample, _| sample.peak_mebibytes),
         ("Peak ÷ memory bound", &|sample, _| {
             Some(sample.peak_mebibytes? / sample.memory_bound_mebibytes?)

@@ -2,17 +2,19 @@
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use lowmark_testkit::Admin;
 use rustix::process::Signal;
+use rustix::time::ClockId;
 use serde::Serialize;
 
 use crate::broker::{BenchBroker, Listener};
 use crate::case::BenchCase;
 use crate::contender::Contender;
 use crate::launch;
-use crate::meter::{HandlerWork, RunConfig, Sample};
+use crate::meter::{HandlerWork, RunConfig, Sample, clock};
 use crate::proxy::Traffic;
 use crate::topic::TopicSpec;
 use crate::workload::Workload;
@@ -83,7 +85,9 @@ impl<'a> WorkloadRunner<'a> {
             .iter_mut()
             .find(|topic| topic.topic_spec == case.topic_spec)
             .expect("it is prepared");
-        let (from, to) = workload.window(case);
+        let has_busy_keys = matches!(workload, Workload::DeadKey | Workload::HotKey);
+        let records = if has_busy_keys { case.topic_spec.other_records() } else { case.records };
+        let (from, to) = workload.window(&BenchCase { records, ..case.clone() });
         let (brokers, properties) = broker.settings(case.listener).context("no such listener")?;
         let config = RunConfig {
             brokers,
@@ -94,7 +98,7 @@ impl<'a> WorkloadRunner<'a> {
             slots: workload.slots(),
             threads: case.threads,
             memory_budget: case.memory_budget,
-            records: case.records,
+            records,
             from,
             to,
         };
@@ -118,25 +122,37 @@ impl<'a> WorkloadRunner<'a> {
             }
             let output = child.wait_with_output()?;
             let is_killed = output.status.signal() == Some(Signal::KILL.as_raw());
-            let is_planned = is_killed && contender == Contender::LowmarkStuck;
+            let is_planned = is_killed && contender == Contender::LowmarkDeadKey;
             ensure!(output.status.success() || is_planned, "it failed ({})", output.status);
             serde_json::from_slice(&output.stdout).context("it printed no sample")
         };
+        let began = clock(ClockId::Monotonic);
         let mut sample = run(case.contender)?;
-        if case.contender == Contender::LowmarkStuck {
-            let both = sample.handled + run(Contender::LowmarkRestarted)?.handled;
-            sample.replayed = Some(both.saturating_sub(config.records));
-        } else {
-            // A consumer that stops early also finishes the records that are running then.
-            let has_drained = case.stops_early && sample.handled > config.records;
-            ensure!(
-                sample.handled == config.records || has_drained,
-                "it handled {} records",
-                sample.handled
-            );
-        }
+        // A consumer that stops early also finishes the records that are running then.
+        let has_drained = case.stops_early && sample.handled > config.records;
+        ensure!(
+            sample.handled == config.records || has_drained,
+            "it handled {} records",
+            sample.handled
+        );
         sample.memory_bound_mebibytes = case.memory_bound_mebibytes();
-        if let Some(proxy) = broker.proxy().filter(|_| case.listener == Listener::Counted) {
+        if case.contender == Contender::LowmarkDeadKey {
+            let restart = Instant::now();
+            let restarted = run(Contender::LowmarkRestarted)?;
+            let replayed = (sample.handled + restarted.handled).checked_sub(case.records);
+            sample.replayed = Some(replayed.context("it lost records")?);
+            sample.catch_up_rate = Some(restarted.handled as f64 / restart.elapsed().as_secs_f64());
+            let peaks = sample.peak_mebibytes.into_iter().chain(restarted.peak_mebibytes);
+            sample.peak_mebibytes = peaks.reduce(f64::max);
+        }
+        if has_busy_keys {
+            let whole = [began, clock(ClockId::Monotonic)];
+            sample.received_bytes = broker.proxy().map(|proxy| proxy.take(whole).received_bytes);
+            // The others end with records of the busy key unfinished.
+            if case.contender != Contender::LowmarkDeadKey {
+                return Ok(sample);
+            }
+        } else if let Some(proxy) = broker.proxy().filter(|_| case.listener == Listener::Counted) {
             let traffic = proxy.take(sample.window);
             add_traffic(&mut sample, traffic, case.topic_spec.value_bytes);
         }

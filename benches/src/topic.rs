@@ -10,8 +10,8 @@ use rustix::time::ClockId;
 use crate::json_record;
 use crate::meter::{IS_COUNTED, SENT_AT, WAIT_MILLIS, clock};
 
-/// The key of a topic's first record, and of no other.
-pub(crate) const UNIQUE_KEY: &str = "unique";
+/// What the busy keys start with.
+pub(crate) const BUSY_KEY: &str = "busy";
 /// The records that a live topic gets each millisecond.
 const LIVE_PER_MILLI: u64 = 10;
 /// The producer keeps a delivery report for each record, so a topic is written in chunks of this
@@ -41,6 +41,8 @@ pub(crate) struct TopicSpec {
     /// Whether the nth key comes 1/n as often as the first. If so, only the first key's handler
     /// time counts towards the utilisation.
     pub(crate) is_skewed: bool,
+    /// The number of keys that share three records in ten.
+    pub(crate) busy_keys: u64,
     pub(crate) format: ValueFormat,
     pub(crate) value_bytes: usize,
     /// The handler's wait: the usual one, and the one for 1 record in 100.
@@ -56,10 +58,20 @@ impl TopicSpec {
             records,
             keys,
             is_skewed: false,
+            busy_keys: 0,
             format: ValueFormat::Random,
             value_bytes,
             millis,
         }
+    }
+
+    /// The records whose keys are not busy.
+    pub(crate) fn other_records(self) -> u64 {
+        (0..self.records).filter(|&number| !self.is_busy(number)).count() as u64
+    }
+
+    fn is_busy(self, number: u64) -> bool {
+        self.busy_keys > 0 && fastrand::Rng::with_seed(number).u8(..10) < 3
     }
 
     /// Makes the topic, and returns each partition's end.
@@ -123,7 +135,10 @@ impl TopicSpec {
                     ..input.payload(json_record::value(&mut random, self.value_bytes))
                 },
             };
-            if number == 0 { input.key(UNIQUE_KEY) } else { input.key(key) }
+            match self.is_busy(number) {
+                true => input.key(format!("{BUSY_KEY}-{}", key % self.busy_keys)),
+                false => input.key(key),
+            }
         })
     }
 }

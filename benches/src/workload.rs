@@ -56,8 +56,10 @@ pub(crate) enum Workload {
     Skew,
     /// 100 µs of CPU.
     Cpu,
-    /// 5 ms in 1,000 slots. One record never finishes, and a kill follows a million more.
-    Stuck,
+    /// A key with 30% of the records fails. Then the process is killed, mended and restarted.
+    DeadKey,
+    /// A key with 30% of the records takes 2 ms, and the others nothing.
+    HotKey,
     /// One full partition beside 63 idle ones.
     OneBusy,
     /// 10,000 records a second, as they arrive.
@@ -206,11 +208,27 @@ impl Workload {
             Self::Cpu => {
                 last_records(TopicSpec::usual(48_000, 0), &[(Lowmark, 48_000), (BareLoop, 24_000)])
             }
-            Self::Stuck => {
-                let topic_spec = TopicSpec::usual(1_040_000, 5);
+            Self::DeadKey | Self::HotKey => {
+                // The busy keys' values are ten times the budget.
+                let (memory_budget, usual) = (32 << 20, TopicSpec::usual(11_200_000, 0));
+                let one = TopicSpec { partitions: 1, filled: 1, busy_keys: 1, ..usual };
+                let case = |contender, name, topic_spec| BenchCase {
+                    memory_budget,
+                    listener: Listener::Counted,
+                    ..BenchCase::new(contender, topic_spec).named(name)
+                };
+                let healthy = case(LowmarkHealthyKey, "the key takes no time", one);
+                if self == Self::HotKey {
+                    let large = TopicSpec { records: 112_000, value_bytes: 10_000, ..one };
+                    let hot = |name, topic_spec| case(LowmarkHotKey, name, topic_spec);
+                    return vec![healthy, hot("it takes 2 ms", one), hot("10 KB values", large)];
+                }
+                let absent = TopicSpec { records: one.records / 10 * 7, busy_keys: 0, ..one };
                 vec![
-                    BenchCase::new(LowmarkStuck, topic_spec).named("one record stuck"),
-                    lowmark("none stuck", topic_spec),
+                    healthy,
+                    case(LowmarkDeadKey, "it fails", one),
+                    case(LowmarkDeadKey, "100 keys fail", TopicSpec { busy_keys: 100, ..one }),
+                    case(LowmarkHealthyKey, "it has no records", absent),
                 ]
             }
             Self::OneBusy => {
@@ -257,7 +275,7 @@ impl Workload {
     /// The slots, unless the workload leaves them to each contender.
     pub(crate) fn slots(self) -> Option<usize> {
         match self {
-            Self::Io10ms | Self::Tail | Self::Skew | Self::Stuck => Some(1_000),
+            Self::Io10ms | Self::Tail | Self::Skew => Some(1_000),
             Self::Io100ms => Some(10_000),
             Self::Io1s => Some(100_000),
             Self::Io1sMillion => Some(1_000_000),
@@ -266,10 +284,10 @@ impl Workload {
         }
     }
 
-    /// The number of slots that counts as full utilisation. In `skew` only the hottest key is
-    /// counted, and one key can use only one slot.
+    /// The number of slots that counts as full utilisation. In `skew` and `hot-key` only the
+    /// hottest key is counted, and one key can use only one slot.
     pub(crate) fn usable_slots(self) -> Option<usize> {
-        if self == Self::Skew { Some(1) } else { self.slots() }
+        if matches!(self, Self::Skew | Self::HotKey) { Some(1) } else { self.slots() }
     }
 
     /// The numbers of finished records between which a case is timed.

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use lowmark_testkit::{Entry, Resource, Scenario, until, until_eq};
-use lowmark_tests::{EXIT_COMMIT_FAILED, KillPoint, ORDERS, Variant, Worker, WorkerConfig};
+use lowmark_tests::{
+    EXIT_COMMIT_FAILED, KillPoint, ORDERS, Variant, Worker, WorkerConfig, mended_file,
+};
 use rustix::process::Signal;
 
 use crate::plan::WORKERS;
@@ -57,10 +59,11 @@ pub(crate) fn run(s: &Scenario, config: GroupConfig<'_>, mut random: Rng, round:
     let burst = if config.database.is_some() { 40 } else { 150 };
     s.create(FIRST_PARTITIONS);
     s.watch(MOST_PARTITIONS);
+    let dead_keys = config.variant.dead_keys;
     let mut group = Group { s, config, round, workers: Default::default() };
     let (admin, topic, writes) = (&s.admin, &s.topic, random.fork());
     let partitions = thread::scope(|scope| {
-        let producer = scope.spawn(|| produce(admin, topic, burst, writes, round));
+        let producer = scope.spawn(|| produce(admin, topic, burst, dead_keys, writes, round));
         (0..2).for_each(|slot| group.start_worker(slot));
         while round.is_running() {
             sleep(Duration::from_millis(random.u64(500..6000)));
@@ -68,6 +71,8 @@ pub(crate) fn run(s: &Scenario, config: GroupConfig<'_>, mut random: Rng, round:
         }
         producer.join().unwrap()
     });
+
+    std::fs::write(mended_file(s.ledger.path()), "").unwrap();
 
     // The workers that came through the faults must finish without a restart.
     let lag = |partition| Some(s.admin.log_end(topic, partition).ok()? - s.committed(partition)?);
@@ -92,6 +97,8 @@ pub(crate) fn run(s: &Scenario, config: GroupConfig<'_>, mut random: Rng, round:
     // The checkers would pass a ledger that lacks these entries.
     assert!(commits.min(ownerships) >= partitions as usize && memory_readings > 0);
     round.count(Event::CommitChecked, commits);
+    let with_lanes = count(|e| matches!(e, Entry::Committed { lanes, .. } if !lanes.is_empty()));
+    round.count(Event::CommitWithLanesChecked, with_lanes);
     round.count(Event::Ownership, ownerships);
     round.count(Event::OwnershipLost, count(|e| matches!(e, Entry::Revoked { lost: true, .. })));
     partitions

@@ -78,6 +78,7 @@ fn nothing_is_lost_committed_early_or_out_of_order() {
         for event in own_fetcher.into_iter().chain([Event::RecordHandledOnFallback]) {
             assert!(round.counted(event) >= FEWEST_RECORDS, "{event:?}: {}", round.counted(event));
         }
+        assert!(round.counted(Event::CommitWithLanesChecked) > 0, "no lane was parked");
         round.finish(number + 1, &mut totals);
     }
 }

@@ -4,8 +4,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{env, thread};
 
+use lowmark::Order;
 use lowmark_testkit::Security;
-use lowmark_tests::{Protocol, Variant};
+use lowmark_tests::{ORDERS, Protocol, Variant};
 
 /// The groups in a round, and the most workers in each. Each worker slot has its own link.
 pub(crate) const GROUPS: usize = 6;
@@ -24,14 +25,16 @@ impl Drop for SeedReporter {
 }
 
 /// Each round has every order, protocol, and kind of handler and membership. Six rounds have every
-/// combination.
+/// combination. The groups in key order have dead keys.
 pub(crate) fn variant(round: usize, group: usize) -> Variant {
+    let order = (group + group / 3 + round) % 3;
     Variant {
         protocol: [Protocol::Eager, Protocol::Cooperative, Protocol::Consumer][group % 3],
         static_members: group / 3 == 1,
-        order: (group + group / 3 + round) % 3,
+        order,
         batches: (group + round) % 2 == 1,
         quick: false,
+        dead_keys: ORDERS[order] == Order::Key,
     }
 }
 

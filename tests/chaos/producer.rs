@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use lowmark_testkit::{Admin, Input, until};
+use lowmark_tests::DEAD_KEYS;
 
 use crate::round::{Event, Round};
 
@@ -16,6 +17,7 @@ pub(crate) fn produce(
     admin: &Admin,
     topic: &str,
     burst: usize,
+    has_dead_keys: bool,
     mut random: Rng,
     round: &Round,
 ) -> i32 {
@@ -24,7 +26,11 @@ pub(crate) fn produce(
         let transaction = [None, None, Some(true), Some(false)][random.usize(..4)];
         let input = |_| {
             let (input, key) = (Input::to(random.i32(0..partitions)), random.u8(..40));
-            if key == 0 { input } else { input.key(key) }
+            match key {
+                0 => input,
+                30.. if has_dead_keys => input.key(DEAD_KEYS[0]),
+                _ => input.key(key),
+            }
         };
         let inputs: Vec<_> = (0..burst).map(input).collect();
         let written = admin.write(topic, inputs, &[], transaction).is_ok();

@@ -35,6 +35,7 @@ pub(crate) enum Event {
     RecordHandledOver(Security),
     RecordHandledOnFallback,
     CommitChecked,
+    CommitWithLanesChecked,
     Ownership,
     OwnershipLost,
 }

@@ -58,6 +58,7 @@ fn every_balance_is_exact() {
                 scope.spawn(move || sql_round.run(&db, &db.url, group, random));
             }
         });
+        assert!(round.counted(Event::CommitWithLanesChecked) > 0, "no lane was parked");
         round.finish(number - first + 1, &mut totals);
     }
 }
@@ -91,7 +92,8 @@ impl SqlRound<'_> {
     fn run<DB: Sql>(self, db: &AccountsDb<DB>, url: &str, group: usize, random: Rng) {
         // The audit checks the order of keys, which an unordered group does not keep.
         let usual = variant(self.number, group % 6);
-        let variant = Variant { order: usual.order % 2, ..usual };
+        let order = usual.order % 2;
+        let variant = Variant { order, dead_keys: order == 0, ..usual };
         Scenario::run(Broker::shared_kafka(), |s| {
             let config = GroupConfig {
                 variant,

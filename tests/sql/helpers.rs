@@ -53,6 +53,15 @@ pub(crate) fn member(s: &Scenario) -> Member {
     s.bare_member().with(|builder| builder.partitions(&s.topic, [0]))
 }
 
+/// Nothing is saved or committed after the start, as if the process had died.
+pub(crate) fn member_without_commits(s: &Scenario) -> Member {
+    member(s).with(|b| b.manual_commits().on_revoke(async |_| Err(Failure::from("no last commit"))))
+}
+
+pub(crate) fn drop_tables<DB: Sql>(db: &AccountsDb<DB>) {
+    db.query("DROP TABLE lowmark_schema; DROP TABLE lowmark_done; DROP TABLE lowmark_offsets");
+}
+
 pub(crate) fn run<DB: Sql>(
     member: Member,
     store: &SqlStore<DB>,

@@ -39,6 +39,7 @@ mod fencing;
 mod helpers;
 mod markers;
 mod outages;
+mod parking;
 mod positions;
 mod rewinds;
 mod schema;

@@ -28,11 +28,6 @@ fn nothing_runs_again_after_a_restart<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>
     db.audit(records(3, 0..11));
 }
 
-/// Nothing is saved or committed after the start, as if the process had died.
-fn member_without_commits(s: &Scenario) -> lowmark_testkit::Member {
-    member(s).with(|b| b.manual_commits().on_revoke(async |_| Err(Failure::from("no last commit"))))
-}
-
 fn markers_stand_in_for_a_checkpoint<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 5, 20);
     let first =

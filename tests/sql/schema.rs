@@ -10,6 +10,7 @@ on!(every_database:
     many_processes_migrate_at_once,
     the_scripts_alone_make_the_tables,
     tables_of_format_1_open_whole,
+    tables_of_format_1_open_whole_without_a_migration,
     tables_that_are_missing_or_too_new_stop_the_consumer,
     names_that_look_alike_stay_apart,
     what_cannot_work_is_refused_at_once,
@@ -26,16 +27,12 @@ const _: fn(SqlStore<sqlx::Postgres>, lowmark::TopicPartition) = |store, partiti
     });
 };
 
-fn drop_tables<DB: Sql>(db: &AccountsDb<DB>) {
-    db.query("DROP TABLE lowmark_schema; DROP TABLE lowmark_done; DROP TABLE lowmark_offsets");
-}
-
 fn many_processes_migrate_at_once<DB: Sql>(_: &Scenario, db: &AccountsDb<DB>) {
     for _ in 0..3 {
         drop_tables(db);
         let stores = [(); 12].map(|()| db.store(1));
         block_on(futures::future::try_join_all(stores.iter().map(SqlStore::migrate))).unwrap();
-        assert_eq!(db.query("SELECT version FROM lowmark_schema"), [[1]]);
+        assert_eq!(db.query("SELECT version FROM lowmark_schema ORDER BY 1"), [[1], [2]]);
     }
 }
 
@@ -50,8 +47,18 @@ fn the_scripts_alone_make_the_tables<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>)
     assert_eq!(stored(s, db), Some(3));
 }
 
-/// The fixtures are what users have stored, and never change.
 fn tables_of_format_1_open_whole<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
+    open_format_1(s, db, true);
+}
+
+fn tables_of_format_1_open_whole_without_a_migration<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
+    open_format_1(s, db, false);
+    block_on(db.store(1).rewind(&s.group, &partition(s), 4)).unwrap();
+    assert_eq!((stored(s, db), db.value("SELECT max(version) FROM lowmark_schema")), (Some(4), 1));
+}
+
+/// The fixtures are what users have stored, and never change.
+fn open_format_1<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, migrates: bool) {
     let schema = match DB::NAME {
         "PostgreSQL" => include_str!("fixtures/format-1/postgres.sql"),
         "SQLite" => include_str!("fixtures/format-1/sqlite.sql"),
@@ -61,7 +68,9 @@ fn tables_of_format_1_open_whole<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     let rows = include_str!("fixtures/format-1/rows.sql");
     drop_tables(db);
     db.query(schema.to_owned() + &rows.replace("{group}", &s.group).replace("{topic}", &s.topic));
-    block_on(db.store(1).migrate()).unwrap();
+    if migrates {
+        block_on(db.store(1).migrate()).unwrap();
+    }
     create(s, 9, 9);
     let member = run(member(s), &db.store(4), TestHandler::new());
     s.until_commit(0, 9);
@@ -78,9 +87,9 @@ fn tables_that_are_missing_or_too_new_stop_the_consumer<DB: Sql>(
         let error = run(member(s), &db.store(4), TestHandler::new()).result().unwrap_err();
         assert!(error.kind() == ErrorKind::Store && error.to_string().contains(why), "{error}");
     };
-    db.query("INSERT INTO lowmark_schema VALUES (2)");
-    assert!(matches!(block_on(db.store(1).migrate()), Err(Error::NewerSchema(2))));
-    stops("have version 2");
+    db.query("INSERT INTO lowmark_schema VALUES (3)");
+    assert!(matches!(block_on(db.store(1).migrate()), Err(Error::NewerSchema(3))));
+    stops("have version 3");
     drop_tables(db);
     stops("call `SqlStore::migrate`");
     db.audit([]);

@@ -130,7 +130,10 @@ fn a_poisoned_batch_is_bisected(s: &Scenario) {
         s.member().with(|b| b.dead_letter(&*letters)).run_batch(Batching::new(8, HOUR), handler);
     s.until_commit(0, 8);
     member.stop();
-    assert_eq!(batches.all(), [0..8, 0..4, 4..8, 4..6, 4..5, 5..6, 6..8].map(all));
+    // The halves take slots of their own, so they run in any order.
+    let mut batches = batches.all();
+    batches.sort();
+    assert_eq!(batches, [0..4, 0..8, 4..5, 4..6, 4..8, 5..6, 6..8].map(all));
     assert_eq!(s.admin.read(&letters, 0).unwrap().len(), 1);
 }
 

@@ -55,7 +55,7 @@ fn unusable_metadata_is_ignored(s: &Scenario) {
     let cases = [
         ("hello".to_owned(), "lowmark did not write it"),
         (good[..good.len() - 2].to_owned(), "it is damaged"),
-        (good.replace("lowmark1:", "lowmark2:"), "version is unknown"),
+        (good.replace("lowmark1:", "lowmark3:"), "version is unknown"),
         (checkpoint(4, Order::Key, &[(6, 8)]), "another offset"),
         (checkpoint(5, Order::Unordered, &[(6, 8)]), "looser order"),
         (checkpoint(5, Order::Key, &[(6, 2_000_000)]), "beyond the log's end"),
@@ -90,6 +90,10 @@ fn one_that_does_not_fit_is_cut(s: &Scenario) {
     let committed = futures::executor::block_on(member.control.commit()).unwrap();
     assert_eq!(Vec::from_iter(committed.offsets.into_values()), [0]);
     until(|| metric("cut_checkpoints_total", "") > Some(0.0));
+    let cut = member.partition(0, |p| Some(p.cut_records as usize)).unwrap();
+    assert!((20_000..=100_000 - failing).contains(&cut), "{cut}");
+    until_eq(|| metric("partition_cut_records", ""), Some(cut as f64));
+    assert!(!logged(&[&s.group, "is cut to fit its limit", "finished records again"]).is_empty());
     member.stop();
 }
 

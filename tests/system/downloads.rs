@@ -1,7 +1,7 @@
 //! Each record is downloaded about once, as a proxy in front of the broker counts it.
 
 use lowmark_testkit::{Entry, Input, Scenario, Traffic, on_counted_kafka, until};
-use lowmark_tests::Workload;
+use lowmark_tests::{Variant, Worker, WorkerConfig, Workload};
 
 use crate::helpers::*;
 
@@ -58,6 +58,7 @@ fn stuck_partitions_stop_no_other_and_download_nothing_more(s: &Scenario, traffi
     const STUCK: i32 = 40;
     const RECORDS_IN_A_BATCH: i64 = 96;
     const BATCH: usize = 1_000_000;
+    s.set_order(lowmark::Order::Partition);
     s.create(STUCK + 1);
     let write_batches = |partitions, batches: i64| {
         let input = |input: Input, _| input.key("one lane").payload([7; 10_000]);
@@ -84,7 +85,10 @@ fn stuck_partitions_stop_no_other_and_download_nothing_more(s: &Scenario, traffi
     write_batches(0..STUCK, 4);
     let workload =
         Workload { memory_budget: BUDGET, held_partitions: STUCK, ..Workload::default() };
-    let mut worker = start_measured(s, workload);
+    // In key order the lanes would be parked, and their partitions read on.
+    let variant = Variant { order: 1, ..Variant::default() };
+    let config = WorkerConfig { variant, workload: Some(workload), ..WorkerConfig::new(s) };
+    let mut worker = Worker::start(WORKER_PROGRAM, &config);
     until(|| (0..STUCK).all(|partition| s.calls(partition) == [0]));
     run_healthy(10);
     until(|| {

@@ -72,7 +72,8 @@ pub(crate) fn all(offsets: impl IntoIterator<Item = i64>) -> Vec<i64> {
 pub(crate) fn checkpoint(offset: i64, order: Order, finished: &[(i64, i64)]) -> String {
     let finished =
         finished.iter().map(|&(first, last)| Span { start: first, end: last + 1, epoch: 0 });
-    Checkpoint { offset, order, topic_id: None, finished: finished.collect() }.encode(4096).text
+    let (finished, lanes) = (finished.collect(), Vec::new());
+    Checkpoint { offset, order, topic_id: None, finished, lanes }.encode(4096).text
 }
 
 /// Checks that the group's consumer has fallen back to librdkafka's fetcher once, for this reason.

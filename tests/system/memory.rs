@@ -33,6 +33,8 @@ fn a_backlog_of_many_budgets_stays_out_of_resident_memory(s: &Scenario) {
 }
 
 fn a_full_partition_holds_back_no_other(s: &Scenario) {
+    // In key order its lane would be parked, and the partition would not stay full.
+    s.set_order(lowmark::Order::Partition);
     s.create(2);
     s.write((0..6000).map(|n| Input::to(n % 2).key("one lane").payload([0; 1000])));
     let (gate, handler) = holding(|record| record.partition() == 0);

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
@@ -16,6 +16,14 @@ pub const EXIT_COMMIT_FAILED: u8 = 3;
 
 /// The orders, which a [`Variant`] names by index.
 pub const ORDERS: [Order; 3] = [Order::Key, Order::Partition, Order::Unordered];
+
+/// The keys that fail in a variant with dead keys.
+pub const DEAD_KEYS: [&str; 2] = ["1", "2"];
+
+/// The file whose existence mends the dead keys of the workers that write to this ledger.
+pub fn mended_file(ledger: &Path) -> PathBuf {
+    ledger.with_file_name("mended")
+}
 
 /// A rebalance protocol.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +45,9 @@ pub struct Variant {
     pub static_members: bool,
     /// Whether most records take no time.
     pub quick: bool,
+    /// Whether the [`DEAD_KEYS`] fail until the file [`mended_file`] exists. The budget is then so
+    /// small that their lanes are parked.
+    pub dead_keys: bool,
 }
 
 /// The settings of a worker whose memory or traffic is measured. Its handler never fails, and the

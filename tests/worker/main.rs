@@ -4,6 +4,7 @@ mod memory;
 
 use std::fs::File;
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -15,7 +16,8 @@ use lowmark::{
 use lowmark_sql::SqlStore;
 use lowmark_testkit::{Gate, Ledger, Recorder, Sql, apply_record};
 use lowmark_tests::{
-    EXIT_COMMIT_FAILED, Instruction, KillPoint, ORDERS, Protocol, Variant, WorkerConfig,
+    DEAD_KEYS, EXIT_COMMIT_FAILED, Instruction, KillPoint, ORDERS, Protocol, Variant, WorkerConfig,
+    mended_file,
 };
 use rustix::process::{Signal, getpid, kill_process};
 use sqlx::pool::PoolOptions;
@@ -25,10 +27,18 @@ use crate::memory::{MemoryBound, MemoryWatcher};
 
 /// The budget of a worker without a workload. It is small, so that its memory bound is tight.
 const MEMORY_BUDGET: usize = 32 << 20;
+const DEAD_KEYS_BUDGET: usize = 64 << 10;
 /// The test's producer writes batches of at most this size.
 const LARGEST_BATCH: usize = 1 << 20;
 
 static KILL_POINT: OnceLock<KillPoint> = OnceLock::new();
+/// Set in a variant with dead keys.
+static MENDED_FILE: OnceLock<PathBuf> = OnceLock::new();
+
+fn is_dead(record: &Record) -> bool {
+    DEAD_KEYS.iter().any(|key| record.key() == Some(key.as_bytes()))
+        && MENDED_FILE.get().is_some_and(|file| !file.exists())
+}
 
 const fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
@@ -41,7 +51,10 @@ async fn main() -> anyhow::Result<ExitCode> {
     let log = File::create(config.log_file())?;
     let filter = "lowmark=debug,librdkafka=debug";
     tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).with_writer(log).init();
-    let Variant { order, batches, quick, .. } = config.variant;
+    let Variant { order, batches, quick, dead_keys, .. } = config.variant;
+    if dead_keys {
+        MENDED_FILE.get_or_init(|| mended_file(&config.ledger));
+    }
     let recorder = Recorder::new(Ledger::open(&config.ledger)?, config.member, ORDERS[order]);
     let consumer = recorder.attach(builder(&config)).build()?;
     let (control, stdin_control) = (consumer.control(), consumer.control());
@@ -85,14 +98,17 @@ async fn main() -> anyhow::Result<ExitCode> {
         let handler = async move |records: Vec<Record>| {
             work(&control, quick).await;
             let mut failed = FailedRecords::new();
-            records.iter().filter(|_| fails()).for_each(|record| failed.push(record, "one fault"));
+            records
+                .iter()
+                .filter(|r| fails() || is_dead(r))
+                .for_each(|record| failed.push(record, "one fault"));
             if fails() { Err(Failure::from("a fault of all")) } else { failed.into_result() }
         };
         consumer.run_batch(Batching::new(20, ms(20)), recorder.wrap(handler)).await
     } else {
-        let handler = async move |_: Record| {
+        let handler = async move |record: Record| {
             work(&control, quick).await;
-            if fails() { Err(Failure::from("a passing fault")) } else { Ok(()) }
+            if fails() || is_dead(&record) { Err(Failure::from("a passing fault")) } else { Ok(()) }
         };
         consumer.run(recorder.wrap(handler)).await
     };
@@ -120,7 +136,10 @@ async fn run_on_database<DB: Sql>(
                 apply_record::<DB>(record, tx).await?;
             }
             after_writing(&control).await;
-            records.iter().filter(|_| fails()).for_each(|record| failed.push(record, "one fault"));
+            records
+                .iter()
+                .filter(|r| fails() || is_dead(r))
+                .for_each(|record| failed.push(record, "one fault"));
             if fails() { Err(Failure::from("a fault of all")) } else { failed.into_result() }
         };
         store.run_batch(consumer, Batching::new(20, ms(20)), handler).await
@@ -128,7 +147,7 @@ async fn run_on_database<DB: Sql>(
         let handler = async move |record: Record, tx: &mut DB::Connection| {
             apply_record::<DB>(&record, tx).await?;
             after_writing(&control).await;
-            if fails() { Err(Failure::from("a passing fault")) } else { Ok(()) }
+            if fails() || is_dead(&record) { Err(Failure::from("a passing fault")) } else { Ok(()) }
         };
         store.run(consumer, handler).await
     })
@@ -158,7 +177,7 @@ fn builder(config: &WorkerConfig) -> Builder {
             .commit_interval(ms(200));
     }
     let builder = builder
-        .memory_budget(MEMORY_BUDGET)
+        .memory_budget(if config.variant.dead_keys { DEAD_KEYS_BUDGET } else { MEMORY_BUDGET })
         .set("debug", "cgrp")
         .set("topic.metadata.refresh.interval.ms", 2000)
         .set("reconnect.backoff.max.ms", 1000)
@@ -170,7 +189,7 @@ fn builder(config: &WorkerConfig) -> Builder {
         .startup_timeout(ms(120_000))
         // It ends a stall of the consumer protocol, which `docs/guarantees.md` describes.
         .set("max.poll.interval.ms", 25_000)
-        .backoff(ms(5), ms(50));
+        .backoff(ms(5), ms(if config.variant.dead_keys { 500 } else { 50 }));
     let session = if config.variant.quick { 6000 } else { 3000 };
     let classic =
         |b: Builder| b.set("session.timeout.ms", session).set("heartbeat.interval.ms", 200);

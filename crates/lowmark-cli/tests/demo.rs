@@ -60,6 +60,19 @@ fn on_the_embedded_broker_only_auto_commit_loses_records() {
 }
 
 #[test]
+fn beside_a_dead_key_only_lowmark_finishes_the_other_keys() {
+    let output = demo(&["--dead-key", "--format", "json"]).output().unwrap();
+    assert_eq!((output.status.success(), error_text(&output).as_str()), (true, ""));
+    let rows: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
+    let finished = |row: &Value| row["others_finished_percent"].as_f64().unwrap();
+    assert!(rows[..3].iter().all(|row| finished(row) < 100.0), "{rows:?}");
+    for row in &rows[3..] {
+        assert!(finished(row) == 100.0 && row["lost"] == 0 && row["out_of_order"] == 0, "{row}");
+    }
+    assert_eq!(rows[4]["duplicates"], 0);
+}
+
+#[test]
 fn no_child_outlives_an_interrupt_or_a_kill() {
     let output = signal_midway(demo(&[]).spawn().unwrap(), Signal::INT);
     assert_eq!((output.status.code(), output.stdout.len()), (Some(130), 0));

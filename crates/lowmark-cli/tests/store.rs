@@ -19,7 +19,8 @@ fn migrate_and_rewind<DB: Sql>(db: &AccountsDb<DB>) {
     assert_eq!(store("migrate").unwrap(), "");
     assert!(store("offsets --group g").unwrap_err().contains("nothing for the group \"g\""));
     db.query(
-        "INSERT INTO lowmark_offsets VALUES (1, 'g', 't', 0, NULL, 1, 40, 0), \
+        "INSERT INTO lowmark_offsets (id, group_name, topic, partition_id, topic_id, generation, \
+         next_offset, leader_epoch) VALUES (1, 'g', 't', 0, NULL, 1, 40, 0), \
          (2, 'g', 't', 1, NULL, 2, 50, 0); INSERT INTO lowmark_done VALUES (2, 50, 59, 0)",
     );
     assert_eq!(store("offsets --group g").unwrap(), "t\t0\t40\nt\t1\t60\n");

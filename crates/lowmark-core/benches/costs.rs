@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use lowmark_core::{
-    Checkpoint, Limits, Order, Outcome, Owner, Pipeline, Position, RawRecord, RecordId, Settlement,
-    Slab, SlabBuilder, Span, TopicPartition,
+    Checkpoint, Limits, Order, Outcome, Owner, ParkingLimits, Pipeline, Position, RawRecord,
+    RecordId, Settlement, Slab, SlabBuilder, Span, TopicPartition,
 };
 
 const UNFINISHED: [usize; 4] = [1_000, 10_000, 100_000, 1_000_000];
@@ -28,8 +28,13 @@ struct SteadyLoad {
 
 impl SteadyLoad {
     fn new(order: Order, unfinished: usize) -> Self {
-        let limits =
-            Limits { order, concurrency: usize::MAX, memory_budget: usize::MAX, rate: None };
+        let limits = Limits {
+            order,
+            concurrency: usize::MAX,
+            memory_budget: usize::MAX,
+            rate: None,
+            parking: ParkingLimits::DEFAULT,
+        };
         let mut pipeline = Pipeline::new(limits);
         let names = (0..PARTITIONS as i32).map(|number| TopicPartition::new("t", number));
         let own =
@@ -103,7 +108,13 @@ fn checkpoints(criterion: &mut Criterion) {
             Span { start, end, epoch: 0 }
         };
         let finished = (0..unfinished).map(span).collect();
-        let checkpoint = Checkpoint { offset: 0, order: Order::Key, topic_id: None, finished };
+        let checkpoint = Checkpoint {
+            offset: 0,
+            order: Order::Key,
+            topic_id: None,
+            finished,
+            lanes: Vec::new(),
+        };
         group.throughput(Throughput::Elements(unfinished as u64));
         group.bench_function(BenchmarkId::from_parameter(unfinished), |bencher| {
             bencher.iter(|| {

@@ -11,7 +11,8 @@ use bitstream_io::{BigEndian, BitRead, BitReader, BitWrite, BitWriter};
 use crate::{Order, TopicId};
 
 const FAMILY: &str = "lowmark";
-const PREFIX: &str = "lowmark1:";
+/// Format 2 is format 1 with lane entries. Format 1 is written whenever there are none.
+const PREFIXES: [&str; 2] = ["lowmark1:", "lowmark2:"];
 const CHECKSUM_BYTES: usize = 4;
 
 /// The orders by their code in the format, which runs from the loosest to the strictest.
@@ -28,6 +29,18 @@ pub struct Span {
     pub epoch: i32,
 }
 
+/// Says that a lane is unfinished from an offset on, within the spans too. A lane finishes in order,
+/// so this describes any number of its records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaneEntry {
+    /// The [hash](crate::hash_key) of the lane's key.
+    pub hash: u64,
+    /// Its records from this offset on are unfinished.
+    pub from: i64,
+    /// About how many of those are within the spans.
+    pub records: u64,
+}
+
 /// A partition's progress at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Checkpoint {
@@ -39,6 +52,8 @@ pub struct Checkpoint {
     pub topic_id: Option<TopicId>,
     /// What is finished from `offset` on: rising, not empty and not overlapping.
     pub finished: Vec<Span>,
+    /// The exceptions to `finished`, by their first offsets. They need [`Order::Key`].
+    pub lanes: Vec<LaneEntry>,
 }
 
 /// A checkpoint as text.
@@ -74,35 +89,57 @@ impl Checkpoint {
         limit.saturating_mul(3)
     }
 
-    /// Encodes the longest prefix of the finished spans that fits in `limit` bytes.
+    /// Whether all of it can be encoded in `limit` bytes.
+    pub(crate) fn fits(&self, limit: usize) -> bool {
+        self.text_length() <= limit
+    }
+
+    /// The same, without any claim from offset `end` on.
+    pub fn below(&self, end: i64) -> Self {
+        let finished = spans_below(&self.finished, end);
+        let claimed_end = finished.last().map_or(i64::MIN, |last| last.end);
+        let lanes = self.lanes.iter().filter(|lane| lane.from < claimed_end).copied().collect();
+        Self { finished, lanes, ..*self }
+    }
+
+    /// The number of offsets from `from` on that it claims. With lane entries it is an estimate.
+    pub fn finished_offsets(&self, from: i64) -> u64 {
+        let spans = self.finished.iter().map(|it| (it.end - it.start.max(from).min(it.end)) as u64);
+        let excepted = self.lanes.iter().map(|lane| lane.records).fold(0, u64::saturating_add);
+        spans.sum::<u64>().saturating_sub(excepted)
+    }
+
+    /// Encodes the claims below the highest offset for which they fit in `limit` bytes.
     pub fn encode(&self, limit: usize) -> Encoded {
-        let all = self.finished.len();
-        let fits = |spans: usize| self.text_length(spans) <= limit;
-        if !fits(0) {
-            return Encoded { text: String::new(), cut: all > 0 };
+        if self.fits(limit) {
+            return Encoded { text: self.text(), cut: false };
         }
-        let (mut kept, mut too_many) = (if fits(all) { all } else { 0 }, all);
-        while kept + 1 < too_many {
-            let middle = kept.midpoint(too_many);
-            *(if fits(middle) { &mut kept } else { &mut too_many }) = middle;
-        }
-        let mut bytes = self.write(kept).expect("writing to memory cannot fail");
-        bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
-        Encoded { text: format!("{PREFIX}{}", URL_SAFE_NO_PAD.encode(bytes)), cut: kept < all }
+        let span_ends = self.finished.iter().map(|span| span.end);
+        let mut ends = Vec::from_iter(span_ends.chain(self.lanes.iter().map(|lane| lane.from)));
+        ends.push(self.offset);
+        ends.sort_unstable();
+        let fitting = ends.partition_point(|&end| self.below(end).fits(limit));
+        let mut kept = ends[..fitting].iter().rev().map(|&end| self.below(end));
+        let text = kept.find(|kept| kept.fits(limit)).map(|kept| kept.text());
+        Encoded { text: text.unwrap_or_default(), cut: !self.finished.is_empty() }
     }
 
     /// Reads a commit's metadata.
     pub fn decode(metadata: &[u8]) -> Result<Self, Unusable> {
-        let Some(text) = metadata.strip_prefix(PREFIX.as_bytes()) else {
-            let version = metadata.strip_prefix(FAMILY.as_bytes()).and_then(<[u8]>::first);
-            let is_lowmarks = version.is_some_and(u8::is_ascii_digit);
-            return Err(if is_lowmarks { Unusable::UnknownVersion } else { Unusable::Foreign });
+        let (text, has_lanes) = match PREFIXES.map(|it| metadata.strip_prefix(it.as_bytes())) {
+            [Some(text), _] => (text, false),
+            [_, Some(text)] => (text, true),
+            _ => {
+                let version = metadata.strip_prefix(FAMILY.as_bytes()).and_then(<[u8]>::first);
+                let is_lowmarks = version.is_some_and(u8::is_ascii_digit);
+                return Err(if is_lowmarks { Unusable::UnknownVersion } else { Unusable::Foreign });
+            }
         };
         let bytes = URL_SAFE_NO_PAD.decode(text).map_err(|_| Unusable::Damaged)?;
         bytes
             .split_last_chunk::<CHECKSUM_BYTES>()
-            .filter(|(body, checksum)| crc32fast::hash(body).to_be_bytes() == **checksum)
-            .and_then(|(body, _)| Self::read(&mut BitReader::endian(body, BigEndian)))
+            .filter(|(body, stored)| checksum(body, has_lanes) == **stored)
+            .and_then(|(body, _)| Self::read(&mut BitReader::endian(body, BigEndian), has_lanes))
             .ok_or(Unusable::Damaged)
     }
 
@@ -117,11 +154,11 @@ impl Checkpoint {
         }
     }
 
-    /// The numbers that stand for the offset and the first `spans` spans. Each is at least 1.
-    fn numbers(&self, spans: usize) -> Vec<u64> {
+    /// The numbers that stand for the offset, the spans and the lane entries. Each is at least 1.
+    fn numbers(&self) -> Vec<u64> {
         let mut numbers = vec![self.offset as u64 + 1];
         let mut previous_end = self.offset;
-        for group in self.finished[..spans].chunk_by(|a, b| a.epoch == b.epoch) {
+        for group in self.finished.chunk_by(|a, b| a.epoch == b.epoch) {
             numbers.extend([group.len() as u64 + 1, (i64::from(group[0].epoch) + 2) as u64]);
             for span in group {
                 numbers.push((span.start - previous_end) as u64 + 1);
@@ -130,32 +167,54 @@ impl Checkpoint {
             }
         }
         numbers.push(1);
+        if !self.lanes.is_empty() {
+            numbers.push(self.lanes.len() as u64);
+            let mut previous = self.offset;
+            for lane in &self.lanes {
+                let records = lane.records.min(i64::MAX as u64);
+                numbers.extend([(lane.from - previous) as u64 + 1, records + 1]);
+                previous = lane.from;
+            }
+        }
         numbers
     }
 
-    fn text_length(&self, spans: usize) -> usize {
-        let header = 3 + self.topic_id.map_or(0, |_| 128);
-        let numbers: usize = self.numbers(spans).iter().map(|n| 2 * n.ilog2() as usize + 1).sum();
-        PREFIX.len() + (((header + numbers).div_ceil(8) + CHECKSUM_BYTES) * 4).div_ceil(3)
+    fn prefix(&self) -> &'static str {
+        PREFIXES[usize::from(!self.lanes.is_empty())]
     }
 
-    fn write(&self, spans: usize) -> io::Result<Vec<u8>> {
+    fn text(&self) -> String {
+        let mut bytes = self.write().expect("writing to memory cannot fail");
+        bytes.extend(checksum(&bytes, !self.lanes.is_empty()));
+        format!("{}{}", self.prefix(), URL_SAFE_NO_PAD.encode(bytes))
+    }
+
+    fn text_length(&self) -> usize {
+        let fixed = 3 + self.topic_id.map_or(0, |_| 128) + 64 * self.lanes.len();
+        let numbers: usize = self.numbers().iter().map(|n| 2 * n.ilog2() as usize + 1).sum();
+        self.prefix().len() + (((fixed + numbers).div_ceil(8) + CHECKSUM_BYTES) * 4).div_ceil(3)
+    }
+
+    fn write(&self) -> io::Result<Vec<u8>> {
         let mut bits = BitWriter::endian(Vec::new(), BigEndian);
         bits.write::<2, u8>(code(self.order))?;
         bits.write_bit(self.topic_id.is_some())?;
         if let Some(TopicId(id)) = self.topic_id {
             bits.write::<128, u128>(id)?;
         }
-        for number in self.numbers(spans) {
+        for number in self.numbers() {
             // Elias gamma: a zero for each binary digit after the first, then the digits.
             bits.pad(number.ilog2())?;
             bits.write_var(number.ilog2() + 1, number)?;
+        }
+        for lane in &self.lanes {
+            bits.write::<64, u64>(lane.hash)?;
         }
         bits.byte_align()?;
         Ok(bits.into_writer())
     }
 
-    fn read(bits: &mut impl BitRead) -> Option<Self> {
+    fn read(bits: &mut impl BitRead, has_lanes: bool) -> Option<Self> {
         let order = *ORDERS.get(usize::from(bits.read::<2, u8>().ok()?))?;
         let has_id = bits.read_bit().ok()?;
         let topic_id = if has_id { Some(TopicId(bits.read::<128, u128>().ok()?)) } else { None };
@@ -176,8 +235,32 @@ impl Checkpoint {
                 finished.push(Span { start, end, epoch });
             }
         }
-        Some(Self { offset, order, topic_id, finished })
+        let (mut lanes, mut from) = (Vec::new(), offset);
+        if has_lanes {
+            for _ in 0..=less_one()? {
+                from = from.checked_add(less_one()?)?;
+                lanes.push(LaneEntry { hash: 0, from, records: less_one()? as u64 });
+            }
+        }
+        for lane in &mut lanes {
+            lane.hash = bits.read::<64, u64>().ok()?;
+        }
+        let checkpoint = Self { offset, order, topic_id, finished, lanes };
+        (!has_lanes || order == Order::Key).then_some(checkpoint)
     }
+}
+
+/// Format 2 inverts the checksum. Under a wrong prefix, its spans would otherwise pass for format 1,
+/// without their exceptions.
+fn checksum(body: &[u8], has_lanes: bool) -> [u8; CHECKSUM_BYTES] {
+    let checksum = crc32fast::hash(body);
+    if has_lanes { !checksum } else { checksum }.to_be_bytes()
+}
+
+/// The parts of rising spans that lie before offset `end`.
+pub(crate) fn spans_below(spans: &[Span], end: i64) -> Vec<Span> {
+    let kept = spans.iter().take_while(|span| span.start < end);
+    kept.map(|span| Span { end: span.end.min(end), ..*span }).collect()
 }
 
 fn code(order: Order) -> u8 {

@@ -1,4 +1,6 @@
-//! What a lane is. All code that asks whether two records must run in order uses [`Lane::of`].
+//! What a lane is. All code that asks whether two records must run in order uses [`lane_of`].
+
+use twox_hash::XxHash3_64;
 
 use crate::Slab;
 
@@ -24,22 +26,21 @@ impl Order {
     }
 }
 
-/// Names a lane within its partition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Lane<'a> {
-    /// The hash of the name. It is the same only within one process.
-    pub(crate) hash: u32,
-    name: &'a [u8],
+/// The hash of a key. Checkpoints store it, so it never changes.
+#[inline]
+pub fn hash_key(key: &[u8]) -> u64 {
+    XxHash3_64::oneshot(key)
 }
 
-impl<'a> Lane<'a> {
-    /// The lane of a slab's record, or `None` if the record is a lane of its own.
-    #[inline]
-    pub(crate) fn of(order: Order, slab: &'a Slab, index: usize) -> Option<Self> {
-        match order {
-            Order::Key => slab.hashed_key(index).map(|(hash, name)| Self { hash, name }),
-            Order::Partition => Some(Self { hash: 0, name: &[] }),
-            Order::Unordered => None,
-        }
+/// The lane of a slab's record within its partition, or `None` if the record is a lane of its own.
+///
+/// A checkpoint names a lane by its hash. Two keys with the same hash are therefore one lane
+/// everywhere, so that what has finished of a lane is always its first records.
+#[inline]
+pub(crate) fn lane_of(order: Order, slab: &Slab, index: usize) -> Option<u64> {
+    match order {
+        Order::Key => slab.key_hash(index),
+        Order::Partition => Some(0),
+        Order::Unordered => None,
     }
 }

@@ -22,9 +22,9 @@ mod slab;
 mod store;
 
 pub use backoff::Backoff;
-pub use checkpoint::{Checkpoint, Encoded, Span, Unusable};
+pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Span, Unusable};
 pub use client::{Cause, ClientError, ClientState};
-pub use lane::Order;
+pub use lane::{Order, hash_key};
 pub use log::{LONGEST_WAIT, LogBounds, NO_EPOCH, Position, TopicId, TopicPartition};
 pub use member::{
     Action, Assignment, Commit, CommitError, Destination, Event, Fault, Hook, LogState,
@@ -33,11 +33,13 @@ pub use member::{
 };
 pub use membership::{Answer, Membership, Recovery};
 pub use pipeline::{
-    Admitted, Batch, BatchLimits, Continued, Counters, Limits, Oldest, Outcome, Owner,
-    PartitionHandle, PartitionTable, Pipeline, Progress, RecordId, Room, Settlement, Started,
+    Admitted, BatchLimits, Continued, Counters, Limits, Oldest, Outcome, Owner, ParkingLimits,
+    PartitionHandle, PartitionTable, Pipeline, Progress, RecordId, Restored, Room, Settlement,
+    Started,
 };
 pub use policy::{Class, Decision, Policy};
 pub use slab::{Attempt, RawHeaders, RawRecord, Slab, SlabBuilder, encode_header};
 pub use store::{
-    Lease, Marker, Rewind, StoreChange, StoreKind, Stored, StoredCommit, StoredProgress, unaffected,
+    Lease, Marker, Rewind, SavedCheckpoint, StoreChange, StoreKind, Stored, StoredCommit,
+    StoredProgress, unaffected,
 };

@@ -52,7 +52,7 @@ impl Policy {
         }
     }
 
-    /// Whether the failure counts as permanent. A batch that fails like this is bisected.
+    /// Whether the failure counts as permanent. A batch that fails like this is halved.
     pub fn gives_up(&self, class: Class, attempt: u32) -> bool {
         match class {
             Class::Fatal => false,

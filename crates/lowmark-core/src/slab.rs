@@ -3,19 +3,14 @@
 //! A record that pointed into its batch would keep all of it, and an allocation per record is slow.
 //! A slab costs three allocations for up to 128 records and pins at most 16 KiB.
 
-use std::hash::BuildHasher;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, LazyLock};
 
-use foldhash::fast::RandomState;
-
-use crate::TopicPartition;
+use crate::{TopicPartition, hash_key};
 
 /// Stands for the length of a key, payload or header value that is null.
 const NULL: u32 = u32::MAX;
-
-static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
 /// A borrowed record.
 #[derive(Clone, Copy, Debug, Default)]
@@ -87,7 +82,7 @@ struct Entry {
     start: u32,
     key: u32,
     /// It is computed during the copy, while the key is in the CPU cache and no lock is held.
-    key_hash: u32,
+    key_hash: u64,
     payload: u32,
     headers: u32,
     /// How many attempts at this record were cancelled.
@@ -109,11 +104,14 @@ impl Slab {
     /// The most record bytes in a slab of more than one record.
     pub const MAX_BYTES: usize = 16 * 1024;
 
+    /// The allowance for a record's bookkeeping.
+    pub(crate) const RECORD_OVERHEAD: usize = 112;
+
     /// What a slab counts against the memory budget: its bytes, and an allowance for the
     /// bookkeeping of the slab and of each record, lane and retry timer included.
     #[inline]
     pub const fn footprint(records: usize, bytes: usize) -> usize {
-        320 + records * 112 + bytes
+        320 + records * Self::RECORD_OVERHEAD + bytes
     }
 
     /// Its [`footprint`](Self::footprint).
@@ -139,11 +137,11 @@ impl Slab {
         self.offset(0)..self.offset(self.len() - 1) + 1
     }
 
-    /// A record's key with its hash, unless the key is null.
+    /// The hash of a record's key, unless the key is null.
     #[inline]
-    pub(crate) fn hashed_key(&self, index: usize) -> Option<(u32, &[u8])> {
-        let Entry { start, key, key_hash, .. } = self.entries[index];
-        (key != NULL).then(|| (key_hash, &self.bytes[start as usize..][..key as usize]))
+    pub(crate) fn key_hash(&self, index: usize) -> Option<u64> {
+        let entry = &self.entries[index];
+        (entry.key != NULL).then_some(entry.key_hash)
     }
 
     #[inline]
@@ -158,6 +156,16 @@ impl Slab {
             payload: (entry.payload != NULL).then_some(payload),
             headers: RawHeaders(&rest[..entry.headers as usize]),
         }
+    }
+
+    /// A copy with only the records at these indexes, which must rise.
+    pub(crate) fn select(&self, indexes: &[usize]) -> Arc<Self> {
+        let bytes = indexes.iter().map(|&index| self.record(index).size()).sum();
+        let mut copy = SlabBuilder::new(indexes.len(), bytes);
+        for &index in indexes {
+            copy.push_hashed(self.record(index), self.entries[index].key_hash);
+        }
+        copy.build(self.partition.clone(), self.epoch)
     }
 
     pub(crate) fn cancel(&self) {
@@ -180,13 +188,19 @@ impl SlabBuilder {
     /// Copies a record in. Offsets must rise.
     #[inline]
     pub fn push(&mut self, record: RawRecord<'_>) {
+        self.push_hashed(record, record.key.map_or(0, hash_key));
+    }
+
+    /// The same, for a record whose key's hash is known.
+    #[inline]
+    pub fn push_hashed(&mut self, record: RawRecord<'_>, key_hash: u64) {
         debug_assert!(self.entries.last().is_none_or(|last| last.offset < record.offset));
         self.entries.push(Entry {
             offset: record.offset,
             timestamp: record.timestamp,
             start: length(Some(&self.bytes)),
             key: length(record.key),
-            key_hash: record.key.map_or(0, |key| HASHER.hash_one(key) as u32),
+            key_hash,
             payload: length(record.payload),
             headers: length(Some(record.headers.0)),
             cancellations: AtomicU32::new(0),

@@ -4,8 +4,8 @@
 
 use std::collections::HashSet;
 
-use crate::lane::Lane;
-use crate::{Order, Position, Span, Started, TopicId};
+use crate::lane::lane_of;
+use crate::{Checkpoint, Order, Position, Restored, Span, Started, TopicId};
 
 /// The kinds of store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,20 +32,18 @@ pub struct Marker {
     pub lease: Lease,
     /// Their offsets.
     pub span: Span,
+    /// The [`serial`](crate::Commit::serial) of the partition's last commit before the transaction
+    /// began. Only a later commit's checkpoint can replace the marker.
+    pub serial: u64,
 }
 
 impl Marker {
     /// One marker for each run of consecutive offsets.
-    pub fn covering<'a>(records: impl IntoIterator<Item = (Lease, &'a Started)>) -> Vec<Self> {
-        let marker = |(lease, Started { attempt, .. }): (Lease, &Started)| {
-            let start = attempt.record().offset;
-            Self { lease, span: Span { start, end: start + 1, epoch: attempt.epoch() } }
-        };
-        let mut markers: Vec<_> = records.into_iter().map(marker).collect();
+    pub fn merge(mut markers: Vec<Self>) -> Vec<Self> {
         markers.sort_by_key(|marker| (marker.lease, marker.span.start));
         markers.dedup_by(|next, last| {
-            let joins = (last.lease, last.span.end, last.span.epoch)
-                == (next.lease, next.span.start, next.span.epoch);
+            let joins = (last.lease, last.serial, last.span.end, last.span.epoch)
+                == (next.lease, next.serial, next.span.start, next.span.epoch);
             last.span.end = if joins { next.span.end } else { last.span.end };
             joins
         });
@@ -95,6 +93,18 @@ pub struct StoredProgress {
     pub topic_id: Option<TopicId>,
     /// What is finished beyond the position: rising, and not overlapping.
     pub finished: Vec<Span>,
+    /// `None` if the store's tables cannot keep a checkpoint. No lane is parked then.
+    pub saved: Option<SavedCheckpoint>,
+}
+
+/// The last checkpoint with lane entries that a store with leases was given. What it claims is
+/// finished, as what the markers claim is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SavedCheckpoint {
+    /// The serial of its commit, or 0 if there has been none.
+    pub serial: u64,
+    /// The checkpoint, unless the watermark has passed it.
+    pub checkpoint: Option<Checkpoint>,
 }
 
 impl StoredProgress {
@@ -120,7 +130,20 @@ impl StoredProgress {
                 _ => finished.push(Span { start: span.start.max(reached), ..span }),
             }
         }
-        Self { position, topic_id, finished }
+        Self { position, topic_id, finished, saved: None }
+    }
+
+    /// What the markers and the checkpoint claim together.
+    pub fn restored(&self) -> Restored {
+        let markers = self.finished.clone();
+        let Some(checkpoint) = self.saved.as_ref().and_then(|saved| saved.checkpoint.as_ref())
+        else {
+            return Restored { spans: markers.clone(), lanes: Vec::new(), markers };
+        };
+        // No span starts before this position, so it stays, and the spans are only merged.
+        let all = [&markers[..], &checkpoint.finished].concat();
+        let spans = Self::new(Position::at(-1), None, all).finished;
+        Restored { spans, lanes: checkpoint.lanes.clone(), markers }
     }
 }
 
@@ -157,7 +180,7 @@ pub fn unaffected(
     let mut rest = Vec::new();
     for record in batch {
         let (slab, index) = record.attempt.place();
-        let lane = Lane::of(order, slab, index).map(|lane| (record.attempt.partition(), lane));
+        let lane = lane_of(order, slab, index).map(|lane| (record.attempt.partition(), lane));
         if failed(record) {
             stopped.extend(lane);
         } else if lane.is_none_or(|lane| !stopped.contains(&lane)) {

@@ -211,6 +211,11 @@ impl Config {
         Self { memory_limit, max_partition_bytes, rack: String::new(), ..self.clone() }
     }
 
+    /// The same with the least memory, for a second fetcher that reads a few partitions again.
+    pub fn with_least_memory(&self) -> Self {
+        Self { memory_limit: LEAST_MEMORY, ..self.clone() }
+    }
+
     /// The properties that were set and have no effect on fetching.
     pub fn unused(&self) -> &[UnusedProperty] {
         &self.unused

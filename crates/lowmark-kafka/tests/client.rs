@@ -68,7 +68,13 @@ impl Fixture {
         let connector = Arc::new(Connector::default());
         let group = GroupClient::new(&connector, &config).unwrap();
         let fetcher = RdKafkaFetcher::new(&connector, &config).unwrap();
-        let limits = Limits { order: Order::Key, concurrency: 1, memory_budget: 1, rate: None };
+        let limits = Limits {
+            order: Order::Key,
+            concurrency: 1,
+            memory_budget: 1,
+            rate: None,
+            parking: lowmark_core::ParkingLimits::DEFAULT,
+        };
         let (lookup, pipeline) = (
             LookupClient::new(&group, connector, &config, Box::new(|_, _| None)),
             Pipeline::new(limits),

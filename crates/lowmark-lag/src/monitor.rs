@@ -134,7 +134,13 @@ impl MonitorState {
         let rows = group.partitions.iter_mut().map(|row| {
             let mut history = before.remove(&row.partition).unwrap_or_default();
             let (age, time_left) = (self.ages.age(row), self.ages.time_left(row));
-            let observation = LagObservation { offsets: row.offsets, presence, age, time_left };
+            let observation = LagObservation {
+                offsets: row.offsets,
+                checkpoint: row.checkpoint,
+                presence,
+                age,
+                time_left,
+            };
             row.trend = history.observe(now, &observation, &self.thresholds);
             if let Some(problem) = &row.problem {
                 row.trend.reason.clone_from(problem);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lowmark_core::TopicPartition;
-use lowmark_core::lag::{Offsets, Trend};
+use lowmark_core::lag::{CheckpointedLag, Offsets, Trend};
 use lowmark_kafka::admin::GroupMember;
 
 /// One of a group's partitions.
@@ -20,6 +20,7 @@ pub struct PartitionLag {
     pub member: Option<Arc<GroupMember>>,
     /// For a lowmark group: the part of the lag that its checkpoint does not have as finished.
     pub unfinished: Option<u64>,
+    pub(crate) checkpoint: Option<CheckpointedLag>,
     /// The rates and the verdict. Only a [`Monitor`](crate::Monitor) fills them in.
     pub trend: Trend,
     /// Why its log could not be looked up.
@@ -36,6 +37,7 @@ impl PartitionLag {
             leader_epoch: None,
             member: None,
             unfinished: None,
+            checkpoint: None,
             trend,
             problem: None,
         }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lowmark_core::lag::{Offsets, unfinished_lag};
+use lowmark_core::lag::{CheckpointedLag, Offsets};
 use lowmark_core::{StoredCommit, TopicPartition};
 use lowmark_kafka::admin::{Admin, Group, Listing, Point};
 use lowmark_kafka::{Cause, Error};
@@ -204,10 +204,12 @@ fn assemble(name: String, group: Group, commits: &GroupCommits, logs: &LogOffset
         let ((partition, log), commit) = (logs.get_key_value(partition)?, commits.get(partition));
         let mut offsets = log.as_ref().copied().unwrap_or_default();
         offsets.committed = commit.map(|commit| commit.position.offset);
+        let checkpoint = commit.and_then(|commit| CheckpointedLag::new(&offsets, &commit.metadata));
         Some(PartitionLag {
             leader_epoch: commit.map(|commit| commit.position.epoch).filter(|&epoch| epoch >= 0),
             member,
-            unfinished: commit.and_then(|commit| unfinished_lag(&offsets, &commit.metadata)),
+            unfinished: checkpoint.map(|checkpoint| checkpoint.unfinished),
+            checkpoint,
             problem: log.as_ref().err().map(ToString::to_string),
             ..PartitionLag::new(partition.clone(), offsets)
         })

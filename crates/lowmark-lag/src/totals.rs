@@ -26,7 +26,7 @@ pub struct Totals {
     pub lead: Option<u64>,
     /// The longest time lag; `None` also if that is zero and another is not known.
     pub time_lag: Option<Duration>,
-    /// The sum of the offsets committed per second.
+    /// The sum of the offsets consumed per second.
     pub consume_rate: Option<f64>,
     /// The sum of the offsets written per second.
     pub produce_rate: Option<f64>,

@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{FutureExt, TryFutureExt};
 use lowmark::__transactional::{
-    Answer, Commit, Lease, LeasedStore, Marker, Position, Query, Span, Store, Stored,
-    StoredProgress, TopicId,
+    Answer, Checkpoint, Commit, Lease, LeasedStore, Marker, Position, Query, SavedCheckpoint, Span,
+    Store, Stored, StoredProgress, TopicId,
 };
 use lowmark::{Failure, TopicPartition};
 
+use crate::Error;
 use crate::dialect::Dialect;
 use crate::pool::StorePool;
-use crate::{Error, statements};
+use crate::statements::{self, Schema};
 
 /// The width of the group's column on MySQL.
 const LONGEST_GROUP: usize = 255;
@@ -33,8 +34,12 @@ impl<DB: Dialect> StorePool<DB> {
         known.ok_or(Error::NewerSchema(version))
     }
 
-    pub(crate) async fn check_schema(&self) -> Result<(), Error> {
-        if self.version().await? < DB::MIGRATIONS.len() { Err(Error::NotMigrated) } else { Ok(()) }
+    pub(crate) async fn schema(&self) -> Result<Schema, Error> {
+        match self.version().await? {
+            0 => Err(Error::NotMigrated),
+            1 => Ok(Schema::Markers),
+            _ => Ok(Schema::Checkpoints),
+        }
     }
 
     /// The lease and the progress of each partition that a [`statements::read`] finds.
@@ -42,28 +47,32 @@ impl<DB: Dialect> StorePool<DB> {
         &self,
         sql: String,
     ) -> Result<BTreeMap<TopicPartition, (Lease, StoredProgress)>, Error> {
-        let mut found = BTreeMap::new();
-        for row in &self.read(sql).await? {
-            let topic = DB::string(row, 1)?.unwrap_or_default();
-            let partition = TopicPartition::new(topic, number::<DB, _>(row, 2)?);
-            let position =
-                Position { offset: number::<DB, _>(row, 4)?, epoch: number::<DB, _>(row, 5)? };
-            let lease =
-                Lease { id: number::<DB, _>(row, 0)?, generation: number::<DB, _>(row, 9)? };
-            let saved = (lease, position, DB::string(row, 3)?, Vec::new());
-            let (.., markers) = found.entry(partition).or_insert(saved);
-            if let Some(start) = DB::integer(row, 6)? {
-                let end = number::<DB, i64>(row, 7)?.saturating_add(1);
-                markers.push(Span { start, end, epoch: number::<DB, _>(row, 8)? });
-            }
+        let (mut partitions, mut markers) = (Vec::new(), BTreeMap::<i64, Vec<Span>>::new());
+        for row in self.read(sql).await? {
+            let Some(last) = DB::integer(&row, 3)? else {
+                partitions.push(row);
+                continue;
+            };
+            let (start, epoch) = (number::<DB, _>(&row, 1)?, number::<DB, _>(&row, 2)?);
+            let marker = Span { start, end: last.saturating_add(1), epoch };
+            markers.entry(number::<DB, _>(&row, 0)?).or_default().push(marker);
         }
         let mut progress = BTreeMap::new();
-        for (partition, (lease, position, topic_id, markers)) in found {
-            let topic_id = topic_id.map(|hex| u128::from_str_radix(&hex, 16).map(TopicId));
+        for row in &partitions {
+            let topic = DB::string(row, 4)?.unwrap_or_default();
+            let partition = TopicPartition::new(topic, number::<DB, _>(row, 5)?);
+            let position =
+                Position { offset: number::<DB, _>(row, 1)?, epoch: number::<DB, _>(row, 2)? };
+            let lease =
+                Lease { id: number::<DB, _>(row, 0)?, generation: number::<DB, _>(row, 7)? };
+            let topic_id = DB::string(row, 6)?.map(|hex| u128::from_str_radix(&hex, 16));
             let damaged = |_| Error::Damaged(format!("the topic_id of {partition}"));
-            let saved =
-                StoredProgress::new(position, topic_id.transpose().map_err(damaged)?, markers);
-            progress.insert(partition, (lease, saved));
+            let topic_id = topic_id.transpose().map_err(damaged)?.map(TopicId);
+            let markers = markers.remove(&lease.id).unwrap_or_default();
+            let saved = saved_checkpoint::<DB>(row, &partition)?;
+            let stored =
+                StoredProgress { saved, ..StoredProgress::new(position, topic_id, markers) };
+            progress.insert(partition, (lease, stored));
         }
         Ok(progress)
     }
@@ -73,14 +82,17 @@ impl<DB: Dialect> StorePool<DB> {
         group: &str,
         queries: &[Query],
     ) -> Result<Vec<(TopicPartition, Stored)>, Error> {
-        self.check_schema().await?;
+        let schema = self.schema().await?;
         let mut claims = Vec::from_iter(queries.iter().map(|q| (q, statements::random_id())));
         claims.sort_by_key(|(query, _)| &query.partition);
-        self.write(statements::claim::<DB>(group, &claims)).await?;
+        self.write(statements::claim::<DB>(schema, group, &claims)).await?;
+        // Between the two steps above, the tables may have been migrated, and another owner may have
+        // replaced markers with a checkpoint. From here on it can save no more.
+        let schema = if schema == Schema::Markers { self.schema().await? } else { schema };
 
         let partitions = Vec::from_iter(claims.iter().map(|(query, _)| &query.partition));
         let topics = partitions.chunk_by(|a, b| a.topic() == b.topic());
-        let sql = topics.map(|topic| statements::read::<DB>(group, Some(topic))).collect();
+        let sql = topics.map(|topic| statements::read::<DB>(schema, group, Some(topic))).collect();
         let mut progress = self.read_progress(sql).await?;
         let mut stored = Vec::new();
         for (query, generation) in claims {
@@ -96,6 +108,22 @@ impl<DB: Dialect> StorePool<DB> {
         }
         Ok(stored)
     }
+}
+
+/// A checkpoint that cannot be read is an error, because it may be the only record of what was
+/// applied.
+fn saved_checkpoint<DB: Dialect>(
+    row: &DB::Row,
+    partition: &TopicPartition,
+) -> Result<Option<SavedCheckpoint>, Error> {
+    if DB::integer(row, 8)?.is_none() {
+        return Ok(None);
+    }
+    let (serial, end) = (number::<DB, _>(row, 8)?, number::<DB, _>(row, 9)?);
+    let decoded = DB::string(row, 10)?.map(|text| Checkpoint::decode(text.as_bytes()));
+    let damaged = |why| Error::Damaged(format!("the checkpoint of {partition} ({why})"));
+    let checkpoint = decoded.transpose().map_err(damaged)?.map(|it| it.below(end));
+    Ok(Some(SavedCheckpoint { serial, checkpoint }))
 }
 
 fn number<DB: Dialect, N: TryFrom<i64>>(row: &DB::Row, column: usize) -> Result<N, Error> {

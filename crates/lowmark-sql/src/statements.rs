@@ -4,6 +4,8 @@
 //! client. So a frozen process holds none of the store's locks. A message with several statements
 //! cannot have bind parameters, so its values are numbers or come from [`Dialect::text`].
 
+use std::ops::Range;
+
 use lowmark::__transactional::{
     Commit, Lease, Marker, Position, Query, Span, StoreChange, StoredProgress, TopicId,
 };
@@ -15,6 +17,19 @@ use crate::dialect::{Dialect, GroupLockMode};
 /// of at least this many finished offsets into one.
 const MIN_MERGED_SPAN: i64 = 1024;
 const MARKER_COLUMNS: &str = "lowmark_done (id, first_offset, last_offset, leader_epoch)";
+const MARKER_COLUMNS_WITH_SERIAL: &str =
+    "lowmark_done (id, first_offset, last_offset, leader_epoch, save_serial)";
+/// SQLite limits the depth of an expression to 1,000.
+const RANGES_PER_DELETE: usize = 128;
+
+/// What the tables can keep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Schema {
+    /// Version 1: watermarks and markers.
+    Markers,
+    /// Version 2: also a checkpoint for each partition, in place of markers.
+    Checkpoints,
+}
 
 pub(crate) const VERSION: &str = "SELECT max(version) FROM lowmark_schema;";
 
@@ -50,7 +65,7 @@ pub(crate) fn roll_back_handler<DB: Dialect>() -> String {
 /// Writes markers outside a handler's transaction. An earlier attempt may have committed them, so
 /// they are deleted first. If a lease has ended, the deletions are rolled back too.
 pub(crate) fn mark<DB: Dialect>(group: &str, markers: &[Marker]) -> String {
-    let delete = |Marker { lease, span }: &Marker| delete_within(lease.id, span, "");
+    let delete = |Marker { lease, span, .. }: &Marker| delete_within(lease.id, span, "");
     let body = String::from_iter(markers.iter().map(delete)) + &insert_markers::<DB>(markers);
     transaction::<DB>(group, GroupLockMode::Shared, &body)
 }
@@ -61,7 +76,11 @@ pub(crate) fn mark<DB: Dialect>(group: &str, markers: &[Marker]) -> String {
 fn insert_markers<DB: Dialect>(markers: &[Marker]) -> String {
     let (leases, (index, lock)) = (Marker::leases(markers), DB::AROUND_FENCE);
     let (count, generations) = (leases.len(), list(leases.iter().map(|lease| lease.generation)));
-    let rows = markers.iter().enumerate().map(|(at, Marker { lease: Lease { id, .. }, span })| {
+    // Every serial is 0 on tables of version 1, which lack the column.
+    let has_serials = markers.iter().any(|marker| marker.serial > 0);
+    let rows = markers.iter().enumerate().map(|(at, Marker { lease, span, serial })| {
+        let (id, serial) =
+            (lease.id, if has_serials { format!(", {serial}") } else { String::new() });
         let id = match at {
             // A single lease needs no aggregate, and the server plans this form faster.
             0 if count == 1 => format!(
@@ -73,19 +92,21 @@ fn insert_markers<DB: Dialect>(markers: &[Marker]) -> String {
             ),
             _ => id.to_string(),
         };
-        format!("({id}, {})", columns(span))
+        format!("({id}, {}{serial})", columns(span))
     });
-    format!("INSERT INTO {MARKER_COLUMNS} VALUES {};", list(rows))
+    let into = if has_serials { MARKER_COLUMNS_WITH_SERIAL } else { MARKER_COLUMNS };
+    format!("INSERT INTO {into} VALUES {};", list(rows))
 }
 
 /// Applies each partition's store change, and sets its generation to the number that is paired with
 /// it.
-pub(crate) fn claim<DB: Dialect>(group: &str, claims: &[(&Query, i64)]) -> String {
+pub(crate) fn claim<DB: Dialect>(schema: Schema, group: &str, claims: &[(&Query, i64)]) -> String {
     let claim = |&(Query { partition, store_change, .. }, generation): &(&Query, i64)| {
         let store_change = match store_change {
             None => String::new(),
             Some(StoreChange::Seed(saved)) => seed::<DB>(group, partition, saved),
             Some(StoreChange::Rewind(lease, to)) => rewind_row::<DB>(
+                schema,
                 &lease_condition(lease),
                 to.keep_below,
                 to.to,
@@ -124,16 +145,27 @@ fn seed<DB: Dialect>(group: &str, partition: &TopicPartition, saved: &StoredProg
 
 /// An operator's rewind. Offset 0 is valid in any topic of that name, so a rewind to 0 also clears
 /// the topic's id.
-pub(crate) fn rewind<DB: Dialect>(group: &str, partition: &TopicPartition, to: i64) -> String {
+pub(crate) fn rewind<DB: Dialect>(
+    schema: Schema,
+    group: &str,
+    partition: &TopicPartition,
+    to: i64,
+) -> String {
     let topic_id = if to == 0 { "NULL" } else { "topic_id" };
     let row = partition_condition::<DB>(group, partition);
-    let body = rewind_row::<DB>(&row, to, Position::at(to), topic_id);
+    let body = rewind_row::<DB>(schema, &row, to, Position::at(to), topic_id);
     transaction::<DB>(group, GroupLockMode::Exclusive, &body)
 }
 
-/// Ends the lease of the row that the condition `chosen` selects, and deletes its markers from
-/// `keep_below` on.
-fn rewind_row<DB: Dialect>(chosen: &str, keep_below: i64, to: Position, topic_id: &str) -> String {
+/// Ends the lease of the row that the condition `chosen` selects, and voids its markers and its
+/// checkpoint from `keep_below` on.
+fn rewind_row<DB: Dialect>(
+    schema: Schema,
+    chosen: &str,
+    keep_below: i64,
+    to: Position,
+    topic_id: &str,
+) -> String {
     let (generation, (insert, if_absent)) = (random_id(), DB::AROUND_INSERT);
     let discarded = format!(
         "id = (SELECT id FROM lowmark_offsets WHERE generation = {generation}) \
@@ -141,21 +173,29 @@ fn rewind_row<DB: Dialect>(chosen: &str, keep_below: i64, to: Position, topic_id
     );
     let (position, last_kept) =
         (set_position(&format!("> {keep_below}"), to.offset, to.epoch), keep_below - 1);
+    let checkpoint = match schema {
+        Schema::Markers => String::new(),
+        Schema::Checkpoints => format!(
+            ", checkpoint_end = \
+             CASE WHEN checkpoint_end > {keep_below} THEN {keep_below} ELSE checkpoint_end END"
+        ),
+    };
     format!(
         "UPDATE lowmark_offsets SET generation = {generation}, topic_id = {topic_id}, {position} \
-         WHERE {chosen}; \
+         {checkpoint} WHERE {chosen}; \
          {insert} INTO {MARKER_COLUMNS} SELECT id, first_offset, {last_kept}, leader_epoch \
          FROM lowmark_done WHERE {discarded} AND first_offset < {keep_below} {if_absent}; \
          DELETE FROM lowmark_done WHERE {discarded};"
     )
 }
 
-/// Moves the watermarks forward, and deletes the markers that they have passed.
+/// Moves the watermarks forward, and deletes the markers that they have passed. Beyond a watermark it
+/// merges markers, or replaces them with the checkpoint if that has lane entries.
 pub(crate) fn save<DB: Dialect>(group: &str, commits: &[Commit]) -> String {
     let mut leased = Vec::from_iter(commits.iter().filter_map(|c| Some((c.lease?, c))));
     leased.sort_by_key(|(lease, _)| *lease);
     let mut body = String::new();
-    for (lease, Commit { epoch, checkpoint, .. }) in leased {
+    for (lease, commit @ Commit { epoch, checkpoint, serial, .. }) in leased {
         let (id, offset, under_lease) = (lease.id, checkpoint.offset, lease_condition(&lease));
         let holds = format!("AND EXISTS (SELECT 1 FROM lowmark_offsets WHERE {under_lease})");
         body += &format!(
@@ -165,6 +205,16 @@ pub(crate) fn save<DB: Dialect>(group: &str, commits: &[Commit]) -> String {
             topic_id(checkpoint.topic_id),
             set_position(&format!("<= {offset}"), offset, *epoch),
         );
+        if !checkpoint.lanes.is_empty() {
+            body += &save_checkpoint(&lease, commit, &holds);
+            continue;
+        }
+        if *serial > 0 {
+            body += &format!(
+                "UPDATE lowmark_offsets SET checkpoint = NULL \
+                 WHERE {under_lease} AND checkpoint_end <= next_offset AND checkpoint IS NOT NULL;"
+            );
+        }
         for span in
             checkpoint.finished.iter().filter(|span| span.end - span.start >= MIN_MERGED_SPAN)
         {
@@ -178,19 +228,54 @@ pub(crate) fn save<DB: Dialect>(group: &str, commits: &[Commit]) -> String {
     transaction::<DB>(group, GroupLockMode::Shared, &body)
 }
 
-/// Selects the watermarks and markers of some partitions of one topic, or of a whole group. It is
-/// one query, so that no save can come between reading a watermark and reading its markers.
-pub(crate) fn read<DB: Dialect>(group: &str, partitions: Option<&[&TopicPartition]>) -> String {
+/// A save can arrive after a later one, so the serial keeps it from replacing that one's checkpoint.
+/// The markers that it deletes are within the later checkpoint too.
+fn save_checkpoint(lease: &Lease, commit: &Commit, if_lease_holds: &str) -> String {
+    let Commit { checkpoint, serial, covered, .. } = commit;
+    // The text has only letters, digits, `:`, `-` and `_`.
+    let text = checkpoint.encode(usize::MAX).text;
+    let end = checkpoint.finished.last().map_or(checkpoint.offset, |last| last.end);
+    let update = format!(
+        "UPDATE lowmark_offsets SET checkpoint = '{text}', checkpoint_end = {end}, \
+         save_serial = {serial} WHERE {} AND save_serial <= {serial};",
+        lease_condition(lease),
+    );
+    let delete = |ranges: &[Range<i64>]| {
+        let within = ranges.iter().map(|Range { start, end }| {
+            format!("(last_offset >= {start} AND last_offset < {end} AND first_offset >= {start})")
+        });
+        format!(
+            "DELETE FROM lowmark_done WHERE id = {} AND save_serial < {serial} AND ({}) \
+             {if_lease_holds};",
+            lease.id,
+            Vec::from_iter(within).join(" OR "),
+        )
+    };
+    update + &String::from_iter(covered.chunks(RANGES_PER_DELETE).map(delete))
+}
+
+/// Selects a row for each of some partitions of one topic, or of a whole group, and a row for each of
+/// their markers. Only a marker's row has a fourth value. It is one query, so that no save can come
+/// between reading a partition and reading its markers.
+pub(crate) fn read<DB: Dialect>(
+    schema: Schema,
+    group: &str,
+    partitions: Option<&[&TopicPartition]>,
+) -> String {
     let chosen = partitions.map_or_else(String::new, |partitions| {
         let numbers = list(partitions.iter().map(|partition| partition.partition()));
         format!("AND topic = {} AND partition_id IN ({numbers})", DB::text(partitions[0].topic()))
     });
+    let checkpoint = match schema {
+        Schema::Markers => "NULL, NULL, NULL",
+        Schema::Checkpoints => "save_serial, checkpoint_end, checkpoint",
+    };
+    let chosen = format!("WHERE group_name = {} {chosen}", DB::text(group));
     format!(
-        "SELECT o.id, topic, partition_id, topic_id, next_offset, o.leader_epoch, first_offset, \
-         last_offset, d.leader_epoch, generation \
-         FROM lowmark_offsets o LEFT JOIN lowmark_done d ON d.id = o.id \
-         WHERE group_name = {} {chosen};",
-        DB::text(group)
+        "SELECT id, next_offset, leader_epoch, NULL, topic, partition_id, topic_id, generation, \
+         {checkpoint} FROM lowmark_offsets {chosen} \
+         UNION ALL SELECT o.id, first_offset, d.leader_epoch, last_offset, NULL, NULL, NULL, NULL, \
+         NULL, NULL, NULL FROM lowmark_offsets o JOIN lowmark_done d ON d.id = o.id {chosen};"
     )
 }
 

@@ -47,13 +47,22 @@ impl<DB: SqlDatabase> SqlStore<DB> {
     /// Creates or upgrades the tables. Many processes may call it at once. If the tables are up to
     /// date it only reads, and needs no right to change the schema.
     ///
+    /// A release stops on tables that are newer than it knows. So upgrade every consumer that uses
+    /// these tables first: they run on tables of version 1 too, without parking lanes.
+    ///
     /// # Errors
     ///
     /// The database's, or [`Error::NewerSchema`].
     pub async fn migrate(&self) -> Result<(), Error> {
         let (before, after) = DB::AROUND_MIGRATION;
-        for script in &DB::MIGRATIONS[self.0.version().await?..] {
-            self.0.write(format!("{before}{script}{after}")).await?;
+        for (from, script) in DB::MIGRATIONS.iter().enumerate().skip(self.0.version().await?) {
+            // SQLite cannot add a column only if it is missing, so a script fails if another process
+            // has just run it.
+            if let Err(error) = self.0.write(format!("{before}{script}{after}")).await
+                && !self.0.version().await.is_ok_and(|version| version > from)
+            {
+                return Err(error);
+            }
         }
         Ok(())
     }
@@ -116,8 +125,8 @@ impl<DB: SqlDatabase> SqlStore<DB> {
     /// The database's, or one about its tables or the group's name; see [`Error`].
     pub async fn offsets(&self, group: &str) -> Result<BTreeMap<TopicPartition, i64>, Error> {
         check_group(group)?;
-        self.0.check_schema().await?;
-        let progress = self.0.read_progress(statements::read::<DB>(group, None)).await?;
+        let schema = self.0.schema().await?;
+        let progress = self.0.read_progress(statements::read::<DB>(schema, group, None)).await?;
         Ok(progress.into_iter().map(|(name, (_, held))| (name, held.position.offset)).collect())
     }
 
@@ -141,7 +150,9 @@ impl<DB: SqlDatabase> SqlStore<DB> {
         if !self.offsets(group).await?.contains_key(partition) {
             return Err(Error::NotStored { group: group.to_owned(), partition: partition.clone() });
         }
-        self.0.write(statements::rewind::<DB>(group, partition, offset)).await
+        self.0
+            .write(statements::rewind::<DB>(self.0.schema().await?, group, partition, offset))
+            .await
     }
 
     fn start<H: SqlBatchHandler<DB>>(

@@ -22,9 +22,8 @@ impl Log {
 
 /// A record's lane within its partition; none if it is a lane of its own.
 pub(crate) fn lane(order: Order, key: Option<&[u8]>) -> Option<u64> {
-    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
     match order {
-        Order::Key => key.map(|key| BuildHasherDefault::<DefaultHasher>::default().hash_one(key)),
+        Order::Key => key.map(lowmark_core::hash_key),
         Order::Partition => Some(0),
         _ => None,
     }
@@ -64,8 +63,9 @@ pub enum Entry {
     Ended { member: u32, log: Log, offset: i64, call: u64, finished: bool },
     /// The policy skips a record, or sends it to the dead-letter topic.
     GivenUp { member: u32, log: Log, offset: i64 },
-    /// The broker was seen to have this commit.
-    Committed { log: Log, offset: i64, finished: Vec<Range<i64>> },
+    /// The broker was seen to have this commit. `lanes` has the lanes that are unfinished within
+    /// `finished`, each with its first unfinished offset.
+    Committed { log: Log, offset: i64, finished: Vec<Range<i64>>, lanes: Vec<(u64, i64)> },
     /// A member's commit succeeded.
     CommitAcknowledged { member: u32 },
     /// A member's commit failed.

@@ -17,8 +17,8 @@ use crate::{Entry, Ledger, Log};
 
 const PERIOD: Duration = Duration::from_millis(25);
 
-/// A committed offset, and the offsets that its checkpoint calls finished.
-pub(crate) type ObservedCommit = (i64, Vec<Range<i64>>);
+/// A committed offset, and its checkpoint's spans and lane entries.
+pub(crate) type ObservedCommit = (i64, Vec<Range<i64>>, Vec<(u64, i64)>);
 
 pub(crate) struct Observer {
     poller: Arc<CommitPoller>,
@@ -74,15 +74,17 @@ impl CommitPoller {
         for commit in commits.elements().iter().filter(|commit| commit.error().is_ok()) {
             let now = commit.offset().to_raw().filter(|&offset| offset >= 0).map(|offset| {
                 let checkpoint = Checkpoint::decode(commit.metadata().as_bytes());
-                let spans = checkpoint.into_iter().flat_map(|checkpoint| checkpoint.finished);
-                (offset, spans.map(|span| span.start..span.end).collect())
+                let (spans, lanes) =
+                    checkpoint.map(|it| (it.finished, it.lanes)).unwrap_or_default();
+                let lanes = lanes.iter().map(|lane| (lane.hash, lane.from)).collect();
+                (offset, spans.iter().map(|span| span.start..span.end).collect(), lanes)
             });
             let mut seen = self.seen.lock();
             let before =
                 seen.insert(TopicPartition::new(commit.topic(), commit.partition()), now.clone());
-            if let Some((offset, finished)) = now.clone().filter(|_| before != Some(now)) {
+            if let Some((offset, finished, lanes)) = now.clone().filter(|_| before != Some(now)) {
                 let log = Log::new(commit.topic(), commit.partition());
-                self.ledger.add([Entry::Committed { log, offset, finished }]);
+                self.ledger.add([Entry::Committed { log, offset, finished, lanes }]);
             }
         }
     }

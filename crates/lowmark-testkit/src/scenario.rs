@@ -11,7 +11,7 @@ use rdkafka::Message;
 use tokio::runtime::{self, Handle};
 
 use crate::ledger::lane;
-use crate::observer::Observer;
+use crate::observer::{ObservedCommit, Observer};
 use crate::{
     Admin, Entry, Guarantee, Input, Ledger, Link, Log, Member, Recorder, Traffic, check,
     fallback_notices, shared_brokers, until_eq,
@@ -300,13 +300,19 @@ impl Scenario {
     /// The group's committed offset, as the broker has it now.
     pub fn committed(&self, partition: i32) -> Option<i64> {
         self.observer.poll();
-        self.observer.seen(&self.topic, partition).map(|(offset, _)| offset)
+        self.observer.seen(&self.topic, partition).map(|(offset, ..)| offset)
+    }
+
+    /// The number of lane entries in the checkpoint that the broker has now.
+    pub fn committed_lanes(&self, partition: i32) -> usize {
+        self.observer.poll();
+        self.observer.seen(&self.topic, partition).map_or(0, |(.., lanes)| lanes.len())
     }
 
     /// The sum of the committed offsets that were last seen in the topic's first partitions.
     pub fn total_committed(&self, partitions: i32) -> i64 {
         let seen = (0..partitions).filter_map(|number| self.observer.seen(&self.topic, number));
-        seen.map(|(offset, _)| offset).sum()
+        seen.map(|(offset, ..)| offset).sum()
     }
 
     /// Waits for a committed offset.
@@ -323,7 +329,7 @@ impl Scenario {
         offset: i64,
         finished: impl IntoIterator<Item = i64>,
     ) {
-        let flat = |(offset, spans): (i64, Vec<Range<i64>>)| {
+        let flat = |(offset, spans, _): ObservedCommit| {
             (offset, Vec::from_iter(spans.into_iter().flatten()))
         };
         let expected = Some((offset, Vec::from_iter(finished)));

@@ -1,9 +1,11 @@
 //! Chooses between lowmark's own fetcher and librdkafka's.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Instant;
 
-use lowmark_core::fetch::Fetcher as Fetches;
-use lowmark_core::{ClientError, Owner};
+use lowmark_core::fetch::{Fetch, Fetcher as Fetches, Read};
+use lowmark_core::{ClientError, Owner, Room};
 use lowmark_fetch::{Config, NativeFetcher, TokenHandle};
 use lowmark_kafka::{Connector, ConsumerConfig, Properties, RdKafkaFetcher, TruncationSearch};
 
@@ -52,18 +54,19 @@ impl FetcherChoice {
         Self { native, token: TokenHandle::default() }
     }
 
-    /// Makes the fetcher, which unparks the calling thread.
-    pub(crate) fn start(
+    /// Makes a fetcher, which unparks the calling thread.
+    fn start(
         &self,
+        is_catch_up: bool,
         connector: &Connector,
         config: &ConsumerConfig,
     ) -> Result<ActiveFetcher, ClientError> {
-        Ok(match self.native.clone() {
-            Some(native) => {
-                ActiveFetcher::Native(Box::new(NativeFetcher::new(native, self.token.clone())))
-            }
-            None => ActiveFetcher::Librdkafka(RdKafkaFetcher::new(connector, config)?),
-        })
+        let Some(native) = &self.native else {
+            return Ok(ActiveFetcher::Librdkafka(RdKafkaFetcher::new(connector, config)?));
+        };
+        let native =
+            if is_catch_up { Arc::new(native.with_least_memory()) } else { native.clone() };
+        Ok(ActiveFetcher::Native(Box::new(NativeFetcher::new(native, self.token.clone()))))
     }
 
     /// How a lookup checks a position from an earlier leader, before it turns to librdkafka.
@@ -75,34 +78,141 @@ impl FetcherChoice {
     }
 }
 
-/// The fetcher that the driver reads.
-pub(crate) enum ActiveFetcher {
+/// The driver's fetchers, as one. A fetcher reads a partition from one position at a time, so parked
+/// lanes are read again by a second one, which exists only while it has something to read.
+pub(crate) struct Fetchers<'a> {
+    choice: &'a FetcherChoice,
+    connector: &'a Connector,
+    config: &'a ConsumerConfig,
+    main: ActiveFetcher,
+    catch_up: Option<ActiveFetcher>,
+    catch_up_fetches: BTreeSet<Owner>,
+}
+
+enum ActiveFetcher {
     Native(Box<NativeFetcher>),
     Librdkafka(RdKafkaFetcher),
 }
 
 impl ActiveFetcher {
-    pub(crate) fn get(&mut self) -> &mut dyn Fetches {
+    fn get(&self) -> &dyn Fetches {
+        match self {
+            Self::Native(fetcher) => &**fetcher,
+            Self::Librdkafka(fetcher) => fetcher,
+        }
+    }
+
+    fn get_mut(&mut self) -> &mut dyn Fetches {
         match self {
             Self::Native(fetcher) => &mut **fetcher,
             Self::Librdkafka(fetcher) => fetcher,
         }
     }
+}
+
+impl<'a> Fetchers<'a> {
+    /// They unpark the calling thread.
+    pub(crate) fn new(
+        choice: &'a FetcherChoice,
+        connector: &'a Connector,
+        config: &'a ConsumerConfig,
+    ) -> Result<Self, ClientError> {
+        let main = choice.start(false, connector, config)?;
+        Ok(Self {
+            choice,
+            connector,
+            config,
+            main,
+            catch_up: None,
+            catch_up_fetches: BTreeSet::new(),
+        })
+    }
 
     /// Changes to librdkafka's fetcher, if lowmark's own has met a broker or a message format that
-    /// is too old for it. Returns the ownerships whose fetches have ended with that.
-    pub(crate) fn fall_back_if_needed(
-        &mut self,
-        group: &str,
-        connector: &Connector,
-        config: &ConsumerConfig,
-    ) -> Result<Vec<Owner>, ClientError> {
-        let Self::Native(native) = self else { return Ok(Vec::new()) };
-        let Some(why) = native.unsupported() else { return Ok(Vec::new()) };
-        log_fallback(group, why);
-        let owners = native.owners();
-        *self = Self::Librdkafka(RdKafkaFetcher::new(connector, config)?);
-        Ok(owners)
+    /// is too old for it. Returns the fetches that have ended with that.
+    pub(crate) fn fall_back_if_needed(&mut self, group: &str) -> Result<Vec<Owner>, ClientError> {
+        let mut ended = Vec::new();
+        for fetcher in self.catch_up.iter_mut().chain([&mut self.main]) {
+            let ActiveFetcher::Native(native) = fetcher else { continue };
+            let Some(why) = native.unsupported() else { continue };
+            log_fallback(group, why);
+            ended.extend(native.owners());
+            *fetcher = ActiveFetcher::Librdkafka(RdKafkaFetcher::new(self.connector, self.config)?);
+        }
+        Ok(ended)
+    }
+
+    /// Closes the second fetcher's connections, if it has nothing to read. It stays if it had to fall
+    /// back, because a new one would meet the same log.
+    pub(crate) fn close_if_unused(&mut self) {
+        let is_native = |it: &mut ActiveFetcher| matches!(it, ActiveFetcher::Native(_));
+        self.catch_up.take_if(|fetcher| self.catch_up_fetches.is_empty() && is_native(fetcher));
+    }
+
+    fn all(&self) -> impl Iterator<Item = &dyn Fetches> {
+        [&self.main].into_iter().chain(&self.catch_up).map(ActiveFetcher::get)
+    }
+
+    fn all_mut(&mut self) -> impl Iterator<Item = &mut dyn Fetches> {
+        [&mut self.main].into_iter().chain(&mut self.catch_up).map(ActiveFetcher::get_mut)
+    }
+
+    fn of(&mut self, fetch: Owner) -> &mut dyn Fetches {
+        self.catch_up.as_mut().filter(|_| fetch.is_catch_up()).unwrap_or(&mut self.main).get_mut()
+    }
+}
+
+impl Fetches for Fetchers<'_> {
+    fn start(&mut self, fetches: Vec<Fetch>) -> Result<(), ClientError> {
+        let (again, first): (Vec<_>, Vec<_>) =
+            fetches.into_iter().partition(|it| it.owner.is_catch_up());
+        if !again.is_empty() {
+            let fetcher = match &mut self.catch_up {
+                Some(fetcher) => fetcher,
+                none => none.insert(self.choice.start(true, self.connector, self.config)?),
+            };
+            self.catch_up_fetches.extend(again.iter().map(|fetch| fetch.owner));
+            fetcher.get_mut().start(again)?;
+        }
+        self.main.get_mut().start(first)
+    }
+
+    fn stop(&mut self, owners: &[Owner]) -> Result<(), ClientError> {
+        owners.iter().for_each(|owner| _ = self.catch_up_fetches.remove(owner));
+        self.all_mut().try_for_each(|fetcher| fetcher.stop(owners))
+    }
+
+    fn take_readable(&mut self) -> BTreeSet<Owner> {
+        self.all_mut().flat_map(|fetcher| fetcher.take_readable()).collect()
+    }
+
+    fn read(&mut self, owner: Owner, room: Room) -> Read {
+        self.of(owner).read(owner, room)
+    }
+
+    fn poll(&mut self, now: Instant) -> Option<ClientError> {
+        self.all_mut().find_map(|fetcher| fetcher.poll(now))
+    }
+
+    fn timeout(&self) -> Option<Instant> {
+        self.all().filter_map(Fetches::timeout).min()
+    }
+
+    fn memory(&self) -> usize {
+        self.all().map(Fetches::memory).sum()
+    }
+
+    fn problem(&self) -> Option<String> {
+        self.all().find_map(Fetches::problem)
+    }
+
+    /// The second fetcher comes first, because its blocker is always discarded.
+    fn blocker(&self, now: Instant) -> Option<Owner> {
+        self.all().filter_map(|fetcher| fetcher.blocker(now)).last()
+    }
+
+    fn discard(&mut self, owner: Owner) {
+        self.of(owner).discard(owner);
     }
 }
 

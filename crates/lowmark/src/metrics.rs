@@ -19,7 +19,7 @@ const SAMPLES: u32 = 1000;
 
 type Reading = fn(&PartitionStatus) -> Option<f64>;
 
-const PARTITION_GAUGES: [(&str, &str, Reading); 7] = [
+const PARTITION_GAUGES: [(&str, &str, Reading); 11] = [
     ("lowmark_consumer_partition_watermark", "The lowest unfinished offset", |p| {
         Some(p.watermark? as f64)
     }),
@@ -34,6 +34,22 @@ const PARTITION_GAUGES: [(&str, &str, Reading); 7] = [
     ("lowmark_consumer_partition_failing_records", "Unfinished records that have failed", |p| {
         Some(p.failing as f64)
     }),
+    ("lowmark_consumer_partition_parked_lanes", "Keys whose records are to be read again", |p| {
+        Some(p.parked_lanes as f64)
+    }),
+    (
+        "lowmark_consumer_partition_parked_records",
+        "Unfinished records that are not in memory",
+        |p| Some(p.parked_records as f64),
+    ),
+    ("lowmark_consumer_partition_waits_for_room", "1 if it is out of both work and memory", |p| {
+        Some(f64::from(p.waits_for_room))
+    }),
+    (
+        "lowmark_consumer_partition_cut_records",
+        "Finished records that the checkpoint leaves out",
+        |p| Some(p.cut_records as f64),
+    ),
     (
         "lowmark_consumer_partition_oldest_unfinished_age_seconds",
         "Time since the timestamp of the record at the watermark",
@@ -154,6 +170,9 @@ impl Publisher {
         );
         let retries = ("lowmark_consumer_retries_total", "Failed attempts that are to be repeated");
         add(retries, None, totals.retries - before.retries);
+        let parked =
+            ("lowmark_consumer_parked_records_total", "Records dropped to park their lanes");
+        add(parked, None, totals.parked - before.parked);
         for (metric, count) in COUNTS.into_iter().zip(&meters.counts) {
             add(metric, None, count.swap(0, Relaxed));
         }

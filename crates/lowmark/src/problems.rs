@@ -12,6 +12,7 @@ pub(crate) enum Source {
     Token,
     Client,
     Fetch,
+    Room,
     Group,
     Lookup,
     Commit,

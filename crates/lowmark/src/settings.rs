@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
-use lowmark_core::{Backoff, LONGEST_WAIT, Limits, Policy};
+use lowmark_core::{Backoff, LONGEST_WAIT, Limits, ParkingLimits, Policy};
 use lowmark_kafka::{ConsumerConfig, ProducerConfig, Properties};
 
 use crate::fetcher::FetcherChoice;
@@ -78,6 +78,7 @@ impl Settings {
                 concurrency: 256,
                 memory_budget: 256 << 20,
                 rate: None,
+                parking: ParkingLimits::DEFAULT,
             },
             member: lowmark_core::Settings {
                 start: Start::Earliest,

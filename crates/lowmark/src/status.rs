@@ -56,6 +56,16 @@ pub struct PartitionStatus {
     pub buffered: usize,
     /// Those of them that have failed at least once.
     pub failing: usize,
+    /// The keys that are so far behind that most of their records were dropped from memory, to be
+    /// read again when they move.
+    pub parked_lanes: usize,
+    /// About how many records that is. They are unfinished, and not counted in `buffered`.
+    pub parked_records: u64,
+    /// Whether it has no new record that could start, and no room in the memory budget to read more.
+    pub waits_for_room: bool,
+    /// About how many finished records the last checkpoint had no room for. The partition's next
+    /// owner would run them again.
+    pub cut_records: u64,
     /// Whether [`Control`](crate::Control) has paused it.
     pub paused: bool,
     /// The record that holds the watermark.
@@ -76,7 +86,7 @@ pub struct OldestUnfinished {
 
 impl PartitionStatus {
     pub(crate) fn new(view: PartitionView, now: SystemTime) -> Self {
-        let PartitionView { partition, progress, committed, lag, lead, paused } = view;
+        let PartitionView { partition, progress, committed, lag, lead, paused, cut_offsets } = view;
         let oldest_unfinished = progress.and_then(|progress| {
             let oldest = progress.oldest?;
             let age =
@@ -95,6 +105,10 @@ impl PartitionStatus {
             lead,
             buffered: progress.map_or(0, |progress| progress.buffered),
             failing: progress.map_or(0, |progress| progress.failing),
+            parked_lanes: progress.map_or(0, |progress| progress.parked_lanes),
+            parked_records: progress.map_or(0, |progress| progress.parked_records),
+            waits_for_room: progress.is_some_and(|progress| progress.waits_for_room),
+            cut_records: cut_offsets,
             paused,
             oldest_unfinished,
         }

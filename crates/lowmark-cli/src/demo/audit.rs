@@ -23,6 +23,9 @@ pub(super) struct AuditResult {
     /// replayed after the restart is a duplicate, and is out of order only if it is so within the
     /// replay.
     pub(super) out_of_order: usize,
+    /// With a dead key: how many in a hundred of the other orders finished while it failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) others_finished_percent: Option<f64>,
 }
 
 /// What one child process did.
@@ -60,7 +63,14 @@ pub(super) fn audit(
     let lost = done.iter().filter(|&&done| !done).count();
     let time: Duration = runs.iter().map(|run| run.time).sum();
     let records_per_second = ((orders.len() - lost) as f64 / time.as_secs_f64()).round();
-    AuditResult { strategy, records_per_second, lost, duplicates, out_of_order }
+    AuditResult {
+        strategy,
+        records_per_second,
+        lost,
+        duplicates,
+        out_of_order,
+        others_finished_percent: None,
+    }
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use rdkafka::message::OwnedMessage;
 use rdkafka::{Message, TopicPartitionList};
 use tokio::task::{JoinSet, block_in_place};
 
-use super::handler::handle;
+use super::handler::{handle, handle_with_retries};
 use super::messages::{ChildConfig, ChildEvent};
 use super::orders::PARTITIONS;
 use super::sql;
@@ -37,7 +37,7 @@ pub(super) async fn run(config: &ChildConfig) -> Result<()> {
 async fn auto_commit(mut consumer: RdkafkaConsumer) -> Result<()> {
     let mut running = JoinSet::new();
     while let Some(record) = consumer.next().await? {
-        running.spawn(async move { handle(record.payload()).await.map(drop) });
+        running.spawn(async move { handle_with_retries(record.payload()).await.map(drop) });
         if running.len() >= CONCURRENCY {
             running.join_next().await.transpose()?.transpose()?;
         }
@@ -49,7 +49,7 @@ async fn auto_commit(mut consumer: RdkafkaConsumer) -> Result<()> {
 async fn sync_commit(mut consumer: RdkafkaConsumer) -> Result<()> {
     while let Some(batch) = consumer.batch(SYNC_BATCH).await? {
         for record in batch {
-            handle(record.payload()).await?;
+            handle_with_retries(record.payload()).await?;
         }
         consumer.commit()?;
     }
@@ -65,7 +65,7 @@ async fn barrier(mut consumer: RdkafkaConsumer) -> Result<()> {
         }
         let run = async |lane: Vec<OwnedMessage>| -> Result<()> {
             for record in lane {
-                handle(record.payload()).await?;
+                handle_with_retries(record.payload()).await?;
             }
             Ok(())
         };

@@ -4,7 +4,7 @@
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 
@@ -17,13 +17,17 @@ use super::{orders, sql};
 
 /// How long a child may go without finishing an order.
 const STALL_TIMEOUT: Duration = Duration::from_secs(45);
+/// A child that finishes no order for this long beside a dead key has stopped, and is killed.
+const BLOCKED_AFTER: Duration = Duration::from_secs(4);
 
 pub(super) async fn run(
     cluster: &DemoCluster,
     strategy: Strategy,
+    dead_key: bool,
     is_visible: bool,
 ) -> Result<AuditResult> {
-    let orders = orders::generate(strategy.orders());
+    let orders = orders::generate(strategy.orders() / if dead_key { 2 } else { 1 }, dead_key);
+    let others = orders.iter().filter(|order| !order.has_dead_key()).count();
     let mut progress = ProgressDisplay::new(strategy, &orders, is_visible);
     progress.set_phase("writing orders");
     cluster.write(strategy, &orders).await?;
@@ -31,8 +35,11 @@ pub(super) async fn run(
     let temporary = (strategy == Strategy::LowmarkSql).then(temporary).transpose()?;
     let folder = temporary.as_ref().map(|folder| folder.path().to_owned());
     let (access, name) = (cluster.access.clone(), cluster.name(strategy));
-    let config = ChildConfig { strategy, access, name, folder };
-    let mut killed = run_child_process(&config, Some(orders.len() / 2), &mut progress).await?;
+    let mut config = ChildConfig { strategy, access, name, folder, fails: dead_key };
+    let kill_after = if dead_key { others } else { orders.len() / 2 };
+    let mut killed = run_child_process(&config, Some(kill_after), &mut progress).await?;
+    let percent = (1000.0 * killed.finished.len() as f64 / others as f64).floor() / 10.0;
+    config.fails = false;
     let mut restarted = run_child_process(&config, None, &mut progress).await?;
     if let Some(folder) = &config.folder {
         // The table is this strategy's ledger. The children's own reports include orders whose
@@ -40,7 +47,8 @@ pub(super) async fn run(
         (killed.finished, restarted.finished) = (Vec::new(), sql::ledger(folder).await?);
     }
     progress.end();
-    Ok(audit(strategy, &orders, &[killed, restarted]))
+    let others_finished_percent = dead_key.then_some(percent);
+    Ok(AuditResult { others_finished_percent, ..audit(strategy, &orders, &[killed, restarted]) })
 }
 
 /// Runs a child to its end, or until it has finished `kill_after` orders.
@@ -64,14 +72,22 @@ async fn run_child_process(
 
     let mut run = ChildRun::default();
     let (mut began, mut last) = (Instant::now(), Instant::now());
-    let mut killed = false;
-    while let Some(line) = tokio::time::timeout_at((last + STALL_TIMEOUT).into(), lines.next_line())
-        .await
-        .with_context(|| format!("{} finished no order for {STALL_TIMEOUT:?}", config.strategy))??
-    {
+    let (mut killed, mut timeout) = (false, STALL_TIMEOUT);
+    loop {
+        let line = match tokio::time::timeout_at((last + timeout).into(), lines.next_line()).await {
+            Err(_) if timeout == BLOCKED_AFTER => {
+                child.start_kill()?;
+                (killed, timeout) = (true, STALL_TIMEOUT);
+                continue;
+            }
+            Err(_) => bail!("{} finished no order for {STALL_TIMEOUT:?}", config.strategy),
+            Ok(line) => line?,
+        };
+        let Some(line) = line else { break };
         match serde_json::from_str(&line)? {
             ChildEvent::Started => {
-                began = Instant::now();
+                (began, last) = (Instant::now(), Instant::now());
+                timeout = if config.fails { BLOCKED_AFTER } else { STALL_TIMEOUT };
                 progress.set_phase(
                     kill_after.map_or("killed with SIGKILL, and restarted", |_| "running"),
                 );

@@ -34,6 +34,8 @@ pub(super) struct ChildConfig {
     pub(super) name: String,
     /// The temporary folder of the strategy that has a database.
     pub(super) folder: Option<PathBuf>,
+    /// Whether the dead key's orders fail.
+    pub(super) fails: bool,
 }
 
 /// An event that a child reports to the parent, as one line of JSON.

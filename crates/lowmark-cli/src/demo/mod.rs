@@ -33,6 +33,7 @@ use crate::options::{self, OutputFormat};
 #[command(after_help = "\
 Examples:
   lowmark demo
+  lowmark demo --dead-key
   lowmark demo --bootstrap-server localhost:9092 --format json
   lowmark demo --bootstrap-server kafka:9093 -X security.protocol=ssl -X ssl.ca.location=ca.pem")]
 pub(crate) struct DemoArgs {
@@ -43,6 +44,10 @@ pub(crate) struct DemoArgs {
     /// Set a librdkafka property, such as those of TLS or SASL. Repeat it for more.
     #[arg(short = 'X', long, value_name = "NAME=VALUE", requires = "bootstrap_server")]
     property: Vec<String>,
+    /// Let one customer's orders fail, three in ten of all. Each strategy is killed once the other
+    /// customers' orders have finished or stand still, and is restarted with the failure mended.
+    #[arg(long)]
+    dead_key: bool,
     /// How to print the results.
     #[arg(long, value_enum, default_value_t = OutputFormat::Table)]
     format: OutputFormat,
@@ -60,7 +65,7 @@ pub(crate) async fn run(options: DemoArgs) -> Result<ExitCode> {
         _ = interrupt.recv() => Err(SignalKind::interrupt()),
         _ = terminate.recv() => Err(SignalKind::terminate()),
         _ = hangup.recv() => Err(SignalKind::hangup()),
-        rows = compare(&cluster, options.format == OutputFormat::Table) => Ok(rows),
+        rows = compare(&cluster, options.dead_key, options.format == OutputFormat::Table) => Ok(rows),
     };
     if let Err(error) = cluster.clean_up().await {
         eprintln!("warning: {error:#}");
@@ -74,11 +79,15 @@ pub(crate) async fn run(options: DemoArgs) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn compare(cluster: &DemoCluster, shows_progress: bool) -> Result<Vec<AuditResult>> {
+async fn compare(
+    cluster: &DemoCluster,
+    dead_key: bool,
+    shows_progress: bool,
+) -> Result<Vec<AuditResult>> {
     cluster.create_topics().await?;
     let mut rows = Vec::new();
     for strategy in Strategy::ALL {
-        rows.push(crash_test::run(cluster, strategy, shows_progress).await?);
+        rows.push(crash_test::run(cluster, strategy, dead_key, shows_progress).await?);
     }
     Ok(rows)
 }

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt};
-use lowmark::{Batching, Consumer, Failure, Record};
+use lowmark::{Batching, Consumer, FailedRecords, Failure, Record};
 use lowmark_sql::SqlStore;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
 use sqlx::{ConnectOptions, Connection, QueryBuilder, SqliteConnection, SqlitePool};
 
-use super::handler::handle;
+use super::handler::{accept, handle};
 use super::strategy::CONCURRENCY;
 
 /// SQLite has one transaction at a time, so the orders that run at once must share one.
@@ -32,6 +32,11 @@ pub(super) async fn run(consumer: Consumer, folder: &Path) -> Result<()> {
 
 /// Handles the orders concurrently, each customer's in order.
 async fn write(records: Vec<Record>, tx: &mut SqliteConnection) -> Result<(), Failure> {
+    let mut failed = FailedRecords::new();
+    for record in &records {
+        accept(record.payload()).err().into_iter().for_each(|error| failed.push(record, error));
+    }
+    failed.into_result()?;
     let mut lanes: HashMap<_, Vec<_>> = HashMap::new();
     for record in records {
         lanes.entry(record.key().map(Vec::from)).or_default().push(record);

@@ -85,10 +85,13 @@ pub(super) fn table(rows: &[AuditResult]) -> String {
     let line = |[strategy, rate, lost, duplicates, disorder]: [String; 5]| {
         format!("{strategy:<12}{rate:>11}{lost:>7}{duplicates:>13}{disorder:>15}")
     };
-    let heading = ["strategy", "records/s", "lost", "duplicates", "out of order"].map(String::from);
+    let has_dead_key = rows.iter().any(|row| row.others_finished_percent.is_some());
+    let speed = if has_dead_key { "other keys" } else { "records/s" };
+    let heading = ["strategy", speed, "lost", "duplicates", "out of order"].map(String::from);
     let rows = rows.iter().map(|row| {
         let counts = [row.records_per_second as usize, row.lost, row.duplicates, row.out_of_order];
         let [rate, lost, duplicates, disorder] = counts.map(|n| HumanCount(n as u64).to_string());
+        let rate = row.others_finished_percent.map_or(rate, |percent| format!("{percent:.1}%"));
         [row.strategy.to_string(), rate, lost, duplicates, disorder]
     });
     Vec::from_iter([heading].into_iter().chain(rows).map(line)).join("\n")

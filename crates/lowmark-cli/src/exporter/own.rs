@@ -19,7 +19,7 @@ const LAG_METRICS: [LagMetric; 10] = [
     ("lead", "Commit minus log start.", |t| count(t.lead)),
     ("lost_offsets", "Offsets that retention has deleted beyond the commit.", |t| count(t.lost)),
     ("time_lag_seconds", "How long the oldest unread record has waited.", |t| seconds(t.time_lag)),
-    ("consume_rate", "Offsets committed per second, over the window.", |t| t.consume_rate),
+    ("consume_rate", "Offsets consumed per second, over the window.", |t| t.consume_rate),
     ("produce_rate", "Offsets written per second, over the window.", |t| t.produce_rate),
     ("time_to_catch_up_seconds", "When the lag would be gone at these rates.", |t| {
         seconds(t.time_to_catch_up)

@@ -189,7 +189,7 @@ fn colour(verdict: Verdict) -> Color {
     match verdict {
         Verdict::Ok => Color::Green,
         Verdict::Unknown => Color::Reset,
-        Verdict::FallingBehind | Verdict::Rewound => Color::Yellow,
+        Verdict::FallingBehind | Verdict::Held | Verdict::Rewound => Color::Yellow,
         _ => Color::Red,
     }
 }

@@ -58,7 +58,7 @@ fn prometheus_scrapes_it_and_answers_the_dashboard() {
         let values = |query: &str| {
             Vec::from_iter(prometheus.query(query).unwrap().into_iter().map(|(_, value)| value))
         };
-        until_eq(|| values("ALERTS{alertname='KafkaGroupStalled'}"), [1.0]);
+        until_eq(|| values("ALERTS{alertname='KafkaGroupHeld'}"), [1.0]);
 
         let (group, topic) = (format!("'{}'", s.group), format!("topic='{}'", s.topic));
         let (ours, theirs) =

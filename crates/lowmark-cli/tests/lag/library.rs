@@ -150,7 +150,7 @@ fn a_checkpoint_shows_what_is_unfinished_and_what_holds_it(s: &Scenario) {
     let mut thresholds = Thresholds::default();
     thresholds.stall_after = Duration::from_millis(200);
     let monitor = Monitor::builder(cluster(s)).group(&s.group).thresholds(thresholds).build();
-    until_eq(|| poll(&monitor).verdict().0, Verdict::Stalled);
+    until_eq(|| poll(&monitor).verdict().0, Verdict::Held);
     let group = poll(&monitor);
     let (totals, reason) = (group.totals(), group.verdict().1);
     assert_eq!(

@@ -19,7 +19,7 @@ fn the_table_and_the_json_have_the_figures(s: &Scenario) {
     let cells = std::collections::HashMap::<_, _>::from_iter(titles.zip(row));
     let shown =
         ["LAG", "UNFINISHED", "HELD-BY", "LEAD", "OUT/S", "VERDICT"].map(|title| cells[title]);
-    assert_eq!(shown, ["17", "1", "3", "3", "0", "stalled"], "{table}");
+    assert_eq!(shown, ["17", "1", "3", "3", "0", "held"], "{table}");
 
     let report: Value = serde_json::from_str(&lag("--format json")).unwrap();
     let (group, row) = (&report["groups"][0], &report["groups"][0]["partitions"][0]);

@@ -3,13 +3,16 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::offsets::Offsets;
+use super::offsets::{CheckpointedLag, Offsets};
 use super::verdict::{Thresholds, Verdict};
 
 /// About this many samples are kept for one window, however often the monitor polls.
 const SAMPLES_PER_WINDOW: u32 = 24;
 /// The most moves of the log's start that are kept.
 const MAX_DELETIONS: usize = 8;
+/// A checkpoint does not show that a stuck key's last records were read. So a group has read
+/// everything if its checkpoint ends within so many offsets of the log's end.
+const NEAR_THE_END: i64 = 100;
 
 /// Whether a group has members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +31,8 @@ pub enum MemberPresence {
 pub struct LagObservation {
     /// The group's commit and the log's bounds.
     pub offsets: Offsets,
+    /// What the commit's checkpoint says, if it is lowmark's.
+    pub checkpoint: Option<CheckpointedLag>,
     /// Whether the group has members.
     pub presence: MemberPresence,
     /// How long the oldest unread record has been waiting.
@@ -42,7 +47,8 @@ pub struct LagObservation {
 pub struct Trend {
     /// How long the oldest unread record has been waiting, at least; zero if there is none.
     pub time_lag: Option<Duration>,
-    /// Offsets committed per second, over the window.
+    /// Offsets committed per second, over the window. For a lowmark group it counts what has finished
+    /// beyond the commit too.
     pub consume_rate: Option<f64>,
     /// Offsets written per second, over the window.
     pub produce_rate: Option<f64>,
@@ -60,6 +66,8 @@ pub struct Trend {
 struct OffsetSample {
     at: Instant,
     committed: i64,
+    /// The offsets that are finished beyond the commit.
+    finished: i64,
     start: i64,
     end: i64,
     readable: u64,
@@ -75,6 +83,8 @@ pub struct LagHistory {
     deletions: VecDeque<OffsetSample>,
     /// Since when the commit has not moved although there is something to read.
     unchanged_since: Option<Instant>,
+    /// When more was last seen to be finished beyond the commit.
+    finished_more_at: Option<Instant>,
     /// Whether the commit has been seen to move, or to be at the end of the log.
     was_active: bool,
     caught_up_at: Option<Instant>,
@@ -104,20 +114,24 @@ impl LagHistory {
             let (time_to_catch_up, reason) = (time_lag, reason.to_owned());
             return Trend { time_lag, time_to_catch_up, verdict, reason, ..Trend::default() };
         };
-        let sample = OffsetSample { at: now, committed, start, end, readable };
+        let finished = observation.checkpoint.map_or(0, |checkpoint| checkpoint.finished as i64);
+        let sample = OffsetSample { at: now, committed, finished, start, end, readable };
         self.record(sample, thresholds);
 
         let first = self.samples[0];
-        let consume_rate = rate(first, sample, |sample| sample.committed);
+        let commit_rate = rate(first, sample, |sample| sample.committed);
+        // A checkpoint that is cut can claim less than the one before it.
+        let consume_rate =
+            rate(first, sample, |it| it.committed + it.finished).map(|it| it.max(0.0));
         let produce_rate = rate(first, sample, |sample| sample.end);
-        let net_rate = consume_rate.zip(produce_rate).map(|(consume, produce)| consume - produce);
+        let net_rate = commit_rate.zip(produce_rate).map(|(commit, produce)| commit - produce);
         let mut trend = Trend { consume_rate, produce_rate, ..Trend::default() };
         if readable <= thresholds.tolerated_lag {
             (trend.time_lag, trend.time_to_catch_up) = (Some(Duration::ZERO), Some(Duration::ZERO));
         } else {
             trend.time_lag = observation.age;
             trend.time_to_catch_up = net_rate.and_then(|net_rate| time_for(readable, net_rate));
-            trend.time_to_loss = self.time_to_loss(sample, observation, consume_rate);
+            trend.time_to_loss = self.time_to_loss(sample, observation, commit_rate);
         }
         (trend.verdict, trend.reason) = self.verdict(sample, observation, &trend, thresholds);
         trend
@@ -138,6 +152,9 @@ impl LagHistory {
             } else if start > last.start {
                 self.deletions.drain(..self.deletions.len().saturating_sub(MAX_DELETIONS - 1));
                 self.deletions.push_back(sample);
+            }
+            if committed == last.committed && sample.finished > last.finished {
+                self.finished_more_at = Some(at);
             }
             if committed != last.committed {
                 (self.unchanged_since, self.was_active) = (None, true);
@@ -171,14 +188,14 @@ impl LagHistory {
         &self,
         sample: OffsetSample,
         observation: &LagObservation,
-        consume_rate: Option<f64>,
+        commit_rate: Option<f64>,
     ) -> Option<Duration> {
         // The broker deletes a segment at a time, so the log's start moves in jumps. Its rate is
         // therefore measured from one jump to another.
         let deleted = self.deletions.front().zip(self.deletions.back());
         let delete_rate =
             deleted.and_then(|(first, last)| rate(*first, *last, |sample| sample.start));
-        let closing_rate = delete_rate.zip(consume_rate).map(|(delete, consume)| delete - consume);
+        let closing_rate = delete_rate.zip(commit_rate).map(|(delete, commit)| delete - commit);
         let lead = (sample.committed - sample.start).max(0) as u64;
         observation
             .time_left
@@ -232,7 +249,14 @@ impl LagHistory {
             || format!("the commit has stood at {committed} for {} s", unchanged_for.as_secs());
         match observation.presence {
             MemberPresence::Members if unchanged_for >= thresholds.stall_after => {
-                (Verdict::Stalled, describe_stall())
+                match observation.checkpoint.filter(|it| self.works_on(it, sample, thresholds)) {
+                    Some(CheckpointedLag { unfinished, .. }) => {
+                        let rest =
+                            format!("later records have finished, and {unfinished} have not");
+                        (Verdict::Held, format!("{}; {rest}", describe_stall()))
+                    }
+                    None => (Verdict::Stalled, describe_stall()),
+                }
             }
             _ if unchanged_for >= thresholds.stall_after => {
                 (Verdict::Stopped, format!("no members, and {}", describe_stall()))
@@ -247,6 +271,18 @@ impl LagHistory {
             _ if self.was_active => (Verdict::Ok, "reading".to_owned()),
             _ => (Verdict::Ok, "nothing has waited for long".to_owned()),
         }
+    }
+
+    /// Whether a group whose commit stands still finishes later records, or has none left to read.
+    fn works_on(
+        &self,
+        lag: &CheckpointedLag,
+        sample: OffsetSample,
+        thresholds: &Thresholds,
+    ) -> bool {
+        let unread = sample.committed.max(sample.start) + sample.readable as i64 - lag.reached;
+        self.finished_more_at.is_some_and(|at| sample.at - at < thresholds.stall_after)
+            || sample.finished > 0 && unread <= NEAR_THE_END.min(sample.finished)
     }
 
     /// Lag rises and falls between commits, so two single samples say little. This compares the

@@ -6,6 +6,6 @@ mod timeline;
 mod verdict;
 
 pub use self::history::{LagHistory, LagObservation, MemberPresence, Trend};
-pub use self::offsets::{Offsets, first_unread, unfinished_lag};
+pub use self::offsets::{CheckpointedLag, Offsets, first_unread};
 pub use self::timeline::{OffsetAndTimestamp, Timeline};
 pub use self::verdict::{Thresholds, Verdict};

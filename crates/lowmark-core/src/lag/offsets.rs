@@ -53,13 +53,28 @@ pub fn first_unread(offsets: &Offsets) -> Option<i64> {
     Some(offsets.committed.or(empty)?.max(start))
 }
 
-/// The part of the lag that is not finished, if the commit's metadata is lowmark's checkpoint.
-pub fn unfinished_lag(offsets: &Offsets, metadata: &[u8]) -> Option<u64> {
-    let Checkpoint { offset, finished, .. } = Checkpoint::decode(metadata).ok()?;
-    let (next, end) = (first_unread(offsets)?, offsets.log_end?);
-    let fits = Some(offset) == offsets.committed && finished.last().is_none_or(|s| s.end <= end);
-    let done: u64 = finished.iter().map(|span| distance(span.start.max(next), span.end)).sum();
-    fits.then(|| distance(next, end) - done)
+/// What lowmark's checkpoint says of a partition's lag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CheckpointedLag {
+    /// The part of the lag that is not finished.
+    pub unfinished: u64,
+    /// The part that is finished.
+    pub finished: u64,
+    /// The consumer has read at least up to this offset.
+    pub reached: i64,
+}
+
+impl CheckpointedLag {
+    /// Reads a commit's metadata, if that is lowmark's checkpoint for these offsets.
+    pub fn new(offsets: &Offsets, metadata: &[u8]) -> Option<Self> {
+        let checkpoint = Checkpoint::decode(metadata).ok()?;
+        let (next, end) = (first_unread(offsets)?, offsets.log_end?);
+        let reached = checkpoint.finished.last().map(|last| last.end);
+        let fits = Some(checkpoint.offset) == offsets.committed && reached <= Some(end);
+        let finished = checkpoint.finished_offsets(next);
+        let reached = reached.unwrap_or(checkpoint.offset);
+        fits.then(|| Self { unfinished: distance(next, end) - finished, finished, reached })
+    }
 }
 
 fn distance(from: i64, to: i64) -> u64 {

@@ -15,6 +15,8 @@ pub enum Verdict {
     Unknown,
     /// Its lag has grown throughout the window.
     FallingBehind,
+    /// It is a lowmark group whose commit stands still at stuck records, while it finishes the others.
+    Held,
     /// It has members and something to read, and its commit stands still.
     Stalled,
     /// The same, without members.
@@ -34,6 +36,7 @@ impl Verdict {
             Self::Ok => "ok",
             Self::Unknown => "unknown",
             Self::FallingBehind => "falling_behind",
+            Self::Held => "held",
             Self::Stalled => "stalled",
             Self::Stopped => "stopped",
             Self::Rewound => "rewound",

@@ -23,6 +23,8 @@ pub(super) struct Claim {
     pub(super) leader_epoch: i32,
     /// The group's committed offset.
     pub(super) committed: Option<i64>,
+    /// The finished offsets that the last checkpoint had no room for.
+    pub(super) cut_offsets: u64,
     /// When the partition was last loaded from the store again, and how many times in a row.
     pub(super) reloads: Option<(Instant, u32)>,
 }
@@ -51,6 +53,8 @@ enum LookupState {
 pub(super) struct Ownership {
     pub(super) owner: Owner,
     pub(super) lease: Option<Lease>,
+    /// The serial of the last commit, if the store has leases and can keep lane entries.
+    pub(super) serial: Option<u64>,
     /// The last commit that the broker is known to have, and since when.
     pub(super) acknowledged: Option<(Commit, Instant)>,
     /// A commit to send without waiting for the timer: one that failed, or a chosen start position.
@@ -60,7 +64,9 @@ pub(super) struct Ownership {
 
 impl Ownership {
     pub(super) fn has_acknowledged(&self, commit: &Commit) -> bool {
-        self.acknowledged.as_ref().is_some_and(|(last, _)| last == commit)
+        let is_same =
+            |last: &Commit| (last.epoch, &last.checkpoint) == (commit.epoch, &commit.checkpoint);
+        self.acknowledged.as_ref().is_some_and(|(last, _)| is_same(last))
     }
 }
 
@@ -73,6 +79,7 @@ impl Claim {
             bounds: None,
             leader_epoch: NO_EPOCH,
             committed: None,
+            cut_offsets: 0,
             reloads: None,
         }
     }
@@ -133,10 +140,15 @@ impl Claim {
     }
 
     /// A lookup has begun a new ownership.
-    pub(super) fn own(&mut self, owner: Owner, lease: Option<Lease>) {
+    pub(super) fn own(&mut self, owner: Owner, lease: Option<Lease>, serial: Option<u64>) {
         debug_assert!(matches!(self.state, ClaimState::Locating(..) | ClaimState::Verifying(..)));
-        self.state =
-            ClaimState::Located(Ownership { owner, lease, acknowledged: None, unsent: None });
+        self.state = ClaimState::Located(Ownership {
+            owner,
+            lease,
+            serial,
+            acknowledged: None,
+            unsent: None,
+        });
     }
 
     /// A lookup has found that the ownership can go on.

@@ -7,7 +7,8 @@ use super::claim::Ownership;
 use super::destination::InFlight;
 use super::rebalance::Stage;
 use super::{Action, Claim, Commit, CommitError, Member};
-use crate::{Backoff, Checkpoint, TopicPartition};
+use crate::pipeline::SnapshotFor;
+use crate::{Backoff, TopicPartition};
 
 /// An idle partition is committed again this often, because the broker expires the old commits of
 /// a group that has no subscription (KIP-211). Its shortest retention is a minute.
@@ -81,13 +82,18 @@ impl Member {
 
         let mut planned = Vec::new();
         for (partition, claim) in &self.claims {
-            let Some((ownership, commit)) = self.snapshot(partition, claim) else { continue };
+            let Some(ownership) = claim.ownership().filter(|_| !claim.is_lost()) else { continue };
             let changing = self.rebalance.as_ref().is_some_and(|r| r.changes(partition));
             // While a hook runs, its partitions are committed only on request, because the hook
             // may still have to save their work.
             let in_hook = changing && matches!(stage, Some(Stage::Hook(..)));
             let due = (timed || leaving && changing) && !in_hook;
-            if requested || due && !ownership.has_acknowledged(&commit) {
+            let snapshot = (requested || due).then(|| self.snapshot(partition, claim)).flatten();
+            if let Some((_, mut commit)) = snapshot
+                && (requested || !ownership.has_acknowledged(&commit))
+            {
+                commit.serial +=
+                    u64::from(ownership.serial.is_some() && !commit.checkpoint.lanes.is_empty());
                 planned.push((ownership.owner, commit));
             } else if let Some(unsent) = &ownership.unsent {
                 planned.extend((!in_hook).then(|| (ownership.owner, unsent.clone())));
@@ -96,6 +102,13 @@ impl Member {
                 && now.duration_since(*at) >= REFRESH
             {
                 planned.push((ownership.owner, last.clone()));
+            }
+        }
+
+        for (_, commit) in &planned {
+            let ownership = self.claims.get_mut(&commit.partition).and_then(Claim::ownership_mut);
+            if let Some(serial) = ownership.and_then(|ownership| ownership.serial.as_mut()) {
+                *serial = commit.serial.max(*serial);
             }
         }
 
@@ -205,17 +218,22 @@ impl Member {
         claim: &'a Claim,
     ) -> Option<(&'a Ownership, Commit)> {
         let ownership = claim.ownership().filter(|_| !claim.is_lost())?;
-        // With one span more than can fit, the encoder can tell that it cuts the checkpoint.
-        let most = Checkpoint::most_spans(self.commits.limit).saturating_add(1);
-        let (watermark, finished) = self.pipeline.snapshot(ownership.owner, most)?;
-        let checkpoint = Arc::new(Checkpoint {
-            offset: watermark.offset,
-            order: self.order(),
-            topic_id: claim.topic_id,
-            finished,
-        });
-        let (partition, epoch, lease) = (partition.clone(), watermark.epoch, ownership.lease);
-        Some((ownership, Commit { partition, epoch, checkpoint, lease }))
+        let purpose = match (ownership.lease, ownership.serial) {
+            (None, _) => SnapshotFor::Metadata(self.commits.limit),
+            (Some(_), None) => SnapshotFor::Markers(self.commits.limit),
+            (Some(_), Some(_)) => SnapshotFor::MarkersAndLanes(self.commits.limit),
+        };
+        let snapshot = self.pipeline.snapshot(ownership.owner, claim.topic_id, purpose)?;
+        let commit = Commit {
+            partition: partition.clone(),
+            epoch: snapshot.epoch,
+            checkpoint: Arc::new(snapshot.checkpoint),
+            lease: ownership.lease,
+            serial: ownership.serial.unwrap_or(0),
+            covered: snapshot.covered,
+            finished_offsets: snapshot.finished_offsets,
+        };
+        Some((ownership, commit))
     }
 }
 

@@ -34,6 +34,8 @@ pub struct PartitionView {
     pub lead: Option<u64>,
     /// Whether the user paused it.
     pub paused: bool,
+    /// The finished offsets that the last checkpoint had no room for.
+    pub cut_offsets: u64,
 }
 
 /// The assigned partitions. Their progress is added without the member, so that a long list does
@@ -94,6 +96,11 @@ impl Member {
         self.pipeline.cap_concurrency(most);
     }
 
+    /// Notes how many finished offsets a partition's checkpoint had no room for.
+    pub fn set_cut_offsets(&mut self, partition: &TopicPartition, offsets: u64) {
+        self.claims.entry(partition.clone()).and_modify(|claim| claim.cut_offsets = offsets);
+    }
+
     /// Starts no more records. Any thread may call it ahead of
     /// [`Event::Shutdown`](super::Event::Shutdown), which waits for the driver.
     pub fn stop_starting(&mut self) {
@@ -141,6 +148,7 @@ impl Member {
                 lag: None,
                 lead: None,
                 paused: self.pipeline.is_paused(partition),
+                cut_offsets: claim.cut_offsets,
             };
             (view, claim.owner(), claim.bounds)
         };

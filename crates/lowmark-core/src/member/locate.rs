@@ -6,8 +6,9 @@ use super::{
     Action, Claim, Fault, LogState, LookupResult, Member, Notice, OutOfRange, Query, Reset, Start,
 };
 use crate::fetch::Fetch;
+use crate::pipeline::SnapshotFor;
 use crate::{
-    Checkpoint, Lease, NO_EPOCH, Position, Span, StoreChange, StoreKind, Stored, StoredCommit,
+    Checkpoint, Lease, NO_EPOCH, Position, Restored, StoreChange, StoreKind, Stored, StoredCommit,
     StoredProgress, TopicId, TopicPartition, Unusable,
 };
 
@@ -57,6 +58,7 @@ impl Member {
         let fetch = |partition: &TopicPartition| {
             let claim = self.claims.get_mut(partition)?;
             let owner = claim.start_fetching()?;
+            self.pipeline.request_catch_up(owner);
             Some(Fetch {
                 owner,
                 partition: partition.clone(),
@@ -74,9 +76,26 @@ impl Member {
 
     /// Stops reading a partition until a lookup has checked its read position against the log.
     pub(super) fn verify(&mut self, partition: &TopicPartition, now: Instant) {
-        if self.claims.get_mut(partition).is_some_and(Claim::verify) {
-            self.locate_by(now + LOOKUP_DELAY);
+        self.verify_at(partition, now + LOOKUP_DELAY);
+    }
+
+    fn verify_at(&mut self, partition: &TopicPartition, at: Instant) {
+        let Some(claim) = self.claims.get_mut(partition) else { return };
+        if let Some(owner) = claim.owner().filter(|_| claim.verify()) {
+            self.plan_catch_up(owner);
+            self.locate_by(at);
             self.pipeline.request_wakeup();
+        }
+    }
+
+    /// Goes on after the restored span that is being read, if that is long. The lookup checks the new
+    /// position's leader epoch, and so shows whether the log still has the span's records.
+    pub(super) fn skip_restored_span(&mut self, partition: &TopicPartition, now: Instant) {
+        let claim = self.claims.get(partition).filter(|claim| claim.is_fetching());
+        if let Some((owner, log)) = claim.and_then(|claim| claim.owner().zip(claim.bounds))
+            && self.pipeline.skip_restored_span(owner, log.end)
+        {
+            self.verify_at(partition, now);
         }
     }
 
@@ -85,7 +104,10 @@ impl Member {
             let Some(claim) = self.claims.get_mut(&partition) else { continue };
             claim.bounds = Some(log.bounds);
             claim.topic_id = claim.topic_id.or(log.topic_id);
-            if differ(claim.topic_id, log.topic_id) {
+            // A parked lane may not be read for days, and its loss must not wait for that.
+            let first_parked = claim.owner().and_then(|owner| self.pipeline.first_parked(owner));
+            let has_expired = first_parked.is_some_and(|offset| offset < log.bounds.start);
+            if has_expired || differ(claim.topic_id, log.topic_id) {
                 self.verify(&partition, now);
             }
         }
@@ -122,14 +144,14 @@ impl Member {
     /// Returns what the store must change first, if anything.
     fn begin(&mut self, query: &Query, found: &LookupResult, now: Instant) -> Option<StoreChange> {
         let (partition, LogState { bounds, topic_id: log_id }) = (&query.partition, found.log);
-        let (lease, stored, (topic_id, finished)) = match (&query.stored, &found.commit) {
+        let (lease, stored, (topic_id, restored)) = match (&query.stored, &found.commit) {
             (Some(Stored::Leased(lease, saved)), _) => {
-                (Some(*lease), Some(saved.position), (saved.topic_id, Ok(saved.finished.clone())))
+                (Some(*lease), Some(saved.position), (saved.topic_id, Ok(saved.restored())))
             }
             (Some(Stored::Commit(commit)), _) | (None, Some(commit)) => {
                 (None, Some(commit.position), self.read_checkpoint(commit, bounds.end))
             }
-            (None, None) => (None, None, (None, Ok(Vec::new()))),
+            (None, None) => (None, None, (None, Ok(Restored::default()))),
         };
         let reset = stored.and_then(|stored| find_reset(stored.offset, topic_id, found));
         if reset.is_some_and(|reset| !self.accept(partition, reset, now)) {
@@ -138,29 +160,31 @@ impl Member {
         if let Some(change) = rewind(lease, reset, found) {
             return Some(change);
         }
-        let (start, finished) = match (reset, self.settings.start) {
-            (None, Start::Earliest) => (stored.unwrap_or(Position::at(bounds.start)), finished),
+        let (start, restored) = match (reset, self.settings.start) {
+            (None, Start::Earliest) => (stored.unwrap_or(Position::at(bounds.start)), restored),
             (None, Start::Latest | Start::At(_)) => {
-                (stored.unwrap_or(Position::at(found.at_time.unwrap_or(bounds.end))), finished)
+                (stored.unwrap_or(Position::at(found.at_time.unwrap_or(bounds.end))), restored)
             }
-            (Some(Reset::Expired { to, .. }), _) => (Position::at(to), finished),
+            (Some(Reset::Expired { to, .. }), _) => (Position::at(to), restored),
             (Some(Reset::Truncated { to, .. } | Reset::Recreated { to, .. }), _) => {
-                (Position::at(to), Ok(Vec::new()))
+                (Position::at(to), Ok(Restored::default()))
             }
         };
-        let finished = finished.unwrap_or_else(|why| {
+        let restored = restored.unwrap_or_else(|why| {
             self.notify(Notice::CheckpointIgnored(partition.clone(), why));
-            Vec::new()
+            Restored::default()
         });
         if self.store == Some(StoreKind::Leased) && lease.is_none() {
-            return Some(StoreChange::Seed(StoredProgress::new(
-                with_epoch(start, found),
-                log_id,
-                finished,
-            )));
+            let seed =
+                StoredProgress::new(with_epoch(start, found), log_id, restored.exact_spans());
+            return Some(StoreChange::Seed(seed));
         }
 
-        self.own(partition, (start, finished), lease, found);
+        let serial = match &query.stored {
+            Some(Stored::Leased(_, progress)) => progress.saved.as_ref().map(|saved| saved.serial),
+            _ => None,
+        };
+        self.own(partition, (start, restored), (lease, serial), found);
         let is_committed = reset.is_none()
             && found.commit.as_ref().is_some_and(|commit| commit.position.offset == start.offset);
         if is_committed && (self.store.is_none() || query.stored.is_some() && topic_id == log_id) {
@@ -184,50 +208,64 @@ impl Member {
     ) -> Option<StoreChange> {
         let claim = &self.claims[partition];
         let (owner, lease) = (claim.owner()?, claim.lease());
-        let (watermark, spans) = self.pipeline.snapshot(owner, usize::MAX)?;
-        let reset = find_reset(read.offset, claim.topic_id, found);
+        let first_parked = self.pipeline.first_parked(owner);
+        let diverged_at =
+            found.diverged_at.into_iter().chain(self.pipeline.diverged_at(owner)).min();
+        let found = &LookupResult { diverged_at, ..found.clone() };
+        let log_start = found.log.bounds.start;
+        let reset = match find_reset(read.offset, claim.topic_id, found) {
+            None | Some(Reset::Expired { .. }) => {
+                let from = first_parked.unwrap_or(read.offset);
+                (from < log_start).then_some(Reset::Expired { from, to: log_start })
+            }
+            other => other,
+        };
         if reset.is_some_and(|reset| !self.accept(partition, reset, now)) {
             return None;
         }
         if let Some(change) = rewind(lease, reset, found) {
             return Some(change);
         }
-        let (start, finished) = match reset {
+        let (start, restored) = match reset {
             None | Some(Reset::Expired { .. }) => {
                 // The buffered records may be the last copies, so the ownership goes on.
-                self.pipeline.advance(owner, found.log.bounds.start);
+                self.pipeline.expire(owner, log_start);
                 self.note_log(partition, found).verified();
                 return None;
             }
-            Some(Reset::Truncated { to, .. }) if watermark.offset < to => {
-                let kept = spans.into_iter().filter(|span| span.start < to);
-                (watermark, kept.map(|s| Span { end: s.end.min(to), ..s }).collect())
+            Some(Reset::Truncated { to, .. }) => {
+                let kept =
+                    self.pipeline.snapshot(owner, None, SnapshotFor::Metadata(usize::MAX))?;
+                match kept.checkpoint.offset {
+                    offset if offset < to => {
+                        (Position { offset, epoch: kept.epoch }, kept.checkpoint.below(to).into())
+                    }
+                    _ => (Position::at(to), Restored::default()),
+                }
             }
-            Some(Reset::Truncated { to, .. } | Reset::Recreated { to, .. }) => {
-                (Position::at(to), Vec::new())
-            }
+            Some(Reset::Recreated { to, .. }) => (Position::at(to), Restored::default()),
         };
         self.end_ownerships(vec![owner]);
         self.actions.push_back(Action::Interrupt);
-        self.own(partition, (start, finished), lease, found);
+        self.own(partition, (start, restored), (None, None), found);
         None
     }
 
-    /// The topic id and the finished spans in a commit's metadata.
+    /// The topic id and what is finished in a commit's metadata.
     fn read_checkpoint(
         &self,
         commit: &StoredCommit,
         log_end: i64,
-    ) -> (Option<TopicId>, Result<Vec<Span>, Unusable>) {
+    ) -> (Option<TopicId>, Result<Restored, Unusable>) {
         if commit.metadata.is_empty() {
-            return (None, Ok(Vec::new()));
+            return (None, Ok(Restored::default()));
         }
         let order = self.order();
         match Checkpoint::decode(&commit.metadata) {
             Err(why) => (None, Err(why)),
             Ok(checkpoint) => match checkpoint.check(commit.position.offset, order, log_end) {
                 Err(Unusable::OtherOffset) => (None, Err(Unusable::OtherOffset)),
-                checked => (checkpoint.topic_id, checked.map(|()| checkpoint.finished)),
+                checked => (checkpoint.topic_id, checked.map(|()| checkpoint.into())),
             },
         }
     }
@@ -244,13 +282,16 @@ impl Member {
     fn own(
         &mut self,
         partition: &TopicPartition,
-        (start, finished): (Position, Vec<Span>),
-        lease: Option<Lease>,
+        (start, restored): (Position, Restored),
+        (lease, serial): (Option<Lease>, Option<u64>),
         found: &LookupResult,
     ) {
-        let owner = self.pipeline.own(partition.clone(), with_epoch(start, found), finished);
+        let owner = self.pipeline.own(partition.clone(), with_epoch(start, found), restored);
+        if lease.is_some() && serial.is_none() {
+            self.pipeline.forbid_parking(owner);
+        }
         let claim = self.note_log(partition, found);
-        claim.own(owner, lease);
+        claim.own(owner, lease, serial);
         claim.committed = found.commit.as_ref().map(|c| c.position.offset).or(claim.committed);
     }
 

@@ -1,6 +1,7 @@
 //! What goes into a [`Member`](super::Member), and what comes out.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
@@ -68,7 +69,7 @@ pub enum Action {
     Unassign(Vec<TopicPartition>),
     /// Read these partitions from these positions.
     Fetch(Vec<Fetch>),
-    /// Stop reading for these ownerships, which have ended.
+    /// Stop these fetches.
     StopFetching(Vec<Owner>),
     /// Wake the workers, so that those with aborted records drop them.
     Interrupt,
@@ -121,6 +122,13 @@ pub struct Commit {
     pub checkpoint: Arc<Checkpoint>,
     /// The ownership's lease, if the store gives leases.
     pub lease: Option<Lease>,
+    /// Rises with each of the partition's commits that has lane entries for a store with leases.
+    pub serial: u64,
+    /// Once such a store has the checkpoint, it may delete the markers within these ranges whose
+    /// serial is lower. No record with such a marker is among the lane entries' records.
+    pub covered: Vec<Range<i64>>,
+    /// About how many offsets beyond the watermark are finished, whatever the checkpoint has room for.
+    pub finished_offsets: u64,
 }
 
 /// Why a commit was not acknowledged.

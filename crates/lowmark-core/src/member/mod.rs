@@ -1,5 +1,6 @@
 //! One consumer's partitions: which are owned, where each starts, and what is committed.
 
+mod catch_up;
 mod claim;
 mod commits;
 mod controls;
@@ -103,6 +104,7 @@ impl Member {
         if self.closed {
             return;
         }
+        self.plan_catch_ups();
         if self.locate_at.is_some_and(|at| at <= now) {
             self.locate();
         }
@@ -129,9 +131,11 @@ impl Member {
 
     /// Frees the records of these ownerships, and stops their fetches.
     fn end_ownerships(&mut self, owners: Vec<Owner>) {
+        let catch_ups =
+            Vec::from_iter(owners.iter().filter_map(|&it| self.pipeline.catch_up_of(it)));
         owners.iter().for_each(|&owner| self.pipeline.release(owner));
         if !owners.is_empty() {
-            self.actions.push_back(Action::StopFetching(owners));
+            self.actions.push_back(Action::StopFetching([owners, catch_ups].concat()));
         }
     }
 

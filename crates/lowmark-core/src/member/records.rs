@@ -5,16 +5,17 @@ use std::time::Instant;
 use super::{Claim, Member, Notice};
 use crate::fetch::{Next, Read};
 use crate::{
-    Admitted, Batch, BatchLimits, Owner, PartitionTable, RecordId, Room, Settlement, Started,
+    Admitted, BatchLimits, Owner, PartitionTable, RecordId, Room, Settlement, Started,
     TopicPartition,
 };
 
 /// # For the driver
 impl Member {
-    /// How much may be read for an ownership now. After `None`, read again when the ownership
-    /// shows in [`take_resumable`](Self::take_resumable) or in a new fetch.
-    pub fn room(&mut self, owner: Owner) -> Option<Room> {
-        if self.is_fetching(owner) { self.pipeline.room(owner) } else { None }
+    /// How much may be read from a fetch now. After `None`, read again when the fetch shows in
+    /// [`take_resumable`](Self::take_resumable) or is started again. Ask for the second fetches first.
+    pub fn room(&mut self, fetch: Owner) -> Option<Room> {
+        let owner = self.pipeline.owner_of(fetch).filter(|&owner| self.is_fetching(owner))?;
+        if fetch == owner { self.pipeline.room(owner) } else { self.pipeline.catch_up_room(owner) }
     }
 
     /// The room for an ownership's records that the fetcher would otherwise throw away.
@@ -24,12 +25,20 @@ impl Member {
 
     /// Whether an ownership must give up its fetched bytes, when another lacks memory for a fetch.
     pub fn should_free_fetched(&self, owner: Owner) -> bool {
-        self.pipeline.should_free_fetched(owner)
+        owner.is_catch_up() || self.pipeline.should_free_fetched(owner)
     }
 
-    /// Takes in what the fetcher read for an ownership.
-    pub fn admit(&mut self, owner: Owner, read: Read, now: Instant) {
-        let Some(partition) = self.partition(owner).cloned() else { return };
+    /// Takes in what the fetcher has read.
+    pub fn admit(&mut self, fetch: Owner, read: Read, now: Instant) {
+        let Some((owner, partition)) =
+            self.pipeline.owner_of(fetch).zip(self.partition(fetch).cloned())
+        else {
+            return;
+        };
+        if fetch != owner {
+            return self.admit_again(owner, &partition, read, now);
+        }
+        let has_records = !read.slabs.is_empty();
         for slab in read.slabs {
             match self.pipeline.admit(owner, slab) {
                 Admitted::Yes => {}
@@ -47,16 +56,19 @@ impl Member {
             Next::OutOfRange if self.partition(owner).is_some() => self.verify(&partition, now),
             _ => {}
         }
+        if has_records {
+            self.skip_restored_span(&partition, now);
+        }
     }
 
-    /// The ownerships that were full and have room again.
+    /// The fetches that had no room, and now have.
     pub fn take_resumable(&mut self) -> Vec<Owner> {
         self.pipeline.take_resumable()
     }
 
-    /// The partition of an ownership, unless that has ended.
-    pub fn partition(&self, owner: Owner) -> Option<&TopicPartition> {
-        self.pipeline.partition(owner)
+    /// The partition of a fetch, unless that has ended.
+    pub fn partition(&self, fetch: Owner) -> Option<&TopicPartition> {
+        self.pipeline.partition(self.pipeline.owner_of(fetch)?)
     }
 
     fn is_fetching(&self, owner: Owner) -> bool {
@@ -80,7 +92,7 @@ impl Member {
     }
 
     /// Takes a slot and a batch to run in it, if a batch is due.
-    pub fn start_batch(&mut self, limits: &BatchLimits, now: Instant) -> Option<Batch> {
+    pub fn start_batch(&mut self, limits: &BatchLimits, now: Instant) -> Option<Vec<Started>> {
         self.pipeline.start_batch(limits, now)
     }
 
@@ -90,9 +102,14 @@ impl Member {
         self.pipeline.settle(record, settlement)
     }
 
-    /// Does the same for each record of a batch's current part, and moves on to its next part.
-    pub fn settle_part(&mut self, batch: &mut Batch, settlements: &[Settlement]) -> Vec<bool> {
-        self.pipeline.settle_part(batch, settlements)
+    /// Does the same for each record of a batch.
+    pub fn settle_batch(&mut self, batch: &[Started], settlements: &[Settlement]) -> Vec<bool> {
+        self.pipeline.settle_batch(batch, settlements)
+    }
+
+    /// Takes a batch back, to run again from `at` on in two halves. Its attempt does not count.
+    pub fn halve_batch(&mut self, batch: &[Started], at: Instant) {
+        self.pipeline.halve_batch(batch, at);
     }
 
     /// The partitions, through which a worker can go from one record to the next.

@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::{Action, Claim, LookupResult, Member, Notice, Reset};
-use crate::{Backoff, Lease, Position, Rewind, Started, StoreChange, StoreKind, TopicPartition};
+use crate::{
+    Backoff, Lease, Marker, Position, Rewind, Span, Started, StoreChange, StoreKind, TopicPartition,
+};
 
 /// The wait before a reload. It grows while reloads follow each other, so that two consumers that
 /// keep taking a partition from each other still get work done.
@@ -17,10 +19,13 @@ impl Member {
         self.store = Some(kind);
     }
 
-    /// The lease of a record's ownership, unless that has ended.
-    pub fn lease(&self, record: &Started) -> Option<Lease> {
-        let claim = self.claims.get(record.attempt.partition())?;
-        claim.lease().filter(|_| claim.owner() == Some(record.id.owner()))
+    /// The marker for a record's transaction, unless its ownership has ended.
+    pub fn marker(&self, record: &Started) -> Option<Marker> {
+        let ownership = self.claims.get(record.attempt.partition())?.ownership()?;
+        let lease = ownership.lease.filter(|_| ownership.owner == record.id.owner())?;
+        let (start, epoch) = (record.attempt.offset(), record.attempt.epoch());
+        let (span, serial) = (Span { start, end: start + 1, epoch }, ownership.serial.unwrap_or(0));
+        Some(Marker { lease, span, serial })
     }
 
     /// The leases of all ownerships.

@@ -1,10 +1,15 @@
-//! Gathering records into batches, and bisecting a batch that fails.
+//! Gathering records into batches, and halving a batch that fails.
 
+use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
+use super::chunk::Place;
 use super::partition::Partition;
-use super::window::Place;
+use super::ready::AttemptKind;
 use super::{Pipeline, Settlement, Started};
+
+/// A batch that fails as a whole is halved from this failure on, though its records are retried.
+const HALVE_AFTER_FAILURES: u32 = 3;
 
 /// When a batch goes out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +26,9 @@ pub struct BatchLimits {
 #[derive(Default)]
 pub(super) struct OpenBatch {
     records: Vec<Started>,
+    kind: AttemptKind,
+    /// The least limit of its records whose batches were halved.
+    limit: Option<NonZeroU32>,
     bytes: usize,
     deadline: Option<Instant>,
     due: bool,
@@ -47,17 +55,27 @@ impl OpenBatch {
         }
     }
 
+    /// How many more records it takes.
+    fn space(&self, limits: &BatchLimits) -> usize {
+        let most = self.limit.map_or(limits.records, |limit| limit.get() as usize);
+        most.saturating_sub(self.records.len())
+    }
+
     /// Adds up to `most` of a partition's records. Returns `false` if the next one did not fit.
     fn take_from(&mut self, partition: &mut Partition, most: usize, limits: &BatchLimits) -> bool {
         let mut follower = None;
         self.records.reserve(most.min(partition.window.unfinished()));
         for _ in 0..most {
-            let Some(id) = follower.or_else(|| partition.take()) else { break };
+            let Some(id) = follower.or_else(|| partition.take(self.kind)) else { break };
             let size = partition.window.record(id).size();
-            if !self.records.is_empty() && self.bytes + size > limits.bytes {
+            let limit = self.limit.into_iter().chain(partition.window.cell(id).batch_limit).min();
+            if !self.records.is_empty() && self.bytes + size > limits.bytes
+                || limit.is_some_and(|limit| self.records.len() >= limit.get() as usize)
+            {
                 partition.put_back(id);
                 return false;
             }
+            self.limit = limit;
             follower = partition.window.cell(id).next;
             partition.occupy(id, Place::Batched);
             self.records.push(partition.started(id));
@@ -67,35 +85,10 @@ impl OpenBatch {
     }
 }
 
-/// Records that share a slot. They run as one part, or as several after a bisection.
-pub struct Batch {
-    /// The part to run now is last. Each is sorted by partition and offset.
-    parts: Vec<Vec<Started>>,
-}
-
-impl Batch {
-    /// The records to run now; none when the batch is done.
-    pub fn part(&mut self) -> &mut [Started] {
-        self.parts.last_mut().map_or(&mut [], Vec::as_mut_slice)
-    }
-
-    /// Takes the records out, if they are all in one part.
-    pub(super) fn take_if_whole(&mut self) -> Option<Vec<Started>> {
-        if self.parts.len() == 1 { self.parts.pop() } else { None }
-    }
-
-    /// Splits the current part in two, the older half first.
-    pub fn bisect(&mut self) {
-        if let Some(mut older) = self.parts.pop() {
-            let newer = older.split_off(older.len() / 2);
-            self.parts.extend([newer, older].into_iter().filter(|part| !part.is_empty()));
-        }
-    }
-}
-
 impl Pipeline {
-    /// Gathers what is ready. If that makes a batch, takes a slot for it.
-    pub fn start_batch(&mut self, limits: &BatchLimits, now: Instant) -> Option<Batch> {
+    /// Gathers what is ready. If that makes a batch, takes a slot for it. Its records are sorted by
+    /// partition and offset.
+    pub fn start_batch(&mut self, limits: &BatchLimits, now: Instant) -> Option<Vec<Started>> {
         if self.busy_slots >= self.limits.concurrency {
             return None;
         }
@@ -103,62 +96,98 @@ impl Pipeline {
         if !self.open_batch.due {
             return None;
         }
-        let mut part = std::mem::take(&mut self.open_batch).records;
-        part.sort_by_key(|started| (started.id.owner, started.attempt.offset()));
-        for run in part.chunk_by(same_owner) {
+        let mut batch = std::mem::take(&mut self.open_batch).records;
+        batch.sort_by_key(|started| (started.id.owner, started.attempt.offset()));
+        for run in batch.chunk_by(same_owner) {
             let entry = &mut self.partitions[run[0].id.owner.index as usize];
             entry.batched = 0;
             let window = &mut entry.partition.0.lock().window;
             run.iter().for_each(|it| window.cell_mut(it.id.index).place = Place::Running);
         }
         self.busy_slots += 1;
-        Some(Batch { parts: vec![part] })
+        Some(batch)
     }
 
-    /// Settles the current part, with one settlement for each record, and moves on to the next part.
-    /// Returns for each settlement whether it counted.
-    pub fn settle_part(&mut self, batch: &mut Batch, settlements: &[Settlement]) -> Vec<bool> {
-        let part = batch.parts.pop().unwrap_or_default();
-        assert_eq!(part.len(), settlements.len());
-        let mut counted = Vec::with_capacity(part.len());
-        for run in part.chunk_by(same_owner) {
+    /// Settles a batch, with one settlement for each record. Returns for each whether it counted.
+    pub fn settle_batch(&mut self, batch: &[Started], settlements: &[Settlement]) -> Vec<bool> {
+        assert_eq!(batch.len(), settlements.len());
+        let has_failed = settlements.iter().all(|it| matches!(it, Settlement::Retry(_)));
+        let limit = (has_failed && self.keeps_failing(batch)).then(|| half(batch)).flatten();
+        let (mut counted, successes) = (Vec::with_capacity(batch.len()), self.successes);
+        for run in batch.chunk_by(same_owner) {
             let Some(index) = self.index(run[0].id.owner) else {
                 counted.resize(counted.len() + run.len(), false);
                 continue;
             };
-            let run = run.iter().zip(&settlements[counted.len()..]);
+            let settlements = &settlements[counted.len()..];
             self.update(index, |partition| {
-                counted
-                    .extend(run.map(|(it, &settlement)| partition.settle(it.id.index, settlement)));
+                let settle =
+                    |(it, &settlement): (&Started, _)| partition.settle(it.id.index, settlement);
+                counted.extend(run.iter().zip(settlements).map(settle));
+                for record in run.iter().filter(|_| has_failed) {
+                    let cell = partition.window.cell_mut(record.id.index);
+                    (cell.batch_limit, cell.successes_seen) =
+                        (limit.or(cell.batch_limit), successes);
+                }
             });
         }
-        // What was taken back must leave the later parts now, before another slot can start it.
-        batch.parts.retain_mut(|part| {
-            part.retain(|&Started { id: record, .. }| {
-                self.lock(record.owner)
-                    .is_some_and(|p| p.window.cell(record.index).place == Place::Running)
-            });
-            !part.is_empty()
-        });
         counted
     }
 
-    /// Each partition in turn gives all that it has ready, so that its lock is taken once.
+    /// Takes a batch back without counting its attempt. Its records run again from `at` on, in
+    /// batches of half its size, which wait for slots, pauses and the rate limit as any others do.
+    pub fn halve_batch(&mut self, batch: &[Started], at: Instant) {
+        for run in batch.chunk_by(same_owner) {
+            let Some(index) = self.index(run[0].id.owner) else { continue };
+            self.update(index, |partition| {
+                run.iter().for_each(|record| partition.postpone(record.id.index, at));
+                for record in run {
+                    partition.window.cell_mut(record.id.index).batch_limit = half(batch);
+                }
+            });
+        }
+    }
+
+    /// Whether a batch that has failed as a whole seems to fail for a record of its own: it has failed
+    /// several times, and something else has succeeded since the last time. There may be nothing else
+    /// to run, so the batch with a partition's oldest record needs no such success. In an outage that
+    /// adds a few batches for each partition, and not one for each record.
+    fn keeps_failing(&self, batch: &[Started]) -> bool {
+        batch.chunk_by(same_owner).any(|run| {
+            let Some(partition) = self.lock(run[0].id.owner) else { return false };
+            let oldest = partition.window.oldest();
+            run.iter().map(|record| record.id.index).any(|id| {
+                let cell = partition.window.cell(id);
+                cell.failures >= HALVE_AFTER_FAILURES - 1
+                    && (cell.successes_seen != self.successes || oldest == Some(id))
+            })
+        })
+    }
+
+    /// Each partition in turn gives all that it has ready, so that its lock is taken once. First
+    /// attempts and retries go in separate batches, so that a failing batch spoils no new records.
     fn gather(&mut self, limits: &BatchLimits, now: Instant) {
         let mut batch = std::mem::take(&mut self.open_batch);
         let (was_empty, mut has_space) = (batch.records.is_empty(), true);
-        while has_space && batch.records.len() < limits.records && self.has_token() {
-            let Some(index) = self.next_partition() else { break };
-            let before = batch.records.len();
-            let most = (limits.records - before).min(self.tokens());
+        while has_space && batch.space(limits) > 0 && self.has_token() {
+            if batch.records.is_empty() {
+                let kind = self.ready.next_kind(self.busy_slots, self.limits.concurrency);
+                batch.kind = kind.unwrap_or_default();
+            }
+            let Some(index) = self.next_partition(batch.kind) else {
+                // The other kind must not wait for the linger, and nor must the half of a batch.
+                has_space = self.ready.is_empty() && batch.limit.is_none();
+                break;
+            };
+            let (before, most) = (batch.records.len(), batch.space(limits).min(self.tokens()));
             has_space = self.update(index, |partition| batch.take_from(partition, most, limits));
             self.partitions[index].batched += batch.records.len() - before;
-            self.spend_tokens(batch.records.len() - before);
+            self.count_starts(batch.kind, batch.records.len() - before);
         }
         if was_empty && !batch.records.is_empty() {
             batch.deadline = Some(now + limits.linger);
         }
-        if !has_space || batch.records.len() >= limits.records || batch.bytes >= limits.bytes {
+        if !has_space || batch.space(limits) == 0 || batch.bytes >= limits.bytes {
             batch.flush();
         }
         batch.handle_timeout(now);
@@ -176,7 +205,7 @@ impl Pipeline {
                 && entry.partition.0.lock().running == entry.batched
         };
         if self.open_batch.deadline.is_some()
-            && self.queue.first().is_none()
+            && self.ready.is_empty()
             && self.memory.waiting().any(waits_for_batch)
         {
             self.open_batch.flush();
@@ -198,6 +227,10 @@ impl Pipeline {
             self.open_batch = OpenBatch::default();
         }
     }
+}
+
+fn half(batch: &[Started]) -> Option<NonZeroU32> {
+    NonZeroU32::new(batch.len().div_ceil(2).try_into().unwrap_or(u32::MAX))
 }
 
 fn same_owner(a: &Started, b: &Started) -> bool {

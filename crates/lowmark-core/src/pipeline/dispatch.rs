@@ -3,8 +3,9 @@
 use std::ops::AddAssign;
 use std::time::Instant;
 
+use super::chunk::Place;
 use super::rate::Rate;
-use super::window::Place;
+use super::ready::AttemptKind;
 use super::{Pipeline, RecordId, Started};
 
 /// How a record came to be finished.
@@ -46,6 +47,8 @@ pub struct Counters {
     pub dead_lettered: u64,
     /// Failed attempts that are to be repeated.
     pub retries: u64,
+    /// Records that were dropped from memory when their lanes were parked.
+    pub parked: u64,
 }
 
 impl AddAssign for Counters {
@@ -54,6 +57,7 @@ impl AddAssign for Counters {
         self.skipped += other.skipped;
         self.dead_lettered += other.dead_lettered;
         self.retries += other.retries;
+        self.parked += other.parked;
     }
 }
 
@@ -61,7 +65,7 @@ impl Pipeline {
     /// The number of slots that could be given work now. It may be too high, never too low.
     #[inline]
     pub fn startable(&self) -> usize {
-        let has_work = self.open_batch.is_due() || self.queue.first().is_some() && self.has_token();
+        let has_work = self.open_batch.is_due() || !self.ready.is_empty() && self.has_token();
         if has_work { self.limits.concurrency.saturating_sub(self.busy_slots) } else { 0 }
     }
 
@@ -70,22 +74,23 @@ impl Pipeline {
         self.busy_slots
     }
 
-    /// Takes a slot and a record to run in it: the lowest ready offset of the partition with the
-    /// fewest running.
+    /// Takes a slot and a record to run in it: of the kind of attempt whose turn it is, the lowest
+    /// ready offset of the partition with the fewest running.
     pub fn start(&mut self) -> Option<Started> {
         if self.busy_slots >= self.limits.concurrency || !self.has_token() {
             return None;
         }
         loop {
-            let index = self.next_partition()?;
+            let kind = self.ready.next_kind(self.busy_slots, self.limits.concurrency)?;
+            let index = self.next_partition(kind)?;
             let started = self.update(index, |partition| {
-                let id = partition.take()?;
+                let id = partition.take(kind)?;
                 partition.occupy(id, Place::Running);
                 Some(partition.started(id))
             });
             if started.is_some() {
                 self.busy_slots += 1;
-                self.spend_tokens(1);
+                self.count_starts(kind, 1);
                 return started;
             }
         }
@@ -116,10 +121,13 @@ impl Pipeline {
     pub fn timeout(&self) -> Option<Instant> {
         let retry = self.retries.first().map(|&(at, _)| at);
         let refill = self.rate.as_ref().and_then(Rate::timeout);
-        [retry, refill, self.open_batch.timeout()].into_iter().flatten().min()
+        [retry, refill, self.open_batch.timeout(), self.reclaim.paused_until]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
-    /// Ends the back-offs and the linger that are due, and refills the rate limit.
+    /// Ends the back-offs and the linger that are due, refills the rate limit, and frees memory.
     pub fn handle_timeout(&mut self, now: Instant) {
         while let Some(&(_, index)) = self.retries.first().filter(|&&(at, _)| at <= now) {
             self.update(index, |partition| partition.end_backoffs(now));
@@ -128,6 +136,7 @@ impl Pipeline {
             rate.refill(now);
         }
         self.open_batch.handle_timeout(now);
+        self.reclaim(now);
     }
 
     #[inline]
@@ -142,14 +151,15 @@ impl Pipeline {
     }
 
     #[inline]
-    pub(super) fn spend_tokens(&mut self, records: usize) {
+    pub(super) fn count_starts(&mut self, kind: AttemptKind, records: usize) {
+        self.ready.count_starts(kind, records);
         self.wakeup |= records > 0 && self.rate.as_mut().is_some_and(|rate| rate.spend(records));
     }
 
     /// The partition whose turn it is. It goes behind those that have as many running records.
     #[inline]
-    pub(super) fn next_partition(&mut self) -> Option<usize> {
-        let index = self.queue.first()?;
+    pub(super) fn next_partition(&mut self, kind: AttemptKind) -> Option<usize> {
+        let index = self.ready.first(kind)?;
         self.served += 1;
         self.partitions[index].last_served = self.served;
         Some(index)

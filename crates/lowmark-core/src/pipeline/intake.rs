@@ -31,6 +31,9 @@ impl Pipeline {
     /// once it has some.
     pub fn room(&mut self, owner: Owner) -> Option<Room> {
         let index = self.index(owner)?;
+        if self.lock(owner)?.catch_up.waits {
+            return None;
+        }
         let read_ahead = (READ_AHEAD / self.busy_partitions.max(1)).max(LEAST_READ_AHEAD);
         self.memory.stop_waiting(index);
         let records = self.update(index, |partition| {
@@ -57,17 +60,20 @@ impl Pipeline {
     pub fn want_room(&mut self, owner: Owner, bytes: usize) {
         if let Some(index) = self.index(owner) {
             self.update(index, |partition| partition.full = Some(Full::Memory));
-            self.wakeup |= self.memory.wait(index, bytes);
+            self.wakeup |= self.memory.wait(index, bytes) || self.reclaim.paused_until.is_none();
             self.flush_if_it_cannot_grow();
         }
     }
 
-    /// Ownerships that were full and have room again. If that is not all of them,
+    /// The fetches whose partitions were full and have room again. If that is not all of them,
     /// [`take_wakeup`](Self::take_wakeup) says so.
     pub fn take_resumable(&mut self) -> Vec<Owner> {
         if let Some((index, has_more)) = self.memory.resume_one() {
-            self.update(index, |partition| partition.full = None);
-            self.resumable.push(self.partitions[index].owner);
+            self.update(index, |partition| {
+                (partition.full, partition.catch_up.waits) = (None, false)
+            });
+            let entry = &self.partitions[index];
+            self.resumable.extend(entry.catch_up.into_iter().chain([entry.owner]));
             self.wakeup |= has_more;
         }
         std::mem::take(&mut self.resumable)
@@ -86,6 +92,40 @@ impl Pipeline {
         }
     }
 
+    /// Moves the read position to the end of a long restored span, if it is in one. Returns whether
+    /// it has moved.
+    pub(crate) fn skip_restored_span(&mut self, owner: Owner, log_end: i64) -> bool {
+        let least = self.limits.parking.long_span;
+        let index = self.index(owner).filter(|_| {
+            self.lock(owner).is_some_and(|partition| !partition.window.restored.spans.is_empty())
+        });
+        index.is_some_and(|index| self.update(index, |it| it.skip_restored_span(log_end, least)))
+    }
+
+    /// The first offset that an ownership must read again.
+    pub(crate) fn first_parked(&self, owner: Owner) -> Option<i64> {
+        self.lock(owner)?.window.first_parked()
+    }
+
+    /// The offset at which reading again found another record than the first read had.
+    pub(crate) fn diverged_at(&self, owner: Owner) -> Option<i64> {
+        self.lock(owner)?.catch_up.diverged_at
+    }
+
+    /// Gives up what retention has deleted before `start`, unless it is in memory.
+    pub(crate) fn expire(&mut self, owner: Owner, start: i64) {
+        if let Some(index) = self.index(owner) {
+            self.update(index, |partition| partition.expire(start));
+        }
+    }
+
+    /// Keeps an ownership from parking lanes.
+    pub(crate) fn forbid_parking(&mut self, owner: Owner) {
+        if let Some(mut partition) = self.lock(owner) {
+            partition.parking.is_forbidden = true;
+        }
+    }
+
     /// The bytes that the records in memory count against the budget.
     pub fn memory(&self) -> usize {
         self.memory.used()
@@ -95,7 +135,7 @@ impl Pipeline {
     /// They are downloaded again, so that is worth it only if a slot has no work, or if the
     /// ownership only fails and may never read them.
     pub fn should_free_fetched(&self, owner: Owner) -> bool {
-        let lacks_work = self.busy_slots < self.limits.concurrency && self.queue.first().is_none();
+        let lacks_work = self.busy_slots < self.limits.concurrency && self.ready.is_empty();
         let only_fails = || self.lock(owner).is_some_and(|it| it.failures_in_a_row >= ONLY_FAILS);
         !self.closed && (lacks_work || only_fails())
     }

@@ -5,99 +5,150 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::hash::BuildHasher;
 
+use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 
-use super::window::{Id, Place, Window};
+use super::chunk::{Id, Place};
+use super::ready::AttemptKind;
+use super::window::Window;
 use crate::Order;
-use crate::lane::Lane;
+
+/// A lane that has records in memory. They are linked through their cells.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Lane {
+    pub(super) hash: u64,
+    pub(super) head: Id,
+    tail: Id,
+    /// The footprints of the records behind the head.
+    pub(super) queued_bytes: usize,
+}
 
 pub(super) struct Lanes {
-    order: Order,
-    /// The hash and the last record of each lane that has unfinished records. The records of a
-    /// lane are linked through their cells.
-    tails: HashTable<(u64, Id)>,
-    /// Records that head their lane and may start, by offset. All are older than any fresh one.
-    ready: BinaryHeap<Reverse<(i64, Id)>>,
+    pub(super) order: Order,
+    busy: HashTable<Lane>,
+    /// Anyone can compute a lane's hash, so it is hashed again with a secret seed for the table.
+    hasher: RandomState,
+    /// For each kind of attempt, the records that head their lane and may start, by offset.
+    ready: [BinaryHeap<Reverse<(i64, Id)>>; 2],
+    /// The records that ever found their lane busy on their first read.
+    queued: u64,
 }
 
 impl Lanes {
     pub(super) fn new(order: Order) -> Self {
-        Self { order, tails: HashTable::new(), ready: BinaryHeap::new() }
+        let (busy, hasher, ready) = Default::default();
+        Self { order, busy, hasher, ready, queued: 0 }
     }
 
     /// Whether [`take`](Self::take) could find a record.
     #[inline]
-    pub(super) fn has_work(&self, window: &Window) -> bool {
-        !self.ready.is_empty() || window.fresh() > 0 && !self.only_lane_is_busy(window)
+    pub(super) fn has_work(&self, kind: AttemptKind, window: &Window) -> bool {
+        !self.ready[kind as usize].is_empty()
+            || kind == AttemptKind::First && window.fresh() > 0 && !self.only_lane_is_busy(window)
     }
 
     /// Takes the lowest record whose lane is free, or ends in the batch being gathered.
     #[inline]
-    pub(super) fn take(&mut self, window: &mut Window) -> Option<Id> {
-        if let Some(Reverse((_, id))) = self.ready.pop() {
+    pub(super) fn take(&mut self, kind: AttemptKind, window: &mut Window) -> Option<Id> {
+        if let Some(Reverse((_, id))) = self.ready[kind as usize].pop() {
             return Some(id);
         }
-        while !self.only_lane_is_busy(window) {
+        while kind == AttemptKind::First && !self.only_lane_is_busy(window) {
             let id = window.take_fresh()?;
             let Some(previous) = self.join(window, id) else { return Some(id) };
-            window.cell_mut(id).follows = true;
-            let previous = window.cell_mut(previous);
-            previous.next = Some(id);
-            if previous.place == Place::Batched {
+            self.queued += 1;
+            if window.cell(previous).place == Place::Batched {
                 return Some(id);
             }
         }
         None
     }
 
-    /// Lets a record that heads its lane start again.
+    /// Lets a record that heads its lane start.
     pub(super) fn make_ready(&mut self, window: &Window, id: Id) {
-        self.ready.push(Reverse((window.offset(id), id)));
+        let kind = AttemptKind::of(window.cell(id));
+        self.ready[kind as usize].push(Reverse((window.offset(id), id)));
     }
 
-    /// Hands the lane that `id` heads to its next record.
+    /// Hands the lane that `id` heads to its next record. Returns the lane's hash, and the bytes
+    /// that are then queued in it.
     #[inline]
-    pub(super) fn leave(&mut self, window: &mut Window, id: Id) {
-        if let Some(next) = window.cell(id).next {
-            let cell = window.cell_mut(next);
-            cell.follows = false;
-            if cell.place == Place::Waiting {
-                self.make_ready(window, next);
-            }
-        } else if let Some(lane) = window.lane(self.order, id) {
-            let entry = self.tails.find_entry(table_hash(lane), |tail| tail.1 == id);
-            entry.expect("an unfinished record is in its lane").remove();
+    pub(super) fn leave(&mut self, window: &mut Window, id: Id) -> Option<(u64, usize)> {
+        let hash = window.lane(self.order, id)?;
+        let entry = self.busy.find_entry(self.hasher.hash_one(hash), |lane| lane.head == id);
+        let mut entry = entry.expect("an unfinished record is in its lane");
+        let Some(next) = window.cell(id).next else {
+            entry.remove();
+            return Some((hash, 0));
+        };
+        let lane = entry.get_mut();
+        lane.head = next;
+        lane.queued_bytes -= window.footprint(next);
+        let queued_bytes = lane.queued_bytes;
+        let cell = window.cell_mut(next);
+        cell.follows = false;
+        if cell.place == Place::Waiting {
+            self.make_ready(window, next);
         }
+        Some((hash, queued_bytes))
     }
 
     /// Puts a record at the end of its lane, and returns the record before it.
     #[inline]
-    fn join(&mut self, window: &Window, id: Id) -> Option<Id> {
-        let lane = window.lane(self.order, id)?;
-        let hash = table_hash(lane);
-        let same =
-            |tail: &(u64, Id)| tail.0 == hash && window.lane(self.order, tail.1) == Some(lane);
-        match self.tails.entry(hash, same, |tail| tail.0) {
-            Entry::Occupied(mut tail) => Some(std::mem::replace(&mut tail.get_mut().1, id)),
-            Entry::Vacant(tail) => {
-                tail.insert((hash, id));
+    pub(super) fn join(&mut self, window: &mut Window, id: Id) -> Option<Id> {
+        let (hash, hasher) = (window.lane(self.order, id)?, &self.hasher);
+        let is_same = |lane: &Lane| lane.hash == hash;
+        match self.busy.entry(hasher.hash_one(hash), is_same, |lane| hasher.hash_one(lane.hash)) {
+            Entry::Occupied(lane) => {
+                let lane = lane.into_mut();
+                lane.queued_bytes += window.footprint(id);
+                let previous = std::mem::replace(&mut lane.tail, id);
+                window.cell_mut(id).follows = true;
+                window.cell_mut(previous).next = Some(id);
+                Some(previous)
+            }
+            Entry::Vacant(place) => {
+                place.insert(Lane { hash, head: id, tail: id, queued_bytes: 0 });
                 None
             }
         }
+    }
+
+    /// Takes the records after `last` out of its lane and out of memory. Returns how many they were.
+    pub(super) fn drop_after(&mut self, window: &mut Window, hash: u64, last: Id) -> u64 {
+        let lane = self.busy.find_mut(self.hasher.hash_one(hash), |lane| lane.hash == hash);
+        let lane = lane.expect("the lane has records in memory");
+        lane.tail = last;
+        let (mut next, mut dropped) = (window.cell_mut(last).next.take(), 0);
+        while let Some(id) = next {
+            next = window.cell(id).next;
+            lane.queued_bytes -= window.footprint(id);
+            window.remove(id);
+            dropped += 1;
+        }
+        dropped
+    }
+
+    pub(super) fn get(&self, hash: u64) -> Option<&Lane> {
+        self.busy.find(self.hasher.hash_one(hash), |lane| lane.hash == hash)
+    }
+
+    /// The lanes that have more than one record in memory.
+    pub(super) fn with_queues(&self) -> impl Iterator<Item = &Lane> {
+        self.busy.iter().filter(|lane| lane.queued_bytes > 0)
+    }
+
+    pub(super) fn queued(&self) -> u64 {
+        self.queued
     }
 
     /// While a partition's only lane is busy, no fresh record can start, so none is searched for.
     #[inline]
     fn only_lane_is_busy(&self, window: &Window) -> bool {
         self.order.has_one_lane()
-            && self.tails.iter().any(|tail| window.cell(tail.1).place != Place::Batched)
+            && self.busy.iter().any(|lane| window.cell(lane.tail).place != Place::Batched)
     }
-}
-
-/// hashbrown uses both the high and the low bits of a hash, so the 32 bits are repeated.
-#[inline]
-fn table_hash(lane: Lane<'_>) -> u64 {
-    u64::from(lane.hash) * 0x1_0000_0001
 }

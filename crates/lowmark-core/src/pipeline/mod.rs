@@ -5,13 +5,20 @@
 //! [`update`](Pipeline::update), which then brings those shared parts up to date.
 
 mod batch;
+mod catch_up;
+mod chunk;
 mod dispatch;
 mod intake;
 mod lanes;
+mod parking;
 mod partition;
 mod pool;
 mod queue;
 mod rate;
+mod ready;
+mod reclaim;
+mod restored;
+mod snapshot;
 mod table;
 mod window;
 
@@ -21,21 +28,27 @@ use std::time::Instant;
 use ::slab::Slab as Arena;
 use parking_lot::MutexGuard;
 
+pub use self::batch::BatchLimits;
 use self::batch::OpenBatch;
-pub use self::batch::{Batch, BatchLimits};
+pub(crate) use self::catch_up::CatchUpChange;
+use self::chunk::Id;
 pub use self::dispatch::{Counters, Outcome, Settlement};
 pub use self::intake::Room;
+pub use self::parking::ParkingLimits;
 pub use self::partition::Started;
 use self::partition::{Partition, RunState};
 use self::pool::MemoryPool;
-use self::queue::PartitionQueue;
 use self::rate::Rate;
+use self::ready::{AttemptKind, ReadyPartitions};
+use self::reclaim::Reclaim;
+pub use self::restored::Restored;
+pub(crate) use self::snapshot::SnapshotFor;
 pub use self::table::{Continued, PartitionHandle, PartitionTable};
 pub use self::window::Admitted;
-use self::window::Id;
-use crate::{Order, Position, Span, TopicPartition};
+use crate::{Order, Position, TopicPartition};
 
-/// Names one ownership of a partition. It is never given out twice.
+/// Names one ownership of a partition and its fetch, or a second fetch that reads its parked lanes
+/// again. It is never given out twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Owner {
     index: u32,
@@ -43,9 +56,26 @@ pub struct Owner {
 }
 
 impl Owner {
+    /// Set in the index of a second fetch.
+    const CATCH_UP: u32 = 1 << 31;
+
+    /// Whether it names a second fetch. A fetcher reads a partition from one position at a time, so
+    /// this needs another fetcher.
+    pub fn is_catch_up(self) -> bool {
+        self.index & Self::CATCH_UP != 0
+    }
+
+    fn catch_up(self, generation: u32) -> Self {
+        Self { index: self.index | Self::CATCH_UP, generation }
+    }
+
+    fn partition_index(self) -> usize {
+        (self.index & !Self::CATCH_UP) as usize
+    }
+
     /// A name for a fetch that has no pipeline behind it.
     pub fn outside_pipeline(number: u32) -> Self {
-        Self { index: u32::MAX, generation: number }
+        Self { index: !Self::CATCH_UP, generation: number }
     }
 }
 
@@ -74,6 +104,8 @@ pub struct Limits {
     pub memory_budget: usize,
     /// The most attempts to start per second.
     pub rate: Option<u32>,
+    /// The limits of parked lanes.
+    pub parking: ParkingLimits,
 }
 
 /// How far one ownership has come.
@@ -91,7 +123,15 @@ pub struct Progress {
     pub failing: usize,
     /// Whether reading waits for room.
     pub full: bool,
-    /// The record that holds the watermark.
+    /// Whether it waits for memory, and has no new record that could start.
+    pub waits_for_room: bool,
+    /// The parked lanes.
+    pub parked_lanes: usize,
+    /// About how many of their records are not in memory.
+    pub parked_records: u64,
+    /// Whether it last had more lanes to park than the limit allows.
+    pub is_at_parking_limit: bool,
+    /// The record that holds the watermark, if it is in memory.
     pub oldest: Option<Oldest>,
 }
 
@@ -112,6 +152,11 @@ struct Entry {
     last_served: u64,
     /// Whether it has records that run or can start.
     is_busy: bool,
+    may_start: bool,
+    in_slots: [usize; 2],
+    succeeded: u64,
+    /// The name of its second fetch.
+    catch_up: Option<Owner>,
     /// Its records in the open batch.
     batched: usize,
     retry_at: Option<Instant>,
@@ -124,7 +169,7 @@ pub struct Pipeline {
     table: PartitionTable,
     memory: MemoryPool,
     generation: u32,
-    queue: PartitionQueue,
+    ready: ReadyPartitions,
     /// How many partitions have records that run or can start.
     busy_partitions: usize,
     /// Counts the records that have started, to tell which partition has waited longest.
@@ -135,13 +180,18 @@ pub struct Pipeline {
     /// Each partition's first retry.
     retries: BTreeSet<(Instant, usize)>,
     open_batch: OpenBatch,
+    /// Changes whenever a handler has succeeded.
+    successes: u8,
+    reclaim: Reclaim,
+    /// The partitions whose second fetch must be planned again.
+    catch_ups_due: BTreeSet<usize>,
     /// Whether a partition is paused, unless it is among the exceptions.
     paused: bool,
     pause_exceptions: BTreeSet<TopicPartition>,
     closed: bool,
     /// The totals of the ownerships that have ended.
     counters: Counters,
-    /// Partitions that were full and have room again.
+    /// The fetches that had no room, and now have.
     resumable: Vec<Owner>,
     /// Whether the driver has something to do.
     wakeup: bool,
@@ -158,7 +208,7 @@ impl Pipeline {
             table,
             memory: MemoryPool::new(limits.memory_budget),
             generation: 0,
-            queue: PartitionQueue::default(),
+            ready: ReadyPartitions::default(),
             busy_partitions: 0,
             served: 0,
             busy_slots: 0,
@@ -166,6 +216,9 @@ impl Pipeline {
             rate: limits.rate.map(Rate::new),
             retries: BTreeSet::new(),
             open_batch: OpenBatch::default(),
+            successes: 0,
+            reclaim: Reclaim::default(),
+            catch_ups_due: BTreeSet::new(),
             paused: false,
             pause_exceptions: BTreeSet::new(),
             closed: false,
@@ -186,11 +239,15 @@ impl Pipeline {
     }
 
     /// Begins an ownership at `start`. Records in `restored` will not run.
-    pub fn own(&mut self, name: TopicPartition, start: Position, restored: Vec<Span>) -> Owner {
-        self.generation = self.generation.wrapping_add(1);
+    pub fn own(
+        &mut self,
+        name: TopicPartition,
+        start: Position,
+        restored: impl Into<Restored>,
+    ) -> Owner {
         let index = self.partitions.vacant_key();
-        let owner = Owner { index: index as u32, generation: self.generation };
-        let mut partition = Partition::new(owner, self.limits.order, start, restored);
+        let owner = Owner { index: index as u32, generation: self.next_generation() };
+        let mut partition = Partition::new(owner, self.limits.order, start, restored.into());
         partition.paused = self.is_paused(&name);
         partition.state = if self.closed { RunState::Draining } else { RunState::Open };
         self.partitions.insert(Entry {
@@ -199,6 +256,10 @@ impl Pipeline {
             partition: self.table.insert(partition),
             last_served: 0,
             is_busy: false,
+            may_start: false,
+            in_slots: [0; 2],
+            succeeded: 0,
+            catch_up: None,
             batched: 0,
             retry_at: None,
         });
@@ -232,7 +293,8 @@ impl Pipeline {
         self.abort(owner);
         self.table.remove(owner);
         // A worker may still have a handle, so the records are taken out from under it.
-        let mut ended = Partition::new(owner, self.limits.order, Position::at(0), Vec::new());
+        let mut ended =
+            Partition::new(owner, self.limits.order, Position::at(0), Restored::default());
         ended.state = RunState::Aborted;
         self.update(index, |partition| std::mem::swap(partition, &mut ended));
         self.counters += ended.counters;
@@ -248,7 +310,7 @@ impl Pipeline {
             let mut partition = entry.partition.0.lock();
             if partition.state == RunState::Open {
                 partition.state = RunState::Draining;
-                self.queue.remove(index);
+                self.ready.remove(index);
             }
         }
     }
@@ -299,17 +361,6 @@ impl Pipeline {
         Some(self.lock(owner)?.progress())
     }
 
-    /// The first `most` spans that an ownership has finished from its watermark on.
-    pub fn finished(&self, owner: Owner, most: usize) -> Vec<Span> {
-        self.lock(owner).map_or_else(Vec::new, |partition| partition.window.finished(most))
-    }
-
-    /// An ownership's watermark and its first `most` finished spans, at one moment.
-    pub fn snapshot(&self, owner: Owner, most: usize) -> Option<(Position, Vec<Span>)> {
-        let window = &self.lock(owner)?.window;
-        Some((window.position(window.watermark()), window.finished(most)))
-    }
-
     /// The partition of an ownership, unless that has ended.
     pub fn partition(&self, owner: Owner) -> Option<&TopicPartition> {
         Some(&self.partitions[self.index(owner)?].name)
@@ -331,6 +382,11 @@ impl Pipeline {
     #[inline]
     pub fn take_wakeup(&mut self) -> bool {
         std::mem::take(&mut self.wakeup)
+    }
+
+    fn next_generation(&mut self) -> u32 {
+        self.generation = self.generation.wrapping_add(1);
+        self.generation
     }
 
     #[inline]
@@ -359,14 +415,17 @@ impl Pipeline {
     }
 
     /// Changes a partition under its lock. Then it updates the partition's place in the queue, its
-    /// retry timer and its memory, and wakes the driver if the partition has finished draining or
-    /// some partition has room again.
+    /// retry timer and its memory, and wakes the driver if the partition has finished draining, a
+    /// parked lane has run low, or some partition has room again.
     #[inline]
     fn update<T>(&mut self, index: usize, change: impl FnOnce(&mut Partition) -> T) -> T {
         let entry = &mut self.partitions[index];
         let mut partition = entry.partition.0.lock();
         let result = change(&mut partition);
-        let (has_work, running) = (partition.has_work(), partition.running);
+        let has_work = AttemptKind::ALL.map(|kind| partition.has_work(kind));
+        let (running, succeeded) = (partition.running, partition.counters.succeeded);
+        let in_slots = std::mem::replace(&mut entry.in_slots, partition.in_slots);
+        entry.may_start = partition.may_start();
         let (bytes, retry_at) = (partition.window.bytes(), partition.retry_at());
         self.wakeup |= partition.state != RunState::Open && partition.draining() == 0;
         if partition.needs_refill() {
@@ -374,15 +433,23 @@ impl Pipeline {
             self.resumable.push(entry.owner);
             self.wakeup = true;
         }
+        if partition.catch_up.is_due {
+            self.wakeup |= self.catch_ups_due.insert(index);
+        }
         drop(partition);
 
+        let has_succeeded = std::mem::replace(&mut entry.succeeded, succeeded) < succeeded;
+        self.successes = self.successes.wrapping_add(has_succeeded.into());
+        self.ready.change_running(in_slots, entry.in_slots);
         self.busy_partitions -= usize::from(entry.is_busy);
-        entry.is_busy = has_work || running > 0;
+        entry.is_busy = has_work.contains(&true) || running > 0;
         self.busy_partitions += usize::from(entry.is_busy);
-        if has_work {
-            self.queue.set(index, running, entry.last_served);
-        } else {
-            self.queue.remove(index);
+        for (kind, has_work) in AttemptKind::ALL.into_iter().zip(has_work) {
+            if has_work {
+                self.ready.queue(kind).set(index, running, entry.last_served);
+            } else {
+                self.ready.queue(kind).remove(index);
+            }
         }
         if retry_at != entry.retry_at {
             let first = self.retries.first().map(|&(at, _)| at);

@@ -4,10 +4,14 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Instant;
 
+use super::catch_up::CatchUp;
+use super::chunk::{Id, Place};
 use super::lanes::Lanes;
-use super::window::{Id, Place, Window};
-use super::{Counters, Oldest, Outcome, Owner, Progress, RecordId, Settlement};
-use crate::{Attempt, Order, Position, Span};
+use super::parking::Parking;
+use super::ready::AttemptKind;
+use super::window::Window;
+use super::{Counters, Oldest, Outcome, Owner, Progress, RecordId, Restored, Settlement};
+use crate::{Attempt, Order, Position};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum RunState {
@@ -37,6 +41,8 @@ pub(super) struct Partition {
     pub(super) lanes: Lanes,
     /// The records that are batched, running or held.
     pub(super) running: usize,
+    /// Those of them that are not held, for each kind of attempt.
+    pub(super) in_slots: [usize; 2],
     held: usize,
     /// The unfinished records that have failed.
     failing: usize,
@@ -44,6 +50,8 @@ pub(super) struct Partition {
     pub(super) failures_in_a_row: u32,
     retries: BinaryHeap<Reverse<(Instant, Id)>>,
     pub(super) full: Option<Full>,
+    pub(super) parking: Parking,
+    pub(super) catch_up: CatchUp,
     pub(super) counters: Counters,
 }
 
@@ -57,7 +65,7 @@ pub struct Started {
 }
 
 impl Partition {
-    pub(super) fn new(owner: Owner, order: Order, start: Position, restored: Vec<Span>) -> Self {
+    pub(super) fn new(owner: Owner, order: Order, start: Position, restored: Restored) -> Self {
         Self {
             owner,
             state: RunState::Open,
@@ -65,11 +73,14 @@ impl Partition {
             window: Window::new(start, restored),
             lanes: Lanes::new(order),
             running: 0,
+            in_slots: [0; 2],
             held: 0,
             failing: 0,
             failures_in_a_row: 0,
             retries: BinaryHeap::new(),
             full: None,
+            parking: Parking::default(),
+            catch_up: CatchUp::default(),
             counters: Counters::default(),
         }
     }
@@ -79,8 +90,9 @@ impl Partition {
         self.state == RunState::Open && !self.paused
     }
 
-    pub(super) fn has_work(&self) -> bool {
-        self.may_start() && self.lanes.has_work(&self.window)
+    #[inline]
+    pub(super) fn has_work(&self, kind: AttemptKind) -> bool {
+        self.may_start() && self.lanes.has_work(kind, &self.window)
     }
 
     /// The records that a revoke waits for. After an abort those are only the ones with a handler.
@@ -96,14 +108,20 @@ impl Partition {
 
     pub(super) fn progress(&self) -> Progress {
         let window = &self.window;
+        let watermark = window.watermark();
+        let has_work = self.has_work(AttemptKind::First);
         Progress {
-            watermark: window.position(window.watermark()),
+            watermark: window.position(watermark),
             read: window.position(window.read()),
             buffered: window.unfinished(),
             running: self.draining(),
             failing: self.failing,
             full: self.full.is_some(),
-            oldest: window.oldest().map(|id| Oldest {
+            waits_for_room: self.full == Some(Full::Memory) && self.may_start() && !has_work,
+            parked_lanes: window.parked.len(),
+            parked_records: window.parked_records(),
+            is_at_parking_limit: self.parking.is_at_limit,
+            oldest: window.oldest().filter(|&id| window.offset(id) == watermark).map(|id| Oldest {
                 timestamp: window.record(id).timestamp,
                 failures: window.cell(id).failures,
             }),
@@ -112,14 +130,29 @@ impl Partition {
 
     /// Finds the next record that may start. The caller occupies it or puts it back.
     #[inline]
-    pub(super) fn take(&mut self) -> Option<Id> {
-        self.lanes.take(&mut self.window)
+    pub(super) fn take(&mut self, kind: AttemptKind) -> Option<Id> {
+        self.lanes.take(kind, &mut self.window)
     }
 
     #[inline]
     pub(super) fn occupy(&mut self, id: Id, place: Place) {
-        self.window.cell_mut(id).place = place;
+        let cell = self.window.cell_mut(id);
+        (cell.place, cell.has_started) = (place, true);
         self.running += 1;
+        match place {
+            Place::Held => self.held += 1,
+            _ => self.in_slots[AttemptKind::of(cell) as usize] += 1,
+        }
+    }
+
+    #[inline]
+    fn vacate(&mut self, id: Id) {
+        let cell = self.window.cell_mut(id);
+        self.running -= 1;
+        match std::mem::take(&mut cell.place) {
+            Place::Held => self.held -= 1,
+            _ => self.in_slots[AttemptKind::of(cell) as usize] -= 1,
+        }
     }
 
     #[inline]
@@ -138,8 +171,7 @@ impl Partition {
                 return false;
             }
             Place::Waiting | Place::Batched => return false,
-            Place::Running => {}
-            Place::Held => self.held -= 1,
+            Place::Running | Place::Held => {}
         }
         let counts = self.state != RunState::Aborted;
         match settlement {
@@ -174,11 +206,13 @@ impl Partition {
     #[inline]
     pub(super) fn finish(&mut self, id: Id, outcome: Outcome) {
         debug_assert!(!self.window.cell(id).follows, "a lane finishes in order");
-        self.running -= 1;
+        self.vacate(id);
         self.failing -= usize::from(self.window.cell(id).failures > 0);
         self.failures_in_a_row = 0;
-        self.lanes.leave(&mut self.window, id);
-        self.window.finish(id);
+        if let Some((hash, queued_bytes)) = self.lanes.leave(&mut self.window, id) {
+            self.note_lane_moved(hash, queued_bytes);
+        }
+        self.window.remove(id);
         *match outcome {
             Outcome::Succeeded => &mut self.counters.succeeded,
             Outcome::Skipped => &mut self.counters.skipped,
@@ -187,14 +221,21 @@ impl Partition {
     }
 
     fn fail(&mut self, id: Id, settlement: Settlement) {
-        self.count_failure(id);
         self.recall(id);
+        self.count_failure(id);
         if settlement == Settlement::Hold {
             self.occupy(id, Place::Held);
-            self.held += 1;
         } else if let Settlement::Retry(at) = settlement {
             self.retries.push(Reverse((at, id)));
             self.counters.retries += 1;
+        }
+    }
+
+    /// Takes a record back, and lets it start again at `at`. Its attempt does not count.
+    pub(super) fn postpone(&mut self, id: Id, at: Instant) {
+        if self.window.cell(id).place == Place::Running {
+            self.recall(id);
+            self.retries.push(Reverse((at, id)));
         }
     }
 
@@ -209,10 +250,8 @@ impl Partition {
     fn recall(&mut self, id: Id) {
         let mut next = Some(id);
         while let Some(id) = next.filter(|&id| self.window.cell(id).place != Place::Waiting) {
-            let cell = self.window.cell_mut(id);
-            cell.place = Place::Waiting;
-            next = cell.next;
-            self.running -= 1;
+            self.vacate(id);
+            next = self.window.cell(id).next;
         }
     }
 }

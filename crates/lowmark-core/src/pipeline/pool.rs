@@ -61,6 +61,14 @@ impl MemoryPool {
         self.used
     }
 
+    pub(super) fn bytes(&self, partition: usize) -> usize {
+        self.accounts[partition].bytes
+    }
+
+    pub(super) fn equal_share(&self) -> usize {
+        self.size / self.partitions.max(1)
+    }
+
     /// The bytes that a partition may add.
     pub(super) fn room(&self, partition: usize) -> usize {
         self.reserved_room(partition) + self.shared_room()
@@ -68,8 +76,7 @@ impl MemoryPool {
 
     /// The same, if it is to stay within an equal share of the whole pool.
     pub(super) fn room_in_equal_share(&self, partition: usize) -> usize {
-        let share = self.size / self.partitions;
-        self.room(partition).min(share.saturating_sub(self.accounts[partition].bytes))
+        self.room(partition).min(self.equal_share().saturating_sub(self.bytes(partition)))
     }
 
     pub(super) fn takes_any_size(&self, partition: usize) -> bool {
@@ -151,7 +158,7 @@ impl MemoryPool {
         self.least_needed = 0;
     }
 
-    fn fits(&self, partition: usize, bytes: usize) -> bool {
+    pub(super) fn fits(&self, partition: usize, bytes: usize) -> bool {
         bytes <= self.room(partition) || self.takes_any_size(partition)
     }
 

@@ -20,6 +20,10 @@ impl PartitionQueue {
         self.heap.first().map(|entry| entry.partition)
     }
 
+    pub(super) fn contains(&self, partition: usize) -> bool {
+        self.places.get(partition).is_some_and(Option::is_some)
+    }
+
     pub(super) fn set(&mut self, partition: usize, running: usize, last_served: u64) {
         if self.places.len() <= partition {
             self.places.resize(partition + 1, None);
@@ -32,6 +36,7 @@ impl PartitionQueue {
         self.sift(place, entry);
     }
 
+    #[inline]
     pub(super) fn remove(&mut self, partition: usize) {
         let Some(place) = self.places.get_mut(partition).and_then(Option::take) else { return };
         let last = self.heap.pop().expect("a placed partition is in the heap");

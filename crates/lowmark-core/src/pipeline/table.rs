@@ -10,9 +10,10 @@ use dashmap::DashMap;
 use foldhash::fast::RandomState;
 use parking_lot::Mutex;
 
+use super::chunk::Place;
 use super::partition::Partition;
-use super::window::Place;
-use super::{Batch, Outcome, Owner, Progress, Settlement, Started};
+use super::ready::AttemptKind;
+use super::{Outcome, Owner, Progress, Settlement, Started};
 
 /// The owned partitions. Clones share them.
 #[derive(Clone, Default)]
@@ -53,7 +54,7 @@ impl PartitionTable {
     /// same partition. `cached` saves a worker the lookup while it stays with one partition.
     ///
     /// It starts a record only if that changes nothing that the pipeline keeps track of: the
-    /// partition's number of running records, its memory, and whether it must be read again.
+    /// partition's running records of each kind, its memory, and whether it must be read again.
     #[inline]
     pub fn finish_and_continue(
         &self,
@@ -72,12 +73,15 @@ impl PartitionTable {
         if !partition.may_start() {
             return Continued::Refused;
         }
-        let bytes = partition.window.bytes();
+        let (bytes, retries) = (partition.window.bytes(), partition.in_slots[1]);
         partition.finish(record.id.index, Outcome::Succeeded);
-        if partition.window.bytes() != bytes {
+        if (partition.window.bytes(), partition.in_slots[1]) != (bytes, retries)
+            || partition.catch_up.is_due
+            || partition.has_work(AttemptKind::Retry)
+        {
             return Continued::Finished;
         }
-        let Some(id) = partition.take() else { return Continued::Finished };
+        let Some(id) = partition.take(AttemptKind::First) else { return Continued::Finished };
         if partition.needs_refill() {
             partition.put_back(id);
             return Continued::Finished;
@@ -89,10 +93,8 @@ impl PartitionTable {
     }
 
     /// Finishes a batch whose handler has succeeded, and returns the ownerships that the pipeline
-    /// must be told of with [`refresh`](super::Pipeline::refresh). It does nothing for a batch
-    /// that was bisected.
-    pub fn finish_batch(&self, batch: &mut Batch) -> Option<Vec<Owner>> {
-        let records = batch.take_if_whole()?;
+    /// must be told of with [`refresh`](super::Pipeline::refresh).
+    pub fn finish_batch(&self, records: &[Started]) -> Vec<Owner> {
         let finish = |run: &[Started]| {
             let owner = run[0].id.owner;
             let partition = self.0.partitions.get(&owner)?;
@@ -102,7 +104,7 @@ impl PartitionTable {
             }
             Some(owner)
         };
-        Some(records.chunk_by(|a, b| a.id.owner == b.id.owner).filter_map(finish).collect())
+        records.chunk_by(|a, b| a.id.owner == b.id.owner).filter_map(finish).collect()
     }
 
     pub(super) fn insert(&self, partition: Partition) -> PartitionHandle {

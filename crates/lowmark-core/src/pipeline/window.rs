@@ -1,65 +1,17 @@
 //! One partition's unfinished records, and the watermark that follows from them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
 use ::slab::Slab as Arena;
+use foldhash::HashMap;
 
-use crate::lane::Lane;
+use super::chunk::{Cell, Chunk, Id};
+use super::restored::{Known, Remaining, Restored};
+use crate::lane::lane_of;
 use crate::{Attempt, Order, Position, RawRecord, Slab, Span};
-
-/// Names an unfinished record within its window.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Id(u32);
-
-impl Id {
-    fn new(chunk: usize, index: u32) -> Self {
-        let first = u32::try_from(chunk * Slab::MAX_RECORDS).expect("under 2^25 slabs are held");
-        Self(first + index)
-    }
-
-    fn chunk(self) -> usize {
-        self.0 as usize / Slab::MAX_RECORDS
-    }
-
-    fn index(self) -> usize {
-        self.0 as usize % Slab::MAX_RECORDS
-    }
-}
-
-/// Where an unfinished record is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Place {
-    /// It waits for its lane, a slot or its back-off.
-    #[default]
-    Waiting,
-    /// It is in the batch that is being gathered.
-    Batched,
-    /// It is with a worker.
-    Running,
-    /// It is on its way to the dead-letter topic.
-    Held,
-}
-
-/// What the pipeline knows of an unfinished record.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Cell {
-    /// The next record of its lane.
-    pub(super) next: Option<Id>,
-    /// Whether an earlier record of its lane is unfinished.
-    pub(super) follows: bool,
-    pub(super) place: Place,
-    pub(super) failures: u32,
-}
-
-/// A slab that has unfinished records. Bit `i` of a mask stands for record `i`.
-struct Chunk {
-    slab: Arc<Slab>,
-    cells: Box<[Cell]>,
-    unfinished: u128,
-    fresh: u128,
-}
 
 /// The result of admitting a slab.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,35 +25,53 @@ pub enum Admitted {
     Diverged,
 }
 
+/// A parked lane's records from `from` up to the read position are unfinished, and not in memory.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct ParkedLane {
+    pub(super) from: i64,
+    /// How many they are. Compaction, retention and restarts can make it wrong, so it only informs.
+    pub(super) records: u64,
+    /// Whether it had few records in memory at the last look.
+    pub(super) is_low: bool,
+}
+
 /// The unfinished records and the read position. Memory follows the unfinished records, not the
 /// distance between the watermark and the read position.
 pub(super) struct Window {
     chunks: Arena<Chunk>,
-    by_offset: BTreeMap<i64, usize>,
+    /// Each chunk's first offset. A chunk that was read again can lie within another.
+    by_offset: BTreeSet<(i64, usize)>,
     /// The chunks with *fresh* records, which have not joined a lane yet, oldest first.
     fresh_chunks: VecDeque<usize>,
     fresh: usize,
     unfinished: usize,
+    /// The records that were ever registered on their first read.
+    admitted: u64,
     bytes: usize,
     read: i64,
     /// Where each leader epoch begins, from the one before the watermark on. Never empty.
     epochs: VecDeque<(i64, i32)>,
-    /// What an earlier ownership finished, and this one has not read past.
-    restored: VecDeque<Span>,
+    pub(super) restored: Remaining,
+    /// The parked lanes, by their hashes.
+    pub(super) parked: HashMap<u64, ParkedLane>,
 }
 
 impl Window {
-    pub(super) fn new(start: Position, restored: Vec<Span>) -> Self {
+    pub(super) fn new(start: Position, restored: Restored) -> Self {
+        let mut restored = Remaining::new(restored);
+        restored.advance(start.offset);
         Self {
             chunks: Arena::new(),
-            by_offset: BTreeMap::new(),
+            by_offset: BTreeSet::new(),
             fresh_chunks: VecDeque::new(),
             fresh: 0,
             unfinished: 0,
+            admitted: 0,
             bytes: 0,
             read: start.offset,
             epochs: VecDeque::from([(i64::MIN, start.epoch)]),
-            restored: restored.into(),
+            restored,
+            parked: HashMap::default(),
         }
     }
 
@@ -122,47 +92,54 @@ impl Window {
             self.epochs.push_back((offsets.start.max(self.read), slab.epoch()));
         }
 
-        let mut unfinished = u128::MAX >> (Slab::MAX_RECORDS - slab.len());
-        let mut admitted = Admitted::Yes;
-        if offsets.start < self.read || !self.restored.is_empty() {
-            for index in 0..slab.len() {
-                let offset = slab.offset(index);
-                if offset < self.read {
-                    unfinished &= !(1 << index);
-                    continue;
-                }
-                self.advance(offset);
-                match self.restored.front().filter(|span| span.start <= offset) {
-                    Some(span) if span.epoch == slab.epoch() => unfinished &= !(1 << index),
-                    Some(_) => {
-                        self.restored.clear();
-                        admitted = Admitted::CheckpointDisproved(offset);
-                    }
-                    None => {}
-                }
-            }
-        }
+        let takes_all =
+            offsets.start >= self.read && self.restored.spans.is_empty() && self.parked.is_empty();
+        let (unfinished, admitted) = match takes_all {
+            true => (u128::MAX >> (Slab::MAX_RECORDS - slab.len()), Admitted::Yes),
+            false => self.choose(&slab),
+        };
         self.advance(offsets.end);
-
         if unfinished != 0 {
-            let count = unfinished.count_ones() as usize;
-            self.unfinished += count;
-            self.fresh += count;
-            self.bytes += slab.size();
-            let cells = vec![Cell::default(); slab.len()].into();
-            let chunk = self.chunks.insert(Chunk { slab, cells, unfinished, fresh: unfinished });
-            self.by_offset.insert(offsets.end, chunk);
-            self.fresh_chunks.push_back(chunk);
+            self.fresh += unfinished.count_ones() as usize;
+            self.admitted += u64::from(unfinished.count_ones());
+            let key = self.insert(Chunk::new(slab, unfinished, unfinished));
+            self.fresh_chunks.push_back(key);
         }
         admitted
     }
 
+    /// The records to keep: those that are new, are not finished, and are not of a parked lane.
+    fn choose(&mut self, slab: &Slab) -> (u128, Admitted) {
+        let (mut chosen, mut admitted, read) = (0, Admitted::Yes, self.read);
+        for index in (0..slab.len()).filter(|&index| slab.offset(index) >= read) {
+            let (offset, hash) = (slab.offset(index), slab.key_hash(index));
+            self.advance(offset);
+            let known = self.restored.pass(offset, slab.epoch(), hash);
+            if known == Known::Disproved {
+                admitted = Admitted::CheckpointDisproved(offset);
+            }
+            match hash.and_then(|hash| self.parked.get_mut(&hash)) {
+                _ if known == Known::Finished => {}
+                Some(lane) => lane.records += u64::from(known != Known::Excepted(false)),
+                None => chosen |= 1 << index,
+            }
+        }
+        (chosen, admitted)
+    }
+
+    /// Registers a chunk's unfinished records, and returns its key.
+    pub(super) fn insert(&mut self, chunk: Chunk) -> usize {
+        self.unfinished += chunk.unfinished.count_ones() as usize;
+        self.bytes += chunk.slab.size();
+        self.by_offset.insert((chunk.slab.offset(0), self.chunks.vacant_key()));
+        self.chunks.insert(chunk)
+    }
+
     /// Moves the read position over offsets that hold no record to run.
+    #[inline]
     pub(super) fn advance(&mut self, to: i64) {
         self.read = self.read.max(to);
-        while self.restored.front().is_some_and(|span| span.end <= self.read) {
-            self.restored.pop_front();
-        }
+        self.restored.advance(self.read);
     }
 
     /// Takes the oldest fresh record.
@@ -170,26 +147,43 @@ impl Window {
     pub(super) fn take_fresh(&mut self) -> Option<Id> {
         let key = *self.fresh_chunks.front()?;
         let chunk = &mut self.chunks[key];
-        let index = chunk.fresh.trailing_zeros();
+        let bit = chunk.fresh.trailing_zeros();
         chunk.fresh &= chunk.fresh - 1;
         if chunk.fresh == 0 {
             self.fresh_chunks.pop_front();
         }
         self.fresh -= 1;
-        Some(Id::new(key, index))
+        Some(Id::new(key, bit))
     }
 
+    /// Forgets a record that is finished, or that its parked lane now stands for.
     #[inline]
-    pub(super) fn finish(&mut self, id: Id) {
+    pub(super) fn remove(&mut self, id: Id) {
         let chunk = &mut self.chunks[id.chunk()];
-        chunk.unfinished &= !(1 << id.index());
-        chunk.cells[id.index()] = Cell::default();
+        chunk.unfinished &= !(1 << id.bit());
+        chunk.cells[chunk.index(id.bit())] = Cell::default();
         self.unfinished -= 1;
         if chunk.unfinished == 0 {
             let slab = self.chunks.remove(id.chunk()).slab;
-            self.by_offset.remove(&slab.offsets().end);
+            self.by_offset.remove(&(slab.offset(0), id.chunk()));
             self.bytes -= slab.size();
         }
+    }
+
+    /// Compacts sparse slabs, until it has freed `enough` bytes. Returns the bytes freed.
+    pub(super) fn compact(&mut self, enough: usize) -> usize {
+        let before = self.bytes;
+        for (key, chunk) in self.chunks.iter_mut().filter(|(_, it)| it.is_worth_compacting()) {
+            self.by_offset.remove(&(chunk.slab.offset(0), key));
+            self.bytes -= chunk.slab.size();
+            chunk.compact();
+            self.by_offset.insert((chunk.slab.offset(0), key));
+            self.bytes += chunk.slab.size();
+            if before - self.bytes >= enough {
+                break;
+            }
+        }
+        before - self.bytes
     }
 
     /// Tells every holder of an unfinished record that its work no longer counts.
@@ -197,13 +191,31 @@ impl Window {
         self.chunks.iter().for_each(|(_, chunk)| chunk.slab.cancel());
     }
 
+    /// The oldest unfinished record in memory.
     pub(super) fn oldest(&self) -> Option<Id> {
-        let (_, &key) = self.by_offset.first_key_value()?;
-        Some(Id::new(key, self.chunks[key].unfinished.trailing_zeros()))
+        let mut oldest: Option<(i64, Id)> = None;
+        for &(start, key) in &self.by_offset {
+            if oldest.is_some_and(|(offset, _)| offset < start) {
+                break;
+            }
+            let id = Id::new(key, self.chunks[key].unfinished.trailing_zeros());
+            oldest = oldest.into_iter().chain([(self.offset(id), id)]).min();
+        }
+        oldest.map(|(_, id)| id)
+    }
+
+    /// The first offset that may hold a parked record.
+    pub(super) fn first_parked(&self) -> Option<i64> {
+        self.parked.values().map(|lane| lane.from).min()
+    }
+
+    pub(super) fn parked_records(&self) -> u64 {
+        self.parked.values().map(|lane| lane.records).fold(0, u64::saturating_add)
     }
 
     pub(super) fn watermark(&self) -> i64 {
-        self.oldest().map_or(self.read, |id| self.offset(id))
+        let in_memory = self.oldest().map(|id| self.offset(id));
+        in_memory.into_iter().chain(self.first_parked()).fold(self.read, i64::min)
     }
 
     pub(super) fn position(&self, offset: i64) -> Position {
@@ -211,11 +223,12 @@ impl Window {
         run.map_or(Position::at(offset), |&(_, epoch)| Position { offset, epoch })
     }
 
-    /// The first `most` spans that are finished from the watermark on.
-    pub(super) fn finished(&self, most: usize) -> Vec<Span> {
+    /// The first `most` spans from the watermark on that hold no record in memory, except those in
+    /// `excepted`, which has a mask for each chunk. The spans do hold the parked records.
+    pub(super) fn spans(&self, most: usize, excepted: &HashMap<usize, u128>) -> Vec<Span> {
         let mut spans = Vec::new();
         let mut from = self.watermark();
-        for run in self.unfinished_runs().chain(std::iter::once(self.read..self.read)) {
+        for run in self.runs(excepted).chain(std::iter::once(self.read..self.read)) {
             if spans.len() >= most {
                 break;
             }
@@ -223,66 +236,91 @@ impl Window {
                 let end = self.epochs.get(index + 1).map_or(i64::MAX, |next| next.0);
                 append(&mut spans, Span { start: start.max(from), end: end.min(run.start), epoch });
             }
-            from = run.end;
+            from = from.max(run.end);
         }
-        for span in &self.restored {
+        for span in self.restored.spans.iter().take(most) {
             append(&mut spans, Span { start: span.start.max(self.read), ..*span });
         }
         spans.truncate(most);
         spans
     }
 
-    fn unfinished_runs(&self) -> impl Iterator<Item = Range<i64>> {
-        self.by_offset.values().flat_map(|&key| {
-            let Chunk { slab, unfinished, .. } = &self.chunks[key];
-            let mut rest = *unfinished;
-            std::iter::from_fn(move || {
-                let first = (rest != 0).then_some(rest.trailing_zeros())?;
-                let end = first + (rest >> first).trailing_ones();
-                rest &= u128::MAX.unbounded_shl(end);
-                Some(slab.offset(first as usize)..slab.offset(end as usize - 1) + 1)
-            })
+    /// The runs of unfinished records of all chunks, by their first offsets.
+    fn runs(&self, excepted: &HashMap<usize, u128>) -> impl Iterator<Item = Range<i64>> {
+        let mut chunks = self.by_offset.iter().peekable();
+        let mut runs: BinaryHeap<Reverse<(i64, i64)>> = BinaryHeap::new();
+        std::iter::from_fn(move || {
+            while let Some((_, key)) =
+                chunks.next_if(|(start, _)| runs.peek().is_none_or(|first| *start < first.0.0))
+            {
+                let chunk = &self.chunks[*key];
+                let mask = chunk.unfinished & !excepted.get(key).unwrap_or(&0);
+                runs.extend(chunk.runs(mask).map(|run| Reverse((run.start, run.end))));
+            }
+            runs.pop().map(|Reverse((start, end))| start..end)
         })
+    }
+
+    /// A record's chunk, and its index there.
+    #[inline]
+    fn find(&self, id: Id) -> (&Chunk, usize) {
+        let chunk = &self.chunks[id.chunk()];
+        (chunk, chunk.index(id.bit()))
     }
 
     #[inline]
     pub(super) fn cell(&self, id: Id) -> &Cell {
-        &self.chunks[id.chunk()].cells[id.index()]
+        let (chunk, index) = self.find(id);
+        &chunk.cells[index]
     }
 
     #[inline]
     pub(super) fn cell_mut(&mut self, id: Id) -> &mut Cell {
-        &mut self.chunks[id.chunk()].cells[id.index()]
+        let chunk = &mut self.chunks[id.chunk()];
+        &mut chunk.cells[chunk.index(id.bit())]
+    }
+
+    /// A record, and those after it in its lane.
+    pub(super) fn lane_from(&self, id: Id) -> impl Iterator<Item = Id> {
+        std::iter::successors(Some(id), |&id| self.cell(id).next)
     }
 
     #[inline]
     pub(super) fn offset(&self, id: Id) -> i64 {
-        self.chunks[id.chunk()].slab.offset(id.index())
+        self.chunks[id.chunk()].offset(id.bit())
     }
 
     #[inline]
-    pub(super) fn lane(&self, order: Order, id: Id) -> Option<Lane<'_>> {
-        Lane::of(order, &self.chunks[id.chunk()].slab, id.index())
+    pub(super) fn lane(&self, order: Order, id: Id) -> Option<u64> {
+        let (chunk, index) = self.find(id);
+        lane_of(order, &chunk.slab, index)
     }
 
     #[inline]
     pub(super) fn record(&self, id: Id) -> RawRecord<'_> {
-        self.chunks[id.chunk()].slab.record(id.index())
+        let (chunk, index) = self.find(id);
+        chunk.slab.record(index)
+    }
+
+    /// What a record counts against the budget, without its share of the slab.
+    #[inline]
+    pub(super) fn footprint(&self, id: Id) -> usize {
+        Slab::RECORD_OVERHEAD + self.record(id).size()
     }
 
     #[inline]
     pub(super) fn attempt(&self, id: Id) -> Attempt {
-        let chunk = &self.chunks[id.chunk()];
-        let number = chunk.cells[id.index()].failures.saturating_add(1);
-        Attempt::new(chunk.slab.clone(), id.index() as u8, number)
+        let (chunk, index) = self.find(id);
+        let number = chunk.cells[index].failures.saturating_add(1);
+        Attempt::new(chunk.slab.clone(), index as u8, number)
     }
 
     /// The same, in place of an earlier attempt.
     #[inline]
     pub(super) fn replace_attempt(&self, id: Id, attempt: &mut Attempt) {
-        let chunk = &self.chunks[id.chunk()];
-        let number = chunk.cells[id.index()].failures.saturating_add(1);
-        attempt.replace(&chunk.slab, id.index() as u8, number);
+        let (chunk, index) = self.find(id);
+        let number = chunk.cells[index].failures.saturating_add(1);
+        attempt.replace(&chunk.slab, index as u8, number);
     }
 
     pub(super) fn read(&self) -> i64 {
@@ -294,8 +332,13 @@ impl Window {
         self.fresh
     }
 
+    /// The unfinished records in memory.
     pub(super) fn unfinished(&self) -> usize {
         self.unfinished
+    }
+
+    pub(super) fn admitted(&self) -> u64 {
+        self.admitted
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use crate::helpers::*;
 const BATCH: BatchLimits = BatchLimits { records: 4, bytes: 1000, linger: ms(50) };
 
 fn next(pipeline: &mut Pipeline, limits: BatchLimits, now: Instant) -> Option<Vec<i64>> {
-    pipeline.start_batch(&limits, now).map(|mut batch| offsets(batch.part()))
+    pipeline.start_batch(&limits, now).map(|batch| offsets(&batch))
 }
 
 #[test]
@@ -69,19 +69,18 @@ fn a_revoke_during_a_shutdown_takes_its_records_out_of_the_short_batch() {
 }
 
 #[test]
-fn a_bisection_runs_the_older_half_first_and_drops_what_follows_a_failure() {
+fn a_failure_takes_back_the_rest_of_its_lane() {
     let (mut pipeline, now) = (Pipeline::new(LIMITS), Instant::now());
     fill(&mut pipeline, 0, Some("key"), 6);
-    let mut batch = pipeline.start_batch(&BatchLimits { records: 6, ..BATCH }, now).unwrap();
-    batch.bisect();
-    assert_eq!(offsets(batch.part()), [0, 1, 2]);
+    let batch = pipeline.start_batch(&BatchLimits { records: 3, ..BATCH }, now).unwrap();
     let counted =
-        pipeline.settle_part(&mut batch, &[Settlement::Retry(now), Settlement::Retry(now), DONE]);
-    assert_eq!((counted, batch.part().len()), (vec![true, false, false], 0));
+        pipeline.settle_batch(&batch, &[Settlement::Retry(now), Settlement::Retry(now), DONE]);
+    assert_eq!(counted, [true, false, false]);
 
     pipeline.handle_timeout(now);
-    let mut again = pipeline.start_batch(&BATCH, now).unwrap();
-    assert_eq!(Vec::from_iter(again.part().iter().map(|s| s.attempt.number())), [2, 2, 1, 1]);
+    let limits = BatchLimits { records: 3, ..BATCH };
+    let again = pipeline.start_batch(&limits, now).unwrap();
+    assert_eq!(Vec::from_iter(again.iter().map(|s| s.attempt.number())), [2, 2, 1]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use lowmark_core::{Checkpoint, Order, Span, TopicId, Unusable};
+use lowmark_core::{Checkpoint, LaneEntry, Order, Span, TopicId, Unusable};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -20,26 +20,51 @@ fn checkpoints() -> impl Strategy<Value = Checkpoint> {
                 end = start + length + 1;
                 Span { start, end, epoch }
             });
-            Checkpoint { offset, order, topic_id: id.map(TopicId), finished: finished.collect() }
+            let (finished, lanes) = (finished.collect(), Vec::new());
+            Checkpoint { offset, order, topic_id: id.map(TopicId), finished, lanes }
         },
     )
 }
 
-fn sealed(body: &[u8]) -> String {
-    let bytes = [body, &crc32fast::hash(body).to_be_bytes()].concat();
-    format!("lowmark1:{}", URL_SAFE_NO_PAD.encode(bytes))
+fn with_lanes() -> impl Strategy<Value = Checkpoint> {
+    let lanes = vec((any::<u64>(), 0.0..1.0, 0..1u64 << 40), 1..12);
+    (checkpoints(), lanes).prop_map(|(checkpoint, lanes)| {
+        let (start, last) = (checkpoint.offset, checkpoint.finished.last());
+        let length = last.map_or(0, |last| last.end - start) as f64;
+        let entry =
+            |(hash, at, records)| LaneEntry { hash, from: start + (at * length) as i64, records };
+        let mut lanes = Vec::from_iter(lanes.into_iter().map(entry));
+        lanes.sort_by_key(|lane| lane.from);
+        Checkpoint { order: Order::Key, lanes, ..checkpoint }.below(i64::MAX)
+    })
+}
+
+fn in_both_formats() -> impl Strategy<Value = Checkpoint> {
+    prop_oneof![checkpoints(), with_lanes()]
+}
+
+fn sealed(format: u8, body: &[u8]) -> String {
+    let checksum = crc32fast::hash(body) ^ if format == 2 { u32::MAX } else { 0 };
+    let bytes = [body, &checksum.to_be_bytes()].concat();
+    format!("lowmark{format}:{}", URL_SAFE_NO_PAD.encode(bytes))
 }
 
 fn example() -> Checkpoint {
     let finished = vec![span(101, 103), span(110, 111), Span { start: 111, end: 150, epoch: 4 }];
-    Checkpoint { offset: 100, order: Order::Key, topic_id: Some(TopicId(u128::MAX / 3)), finished }
+    let topic_id = Some(TopicId(u128::MAX / 3));
+    Checkpoint { offset: 100, order: Order::Key, topic_id, finished, lanes: Vec::new() }
+}
+
+fn example_with_lanes() -> Checkpoint {
+    let lane = |key, from, records| LaneEntry { hash: lowmark_core::hash_key(key), from, records };
+    Checkpoint { lanes: vec![lane(b"a", 102, 9), lane(b"", 120, 0)], ..example() }
 }
 
 proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn it_round_trips_as_printable_text(checkpoint in checkpoints()) {
+    fn it_round_trips_as_printable_text(checkpoint in in_both_formats()) {
         let encoded = checkpoint.encode(4096);
         prop_assert!(!encoded.cut && encoded.text.bytes().all(|byte| byte.is_ascii_graphic()));
         prop_assert_eq!(Checkpoint::decode(encoded.text.as_bytes()), Ok(checkpoint));
@@ -47,7 +72,7 @@ proptest! {
 
     #[test]
     fn a_cut_keeps_the_longest_prefix_that_fits(whole in checkpoints(), limit in 0..200usize) {
-        let prefix = |n: usize| Checkpoint { finished: whole.finished[..n].into(), ..whole };
+        let prefix = |n: usize| Checkpoint { finished: whole.finished[..n].into(), ..whole.clone() };
         let texts = (0..=whole.finished.len()).map(|n| prefix(n).encode(usize::MAX).text);
         let fitting: Vec<_> = texts.take_while(|text| text.len() <= limit).collect();
         let encoded = whole.encode(limit);
@@ -56,7 +81,20 @@ proptest! {
     }
 
     #[test]
-    fn damage_is_noticed(checkpoint in checkpoints(), at: prop::sample::Index, byte: u8) {
+    fn a_cut_keeps_the_entry_of_each_lane_in_what_it_claims(whole in with_lanes(), limit in 0..400usize) {
+        let encoded = whole.encode(limit);
+        prop_assert!(encoded.text.len() <= limit);
+        if let Ok(kept) = Checkpoint::decode(encoded.text.as_bytes()) {
+            let end = kept.finished.last().map_or(kept.offset, |last| last.end);
+            let needed = Vec::from_iter(whole.lanes.iter().copied().filter(|lane| lane.from < end));
+            prop_assert_eq!(encoded.cut, kept != whole);
+            prop_assert_eq!(encoded.text.starts_with("lowmark1:"), needed.is_empty());
+            prop_assert_eq!((kept.lanes, kept.finished), (needed, whole.below(end).finished));
+        }
+    }
+
+    #[test]
+    fn damage_is_noticed(checkpoint in in_both_formats(), at: prop::sample::Index, byte: u8) {
         let mut text = checkpoint.encode(4096).text.into_bytes();
         let at = at.index(text.len());
         prop_assert!(Checkpoint::decode(&text[..at]).is_err());
@@ -67,9 +105,10 @@ proptest! {
     /// A span is 24 bytes from at least two bits, in a vector that may have just doubled.
     #[test]
     fn a_sealed_lie_neither_panics_nor_takes_memory(
-        body in vec(prop_oneof![Just(0), Just(255), any::<u8>()], 0..200)
+        body in vec(prop_oneof![Just(0), Just(255), any::<u8>()], 0..200),
+        format in 1..=2u8,
     ) {
-        let text = sealed(&body);
+        let text = sealed(format, &body);
         let used = allocation_counter::measure(|| drop(Checkpoint::decode(text.as_bytes())));
         prop_assert!(used.bytes_max as usize <= 220 * text.len());
     }
@@ -84,16 +123,36 @@ fn format_1_stays_as_it_is() {
 }
 
 #[test]
+fn format_2_stays_as_it_is() {
+    let text = include_str!("fixtures/checkpoint-2.txt").trim_end();
+    assert_eq!(example_with_lanes().encode(4096).text, text);
+    assert_eq!(Checkpoint::decode(text.as_bytes()), Ok(example_with_lanes()));
+}
+
+/// Read as format 1, its spans would claim the records of its lanes.
+#[test]
+fn format_2_cannot_pass_for_format_1() {
+    let text = example_with_lanes().encode(4096).text.replace("lowmark2:", "lowmark1:");
+    assert_eq!(Checkpoint::decode(text.as_bytes()), Err(Unusable::Damaged));
+}
+
+#[test]
+fn lane_entries_are_read_only_under_key_order() {
+    let text = Checkpoint { order: Order::Partition, ..example_with_lanes() }.encode(4096).text;
+    assert_eq!(Checkpoint::decode(text.as_bytes()), Err(Unusable::Damaged));
+}
+
+#[test]
 fn what_is_not_ours_is_told_apart() {
     let why = |metadata: &[u8]| Checkpoint::decode(metadata).unwrap_err();
     for foreign in [&b"hello"[..], b"", b"lowmark", b"lowmarks", b"\xff\xfe"] {
         assert_eq!(why(foreign), Unusable::Foreign);
     }
-    assert_eq!(why(b"lowmark2:AAAA"), Unusable::UnknownVersion);
+    assert_eq!(why(b"lowmark3:AAAA"), Unusable::UnknownVersion);
     // An order without a name, a number of 64 digits, and a count of 2^32 spans with none there.
     let long = [&[0; 8][..], &[0x1f], &[0xff; 9]].concat();
     for body in [&[0xdf][..], &long, &[0x10, 0, 0, 0, 0x08, 0, 0, 0, 0x0c]] {
-        assert_eq!(why(sealed(body).as_bytes()), Unusable::Damaged);
+        assert_eq!(why(sealed(1, body).as_bytes()), Unusable::Damaged);
     }
 }
 

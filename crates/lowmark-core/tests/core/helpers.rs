@@ -8,8 +8,13 @@ use lowmark_core::*;
 use proptest::test_runner::{Config, RngSeed};
 
 pub(crate) const DONE: Settlement = Settlement::Finished(Outcome::Succeeded);
-pub(crate) const LIMITS: Limits =
-    Limits { order: Order::Key, concurrency: 100, memory_budget: 1 << 30, rate: None };
+pub(crate) const LIMITS: Limits = Limits {
+    order: Order::Key,
+    concurrency: 100,
+    memory_budget: 1 << 30,
+    rate: None,
+    parking: ParkingLimits::DEFAULT,
+};
 pub(crate) const SETTINGS: Settings = Settings {
     start: Start::Earliest,
     built_at: UNIX_EPOCH,

@@ -42,6 +42,8 @@ fn freed_memory_goes_first_to_the_partition_that_holds_the_least() {
         admit(&mut pipeline, owner, 0, bytes);
     }
     owners[1..].iter().for_each(|&owner| pipeline.want_room(owner, 2000));
+    assert!(pipeline.take_wakeup(), "the driver must look for memory to reclaim");
+    pipeline.handle_timeout(std::time::Instant::now());
     assert_eq!((pipeline.take_wakeup(), pipeline.take_resumable()), (false, vec![]));
     let started = start_all(&mut pipeline);
     end(&mut pipeline, started.iter().find(|it| it.id.owner() == owners[0]).unwrap(), DONE);
@@ -60,6 +62,8 @@ fn records_that_do_not_fit_are_taken_only_up_to_a_limit() {
     }
     assert!(!pipeline.room(owners[2]).unwrap().empty);
     pipeline.want_room(owners[2], 8 << 20);
+    assert!(pipeline.take_wakeup(), "the driver must look for memory to reclaim");
+    pipeline.handle_timeout(std::time::Instant::now());
     assert_eq!((pipeline.take_wakeup(), pipeline.take_resumable()), (false, vec![]));
     let first = pipeline.start().unwrap();
     end(&mut pipeline, &first, DONE);

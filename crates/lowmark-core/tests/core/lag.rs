@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use lowmark_core::lag::{
-    LagHistory, LagObservation, MemberPresence, Offsets, Thresholds, Trend, Verdict, unfinished_lag,
+    CheckpointedLag, LagHistory, LagObservation, MemberPresence, Offsets, Thresholds, Trend,
+    Verdict,
 };
-use lowmark_core::{Checkpoint, Order};
+use lowmark_core::{Checkpoint, LaneEntry, Order};
 
 use crate::helpers::span;
 
@@ -14,6 +15,10 @@ fn offsets(committed: impl Into<Option<i64>>, start: i64, stable: i64, end: i64)
     offsets.committed = committed.into();
     (offsets.log_start, offsets.stable, offsets.log_end) = (Some(start), Some(stable), Some(end));
     offsets
+}
+
+fn unfinished_lag(offsets: &Offsets, metadata: &[u8]) -> Option<u64> {
+    CheckpointedLag::new(offsets, metadata).map(|lag| lag.unfinished)
 }
 
 fn seconds(seconds: u64) -> Option<Duration> {
@@ -31,6 +36,7 @@ impl PolledPartition {
     fn new(presence: MemberPresence) -> Self {
         let observation = LagObservation {
             offsets: Offsets::default(),
+            checkpoint: None,
             presence,
             age: seconds(0),
             time_left: None,
@@ -83,7 +89,9 @@ fn lag_is_only_what_is_there_to_read() {
 fn a_checkpoint_says_how_much_of_the_lag_is_unfinished() {
     let finished = vec![span(11, 20), span(30, 90)];
     let text =
-        Checkpoint { offset: 10, order: Order::Key, topic_id: None, finished }.encode(4096).text;
+        Checkpoint { offset: 10, order: Order::Key, topic_id: None, finished, lanes: Vec::new() }
+            .encode(4096)
+            .text;
     let unfinished = |offsets: Offsets| unfinished_lag(&offsets, text.as_bytes());
     assert_eq!(unfinished(offsets(10, 0, 100, 100)), Some(21));
     assert_eq!(unfinished(offsets(10, 25, 100, 100)), Some(15));
@@ -283,4 +291,34 @@ fn a_verdict_has_a_name_for_programs_and_words_for_people() {
     let verdict = Verdict::AboutToLoseData;
     assert_eq!(verdict.name(), "about_to_lose_data");
     assert_eq!(format!("{verdict:>19}"), " about to lose data");
+}
+
+/// Polls a group whose commit stands at 10, and one of whose keys has three records in ten and is
+/// stuck. The functions give the offset that it has reached, and the log's end, at each second.
+fn poll_stuck_key(reached: fn(i64) -> i64, end: fn(i64) -> i64) -> Trend {
+    let mut partition = PolledPartition::new(MemberPresence::Members);
+    let poll = |second: i64| {
+        let (reached, offsets) = (reached(second), offsets(10, 0, end(second), end(second)));
+        let lanes = vec![LaneEntry { hash: 1, from: 10, records: (reached as u64 - 10) * 3 / 10 }];
+        let finished = vec![span(10, reached)];
+        let checkpoint =
+            Checkpoint { offset: 10, order: Order::Key, topic_id: None, finished, lanes };
+        let text = checkpoint.encode(4096).text;
+        partition.observation.checkpoint = CheckpointedLag::new(&offsets, text.as_bytes());
+        partition.poll(second as u64, offsets)
+    };
+    (0..=120).step_by(10).map(poll).fold(Trend::default(), |_, last| last)
+}
+
+#[test]
+fn a_group_that_works_beside_stuck_records_is_held_and_has_its_true_rate() {
+    let working = poll_stuck_key(|second| 1010 + 100 * second, |second| 50_010 + 100 * second);
+    assert_eq!((working.verdict, working.consume_rate), (Verdict::Held, Some(70.0)));
+    assert!(working.reason.ends_with("and 52900 have not"), "{}", working.reason);
+    assert_eq!(working.time_to_catch_up, None);
+
+    let has_read_all = poll_stuck_key(|_| 1010, |_| 1012);
+    assert_eq!((has_read_all.verdict, has_read_all.consume_rate), (Verdict::Held, Some(0.0)));
+    let blocked = poll_stuck_key(|second| 1010 + 100 * second.min(30), |second| 5000 + second);
+    assert_eq!(blocked.verdict, Verdict::Stalled);
 }

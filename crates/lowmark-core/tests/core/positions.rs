@@ -8,7 +8,9 @@ use crate::helpers::*;
 
 fn metadata(offset: i64, topic: u128, finished: &[Span]) -> String {
     let (topic_id, finished) = (Some(TopicId(topic)), finished.into());
-    Checkpoint { offset, order: Order::Key, topic_id, finished }.encode(4096).text
+    Checkpoint { offset, order: Order::Key, topic_id, finished, lanes: Vec::new() }
+        .encode(4096)
+        .text
 }
 
 fn within(start: i64, end: i64, found: LookupResult) -> LookupResult {

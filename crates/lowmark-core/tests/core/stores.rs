@@ -63,7 +63,8 @@ fn an_empty_plain_store_gets_kafkas_commit() {
 fn an_empty_leased_store_is_seeded_before_the_assignment_goes_on() {
     let mut test = assigned(StoreKind::Leased, SETTINGS);
     let finished = vec![span(52, 60)];
-    let checkpoint = Checkpoint { offset: 50, order: Order::Key, topic_id: ID, finished };
+    let checkpoint =
+        Checkpoint { offset: 50, order: Order::Key, topic_id: ID, finished, lanes: Vec::new() };
     let found = found(Some((50, &checkpoint.encode(4096).text)));
     assert_eq!(load(&mut test, None, found.clone()), "locate");
     let seed =
@@ -139,12 +140,15 @@ fn kafka_gets_nothing_that_the_store_refused() {
 fn a_reload_ends_only_the_ownership_with_that_lease() {
     let (mut test, started) = running();
     test.member.reload(&[Lease { generation: 69, ..LEASE }], test.now);
-    assert_eq!((test.member.lease(&started[0]), test.member.leases()), (Some(LEASE), vec![LEASE]));
+    assert_eq!(
+        (test.member.marker(&started[0]).map(|it| it.lease), test.member.leases()),
+        (Some(LEASE), vec![LEASE])
+    );
     test.member.reload(&[LEASE], test.now);
     assert_eq!(test.finish(&started[0]), "Interrupt, reloading");
     assert_eq!(test.wait(), "250: locate");
     assert_eq!(load(&mut test, leased(0, ID, &[span(1, 2)]), found(Some((0, "")))), "fetch [0]");
-    assert_eq!(test.member.lease(&started[1]), None);
+    assert_eq!(test.member.marker(&started[1]), None);
     assert_eq!(offsets(&test.run(0..3)), [0, 2]);
 }
 
@@ -180,12 +184,12 @@ fn the_cap_on_slots_outlasts_later_settings() {
 
 #[test]
 fn a_batch_has_one_marker_for_each_run_of_one_lease_and_epoch() {
-    let mut pipeline = Pipeline::new(LIMITS);
-    let owner = fill(&mut pipeline, 0, None, 6);
-    pipeline.admit(owner, slab(0, 1, None, 6..8));
-    let (started, other) = (start_all(&mut pipeline), Lease { generation: 71, id: 8 });
-    let records = [7, 0, 1, 3, 5, 6].map(|index| (LEASE, &started[index]));
-    let markers = Marker::covering([(other, &started[2])].into_iter().chain(records));
+    let other = Lease { generation: 71, id: 8 };
+    let marker = |start| {
+        let (span, lease) = (span(start, start + 1), if start == 2 { other } else { LEASE });
+        Marker { lease, span: Span { epoch: (start >= 6).into(), ..span }, serial: 0 }
+    };
+    let markers = Marker::merge([2, 7, 0, 1, 3, 5, 6].map(marker).into());
     let spans = [span(0, 2), span(3, 4), span(5, 6), Span { epoch: 1, ..span(6, 8) }, span(2, 3)];
     assert_eq!(Vec::from_iter(markers.iter().map(|marker| marker.span)), spans);
     assert_eq!(Marker::leases(&markers), [LEASE, other]);

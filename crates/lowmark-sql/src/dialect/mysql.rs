@@ -9,9 +9,15 @@ use sqlx::mysql::MySqlDatabaseError;
 use super::Dialect;
 
 impl Dialect for sqlx::MySql {
-    const MIGRATIONS: &'static [&'static str] = &[include_str!("../../migrations/mysql/1.sql")];
+    const MIGRATIONS: &'static [&'static str] = &[
+        include_str!("../../migrations/mysql/1.sql"),
+        include_str!("../../migrations/mysql/2.sql"),
+    ];
     // MySQL commits each DDL statement by itself, so every statement of a script is safe to repeat.
-    const AROUND_MIGRATION: (&'static str, &'static str) = ("", "COMMIT;");
+    const AROUND_MIGRATION: (&'static str, &'static str) = (
+        "DO GET_LOCK('lowmark_migration', 3600);",
+        "COMMIT; DO RELEASE_LOCK('lowmark_migration');",
+    );
     const BEGIN: &'static str =
         "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; START TRANSACTION;";
     // The pool's sessions may have autocommit off.

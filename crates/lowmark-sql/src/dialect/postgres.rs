@@ -10,7 +10,10 @@ use super::{Dialect, GroupLockMode};
 const LOCK_CLASS: i32 = 1_819_244_397;
 
 impl Dialect for sqlx::Postgres {
-    const MIGRATIONS: &'static [&'static str] = &[include_str!("../../migrations/postgres/1.sql")];
+    const MIGRATIONS: &'static [&'static str] = &[
+        include_str!("../../migrations/postgres/1.sql"),
+        include_str!("../../migrations/postgres/2.sql"),
+    ];
     const AROUND_MIGRATION: (&'static str, &'static str) = (
         "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(1819244398, 0);",
         "COMMIT;",

@@ -8,7 +8,10 @@ use sqlx::error::DatabaseError;
 use super::Dialect;
 
 impl Dialect for sqlx::Sqlite {
-    const MIGRATIONS: &'static [&'static str] = &[include_str!("../../migrations/sqlite/1.sql")];
+    const MIGRATIONS: &'static [&'static str] = &[
+        include_str!("../../migrations/sqlite/1.sql"),
+        include_str!("../../migrations/sqlite/2.sql"),
+    ];
     const AROUND_MIGRATION: (&'static str, &'static str) = (Self::BEGIN, "COMMIT;");
     const HAS_ONE_WRITER: bool = true;
     const BEGIN: &'static str = "BEGIN IMMEDIATE;";

@@ -124,7 +124,9 @@ impl<'a> Partition<'a> {
                 self.end(member, offset, call, finished)
             }
             Entry::GivenUp { member, offset, .. } => self.finish(member, offset),
-            Entry::Committed { offset, ref finished, .. } => self.commit(offset, finished),
+            Entry::Committed { offset, ref finished, ref lanes, .. } => {
+                self.commit(offset, finished, lanes)
+            }
             _ => {}
         }
     }
@@ -182,7 +184,7 @@ impl<'a> Partition<'a> {
         }
     }
 
-    fn commit(&mut self, offset: i64, finished: &[Range<i64>]) {
+    fn commit(&mut self, offset: i64, finished: &[Range<i64>], lanes: &[(u64, i64)]) {
         if self.stale_commit == Some(offset) {
             return;
         }
@@ -191,7 +193,13 @@ impl<'a> Partition<'a> {
             self.violate(Guarantee::Fenced, format!("the commit fell from {before} to {offset}"));
         }
         for range in std::iter::once(0..offset).chain(finished.iter().cloned()) {
-            if let Some(&claimed) = self.unfinished.range(range.clone()).next() {
+            let is_claimed = |records: &BTreeMap<i64, Record>, at: i64| {
+                let excepts =
+                    |&(lane, from): &(u64, i64)| records[&at].lane == Some(lane) && from <= at;
+                at < offset || !lanes.iter().any(excepts)
+            };
+            let mut unfinished = self.unfinished.range(range.clone());
+            if let Some(&claimed) = unfinished.find(|&&at| is_claimed(&self.records, at)) {
                 let late = self.records[&claimed].finished_late;
                 let guarantee = if late { Guarantee::Fenced } else { Guarantee::NoSkip };
                 self.violate(
@@ -199,7 +207,8 @@ impl<'a> Partition<'a> {
                     format!("commit {offset} claims {claimed}, which is unfinished"),
                 );
             }
-            let claimed: Vec<_> = self.unclaimed.extract_if(range, |_| true).collect();
+            let claimed: Vec<_> =
+                self.unclaimed.extract_if(range, |&at| is_claimed(&self.records, at)).collect();
             claimed.into_iter().for_each(|offset| self.hand_over(offset));
         }
     }

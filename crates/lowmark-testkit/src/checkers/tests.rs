@@ -34,7 +34,7 @@ fn broken(steps: &[&str]) -> Vec<Guarantee> {
             "commit" => {
                 let finished =
                     (2..words.len()).map(|index| number(index)..number(index) + 1).collect();
-                vec![Entry::Committed { log, offset: number(1), finished }]
+                vec![Entry::Committed { log, offset: number(1), finished, lanes: Vec::new() }]
             }
             "use" => vec![Entry::Used {
                 member: 0,
@@ -112,4 +112,16 @@ fn only_a_failure_during_the_handover_allows_a_replay() {
     let ending = |steps: &[&str]| broken(&[&["run 0 0", "commit 1"][..], &replay, steps].concat());
     assert_eq!(ending(&["lose 1"]), []);
     assert_eq!(ending(&["acknowledge 1", "lose 1"]), [NoNeedlessReplay]);
+}
+
+#[test]
+fn a_lane_entry_excuses_only_its_own_lane_from_its_offset_on() {
+    let log = Log(0, 0);
+    let written = [0, 1].map(|offset| Entry::Written { log, offset, lane: Some(7) });
+    let skips = |lane, from| {
+        let (finished, lanes) = (Vec::from_iter(Some(0..2)), vec![(lane, from)]);
+        let history = [&written[..], &[Entry::Committed { log, offset: 0, finished, lanes }]];
+        check(&history.concat()).iter().any(|violation| violation.guarantee == Guarantee::NoSkip)
+    };
+    assert_eq!([skips(7, 0), skips(7, 1), skips(8, 0)], [false, true, true]);
 }

@@ -116,7 +116,8 @@ impl Consumer {
     /// A batch may span partitions and hold several records of a lane, in order. `Ok` finishes
     /// them all, [`FailedRecords`](crate::FailedRecords) fails single ones, and any other failure
     /// fails them all. If that failure is permanent, or the attempts are used up, the batch is
-    /// halved and run again until the records that cause it are alone.
+    /// halved and run again until the records that cause it are alone. So is a batch that keeps
+    /// failing while others succeed.
     ///
     /// ```no_run
     /// use std::time::Duration;

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
+use lowmark_core::fetch::Fetcher;
 use lowmark_core::{Action, Commit, Destination, Event, Hook, Position};
 
 use super::Driver;
 use super::reports::hook_name;
-use crate::metrics::Count;
 use crate::problems::printable;
 use crate::{Assigned, Control, Error, ErrorKind, Revoked, TopicPartition};
 
@@ -18,8 +18,8 @@ impl Driver<'_> {
                 self.client.unassign(&partitions)
             }
             Action::Assign(_) | Action::Unassign(_) => Ok(()),
-            Action::Fetch(fetches) => self.fetcher.get().start(fetches),
-            Action::StopFetching(owners) => self.fetcher.get().stop(&owners),
+            Action::Fetch(fetches) => self.fetcher.start(fetches),
+            Action::StopFetching(owners) => self.fetcher.stop(&owners),
             Action::Locate(queries) => return self.locate(queries),
             Action::RunHook { serial, hook, partitions } => {
                 return self.run_hook(serial, hook, partitions);
@@ -84,13 +84,14 @@ impl Driver<'_> {
         if !self.membership.begin_commit(&self.client.state()) {
             return;
         }
-        let meters = &self.shared.meters;
-        let encoded = commits.iter().map(|Commit { partition, epoch, checkpoint, .. }| {
-            let encoded = checkpoint.encode(limit);
-            meters.count(Count::CutCheckpoints, encoded.cut.into());
-            (partition, Position { offset: checkpoint.offset, epoch: *epoch }, encoded.text)
+        let encoded = Vec::from_iter(commits.iter().map(|commit| commit.checkpoint.encode(limit)));
+        let cut = Vec::from_iter(encoded.iter().map(|it| it.cut.then_some(it.text.as_str())));
+        self.stalls.report_cuts(self.shared, commits, &cut);
+        let offsets = commits.iter().zip(encoded).map(|(commit, encoded)| {
+            let position = Position { offset: commit.checkpoint.offset, epoch: commit.epoch };
+            (&commit.partition, position, encoded.text)
         });
-        match self.client.commit(encoded) {
+        match self.client.commit(offsets) {
             Ok(()) => self.commit_sent = Some(Instant::now()),
             Err(error) => self.membership.committed(Err(error)),
         }

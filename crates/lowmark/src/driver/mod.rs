@@ -7,6 +7,7 @@ mod group;
 mod lookups;
 mod reading;
 mod reports;
+mod stalls;
 mod store_tasks;
 mod trace;
 mod unassigned;
@@ -18,17 +19,19 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Instant;
 
+use lowmark_core::fetch::Fetcher;
 use lowmark_core::{Event, Membership, Owner};
 use lowmark_kafka::{Connector, ConsumerConfig, GroupClient, LookupClient};
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
 
 use self::lookups::Lookups;
+use self::stalls::StallReporter;
 use self::store_tasks::StoreTasks;
 use self::trace::BackPressureTrace;
 use self::unassigned::UnassignedPartitions;
 use crate::dead_letter::DeadLetterWriter;
-use crate::fetcher::{ActiveFetcher, FetcherChoice};
+use crate::fetcher::{FetcherChoice, Fetchers};
 use crate::hooks::Callback;
 use crate::metrics::{self, Publisher};
 use crate::problems::Source;
@@ -57,7 +60,7 @@ struct Driver<'a> {
     setup: &'a DriverSetup,
     client: GroupClient,
     membership: Membership,
-    fetcher: ActiveFetcher,
+    fetcher: Fetchers<'a>,
     /// The fetcher's problem, as the status shows it.
     fetch_problem: Option<String>,
     lookups: Lookups,
@@ -68,12 +71,13 @@ struct Driver<'a> {
     rejoined_for: Vec<TopicPartition>,
     /// The events that the member has not been given yet.
     events: Vec<Event>,
-    /// The ownerships that may have both records and room.
+    /// The fetches that may have both records and room.
     readable: BTreeSet<Owner>,
     hook: Option<AbortHandle>,
     commit_sent: Option<Instant>,
     publisher: Publisher,
     back_pressure: BackPressureTrace,
+    stalls: StallReporter,
     close_by: Option<Instant>,
 }
 
@@ -121,7 +125,8 @@ fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
     let creates = setup.settings.properties.get("allow.auto.create.topics") == Some("true");
     let required = if creates { Vec::new() } else { setup.settings.sources.named() };
     let (client, lookups) = connect(shared, setup, required)?;
-    let fetcher = setup.fetcher.start(&setup.connector, &setup.config).map_err(Error::client)?;
+    let fetcher =
+        Fetchers::new(&setup.fetcher, &setup.connector, &setup.config).map_err(Error::client)?;
     let mut driver = Driver {
         shared,
         setup,
@@ -139,6 +144,7 @@ fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
         commit_sent: None,
         publisher: Publisher::default(),
         back_pressure: BackPressureTrace::default(),
+        stalls: StallReporter::default(),
         close_by: None,
     };
     let close_by = driver.run()?;
@@ -173,12 +179,13 @@ impl Driver<'_> {
             if publish_at <= now {
                 publish_at = now + metrics::PERIOD;
                 self.publish();
+                self.fetcher.close_if_unused();
                 self.observe_session();
                 self.rejoin_for_unassigned();
             }
             self.take_membership_events();
             if self.events.is_empty() && self.readable.is_empty() {
-                let timeouts = [timeout, self.fetcher.get().timeout(), self.start_by];
+                let timeouts = [timeout, self.fetcher.timeout(), self.start_by];
                 let wake_at = timeouts.into_iter().flatten().fold(publish_at, Instant::min);
                 thread::park_timeout(wake_at.saturating_duration_since(now).min(longest_park));
             }
@@ -212,6 +219,7 @@ impl Driver<'_> {
         };
         let partitions = partitions.views();
         self.back_pressure.trace(&partitions);
+        self.stalls.observe(self.shared, &partitions, Instant::now());
         self.publisher.publish(&self.shared.meters, usage, totals, partitions);
     }
 }

@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use lowmark_core::fetch::{Next, Read};
+use lowmark_core::fetch::{Fetcher, Next, Read};
 use lowmark_core::{Owner, Room, TopicPartition};
 
 use super::Driver;
@@ -19,7 +19,10 @@ impl Driver<'_> {
     pub(super) fn read(&mut self) -> Result<(), Error> {
         self.poll_fetcher()?;
         let mut bytes = 0;
-        for owner in std::mem::take(&mut self.readable) {
+        // Parked lanes come first, or the partition's first fetch would take the room that they need.
+        let mut readable = Vec::from_iter(std::mem::take(&mut self.readable));
+        readable.sort_by_key(|fetch| !fetch.is_catch_up());
+        for owner in readable {
             let Some(room) = self.shared.core.lock().member.room(owner) else { continue };
             bytes += self.read_into(owner, room).0;
             if bytes >= BYTES_PER_POLL {
@@ -36,23 +39,22 @@ impl Driver<'_> {
     }
 
     fn poll_fetcher(&mut self) -> Result<(), Error> {
-        while let Some(error) = self.fetcher.get().poll(Instant::now()) {
+        while let Some(error) = self.fetcher.poll(Instant::now()) {
             self.client_failed(error);
         }
-        let (connector, config) = (&self.setup.connector, &self.setup.config);
-        let ended = self.fetcher.fall_back_if_needed(&self.shared.group, connector, config);
+        let ended = self.fetcher.fall_back_if_needed(&self.shared.group);
         for owner in ended.map_err(Error::client)? {
             // librdkafka does not check the position that it starts from, so a lookup does.
             let read = Read { slabs: Vec::new(), next: Next::OutOfRange };
             self.shared.with(|core| core.member.admit(owner, read, Instant::now()));
         }
-        self.readable.extend(self.fetcher.get().take_readable());
+        self.readable.extend(self.fetcher.take_readable());
         Ok(())
     }
 
     /// Returns the bytes that it has read, and whether there may be more to read at once.
     fn read_into(&mut self, owner: Owner, room: Room) -> (usize, bool) {
-        let read = self.fetcher.get().read(owner, room);
+        let read = self.fetcher.read(owner, room);
         let (next, bytes) = (read.next.clone(), read.slabs.iter().map(|slab| slab.size()).sum());
         if next != Next::Empty || !read.slabs.is_empty() {
             self.shared.with(|core| core.member.admit(owner, read, Instant::now()));
@@ -66,21 +68,21 @@ impl Driver<'_> {
     /// what it can of those records, and the rest is fetched again later. Returns whether it has
     /// freed any.
     fn free_fetcher_memory(&mut self) -> bool {
-        let Some(owner) = self.fetcher.get().blocker(Instant::now()) else { return false };
+        let Some(owner) = self.fetcher.blocker(Instant::now()) else { return false };
         let shared = self.shared;
         if !shared.core.lock().member.should_free_fetched(owner) {
             return false;
         }
         let spare_room = || shared.core.lock().member.spare_room(owner);
         while spare_room().is_some_and(|room| self.read_into(owner, room).1) {}
-        self.fetcher.get().discard(owner);
+        self.fetcher.discard(owner);
         true
     }
 
     fn publish_fetcher_state(&mut self) {
         let share = fetcher::share_of(self.setup.settings.limits.memory_budget);
-        self.shared.fetcher_memory.store(self.fetcher.get().memory().min(share), Ordering::Relaxed);
-        let problem = self.fetcher.get().problem();
+        self.shared.fetcher_memory.store(self.fetcher.memory().min(share), Ordering::Relaxed);
+        let problem = self.fetcher.problem();
         if problem != self.fetch_problem {
             match &problem {
                 Some(problem) => self.shared.problems.set(Source::Fetch, problem.clone()),

@@ -58,10 +58,14 @@ pub(super) fn action(action: &Action) {
         Action::Fetch(fetches) => {
             for fetch in fetches {
                 let (offset, epoch) = (fetch.from.offset, fetch.from.epoch);
-                debug!(epoch, "fetching {} from offset {offset}", fetch.partition);
+                let for_parked_lanes = fetch.owner.is_catch_up();
+                debug!(
+                    epoch,
+                    for_parked_lanes, "fetching {} from offset {offset}", fetch.partition
+                );
             }
         }
-        Action::StopFetching(owners) => debug!("{} ownerships have ended", owners.len()),
+        Action::StopFetching(owners) => debug!("stopping {} fetches", owners.len()),
         Action::Interrupt => debug!("aborting the records of ownerships that end"),
         Action::Commit { to, commits, .. } => debug!(?to, "committing {}", offsets(commits)),
         Action::Report { result: Ok(()), offsets, .. } => {
@@ -103,7 +107,9 @@ pub(super) fn names(partitions: &[TopicPartition]) -> String {
 
 fn offsets(commits: &[Commit]) -> String {
     list(commits.iter().map(|Commit { partition, checkpoint, .. }| {
-        format!("{partition}={}+{} spans", checkpoint.offset, checkpoint.finished.len())
+        let (spans, lanes) = (checkpoint.finished.len(), checkpoint.lanes.len());
+        let lanes = if lanes == 0 { String::new() } else { format!("-{lanes} lanes") };
+        format!("{partition}={}+{spans} spans{lanes}", checkpoint.offset)
     }))
 }
 

@@ -64,7 +64,7 @@ impl GivenUp {
         for failures in 1.. {
             let markers = self.shared.with(|core| {
                 let live = records.iter().filter(|(record, _)| !record.attempt.is_aborted());
-                Marker::covering(live.filter_map(|(r, _)| Some((core.member.lease(r)?, r))))
+                Marker::merge(live.filter_map(|(record, _)| core.member.marker(record)).collect())
             });
             let marked = store.mark(&markers).await;
             if marked.is_err() && matches!(store.holds(&Marker::leases(&markers)).await, Ok(false))

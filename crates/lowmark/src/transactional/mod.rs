@@ -6,8 +6,8 @@ mod transactor;
 use std::sync::Arc;
 
 pub use lowmark_core::{
-    Commit, Lease, Marker, NO_EPOCH, Position, Query, Rewind, Span, StoreChange, Stored,
-    StoredProgress, TopicId,
+    Checkpoint, Commit, Lease, Marker, NO_EPOCH, Position, Query, Rewind, SavedCheckpoint, Span,
+    StoreChange, Stored, StoredProgress, TopicId,
 };
 
 use self::runner::Transactions;

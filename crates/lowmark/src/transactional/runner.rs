@@ -62,11 +62,11 @@ impl<T: Transactor> Transactions<T> {
     }
 
     async fn transact(&self, context: &AttemptContext, records: &mut [Started]) -> Ended {
-        let leased: Option<Vec<_>> = {
+        let markers: Option<Vec<_>> = {
             let core = context.shared.core.lock();
-            records.iter().map(|record| Some((core.member.lease(record)?, record))).collect()
+            records.iter().map(|record| core.member.marker(record)).collect()
         };
-        let Some(markers) = leased.map(Marker::covering) else { return Ended::Aborted };
+        let Some(markers) = markers.map(Marker::merge) else { return Ended::Aborted };
         let scope =
             TransactionScope { context, records, markers: &markers, is_batch: self.is_batch };
         let ending = self.transactor.transact(scope).await;

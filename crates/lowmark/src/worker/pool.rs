@@ -79,7 +79,7 @@ impl<W: Work> WorkerPool<W> {
                             core
                         }
                     };
-                    break self.next_step(core, job, key, &clock);
+                    break self.next_step(core, key, &clock);
                 },
                 Step::Yield => {
                     tokio::task::yield_now().await;
@@ -109,14 +109,9 @@ impl<W: Work> WorkerPool<W> {
     fn next_step(
         self: &Arc<Self>,
         mut core: MutexGuard<'_, Core>,
-        mut job: W::Job,
         key: usize,
         clock: &WorkerClock,
     ) -> Step<W::Job> {
-        if job.has_more() {
-            self.unlock(core);
-            return Step::Run(job);
-        }
         core.member.free_slot();
         // A worker yields without a job, so that other workers can start any record meanwhile.
         let step = if clock.should_yield() {

@@ -3,9 +3,9 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use lowmark_core::{Outcome, PartitionTable, Policy, Settlement, Started};
+use lowmark_core::{Class, Outcome, PartitionTable, Policy, Settlement, Started};
 use parking_lot::MutexGuard;
 
 use super::attempt::Ended;
@@ -23,7 +23,8 @@ pub(crate) struct Settler {
     dead_letters: Option<Arc<DeadLetterWriter>>,
     given_up: Arc<GivenUp>,
     shared: Arc<Shared>,
-    /// There are two, so that a flood of retries does not hide the records that are given up.
+    /// There are three, so that a flood of one kind does not hide the single records.
+    batch_log: Throttle,
     retry_log: Throttle,
     give_up_log: Throttle,
 }
@@ -36,8 +37,17 @@ impl Settler {
         given_up: Arc<GivenUp>,
         shared: Arc<Shared>,
     ) -> Self {
-        let (retry_log, give_up_log) = Default::default();
-        Self { policy, on_failure, dead_letters, given_up, shared, retry_log, give_up_log }
+        let (batch_log, retry_log, give_up_log) = Default::default();
+        Self {
+            policy,
+            on_failure,
+            dead_letters,
+            given_up,
+            shared,
+            batch_log,
+            retry_log,
+            give_up_log,
+        }
     }
 
     /// Tells the member what became of the records of a job's attempt. It returns the core still
@@ -72,16 +82,22 @@ impl Settler {
     fn settle_failure(&self, job: &mut impl Job, failure: &Failure) {
         let records = job.records().to_vec();
         let failures = FailedRecords::per_record(&records, failure);
+        // All records get the same jitter, so that those of a batch are retried together.
+        let (now, jitter) = (Instant::now(), fastrand::f64());
+        let is_whole_batch = failures.is_none() && records.len() > 1;
         // A batch that fails as a whole is halved, so that no record is given up for another's fault.
         let gives_up = |r: &Started| self.policy.gives_up(failure.class(), r.attempt.number());
-        if failures.is_none() && records.iter().any(gives_up) && job.bisect() {
-            return;
+        if is_whole_batch && let Some(record) = records.iter().find(|record| gives_up(record)) {
+            let wait = match failure.class() {
+                Class::Permanent => Duration::ZERO,
+                class => self.policy.delay(class, record.attempt.number(), jitter),
+            };
+            self.shared.with(|core| core.member.halve_batch(&records, now + wait));
+            return self.log_batch(&records, "is halved", failure, now);
         }
         let failures = failures.unwrap_or_else(|| vec![Some(failure); records.len()]);
         let decide = |(record, failure): (_, Option<_>)| Some(self.decide(record, failure?));
         let decisions = Vec::from_iter(records.iter().zip(failures).map(decide));
-        // All records get the same jitter, so that those of a batch are retried together.
-        let (now, jitter) = (Instant::now(), fastrand::f64());
         let settlement = |(record, decided): (&Started, &Option<(Decision, Failure)>)| match decided
         {
             None => Settlement::Finished(Outcome::Succeeded),
@@ -97,8 +113,33 @@ impl Settler {
         let counted = self.shared.with(|core| job.settle_each(&mut core.member, &settlements));
         for ((record, decided), counted) in records.iter().zip(decisions).zip(counted) {
             if let Some((decision, failure)) = decided.filter(|(_, f)| counted || f.is_fatal()) {
-                self.follow_up(record, decision, failure, now);
+                self.shared.meters.count_failure(&failure);
+                if !(is_whole_batch && decision == Decision::Retry) {
+                    self.follow_up(record, decision, failure, now);
+                }
             }
+        }
+        if is_whole_batch && matches!(settlements[0], Settlement::Retry(_)) {
+            self.log_batch(&records, "will be retried", failure, now);
+        }
+    }
+
+    /// Logs the failure of a whole batch. Any of its records may be the cause, so none is blamed.
+    fn log_batch(&self, records: &[Started], consequence: &str, failure: &Failure, now: Instant) {
+        if let Some(not_logged) = self.batch_log.admit(now) {
+            let first = &records[0].attempt;
+            tracing::warn!(
+                target: "lowmark",
+                group = self.shared.group,
+                topic = first.partition().topic(),
+                partition = first.partition().partition(),
+                first_offset = first.offset(),
+                attempt = first.number(),
+                not_logged,
+                "a batch of {} records failed and {consequence}: {}",
+                records.len(),
+                printable(&failure.to_string()),
+            );
         }
     }
 
@@ -122,7 +163,6 @@ impl Settler {
 
     /// Logs a failure, and sends its record where the decision says.
     fn follow_up(&self, record: &Started, decision: Decision, failure: Failure, now: Instant) {
-        self.shared.meters.count_failure(&failure);
         let (partition, attempt) = (record.attempt.partition(), record.attempt.number());
         let offset = record.attempt.record().offset;
         let (log, consequence) = match (decision, &self.dead_letters) {

@@ -3,14 +3,13 @@
 use std::time::Instant;
 
 use lowmark_core::{
-    Batch, BatchLimits, Continued, Member, Owner, PartitionHandle, PartitionTable, Settlement,
-    Started,
+    BatchLimits, Continued, Member, Owner, PartitionHandle, PartitionTable, Settlement, Started,
 };
 
 use super::attempt::{AttemptContext, Ended, WorkerClock, attempt, span};
 use crate::{BatchHandler, Handler, Record};
 
-/// Makes one attempt at a record, or at a part of a batch.
+/// Makes one attempt at a record or a batch.
 pub(crate) trait Runner: Send + Sync + 'static {
     fn run(
         &self,
@@ -47,7 +46,7 @@ impl<H: BatchHandler> Runner for Many<H> {
         records: &mut [Started],
     ) -> impl Future<Output = Ended> + Send {
         let span = span(context, records, true);
-        attempt(context, clock, records, span, |part| self.0.handle(Record::all(part)))
+        attempt(context, clock, records, span, |batch| self.0.handle(Record::all(batch)))
     }
 }
 
@@ -56,7 +55,7 @@ pub(crate) type LastPartition = Option<(Owner, PartitionHandle)>;
 
 /// The records in one slot.
 pub(crate) trait Job: Send {
-    /// The records of the next attempt.
+    /// The records of the attempt.
     fn records(&mut self) -> &mut [Started];
 
     /// After a success, goes on to the next record of the same partition under its lock alone.
@@ -75,12 +74,6 @@ pub(crate) trait Job: Send {
 
     /// Settles each record of the attempt, and returns for each whether that counted.
     fn settle_each(&mut self, member: &mut Member, settlements: &[Settlement]) -> Vec<bool>;
-
-    /// Splits the records of the attempt in two. Returns `false` if there is only one.
-    fn bisect(&mut self) -> bool;
-
-    /// Whether records are left to run after an attempt was settled or bisected.
-    fn has_more(&mut self) -> bool;
 }
 
 impl Job for Started {
@@ -106,45 +99,23 @@ impl Job for Started {
     fn settle_each(&mut self, member: &mut Member, settlements: &[Settlement]) -> Vec<bool> {
         vec![member.settle(self.id, settlements[0])]
     }
-
-    fn bisect(&mut self) -> bool {
-        false
-    }
-
-    #[inline]
-    fn has_more(&mut self) -> bool {
-        false
-    }
 }
 
-impl Job for Batch {
+impl Job for Vec<Started> {
     fn records(&mut self) -> &mut [Started] {
-        self.part()
+        self
     }
 
     fn finish(&mut self, table: &PartitionTable) -> Option<Vec<Owner>> {
-        table.finish_batch(self)
+        Some(table.finish_batch(self))
     }
 
     fn settle_all(&mut self, member: &mut Member, settlement: Settlement) {
-        let settlements = vec![settlement; self.part().len()];
-        member.settle_part(self, &settlements);
+        member.settle_batch(self, &vec![settlement; self.len()]);
     }
 
     fn settle_each(&mut self, member: &mut Member, settlements: &[Settlement]) -> Vec<bool> {
-        member.settle_part(self, settlements)
-    }
-
-    fn bisect(&mut self) -> bool {
-        let has_several = self.part().len() > 1;
-        if has_several {
-            Batch::bisect(self);
-        }
-        has_several
-    }
-
-    fn has_more(&mut self) -> bool {
-        !self.part().is_empty()
+        member.settle_batch(self, settlements)
     }
 }
 
@@ -182,9 +153,9 @@ pub(crate) struct Batches<R> {
 }
 
 impl<R: Runner> Work for Batches<R> {
-    type Job = Batch;
+    type Job = Vec<Started>;
 
-    fn start(&self, member: &mut Member, now: Instant) -> Option<Batch> {
+    fn start(&self, member: &mut Member, now: Instant) -> Option<Vec<Started>> {
         member.start_batch(&self.limits, now)
     }
 

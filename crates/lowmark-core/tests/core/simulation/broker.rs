@@ -1,8 +1,11 @@
 //! The model of a partition in Kafka: its log, its leader epochs and the group's commit.
 
 use lowmark_core::{
-    Checkpoint, LogBounds, LogState, LookupResult, Position, Query, StoredCommit, TopicId,
+    Checkpoint, LaneEntry, LogBounds, LogState, LookupResult, Position, Query, Span, StoredCommit,
+    TopicId,
 };
+
+use super::keys::Keys;
 
 /// A record. Its id tells it from an earlier one at the same offset.
 #[derive(Clone, Copy, Debug)]
@@ -11,6 +14,19 @@ pub(super) struct Record {
     pub(super) offset: i64,
     pub(super) epoch: i32,
     pub(super) key: Option<u8>,
+}
+
+impl Record {
+    pub(super) fn is_within(&self, spans: &[Span]) -> bool {
+        spans.iter().any(|it| (it.start..it.end).contains(&self.offset) && it.epoch == self.epoch)
+    }
+
+    /// Whether a checkpoint claims it beyond its offset.
+    pub(super) fn is_in(&self, checkpoint: &Checkpoint, keys: Keys) -> bool {
+        let excepts =
+            |it: &LaneEntry| keys.hash(self.key) == Some(it.hash) && it.from <= self.offset;
+        self.is_within(&checkpoint.finished) && !checkpoint.lanes.iter().any(excepts)
+    }
 }
 
 pub(super) struct Log {
@@ -82,16 +98,14 @@ impl Log {
     }
 
     /// The records that a consumer starting from `commit` would not run.
-    pub(super) fn claimed_by(&self, commit: &StoredCommit) -> Vec<Record> {
+    pub(super) fn claimed_by(&self, commit: &StoredCommit, keys: Keys) -> Vec<Record> {
         let checkpoint = Checkpoint::decode(&commit.metadata).ok();
         if checkpoint.as_ref().is_some_and(|c| c.topic_id != Some(self.topic_id)) {
             return Vec::new();
         }
         let below = self.diverged_at(commit.position).unwrap_or(commit.position.offset);
-        let spans = checkpoint.map_or_else(Vec::new, |checkpoint| checkpoint.finished);
-        let claims = |r: &&Record| {
-            r.offset < below
-                || spans.iter().any(|s| (s.start..s.end).contains(&r.offset) && s.epoch == r.epoch)
+        let claims = |record: &&Record| {
+            record.offset < below || checkpoint.as_ref().is_some_and(|it| record.is_in(it, keys))
         };
         self.records.iter().filter(claims).copied().collect()
     }

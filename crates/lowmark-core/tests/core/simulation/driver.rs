@@ -6,15 +6,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use lowmark_core::{
-    Action, Answer, Commit, CommitError, Destination, Event, Hook, Member, Membership, Notice,
-    Position, Query, Stored, StoredCommit, TopicPartition,
+    Action, Answer, Commit, CommitError, Destination, Event, Hook, Limits, Member, Membership,
+    Notice, Order, Position, Query, Stored, StoredCommit, TopicPartition,
 };
 
 use super::client::{Client, Protocol};
 use super::fetcher::Reader;
 use super::group::CommitRequest;
 use super::workers::Job;
-use super::world::{Step, World, ms};
+use super::world::{Step, World, ms, pick};
 
 pub(super) struct Node {
     pub(super) number: usize,
@@ -22,6 +22,8 @@ pub(super) struct Node {
     pub(super) membership: Membership,
     pub(super) client: Client,
     pub(super) readers: BTreeMap<usize, Reader>,
+    /// The second fetches, for parked lanes.
+    pub(super) catch_ups: BTreeMap<usize, Reader>,
     pub(super) jobs: BTreeMap<u64, Job>,
     pub(super) paused: Vec<usize>,
     /// The commit requests that have no answer yet.
@@ -58,8 +60,11 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub(super) fn new(number: usize, world: &World) -> Self {
-        let mut member = Member::new(world.settings, world.limits);
+    pub(super) fn new(number: usize, world: &mut World) -> Self {
+        let other = pick(&mut world.random, [Order::Key, Order::Partition, Order::Unordered]);
+        let order =
+            if world.changes_order && world.happens(2) { other } else { world.limits.order };
+        let mut member = Member::new(world.settings, Limits { order, ..world.limits });
         world.store.iter().for_each(|store| member.use_store(store.kind()));
         Self {
             number,
@@ -67,6 +72,7 @@ impl Node {
             membership: Membership::new(world.protocol == Protocol::Consumer),
             client: Client::new(0, world.protocol),
             readers: BTreeMap::new(),
+            catch_ups: BTreeMap::new(),
             jobs: BTreeMap::new(),
             paused: Vec::new(),
             requests: Vec::new(),
@@ -234,7 +240,8 @@ impl World {
             }
         }
         for owner in node.member.take_resumable() {
-            node.readers.values_mut().filter(|r| r.owner == owner).for_each(|r| r.waits = false);
+            let readers = node.readers.values_mut().chain(node.catch_ups.values_mut());
+            readers.filter(|r| r.owner == owner).for_each(|r| r.waits = false);
             self.plan_fetch(node);
         }
         let timeout = node.member.timeout();
@@ -361,6 +368,8 @@ impl World {
             let Some(reader) = node.readers.remove(partition) else { continue };
             assert!(reader.is_stopped, "a partition is fetched after its revoke");
             // A store with leases has each record's marker, whatever was committed.
+            // Only key order has lane entries, so another cannot pass on those that it restored.
+            let is_whole = is_whole && (!self.changes_order || node.member.order() == Order::Key);
             if is_whole && !node.may_repeat_work && !node.client.is_evicted && !self.has_leases() {
                 self.oracle.check_handed_over(reader.ownership, &self.logs[*partition], known);
             }
@@ -370,6 +379,7 @@ impl World {
     fn commit(&mut self, node: &mut Node, commits: &[Commit], limit: usize) {
         let is_saved = self.store.is_none() || commits.iter().all(|it| node.saved.contains(it));
         assert!(is_saved, "Kafka gets a commit that the store does not have");
+        self.coverage.committed_lanes |= commits.iter().any(|it| !it.checkpoint.lanes.is_empty());
         let commits =
             Vec::from_iter(commits.iter().map(|it| (number(&it.partition), encode(it, limit))));
         for (partition, commit) in &commits {

@@ -28,8 +28,8 @@ impl World {
         let fault = self.random.u8(..116);
         match fault {
             0..50 => {
-                for _ in 0..self.random.u8(1..8) {
-                    let key = self.random.u8(..6).checked_sub(1);
+                for _ in 0..self.random.u8(1..if self.keys.has_stuck() { 16 } else { 8 }) {
+                    let key = self.keys.choose(&mut self.random);
                     log.append(self.oracle.write(), key);
                 }
             }

@@ -2,7 +2,7 @@
 //! point without reporting it.
 
 use lowmark_core::fetch::{Fetch, Next, Read};
-use lowmark_core::{Owner, Position, RawRecord, Room, Slab, SlabBuilder};
+use lowmark_core::{Member, Owner, Position, RawRecord, Room, Slab, SlabBuilder};
 
 use super::driver::{Node, name, number};
 use super::workers::tag;
@@ -22,11 +22,24 @@ impl World {
     pub(super) fn start_fetches(&mut self, node: &mut Node, fetches: Vec<Fetch>) {
         for Fetch { partition, owner, from: position, .. } in fetches {
             let partition = number(&partition);
+            if owner.is_catch_up() {
+                let Reader { ownership, is_stopped, .. } = node.readers[&partition];
+                let reader = Reader { owner, ownership, position, waits: false, is_stopped };
+                assert!(!is_stopped, "parked lanes are read after their ownership");
+                assert!(node.catch_ups.insert(partition, reader).is_none(), "two second fetches");
+                continue;
+            }
             let ownership = match node.readers.get(&partition) {
-                Some(reader) if reader.owner == owner => reader.ownership,
+                Some(reader) if reader.owner == owner => {
+                    let end = reader.position.offset.max(self.logs[partition].bounds.start);
+                    self.coverage.skipped_span |= position.offset > end;
+                    reader.ownership
+                }
                 earlier => {
                     assert!(earlier.is_none_or(|it| it.is_stopped), "an old fetch was not stopped");
-                    self.oracle.own(&self.logs[partition], node.known.get(&partition))
+                    assert!(!node.catch_ups.contains_key(&partition), "a second fetch goes on");
+                    let order = node.member.order();
+                    self.oracle.own(&self.logs[partition], node.known.get(&partition), order)
                 }
             };
             let reader = Reader { owner, ownership, position, waits: false, is_stopped: false };
@@ -36,6 +49,7 @@ impl World {
     }
 
     pub(super) fn stop_fetches(&mut self, node: &mut Node, owners: &[Owner]) {
+        node.catch_ups.retain(|_, reader| !owners.contains(&reader.owner));
         for reader in node.readers.values_mut().filter(|reader| owners.contains(&reader.owner)) {
             reader.is_stopped = true;
             self.oracle.revoke(reader.ownership, true);
@@ -51,8 +65,8 @@ impl World {
 
     pub(super) fn fetch(&mut self, node: &mut Node) {
         node.fetching = false;
-        for partition in Vec::from_iter(node.readers.keys().copied()) {
-            let reader = node.readers.get_mut(&partition).expect("it was listed");
+        let mut has_more = false;
+        for (&partition, reader) in node.catch_ups.iter_mut().chain(&mut node.readers) {
             if reader.waits || reader.is_stopped {
                 continue;
             }
@@ -60,18 +74,19 @@ impl World {
                 reader.waits = true;
                 continue;
             };
-            let read = self.read(reader, partition, room);
+            let read = self.read(&node.member, reader, partition, room);
             reader.waits = matches!(read.next, Next::NeedsRoom(_) | Next::OutOfRange);
-            let has_more = read.next == Next::More;
+            has_more |= read.next == Next::More;
+            self.coverage.caught_up |= reader.owner.is_catch_up() && !read.slabs.is_empty();
             node.member.admit(reader.owner, read, self.now);
-            if has_more {
-                self.plan_fetch(node);
-            }
+        }
+        if has_more {
+            self.plan_fetch(node);
         }
     }
 
     /// Reads one slab.
-    fn read(&mut self, reader: &mut Reader, partition: usize, room: Room) -> Read {
+    fn read(&mut self, member: &Member, reader: &mut Reader, partition: usize, room: Room) -> Read {
         let (repeats, seeks_back) = (self.happens(15), self.happens(2));
         let (log, nothing) = (&self.logs[partition], |next| Read { slabs: Vec::new(), next });
         let mut offset = reader.position.offset;
@@ -84,6 +99,10 @@ impl World {
         }
         let records = log.from(offset);
         let Some(first) = records.first() else {
+            // A second fetch that found nothing new would be asked again at once.
+            if reader.owner.is_catch_up() && reader.position.offset == log.bounds.end {
+                return nothing(Next::Empty);
+            }
             reader.position.offset = log.bounds.end;
             return nothing(Next::End(log.bounds.end));
         };
@@ -100,14 +119,21 @@ impl World {
         for record in &records[..count] {
             let (key, payload) = (record.key.as_slice(), tag(reader.ownership, record.id));
             let (key, payload) = (record.key.map(|_| key), Some(&payload[..]));
-            slab.push(RawRecord { offset: record.offset, key, payload, ..RawRecord::default() });
+            let raw = RawRecord { offset: record.offset, key, payload, ..RawRecord::default() };
+            slab.push_hashed(raw, self.keys.hash(record.key).unwrap_or(0));
         }
         // The member must refuse a new leader's records at offsets that it has already read.
         let diverges = first.offset < reader.position.offset && first.epoch > reader.position.epoch;
         let last = records[count - 1];
         if !diverges && last.offset >= reader.position.offset {
             let new = records[..count].iter().filter(|r| r.offset >= reader.position.offset);
-            self.oracle.deliver(reader.ownership, log, new);
+            // A second fetch can pass the first one, and its records there are left out.
+            let read = || {
+                member.partitions().views().into_iter().find(|it| it.partition == name(partition))
+            };
+            let read = reader.owner.is_catch_up().then(|| read()?.progress).flatten();
+            let end = read.map_or(i64::MAX, |progress| progress.read.offset);
+            self.oracle.deliver(reader.ownership, log, new.filter(|record| record.offset < end));
             reader.position = Position { offset: last.offset + 1, epoch: last.epoch };
         }
         Read { slabs: vec![slab.build(name(partition), first.epoch)], next: Next::More }

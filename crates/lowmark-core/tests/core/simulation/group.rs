@@ -19,7 +19,8 @@ pub(super) struct CommitRequest {
 impl World {
     pub(super) fn start_node(&mut self) {
         let number = self.nodes.len();
-        self.nodes.push(Some(Node::new(number, self)));
+        let node = Node::new(number, self);
+        self.nodes.push(Some(node));
         self.after(ms(0), Step::Observe(number));
         self.reassign();
     }

@@ -12,6 +12,7 @@ mod driver;
 mod faults;
 mod fetcher;
 mod group;
+mod keys;
 mod oracle;
 mod store;
 mod workers;
@@ -20,7 +21,7 @@ mod world;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use self::world::World;
+use self::world::{Coverage, World};
 
 fn seeds() -> Range<u64> {
     let Ok(seeds) = std::env::var("LOWMARK_SEEDS") else { return 0..400 };
@@ -31,12 +32,21 @@ fn seeds() -> Range<u64> {
 #[test]
 fn every_schedule_is_safe_and_finishes() {
     let (mut steps, mut records) = (0, 0);
+    let mut reached = [0; 4];
     let prints = seeds().count() == 1;
     for seed in seeds() {
         let summary = catch_unwind(|| World::new(seed, prints).run());
         let summary = summary.unwrap_or_else(|_| panic!("LOWMARK_SEEDS={seed}..{}", seed + 1));
         (steps, records) = (steps + summary.steps, records + summary.records);
+        let Coverage { caught_up, committed_lanes, replaced_markers, skipped_span } =
+            summary.coverage;
+        let parts = [caught_up, committed_lanes, replaced_markers, skipped_span];
+        reached.iter_mut().zip(parts).for_each(|(count, part)| *count += usize::from(part));
     }
+    println!(
+        "caught up, committed lanes, replaced markers, skipped a span: in {reached:?} of them"
+    );
+    assert!(seeds().count() < 400 || !reached.contains(&0), "parked lanes are not covered");
     println!("schedules {:?}: {steps} steps, {records} records", seeds());
 }
 

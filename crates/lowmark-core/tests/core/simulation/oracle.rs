@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use lowmark_core::{Order, Settlement, StoredCommit};
+use lowmark_core::{Checkpoint, Order, Settlement, StoredCommit};
 
 use super::broker::{Log, Record};
+use super::keys::Keys;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -19,10 +20,13 @@ struct Delivered {
     record: Record,
     state: State,
     failures: u32,
+    has_started: bool,
 }
 
 #[derive(Default)]
 struct Ownership {
+    order: Order,
+    /// By offset, unless the log was rewritten.
     delivered: Vec<Delivered>,
     /// The ids that the commit which it started from had recorded as finished.
     recorded: Vec<usize>,
@@ -33,7 +37,7 @@ struct Ownership {
 }
 
 pub(super) struct Oracle {
-    order: Order,
+    keys: Keys,
     /// By record id: whether its handler ever finished it within an ownership.
     finished: Vec<bool>,
     /// The ids that a store with leases has applied.
@@ -42,8 +46,8 @@ pub(super) struct Oracle {
 }
 
 impl Oracle {
-    pub(super) fn new(order: Order) -> Self {
-        Self { order, finished: Vec::new(), applied: BTreeSet::new(), ownerships: Vec::new() }
+    pub(super) fn new(keys: Keys) -> Self {
+        Self { keys, finished: Vec::new(), applied: BTreeSet::new(), ownerships: Vec::new() }
     }
 
     pub(super) fn write(&mut self) -> usize {
@@ -59,10 +63,14 @@ impl Oracle {
         self.finished[id]
     }
 
-    pub(super) fn own(&mut self, log: &Log, commit: Option<&StoredCommit>) -> usize {
-        let claimed = commit.filter(|_| !log.rewritten).map(|commit| log.claimed_by(commit));
+    pub(super) fn own(&mut self, log: &Log, commit: Option<&StoredCommit>, order: Order) -> usize {
+        // A checkpoint that was made under another order may be ignored.
+        let is_other =
+            |it: &StoredCommit| Checkpoint::decode(&it.metadata).is_ok_and(|it| it.order != order);
+        let commit = commit.filter(|commit| !log.rewritten && !is_other(commit));
+        let claimed = commit.map(|commit| log.claimed_by(commit, self.keys));
         let recorded = claimed.into_iter().flatten().map(|record| record.id).collect();
-        self.ownerships.push(Ownership { recorded, ..Ownership::default() });
+        self.ownerships.push(Ownership { order, recorded, ..Ownership::default() });
         self.ownerships.len() - 1
     }
 
@@ -79,8 +87,14 @@ impl Oracle {
     ) {
         let ownership = &mut self.ownerships[ownership];
         ownership.unsure |= log.topic_id.0 != 1;
-        let delivered = |&record| Delivered { record, state: State::Waiting(None), failures: 0 };
-        ownership.delivered.extend(records.map(delivered));
+        for &record in records {
+            let delivered = &mut ownership.delivered;
+            if delivered.iter().all(|other| other.record.id != record.id) {
+                let at = delivered.partition_point(|other| other.record.offset <= record.offset);
+                let state = State::Waiting(None);
+                delivered.insert(at, Delivered { record, state, failures: 0, has_started: false });
+            }
+        }
     }
 
     pub(super) fn check_may_begin(&self, ownership: usize) {
@@ -88,8 +102,8 @@ impl Oracle {
     }
 
     /// One call of the handler, with each record's tag and attempt.
-    pub(super) fn start(&mut self, part: &[((usize, usize), u32)], now: Instant) {
-        for (position, &((number, id), attempt)) in part.iter().enumerate() {
+    pub(super) fn start(&mut self, part: &[((usize, usize), u32, &Log)], now: Instant) {
+        for (position, &((number, id), attempt, log)) in part.iter().enumerate() {
             let ownership = &mut self.ownerships[number];
             let index = ownership.find(id);
             let this = &ownership.delivered[index];
@@ -97,20 +111,34 @@ impl Oracle {
             assert!(!ownership.recorded.contains(&id), "{this:?} was committed");
             assert_eq!(attempt, this.failures + 1, "{this:?}");
             assert!(this.state_is_due(now), "{this:?} is still backing off");
-            let before = |id| part[..position].iter().any(|(tag, _)| *tag == (number, id));
+            let before = |id| part[..position].iter().any(|(tag, ..)| *tag == (number, id));
             for (at, other) in ownership.delivered.iter().enumerate() {
                 let fits = match other.state {
-                    _ if at == index || !share_lane(self.order, this, other) => true,
+                    _ if at == index || !ownership.share_lane(self.keys, this, other) => true,
                     State::Running => at < index && before(other.record.id),
-                    State::Finished => at < index,
+                    // A parked lane can get records of a rewritten log until that is noticed.
+                    State::Finished => at < index || log.rewritten,
                     // An earlier ownership may have finished it.
                     State::Waiting(_) => {
-                        at > index || self.finished[other.record.id] || ownership.unsure
+                        at > index
+                            || self.finished[other.record.id]
+                            || ownership.unsure
+                            || other.may_be_gone(log)
+                            // A second fetch has brought it from the log that replaced this one's.
+                            || other.record.epoch > this.record.epoch
                     }
                 };
                 assert!(fits, "{this:?} starts out of order with {other:?}");
             }
-            ownership.delivered[index].state = State::Running;
+            // The records that this ownership has skipped without reading them count too.
+            for earlier in log.records.iter().take_while(|it| it.offset < this.record.offset) {
+                let is_ahead = ownership.is_one_lane(self.keys, earlier, &this.record)
+                    && !self.finished[earlier.id]
+                    && !before(earlier.id);
+                assert!(!is_ahead || log.rewritten, "{this:?} starts before {earlier:?}");
+            }
+            let this = &mut ownership.delivered[index];
+            (this.state, this.has_started) = (State::Running, true);
         }
     }
 
@@ -145,14 +173,14 @@ impl Oracle {
     }
 
     pub(super) fn check_commit(&self, log: &Log, commit: &StoredCommit) {
-        for record in log.claimed_by(commit) {
+        for record in log.claimed_by(commit, self.keys) {
             assert!(self.finished[record.id], "{:?} claims {record:?}", commit.position);
         }
     }
 
     /// After a clean revoke, the broker knows of all that finished.
     pub(super) fn check_handed_over(&self, number: usize, log: &Log, known: Option<StoredCommit>) {
-        let claimed = known.map_or_else(Vec::new, |commit| log.claimed_by(&commit));
+        let claimed = known.map_or_else(Vec::new, |commit| log.claimed_by(&commit, self.keys));
         for Delivered { record, state, .. } in &self.ownerships[number].delivered {
             let is_gone = log.rewritten || log.records.iter().all(|r| r.id != record.id);
             let is_known = is_gone || claimed.iter().any(|claimed| claimed.id == record.id);
@@ -160,17 +188,23 @@ impl Oracle {
         }
     }
 
-    /// With a slot free, no record that heads its lane is waiting.
-    pub(super) fn check_no_stall(&self, ownership: usize, log: &Log, now: Instant) {
-        let Ownership { delivered, revoked, .. } = &self.ownerships[ownership];
+    /// With a slot free, no record that heads its lane is waiting, except in the parked lanes.
+    pub(super) fn check_no_stall(&self, ownership: usize, log: &Log, parked: usize, now: Instant) {
+        let ownership @ Ownership { delivered, revoked, .. } = &self.ownerships[ownership];
+        let mut waiting_lanes = BTreeSet::new();
         for (index, this) in delivered.iter().enumerate().filter(|_| !revoked && !log.rewritten) {
             let is_ahead = |other: &Delivered| {
-                other.state != State::Finished && share_lane(self.order, this, other)
+                other.state != State::Finished && ownership.share_lane(self.keys, this, other)
             };
             let may_wait = !this.state_is_due(now)
                 || self.finished[this.record.id]
+                || this.may_be_gone(log)
                 || delivered[..index].iter().any(is_ahead);
-            assert!(may_wait, "{this:?} waits for nothing");
+            if !may_wait {
+                waiting_lanes.insert(self.keys.hash(this.record.key));
+                let is_parked = !this.has_started && waiting_lanes.len() <= parked;
+                assert!(is_parked, "{this:?} waits for nothing");
+            }
         }
     }
 }
@@ -179,15 +213,24 @@ impl Ownership {
     fn find(&self, id: usize) -> usize {
         self.delivered.iter().rposition(|d| d.record.id == id).expect("it was delivered")
     }
-}
 
-impl Delivered {
-    fn state_is_due(&self, now: Instant) -> bool {
-        matches!(self.state, State::Waiting(until) if until.is_none_or(|until| until <= now))
+    fn share_lane(&self, keys: Keys, a: &Delivered, b: &Delivered) -> bool {
+        self.is_one_lane(keys, &a.record, &b.record)
+    }
+
+    fn is_one_lane(&self, keys: Keys, a: &Record, b: &Record) -> bool {
+        self.order == Order::Partition
+            || self.order == Order::Key && a.key.is_some() && keys.hash(a.key) == keys.hash(b.key)
     }
 }
 
-fn share_lane(order: Order, a: &Delivered, b: &Delivered) -> bool {
-    order == Order::Partition
-        || order == Order::Key && a.record.key.is_some() && a.record.key == b.record.key
+impl Delivered {
+    /// Whether it may have been parked, and then removed from the log before it was read again.
+    fn may_be_gone(&self, log: &Log) -> bool {
+        !self.has_started && log.records.iter().all(|record| record.id != self.record.id)
+    }
+
+    fn state_is_due(&self, now: Instant) -> bool {
+        matches!(self.state, State::Waiting(until) if until.is_none_or(|until| until <= now))
+    }
 }

@@ -4,31 +4,37 @@
 use std::collections::BTreeMap;
 
 use lowmark_core::{
-    Commit, CommitError, Event, Lease, Marker, NO_EPOCH, Position, Query, Rewind, Settlement, Span,
-    Started, StoreChange, StoreKind, Stored, StoredCommit, StoredProgress, TopicId, unaffected,
+    Checkpoint, Commit, CommitError, Event, Lease, Marker, NO_EPOCH, Position, Query, Rewind,
+    SavedCheckpoint, Settlement, Span, Started, StoreChange, StoreKind, Stored, StoredCommit,
+    StoredProgress, TopicId, unaffected,
 };
 
+use super::broker::Record;
 use super::driver::{Node, encode, number};
+use super::keys::Keys;
 use super::workers::untag;
 use super::world::{Step, World};
 
 pub(super) enum Store {
     Plain(BTreeMap<usize, StoredCommit>),
-    Leased(BTreeMap<usize, Row>),
+    /// The flag says whether its tables have been migrated, and keep checkpoints.
+    Leased(BTreeMap<usize, Row>, bool),
 }
 
 pub(super) struct Row {
     lease: Lease,
     position: Position,
     topic_id: Option<TopicId>,
-    markers: Vec<Span>,
+    /// Each with its serial.
+    markers: Vec<(Span, u64)>,
+    saved: SavedCheckpoint,
 }
 
 impl Store {
-    pub(super) fn new(kind: StoreKind) -> Self {
+    pub(super) fn new(kind: StoreKind, is_migrated: bool) -> Self {
         match kind {
             StoreKind::Plain => Self::Plain(BTreeMap::new()),
-            StoreKind::Leased => Self::Leased(BTreeMap::new()),
+            StoreKind::Leased => Self::Leased(BTreeMap::new(), is_migrated),
         }
     }
 
@@ -39,14 +45,19 @@ impl Store {
     /// Makes the query's change, gives the partition a new lease, and reads it.
     pub(super) fn load(&mut self, query: &Query, generation: i64) -> Option<Stored> {
         let partition = number(&query.partition);
-        let rows = match self {
+        let (rows, is_migrated) = match self {
             Self::Plain(commits) => return commits.get(&partition).cloned().map(Stored::Commit),
-            Self::Leased(rows) => rows,
+            Self::Leased(rows, is_migrated) => (rows, *is_migrated),
         };
         let lease = Lease { generation, id: partition as i64 };
         match (query.store_change.clone(), rows.get_mut(&partition)) {
-            (Some(StoreChange::Seed(StoredProgress { position, topic_id, finished })), None) => {
-                rows.insert(partition, Row { lease, position, topic_id, markers: finished });
+            (
+                Some(StoreChange::Seed(StoredProgress { position, topic_id, finished, .. })),
+                None,
+            ) => {
+                let markers = finished.into_iter().map(|span| (span, 0)).collect();
+                let saved = SavedCheckpoint::default();
+                rows.insert(partition, Row { lease, position, topic_id, markers, saved });
             }
             (Some(StoreChange::Rewind(under, to)), Some(row)) if row.lease == under => {
                 row.rewind(to);
@@ -55,7 +66,8 @@ impl Store {
         }
         let row = rows.get_mut(&partition)?;
         row.lease = lease;
-        let progress = StoredProgress::new(row.position, row.topic_id, row.markers.clone());
+        let mut progress = StoredProgress::new(row.position, row.topic_id, row.spans());
+        progress.saved = is_migrated.then(|| row.saved.clone());
         // An older epoch would show a truncation that is already handled, and repeat records.
         assert!(progress.position.epoch >= row.position.epoch, "the watermark's epoch falls");
         assert_ne!(progress.position.epoch, NO_EPOCH, "a truncation could go unnoticed");
@@ -64,33 +76,65 @@ impl Store {
 
     /// The row of a lease, unless the lease has ended.
     fn row(&mut self, lease: Lease) -> Option<&mut Row> {
-        let Self::Leased(rows) = self else { return None };
+        let Self::Leased(rows, _) = self else { return None };
         rows.get_mut(&(lease.id as usize)).filter(|row| row.lease == lease)
     }
 }
 
 impl Row {
+    fn spans(&self) -> Vec<Span> {
+        self.markers.iter().map(|marker| marker.0).collect()
+    }
+
+    fn claims(&self, record: &Record, keys: Keys) -> bool {
+        record.offset < self.position.offset
+            || record.is_within(&self.spans())
+            || self.saved.checkpoint.as_ref().is_some_and(|it| record.is_in(it, keys))
+    }
+
     fn rewind(&mut self, Rewind { keep_below, to, topic_id }: Rewind) {
         self.topic_id = topic_id;
         if self.position.offset > keep_below {
             self.position = to;
         }
-        self.markers.retain(|span| span.start < keep_below);
-        self.markers.iter_mut().for_each(|span| span.end = span.end.min(keep_below));
+        self.markers.retain(|(span, _)| span.start < keep_below);
+        self.markers.iter_mut().for_each(|(span, _)| span.end = span.end.min(keep_below));
+        self.saved.checkpoint = self.saved.checkpoint.as_ref().map(|it| it.below(keep_below));
     }
 
-    fn save(&mut self, Commit { epoch, checkpoint, .. }: &Commit) {
+    /// Returns whether the checkpoint has replaced a marker.
+    fn save(&mut self, Commit { epoch, checkpoint, serial, covered, .. }: &Commit) -> bool {
         self.topic_id = checkpoint.topic_id.or(self.topic_id);
         if self.position.offset <= checkpoint.offset {
             self.position = Position { offset: checkpoint.offset, epoch: *epoch };
         }
-        self.markers.retain(|span| span.end > checkpoint.offset);
+        self.markers.retain(|(span, _)| span.end > checkpoint.offset);
+        if checkpoint.lanes.is_empty() {
+            self.saved.checkpoint.take_if(|saved| {
+                saved.finished.last().is_none_or(|last| last.end <= self.position.offset)
+            });
+            for merged in checkpoint.finished.iter().filter(|span| span.end - span.start >= 4) {
+                self.markers.retain(|(span, _)| span.start < merged.start || merged.end < span.end);
+                self.markers.push((*merged, 0));
+            }
+            return false;
+        }
+        if self.saved.serial <= *serial {
+            let text = checkpoint.encode(usize::MAX).text;
+            let checkpoint =
+                Some(Checkpoint::decode(text.as_bytes()).expect("it was just encoded"));
+            self.saved = SavedCheckpoint { serial: *serial, checkpoint };
+        }
+        let is_covered =
+            |span: &Span| covered.iter().any(|it| it.start <= span.start && span.end <= it.end);
+        self.markers.extract_if(.., |(span, since)| *since < *serial && is_covered(span)).count()
+            > 0
     }
 }
 
 impl World {
     pub(super) fn has_leases(&self) -> bool {
-        matches!(self.store, Some(Store::Leased(_)))
+        matches!(self.store, Some(Store::Leased(..)))
     }
 
     pub(super) fn save(&mut self, node: &mut Node, commits: Vec<Commit>, limit: usize) {
@@ -115,7 +159,24 @@ impl World {
                 Store::Plain(commits) => _ = commits.insert(partition, encode(commit, limit)),
                 leased => {
                     let lease = commit.lease.expect("every ownership has a lease");
-                    leased.row(lease).into_iter().for_each(|row| row.save(commit));
+                    let is_migrated = matches!(leased, Store::Leased(_, true));
+                    assert!(
+                        is_migrated || commit.checkpoint.lanes.is_empty() && commit.serial == 0
+                    );
+                    let Some(row) = leased.row(lease) else { continue };
+                    let (log, keys) = (&self.logs[partition], self.keys);
+                    let claimed =
+                        Vec::from_iter(log.records.iter().filter(|it| row.claims(it, keys)));
+                    self.coverage.replaced_markers |= row.save(commit);
+                    for record in log.records.iter().filter(|_| !log.rewritten) {
+                        let is_claimed = row.claims(record, keys);
+                        assert!(
+                            !is_claimed || self.oracle.is_finished(record.id),
+                            "{record:?} is claimed"
+                        );
+                        let was_claimed = claimed.iter().any(|it| it.id == record.id);
+                        assert!(is_claimed || !was_claimed, "a save forgets {record:?}");
+                    }
                 }
             }
         }
@@ -141,21 +202,22 @@ impl World {
             let index = part.iter().position(|other| other.id == record.id).expect("it is there");
             !matches!(settlements[index], Settlement::Finished(_))
         };
-        self.write_markers(node, &unaffected(self.limits.order, part, failed))
+        self.write_markers(node, &unaffected(node.member.order(), part, failed))
     }
 
     /// Writes the records' markers in one transaction, which fails if a lease has ended.
     pub(super) fn write_markers(&mut self, node: &mut Node, records: &[Started]) -> bool {
-        let leased = records.iter().map(|record| Some((node.member.lease(record)?, record)));
-        let Some(markers) = leased.collect::<Option<Vec<_>>>().map(Marker::covering) else {
+        let markers: Option<Vec<_>> =
+            records.iter().map(|record| node.member.marker(record)).collect();
+        let Some(markers) = markers.map(Marker::merge) else {
             return false;
         };
         let (leases, is_in_doubt) = (Marker::leases(&markers), self.happens(25));
         let commits = self.check_leases(node, &leases) && (!is_in_doubt || self.random.bool());
         if commits {
             let store = self.store.as_mut().expect("it has leases");
-            for Marker { lease, span } in markers {
-                store.row(lease).expect("the lease holds").markers.push(span);
+            for Marker { lease, span, serial } in markers {
+                store.row(lease).expect("the lease holds").markers.push((span, serial));
             }
             for record in records {
                 self.oracle.apply(untag(record).1, &self.logs[number(record.attempt.partition())]);
@@ -177,7 +239,9 @@ impl World {
 
     /// A process that has lost a partition without knowing it loads the partition.
     pub(super) fn end_lease(&mut self, partition: usize) {
-        if let Some(Store::Leased(rows)) = &mut self.store {
+        if let Some(Store::Leased(rows, is_migrated)) = &mut self.store {
+            // It may have migrated the tables first.
+            *is_migrated |= self.random.bool();
             self.serial += 1;
             rows.entry(partition).and_modify(|row| row.lease.generation = self.serial as i64);
         }

@@ -1,20 +1,20 @@
 //! Model workers: they take what the pipeline offers, and return in any order with any result.
 
-use lowmark_core::{Batch, Continued, Outcome, Settlement, Started};
+use lowmark_core::{Continued, Outcome, Settlement, Started};
 
 use super::driver::{Node, number};
 use super::world::{Step, World, ms};
 
 pub(super) enum Job {
     One(Started),
-    Many(Batch),
+    Many(Vec<Started>),
 }
 
 impl Job {
-    fn part(&mut self) -> &[Started] {
+    fn part(&self) -> &[Started] {
         match self {
             Self::One(started) => std::slice::from_ref(started),
-            Self::Many(batch) => batch.part(),
+            Self::Many(batch) => batch,
         }
     }
 }
@@ -44,7 +44,7 @@ impl World {
         }
     }
 
-    fn begin_job(&mut self, node: &mut Node, mut job: Job) {
+    fn begin_job(&mut self, node: &mut Node, job: Job) {
         let usage = node.member.usage();
         assert_eq!(usage.busy_slots, node.jobs.len() + 1);
         assert!(usage.busy_slots <= usage.concurrency, "no slot is free");
@@ -58,23 +58,22 @@ impl World {
         } else {
             assert!(node.stop_by.is_none(), "a record starts in a shutdown");
         }
-        self.begin_part(node, job);
-    }
-
-    fn begin_part(&mut self, node: &mut Node, mut job: Job) {
-        if job.part().is_empty() {
-            return node.member.free_slot();
-        }
-        let part = job.part().iter().map(|started| (untag(started), started.attempt.number()));
+        let log = |started: &Started| &self.logs[number(started.attempt.partition())];
+        let part = job.part().iter().map(|it| (untag(it), it.attempt.number(), log(it)));
         self.oracle.start(&Vec::from_iter(part), self.now);
-        let wait = self.delay() * 2;
+        let is_slow = self.keys.are_slow && job.part().iter().any(|it| self.is_stuck(it));
+        let wait = self.delay() * 2 + if is_slow { ms(80) } else { ms(0) };
         self.after(wait, Step::Return { node: node.number, job: self.serial + 1 });
         node.jobs.insert(self.serial, job);
     }
 
+    fn is_stuck(&self, started: &Started) -> bool {
+        self.now < self.faults_end_at && self.keys.is_stuck(started.attempt.record().key)
+    }
+
     /// Aborted handlers are dropped at once, unless they block.
     pub(super) fn interrupt(&mut self, node: &mut Node) {
-        for (&serial, job) in &mut node.jobs {
+        for (&serial, job) in &node.jobs {
             if job.part().iter().any(|started| started.attempt.is_aborted()) && !self.happens(4) {
                 self.after(ms(0), Step::Return { node: node.number, job: serial });
             }
@@ -86,18 +85,21 @@ impl World {
         let part = job.part().to_vec();
         // A handler that blocks does not see its abort, and reports its result anyway.
         let aborted = part.iter().any(|started| started.attempt.is_aborted()) && self.random.bool();
-        if let (Job::Many(batch), false, 2..) = (&mut job, aborted, part.len())
-            && self.happens(5)
-        {
-            batch.bisect();
+        if !aborted && part.len() > 1 && self.happens(5) {
+            node.member.halve_batch(&part, self.now);
             for started in &part {
                 self.oracle.end(untag(started), Settlement::PutBack, None);
             }
-            return self.begin_part(node, job);
+            return node.member.free_slot();
         }
-        let settlement = |_| match self.random.u8(..20) {
+        let settlement = |started| match self.random.u8(..20) {
             _ if aborted => Settlement::PutBack,
             _ if self.now >= self.faults_end_at => Settlement::Finished(Outcome::Succeeded),
+            // A stuck key succeeds now and then, so that its lane moves while it is parked.
+            1.. if !self.keys.are_slow && self.is_stuck(started) => {
+                Settlement::Retry(self.now + ms(20) + self.lull.map_or(ms(0), |lull| lull.1 / 50))
+            }
+            _ if self.is_stuck(started) => Settlement::Finished(Outcome::Succeeded),
             0..3 => Settlement::Retry(self.now + self.delay()),
             3 => Settlement::Hold,
             4 if !self.has_leases() => Settlement::Finished(Outcome::Skipped),
@@ -126,12 +128,12 @@ impl World {
             Job::Many(batch) => {
                 let succeeded = Settlement::Finished(Outcome::Succeeded);
                 let tries = settlements.iter().all(|&it| it == succeeded) && self.random.bool();
-                match tries.then(|| member.table().finish_batch(batch)).flatten() {
+                match tries.then(|| member.table().finish_batch(batch)) {
                     Some(owners) => {
                         owners.into_iter().for_each(|owner| member.refresh(owner));
                         part.iter().map(|started| !started.attempt.is_aborted()).collect()
                     }
-                    None => member.settle_part(batch, &settlements),
+                    None => member.settle_batch(batch, &settlements),
                 }
             }
         };
@@ -150,8 +152,7 @@ impl World {
         }
         match job {
             Job::One(_) if continued == Continued::Started => self.begin_job(node, job),
-            Job::One(_) => node.member.free_slot(),
-            Job::Many(_) => self.begin_part(node, job),
+            _ => node.member.free_slot(),
         }
     }
 
@@ -175,7 +176,10 @@ impl World {
         if is_free && !waits && node.client.is_settled() && node.stop_by.is_none() {
             let readers = node.readers.iter().filter(|(p, _)| !node.paused.contains(*p));
             for (&partition, reader) in readers {
-                self.oracle.check_no_stall(reader.ownership, &self.logs[partition], self.now);
+                let progress = node.member.table().progress(reader.owner);
+                let (log, parked) =
+                    (&self.logs[partition], progress.map_or(0, |it| it.parked_lanes));
+                self.oracle.check_no_stall(reader.ownership, log, parked, self.now);
             }
         }
     }

@@ -5,14 +5,15 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use fastrand::Rng;
 use lowmark_core::{
-    BatchLimits, Commit, CommitError, Event, Limits, Order, OutOfRange, Settings, Start, Started,
-    State, StoreKind, TopicId,
+    BatchLimits, Commit, CommitError, Event, Limits, Order, OutOfRange, ParkingLimits, Settings,
+    Start, Started, State, StoreKind, TopicId,
 };
 
 use super::broker::Log;
 use super::client::Protocol;
 use super::driver::Node;
 use super::group::CommitRequest;
+use super::keys::Keys;
 use super::oracle::Oracle;
 use super::store::Store;
 
@@ -59,10 +60,20 @@ pub(super) enum Step {
     },
 }
 
+/// Whether a run has reached the rarer parts of the core.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Coverage {
+    pub(super) caught_up: bool,
+    pub(super) committed_lanes: bool,
+    pub(super) replaced_markers: bool,
+    pub(super) skipped_span: bool,
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Summary {
     pub(super) steps: u64,
     pub(super) records: usize,
+    pub(super) coverage: Coverage,
     took: Duration,
     last_random: u64,
 }
@@ -75,6 +86,9 @@ pub(super) struct World {
     pub(super) serial: u64,
     pub(super) settings: Settings,
     pub(super) limits: Limits,
+    pub(super) keys: Keys,
+    /// Whether a new process may have another order than the others.
+    pub(super) changes_order: bool,
     pub(super) batching: Option<BatchLimits>,
     pub(super) protocol: Protocol,
     pub(super) static_members: bool,
@@ -91,6 +105,7 @@ pub(super) struct World {
     pub(super) targets: Vec<Option<usize>>,
     pub(super) nodes: Vec<Option<Node>>,
     pub(super) oracle: Oracle,
+    pub(super) coverage: Coverage,
     prints: bool,
 }
 
@@ -103,7 +118,7 @@ impl World {
             built_at: UNIX_EPOCH,
             out_of_range: OutOfRange::Continue,
             commit_interval: pick(r, [Some(ms(40)), Some(ms(150)), Some(ms(150)), None]),
-            checkpoint_limit: pick(r, [4096, 4096, 4096, 48, 0]),
+            checkpoint_limit: pick(r, [4096, 4096, 4096, 80, 48, 0]),
             drain_timeout: pick(r, [ms(0), ms(30), ms(300)]),
             hook_timeout: ms(100),
             close_timeout: ms(200),
@@ -111,8 +126,20 @@ impl World {
         let limits = Limits {
             order: pick(r, [Order::Key, Order::Key, Order::Partition, Order::Unordered]),
             concurrency: pick(r, [1, 3, 8, 100]),
-            memory_budget: pick(r, [1, 4000, 1 << 20]),
+            memory_budget: pick(r, [1, 4000, 4000, 1 << 20]),
             rate: pick(r, [None, None, None, Some(200)]),
+            parking: ParkingLimits {
+                lanes: pick(r, [1, 3, 1024]),
+                long_lane: pick(r, [1, 3]),
+                long_span: pick(r, [1, 5]),
+                marker_spans: pick(r, [0, 3]),
+            },
+        };
+        // In half of the runs some keys are stuck, and the memory is small enough to park them.
+        let keys = Keys::new(r);
+        let limits = match keys.has_stuck() {
+            true => Limits { order: Order::Key, memory_budget: pick(r, [2500, 6000]), ..limits },
+            false => limits,
         };
         let (bytes, linger) = (pick(r, [usize::MAX, 60]), pick(r, [ms(0), ms(15)]));
         let batching =
@@ -126,13 +153,14 @@ impl World {
             protocol: pick(r, [Protocol::Eager, Protocol::Cooperative, Protocol::Consumer]),
             static_members,
             store: pick(r, [None, None, Some(StoreKind::Plain), Some(StoreKind::Leased)])
-                .map(Store::new),
+                .map(|kind| Store::new(kind, r.u8(..4) > 0)),
+            changes_order: r.u8(..5) == 0,
             lull: lull.map(|length| (now + FAULT_PHASE / 2, length)),
             lull_is_outage: r.u8(..3) == 0,
             began: now,
             metadata_limit: pick(r, [4096, 4096, 4096, 50]),
             targets: vec![None; logs.len()],
-            oracle: Oracle::new(limits.order),
+            oracle: Oracle::new(keys),
             faults_end_at: now + FAULT_PHASE + lull.unwrap_or_default(),
             planned: BTreeMap::new(),
             serial: 0,
@@ -141,8 +169,10 @@ impl World {
             now,
             settings,
             limits,
+            keys,
             batching,
             logs,
+            coverage: Coverage::default(),
             prints,
         }
     }
@@ -153,6 +183,7 @@ impl World {
             (
                 self.settings,
                 self.limits,
+                self.keys,
                 self.batching,
                 self.protocol,
                 self.store.as_ref().map(Store::kind)
@@ -169,7 +200,13 @@ impl World {
             self.now = at;
             if matches!(step, Step::Check) && self.is_done() {
                 let (records, last_random) = (self.oracle.records(), self.random.u64(..));
-                return Summary { steps, records, took: at - self.began, last_random };
+                return Summary {
+                    steps,
+                    records,
+                    coverage: self.coverage,
+                    took: at - self.began,
+                    last_random,
+                };
             }
             assert!(at < self.faults_end_at + RECOVERY && steps < 200_000, "it does not finish");
             self.take(step);
@@ -238,7 +275,8 @@ impl World {
     fn is_done(&self) -> bool {
         let is_done = |log: &Log| {
             let claimed = log.commit.as_ref().filter(|c| c.position.offset == log.bounds.end);
-            claimed.is_some_and(|commit| log.claimed_by(commit).len() == log.records.len())
+            claimed
+                .is_some_and(|commit| log.claimed_by(commit, self.keys).len() == log.records.len())
                 && log.records.iter().all(|record| self.oracle.is_finished(record.id))
         };
         let is_idle = |node: &Node| {

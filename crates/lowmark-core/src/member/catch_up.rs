@@ -1,0 +1,47 @@
+//! The second fetch of a partition, which reads its parked lanes again.
+
+use std::time::Instant;
+
+use super::{Action, Member};
+use crate::fetch::{Fetch, Next, Read};
+use crate::pipeline::CatchUpChange;
+use crate::{Admitted, Owner, TopicPartition};
+
+impl Member {
+    pub(super) fn plan_catch_ups(&mut self) {
+        self.pipeline.take_catch_ups_due().into_iter().for_each(|owner| self.plan_catch_up(owner));
+    }
+
+    /// A partition whose position is being checked has no second fetch.
+    pub(super) fn plan_catch_up(&mut self, owner: Owner) {
+        let Some(partition) = self.pipeline.partition(owner).cloned() else { return };
+        let Some(claim) = self.claims.get(&partition) else { return };
+        let CatchUpChange { stop, start } = self.pipeline.plan_catch_up(owner, claim.is_fetching());
+        self.actions.extend(stop.map(|fetch| Action::StopFetching(vec![fetch])));
+        if let Some((owner, from, epoch)) = start {
+            // The first fetch may have read on under later leaders than the one that was looked up.
+            let (leader_epoch, topic_id) = (claim.leader_epoch.max(epoch), claim.topic_id);
+            let fetch = Fetch { owner, partition, from, leader_epoch, topic_id };
+            self.actions.push_back(Action::Fetch(vec![fetch]));
+        }
+    }
+
+    pub(super) fn admit_again(
+        &mut self,
+        owner: Owner,
+        partition: &TopicPartition,
+        Read { slabs, next }: Read,
+        now: Instant,
+    ) {
+        let (end, needed) = match next {
+            Next::End(offset) => (Some(offset), None),
+            Next::NeedsRoom(bytes) => (None, Some(bytes)),
+            _ if slabs.is_empty() && next != Next::OutOfRange => return,
+            _ => (None, None),
+        };
+        let admitted = self.pipeline.admit_again(owner, slabs, end, needed);
+        if admitted == Admitted::Diverged || next == Next::OutOfRange {
+            self.verify(partition, now);
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! A slab that has unfinished records, with the state of each.
+
+use std::num::NonZeroU32;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::Slab;
+
+/// Names an unfinished record within its window. Compaction does not change it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Id(NonZeroU32);
+
+impl Id {
+    #[inline]
+    pub(super) fn new(chunk: usize, bit: u32) -> Self {
+        let first = u32::try_from((chunk + 1) * Slab::MAX_RECORDS).ok().and_then(NonZeroU32::new);
+        Self(first.expect("under 2^25 slabs are held") | bit)
+    }
+
+    #[inline]
+    pub(super) fn chunk(self) -> usize {
+        self.0.get() as usize / Slab::MAX_RECORDS - 1
+    }
+
+    #[inline]
+    pub(super) fn bit(self) -> u32 {
+        self.0.get() % Slab::MAX_RECORDS as u32
+    }
+}
+
+/// Where an unfinished record is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Place {
+    /// It waits for its lane, a slot or its back-off.
+    #[default]
+    Waiting,
+    /// It is in the batch that is being gathered.
+    Batched,
+    /// It is with a worker.
+    Running,
+    /// It is on its way to the dead-letter topic.
+    Held,
+}
+
+/// What the pipeline knows of an unfinished record.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Cell {
+    /// The next record of its lane.
+    pub(super) next: Option<Id>,
+    /// Whether an earlier record of its lane is unfinished.
+    pub(super) follows: bool,
+    pub(super) place: Place,
+    /// Whether it has ever been given to a slot or a batch. Such a record is never dropped.
+    pub(super) has_started: bool,
+    pub(super) failures: u32,
+    /// After its batch was halved, the most records of any batch that it is in.
+    pub(super) batch_limit: Option<NonZeroU32>,
+    /// The pipeline's count of successes when its batch last failed.
+    pub(super) successes_seen: u8,
+}
+
+impl Cell {
+    #[inline]
+    pub(super) fn is_retry(&self) -> bool {
+        self.failures > 0 || self.batch_limit.is_some()
+    }
+}
+
+/// Bit `i` of a mask stands for record `i` of the slab as it was read.
+pub(super) struct Chunk {
+    pub(super) slab: Arc<Slab>,
+    pub(super) cells: Box<[Cell]>,
+    pub(super) unfinished: u128,
+    /// The records that have not joined a lane.
+    pub(super) fresh: u128,
+    /// The records that a compacted slab still has. It is 0 for a slab as it was read.
+    kept: u128,
+}
+
+impl Chunk {
+    pub(super) fn new(slab: Arc<Slab>, unfinished: u128, fresh: u128) -> Self {
+        let cells = vec![Cell::default(); slab.len()].into();
+        Self { slab, cells, unfinished, fresh, kept: 0 }
+    }
+
+    /// A record's index in the slab and in the cells.
+    #[inline]
+    pub(super) fn index(&self, bit: u32) -> usize {
+        let index = if self.kept == 0 { bit } else { (self.kept & ((1 << bit) - 1)).count_ones() };
+        index as usize
+    }
+
+    #[inline]
+    pub(super) fn offset(&self, bit: u32) -> i64 {
+        self.slab.offset(self.index(bit))
+    }
+
+    /// Whether compaction would free a quarter of the records. A worker's slab cannot be freed.
+    pub(super) fn is_worth_compacting(&self) -> bool {
+        self.unfinished.count_ones() as usize * 4 <= self.slab.len() * 3
+            && self.cells.iter().all(|cell| cell.place == Place::Waiting)
+    }
+
+    /// Copies the unfinished records into a slab of their own.
+    pub(super) fn compact(&mut self) {
+        let indexes = Vec::from_iter(bits(self.unfinished).map(|bit| self.index(bit)));
+        self.slab = self.slab.select(&indexes);
+        self.cells = indexes.iter().map(|&index| self.cells[index]).collect();
+        self.kept = self.unfinished;
+    }
+
+    /// The offsets of each run of neighbours in `mask`. The log has no other record within a run.
+    pub(super) fn runs(&self, mut mask: u128) -> impl Iterator<Item = Range<i64>> {
+        std::iter::from_fn(move || {
+            let first = (mask != 0).then_some(mask.trailing_zeros())?;
+            let end = first + (mask >> first).trailing_ones();
+            mask &= u128::MAX.unbounded_shl(end);
+            Some(self.offset(first)..self.offset(end - 1) + 1)
+        })
+    }
+}
+
+/// The set bits, from the lowest.
+pub(super) fn bits(mut mask: u128) -> impl Iterator<Item = u32> {
+    std::iter::from_fn(move || {
+        let bit = (mask != 0).then_some(mask.trailing_zeros())?;
+        mask &= mask - 1;
+        Some(bit)
+    })
+}
