@@ -21,6 +21,7 @@ on!([postgres]:
     a_handler_that_commits_and_fails_stops_the_consumer,
     late_and_deferred_errors_of_any_kind_count,
 );
+on!([postgres]: a_mistake_with_the_code_of_an_outage_is_the_handlers_failure);
 on!([sqlite]: a_handler_cannot_commit);
 
 fn a_failed_attempt_leaves_no_trace<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
@@ -245,4 +246,25 @@ fn a_drain_that_times_out_rolls_back<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>)
     until_eq(|| stored(s, db), Some(3));
     second.stop();
     db.audit(records(1, 0..3));
+}
+
+fn a_mistake_with_the_code_of_an_outage_is_the_handlers_failure(
+    s: &Scenario,
+    db: &AccountsDb<sqlx::Postgres>,
+) {
+    create(s, 1, 4);
+    let handler = async |record: Record, tx: &mut sqlx::PgConnection| {
+        let mistake = match record.offset() {
+            0 => "SELECT $1::bigint",
+            1 => "SELECT pg_read_file('no such file')",
+            2 => "SET TRANSACTION READ ONLY",
+            _ => "SELECT 1",
+        };
+        sqlx::query(mistake).execute(&mut *tx).await?;
+        apply_record::<sqlx::Postgres>(&record, tx).await
+    };
+    let member = run(member(s).with(|b| b.max_attempts(2).skip_failed()), &db.store(4), handler);
+    s.until_commit(0, 4);
+    member.stop();
+    db.audit(records(1, [3]));
 }

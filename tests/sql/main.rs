@@ -38,6 +38,7 @@ mod failures;
 mod fencing;
 mod helpers;
 mod markers;
+mod mirrors;
 mod outages;
 mod parking;
 mod positions;

@@ -121,3 +121,37 @@ fn an_error_code_from_the_future_is_a_failure(s: &Scenario) {
     }
     member.stop();
 }
+
+#[test]
+fn a_loop_of_requests_commits_nothing_during_on_revoke_and_holds_up_no_shutdown() {
+    Scenario::run(lowmark_testkit::Broker::embedded(), |s| {
+        s.disable_checker(lowmark_testkit::Guarantee::NoNeedlessReplay, "its hook records nothing");
+        s.create(1);
+        let (entered, leave) = (lowmark_testkit::Gate::default(), lowmark_testkit::Gate::default());
+        let (inner_entered, inner_leave) = (entered.clone(), leave.clone());
+        let hook = async move |_| {
+            inner_entered.open();
+            inner_leave.pass().await;
+            Ok(())
+        };
+        let member = s.bare_member().with(|b| b.partitions(&s.topic, [0]).manual_commits());
+        let member = member.with(|b| b.on_revoke(hook)).run(succeed);
+        s.fill(0, 3);
+        until_eq(|| member.partition(0, |p| p.watermark), Some(3));
+        member.control.shutdown();
+        lowmark_testkit::until(|| entered.is_open());
+        let committed = futures::executor::block_on(member.control.commit()).unwrap();
+        assert_eq!((committed.offsets.len(), s.committed(0)), (0, None));
+
+        let control = member.control.clone();
+        let requests = std::thread::spawn(move || {
+            while control.status().state != lowmark::State::Stopped {
+                drop(control.commit());
+            }
+        });
+        leave.open();
+        member.stop();
+        requests.join().unwrap();
+        assert_eq!(s.committed(0), Some(3));
+    });
+}

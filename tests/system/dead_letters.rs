@@ -9,10 +9,13 @@ use crate::helpers::*;
 use crate::records::{ODD_HEADERS, write_odd_headers};
 
 on_both!(a_letter_keeps_the_record_and_names_its_origin, a_poison_key_is_dead_lettered_in_order);
-on_embedded!(a_topic_that_is_down_holds_the_lane, a_pattern_may_not_match_the_letters);
+on_embedded!(a_topic_that_is_down_holds_the_lane, a_pattern_leaves_the_letters_out);
 on_kafka!(
     a_missing_topic_holds_the_lane,
     a_letter_that_is_too_large_is_kept,
+    a_letter_that_fits_only_compressed_is_written,
+    a_letter_without_a_key_for_a_compacted_topic_names_the_cure,
+    a_letter_that_fails_again_keeps_its_first_origin,
     refused_letters_hold_up_no_other
 );
 
@@ -87,10 +90,17 @@ async fn reject_5(record: Record) -> Result<(), Failure> {
     if record.offset() == 5 { Err(Failure::permanent("bad")) } else { Ok(()) }
 }
 
+fn incompressible(bytes: usize) -> Vec<u8> {
+    let mut random = fastrand::Rng::with_seed(1);
+    (0..bytes).map(|_| random.u8(..)).collect()
+}
+
 /// Offsets 5 and 6 share a key. Runs until 5 waits for its letter with this problem.
 fn hold_5(s: &Scenario, letters: DeadLetter, problem: &str) -> lowmark_testkit::Running {
     s.create(1);
-    s.write(keyed([0, 1, 2, 3, 4, 5, 5, 7]).map(|input| Input::payload(input, vec![0; 5000])));
+    s.write(
+        keyed([0, 1, 2, 3, 4, 5, 5, 7]).map(|input| Input::payload(input, incompressible(5000))),
+    );
     let member = s.member().timeouts(ms(200), ms(5000));
     let member = member.with(|b| b.concurrency(1).dead_letter(letters)).run(reject_5);
     until(|| {
@@ -128,14 +138,14 @@ fn a_letter_that_is_too_large_is_kept(s: &Scenario) {
         "6 waits for a letter that is never written",
     );
     s.create_topic(&letters(s), 1, &[("max.message.bytes", "1000")]);
-    hold_5(s, letters(s).into(), "too large").stop();
+    hold_5(s, letters(s).into(), "too large; raise that topic's max.message.bytes").stop();
     assert_eq!((s.committed(0), origins(s)), (Some(5), vec![]));
 }
 
 fn refused_letters_hold_up_no_other(s: &Scenario) {
     s.create_topic(&letters(s), 1, &[("max.message.bytes", "1000")]);
     s.create(2);
-    s.write(vec![Input::to(0).payload([0; 1000]); 1000]);
+    s.write(vec![Input::to(0).payload(incompressible(1000)); 1000]);
     let member = s.member().timeouts(ms(200), ms(5000)).with(|b| b.dead_letter(letters(s)));
     let member = member.run(async |_: Record| Err(Failure::permanent("bad")));
     until_eq(|| member.partition(0, |p| Some(p.failing)), Some(1000));
@@ -145,11 +155,62 @@ fn refused_letters_hold_up_no_other(s: &Scenario) {
     assert_eq!((s.committed(0), origins(s)), (Some(0), vec![0]));
 }
 
-fn a_pattern_may_not_match_the_letters(s: &Scenario) {
+fn a_pattern_leaves_the_letters_out(s: &Scenario) {
     s.create(1);
     s.create_topic(&letters(s), 1, &[]);
+    s.fill(0, 1);
     let pattern = format!("{}.*", s.topic);
-    let member = s.bare_member().with(|b| b.topic_pattern(pattern).dead_letter(letters(s)));
-    let error = member.run(succeed).result().unwrap_err();
-    assert!(error.to_string().contains("is also consumed"), "{error}");
+    let member =
+        s.bare_member().with(|b| s.classic(b).topic_pattern(pattern).dead_letter(letters(s)));
+    let member = member.run(give_up);
+    s.until_commit(0, 1);
+    assert_eq!((member.control.status().partitions.len(), origins(s)), (1, vec![0]));
+    member.stop();
+}
+
+async fn give_up(_: Record) -> Result<(), Failure> {
+    Err(Failure::permanent("bad"))
+}
+
+fn a_letter_that_fits_only_compressed_is_written(s: &Scenario) {
+    s.create(1);
+    s.create_topic(&letters(s), 1, &[]);
+    let json = String::from_iter((0..150_000).map(|n| format!("{{\"item\":{n:10}}},")));
+    let properties = [("compression.type", "gzip"), ("message.max.bytes", "10000000")];
+    s.write_to(&s.topic, [Input::to(0).payload(json)], &properties, None);
+    let member = s.member().with(|b| b.dead_letter(letters(s))).run(give_up);
+    s.until_commit(0, 1);
+    member.stop();
+    assert_eq!(origins(s), [0]);
+}
+
+fn a_letter_without_a_key_for_a_compacted_topic_names_the_cure(s: &Scenario) {
+    s.create(1);
+    s.create_topic(&letters(s), 1, &[("cleanup.policy", "compact")]);
+    s.fill(0, 1);
+    let member = s.member().timeouts(ms(200), ms(5000)).with(|b| b.dead_letter(letters(s)));
+    let member = member.run(give_up);
+    until(|| member.has_problem("takes no record without a key"));
+    member.stop();
+}
+
+fn a_letter_that_fails_again_keeps_its_first_origin(s: &Scenario) {
+    let topics = [s.topic.clone(), letters(s), format!("{}.again", s.topic)];
+    topics.iter().for_each(|topic| s.create_topic(topic, 1, &[]));
+    let headers = vec![("trace".to_owned(), Some(b"1".to_vec()))];
+    s.admin.write(&s.topic, [Input { headers, ..Input::to(0) }], &[], None).unwrap();
+    for (attempts, [from, to]) in (1..).zip(topics.array_windows()) {
+        let member = s.bare_member().with(|b| b.partitions(from, [0]).dead_letter(&**to));
+        let member = member.with(|b| b.max_attempts(attempts));
+        let member = member.start(|it| it.run(async |_: Record| Err(Failure::from("bad"))));
+        until_eq(|| member.partition(0, |p| p.committed), Some(1));
+        member.stop();
+    }
+    let letter = s.admin.read(&topics[2], 0).unwrap().remove(0);
+    let headers = rdkafka::Message::headers(&letter).unwrap();
+    let headers =
+        Vec::from_iter(rdkafka::message::Headers::iter(headers).map(|it| (it.key, it.value)));
+    assert_eq!(headers.len(), 8, "{headers:?}");
+    assert!(headers.contains(&("lowmark.origin.topic", Some(s.topic.as_bytes()))));
+    assert!(headers.contains(&("lowmark.attempts", Some(b"2"))));
 }

@@ -10,6 +10,7 @@ use crate::helpers::*;
 
 on_both!(a_hang_times_out_and_is_retried, a_panic_is_retried);
 on_embedded!(
+    an_error_that_panics_when_it_is_displayed_is_a_failed_attempt,
     a_failing_record_is_visible_without_a_flood,
     back_off_holds_no_slot_and_retry_after_is_obeyed,
     a_permanent_failure_stops_the_consumer,
@@ -192,4 +193,23 @@ fn retries_leave_nothing_behind(s: &Scenario) {
     let status = member.control.status();
     assert_eq!((status.memory, status.busy_slots, status.partitions[0].failing), (0, 0, 0));
     member.stop();
+}
+
+fn an_error_that_panics_when_it_is_displayed_is_a_failed_attempt(s: &Scenario) {
+    #[derive(Debug)]
+    struct Unprintable;
+    impl std::error::Error for Unprintable {}
+    impl std::fmt::Display for Unprintable {
+        fn fmt(&self, _: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            panic!("a bug")
+        }
+    }
+    s.create(1);
+    s.fill(0, 2);
+    let member = s.member().with(|b| b.concurrency(1)).run(async |record: Record| {
+        if record.attempt() == 1 { Err(Unprintable.into()) } else { Ok(()) }
+    });
+    s.until_commit(0, 2);
+    member.stop();
+    assert_eq!(s.calls(0), [0, 0, 1, 1]);
 }

@@ -73,7 +73,9 @@ pub(crate) fn checkpoint(offset: i64, order: Order, finished: &[(i64, i64)]) -> 
     let finished =
         finished.iter().map(|&(first, last)| Span { start: first, end: last + 1, epoch: 0 });
     let (finished, lanes) = (finished.collect(), Vec::new());
-    Checkpoint { offset, order, topic_id: None, finished, lanes }.encode(4096).text
+    Checkpoint { offset, order, topic_id: None, finished, lanes, notes: Default::default() }
+        .encode(4096)
+        .text
 }
 
 /// Checks that the group's consumer has fallen back to librdkafka's fetcher once, for this reason.

@@ -59,18 +59,21 @@ fn an_eager_assignment_ends_with_its_generation(s: &Scenario) {
     s.create(1);
     let gate = Gate::default();
     let (hooks, member) = recording_hooks(s, "range", gate.clone());
-    let member = member.with(|b| b.topic_pattern(format!("{}-more", s.topic))).run(succeed);
-    until_eq(|| hooks.all(), ["assigned 1"]);
+    let more = format!("{}-more", s.topic);
+    s.create_topic(&more, 1, &[]);
+    let member =
+        member.with(|b| b.topic(&more).set("topic.metadata.propagation.max.ms", 0)).run(succeed);
+    until_eq(|| hooks.all(), ["assigned 2"]);
     // Neither answer tells the client of the loss, and no later assignment comes to show it.
     let requests = [RDKafkaApiKey::OffsetCommit, RDKafkaApiKey::SyncGroup];
     let refusals = [Code::RD_KAFKA_RESP_ERR_REBALANCE_IN_PROGRESS; 20_000];
     requests.iter().for_each(|&request| s.embedded().fail_next(request, &refusals));
-    s.create_topic(&format!("{}-more", s.topic), 1, &[]);
+    s.embedded().hide_topic(&more).unwrap();
     let commit = || futures::executor::block_on(member.control.commit());
     until(|| commit().is_err_and(|error| error.to_string().contains("the partitions were lost")));
     requests.iter().for_each(|&request| s.embedded().stop_failing(request));
     gate.open();
-    until_eq(|| hooks.all(), ["assigned 1", "lost", "assigned 2"]);
+    until_eq(|| hooks.all(), ["assigned 2", "lost", "assigned 1"]);
     member.stop();
 }
 

@@ -2,8 +2,8 @@
 
 use lowmark::{ErrorKind, Order, OutOfRange};
 use lowmark_testkit::{
-    Broker, Guarantee, Input, Kafka, KafkaOptions, Member, Scenario, logged, on_fallback, on_kafka,
-    until, until_eq,
+    Broker, Guarantee, Input, Kafka, KafkaOptions, Scenario, logged, on_fallback, on_kafka, until,
+    until_eq,
 };
 
 use crate::helpers::*;
@@ -68,17 +68,17 @@ fn retention_can_stop_the_consumer(s: &Scenario) {
 }
 
 fn buffered_records_run_after_retention_deletes_them(s: &Scenario) {
-    delete_records_while_running(s, s.member());
+    delete_records_while_running(s, &[]);
 }
 
 fn retention_under_the_eager_protocol(s: &Scenario) {
-    delete_records_while_running(
-        s,
-        s.member().with(|b| b.set("partition.assignment.strategy", "range")),
-    );
+    delete_records_while_running(s, &[("partition.assignment.strategy", "range")]);
 }
 
-fn delete_records_while_running(s: &Scenario, member: Member) {
+fn delete_records_while_running(s: &Scenario, properties: &[(&str, &str)]) {
+    // Partition order parks nothing, so what was read stays in memory.
+    s.set_order(Order::Partition);
+    let member = s.member().with(|b| properties.iter().fold(b, |b, (name, to)| b.set(*name, to)));
     s.create(2);
     let inputs = (0..4000).map(|n| Input::to(n % 2).key("one lane").payload([0; 1000]));
     s.write_to(&s.topic, inputs, &[("batch.size", "16384")], None);

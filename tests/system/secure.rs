@@ -1,10 +1,13 @@
 //! TLS and SASL, against one Apache Kafka with a listener for each.
 
+use std::io::{self, Read};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use lowmark::{Builder, Consumer, Error, ErrorKind, Failure, OAuthToken, Record};
+use lowmark::{Builder, Consumer, DeadLetter, Error, ErrorKind, Failure, OAuthToken, Record};
 use lowmark_testkit::{Broker, Scenario, SecureKafka, logged, until, until_eq};
 
 use crate::helpers::*;
@@ -58,6 +61,7 @@ fn each_kind_of_login_works_and_each_refusal_is_named() {
         the_fallback_logs_in,
         what_librdkafka_tolerates_is_tolerated,
         a_session_is_renewed_on_its_connection,
+        a_handshake_that_is_dropped_is_tried_again,
     ] {
         Scenario::run(Broker::Kafka(secure.kafka.address()), |s| scenario(s, &secure));
     }
@@ -238,18 +242,59 @@ fn a_session_is_renewed_on_its_connection(s: &Scenario, secure: &SecureKafka) {
     }
 }
 
+/// The fetcher, the group client, the dead-letter producer and the lag client all connect again.
 fn a_renewed_certificate_is_used_to_reconnect(s: &Scenario, secure: &mut SecureKafka) {
+    s.disable_checker(lowmark_testkit::Guarantee::NoNeedlessReplay, "the old client cannot commit");
     s.create(1);
     s.fill(0, 5);
-    s.route_to(format!("127.0.0.1:{}", secure.mutual));
-    let member = s.bare_member().timeouts(ms(500), ms(500));
-    let member = member.with(|b| with_client_certificate(b.partitions(&s.topic, [0]), secure));
-    let member = member.run(succeed);
-    s.until_commit(0, 5);
+    let address = format!("127.0.0.1:{}", secure.mutual);
+    s.route_to(address.clone());
+    let lag = lowmark_lag::Cluster::builder(address)
+        .set("security.protocol", "ssl")
+        .set("ssl.ca.location", &secure.broker_cert)
+        .set("ssl.certificate.location", &secure.client_cert)
+        .set("ssl.key.location", &secure.client_key);
+    let lag = lag.build().unwrap();
+    let lag = || s.runtime().block_on(lag.group(&s.group)).ok()?.totals().lag;
+    let letters = DeadLetter::topic("letters").set("message.timeout.ms", 2000);
+    let member = s.member().with(|b| with_client_certificate(b.dead_letter(letters), secure));
+    let member = member.run(async |_: Record| Err(Failure::permanent("bad")));
+    until_eq(lag, Some(0));
     secure.renew_client_certificate();
     s.fill(0, 5);
-    until_eq(|| s.calls(0), all(0..10));
-    // librdkafka, which commits, reads its certificate only once.
-    let result = member.shut_down();
-    assert!(result.as_ref().err().is_none_or(|e| e.kind() == ErrorKind::Commit), "{result:?}");
+    s.until_commit(0, 10);
+    until_eq(lag, Some(0));
+    member.stop();
+}
+
+/// Passes requests on to a listener, and closes its first connections at their SaslHandshake.
+fn drop_first_handshakes(listener: TcpListener, broker: &str, drops: usize) -> io::Result<()> {
+    const SASL_HANDSHAKE: [u8; 2] = 17_i16.to_be_bytes();
+    for (number, client) in listener.incoming().enumerate() {
+        let (mut client, mut broker) = (client?, TcpStream::connect(broker)?);
+        let (mut replies, mut to_client) = (broker.try_clone()?, client.try_clone()?);
+        thread::spawn(move || io::copy(&mut replies, &mut to_client));
+        thread::spawn(move || -> io::Result<()> {
+            loop {
+                let mut start = [0; 6];
+                client.read_exact(&mut start)?;
+                if number < drops && start[4..] == SASL_HANDSHAKE {
+                    return client.shutdown(Shutdown::Both);
+                }
+                let rest = u32::from_be_bytes(*start.first_chunk().unwrap()) - 2;
+                io::copy(&mut start.chain((&client).take(rest.into())), &mut broker)?;
+            }
+        });
+    }
+    Ok(())
+}
+
+fn a_handshake_that_is_dropped_is_tried_again(s: &Scenario, secure: &SecureKafka) {
+    s.create(1);
+    s.admin.write(&s.topic, [lowmark_testkit::Input::to(0)], &[], None).unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (port, broker) = (listener.local_addr().unwrap().port(), secure.short_sessions.brokers());
+    thread::spawn(move || drop_first_handshakes(listener, &broker, 4));
+    let login = |b: Builder| with_password(b.set("security.protocol", "sasl_plaintext"), "PLAIN");
+    consume(s, port, login).unwrap();
 }

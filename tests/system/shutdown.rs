@@ -1,7 +1,11 @@
 //! Stopping, in time, whatever the handlers and the broker do.
 
+use std::fs;
+use std::process::Command;
+use std::time::Duration;
+
 use lowmark::{Consumer, ErrorKind, Record, State};
-use lowmark_testkit::{Gate, Guarantee, Scenario, on_both, on_embedded, until, until_eq};
+use lowmark_testkit::{Broker, Gate, Guarantee, Scenario, on_both, on_embedded, until, until_eq};
 
 use crate::helpers::*;
 
@@ -87,4 +91,27 @@ fn the_handler_is_dropped_afterwards(s: &Scenario) {
     control.shutdown();
     s.runtime().block_on(run).unwrap().unwrap();
     until_eq(|| weak.strong_count(), 0);
+}
+
+/// It looks at all threads of a process, so it runs itself in a new one.
+#[test]
+fn no_thread_is_left_after_a_close_timeout_that_has_already_passed() {
+    const NAME: &str = "shutdown::no_thread_is_left_after_a_close_timeout_that_has_already_passed";
+    if !std::env::args().any(|argument| argument == NAME) {
+        let alone = Command::new(std::env::current_exe().unwrap()).args([NAME, "--exact"]).output();
+        let alone = alone.unwrap();
+        return assert!(alone.status.success(), "{}", String::from_utf8_lossy(&alone.stdout));
+    }
+    Scenario::run(Broker::embedded(), |s| {
+        s.create(1);
+        s.fill(0, 1);
+        let member = s.member().timeouts(ms(0), Duration::from_micros(100)).run(succeed);
+        s.until_commit(0, 1);
+        member.stop();
+        let names = || {
+            let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+            tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok())
+        };
+        until_eq(|| names().filter(|name| name.starts_with("lowmark-")).count(), 0);
+    });
 }

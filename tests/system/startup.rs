@@ -10,7 +10,7 @@ on_embedded!(
     an_unreachable_broker_is_named,
     a_late_broker_is_waited_for,
     a_shutdown_ends_the_wait,
-    a_bad_pattern_is_named
+    a_listeners_name_before_a_broker_is_dropped
 );
 on_kafka!(a_missing_topic_is_named, a_late_topic_is_waited_for, the_brokers_refusal_is_named);
 
@@ -45,8 +45,13 @@ fn an_unreachable_broker_is_named(s: &Scenario) {
     expect(s, |b| b.topic(&s.topic), ErrorKind::Unreachable, "Connection refused");
 }
 
-fn a_bad_pattern_is_named(s: &Scenario) {
-    expect(s, |b| b.topic_pattern("orders-[0-9"), ErrorKind::Config, "orders-[0-9");
+fn a_listeners_name_before_a_broker_is_dropped(s: &Scenario) {
+    s.create(1);
+    s.fill(0, 1);
+    s.route_to(format!("INTERNAL://{}", s.brokers));
+    let member = s.bare_member().with(|b| b.partitions(&s.topic, [0])).run(succeed);
+    s.until_commit(0, 1);
+    member.stop();
 }
 
 fn the_brokers_refusal_is_named(s: &Scenario) {

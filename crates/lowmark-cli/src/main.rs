@@ -1,5 +1,16 @@
 //! The `lowmark` command line.
 
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
+/// Writes a line to standard error. `eprintln!` would panic if its reader has gone, as `head` does,
+/// and leave the command's work half done.
+macro_rules! tell {
+    ($($arguments:tt)*) => {{
+        use std::io::Write as _;
+        let _ = writeln!(std::io::stderr(), $($arguments)*);
+    }};
+}
+
 mod demo;
 mod exporter;
 mod groups;
@@ -64,7 +75,7 @@ fn main() -> ExitCode {
             ExitCode::from(141)
         }
         Err(error) => {
-            eprintln!("Error: {}", text::printable(&format!("{error:#}")));
+            tell!("Error: {}", text::printable(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }

@@ -88,7 +88,17 @@ async fn execute<DB: SqlDatabase>(store: &SqlStore<DB>, command: StoreCommand) -
         StoreCommand::Migrate => return Ok(store.migrate().await?),
         StoreCommand::Offsets { group } => group,
         StoreCommand::Rewind { group, topic, partition, to } => {
-            store.rewind(&group, &TopicPartition::new(topic, partition), to).await?;
+            let partition = TopicPartition::new(topic, partition);
+            store.rewind(&group, &partition, to).await?;
+            if let Some(watermark) =
+                store.offsets(&group).await?.get(&partition).filter(|&&at| at < to)
+            {
+                tell!(
+                    "warning: nothing was skipped, and {partition} stays at offset {watermark}: a rewind only \
+                     runs finished records again. To pass a record, fail it with `Failure::permanent` \
+                     under `skip_failed` or `dead_letter`."
+                );
+            }
             group
         }
     };

@@ -21,11 +21,17 @@ fn migrate_and_rewind<DB: Sql>(db: &AccountsDb<DB>) {
     db.query(
         "INSERT INTO lowmark_offsets (id, group_name, topic, partition_id, topic_id, generation, \
          next_offset, leader_epoch) VALUES (1, 'g', 't', 0, NULL, 1, 40, 0), \
-         (2, 'g', 't', 1, NULL, 2, 50, 0); INSERT INTO lowmark_done VALUES (2, 50, 59, 0)",
+         (2, 'g', 't', 1, NULL, 2, 50, 0); INSERT INTO lowmark_done \
+         (id, first_offset, last_offset, leader_epoch) VALUES (2, 50, 59, 0)",
     );
     assert_eq!(store("offsets --group g").unwrap(), "t\t0\t40\nt\t1\t60\n");
     let rewound = store("rewind --group g --topic t --partition 1 --to 7");
     assert_eq!(rewound.unwrap(), "t\t0\t40\nt\t1\t7\n");
+
+    let mut forward = Command::new(env!("CARGO_BIN_EXE_lowmark"));
+    forward.args("store rewind --group g --topic t --partition 1 --to 90".split(' '));
+    let warning = String::from_utf8(forward.env("DATABASE_URL", &db.url).output().unwrap().stderr);
+    assert!(warning.unwrap().contains("nothing was skipped, and t[1] stays at offset 7"));
 }
 
 #[test]

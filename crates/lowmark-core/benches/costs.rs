@@ -114,6 +114,7 @@ fn checkpoints(criterion: &mut Criterion) {
             topic_id: None,
             finished,
             lanes: Vec::new(),
+            notes: Default::default(),
         };
         group.throughput(Throughput::Elements(unfinished as u64));
         group.bench_function(BenchmarkId::from_parameter(unfinished), |bencher| {

@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bitstream_io::{BigEndian, BitRead, BitReader, BitWrite, BitWriter};
 
-use crate::{Order, TopicId};
+use crate::{NO_EPOCH, Order, TopicId};
 
 const FAMILY: &str = "lowmark";
 /// Format 2 is format 1 with lane entries. Format 1 is written whenever there are none.
@@ -25,8 +25,15 @@ pub struct Span {
     pub start: i64,
     /// One past the last.
     pub end: i64,
-    /// The records' leader epoch.
+    /// The records' leader epoch, or [`NO_EPOCH`] if it is not known.
     pub epoch: i32,
+}
+
+impl Span {
+    /// Whether a record of this leader epoch can be one of the span's.
+    pub(crate) fn has_epoch(&self, epoch: i32) -> bool {
+        self.epoch == epoch || self.epoch == NO_EPOCH
+    }
 }
 
 /// Says that a lane is unfinished from an offset on, within the spans too. A lane finishes in order,
@@ -39,6 +46,16 @@ pub struct LaneEntry {
     pub from: i64,
     /// About how many of those are within the spans.
     pub records: u64,
+}
+
+/// What a checkpoint says of its group. It is written last, where release 0.1.0 does not look.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Notes {
+    /// Whether the group starts from an offset store, and not from its commits.
+    pub has_store: bool,
+    /// Set by an ownership that has started at `Latest`: the number of partitions that the topic had
+    /// when the group began to read it. Otherwise 0.
+    pub first_partitions: i32,
 }
 
 /// A partition's progress at one moment.
@@ -54,6 +71,8 @@ pub struct Checkpoint {
     pub finished: Vec<Span>,
     /// The exceptions to `finished`, by their first offsets. They need [`Order::Key`].
     pub lanes: Vec<LaneEntry>,
+    /// What it says of its group.
+    pub notes: Notes,
 }
 
 /// A checkpoint as text.
@@ -179,6 +198,13 @@ impl Checkpoint {
         numbers
     }
 
+    /// The numbers that stand for the notes. There are none if those say nothing.
+    fn note_numbers(&self) -> Vec<u64> {
+        let Notes { has_store, first_partitions } = self.notes;
+        let numbers = [u64::from(has_store) + 1, first_partitions as u64 + 1];
+        if self.notes == Notes::default() { Vec::new() } else { numbers.into() }
+    }
+
     fn prefix(&self) -> &'static str {
         PREFIXES[usize::from(!self.lanes.is_empty())]
     }
@@ -191,7 +217,11 @@ impl Checkpoint {
 
     fn text_length(&self) -> usize {
         let fixed = 3 + self.topic_id.map_or(0, |_| 128) + 64 * self.lanes.len();
-        let numbers: usize = self.numbers().iter().map(|n| 2 * n.ilog2() as usize + 1).sum();
+        let numbers: usize = [self.numbers(), self.note_numbers()]
+            .iter()
+            .flatten()
+            .map(|n| 2 * n.ilog2() as usize + 1)
+            .sum();
         self.prefix().len() + (((fixed + numbers).div_ceil(8) + CHECKSUM_BYTES) * 4).div_ceil(3)
     }
 
@@ -202,14 +232,11 @@ impl Checkpoint {
         if let Some(TopicId(id)) = self.topic_id {
             bits.write::<128, u128>(id)?;
         }
-        for number in self.numbers() {
-            // Elias gamma: a zero for each binary digit after the first, then the digits.
-            bits.pad(number.ilog2())?;
-            bits.write_var(number.ilog2() + 1, number)?;
-        }
+        write_numbers(&mut bits, self.numbers())?;
         for lane in &self.lanes {
             bits.write::<64, u64>(lane.hash)?;
         }
+        write_numbers(&mut bits, self.note_numbers())?;
         bits.byte_align()?;
         Ok(bits.into_writer())
     }
@@ -218,11 +245,7 @@ impl Checkpoint {
         let order = *ORDERS.get(usize::from(bits.read::<2, u8>().ok()?))?;
         let has_id = bits.read_bit().ok()?;
         let topic_id = if has_id { Some(TopicId(bits.read::<128, u128>().ok()?)) } else { None };
-        let mut less_one = || {
-            let digits = bits.read_unary::<1>().ok().filter(|&digits| digits < 64)?;
-            let rest = if digits == 0 { 0 } else { bits.read_var::<u64>(digits).ok()? };
-            i64::try_from((1 << digits | rest) - 1).ok()
-        };
+        let mut less_one = || read_less_one(bits);
         let offset = less_one()?;
         // Nothing is reserved from a count, so memory follows the input's length.
         let mut finished = Vec::new();
@@ -245,9 +268,28 @@ impl Checkpoint {
         for lane in &mut lanes {
             lane.hash = bits.read::<64, u64>().ok()?;
         }
-        let checkpoint = Self { offset, order, topic_id, finished, lanes };
+        // Without notes, only the zeros of the padding are left, which are no number.
+        let notes = Notes {
+            has_store: read_less_one(bits).is_some_and(|flags| flags & 1 == 1),
+            first_partitions: read_less_one(bits).and_then(|n| n.try_into().ok()).unwrap_or(0),
+        };
+        let checkpoint = Self { offset, order, topic_id, finished, lanes, notes };
         (!has_lanes || order == Order::Key).then_some(checkpoint)
     }
+}
+
+/// Elias gamma: a zero for each binary digit after the first, then the digits.
+fn write_numbers(bits: &mut impl BitWrite, numbers: Vec<u64>) -> io::Result<()> {
+    numbers.into_iter().try_for_each(|number| {
+        bits.pad(number.ilog2())?;
+        bits.write_var(number.ilog2() + 1, number)
+    })
+}
+
+fn read_less_one(bits: &mut impl BitRead) -> Option<i64> {
+    let digits = bits.read_unary::<1>().ok().filter(|&digits| digits < 64)?;
+    let rest = if digits == 0 { 0 } else { bits.read_var::<u64>(digits).ok()? };
+    i64::try_from((1 << digits | rest) - 1).ok()
 }
 
 /// Format 2 inverts the checksum. Under a wrong prefix, its spans would otherwise pass for format 1,

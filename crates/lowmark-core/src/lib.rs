@@ -22,14 +22,14 @@ mod slab;
 mod store;
 
 pub use backoff::Backoff;
-pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Span, Unusable};
+pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Notes, Span, Unusable};
 pub use client::{Cause, ClientError, ClientState};
 pub use lane::{Order, hash_key};
 pub use log::{LONGEST_WAIT, LogBounds, NO_EPOCH, Position, TopicId, TopicPartition};
 pub use member::{
     Action, Assignment, Commit, CommitError, Destination, Event, Fault, Hook, LogState,
-    LookupResult, Member, Notice, OutOfRange, PartitionView, Query, Reset, Settings, Start, State,
-    Usage,
+    LookupResult, Member, Notice, OutOfRange, PartitionView, Query, Refusal, Reset, Settings,
+    Start, StartFacts, State, Usage, first_new_partition,
 };
 pub use membership::{Answer, Membership, Recovery};
 pub use pipeline::{

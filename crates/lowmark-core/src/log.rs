@@ -1,8 +1,12 @@
 //! Names for the parts of a Kafka log.
 
 use std::fmt;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 /// The leader epoch of a record or commit that has none.
 pub const NO_EPOCH: i32 = -1;
@@ -48,6 +52,16 @@ impl fmt::Display for TopicPartition {
 /// A topic's id (KIP-516), which tells it from an earlier topic of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TopicId(pub u128);
+
+/// Kafka's tools show an id as 22 characters of URL-safe base64.
+impl FromStr for TopicId {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let bytes = URL_SAFE_NO_PAD.decode(text).ok().and_then(|bytes| bytes.try_into().ok());
+        bytes.map(|bytes| Self(u128::from_be_bytes(bytes))).ok_or("a topic's id has 22 characters")
+    }
+}
 
 /// A place between two records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

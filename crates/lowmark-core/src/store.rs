@@ -155,6 +155,9 @@ pub enum StoreChange {
     /// Make this rewind, unless the lease has ended. In that case the next owner has seen the same
     /// log, and has made the rewind itself.
     Rewind(Lease, Rewind),
+    /// Unless the lease has ended, give the partition this progress's topic id, leader epoch and
+    /// checkpoint, and give its markers no epoch. The topic is a mirror of the one before.
+    Adopt(Lease, StoredProgress),
 }
 
 /// Makes a store forget that records were finished.

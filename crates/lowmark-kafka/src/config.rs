@@ -30,6 +30,11 @@ impl Properties {
         CONNECTION_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
     }
 
+    /// Whether librdkafka has a property of this name.
+    pub fn is_known(name: &str) -> bool {
+        Client::has_property(name)
+    }
+
     pub(crate) fn has_consumer_protocol(&self) -> bool {
         self.get("group.protocol").is_some_and(|name| name.eq_ignore_ascii_case("consumer"))
     }
@@ -67,7 +72,7 @@ impl Properties {
 
     /// Only librdkafka can find unknown names, bad values, conflicts and unreadable certificates,
     /// so this makes an instance that knows no broker.
-    fn validate(&self, role: Role) -> Result<(), Error> {
+    pub(crate) fn validate(&self, role: Role) -> Result<(), Error> {
         let mut offline = self.clone();
         offline.0.retain(|(name, _)| !BROKER_LISTS.contains(&name.as_str()));
         Client::new(role, offline.set("log_level", 0).iter()).map(drop)
@@ -197,6 +202,17 @@ impl ConsumerConfig {
         Duration::from_millis(set.unwrap_or(300_000))
     }
 
+    /// Whether a consumer sees only committed transactions.
+    pub(crate) fn reads_committed(&self) -> bool {
+        self.0.get("isolation.level").is_none_or(|it| !it.eq_ignore_ascii_case("read_uncommitted"))
+    }
+
+    /// How often new topics are looked for, unless that is turned off.
+    pub fn metadata_refresh_interval(&self) -> Option<Duration> {
+        let millis = self.0.get("topic.metadata.refresh.interval.ms")?.trim().parse().ok();
+        millis.filter(|&millis| millis > 0).map(Duration::from_millis)
+    }
+
     /// Whether the group speaks `group.protocol=consumer` (KIP-848).
     pub fn has_consumer_protocol(&self) -> bool {
         self.0.has_consumer_protocol()
@@ -247,6 +263,9 @@ impl ProducerConfig {
             // goes in one of its own, and its refusal does not fail others.
             .set("message.max.bytes", 1_000_000_000)
             .set("batch.size", 16 << 10)
+            // The record may have fitted its own topic only because it was compressed. Every client
+            // and broker knows gzip.
+            .set("compression.type", "gzip")
             // A write fails soon, so that the cause is reported. lowmark then repeats the write.
             .set("message.timeout.ms", 10_000)
             .set("topic.metadata.propagation.max.ms", 2_000)

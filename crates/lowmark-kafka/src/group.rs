@@ -7,10 +7,11 @@ use std::thread;
 use lowmark_core::{ClientError as Error, ClientState, CommitError, Position, TopicPartition};
 use rdkafka::types::RDKafkaRespErr as Code;
 
+use crate::certificates::Certificates;
+use crate::commit::CommitSender;
 use crate::config::ConsumerConfig;
 use crate::connector::Connector;
-use crate::ffi::error::describe;
-use crate::ffi::{Consumer, Element, Event, EventKind, List};
+use crate::ffi::{Consumer, Element, Event, EventKind, List, Role};
 
 /// What the group client reports.
 #[derive(Debug)]
@@ -30,20 +31,22 @@ pub enum GroupEvent {
 pub struct GroupClient {
     consumer: Consumer,
     is_subscribed: bool,
-    /// The size of the largest metadata in the last commit.
-    longest_metadata: usize,
+    commits: CommitSender,
+    certificates: Certificates,
 }
 
 impl GroupClient {
     /// Starts connecting.
     pub fn new(connector: &Connector, config: &ConsumerConfig) -> Result<Self, Error> {
+        let certificates = Certificates::read(&config.0, Role::Consumer);
+        let commits = CommitSender::new(config.0.get("group.id").unwrap_or_default());
         let mut consumer = connector.consumer(&config.0)?;
         let thread = thread::current();
         consumer.on_readable(move || thread.unpark());
-        Ok(Self { consumer, is_subscribed: false, longest_metadata: 0 })
+        Ok(Self { consumer, is_subscribed: false, commits, certificates })
     }
 
-    /// Joins the group. A topic that starts with `^` is a pattern.
+    /// Joins the group, or changes the topics that it reads.
     pub fn subscribe(&mut self, topics: &[String]) -> Result<(), Error> {
         let topics: Vec<_> = topics.iter().map(|topic| TopicPartition::new(topic, -1)).collect();
         self.is_subscribed = true;
@@ -74,9 +77,19 @@ impl GroupClient {
         self.consumer.client().fatal_error().is_some()
     }
 
+    /// Whether its certificate files have changed since it was made, so that a new client has others.
+    pub fn has_old_certificates(&self) -> bool {
+        self.certificates.are_renewed()
+    }
+
     /// The next event, without waiting. Calling this keeps the membership alive.
     pub fn poll(&mut self) -> Option<GroupEvent> {
-        std::iter::from_fn(|| self.consumer.poll()).find_map(|event| self.translate(&event))
+        std::iter::from_fn(|| self.consumer.poll()).find_map(|event| match event.kind() {
+            EventKind::Commit => {
+                self.commits.answered(&event, self.is_subscribed).map(GroupEvent::Committed)
+            }
+            _ => Self::translate(&event),
+        })
     }
 
     /// Answers an assignment, or takes fixed partitions.
@@ -110,19 +123,17 @@ impl GroupClient {
         &mut self,
         commits: impl IntoIterator<Item = (&'a TopicPartition, Position, String)>,
     ) -> Result<(), CommitError> {
-        let mut list = List::new();
-        self.longest_metadata = 0;
-        for (partition, position, metadata) in commits {
-            self.longest_metadata = self.longest_metadata.max(metadata.len());
-            list.add(partition, position, metadata.as_bytes());
-        }
-        self.consumer.commit(&list).map_err(|error| CommitError::Other(error.message))
+        self.commits.send(&self.consumer, commits)
     }
 
     /// Starts to leave the group. Go on polling, and answer each rebalance, until
     /// [`is_closed`](Self::is_closed). The thread may not be unparked when that becomes true.
     pub fn begin_close(&mut self) -> Result<(), Error> {
-        self.consumer.begin_close()
+        self.consumer.begin_close()?;
+        // This waits for librdkafka's main thread, so the last revoke can be polled afterwards. If the
+        // client is destroyed before that is answered, `rd_kafka_thread_main` in rdkafka.c spins.
+        self.consumer.membership();
+        Ok(())
     }
 
     /// Whether the client has left the group after [`begin_close`](Self::begin_close).
@@ -138,14 +149,13 @@ impl GroupClient {
         self.is_subscribed && !self.consumer.is_cooperative()
     }
 
-    fn translate(&self, event: &Event<'_>) -> Option<GroupEvent> {
+    fn translate(event: &Event<'_>) -> Option<GroupEvent> {
         let partitions = || event.partitions().iter().map(Element::partition).collect();
         match (event.kind(), event.code()) {
             (EventKind::Rebalance, Code::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS) => {
                 Some(GroupEvent::Assigned(partitions()))
             }
             (EventKind::Rebalance, _) => Some(GroupEvent::Revoked(partitions())),
-            (EventKind::Commit, _) => Some(GroupEvent::Committed(self.commit_result(event))),
             // These come from a fetch that started before the pause in `assign`.
             (EventKind::Record, _)
             | (
@@ -154,26 +164,5 @@ impl GroupClient {
             ) => None,
             _ => event.error_to_report().map(GroupEvent::Error),
         }
-    }
-
-    fn commit_result(&self, event: &Event<'_>) -> Result<(), CommitError> {
-        let mut codes = event.partitions().iter().map(Element::code).chain([event.code()]);
-        let Some(code) = codes.find(|&code| code != Code::RD_KAFKA_RESP_ERR_NO_ERROR) else {
-            return Ok(());
-        };
-        Err(match code {
-            Code::RD_KAFKA_RESP_ERR_OFFSET_METADATA_TOO_LARGE => {
-                CommitError::TooLarge(self.longest_metadata)
-            }
-            Code::RD_KAFKA_RESP_ERR_UNKNOWN_MEMBER_ID if !self.is_subscribed => CommitError::Other(
-                "the group has subscribed members, so it takes no commit for fixed partitions"
-                    .into(),
-            ),
-            Code::RD_KAFKA_RESP_ERR_UNKNOWN_MEMBER_ID
-            | Code::RD_KAFKA_RESP_ERR_FENCED_INSTANCE_ID
-            | Code::RD_KAFKA_RESP_ERR_FENCED_MEMBER_EPOCH
-            | Code::RD_KAFKA_RESP_ERR__ASSIGNMENT_LOST => CommitError::Evicted(describe(code)),
-            _ => CommitError::Other(describe(code)),
-        })
     }
 }

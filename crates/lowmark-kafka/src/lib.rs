@@ -8,6 +8,8 @@
 //! name a C file refer to librdkafka 2.16.
 
 pub mod admin;
+mod certificates;
+mod commit;
 mod config;
 mod connector;
 mod divergence;

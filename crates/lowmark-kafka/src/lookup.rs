@@ -1,13 +1,13 @@
 //! Blocking requests for what a consumer must know: topics, log bounds and the group's commits.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use lowmark_core::fetch::FirstOffsets;
 use lowmark_core::{
-    ClientError as Error, LogBounds, LogState, LookupResult, NO_EPOCH, Position, Query,
-    StoredCommit, TopicPartition,
+    ClientError as Error, LogBounds, LogState, LookupResult, NO_EPOCH, Position, Query, StartFacts,
+    StoredCommit, TopicPartition, first_new_partition,
 };
 
 use crate::admin::{Admin, Answers, GroupState, Point};
@@ -31,27 +31,38 @@ pub struct LookupClient {
     connector: Arc<Connector>,
     probe: ConsumerConfig,
     search: TruncationSearch,
+    reads_committed: bool,
+    is_subscribed: bool,
 }
 
 impl LookupClient {
     /// Shares the connections of `group`, which was made from `connector` and `config`.
+    /// `is_subscribed` is false for fixed partitions.
     pub fn new(
         group: &GroupClient,
         connector: Arc<Connector>,
         config: &ConsumerConfig,
         search: TruncationSearch,
+        is_subscribed: bool,
     ) -> Self {
         Self {
             admin: Admin::sharing(group.consumer(), TIMEOUT),
             connector,
             probe: config.for_probe(),
             search,
+            reads_committed: config.reads_committed(),
+            is_subscribed,
         }
     }
 
     /// Checks that some broker answers.
     pub fn ping(&self, timeout: Duration) -> Result<(), Error> {
         self.admin.client.metadata(false, timeout).map(drop)
+    }
+
+    /// The name of every topic that the user may see.
+    pub fn topic_names(&self) -> Result<Vec<String>, Error> {
+        self.admin.topic_names()
     }
 
     /// Checks that these partitions exist. Partition 0 stands for a whole topic.
@@ -102,47 +113,67 @@ impl LookupClient {
             self.logs(&queries.iter().map(|q| q.partition.clone()).collect::<Vec<_>>())?;
 
         let mut answers = Answers::new();
-        let (mut to_verify, mut by_time) = (Vec::new(), Vec::new());
-        for query @ Query { partition, time, .. } in queries {
+        let (mut to_verify, mut to_start) = (Vec::new(), Vec::new());
+        for query @ Query { partition, needs_start, .. } in queries {
             let commit = commits.remove(partition).unwrap_or(Ok(None));
             let log = logs.remove(partition).unwrap_or_else(|| Err(unanswered()));
             let result = commit.and_then(|commit| {
                 let (log, leader_epoch) = log?;
-                match (query.known_position().or(commit.as_ref().map(|c| c.position)), time) {
+                match (query.known_position().or(commit.as_ref().map(|c| c.position)), needs_start)
+                {
                     // A log is truncated only when its leader changes.
                     (Some(at), _) if at.epoch == NO_EPOCH || at.epoch == leader_epoch => {}
                     (Some(at), _) if at.offset <= log.bounds.start => {}
                     (Some(at), _) => to_verify.push((partition, at)),
-                    (None, Some(time)) => {
-                        let ms = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
-                        by_time.push((partition, Point::Time(ms.try_into().unwrap_or(i64::MAX))));
-                    }
-                    (None, None) => {}
+                    (None, true) => to_start.push(query),
+                    (None, false) => {}
                 }
-                Ok(LookupResult { commit, log, leader_epoch, diverged_at: None, at_time: None })
+                Ok(LookupResult { commit, log, leader_epoch, diverged_at: None, start: None })
             });
             answers.insert(partition.clone(), result);
         }
 
-        let mut fill_in = |partition: &TopicPartition,
-                           found: Result<i64, Error>,
-                           set: fn(&mut LookupResult, i64)| {
-            match (answers.get_mut(partition), found) {
-                (Some(Ok(result)), Ok(offset)) => set(result, offset),
-                (Some(answer), Err(error)) => *answer = Err(error),
-                _ => {}
-            }
-        };
-        for (partition, found) in self.admin.offsets(by_time, false)? {
-            let set = |result: &mut LookupResult, offset| {
-                result.at_time = (offset >= 0).then_some(offset)
-            };
-            fill_in(&partition, found.map(|found| found.position.offset), set);
+        for (partition, facts) in self.start_facts(&to_start)? {
+            fill_in(&mut answers, &partition, facts, |result, facts| result.start = Some(facts));
         }
         for (partition, found) in self.find_truncations(&to_verify)? {
-            fill_in(&partition, found, |result, offset| result.diverged_at = Some(offset));
+            fill_in(&mut answers, &partition, found, |result, at| result.diverged_at = Some(at));
         }
         Ok(answers)
+    }
+
+    fn start_facts(&self, queries: &[&Query]) -> Result<Answers<StartFacts>, Error> {
+        let names = BTreeSet::from_iter(queries.iter().map(|query| query.partition.topic()));
+        let (described, mut topics) = (self.admin.topics(names.iter().copied())?, BTreeMap::new());
+        for name in names {
+            let partitions = described.partitions(name)?;
+            // Other processes may read the other fixed partitions, and start them at any time.
+            let commits = self.committed(partitions.iter().filter(|_| self.is_subscribed))?;
+            let commits: Vec<_> = commits.into_values().collect::<Result<_, _>>()?;
+            topics.insert(
+                name,
+                (partitions.len() as i32, first_new_partition(commits.iter().flatten())),
+            );
+        }
+        // A record that is written during the search by time must not lie before the end.
+        let (now, ends) = (SystemTime::now(), queries.iter().map(|it| (&it.partition, Point::End)));
+        let mut ends = self.admin.offsets(ends, self.reads_committed)?;
+        let by_time = queries.iter().filter_map(|query| {
+            let millis = query.time?.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
+            Some((&query.partition, Point::Time(millis.try_into().unwrap_or(i64::MAX))))
+        });
+        let mut at_times = self.admin.offsets(by_time, false)?;
+        let mut facts = |Query { partition, time, .. }: &Query| {
+            let readable_end = ends.remove(partition).ok_or_else(unanswered)??.position.offset;
+            let at_time =
+                time.map(|_| at_times.remove(partition).ok_or_else(unanswered)?).transpose()?;
+            let at_time = at_time.map(|found| found.position.offset).filter(|&offset| offset >= 0);
+            let (is_early, (partitions, first_new)) =
+                (*time > Some(now), topics[partition.topic()]);
+            let facts = StartFacts { readable_end, at_time, is_early, partitions, first_new };
+            (readable_end >= 0).then_some(facts).ok_or_else(unanswered)
+        };
+        Ok(queries.iter().map(|query| (query.partition.clone(), facts(query))).collect())
     }
 
     /// Each partition's bounds, topic id and current leader epoch.
@@ -191,5 +222,19 @@ impl LookupClient {
         }
         let commit = |e: &Element| (e.partition(), check(e.code()).map(|()| e.commit()));
         Ok(list.elements().iter().map(commit).collect())
+    }
+}
+
+/// Adds to a partition's answer, or makes it an error.
+fn fill_in<T>(
+    answers: &mut Answers<LookupResult>,
+    partition: &TopicPartition,
+    found: Result<T, Error>,
+    set: fn(&mut LookupResult, T),
+) {
+    match (answers.get_mut(partition), found) {
+        (Some(Ok(result)), Ok(value)) => set(result, value),
+        (Some(answer), Err(error)) => *answer = Err(error),
+        _ => {}
     }
 }

@@ -9,14 +9,16 @@ use std::time::Duration;
 use lowmark_core::{Cause, ClientError as Error, RawRecord};
 use rdkafka::types::RDKafkaRespErr as Code;
 
+use crate::certificates::Certificates;
 use crate::config::ProducerConfig;
 use crate::connector::Connector;
 use crate::ffi::error::check;
-use crate::ffi::{self, ProducerEvent, c_string};
+use crate::ffi::{self, ProducerEvent, Role, c_string};
 
 /// A producer for one topic. Dropping it fails the writes that are not acknowledged yet.
 pub struct Producer {
     topic: CString,
+    certificates: Certificates,
     stop: Arc<AtomicBool>,
     report_thread: Option<JoinHandle<()>>,
     producer: Arc<ffi::Producer>,
@@ -26,6 +28,7 @@ impl Producer {
     /// Starts connecting.
     pub fn new(connector: &Connector, config: &ProducerConfig, topic: &str) -> Result<Self, Error> {
         let topic = c_string(topic, "the topic")?;
+        let certificates = Certificates::read(&config.0, Role::Producer);
         let (producer, stop) =
             (Arc::new(connector.producer(&config.0)?), Arc::<AtomicBool>::default());
         let report_thread = {
@@ -35,7 +38,12 @@ impl Producer {
                 .spawn(move || deliver_reports(&producer, &stop))
                 .map_err(|error| Error::new(Cause::Fatal, error.to_string()))?
         };
-        Ok(Self { topic, stop, report_thread: Some(report_thread), producer })
+        Ok(Self { topic, certificates, stop, report_thread: Some(report_thread), producer })
+    }
+
+    /// Whether its certificate files have changed since it was made, so that a new one has others.
+    pub fn has_old_certificates(&self) -> bool {
+        self.certificates.are_renewed()
     }
 
     /// Writes a record's key, payload and headers, followed by `extra` headers. `done` is called
@@ -62,6 +70,18 @@ impl Drop for Producer {
     }
 }
 
+/// Says what to do about an error that no repeat of the write can pass.
+fn with_cure(code: Code, error: Error) -> Error {
+    let cure = match code {
+        Code::RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE => "raise that topic's max.message.bytes",
+        Code::RD_KAFKA_RESP_ERR_INVALID_RECORD => {
+            "a compacted topic takes no record without a key, so set its cleanup.policy to delete"
+        }
+        _ => return error,
+    };
+    Error { message: format!("{error}; {cure}"), ..error }
+}
+
 /// Calls each write's callback with its result, until `stop` is set and no report is left.
 fn deliver_reports(producer: &ffi::Producer, stop: &AtomicBool) {
     // The report of a write that timed out does not say why (`rd_kafka_broker_toppar_msgq_scan` in
@@ -80,7 +100,7 @@ fn deliver_reports(producer: &ffi::Producer, stop: &AtomicBool) {
                         Some(why) if code == Code::RD_KAFKA_RESP_ERR__MSG_TIMED_OUT => {
                             why.clone().context(error)
                         }
-                        _ => error,
+                        _ => with_cure(code, error),
                     });
                     last_error.take_if(|_| result.is_ok());
                     done(result);

@@ -76,7 +76,7 @@ impl Fixture {
             parking: lowmark_core::ParkingLimits::DEFAULT,
         };
         let (lookup, pipeline) = (
-            LookupClient::new(&group, connector, &config, Box::new(|_, _| None)),
+            LookupClient::new(&group, connector, &config, Box::new(|_, _| None), true),
             Pipeline::new(limits),
         );
         Self {
@@ -228,7 +228,15 @@ fn each_classic_protocol_refetches_and_looks_up() {
 
         let query = |topic| {
             let (partition, time) = (TopicPartition::new(topic, 0), Some(SystemTime::UNIX_EPOCH));
-            Query { serial: 0, partition, position: None, time, store_change: None, stored: None }
+            Query {
+                serial: 0,
+                partition,
+                position: None,
+                time,
+                needs_start: true,
+                store_change: None,
+                stored: None,
+            }
         };
         let found = fixture.lookup.locate(&["left", "right"].map(query)).unwrap();
         let [left, right] = [0, 1].map(|n| found[&query(TOPICS[n]).partition].clone().unwrap());

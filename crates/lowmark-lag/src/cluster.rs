@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use lowmark_kafka::admin::Admin;
 use lowmark_kafka::{Cause, Properties};
+use parking_lot::Mutex;
 
 use crate::error::{Error, ErrorKind};
 use crate::properties;
@@ -24,7 +25,8 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 /// age also needs the right to describe the topics' configs.
 #[derive(Clone)]
 pub struct Cluster {
-    admin: Arc<Admin>,
+    /// It is replaced when the certificate files have changed.
+    admin: Arc<Mutex<Arc<Admin>>>,
     brokers: Arc<str>,
 }
 
@@ -106,7 +108,14 @@ impl Cluster {
                 "no answer from {brokers:?} (are the address and security.protocol right?)"
             )),
         };
-        let ask = move || admin.reach().map_err(explain).and_then(|()| requests(&admin));
+        let ask = move || {
+            let mut current = admin.lock().clone();
+            if let Some(renewed) = current.renewed() {
+                current = Arc::new(renewed);
+                *admin.lock() = current.clone();
+            }
+            current.reach().map_err(explain).and_then(|()| requests(&current))
+        };
         match tokio::task::spawn_blocking(ask).await.map_err(|error| error.try_into_panic()) {
             Ok(answer) => answer.map_err(Error::client),
             Err(Ok(panic)) => std::panic::resume_unwind(panic),
@@ -159,6 +168,6 @@ impl ClusterBuilder {
             return Err(Error::new(ErrorKind::Config, "the timeout must be from 1 ms to an hour"));
         }
         let admin = Admin::new(&brokers, &properties, timeout).map_err(Error::client)?;
-        Ok(Cluster { admin: Arc::new(admin), brokers: brokers.into() })
+        Ok(Cluster { admin: Arc::new(Mutex::new(Arc::new(admin))), brokers: brokers.into() })
     }
 }

@@ -112,6 +112,10 @@ pub(crate) fn query_report(
             }
         }
     }
+    // If the cluster went down during the query, that is an outage, and not a list of unknown figures.
+    if !errors.is_empty() || !report.problems.is_empty() || logs.values().any(Result::is_err) {
+        admin.reach().map_err(|error| error.context("the cluster stopped answering"))?;
+    }
     report.logs =
         logs.into_iter().map(|(partition, log)| (partition, log.unwrap_or_default())).collect();
     Ok((report, errors))

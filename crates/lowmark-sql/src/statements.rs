@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use lowmark::__transactional::{
-    Commit, Lease, Marker, Position, Query, Span, StoreChange, StoredProgress, TopicId,
+    Commit, Lease, Marker, NO_EPOCH, Position, Query, Span, StoreChange, StoredProgress, TopicId,
 };
 use lowmark::TopicPartition;
 
@@ -104,6 +104,7 @@ pub(crate) fn claim<DB: Dialect>(schema: Schema, group: &str, claims: &[(&Query,
     let claim = |&(Query { partition, store_change, .. }, generation): &(&Query, i64)| {
         let store_change = match store_change {
             None => String::new(),
+            Some(StoreChange::Adopt(lease, progress)) => adopt(lease, progress),
             Some(StoreChange::Seed(saved)) => seed::<DB>(group, partition, saved),
             Some(StoreChange::Rewind(lease, to)) => rewind_row::<DB>(
                 schema,
@@ -140,6 +141,19 @@ fn seed<DB: Dialect>(group: &str, partition: &TopicPartition, saved: &StoredProg
         "{row} INSERT INTO {MARKER_COLUMNS} VALUES {markers}; \
          DELETE FROM lowmark_done WHERE id = {id} \
          AND NOT EXISTS (SELECT 1 FROM lowmark_offsets WHERE id = {id});"
+    )
+}
+
+fn adopt(lease: &Lease, progress: &StoredProgress) -> String {
+    let (row, id, epoch) =
+        (lease_condition(lease), topic_id(progress.topic_id), progress.position.epoch);
+    let saved = progress.saved.as_ref().and_then(|saved| saved.checkpoint.as_ref());
+    let checkpoint = saved.map(|it| format!(", checkpoint = '{}'", it.encode(usize::MAX).text));
+    format!(
+        "UPDATE lowmark_done SET leader_epoch = {NO_EPOCH} \
+         WHERE id = (SELECT id FROM lowmark_offsets WHERE {row}); \
+         UPDATE lowmark_offsets SET topic_id = {id}, leader_epoch = {epoch} {} WHERE {row};",
+        checkpoint.unwrap_or_default(),
     )
 }
 

@@ -131,7 +131,8 @@ fn refused(error: Error) -> Ending {
 fn classify_failure<DB: Dialect>(failure: Failure, rolled_back: Result<(), Error>) -> Ending {
     let own = failure.downcast_ref::<sqlx::Error>().and_then(sqlx::Error::as_database_error);
     let error = match rolled_back {
-        Ok(()) if own.is_some_and(DB::is_outage) => {
+        // The rollback has shown that the connection is sound, and that the database takes writes.
+        Ok(()) if own.is_some_and(DB::is_storage_failure) => {
             return Ending::Refused(failure.to_string().into());
         }
         Ok(()) => return Ending::Failed(failure),

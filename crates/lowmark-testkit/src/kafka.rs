@@ -64,6 +64,26 @@ pub struct Kafka {
 }
 
 impl Kafka {
+    /// Starts a broker that allows everything until [`deny`](Self::deny) is called.
+    pub fn with_acls() -> Result<Self> {
+        let properties = "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer\n\
+            allow.everyone.if.no.acl.found=true";
+        Self::start(KafkaOptions { properties: properties.to_owned(), ..KafkaOptions::default() })
+    }
+
+    /// Denies everyone an operation on a topic, such as `Read`. It allows them the others.
+    pub fn deny(&self, topic: &str, operation: &str) -> Result<()> {
+        let address = self.address();
+        for (kind, operation) in [("--allow-principal", "All"), ("--deny-principal", operation)] {
+            let acl = ["--add", kind, "User:*", "--operation", operation, "--topic", topic];
+            tool(
+                "org.apache.kafka.tools.AclCommand",
+                &[&["--bootstrap-server", &address], &acl[..]].concat(),
+            )?;
+        }
+        Ok(())
+    }
+
     /// Starts a broker, and waits until it serves.
     pub fn start(options: KafkaOptions) -> Result<Self> {
         Self::start_node(options, &[free_port()?], 0)

@@ -30,7 +30,9 @@ impl Builder {
         self
     }
 
-    /// Subscribes to every topic whose whole name matches a regular expression, now or later.
+    /// Subscribes to every topic whose whole name matches a regular expression, now or later. The
+    /// syntax is that of the `regex-lite` crate, under both group protocols. A pattern matches none of
+    /// Kafka's internal topics, and not the dead-letter topic.
     pub fn topic_pattern(mut self, pattern: impl Into<String>) -> Self {
         self.settings.sources.patterns.insert(pattern.into());
         self
@@ -53,6 +55,16 @@ impl Builder {
     /// Where a partition without a commit starts. The default is [`Start::Earliest`].
     pub fn start(mut self, start: Start) -> Self {
         self.settings.member.start = start;
+        self
+    }
+
+    /// Says that one of the topics is a mirror, with the same offsets, of the topic that had this id.
+    /// What the group has committed or stored for that topic then counts for the mirror. Without
+    /// this, a new id means a recreated topic, and all of it runs again. Repeat it for more topics.
+    ///
+    /// The id is the `TopicId` that `kafka-topics.sh --describe` shows on the first cluster.
+    pub fn mirror_of(mut self, topic_id: impl Into<String>) -> Self {
+        self.settings.mirrored.push(topic_id.into());
         self
     }
 

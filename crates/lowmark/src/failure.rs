@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::error::Error as StdError;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -173,14 +174,19 @@ impl<E: Into<Box<dyn StdError + Send + Sync>> + 'static> From<E> for Failure {
 /// The error and its sources, separated by colons.
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut text = self.0.error.to_string();
-        for source in self.errors().skip(1).map(ToString::to_string) {
-            // Many errors repeat their source in their own text.
-            if !text.ends_with(&source) {
-                text = format!("{text}: {source}");
+        let describe = || {
+            let mut text = self.0.error.to_string();
+            for source in self.errors().skip(1).map(ToString::to_string) {
+                // Many errors repeat their source in their own text.
+                if !text.ends_with(&source) {
+                    text = format!("{text}: {source}");
+                }
             }
-        }
-        f.write_str(&text)
+            text
+        };
+        // This is the user's code, and it runs on a worker that still holds its slot.
+        let text = catch_unwind(AssertUnwindSafe(describe));
+        f.write_str(text.as_deref().unwrap_or("an error that panics when it is displayed"))
     }
 }
 

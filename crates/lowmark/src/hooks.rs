@@ -32,6 +32,11 @@ pub struct Revoked {
     pub control: Control,
 }
 
+tokio::task_local! {
+    /// Set while `on_assign` or `on_revoke` is polled.
+    pub(crate) static IN_HOOK: ();
+}
+
 /// An async callback whose panic is a failure.
 pub(crate) type Callback<A, T = ()> =
     Box<dyn Fn(A) -> BoxFuture<'static, Result<T, Failure>> + Send + Sync>;

@@ -54,6 +54,7 @@ mod handler;
 mod hooks;
 mod metrics;
 mod oauth;
+mod patterns;
 mod problems;
 mod record;
 mod settings;

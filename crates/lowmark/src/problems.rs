@@ -46,6 +46,10 @@ impl Problems {
         self.current.lock().remove(&source);
     }
 
+    pub(crate) fn has(&self, source: Source) -> bool {
+        self.current.lock().contains_key(&source)
+    }
+
     pub(crate) fn list(&self) -> Vec<String> {
         self.current.lock().values().cloned().collect()
     }

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
-use lowmark_core::{Backoff, LONGEST_WAIT, Limits, ParkingLimits, Policy};
+use lowmark_core::{Backoff, LONGEST_WAIT, Limits, ParkingLimits, Policy, TopicId};
 use lowmark_kafka::{ConsumerConfig, ProducerConfig, Properties};
 
 use crate::fetcher::FetcherChoice;
 use crate::hooks::Callback;
+use crate::patterns::TopicPatterns;
 use crate::store::backend::Store;
 use crate::{
     Assigned, Committed, DeadLetter, Decision, Error, ErrorKind, Failure, Fetcher, OAuthToken,
@@ -50,6 +51,8 @@ pub(crate) struct Settings {
     pub(crate) properties: Properties,
     pub(crate) fetcher: Fetcher,
     pub(crate) sources: Sources,
+    /// The ids that were given to `mirror_of`.
+    pub(crate) mirrored: Vec<String>,
     pub(crate) limits: Limits,
     pub(crate) member: lowmark_core::Settings,
     pub(crate) policy: Policy,
@@ -58,11 +61,13 @@ pub(crate) struct Settings {
     pub(crate) startup_timeout: Duration,
 }
 
-/// The clients' checked properties.
+/// The clients' checked properties, and the settings that had to be parsed.
 pub(crate) struct Clients {
     pub(crate) consumer: ConsumerConfig,
     pub(crate) fetcher: FetcherChoice,
     pub(crate) dead_letter: Option<(String, ProducerConfig)>,
+    pub(crate) patterns: TopicPatterns,
+    pub(crate) mirrored: Vec<TopicId>,
 }
 
 impl Settings {
@@ -73,6 +78,7 @@ impl Settings {
             properties: Properties::default(),
             fetcher: Fetcher::Auto,
             sources: Sources::default(),
+            mirrored: Vec::new(),
             limits: Limits {
                 order: Order::Key,
                 concurrency: 256,
@@ -152,22 +158,24 @@ impl Settings {
         )?;
         let dead_letter = self.dead_letter.as_ref().map(|to| self.check_dead_letter(to, &consumer));
         let dead_letter = dead_letter.transpose()?;
+        let (blacklist, dead_letters) =
+            (self.properties.get("topic.blacklist"), self.local_dead_letter_topic());
+        let patterns = TopicPatterns::new(&self.sources.patterns, blacklist, dead_letters)?;
+        let parse = |id: &String| {
+            id.parse()
+                .map_err(|why| Error::new(ErrorKind::Config, format!("mirror_of({id:?}): {why}")))
+        };
+        let mirrored = self.mirrored.iter().map(parse).collect::<Result<_, _>>()?;
         let names = (&*self.brokers, &*self.group);
         let fetcher =
             FetcherChoice::new(self.fetcher, names, &self.properties, limits.memory_budget);
-        Ok(Clients { consumer, fetcher, dead_letter })
+        Ok(Clients { consumer, fetcher, dead_letter, patterns, mirrored })
     }
 
-    /// It is also called for each assignment, because only that shows what a pattern matches.
-    pub(crate) fn check_not_dead_letters(&self, sources: &[TopicPartition]) -> Result<(), Error> {
-        let Some(DeadLetter { topic, properties }) = &self.dead_letter else { return Ok(()) };
-        let consumed = sources.iter().any(|source| source.topic() == topic);
-        require(
-            !consumed || properties.get("bootstrap.servers").is_some(),
-            format!(
-                "the dead-letter topic {topic:?} is also consumed, so its records would circle"
-            ),
-        )
+    /// The dead-letter topic, unless it is on another cluster.
+    fn local_dead_letter_topic(&self) -> Option<&str> {
+        let is_local = |to: &&DeadLetter| to.properties.get("bootstrap.servers").is_none();
+        self.dead_letter.as_ref().filter(is_local).map(|to| to.topic.as_str())
     }
 
     fn check_dead_letter(
@@ -176,7 +184,15 @@ impl Settings {
         consumer: &ConsumerConfig,
     ) -> Result<(String, ProducerConfig), Error> {
         check_topic(topic)?;
-        self.check_not_dead_letters(&self.sources.named())?;
+        require(
+            self.sources
+                .named()
+                .iter()
+                .all(|it| Some(it.topic()) != self.local_dead_letter_topic()),
+            format!(
+                "the dead-letter topic {topic:?} is also consumed, so its records would circle"
+            ),
+        )?;
         let config = ProducerConfig::new(consumer, properties)
             .map_err(|error| Error::new(ErrorKind::Config, format!("dead letters: {error}")))?;
         Ok((topic.clone(), config))
@@ -190,14 +206,8 @@ impl Sources {
         topics.chain(self.fixed.iter().cloned()).collect()
     }
 
-    /// The topics and patterns in the client's form.
-    pub(crate) fn subscription(&self) -> Vec<String> {
-        let patterns = self.patterns.iter().map(|pattern| format!("^({pattern})$"));
-        self.topics.iter().cloned().chain(patterns).collect()
-    }
-
     fn check(&self) -> Result<(), Error> {
-        let subscribes = !self.subscription().is_empty();
+        let subscribes = !self.topics.is_empty() || !self.patterns.is_empty();
         require(
             subscribes || !self.fixed.is_empty(),
             "there is nothing to read: give a topic, a topic_pattern or partitions",

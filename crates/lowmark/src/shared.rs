@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use slab::Slab as Arena;
 use tokio::sync::{mpsc, oneshot, watch};
 
+use crate::hooks::IN_HOOK;
 use crate::metrics::Meters;
 use crate::problems::Problems;
 use crate::{Committed, Error, PartitionStatus, State, Status};
@@ -34,7 +35,8 @@ pub(crate) trait SpawnWorkers: Send + Sync {
 
 pub(crate) struct Core {
     pub(crate) member: Member,
-    pub(crate) requests: HashMap<u64, oneshot::Sender<Result<Committed, Error>>>,
+    /// Who waits for each request for a commit. Calls share a request until its commit is sent.
+    pub(crate) requests: HashMap<u64, Vec<oneshot::Sender<Result<Committed, Error>>>>,
     last_request: u64,
     /// Present while the consumer runs. It holds the handler, which may hold a `Control`.
     pub(crate) pool: Option<Arc<dyn SpawnWorkers>>,
@@ -172,12 +174,27 @@ impl Shared {
     }
 
     pub(crate) fn request_commit(&self) -> oneshot::Receiver<Result<Committed, Error>> {
-        let (answer, receiver) = oneshot::channel();
+        let ((answer, receiver), is_from_hook) =
+            (oneshot::channel(), IN_HOOK.try_with(|()| ()).is_ok());
         self.with(|core| {
             if core.pool.is_some() {
-                core.last_request += 1;
-                core.requests.insert(core.last_request, answer);
-                self.inbox.lock().push(Event::CommitRequested(core.last_request));
+                let (last, mut inbox) = (core.last_request, self.inbox.lock());
+                let is_unsent = core.member.is_request_waiting(last)
+                    || matches!(inbox.last(), Some(&Event::CommitRequested(it)) if it == last);
+                if is_from_hook || !is_unsent {
+                    core.last_request += 1;
+                    let event = if is_from_hook {
+                        Event::HookRequestedCommit
+                    } else {
+                        Event::CommitRequested
+                    };
+                    inbox.push(event(core.last_request));
+                }
+                let waiting = core.requests.entry(core.last_request).or_default();
+                if waiting.len() == waiting.capacity() {
+                    waiting.retain(|answer| !answer.is_closed());
+                }
+                waiting.push(answer);
             } else if !core.stopped {
                 // It has not started, so there is nothing to commit.
                 let _ = answer.send(Ok(Committed::default()));

@@ -53,6 +53,8 @@ fn names_are_checked() {
     for topic in ["", "..", "two words", "a\0b", "^orders", "é", &"t".repeat(250)] {
         assert_refused(bare().topic(topic), "is not a topic name");
     }
+    assert_refused(bare().topic_pattern("orders-[0-9"), "\"orders-[0-9\" is not valid");
+    assert_refused(bare().topic("t").mirror_of("orders"), "has 22 characters");
     assert_refused(bare().topic_pattern(""), "topic_pattern is empty");
     assert_refused(bare().partitions("orders", [-1]), "negative");
     assert_refused(valid().partitions("other", [0]), "cannot be combined");

@@ -68,7 +68,7 @@ pub(crate) async fn run(options: DemoArgs) -> Result<ExitCode> {
         rows = compare(&cluster, options.dead_key, options.format == OutputFormat::Table) => Ok(rows),
     };
     if let Err(error) = cluster.clean_up().await {
-        eprintln!("warning: {error:#}");
+        tell!("warning: {error:#}");
     }
     let text = match (outcome, options.format) {
         (Err(signal), _) => return Ok(ExitCode::from(128 + signal.as_raw_value() as u8)),

@@ -34,7 +34,7 @@ impl<'a> ProgressDisplay<'a> {
         self.phase = phase;
         self.bar.set_message(phase);
         if self.is_visible && self.bar.is_hidden() {
-            eprintln!("{}: {phase}", self.bar.prefix());
+            tell!("{}: {phase}", self.bar.prefix());
         }
     }
 
@@ -63,7 +63,7 @@ impl<'a> ProgressDisplay<'a> {
     pub(super) fn end(&self) {
         self.bar.abandon_with_message("done");
         if !self.bar.is_hidden() {
-            eprintln!();
+            tell!("");
         }
     }
 }

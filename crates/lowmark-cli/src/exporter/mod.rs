@@ -2,6 +2,8 @@
 //! Prometheus.
 
 mod compatible;
+mod compressed;
+mod listener;
 mod own;
 mod page;
 mod series;
@@ -12,11 +14,10 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use axum::Router;
-use axum::body::{Body, Bytes};
 use axum::extract::State;
-use axum::http::StatusCode;
-use axum::http::header::CONTENT_TYPE;
-use axum::response::IntoResponse;
+use axum::http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, VARY};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use clap::Args;
 use lowmark_lag::{ErrorKind, Monitor, Report};
@@ -24,6 +25,8 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+use self::compressed::CompressedPage;
+use self::listener::TimeoutListener;
 use self::page::MetricsPage;
 use crate::lag::problems::problems;
 use crate::options::{MonitorArgs, period};
@@ -32,6 +35,8 @@ use crate::text::printable;
 /// The metrics are stale once they are older than this many intervals plus this margin, even if no
 /// poll has failed.
 const STALE_AFTER: (u32, Duration) = (3, Duration::from_secs(30));
+/// A scraper that reads nothing for this long is disconnected.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Serve lag metrics to Prometheus at /metrics, and the exporter's health at /health.
 #[derive(Args)]
@@ -58,7 +63,7 @@ pub(crate) struct ExporterArgs {
 #[derive(Clone, Default)]
 struct LatestPoll {
     /// The metrics of the last poll that succeeded, and when that was.
-    metrics: Bytes,
+    metrics: Arc<CompressedPage>,
     succeeded: Option<(Instant, SystemTime)>,
     took: Duration,
     problems: usize,
@@ -79,11 +84,12 @@ pub(crate) async fn run(options: ExporterArgs) -> Result<()> {
     let listener = TcpListener::bind(options.listen)
         .await
         .context(format!("cannot listen on {}", options.listen))?;
-    eprintln!("serving http://{}/metrics", listener.local_addr()?);
+    tell!("serving http://{}/metrics", listener.local_addr()?);
     let (publish, latest) = watch::channel(LatestPoll::default());
     let server =
         ScrapeState { latest, stale_after: options.interval * STALE_AFTER.0 + STALE_AFTER.1 };
     let routes = Router::new().route("/metrics", get(metrics)).route("/health", get(health));
+    let listener = TimeoutListener { listener, write_timeout: WRITE_TIMEOUT };
     tokio::select! {
         ended = axum::serve(listener, routes.with_state(Arc::new(server))).into_future() => Ok(ended?),
         ended = poll_forever(&monitor, &options, publish) => ended,
@@ -105,7 +111,8 @@ async fn poll_forever(
         let warning = match monitor.poll().await {
             Ok(report) => {
                 let problems = problems(&report);
-                latest.metrics = render(&report, options.kafka_lag_exporter.as_deref()).into();
+                let text = render(&report, options.kafka_lag_exporter.as_deref());
+                latest.metrics = Arc::new(CompressedPage::new(&text));
                 latest.succeeded = Some((Instant::now(), SystemTime::now()));
                 (latest.took, latest.problems, latest.failure) =
                     (began.elapsed(), problems.len(), None);
@@ -123,7 +130,7 @@ async fn poll_forever(
         // A line is logged only when a problem begins, changes its kind, or ends.
         let state = warning.as_ref().map(|_| latest.failure.is_some());
         if std::mem::replace(&mut logged_state, state) != state {
-            eprintln!(
+            tell!(
                 "{}",
                 warning.map_or("all is known again".to_owned(), |text| format!(
                     "warning: {}",
@@ -156,7 +163,7 @@ impl ScrapeState {
     }
 }
 
-async fn metrics(State(server): State<Arc<ScrapeState>>) -> impl IntoResponse {
+async fn metrics(State(server): State<Arc<ScrapeState>>, request: HeaderMap) -> Response {
     let (latest, mut page) = (server.latest.borrow().clone(), MetricsPage::default());
     let mut gauge = |name, help, value: Option<f64>| {
         page.gauge(name, help, &[], value.map(|value| (Vec::new(), value)))
@@ -185,11 +192,25 @@ async fn metrics(State(server): State<Arc<ScrapeState>>) -> impl IntoResponse {
         "Looks that got no answer.",
         latest.failures as f64,
     );
-    let parts = [latest.metrics, page.into_text().into()].map(Ok::<_, std::convert::Infallible>);
-    (
-        [(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
-        Body::from_stream(futures::stream::iter(parts)),
-    )
+    let headers =
+        [(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8"), (VARY, "accept-encoding")];
+    let last_lines = page.into_text();
+    if accepts_gzip(&request) {
+        (headers, [(CONTENT_ENCODING, "gzip")], latest.metrics.compressed(&last_lines))
+            .into_response()
+    } else {
+        (headers, latest.metrics.plain(&last_lines)).into_response()
+    }
+}
+
+/// A weight of 0 refuses a coding (RFC 9110, section 12.4.2).
+fn accepts_gzip(request: &HeaderMap) -> bool {
+    let lists = request.get_all(ACCEPT_ENCODING).iter().filter_map(|list| list.to_str().ok());
+    lists.flat_map(|list| list.split(',')).any(|coding| {
+        let (name, weight) = coding.split_once(';').unwrap_or((coding, "q=1"));
+        name.trim().eq_ignore_ascii_case("gzip")
+            && weight.contains(|digit| ('1'..='9').contains(&digit))
+    })
 }
 
 async fn health(State(server): State<Arc<ScrapeState>>) -> (StatusCode, String) {

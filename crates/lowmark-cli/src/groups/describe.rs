@@ -192,14 +192,14 @@ fn assignment(partitions: &[TopicPartition]) -> String {
 fn note_state(name: &str, state: GroupState) {
     let note = match state {
         GroupState::Empty => {
-            format!("\nConsumer group '{}' has no active members.\n", printable(name))
+            format!("\nConsumer group '{}' has no active members.", printable(name))
         }
         GroupState::PreparingRebalance
         | GroupState::CompletingRebalance
         | GroupState::Reconciling => {
-            format!("\nWarning: Consumer group '{}' is rebalancing.\n", printable(name))
+            format!("\nWarning: Consumer group '{}' is rebalancing.", printable(name))
         }
         _ => return,
     };
-    eprint!("{note}");
+    tell!("{note}");
 }

@@ -12,7 +12,7 @@ impl ErrorReporter {
     }
 
     pub(super) fn add(&mut self, message: impl AsRef<str>) {
-        eprintln!("\nError: {}", printable(message.as_ref()));
+        tell!("\nError: {}", printable(message.as_ref()));
         self.0 += 1;
     }
 

@@ -21,7 +21,7 @@ use crate::options::ConnectionArgs;
 #[derive(Args)]
 #[command(
     group = ArgGroup::new("action").required(true),
-    group = ArgGroup::new("chosen").conflicts_with("list"),
+    group = ArgGroup::new("chosen"),
     after_help = "\
 Examples:
   lowmark groups --bootstrap-server localhost:9092 --list
@@ -42,7 +42,7 @@ pub(crate) struct GroupsArgs {
     #[arg(long, group = "action", requires_all = ["chosen", "target"], conflicts_with_all = ["state", "view"])]
     reset_offsets: bool,
     /// A group. Repeat it for more.
-    #[arg(long = "group", value_name = "NAME", group = "chosen")]
+    #[arg(long = "group", value_name = "NAME", group = "chosen", conflicts_with = "list")]
     groups: Vec<String>,
     /// Every group.
     #[arg(long, group = "chosen")]
@@ -57,7 +57,7 @@ pub(crate) struct GroupsArgs {
     #[arg(long, value_name = "STATES", num_args = 0..=1, value_delimiter = ',')]
     state: Option<Vec<String>>,
     /// With --list: show the type, or list only these types.
-    #[arg(long = "type", value_name = "TYPES", num_args = 0..=1, value_delimiter = ',', conflicts_with = "chosen")]
+    #[arg(long = "type", value_name = "TYPES", num_args = 0..=1, value_delimiter = ',', conflicts_with_all = ["describe", "reset_offsets"])]
     types: Option<Vec<String>>,
     /// With --describe: more columns.
     #[arg(long, conflicts_with_all = ["list", "reset_offsets"])]

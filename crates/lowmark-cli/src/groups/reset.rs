@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, Args};
 use jiff::tz::TimeZone;
-use jiff::{Timestamp, civil};
+use jiff::{Timestamp, ZonedDateTime, civil};
 use lowmark_core::Checkpoint;
 use lowmark_kafka::Cause;
 use lowmark_kafka::admin::{Admin, Point};
@@ -22,8 +22,14 @@ use crate::options::duration;
 use crate::text::table;
 
 #[derive(Args)]
-#[group(id = "resetting", conflicts_with_all = ["list", "describe"])]
-#[command(next_help_heading = "Resetting", group = ArgGroup::new("target"))]
+#[command(
+    next_help_heading = "Resetting",
+    group = ArgGroup::new("target").conflicts_with_all(["list", "describe"]),
+    group = ArgGroup::new("resetting")
+        .args(["topics", "dry_run", "execute", "export"])
+        .multiple(true)
+        .conflicts_with_all(["list", "describe"]),
+)]
 pub(super) struct ResetArgs {
     /// A topic, or some of its partitions: `orders:0,1`. Repeat it for more.
     #[arg(long = "topic", value_name = "TOPIC", conflicts_with = "all_topics")]
@@ -43,7 +49,7 @@ pub(super) struct ResetArgs {
     /// To this offset.
     #[arg(long, group = "target", value_name = "OFFSET", allow_negative_numbers = true)]
     to_offset: Option<i64>,
-    /// To the first record from this time on: 2026-01-31T08:00:00.000, in UTC unless it has an offset.
+    /// To the first record from this time on: 2026-01-31T08:00:00.000, in UTC unless it has an offset or a [zone].
     #[arg(long, group = "target", value_name = "TIME", value_parser = datetime)]
     to_datetime: Option<Timestamp>,
     /// To the first record from this long ago on: PT2H30M, P1D or 90m.
@@ -79,11 +85,11 @@ pub(super) async fn run(
     let file = options
         .from_file
         .as_ref()
-        .map(|path| plan_file::read(path, single).context(format!("{path:?}")));
+        .map(|path| plan_file::read(path, single, &names).context(format!("{path:?}")));
     let file = file.transpose()?;
     let (execute, export) = (options.execute, options.export);
     if !execute && !options.dry_run {
-        eprintln!("WARN: No action will be performed as the --execute option is missing.");
+        tell!("WARN: No action will be performed as the --execute option is missing.");
     }
 
     let planned = cluster.ask(move |admin| {
@@ -147,10 +153,18 @@ impl ResetArgs {
             None if self.all_topics => commits.keys().cloned().collect(),
             None => self.named_partitions(admin)?,
         };
+        let mut checkpoints =
+            commits.values().filter_map(|it| Checkpoint::decode(&it.metadata).ok());
+        if checkpoints.any(|checkpoint| checkpoint.notes.has_store) {
+            tell!(
+                "WARN: The group {group:?} starts from its offset store, so this reset has no effect on it. \
+                 Change the store's offsets: for a SQL store, with `lowmark store rewind`."
+            );
+        }
         for (partition, commit) in commits.iter().filter(|(p, _)| partitions.contains(p)) {
             if Checkpoint::decode(&commit.metadata).is_ok_and(|found| !found.finished.is_empty()) {
                 let name = name(partition);
-                eprintln!(
+                tell!(
                     "WARN: A reset drops the checkpoint of {name}: what has finished beyond its commit runs again."
                 );
             }
@@ -187,7 +201,7 @@ impl ResetArgs {
             } else if let Some(timed) = &timed {
                 Some(timed[partition]).filter(|&offset| offset >= 0).unwrap_or_else(|| {
                     let (number, topic) = (partition.partition(), partition.topic());
-                    eprintln!("\nWarn: Partition {number} from topic {topic} is empty. Falling back to latest known offset.");
+                    tell!("\nWarn: Partition {number} from topic {topic} is empty. Falling back to latest known offset.");
                     end
                 })
             } else if self.to_current {
@@ -232,7 +246,7 @@ fn clamp(partition: &TopicPartition, wanted: i64, start: i64, end: i64) -> i64 {
             if wanted > offset { "higher than latest" } else { "lower than earliest" },
             name(partition),
         );
-        eprintln!(
+        tell!(
             "WARN: New offset ({wanted}) is {how} offset for topic partition {name}. Value will be set to {offset}."
         );
     }
@@ -260,6 +274,25 @@ fn name(partition: &TopicPartition) -> String {
 }
 
 fn datetime(text: &str) -> Result<Timestamp> {
-    let in_utc = |_| TimeZone::UTC.to_timestamp(text.parse::<civil::DateTime>()?);
-    text.parse().or_else(in_utc).context("expected a time such as 2026-01-31T08:00:00.000")
+    let without_offset = |_| match text.contains('[') {
+        true => text.parse::<ZonedDateTime>().map(|time| time.timestamp()),
+        false => TimeZone::UTC.to_timestamp(text.parse::<civil::DateTime>()?),
+    };
+    text.parse().or_else(without_offset).context("expected a time such as 2026-01-31T08:00:00.000")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_is_read_in_its_zone_or_else_in_utc() {
+        let read =
+            |text: &str| datetime(&format!("2026-01-05T12:00:00{text}")).map(|it| it.to_string());
+        assert_eq!(read("").unwrap(), "2026-01-05T12:00:00Z");
+        for zone in ["[Asia/Kolkata]", "+05:30", "+05:30[Asia/Kolkata]"] {
+            assert_eq!(read(zone).unwrap(), "2026-01-05T06:30:00Z");
+        }
+        assert!(read("[Asia/Nowhere]").is_err());
+    }
 }

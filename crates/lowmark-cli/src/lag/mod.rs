@@ -76,8 +76,8 @@ pub(crate) async fn run(options: LagArgs) -> Result<ExitCode> {
     if problems.is_empty() && options.max_lag.or(options.min_lead).is_some() {
         problems = unchecked(&report);
     }
-    problems.iter().for_each(|problem| eprintln!("Error: {}", printable(problem)));
-    exceeded.iter().for_each(|limit| eprintln!("{}", printable(limit)));
+    problems.iter().for_each(|problem| tell!("Error: {}", printable(problem)));
+    exceeded.iter().for_each(|limit| tell!("{}", printable(limit)));
     Ok(match (exceeded.is_empty(), problems.is_empty()) {
         (false, _) => LIMIT_EXCEEDED.into(),
         (true, false) => ExitCode::FAILURE,
@@ -116,6 +116,10 @@ impl LagArgs {
 fn unchecked(report: &Report) -> Vec<String> {
     let mut all = Vec::from_iter(report.groups.is_empty().then(|| "no group was found".to_owned()));
     for GroupLag { name, partitions, .. } in &report.groups {
+        // The broker leaves out the commits for a topic that the user may not describe.
+        all.extend(partitions.is_empty().then(|| {
+            format!("group '{name}' has no commit, or none for a topic that this user may describe")
+        }));
         all.extend(partitions.iter().filter_map(|PartitionLag { partition, offsets, .. }| {
             let why = match offsets.lag() {
                 None => "has no commit",

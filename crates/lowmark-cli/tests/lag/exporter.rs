@@ -132,18 +132,15 @@ fn prometheus_scrapes_it_and_answers_the_dashboard() {
         assert_eq!(values("kafka_consumergroup_group_lag{client_id='unknown'}"), [17.0]);
         assert_eq!(exporter.get("/health"), (200, "ok\n".to_owned()));
 
-        // A kill in the middle of a poll makes the lag unknown before the data is stale.
-        let outage_keeps_the_lag = |_| {
+        // The exporter polls all the time, so a kill is likely to come in the middle of a poll.
+        for _ in 0..3 {
             kafka.borrow_mut().kill();
             until_eq(|| values("lowmark_exporter_stale"), [1.0]);
-            let kept = values("lowmark_group_lag");
-            assert!(kept == [17.0] || kept.is_empty(), "{kept:?}");
+            assert_eq!(values("lowmark_group_lag"), [17.0]);
             assert_eq!(exporter.get("/health").0, 503);
             kafka.borrow_mut().restart().unwrap();
             until_eq(|| values("lowmark_exporter_stale"), [0.0]);
             until_eq(|| values("lowmark_group_lag"), [17.0]);
-            !kept.is_empty()
-        };
-        assert!((0..10).any(outage_keeps_the_lag));
+        }
     });
 }

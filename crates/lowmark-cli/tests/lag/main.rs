@@ -10,3 +10,4 @@ mod outages;
 mod parity;
 mod release;
 mod report;
+mod resets;

@@ -60,3 +60,14 @@ fn limits_have_an_exit_code_of_their_own(s: &Scenario) {
     lag("--max-lag 100").expect(1, "is beyond the log's end");
     lag("--max-lag 100 --group nobody").expect(1, "Consumer group 'nobody' does not exist.");
 }
+
+#[test]
+#[ignore = "needs Apache Kafka: run `just test-real`"]
+fn a_limit_fails_for_a_group_whose_topic_the_user_may_not_describe() {
+    let kafka = lowmark_testkit::Kafka::with_acls().unwrap();
+    let (brokers, admin) = (kafka.address(), lowmark_testkit::Admin::new(&kafka.address()));
+    admin.create_topic("t", 1, &[]).and_then(|()| admin.commit_all("g", "t", 1, 0)).unwrap();
+    lowmark(&brokers, "lag --group g --max-lag 100").expect(0, "");
+    kafka.deny("t", "Describe").unwrap();
+    lowmark(&brokers, "lag --group g --max-lag 100").expect(1, "that this user may describe");
+}

@@ -160,7 +160,11 @@ impl Timeline {
             Some(found) => (found.offset >= offset).then_some(found.time),
             None => Some(asked),
         });
-        Some(dates.min().unwrap_or(now))
+        // An earlier record with a timestamp in the future is the answer to every search.
+        let mut found = self.searched.iter().filter_map(|&(_, found)| found);
+        let is_hidden =
+            found.any(|found| found.offset < offset && found.time > now + AGE_PRECISION_MS);
+        dates.min().or((!is_hidden).then_some(now))
     }
 }
 

@@ -23,6 +23,8 @@ pub(super) struct Claim {
     pub(super) leader_epoch: i32,
     /// The group's committed offset.
     pub(super) committed: Option<i64>,
+    /// See [`Notes::first_partitions`](crate::Notes::first_partitions).
+    pub(super) first_partitions: i32,
     /// The finished offsets that the last checkpoint had no room for.
     pub(super) cut_offsets: u64,
     /// When the partition was last loaded from the store again, and how many times in a row.
@@ -60,6 +62,8 @@ pub(super) struct Ownership {
     /// A commit to send without waiting for the timer: one that failed, or a chosen start position.
     /// It is sent as it is, so that under manual commits nothing newer is committed unasked.
     pub(super) unsent: Option<Commit>,
+    /// Whether the broker refused the last commit because the partition does not exist.
+    pub(super) is_deleted: bool,
 }
 
 impl Ownership {
@@ -79,6 +83,7 @@ impl Claim {
             bounds: None,
             leader_epoch: NO_EPOCH,
             committed: None,
+            first_partitions: 0,
             cut_offsets: 0,
             reloads: None,
         }
@@ -148,6 +153,7 @@ impl Claim {
             serial,
             acknowledged: None,
             unsent: None,
+            is_deleted: false,
         });
     }
 

@@ -1,5 +1,6 @@
 //! What to commit, and when. One commit is in flight at a time, and it counts once acknowledged.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use super::destination::InFlight;
 use super::rebalance::Stage;
 use super::{Action, Claim, Commit, CommitError, Member};
 use crate::pipeline::SnapshotFor;
-use crate::{Backoff, TopicPartition};
+use crate::{Backoff, Notes, TopicPartition};
 
 /// An idle partition is committed again this often, because the broker expires the old commits of
 /// a group that has no subscription (KIP-211). Its shortest retention is a minute.
@@ -21,6 +22,10 @@ pub(super) struct Commits {
     limit: usize,
     /// The user's requests that no commit has been sent for.
     requests: Vec<u64>,
+    /// Whether one of them is from a hook.
+    is_requested_by_hook: bool,
+    /// The last request that has been made.
+    pub(super) last_request: u64,
     /// When the commit interval next ends.
     interval_ends_at: Option<Instant>,
     /// When idle partitions are next looked for, whatever the commit interval is.
@@ -36,6 +41,8 @@ impl Commits {
         Self {
             limit,
             requests: Vec::new(),
+            is_requested_by_hook: false,
+            last_request: 0,
             interval_ends_at: None,
             refresh_at: None,
             retry_at: None,
@@ -48,8 +55,17 @@ impl Commits {
         self.limit
     }
 
-    pub(super) fn request(&mut self, request: u64) {
+    pub(super) fn request(&mut self, request: u64, is_from_hook: bool) {
         self.requests.push(request);
+        self.is_requested_by_hook |= is_from_hook;
+        self.last_request = request;
+    }
+
+    /// Repeats a commit at once. Its requests wait for that try.
+    fn try_again(&mut self, requests: &mut Vec<u64>, is_from_hook: bool, now: Instant) {
+        self.requests.splice(..0, requests.drain(..));
+        self.is_requested_by_hook |= is_from_hook;
+        self.retry_at = Some(now);
     }
 
     pub(super) fn timeout(&self) -> Option<Instant> {
@@ -63,11 +79,16 @@ impl Commits {
 }
 
 impl Member {
+    /// Whether a request still waits for a commit to be sent. A later request can then share it.
+    pub fn is_request_waiting(&self, request: u64) -> bool {
+        self.commits.requests.last() == Some(&request)
+    }
+
     /// Sends a commit if one is due. None may be in flight.
     pub(super) fn plan_commit(&mut self, now: Instant) {
         let commits = &mut self.commits;
         let requested = !commits.requests.is_empty();
-        if !requested && commits.retry_at.is_some_and(|at| now < at) {
+        if commits.retry_at.is_some_and(|at| now < at) {
             return;
         }
         let retrying = commits.retry_at.take().is_some();
@@ -84,9 +105,10 @@ impl Member {
         for (partition, claim) in &self.claims {
             let Some(ownership) = claim.ownership().filter(|_| !claim.is_lost()) else { continue };
             let changing = self.rebalance.as_ref().is_some_and(|r| r.changes(partition));
-            // While a hook runs, its partitions are committed only on request, because the hook
+            // While a hook runs, its partitions are committed only at its own request, because it
             // may still have to save their work.
             let in_hook = changing && matches!(stage, Some(Stage::Hook(..)));
+            let requested = requested && (!in_hook || self.commits.is_requested_by_hook);
             let due = (timed || leaving && changing) && !in_hook;
             let snapshot = (requested || due).then(|| self.snapshot(partition, claim)).flatten();
             if let Some((_, mut commit)) = snapshot
@@ -113,12 +135,18 @@ impl Member {
         }
 
         let requests = std::mem::take(&mut self.commits.requests);
+        let is_from_hook = std::mem::take(&mut self.commits.is_requested_by_hook);
         if !planned.is_empty() {
-            self.send_commit(planned, requests);
+            self.send_commit(planned, requests, is_from_hook);
         } else if requested {
             let lost = self.claims.values().any(Claim::is_lost);
             let result = if lost { Err(CommitError::lost()) } else { Ok(()) };
-            self.actions.push_back(Action::Report { requests, offsets: Vec::new(), result });
+            self.actions.push_back(Action::Report {
+                requests,
+                offsets: Vec::new(),
+                result,
+                is_partial: false,
+            });
             // A revoke may have waited only for these requests, so it needs another tick.
             self.commits.retry_at = leaving.then_some(now);
         }
@@ -126,36 +154,57 @@ impl Member {
 
     pub(super) fn commit_ended(
         &mut self,
-        InFlight { commits, mut requests, .. }: InFlight,
+        InFlight { commits, mut requests, is_from_hook, .. }: InFlight,
         result: Result<(), CommitError>,
         now: Instant,
     ) {
-        let offsets = commits.iter().map(|(_, c)| (c.partition.clone(), c.checkpoint.offset));
-        let offsets = offsets.collect();
-        self.commits.last_error = result.clone().err();
-        let mut has_current_owner = false;
+        let refusals = match &result {
+            Err(CommitError::Refused(refusals)) => Some(refusals),
+            _ => None,
+        };
+        let refused =
+            BTreeMap::from_iter(refusals.into_iter().flatten().map(|it| (&it.partition, it)));
+        let (mut taken, mut failed, mut has_current_owner) = (Vec::new(), Vec::new(), false);
         for (owner, commit) in commits {
+            let refusal = refused.get(&commit.partition);
+            let is_taken = result.is_ok() || refusals.is_some() && refusal.is_none();
+            let offsets = if is_taken { &mut taken } else { &mut failed };
+            offsets.push((commit.partition.clone(), commit.checkpoint.offset));
             let claim = self.claims.get_mut(&commit.partition);
             let Some(claim) = claim.filter(|claim| claim.owner() == Some(owner)) else { continue };
             has_current_owner = true;
-            if result.is_ok() {
+            if is_taken {
                 claim.committed = Some(commit.checkpoint.offset);
             }
             let ownership = claim.ownership_mut().expect("the claim has an owner");
-            match result {
-                Ok(()) => (ownership.acknowledged, ownership.unsent) = (Some((commit, now)), None),
-                Err(_) => ownership.unsent = Some(commit),
+            ownership.is_deleted = refusal.is_some_and(|refusal| refusal.is_deleted);
+            match is_taken {
+                true => (ownership.acknowledged, ownership.unsent) = (Some((commit, now)), None),
+                false => ownership.unsent = Some(commit),
             }
         }
+        // A deleted topic has nothing left to run again, so that is no failure.
+        let result = match result {
+            Err(CommitError::Refused(mut refusals)) => {
+                refusals.retain(|refusal| !refusal.is_deleted);
+                if refusals.is_empty() { Ok(()) } else { Err(CommitError::Refused(refusals)) }
+            }
+            other => other,
+        };
+        self.commits.last_error = result.clone().err();
         match &result {
             Ok(()) => self.commits.failures = 0,
             Err(CommitError::TooLarge(bytes @ 1..)) => {
                 // The broker's error does not give its `offset.metadata.max.bytes`, so the limit is
-                // halved until a commit fits. The requests wait for the next try.
+                // halved until a commit fits.
                 self.commits.limit = self.commits.limit.min(*bytes) / 2;
-                self.commits.requests.append(&mut requests);
-                self.commits.retry_at = Some(now);
+                self.commits.try_again(&mut requests, is_from_hook, now);
             }
+            Err(CommitError::SomeTopicRefused) => {
+                return self.commits.try_again(&mut requests, is_from_hook, now);
+            }
+            // The refused partitions go with the next commit, so that the others need not back off.
+            Err(_) if !taken.is_empty() => self.commits.failures = 0,
             Err(error) => {
                 self.commits.failures = self.commits.failures.saturating_add(1);
                 self.commits.retry_at = Some(now + RETRY.delay(self.commits.failures, 0.0));
@@ -164,14 +213,24 @@ impl Member {
                 }
             }
         }
-        self.actions.push_back(Action::Report { requests, offsets, result });
+        let offsets = if result.is_ok() { std::mem::take(&mut taken) } else { failed };
+        if !taken.is_empty() {
+            let (requests, result) = (Vec::new(), Ok(()));
+            self.actions.push_back(Action::Report {
+                requests,
+                offsets: taken,
+                result,
+                is_partial: true,
+            });
+        }
+        self.actions.push_back(Action::Report { requests, offsets, result, is_partial: false });
     }
 
-    /// Whether the broker has all the progress of these partitions, and no request for a commit
-    /// waits for its answer. Lost partitions do not count.
-    pub(super) fn is_committed(&self, partitions: &[TopicPartition]) -> bool {
-        let is_requested = !self.commits.requests.is_empty()
-            || self.in_flight.as_ref().is_some_and(|commit| !commit.requests.is_empty());
+    /// Whether the broker has all the progress of these partitions, and no request up to
+    /// `last_request` waits for its answer. Lost partitions do not count.
+    pub(super) fn is_committed(&self, partitions: &[TopicPartition], last_request: u64) -> bool {
+        let sent = self.in_flight.iter().flat_map(|commit| &commit.requests);
+        let is_requested = sent.chain(&self.commits.requests).any(|&it| it <= last_request);
         let mut owned =
             partitions.iter().filter(|p| self.claims.get(p).is_some_and(|c| !c.is_lost()));
         owned.all(|partition| !is_requested && !self.has_uncommitted(partition))
@@ -180,7 +239,9 @@ impl Member {
     /// Whether a partition has progress that may be committed, and is not known to be.
     pub(super) fn has_uncommitted(&self, partition: &TopicPartition) -> bool {
         let snapshot = self.claims.get(partition).and_then(|claim| self.snapshot(partition, claim));
-        snapshot.is_some_and(|(ownership, commit)| !ownership.has_acknowledged(&commit))
+        snapshot.is_some_and(|(ownership, commit)| {
+            !ownership.is_deleted && !ownership.has_acknowledged(&commit)
+        })
     }
 
     /// Notes that the broker already has a new ownership's start position.
@@ -218,12 +279,14 @@ impl Member {
         claim: &'a Claim,
     ) -> Option<(&'a Ownership, Commit)> {
         let ownership = claim.ownership().filter(|_| !claim.is_lost())?;
+        let notes =
+            Notes { has_store: self.store.is_some(), first_partitions: claim.first_partitions };
         let purpose = match (ownership.lease, ownership.serial) {
             (None, _) => SnapshotFor::Metadata(self.commits.limit),
             (Some(_), None) => SnapshotFor::Markers(self.commits.limit),
             (Some(_), Some(_)) => SnapshotFor::MarkersAndLanes(self.commits.limit),
         };
-        let snapshot = self.pipeline.snapshot(ownership.owner, claim.topic_id, purpose)?;
+        let snapshot = self.pipeline.snapshot(ownership.owner, (claim.topic_id, notes), purpose)?;
         let commit = Commit {
             partition: partition.clone(),
             epoch: snapshot.epoch,

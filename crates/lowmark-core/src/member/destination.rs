@@ -19,18 +19,25 @@ pub(super) struct InFlight {
     pub(super) commits: Vec<(Owner, Commit)>,
     /// The user's requests that its result answers.
     pub(super) requests: Vec<u64>,
+    /// Whether one of those is from a hook.
+    pub(super) is_from_hook: bool,
     /// The destinations that it has not been sent to.
     remaining: &'static [Destination],
 }
 
 impl Member {
-    pub(super) fn send_commit(&mut self, commits: Vec<(Owner, Commit)>, requests: Vec<u64>) {
+    pub(super) fn send_commit(
+        &mut self,
+        commits: Vec<(Owner, Commit)>,
+        requests: Vec<u64>,
+        is_from_hook: bool,
+    ) {
         let remaining: &[_] = match self.store {
             // The store comes first, so that the group's offsets are never ahead of the store's.
             Some(_) => &[Destination::Store, Destination::Group],
             None => &[Destination::Group],
         };
-        self.send_to_next(InFlight { commits, requests, remaining });
+        self.send_to_next(InFlight { commits, requests, is_from_hook, remaining });
     }
 
     /// Takes one destination's result, and sends the commit on or ends it.

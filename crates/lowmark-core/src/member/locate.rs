@@ -2,18 +2,21 @@
 
 use std::time::{Duration, Instant};
 
+use super::start::{forget_epochs, furthest};
 use super::{
     Action, Claim, Fault, LogState, LookupResult, Member, Notice, OutOfRange, Query, Reset, Start,
 };
 use crate::fetch::Fetch;
 use crate::pipeline::SnapshotFor;
 use crate::{
-    Checkpoint, Lease, NO_EPOCH, Position, Restored, StoreChange, StoreKind, Stored, StoredCommit,
-    StoredProgress, TopicId, TopicPartition, Unusable,
+    Checkpoint, Lease, NO_EPOCH, Notes, Position, Restored, StoreChange, StoreKind, Stored,
+    StoredCommit, StoredProgress, TopicId, TopicPartition, Unusable,
 };
 
 /// The wait before a lookup that repeats a failed one, or verifies a read position.
 const LOOKUP_DELAY: Duration = Duration::from_millis(250);
+/// The wait between lookups of a partition whose start time has not come.
+const START_TIME_DELAY: Duration = Duration::from_secs(1);
 
 impl Member {
     /// Looks up every claim that wants it. Returns the lookup's serial, if any claim did.
@@ -35,6 +38,7 @@ impl Member {
                     serial,
                     partition: partition.clone(),
                     position: progress.map(|progress| progress.read),
+                    needs_start: self.settings.start != Start::Earliest,
                     time,
                     store_change: claim.store_change().cloned(),
                     stored: None,
@@ -144,7 +148,7 @@ impl Member {
     /// Returns what the store must change first, if anything.
     fn begin(&mut self, query: &Query, found: &LookupResult, now: Instant) -> Option<StoreChange> {
         let (partition, LogState { bounds, topic_id: log_id }) = (&query.partition, found.log);
-        let (lease, stored, (topic_id, restored)) = match (&query.stored, &found.commit) {
+        let (lease, mut stored, (topic_id, mut restored)) = match (&query.stored, &found.commit) {
             (Some(Stored::Leased(lease, saved)), _) => {
                 (Some(*lease), Some(saved.position), (saved.topic_id, Ok(saved.restored())))
             }
@@ -153,18 +157,36 @@ impl Member {
             }
             (None, None) => (None, None, (None, Ok(Restored::default()))),
         };
-        let reset = stored.and_then(|stored| find_reset(stored.offset, topic_id, found));
+        let is_mirror =
+            differ(topic_id, log_id) && topic_id.is_some_and(|id| self.mirrored.contains(&id));
+        if let Some(position) = stored.filter(|_| is_mirror) {
+            let end = restored.as_ref().map_or(position.offset, |it| furthest(position.offset, it));
+            if end > bounds.end {
+                self.fail(Fault::MirrorBehind(partition.clone(), bounds.end, end), now);
+                return None;
+            }
+            if let Some(Stored::Leased(lease, saved)) = &query.stored {
+                return Some(StoreChange::Adopt(*lease, adopted(saved.clone(), found)));
+            }
+            restored.iter_mut().for_each(|restored| forget_epochs(&mut restored.spans));
+            stored = Some(Position::at(position.offset));
+        }
+        // The lookup has checked the first topic's leader epoch against the mirror.
+        let found = &LookupResult {
+            diverged_at: found.diverged_at.filter(|_| !is_mirror),
+            ..found.clone()
+        };
+        let reset =
+            stored.and_then(|it| find_reset(it.offset, topic_id.filter(|_| !is_mirror), found));
         if reset.is_some_and(|reset| !self.accept(partition, reset, now)) {
             return None;
         }
         if let Some(change) = rewind(lease, reset, found) {
             return Some(change);
         }
-        let (start, restored) = match (reset, self.settings.start) {
-            (None, Start::Earliest) => (stored.unwrap_or(Position::at(bounds.start)), restored),
-            (None, Start::Latest | Start::At(_)) => {
-                (stored.unwrap_or(Position::at(found.at_time.unwrap_or(bounds.end))), restored)
-            }
+        let (start, restored) = match (reset, stored) {
+            (None, Some(stored)) => (stored, restored),
+            (None, None) => (self.choose_start(query, found, now)?, restored),
             (Some(Reset::Expired { to, .. }), _) => (Position::at(to), restored),
             (Some(Reset::Truncated { to, .. } | Reset::Recreated { to, .. }), _) => {
                 (Position::at(to), Ok(Restored::default()))
@@ -186,15 +208,35 @@ impl Member {
         };
         self.own(partition, (start, restored), (lease, serial), found);
         let is_committed = reset.is_none()
+            && !is_mirror
             && found.commit.as_ref().is_some_and(|commit| commit.position.offset == start.offset);
         if is_committed && (self.store.is_none() || query.stored.is_some() && topic_id == log_id) {
             self.assume_start_committed(partition, now);
-        } else if self.store.is_some() || stored.is_none() && self.settings.start != Start::Earliest
+        } else if self.store.is_some()
+            || is_mirror
+            || stored.is_none() && self.settings.start != Start::Earliest
         {
-            // Either the store and Kafka differ, or a restart without a commit would start later.
+            // The store and Kafka differ, the commit is of another topic id, or a restart without a commit would start later.
             self.commit_start(partition, now);
         }
         None
+    }
+
+    /// The start of a partition for which nothing is stored. If there is none yet, it is looked up again.
+    fn choose_start(
+        &mut self,
+        query: &Query,
+        found: &LookupResult,
+        now: Instant,
+    ) -> Option<Position> {
+        let claim = self.claims.get_mut(&query.partition)?;
+        let Some(chosen) = self.settings.start.choose(query.partition.partition(), found) else {
+            claim.lookup_failed(query.serial);
+            self.locate_by(now + START_TIME_DELAY);
+            return None;
+        };
+        claim.first_partitions = chosen.first_partitions;
+        Some(Position::at(chosen.offset))
     }
 
     /// Continues after the reading stopped at `read`. Returns what the store must change first, if
@@ -234,8 +276,11 @@ impl Member {
                 return None;
             }
             Some(Reset::Truncated { to, .. }) => {
-                let kept =
-                    self.pipeline.snapshot(owner, None, SnapshotFor::Metadata(usize::MAX))?;
+                let kept = self.pipeline.snapshot(
+                    owner,
+                    (None, Notes::default()),
+                    SnapshotFor::Metadata(usize::MAX),
+                )?;
                 match kept.checkpoint.offset {
                     offset if offset < to => {
                         (Position { offset, epoch: kept.epoch }, kept.checkpoint.below(to).into())
@@ -311,6 +356,16 @@ fn with_epoch(start: Position, found: &LookupResult) -> Position {
         epoch: if start.epoch == NO_EPOCH { found.leader_epoch } else { start.epoch },
         ..start
     }
+}
+
+/// A store's progress in a topic, for the mirror of that topic.
+fn adopted(mut progress: StoredProgress, found: &LookupResult) -> StoredProgress {
+    (progress.topic_id, progress.position.epoch) = (found.log.topic_id, found.leader_epoch);
+    forget_epochs(&mut progress.finished);
+    if let Some(checkpoint) = progress.saved.as_mut().and_then(|saved| saved.checkpoint.as_mut()) {
+        forget_epochs(&mut checkpoint.finished);
+    }
+    progress
 }
 
 fn rewind(lease: Option<Lease>, reset: Option<Reset>, found: &LookupResult) -> Option<StoreChange> {

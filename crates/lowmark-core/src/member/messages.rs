@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use super::Destination;
+use super::{Destination, StartFacts};
 use crate::fetch::Fetch;
 use crate::{
     Checkpoint, Lease, LogBounds, Owner, Position, StoreChange, Stored, StoredCommit, TopicId,
@@ -39,6 +39,8 @@ pub enum Event {
     },
     /// The user asks for a commit. The number comes back in [`Action::Report`].
     CommitRequested(u64),
+    /// The same from within a hook, which is the only way to commit the hook's partitions.
+    HookRequestedCommit(u64),
     /// The answer to [`Action::Commit`].
     Committed(Result<(), CommitError>),
     /// Drain, commit and close.
@@ -90,6 +92,8 @@ pub enum Action {
         offsets: Vec<(TopicPartition, i64)>,
         /// The broker's answer.
         result: Result<(), CommitError>,
+        /// Whether the broker refused other partitions of the commit, and a report of that follows.
+        is_partial: bool,
     },
     /// Log and count something.
     Notify(Notice),
@@ -140,9 +144,33 @@ pub enum CommitError {
     /// The group no longer knows this member.
     #[error("{0}")]
     Evicted(String),
+    /// These partitions were refused, and all others were taken.
+    #[error("{}", describe_refusals(.0))]
+    Refused(Vec<Refusal>),
+    /// One of several topics was refused, and the client cannot tell which. It can at the next try.
+    #[error("the broker refused one of the topics")]
+    SomeTopicRefused,
     /// Anything else.
     #[error("{0}")]
     Other(String),
+}
+
+/// A partition for which the broker takes no commit.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    /// The partition.
+    pub partition: TopicPartition,
+    /// Whether it does not exist, so that there is nothing to run again.
+    pub is_deleted: bool,
+    /// The broker's error.
+    pub why: String,
+}
+
+fn describe_refusals(refusals: &[Refusal]) -> String {
+    let topics = refusals.chunk_by(|a, b| a.partition.topic() == b.partition.topic());
+    let describe =
+        |topic: &[Refusal]| format!("topic {:?}: {}", topic[0].partition.topic(), topic[0].why);
+    Vec::from_iter(topics.map(describe)).join("; ")
 }
 
 impl CommitError {
@@ -160,7 +188,9 @@ pub struct Query {
     pub partition: TopicPartition,
     /// The position to verify. Without one, fetch the group's commit and verify that.
     pub position: Option<Position>,
-    /// If there is no commit either, find the first offset from this time on.
+    /// Whether to find the [`StartFacts`], if there is no commit either.
+    pub needs_start: bool,
+    /// The time to find the first offset for, among those facts.
     pub time: Option<SystemTime>,
     /// What the store is to change before it is read.
     pub store_change: Option<StoreChange>,
@@ -187,8 +217,8 @@ pub struct LookupResult {
     pub leader_epoch: i32,
     /// If the log was truncated below the verified position, the first offset that may differ.
     pub diverged_at: Option<i64>,
-    /// The first offset from the query's time on, if there is one.
-    pub at_time: Option<i64>,
+    /// What the query needs to choose a start.
+    pub start: Option<StartFacts>,
 }
 
 /// A partition's log at one moment.
@@ -224,7 +254,9 @@ impl fmt::Display for Reset {
             Self::Recreated { from, to } => {
                 write!(
                     f,
-                    "the topic was recreated since offset {from} was reached, and starts at {to}"
+                    "the topic was recreated since offset {from} was reached, and starts at {to} \
+                     (if it is a mirror with the same offsets, give the first topic's id to the \
+                     builder's `mirror_of`)"
                 )
             }
         }
@@ -255,6 +287,8 @@ pub enum Notice {
 pub enum Fault {
     /// A position lies outside the log, and the policy is to stop.
     OutOfRange(TopicPartition, Reset),
+    /// A mirror ends at the first offset, and the group has come as far as the second.
+    MirrorBehind(TopicPartition, i64, i64),
     /// A hook returned an error.
     HookFailed(Hook),
     /// A hook missed its deadline.

@@ -10,6 +10,7 @@ mod messages;
 mod rebalance;
 mod records;
 mod settings;
+mod start;
 mod store;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -21,11 +22,13 @@ pub use self::controls::{Assignment, PartitionView, State, Usage};
 pub use self::destination::Destination;
 use self::destination::InFlight;
 pub use self::messages::{
-    Action, Commit, CommitError, Event, Fault, Hook, LogState, LookupResult, Notice, Query, Reset,
+    Action, Commit, CommitError, Event, Fault, Hook, LogState, LookupResult, Notice, Query,
+    Refusal, Reset,
 };
 use self::rebalance::{QueuedChange, Rebalance};
 pub use self::settings::{OutOfRange, Settings, Start};
-use crate::{Limits, Owner, Pipeline, Progress, StoreKind, TopicPartition};
+pub use self::start::{StartFacts, first_new_partition};
+use crate::{Limits, Owner, Pipeline, Progress, StoreKind, TopicId, TopicPartition};
 
 /// One member of a group. Give it every [`Event`], call [`tick`](Self::tick) at its
 /// [`timeout`](Self::timeout) and after [`take_wakeup`](Self::take_wakeup) says so, and carry out
@@ -35,6 +38,8 @@ pub struct Member {
     pipeline: Pipeline,
     settings: Settings,
     store: Option<StoreKind>,
+    /// The ids of the topics whose offsets are valid in the topics that it reads.
+    mirrored: Vec<TopicId>,
     claims: BTreeMap<TopicPartition, Claim>,
     rebalance: Option<Rebalance>,
     /// The assignments and revokes that wait for the present one to end.
@@ -59,6 +64,7 @@ impl Member {
             pipeline: Pipeline::new(limits),
             settings,
             store: None,
+            mirrored: Vec::new(),
             claims: BTreeMap::new(),
             rebalance: None,
             queued: VecDeque::new(),
@@ -71,6 +77,11 @@ impl Member {
             closed: false,
             actions: VecDeque::new(),
         }
+    }
+
+    /// Trusts what was stored for the topics with these ids, in the topics that now have their names.
+    pub fn adopt_mirrors(&mut self, first_ids: Vec<TopicId>) {
+        self.mirrored = first_ids;
     }
 
     /// Takes in an event.
@@ -86,7 +97,8 @@ impl Member {
             Event::Located(answers) => self.located(answers, now),
             Event::LogsDescribed(logs) => self.logs_described(logs, now),
             Event::HookDone { serial, ok } => self.hook_done(serial, ok, now),
-            Event::CommitRequested(request) => self.commits.request(request),
+            Event::CommitRequested(request) => self.commits.request(request, false),
+            Event::HookRequestedCommit(request) => self.commits.request(request, true),
             Event::Committed(result) => self.destination_answered(result, now),
             Event::Shutdown => self.shut_down(now + self.settings.drain_timeout),
             Event::Abandon => {

@@ -42,6 +42,10 @@ pub(super) struct Rebalance {
     change: Change,
     /// Sorted.
     partitions: Vec<TopicPartition>,
+    /// Those for which the hook has not run.
+    before_hook: Vec<TopicPartition>,
+    /// The last request for a commit that it waits for. A loop of requests must not hold it up.
+    last_request: u64,
     pub(super) stage: Stage,
     pub(super) deadline: Instant,
 }
@@ -142,7 +146,9 @@ impl Member {
                     self.actions.push_back(Action::CancelHook);
                     self.leave_hook(hook, Some(Fault::HookTimedOut(hook)), now);
                 }
-                Stage::Committing if self.is_committed(&rebalance.partitions) => {
+                Stage::Committing
+                    if self.is_committed(&rebalance.partitions, rebalance.last_request) =>
+                {
                     self.enter(Stage::Done, now);
                 }
                 Stage::Committing if overdue => {
@@ -192,36 +198,55 @@ impl Member {
             if change == Change::Revoke {
                 self.owners(&partitions).into_iter().for_each(|owner| self.pipeline.drain(owner));
             }
-            if self.any_lost(&partitions) {
+            let is_lost = |partition| self.claims.get(partition).is_none_or(Claim::is_lost);
+            if self.any_lost(&partitions) && partitions.iter().all(is_lost) {
                 (Stage::Aborting, now + ABORT_GRACE)
             } else {
                 (Stage::Draining, now + self.settings.drain_timeout)
             }
         };
         let deadline = self.within_shutdown(stage, deadline);
-        self.rebalance = Some(Rebalance { change, partitions, stage, deadline });
+        self.rebalance = Some(Rebalance {
+            change,
+            before_hook: partitions.clone(),
+            partitions,
+            last_request: 0,
+            stage,
+            deadline,
+        });
         true
     }
 
     fn run_hook(&mut self, now: Instant) {
-        let Some(Rebalance { change, partitions, .. }) = &self.rebalance else { return };
-        let partitions: Vec<_> =
-            partitions.iter().filter(|p| self.claims.contains_key(p)).cloned().collect();
+        self.run_hook_until(now + self.settings.hook_timeout, now);
+    }
+
+    /// If only some partitions are lost, `on_revoke` runs twice: for those, and then for the others.
+    fn run_hook_until(&mut self, deadline: Instant, now: Instant) {
+        let Some(Rebalance { change, before_hook, .. }) = &mut self.rebalance else { return };
+        before_hook.retain(|partition| self.claims.contains_key(partition));
+        let is_lost = |partition: &TopicPartition| {
+            *change != Change::Assign && self.claims[partition].is_lost()
+        };
+        let lost = before_hook.iter().any(is_lost);
+        let partitions = Vec::from_iter(before_hook.extract_if(.., |it| is_lost(it) == lost));
         if partitions.is_empty() {
             return self.enter(Stage::Done, now);
         }
-        let hook = match change {
-            Change::Assign => Hook::Assign,
-            Change::Revoke | Change::Close => Hook::Revoke { lost: self.any_lost(&partitions) },
-        };
+        let hook = if *change == Change::Assign { Hook::Assign } else { Hook::Revoke { lost } };
         let serial = self.next_serial();
         self.actions.push_back(Action::RunHook { serial, hook, partitions });
-        self.enter(Stage::Hook(serial, hook), now + self.settings.hook_timeout);
+        self.enter(Stage::Hook(serial, hook), deadline);
     }
 
     fn leave_hook(&mut self, hook: Hook, fault: Option<Fault>, now: Instant) {
+        let Some(rebalance) = &mut self.rebalance else { return };
+        rebalance.last_request = self.commits.last_request;
+        let (deadline, has_more) = (rebalance.deadline, !rebalance.before_hook.is_empty());
         if hook == Hook::Assign || fault.is_some() {
             self.enter(Stage::Done, now);
+        } else if has_more {
+            self.run_hook_until(deadline, now);
         } else {
             self.enter(Stage::Committing, now + self.settings.close_timeout);
         }

@@ -9,10 +9,14 @@ pub enum Start {
     /// At the oldest record.
     #[default]
     Earliest,
-    /// At the log's end. A partition that comes after the first assignment starts at the time the
-    /// consumer was built, so that a new partition's first records are not missed.
+    /// At the log's end, or under `read_committed` at the first record of an open transaction.
+    ///
+    /// A partition that was added after the group began to read its topic starts at its oldest
+    /// record. Any other that comes after the first assignment, such as one of a new topic, starts
+    /// at the time the consumer was built.
     Latest,
-    /// At the first record whose timestamp is not before this time.
+    /// At the first record whose timestamp is not before this time. Until that time has come, a
+    /// partition without such a record has no position, and nothing is committed for it.
     At(SystemTime),
 }
 

@@ -171,6 +171,11 @@ impl Membership {
         recovery
     }
 
+    /// Gives up a client that cannot connect, because a new one can. Its partitions count as lost.
+    pub fn replace(&mut self, now: Instant) {
+        self.replace_at.get_or_insert(now);
+    }
+
     /// Whether an error is a refusal that stops the consumer, because it has never joined. After
     /// a join, a refusal is waited out: a rotation of tokens or permissions can cause it.
     pub fn is_refusal_at_start(&self, error: &ClientError, state: State) -> bool {

@@ -81,7 +81,7 @@ impl Remaining {
         let Some(span) = self.spans.front().filter(|span| span.start <= offset) else {
             return Known::Nothing;
         };
-        if span.epoch != epoch {
+        if !span.has_epoch(epoch) {
             (self.spans, self.lanes) = Default::default();
             return Known::Disproved;
         }
@@ -93,7 +93,9 @@ impl Remaining {
     }
 
     pub(super) fn is_marked(&self, offset: i64, epoch: i32) -> bool {
-        self.markers_from(offset).first().is_some_and(|it| it.start <= offset && it.epoch == epoch)
+        self.markers_from(offset)
+            .first()
+            .is_some_and(|it| it.start <= offset && it.has_epoch(epoch))
     }
 
     /// The markers that end after `offset`.

@@ -9,7 +9,7 @@ use super::lanes::Lane;
 use super::partition::Partition;
 use super::{Owner, Pipeline};
 use crate::checkpoint::spans_below;
-use crate::{Checkpoint, LaneEntry, Order, Span, TopicId};
+use crate::{Checkpoint, LaneEntry, Notes, Order, Span, TopicId};
 
 /// The most ranges that one save deletes markers from. The markers in shorter ranges stay.
 const MOST_COVERED_RANGES: usize = 512;
@@ -41,7 +41,7 @@ impl Pipeline {
     pub(crate) fn snapshot(
         &self,
         owner: Owner,
-        topic_id: Option<TopicId>,
+        (topic_id, notes): (Option<TopicId>, Notes),
         purpose: SnapshotFor,
     ) -> Option<Snapshot> {
         let (partition, limits) = (self.lock(owner)?, self.limits.parking);
@@ -51,7 +51,7 @@ impl Pipeline {
         let watermark = partition.window.position(partition.window.watermark());
         let checkpoint = |(finished, lanes)| {
             let (offset, order) = (watermark.offset, self.limits.order);
-            Checkpoint { offset, order, topic_id, finished, lanes }.below(i64::MAX)
+            Checkpoint { offset, order, topic_id, finished, lanes, notes }.below(i64::MAX)
         };
         // With one span more than can fit, the encoder can tell that it cuts the checkpoint.
         let most = Checkpoint::most_spans(limit).saturating_add(1);

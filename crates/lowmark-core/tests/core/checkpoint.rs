@@ -21,7 +21,14 @@ fn checkpoints() -> impl Strategy<Value = Checkpoint> {
                 Span { start, end, epoch }
             });
             let (finished, lanes) = (finished.collect(), Vec::new());
-            Checkpoint { offset, order, topic_id: id.map(TopicId), finished, lanes }
+            Checkpoint {
+                offset,
+                order,
+                topic_id: id.map(TopicId),
+                finished,
+                lanes,
+                notes: Default::default(),
+            }
         },
     )
 }
@@ -52,7 +59,14 @@ fn sealed(format: u8, body: &[u8]) -> String {
 fn example() -> Checkpoint {
     let finished = vec![span(101, 103), span(110, 111), Span { start: 111, end: 150, epoch: 4 }];
     let topic_id = Some(TopicId(u128::MAX / 3));
-    Checkpoint { offset: 100, order: Order::Key, topic_id, finished, lanes: Vec::new() }
+    Checkpoint {
+        offset: 100,
+        order: Order::Key,
+        topic_id,
+        finished,
+        lanes: Vec::new(),
+        notes: Default::default(),
+    }
 }
 
 fn example_with_lanes() -> Checkpoint {
@@ -127,6 +141,18 @@ fn format_2_stays_as_it_is() {
     let text = include_str!("fixtures/checkpoint-2.txt").trim_end();
     assert_eq!(example_with_lanes().encode(4096).text, text);
     assert_eq!(Checkpoint::decode(text.as_bytes()), Ok(example_with_lanes()));
+}
+
+/// A reader that knows no notes stops before them, so they only follow what it reads.
+#[test]
+fn notes_come_after_all_else() {
+    let notes = lowmark_core::Notes { has_store: true, first_partitions: 12 };
+    for plain in [example(), example_with_lanes()] {
+        let noted = Checkpoint { notes, ..plain.clone() };
+        let [without, with] = [&plain, &noted].map(|checkpoint| checkpoint.encode(4096).text);
+        assert!(with.len() > without.len() && with.starts_with(&without[..without.len() - 8]));
+        assert_eq!(Checkpoint::decode(with.as_bytes()), Ok(noted));
+    }
 }
 
 /// Read as format 1, its spans would claim the records of its lanes.

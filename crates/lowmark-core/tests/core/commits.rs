@@ -44,8 +44,11 @@ fn a_failed_commit_is_repeated_as_it_was_with_a_back_off() {
     test.answer(refused());
     assert_eq!(test.wait(), "100: commit 1");
     test.answer(refused());
-    // A request does not wait for the back-off.
-    assert_eq!(test.tell(Event::CommitRequested(2)), "commit 2");
+    // A request waits for the back-off too.
+    assert_eq!(test.tell(Event::CommitRequested(2)), "");
+    assert!(test.member.is_request_waiting(2));
+    assert_eq!(test.wait(), "200: commit 2");
+    assert!(!test.member.is_request_waiting(2));
     assert_eq!(test.tell(Event::CommitRequested(3)), "");
     assert_eq!(test.answer(Ok(())), "ok [2], commit 2");
     test.answer(refused());
@@ -73,4 +76,47 @@ fn a_snapshot_has_every_span_that_could_fit() {
     let (mut test, started) = TestMember::running(Settings { checkpoint_limit: 2, ..SETTINGS }, 20);
     started.iter().skip(1).step_by(2).for_each(|started| _ = test.finish(started));
     assert_eq!(test.wait().matches('+').count(), 2 * 3 + 1);
+}
+
+#[test]
+fn a_refused_partition_does_not_make_the_others_back_off() {
+    for (is_deleted, reports) in [(true, "ok [1]"), (false, "ok [], failed [1]")] {
+        let (mut test, _) = TestMember::running(SETTINGS, 0);
+        test.assign(1, found(Some((5, ""))));
+        assert_eq!(test.tell(Event::CommitRequested(1)), "commit 0 5");
+        let refusal = Refusal { partition: name(1), is_deleted, why: "no".into() };
+        assert_eq!(test.answer(Err(CommitError::Refused(vec![refusal]))), reports);
+        assert_eq!(test.tell(Event::CommitRequested(2)), "commit 0 5");
+    }
+}
+
+#[test]
+fn a_refusal_of_an_unnamed_topic_is_tried_again_without_a_report() {
+    let (mut test, _) = TestMember::running(SETTINGS, 0);
+    assert_eq!(test.tell(Event::CommitRequested(1)), "commit 0");
+    assert_eq!(test.answer(Err(CommitError::SomeTopicRefused)), "commit 0");
+    assert_eq!(test.answer(Ok(())), "ok [1]");
+}
+
+#[test]
+fn only_the_hook_itself_can_have_its_partitions_committed() {
+    let (mut test, started) = TestMember::running(SETTINGS, 1);
+    test.finish(&started[0]);
+    test.revoke(0, false);
+    assert_eq!(test.tell(Event::CommitRequested(1)), "ok [1]");
+    assert_eq!(test.tell(Event::HookRequestedCommit(2)), "commit 1");
+    assert_eq!(test.answer(Err(CommitError::SomeTopicRefused)), "commit 1");
+}
+
+#[test]
+fn on_revoke_hears_which_partitions_of_a_shutdown_are_lost() {
+    let (mut test, started) = TestMember::running(SETTINGS, 1);
+    test.assign(1, found(Some((5, ""))));
+    test.tell(Event::Shutdown);
+    test.revoke(1, true);
+    assert_eq!(test.finish(&started[0]), "Revoke { lost: true } hook");
+    assert_eq!(test.hooked, [name(1)]);
+    assert_eq!(test.end_hook(true), "Revoke { lost: false } hook");
+    assert_eq!(test.hooked, [name(0)]);
+    assert_eq!(test.end_hook(true), "commit 1");
 }

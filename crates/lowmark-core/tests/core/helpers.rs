@@ -96,7 +96,7 @@ pub(crate) fn found(commit: Option<(i64, &str)>) -> LookupResult {
         metadata: metadata.into(),
     });
     let log = LogState { bounds: LogBounds { start: 0, end: 100 }, topic_id: Some(TopicId(1)) };
-    LookupResult { commit, log, leader_epoch: 0, diverged_at: None, at_time: None }
+    LookupResult { commit, log, leader_epoch: 0, diverged_at: None, start: None }
 }
 
 pub(crate) struct TestMember {
@@ -105,13 +105,14 @@ pub(crate) struct TestMember {
     /// The last of each that the member has asked for.
     pub(crate) queries: Vec<Query>,
     pub(crate) fetches: Vec<Fetch>,
+    pub(crate) hooked: Vec<TopicPartition>,
     hook: u64,
 }
 
 impl TestMember {
     pub(crate) fn new(settings: Settings) -> Self {
         let (member, now) = (Member::new(settings, LIMITS), Instant::now());
-        Self { member, now, queries: Vec::new(), fetches: Vec::new(), hook: 0 }
+        Self { member, now, queries: Vec::new(), fetches: Vec::new(), hooked: Vec::new(), hook: 0 }
     }
 
     /// A member that has partition 0 with a commit at 0, and `count` records running there.
@@ -198,8 +199,8 @@ impl TestMember {
                 self.queries = queries;
                 "locate".to_owned()
             }
-            Action::RunHook { serial, hook, .. } => {
-                self.hook = serial;
+            Action::RunHook { serial, hook, partitions } => {
+                (self.hook, self.hooked) = (serial, partitions);
                 format!("{hook:?} hook")
             }
             Action::Assign(_) => "assign".to_owned(),

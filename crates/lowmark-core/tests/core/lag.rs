@@ -88,10 +88,16 @@ fn lag_is_only_what_is_there_to_read() {
 #[test]
 fn a_checkpoint_says_how_much_of_the_lag_is_unfinished() {
     let finished = vec![span(11, 20), span(30, 90)];
-    let text =
-        Checkpoint { offset: 10, order: Order::Key, topic_id: None, finished, lanes: Vec::new() }
-            .encode(4096)
-            .text;
+    let text = Checkpoint {
+        offset: 10,
+        order: Order::Key,
+        topic_id: None,
+        finished,
+        lanes: Vec::new(),
+        notes: Default::default(),
+    }
+    .encode(4096)
+    .text;
     let unfinished = |offsets: Offsets| unfinished_lag(&offsets, text.as_bytes());
     assert_eq!(unfinished(offsets(10, 0, 100, 100)), Some(21));
     assert_eq!(unfinished(offsets(10, 25, 100, 100)), Some(15));
@@ -301,8 +307,14 @@ fn poll_stuck_key(reached: fn(i64) -> i64, end: fn(i64) -> i64) -> Trend {
         let (reached, offsets) = (reached(second), offsets(10, 0, end(second), end(second)));
         let lanes = vec![LaneEntry { hash: 1, from: 10, records: (reached as u64 - 10) * 3 / 10 }];
         let finished = vec![span(10, reached)];
-        let checkpoint =
-            Checkpoint { offset: 10, order: Order::Key, topic_id: None, finished, lanes };
+        let checkpoint = Checkpoint {
+            offset: 10,
+            order: Order::Key,
+            topic_id: None,
+            finished,
+            lanes,
+            notes: Default::default(),
+        };
         let text = checkpoint.encode(4096).text;
         partition.observation.checkpoint = CheckpointedLag::new(&offsets, text.as_bytes());
         partition.poll(second as u64, offsets)

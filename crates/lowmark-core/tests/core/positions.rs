@@ -8,9 +8,16 @@ use crate::helpers::*;
 
 fn metadata(offset: i64, topic: u128, finished: &[Span]) -> String {
     let (topic_id, finished) = (Some(TopicId(topic)), finished.into());
-    Checkpoint { offset, order: Order::Key, topic_id, finished, lanes: Vec::new() }
-        .encode(4096)
-        .text
+    Checkpoint {
+        offset,
+        order: Order::Key,
+        topic_id,
+        finished,
+        lanes: Vec::new(),
+        notes: Default::default(),
+    }
+    .encode(4096)
+    .text
 }
 
 fn within(start: i64, end: i64, found: LookupResult) -> LookupResult {
@@ -26,7 +33,8 @@ fn a_chosen_start_is_committed_at_once_with_the_leaders_epoch() {
         (Start::At(time), Some(40), Some(time), "assign, fetch [40], commit 40"),
     ] {
         let mut test = TestMember::new(Settings { start, commit_interval: None, ..SETTINGS });
-        let found = LookupResult { at_time, leader_epoch: 6, ..within(3, 100, found(None)) };
+        let start = Some(StartFacts { readable_end: 100, at_time, ..StartFacts::default() });
+        let found = LookupResult { start, leader_epoch: 6, ..within(3, 100, found(None)) };
         assert_eq!(test.assign(0, found), format!("Assign hook; {expected}"));
         assert_eq!((test.queries[0].time, test.fetches[0].from.epoch), (asked, 6));
     }
@@ -34,6 +42,32 @@ fn a_chosen_start_is_committed_at_once_with_the_leaders_epoch() {
     test.tell(Event::Joined);
     test.tell(Event::Assigned(vec![name(0)]));
     assert_eq!(test.queries[0].time, Some(SETTINGS.built_at));
+}
+
+#[test]
+fn only_a_partition_beyond_those_that_the_group_began_with_is_new() {
+    let commit = |first_partitions| {
+        let (finished, lanes, notes) =
+            (vec![], vec![], Notes { has_store: false, first_partitions });
+        let checkpoint =
+            Checkpoint { offset: 0, order: Order::Key, topic_id: None, finished, lanes, notes };
+        StoredCommit { position: Position::at(0), metadata: checkpoint.encode(4096).text.into() }
+    };
+    let foreign = StoredCommit { metadata: Vec::new(), ..commit(0) };
+    for (commits, partition, start) in [
+        (vec![foreign.clone()], 4, 90),
+        // Another member of a new group has just committed its starts.
+        (vec![commit(5)], 4, 90),
+        (vec![foreign, commit(4)], 4, 3),
+        (vec![commit(0)], 0, 3),
+    ] {
+        let mut test = TestMember::new(Settings { start: Start::Latest, ..SETTINGS });
+        let first_new = first_new_partition(&commits);
+        let facts =
+            StartFacts { readable_end: 90, partitions: 5, first_new, ..StartFacts::default() };
+        test.assign(partition, LookupResult { start: Some(facts), ..within(3, 100, found(None)) });
+        assert_eq!(test.fetches[0].from.offset, start);
+    }
 }
 
 #[test]

@@ -53,9 +53,9 @@ fn a_revoke_commits_only_its_own_partitions_and_waits_for_a_request() {
     test.revoke(1, false);
     assert_eq!([test.end_hook(true), test.answer(Ok(()))], ["commit 8", "ok [], unassign"]);
     test.revoke(0, false);
-    assert_eq!(test.tell(Event::CommitRequested(1)), "commit 1");
+    assert_eq!(test.tell(Event::HookRequestedCommit(1)), "commit 1");
     assert_eq!(test.answer(Ok(())), "ok [1]");
-    assert_eq!(test.tell(Event::CommitRequested(2)), "commit 1");
+    assert_eq!(test.tell(Event::HookRequestedCommit(2)), "commit 1");
     assert_eq!(test.end_hook(true), "");
     assert_eq!(test.answer(Ok(())), "ok [2], unassign");
 }

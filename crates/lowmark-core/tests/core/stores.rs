@@ -63,8 +63,14 @@ fn an_empty_plain_store_gets_kafkas_commit() {
 fn an_empty_leased_store_is_seeded_before_the_assignment_goes_on() {
     let mut test = assigned(StoreKind::Leased, SETTINGS);
     let finished = vec![span(52, 60)];
-    let checkpoint =
-        Checkpoint { offset: 50, order: Order::Key, topic_id: ID, finished, lanes: Vec::new() };
+    let checkpoint = Checkpoint {
+        offset: 50,
+        order: Order::Key,
+        topic_id: ID,
+        finished,
+        lanes: Vec::new(),
+        notes: Default::default(),
+    };
     let found = found(Some((50, &checkpoint.encode(4096).text)));
     assert_eq!(load(&mut test, None, found.clone()), "locate");
     let seed =

@@ -64,7 +64,13 @@ fn a_gap_that_compaction_left_has_the_age_of_the_next_record() {
 #[test]
 fn a_log_without_timestamps_has_no_age_and_one_from_the_future_is_new() {
     assert_eq!(search(&[(0, -1), (1, -1)], 1).0, None);
-    assert_eq!(search(&[(0, NOW + DAY), (1, NOW + DAY)], 1).0, Some(0));
+    assert_eq!(search(&[(0, NOW + DAY), (1, NOW + DAY)], 0).0, Some(0));
+}
+
+#[test]
+fn an_earlier_record_from_the_future_makes_the_age_unknown() {
+    let log = [(0, NOW - DAY), (1, NOW + DAY), (2, NOW - 600_000), (3, NOW - 600_000)];
+    assert_eq!(search(&log, 2).0, None);
 }
 
 #[test]

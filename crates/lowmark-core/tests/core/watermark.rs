@@ -84,7 +84,7 @@ proptest! {
                 prop_assert!(span.is_none_or(|span| offset < span.start || span.epoch == epoch));
             }
 
-            let checkpoint = Checkpoint { offset, order: Order::Key, topic_id: None, finished, lanes: Vec::new() };
+            let checkpoint = Checkpoint { offset, order: Order::Key, topic_id: None, finished, lanes: Vec::new(), notes: Default::default() };
             let cut = Checkpoint::decode(checkpoint.encode(limit).text.as_bytes());
             let claimed = cut.map_or_else(|_| Vec::new(), |cut| covered(&cut.finished));
             prop_assert!(claimed.iter().all(|offset| !unfinished.contains(offset)));

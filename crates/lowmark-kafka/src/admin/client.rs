@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use lowmark_core::{Cause, ClientError as Error, TopicPartition};
 use rdkafka::types::RDKafkaRespErr as Code;
 
+use crate::certificates::Certificates;
 use crate::config::Properties;
 use crate::ffi::error::unanswered;
-use crate::ffi::{AdminClient, Consumer, Event, Queue};
+use crate::ffi::{AdminClient, Consumer, Event, Queue, Role};
 
 /// How long [`Admin::reach`] first waits for an answer before it reads the client's errors.
 const FIRST_WAIT: Duration = Duration::from_millis(250);
@@ -20,6 +21,7 @@ pub type Answers<T> = BTreeMap<TopicPartition, Result<T, Error>>;
 pub struct Admin {
     /// The client's error events, unless a consumer reads them.
     errors: Option<Queue>,
+    certificates: Option<Certificates>,
     pub(crate) client: AdminClient,
 }
 
@@ -38,12 +40,23 @@ impl Admin {
             all.set("group.id", "lowmark-lag");
         }
         all.set("allow.auto.create.topics", false).set("bootstrap.servers", brokers);
-        let (client, errors) = AdminClient::new(all.iter(), timeout)?;
-        Ok(Self { errors: Some(errors), client })
+        Self::connect(&all, timeout)
+    }
+
+    /// A new client in its place, if its certificate files have changed since it was made.
+    pub fn renewed(&self) -> Option<Self> {
+        let certificates = self.certificates.as_ref().filter(|it| it.are_renewed())?;
+        Self::connect(certificates.properties(), self.client.timeout()).ok()
+    }
+
+    fn connect(properties: &Properties, timeout: Duration) -> Result<Self, Error> {
+        let certificates = Some(Certificates::read(properties, Role::Consumer));
+        let (client, errors) = AdminClient::new(properties.iter(), timeout)?;
+        Ok(Self { errors: Some(errors), certificates, client })
     }
 
     pub(crate) fn sharing(consumer: &Consumer, timeout: Duration) -> Self {
-        Self { errors: None, client: AdminClient::sharing(consumer, timeout) }
+        Self { errors: None, certificates: None, client: AdminClient::sharing(consumer, timeout) }
     }
 
     /// Waits until a broker answers. It gives up at once on a refused login, and once every broker

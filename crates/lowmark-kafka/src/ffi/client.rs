@@ -1,5 +1,6 @@
 //! A librdkafka instance.
 
+use std::env;
 use std::ffi::{CString, c_char, c_int};
 use std::ptr::NonNull;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -33,7 +34,15 @@ impl Client {
         // SAFETY: it takes no arguments, and never returns null.
         let conf = Conf(unsafe { sys::rd_kafka_conf_new() });
         let properties = Vec::from_iter(properties);
-        for &(name, value) in properties.iter().chain(&metadata_age_limit(&properties)) {
+        let has_variable =
+            ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().any(|it| env::var_os(it).is_some());
+        let trust =
+            system_trust(&properties, has_variable).filter(|_| cfg!(feature = "tls-vendored"));
+        for &(name, value) in
+            properties.iter().chain(&metadata_age_limit(&properties)).chain(&trust)
+        {
+            let is_broker_list = name == "bootstrap.servers" || name == "metadata.broker.list";
+            let value = if is_broker_list { &without_listeners(value) } else { value };
             conf.set(name, value).map_err(|error| error.context(format!("property {name:?}")))?;
         }
         let (kind, events) = match role {
@@ -47,10 +56,19 @@ impl Client {
             sys::rd_kafka_conf_set_log_cb(conf.0, Some(log));
             sys::rd_kafka_new(kind, conf.0, error.as_mut_ptr(), ErrorText::LENGTH)
         };
-        let client = NonNull::new(client).ok_or_else(|| error.into_error(Cause::Config))?;
+        let client =
+            NonNull::new(client).ok_or_else(|| explain(error.into_error(Cause::Config)))?;
         // The instance owns the configuration now.
         std::mem::forget(conf);
         Ok(Self(client))
+    }
+
+    pub(crate) fn has_property(name: &str) -> bool {
+        // SAFETY: it takes no arguments, and never returns null.
+        let conf = Conf(unsafe { sys::rd_kafka_conf_new() });
+        conf.set(name, "")
+            .err()
+            .is_none_or(|error| !error.message.starts_with("No such configuration"))
     }
 
     pub(super) fn ptr(&self) -> *mut sys::rd_kafka_t {
@@ -176,6 +194,35 @@ unsafe extern "C" fn log(
     });
 }
 
+/// An OpenSSL that was built from source looks for certificates only in `/usr/local/ssl`. librdkafka
+/// probes the system's places by itself only if its own build has linked that OpenSSL
+/// (`WITH_STATIC_LIB_libcrypto` in rdkafka_ssl.c). OpenSSL's variables replace those places.
+fn system_trust(
+    properties: &[(&str, &str)],
+    has_variable: bool,
+) -> Option<(&'static str, &'static str)> {
+    let has_store =
+        properties.iter().any(|(name, _)| ["ssl.ca.location", "ssl.ca.pem"].contains(name));
+    (!has_store && !has_variable).then_some(("ssl.ca.location", "probe"))
+}
+
+/// Java's client drops the listener's name from `NAME://host:port`. librdkafka takes it for a
+/// protocol, and ignores the broker if it is another (`rd_kafka_broker_name_parse` in rdkafka_broker.c).
+fn without_listeners(brokers: &str) -> String {
+    let addresses = brokers.split([',', ' ']).map(|it| it.split_once("://").map_or(it, |it| it.1));
+    Vec::from_iter(addresses).join(",")
+}
+
+/// OpenSSL 3 has RC2, with which older Java encrypts a key store, only in its legacy provider.
+fn explain(mut error: Error) -> Error {
+    let is_old = ["unsupported", "unknown cipher"].iter().any(|it| error.message.contains(it));
+    if error.message.contains("PKCS#12") && is_old {
+        error.message += "; the key store has an old cipher such as RC2. Convert it with `openssl pkcs12 \
+            -legacy -in OLD.p12 -nodes | openssl pkcs12 -export -out NEW.p12`";
+    }
+    error
+}
+
 /// librdkafka turns `metadata.max.age.ms` into microseconds in 32 bits (rdkafka_metadata_cache.c).
 /// Past 35 minutes that overflows, its cache keeps nothing, and no lookup finds a leader. The age
 /// is three refresh intervals unless it is set.
@@ -187,4 +234,16 @@ fn metadata_age_limit(properties: &[(&str, &str)]) -> Option<(&'static str, &'st
     let age =
         millis(AGE).or_else(|| millis("topic.metadata.refresh.interval.ms")?.checked_mul(3))?;
     (age > 2_100_000).then_some((AGE, "2100000"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_systems_certificates_are_probed_unless_others_are_given() {
+        assert_eq!(system_trust(&[], false), Some(("ssl.ca.location", "probe")));
+        assert_eq!(system_trust(&[], true), None);
+        assert_eq!(system_trust(&[("ssl.ca.pem", "…")], false), None);
+    }
 }

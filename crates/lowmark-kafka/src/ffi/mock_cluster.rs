@@ -56,6 +56,15 @@ impl EmbeddedBroker {
         })
     }
 
+    /// Makes its metadata say that a topic does not exist. The mock cannot delete one.
+    pub fn hide_topic(&self, name: &str) -> Result<(), Error> {
+        let (name, error) =
+            (c_string(name, "the topic")?, Code::RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART);
+        // SAFETY: the cluster is live, and copies the name.
+        unsafe { sys::rd_kafka_mock_topic_set_error(self.cluster, name.as_ptr(), error) };
+        Ok(())
+    }
+
     /// Drops its connections and refuses new ones, or takes them again.
     pub fn set_up(&self, up: bool) -> Result<(), Error> {
         let set =

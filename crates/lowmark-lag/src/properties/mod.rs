@@ -69,6 +69,8 @@ fn translate(bytes: &[u8]) -> Result<FileSettings, String> {
     tls::translate(&mut settings)?;
     settings.retain(|name, value| {
         !value.is_empty()
+            // Java's tools ignore a setting that they do not know, such as a broker's.
+            && Properties::is_known(name)
             && name != "ssl.provider"
             && !IGNORED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
     });

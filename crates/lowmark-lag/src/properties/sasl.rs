@@ -1,6 +1,6 @@
 //! Translates Java's SASL settings.
 
-use regex::Regex;
+use regex::{Captures, Regex};
 
 use super::settings::{FileSettings, take};
 
@@ -46,13 +46,15 @@ pub(super) fn translate(settings: &mut FileSettings) -> Result<(), String> {
     Ok(())
 }
 
-/// The options of a JAAS entry: `name=word`, `name="text"` or `name='text'`.
+/// The options of a JAAS entry: `name=word`, `name="text"` or `name='text'`, outside comments.
 fn options(jaas: &str) -> FileSettings {
     let option = r#"([\w.]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s;"']+))"#;
-    let [option, escape] =
-        [option, r"\\(.)"].map(|pattern| Regex::new(pattern).expect("it is valid"));
-    let options = option.captures_iter(jaas).map(|found| found.extract().1);
-    options
-        .map(|[name, value]| (name.to_owned(), escape.replace_all(value, "$1").into_owned()))
-        .collect()
+    let token = format!(r"(?s:/\*.*?\*/)|//.*|{option}");
+    let [token, escape] =
+        [&token, r"\\(.)"].map(|pattern| Regex::new(pattern).expect("it is valid"));
+    let option = |found: Captures<'_>| {
+        let mut parts = found.iter().skip(1).flatten().map(|part| part.as_str());
+        Some((parts.next()?.to_owned(), escape.replace_all(parts.next()?, "$1").into_owned()))
+    };
+    token.captures_iter(jaas).filter_map(option).collect()
 }

@@ -126,3 +126,17 @@ fn tuning_that_only_java_accepts_is_left_out() {
     let file = "reconnect.backoff.ms=5000\nconnections.max.idle.ms=-1\nsocket.connection.setup.timeout.ms=500";
     assert_eq!(super::translate(file.as_bytes()), Ok(super::FileSettings::new()));
 }
+
+#[test]
+fn a_brokers_settings_are_ignored() {
+    let more = "ssl.client.auth=required\nsasl.enabled.mechanisms=PLAIN\nbroker.id=1\n\
+        security.inter.broker.protocol=SSL\nsocket.request.max.bytes=1";
+    assert_eq!(translated(format!("{SCRAM}{more}")), translated(SCRAM));
+}
+
+#[test]
+fn a_jaas_comment_is_a_comment() {
+    let jaas = r#"sasl.jaas.config=M required /* username=old */ username=ann password="a/*b*/c//" \
+        /* password="old" */; // password="older""#;
+    assert_eq!(translated(jaas), ["sasl.password=a/*b*/c//", "sasl.username=ann"]);
+}

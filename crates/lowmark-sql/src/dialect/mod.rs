@@ -70,6 +70,10 @@ pub trait Dialect: Database {
     /// Whether an error says that the database takes no writes from anyone, or is going down.
     fn is_outage(error: &dyn DatabaseError) -> bool;
 
+    /// Whether an error says that the disk is full or broken. The other codes of an outage can also
+    /// come from a handler's own mistake.
+    fn is_storage_failure(error: &dyn DatabaseError) -> bool;
+
     /// Whether a COMMIT was refused for what the handler wrote, and so has surely rolled back.
     fn is_deferred_check(error: &dyn DatabaseError) -> bool {
         error.kind() != ErrorKind::Other

@@ -60,6 +60,10 @@ impl Dialect for sqlx::Postgres {
         has_code(error, &["08", "57P", "58", "25P03", "25006", "53100"])
     }
 
+    fn is_storage_failure(error: &dyn DatabaseError) -> bool {
+        has_code(error, &["53100", "58030"])
+    }
+
     /// A deferred trigger can raise any code. So every code counts as the handler's, except those
     /// that come from the server's own state.
     fn is_deferred_check(error: &dyn DatabaseError) -> bool {

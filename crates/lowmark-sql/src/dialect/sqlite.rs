@@ -36,8 +36,11 @@ impl Dialect for sqlx::Sqlite {
 
     /// SQLITE_READONLY, SQLITE_IOERR and SQLITE_FULL, with their extended codes.
     fn is_outage(error: &dyn DatabaseError) -> bool {
-        let code = error.code().and_then(|code| code.parse::<i32>().ok());
-        matches!(code.map(|code| code & 0xff), Some(8 | 10 | 13))
+        matches!(primary_code(error), Some(8 | 10 | 13))
+    }
+
+    fn is_storage_failure(error: &dyn DatabaseError) -> bool {
+        matches!(primary_code(error), Some(10 | 13))
     }
 
     /// Some errors roll the transaction back. If the handler ignored such an error, its later
@@ -53,4 +56,8 @@ impl Dialect for sqlx::Sqlite {
     }
 
     common_methods!();
+}
+
+fn primary_code(error: &dyn DatabaseError) -> Option<i32> {
+    error.code()?.parse().ok().map(|code: i32| code & 0xff)
 }

@@ -55,8 +55,9 @@ impl Consumer {
         let budget = settings.limits.memory_budget;
         let limits =
             Limits { memory_budget: budget - fetcher::share_of(budget), ..settings.limits };
-        let (shared, notifications) =
-            Shared::new(&settings.group, Member::new(settings.member, limits));
+        let mut member = Member::new(settings.member, limits);
+        member.adopt_mirrors(clients.mirrored.clone());
+        let (shared, notifications) = Shared::new(&settings.group, member);
         let client =
             |store| StoreClient::new(store, None, settings.member.hook_timeout, shared.clone());
         let store = callbacks.offset_store.take().map(client);

@@ -36,8 +36,8 @@ impl Consumer {
         let mut dead_letters = None;
         if let Some((topic, config)) = clients.dead_letter {
             let (new, deliver) = DeadLetterWriter::new(
-                &connector,
-                &config,
+                connector.clone(),
+                config,
                 topic,
                 given_up.clone(),
                 shared.clone(),
@@ -68,6 +68,7 @@ impl Consumer {
                 settings,
                 config,
                 fetcher,
+                patterns: clients.patterns,
                 connector,
                 on_assign,
                 on_revoke,

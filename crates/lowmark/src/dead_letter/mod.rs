@@ -11,7 +11,8 @@ pub(crate) use self::writer::DeadLetterWriter;
 /// A dead letter has the record's key, payload and headers, and then these headers as text:
 /// `lowmark.origin.topic`, `lowmark.origin.partition`, `lowmark.origin.offset`,
 /// `lowmark.origin.timestamp` (milliseconds), `lowmark.group`, `lowmark.attempts` and
-/// `lowmark.error` (cut to 1,024 bytes). It is written with `acks=all`, again and again until it is
+/// `lowmark.error` (cut to 1,024 bytes). A record that has these headers already keeps its first
+/// origin, and gets the other three anew. It is written with gzip and `acks=all`, again and again until it is
 /// acknowledged. lowmark does not create the topic.
 #[derive(Clone, Debug)]
 #[must_use]

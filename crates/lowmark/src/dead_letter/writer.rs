@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use lowmark_core::{Backoff, Outcome, Started};
+use lowmark_core::{Backoff, Outcome, RawHeaders, RawRecord, Started, encode_header};
 use lowmark_kafka::{Connector, Producer, ProducerConfig};
-use parking_lot::RwLock;
+use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use crate::metrics::Count;
@@ -32,6 +32,8 @@ pub(crate) struct DeadLetterWriter {
     topic: String,
     /// The driver thread takes it out to drop it, because that blocks.
     producer: RwLock<Option<Producer>>,
+    connector: Arc<Connector>,
+    config: ProducerConfig,
     queue: mpsc::UnboundedSender<Letter>,
     /// One for each write in flight. A letter that backs off holds none, so that refused letters
     /// do not hold up the others.
@@ -43,16 +45,17 @@ pub(crate) struct DeadLetterWriter {
 impl DeadLetterWriter {
     /// Also returns the future that delivers the letters, which never ends.
     pub(crate) fn new(
-        connector: &Connector,
-        config: &ProducerConfig,
+        connector: Arc<Connector>,
+        config: ProducerConfig,
         topic: String,
         given_up: Arc<GivenUp>,
         shared: Arc<Shared>,
     ) -> Result<(Arc<Self>, impl Future<Output = ()> + use<>), Error> {
-        let producer = Some(Producer::new(connector, config, &topic).map_err(Error::client)?);
+        let producer = Some(Producer::new(&connector, &config, &topic).map_err(Error::client)?);
         let (queue, mut letters) = mpsc::unbounded_channel();
         let (producer, permits) = (producer.into(), Semaphore::new(IN_FLIGHT));
-        let writer = Arc::new(Self { topic, producer, queue, permits, given_up, shared });
+        let writer =
+            Arc::new(Self { topic, producer, connector, config, queue, permits, given_up, shared });
         let deliver = {
             let writer = writer.clone();
             futures::stream::poll_fn(move |context| letters.poll_recv(context))
@@ -71,6 +74,16 @@ impl DeadLetterWriter {
     pub(crate) fn close(&self) {
         let producer = self.producer.write().take();
         drop(producer);
+    }
+
+    fn renew_certificates(&self) {
+        let Some(producer) = self.producer.try_upgradable_read() else { return };
+        if producer.as_ref().is_some_and(Producer::has_old_certificates)
+            && let Ok(new) = Producer::new(&self.connector, &self.config, &self.topic)
+        {
+            let old = RwLockUpgradableReadGuard::upgrade(producer).replace(new);
+            drop(old);
+        }
     }
 
     fn enqueue(&self, letter: Letter) {
@@ -102,6 +115,9 @@ impl DeadLetterWriter {
                 self.shared.problems.set(Source::DeadLetter, problem);
                 self.shared.meters.count(Count::DeadLetterFailures, 1);
                 letter.failed_writes = letter.failed_writes.saturating_add(1);
+                // Reading files and dropping a producer both block.
+                let writer = self.clone();
+                let _ = tokio::task::spawn_blocking(move || writer.renew_certificates()).await;
                 tokio::time::sleep(RETRY.delay(letter.failed_writes, fastrand::f64())).await;
                 self.enqueue(letter);
             }
@@ -121,6 +137,20 @@ impl DeadLetterWriter {
             ("lowmark.attempts", attempt.number().to_string()),
             ("lowmark.error", letter.error.to_string()),
         ];
+        // A letter that has failed before keeps its first origin, and loses its other old headers.
+        let own = headers.each_ref().map(|(name, _)| name.as_bytes());
+        let (mut kept, mut headers) = (Vec::new(), headers.map(Some));
+        for (name, value) in record.headers {
+            let is_origin =
+                |(new, _): &mut (&str, _)| new.as_bytes() == name && new.contains(".origin.");
+            if !own.contains(&name)
+                || headers.iter_mut().any(|new| new.take_if(is_origin).is_some())
+            {
+                encode_header(&mut kept, name, value);
+            }
+        }
+        let record = RawRecord { headers: RawHeaders(&kept), ..record };
+        let headers = Vec::from_iter(headers.into_iter().flatten());
         let (done, result) = oneshot::channel();
         if let Some(producer) = &*self.producer.read() {
             producer.send(record, &headers, move |result| drop(done.send(result)));

@@ -7,6 +7,7 @@ use lowmark_core::{Action, Commit, Destination, Event, Hook, Position};
 
 use super::Driver;
 use super::reports::hook_name;
+use crate::hooks::IN_HOOK;
 use crate::problems::printable;
 use crate::{Assigned, Control, Error, ErrorKind, Revoked, TopicPartition};
 
@@ -32,8 +33,8 @@ impl Driver<'_> {
                 Destination::Group => return self.commit(&commits, limit),
                 Destination::Store => return self.save(commits, limit),
             },
-            Action::Report { requests, offsets, result } => {
-                return self.report(&requests, offsets, result);
+            Action::Report { requests, offsets, result, is_partial } => {
+                return self.report(&requests, offsets, result, is_partial);
             }
             Action::Notify(notice) => return self.notify(notice),
             Action::Fail(fault) => return self.fail(fault),
@@ -61,7 +62,7 @@ impl Driver<'_> {
         let Some(run) = run else { return self.events.push(Event::HookDone { serial, ok: true }) };
         let mut answer = self.reply(Event::HookDone { serial, ok: false });
         let task = self.setup.runtime.spawn(async move {
-            match run.await {
+            match IN_HOOK.scope((), run).await {
                 Ok(()) => answer.event = Some(Event::HookDone { serial, ok: true }),
                 Err(failure) => {
                     let message =

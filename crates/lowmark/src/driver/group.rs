@@ -8,7 +8,8 @@ use lowmark_core::{Answer, Cause, ClientError, Event, LONGEST_WAIT, Recovery, St
 use lowmark_kafka::GroupEvent;
 
 use super::trace::names;
-use super::{Driver, connect};
+use super::{Driver, DriverSetup, connect};
+use crate::fetcher::Fetchers;
 use crate::metrics::Count;
 use crate::problems::Source;
 use crate::settings::Settings;
@@ -24,11 +25,10 @@ impl Driver<'_> {
         let Settings { sources, brokers, startup_timeout, .. } = &self.setup.settings;
         match self.lookups.readiness() {
             Ok(()) if sources.fixed.is_empty() => {
-                if let Err(error) = self.client.subscribe(&sources.subscription()) {
-                    let message =
-                        format!("cannot subscribe to {:?}: {error}", sources.subscription());
-                    self.shared.fail(Error::new(ErrorKind::Config, message));
-                }
+                self.subscribed.clear();
+                self.subscribe();
+                // A client cannot subscribe to nothing, and a member without partitions is ready.
+                self.events.extend(self.subscribed.is_empty().then_some(Event::Joined));
             }
             Ok(()) => self.events.push(Event::Assigned(sources.fixed.clone())),
             Err(Some(error)) if self.membership.is_refusal_at_start(&error, self.state()) => {
@@ -50,6 +50,45 @@ impl Driver<'_> {
             }
         }
         self.start_by = None;
+    }
+
+    /// Changes the subscription when the patterns match other topics.
+    pub(super) fn follow_patterns(&mut self) {
+        let is_joined = self.start_by.is_none() && !self.membership.is_replacing();
+        if is_joined && !self.setup.patterns.is_empty() && self.is_settled() {
+            self.subscribe();
+        }
+    }
+
+    fn subscribe(&mut self) {
+        let topics =
+            Vec::from_iter(&self.lookups.matching.found() | &self.setup.settings.sources.topics);
+        if topics.is_empty() || topics == self.subscribed {
+            return;
+        }
+        tracing::debug!(target: "lowmark", "subscribing to {topics:?}");
+        if let Some(error) = self.client.subscribe(&topics).err().filter(|_| !self.client.is_dead())
+        {
+            let message = format!("cannot subscribe to {topics:?}: {error}");
+            self.shared.fail(Error::new(ErrorKind::Config, message));
+        }
+        self.subscribed = topics;
+    }
+
+    /// Replaces a client that is in trouble, if its certificate files have changed.
+    pub(super) fn renew_certificates(&mut self) {
+        let problems = &self.shared.problems;
+        if (problems.has(Source::Lookup)
+            || problems.has(Source::Commit)
+            || problems.has(Source::Client))
+            && self.state() != State::Starting
+            && !self.membership.is_replacing()
+            && self.client.has_old_certificates()
+        {
+            let why = "joining again with a new client, because the certificate files have changed";
+            problems.set(Source::Group, why.to_owned());
+            self.membership.replace(Instant::now());
+        }
     }
 
     /// Takes in what the group client has to report.
@@ -90,9 +129,6 @@ impl Driver<'_> {
                 Event::Assigned(partitions) => {
                     self.lookups.unassigned.search_again();
                     shared.problems.clear(Source::Group);
-                    if let Err(error) = self.setup.settings.check_not_dead_letters(partitions) {
-                        shared.fail(error);
-                    }
                     tracing::info!(target: "lowmark", group, "assigned: {}", names(partitions));
                     shared.meters.count(Count::Rebalances, 1);
                 }
@@ -143,6 +179,9 @@ impl Driver<'_> {
                 self.membership = next;
             }
             (self.client, self.lookups) = connect(self.shared, self.setup, Vec::new())?;
+            // The fallback has the old client's certificates too. The member has no partitions now.
+            let DriverSetup { fetcher, connector, config, .. } = self.setup;
+            self.fetcher = Fetchers::new(fetcher, connector, config).map_err(Error::client)?;
             (self.commit_sent, self.start_by) = (None, Some(Instant::now() + LONGEST_WAIT));
         }
         Ok(())
@@ -151,7 +190,7 @@ impl Driver<'_> {
     /// Makes the group rebalance if it has left partitions without a member. It does so only once
     /// for the same partitions, because an assignor may leave them out on purpose.
     pub(super) fn rejoin_for_unassigned(&mut self) {
-        if self.membership.is_rebalancing() || !self.shared.core.lock().member.is_settled() {
+        if !self.is_settled() {
             return;
         }
         let found = self.lookups.unassigned.take_found();
@@ -161,7 +200,7 @@ impl Driver<'_> {
         let group = &self.shared.group;
         tracing::warn!(target: "lowmark", group, "no member has {}: rebalancing", names(&found));
         self.rejoined_for = found;
-        let rejoined = self.client.rejoin(&self.setup.settings.sources.subscription());
+        let rejoined = self.client.rejoin(&self.subscribed);
         if let Some(error) = rejoined.err().filter(|_| !self.client.is_dead()) {
             self.shared.fail(Error::new(ErrorKind::Client, format!("cannot rejoin: {error}")));
         }
@@ -170,7 +209,7 @@ impl Driver<'_> {
     /// Leaves the group, and waits no longer than the deadline. Returns whether it has left.
     pub(super) fn leave_group(&mut self, deadline: Instant) -> bool {
         let closing = self.client.begin_close();
-        while closing.is_ok() && Instant::now() < deadline {
+        while closing.is_ok() {
             while self.poll_group().is_some() {}
             // The member has closed, so its rebalances are answered here. After a failed answer
             // there is nothing to do but wait for the deadline.
@@ -181,12 +220,16 @@ impl Driver<'_> {
                     Answer::Skip => Ok(()),
                 };
             }
-            if self.client.is_closed() {
-                return true;
+            if self.client.is_closed() || deadline <= Instant::now() {
+                return self.client.is_closed();
             }
             thread::park_timeout(CLOSE_POLL);
         }
         false
+    }
+
+    fn is_settled(&self) -> bool {
+        !self.membership.is_rebalancing() && self.shared.core.lock().member.is_settled()
     }
 
     fn state(&self) -> State {

@@ -12,6 +12,7 @@ use lowmark_core::{Event, Query, State, TopicPartition};
 use lowmark_kafka::{Answers, Error as ClientError, LookupClient};
 use parking_lot::Mutex;
 
+use super::matching::MatchingTopics;
 use super::unassigned::UnassignedPartitions;
 use crate::problems::Source;
 use crate::shared::Shared;
@@ -28,6 +29,7 @@ pub(super) struct Lookups {
     queries: mpsc::Sender<Vec<Query>>,
     readiness: Arc<Mutex<Readiness>>,
     pub(super) unassigned: Arc<UnassignedPartitions>,
+    pub(super) matching: Arc<MatchingTopics>,
     thread: JoinHandle<()>,
 }
 
@@ -35,24 +37,25 @@ impl Lookups {
     pub(super) fn spawn(
         lookup: LookupClient,
         required: Vec<TopicPartition>,
-        unassigned: UnassignedPartitions,
+        (unassigned, matching): (UnassignedPartitions, MatchingTopics),
         shared: Arc<Shared>,
     ) -> Result<Self, Error> {
         let (queries, inbox) = mpsc::channel();
         let readiness = Arc::new(Mutex::new(Err(None)));
-        let unassigned = Arc::new(unassigned);
+        let (unassigned, matching) = (Arc::new(unassigned), Arc::new(matching));
         let worker = LookupThread {
             lookup,
             inbox,
             shared,
             readiness: readiness.clone(),
             unassigned: unassigned.clone(),
+            matching: matching.clone(),
         };
         let thread = thread::Builder::new()
             .name("lowmark-lookups".to_owned())
             .spawn(move || worker.run(&required))
             .map_err(|error| Error::new(ErrorKind::Client, error))?;
-        Ok(Self { queries, readiness, unassigned, thread })
+        Ok(Self { queries, readiness, unassigned, matching, thread })
     }
 
     pub(super) fn readiness(&self) -> Readiness {
@@ -78,12 +81,14 @@ struct LookupThread {
     shared: Arc<Shared>,
     readiness: Arc<Mutex<Readiness>>,
     unassigned: Arc<UnassignedPartitions>,
+    matching: Arc<MatchingTopics>,
 }
 
 impl LookupThread {
     fn run(&self, required: &[TopicPartition]) {
         loop {
             let ready = self.ping().and_then(|()| self.lookup.check_exist(required));
+            let ready = ready.and_then(|()| self.matching.search(&self.lookup));
             self.show(ready.as_ref().err());
             *self.readiness.lock() = ready.clone().map_err(Some);
             self.shared.wake_driver();
@@ -96,8 +101,14 @@ impl LookupThread {
         }
         let mut describe_at = Instant::now() + DESCRIBE_PERIOD;
         loop {
-            match self.inbox.recv_timeout(describe_at.saturating_duration_since(Instant::now())) {
+            let wake_at = self.matching.due_at().map_or(describe_at, |at| at.min(describe_at));
+            match self.inbox.recv_timeout(wake_at.saturating_duration_since(Instant::now())) {
                 Ok(queries) => self.locate(queries),
+                Err(RecvTimeoutError::Timeout) if wake_at < describe_at => {
+                    if let Err(error) = self.matching.search(&self.lookup) {
+                        self.show(Some(&error));
+                    }
+                }
                 Err(RecvTimeoutError::Timeout) => {
                     self.describe_logs();
                     self.unassigned.search(&self.lookup, &self.shared.group);

@@ -5,6 +5,7 @@
 mod actions;
 mod group;
 mod lookups;
+mod matching;
 mod reading;
 mod reports;
 mod stalls;
@@ -20,12 +21,13 @@ use std::thread;
 use std::time::Instant;
 
 use lowmark_core::fetch::Fetcher;
-use lowmark_core::{Event, Membership, Owner};
+use lowmark_core::{Event, LONGEST_WAIT, Membership, Owner};
 use lowmark_kafka::{Connector, ConsumerConfig, GroupClient, LookupClient};
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
 
 use self::lookups::Lookups;
+use self::matching::MatchingTopics;
 use self::stalls::StallReporter;
 use self::store_tasks::StoreTasks;
 use self::trace::BackPressureTrace;
@@ -34,6 +36,7 @@ use crate::dead_letter::DeadLetterWriter;
 use crate::fetcher::{FetcherChoice, Fetchers};
 use crate::hooks::Callback;
 use crate::metrics::{self, Publisher};
+use crate::patterns::TopicPatterns;
 use crate::problems::Source;
 use crate::settings::Settings;
 use crate::shared::Shared;
@@ -45,6 +48,7 @@ pub(crate) struct DriverSetup {
     pub(crate) settings: Settings,
     pub(crate) config: ConsumerConfig,
     pub(crate) fetcher: FetcherChoice,
+    pub(crate) patterns: TopicPatterns,
     pub(crate) connector: Arc<Connector>,
     pub(crate) on_assign: Option<Callback<Assigned>>,
     pub(crate) on_revoke: Option<Callback<Revoked>>,
@@ -67,6 +71,8 @@ struct Driver<'a> {
     store_tasks: StoreTasks,
     /// Set until the cluster has answered: when to give up.
     start_by: Option<Instant>,
+    /// The topics that the client is subscribed to.
+    subscribed: Vec<String>,
     /// The unassigned partitions for which it last made the group rebalance.
     rejoined_for: Vec<TopicPartition>,
     /// The events that the member has not been given yet.
@@ -113,9 +119,17 @@ fn connect(
     let DriverSetup { connector, config, settings, .. } = setup;
     let client = GroupClient::new(connector, config).map_err(Error::client)?;
     let search = setup.fetcher.truncation_search();
-    let lookup = LookupClient::new(&client, connector.clone(), config, search);
+    let lookup = LookupClient::new(
+        &client,
+        connector.clone(),
+        config,
+        search,
+        settings.sources.fixed.is_empty(),
+    );
+    let period = config.metadata_refresh_interval().unwrap_or(LONGEST_WAIT);
+    let matching = MatchingTopics::new(setup.patterns.clone(), period);
     let unassigned = UnassignedPartitions::new(config, settings.sources.topics.clone());
-    Ok((client, Lookups::spawn(lookup, required, unassigned, shared.clone())?))
+    Ok((client, Lookups::spawn(lookup, required, (unassigned, matching), shared.clone())?))
 }
 
 fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
@@ -136,6 +150,7 @@ fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
         fetch_problem: None,
         lookups,
         store_tasks: StoreTasks::default(),
+        subscribed: Vec::new(),
         rejoined_for: Vec::new(),
         start_by: Some(Instant::now() + setup.settings.startup_timeout),
         events: Vec::new(),
@@ -181,6 +196,8 @@ impl Driver<'_> {
                 self.publish();
                 self.fetcher.close_if_unused();
                 self.observe_session();
+                self.follow_patterns();
+                self.renew_certificates();
                 self.rejoin_for_unassigned();
             }
             self.take_membership_events();

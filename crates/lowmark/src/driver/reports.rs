@@ -20,6 +20,7 @@ impl Driver<'_> {
         requests: &[u64],
         offsets: Vec<(TopicPartition, i64)>,
         result: Result<(), CommitError>,
+        is_partial: bool,
     ) {
         let shared = self.shared;
         let result = match result {
@@ -30,6 +31,7 @@ impl Driver<'_> {
         shared.meters.count(Count::Commits, acknowledged.into());
         shared.meters.count(Count::CommitFailures, result.is_err().into());
         match &result {
+            Ok(_) if is_partial => {}
             Ok(_) => shared.problems.clear(Source::Commit),
             Err(error) => shared.problems.set(Source::Commit, error.to_string()),
         }
@@ -38,7 +40,7 @@ impl Driver<'_> {
                 core.last_commit = Some(Instant::now());
                 core.last_contact = core.last_commit;
             }
-            requests.iter().filter_map(|request| core.requests.remove(request)).collect()
+            requests.iter().filter_map(|request| core.requests.remove(request)).flatten().collect()
         });
         shared.notify(Notification::Commit(result.clone()));
         for answer in waiting {
@@ -105,6 +107,12 @@ fn explain(fault: Fault, cost_of_lost_commit: &str) -> Error {
     match fault {
         Fault::OutOfRange(partition, reset) => {
             let message = format!("{partition}: {reset}");
+            Error::about(ErrorKind::OutOfRange, Some(partition), None, None, message)
+        }
+        Fault::MirrorBehind(partition, end, needed) => {
+            let message = format!(
+                "the mirror {partition} ends at offset {end}, and the group has come as far as {needed}"
+            );
             Error::about(ErrorKind::OutOfRange, Some(partition), None, None, message)
         }
         Fault::HookFailed(hook) => {

@@ -31,7 +31,9 @@ pub(super) fn event(event: &Event) {
             }
         }
         Event::HookDone { ok, .. } => debug!(ok, "the hook has ended"),
-        Event::CommitRequested(_) => debug!("a commit is requested"),
+        Event::CommitRequested(_) | Event::HookRequestedCommit(_) => {
+            debug!("a commit is requested")
+        }
         Event::Shutdown => debug!("shutting down"),
         Event::Abandon => debug!("shutting down without a drain"),
         Event::Assigned(_)

@@ -94,7 +94,7 @@ impl Log {
         let position = query.known_position().or(commit.as_ref().map(|commit| commit.position));
         let diverged_at = position.and_then(|position| self.diverged_at(position));
         let leader_epoch = self.epochs.len() as i32 - 1;
-        LookupResult { commit, log: self.state(), leader_epoch, diverged_at, at_time: None }
+        LookupResult { commit, log: self.state(), leader_epoch, diverged_at, start: None }
     }
 
     /// The records that a consumer starting from `commit` would not run.

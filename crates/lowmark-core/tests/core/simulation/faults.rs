@@ -87,6 +87,8 @@ impl World {
     fn request_commit(&mut self, node: &mut Node) {
         self.serial += 1;
         node.requests.push(self.serial);
-        self.tell(node, Event::CommitRequested(self.serial));
+        let event =
+            if self.random.bool() { Event::CommitRequested } else { Event::HookRequestedCommit };
+        self.tell(node, event(self.serial));
     }
 }

@@ -59,6 +59,7 @@ impl Store {
                 let saved = SavedCheckpoint::default();
                 rows.insert(partition, Row { lease, position, topic_id, markers, saved });
             }
+            (Some(StoreChange::Adopt(..)), _) => unreachable!("no topic is a mirror"),
             (Some(StoreChange::Rewind(under, to)), Some(row)) if row.lease == under => {
                 row.rewind(to);
             }

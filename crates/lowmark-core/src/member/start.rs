@@ -1,0 +1,72 @@
+//! Where a partition starts when nothing is stored for it, or when what is stored is of a mirrored
+//! topic.
+
+use super::{LookupResult, Start};
+use crate::{Checkpoint, NO_EPOCH, Restored, Span, StoredCommit};
+
+/// What decides the start of a partition that has no commit, under another start than the earliest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StartFacts {
+    /// The log's end, or under `read_committed` the first offset of an open transaction.
+    pub readable_end: i64,
+    /// The first offset from the query's time on, if there is one.
+    pub at_time: Option<i64>,
+    /// Whether the query's time has not come yet.
+    pub is_early: bool,
+    /// The number of the topic's partitions.
+    pub partitions: i32,
+    /// See [`first_new_partition`].
+    pub first_new: Option<i32>,
+}
+
+/// From the group's commits for a topic: the number from which a partition without a commit was added
+/// after the group began to read the topic.
+///
+/// lowmark commits every start at `Latest` at once, so any commit of its own shows that. But the
+/// members of a new group make those commits side by side, and so each says how many partitions the
+/// topic had then.
+pub fn first_new_partition<'a>(commits: impl IntoIterator<Item = &'a StoredCommit>) -> Option<i32> {
+    let own = commits.into_iter().filter_map(|commit| Checkpoint::decode(&commit.metadata).ok());
+    own.map(|checkpoint| checkpoint.notes.first_partitions).min()
+}
+
+/// The start of a partition for which nothing is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct ChosenStart {
+    pub(super) offset: i64,
+    /// See [`Notes::first_partitions`](crate::Notes::first_partitions).
+    pub(super) first_partitions: i32,
+}
+
+impl Start {
+    /// It is `None` while the start time has not come, and no record has reached it.
+    pub(super) fn choose(self, partition: i32, found: &LookupResult) -> Option<ChosenStart> {
+        let (log, at) = (found.log.bounds, |offset| ChosenStart { offset, first_partitions: 0 });
+        let Some(facts) = found.start.filter(|_| self != Self::Earliest) else {
+            return (self == Self::Earliest).then_some(at(log.start));
+        };
+        let end = facts.readable_end.max(log.start);
+        match (self, facts.at_time) {
+            (Self::At(_), None) if facts.is_early => None,
+            (Self::At(_), at_time) => Some(at(at_time.unwrap_or(end))),
+            _ if facts.first_new.is_some_and(|first| first <= partition) => Some(at(log.start)),
+            (_, at_time) => {
+                let offset = at_time.map_or(end, |offset| offset.min(end));
+                Some(ChosenStart {
+                    offset,
+                    first_partitions: facts.first_new.unwrap_or(facts.partitions),
+                })
+            }
+        }
+    }
+}
+
+/// A mirror has the same offsets under other leader epochs. A span without an epoch fits any record.
+pub(super) fn forget_epochs(spans: &mut [Span]) {
+    spans.iter_mut().for_each(|span| span.epoch = NO_EPOCH);
+}
+
+/// One past the last offset that the progress at `offset` knows of.
+pub(super) fn furthest(offset: i64, restored: &Restored) -> i64 {
+    restored.spans.last().map_or(offset, |last| last.end.max(offset))
+}
