@@ -20,9 +20,13 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.consumergroup }} has records to read, and its commit stands still."
-      # The group works, so this waits longer. Retention has its own alerts.
+      # The group works, so this waits longer. Retention has its own alerts. If its other records
+      # are rare, a group is stalled between them.
       - alert: KafkaGroupHeld
-        expr: lowmark_group_verdict{verdict="held"} and on (job, instance) lowmark_exporter_stale == 0
+        expr: >-
+          max without (verdict) (lowmark_group_verdict{verdict=~"held|stalled"})
+          and ignoring (verdict) max_over_time(lowmark_group_verdict{verdict="held"}[10m])
+          and on (job, instance) lowmark_exporter_stale == 0
         for: 15m
         labels: { severity: warning }
         annotations:

@@ -29,7 +29,7 @@ tests:
       - eval_time: 15m
         alertname: KafkaGroupHeld
         exp_alerts:
-          - exp_labels: { consumergroup: h, verdict: held, severity: warning }
+          - exp_labels: { consumergroup: h, severity: warning }
             exp_annotations:
               summary: "Stuck records hold the commit of h, while its other records finish."
       - eval_time: 0m
@@ -135,3 +135,19 @@ tests:
           - exp_labels: { consumergroup: b, verdict: unknown, severity: info }
             exp_annotations:
               summary: "b has no commit, or cannot be looked up."
+  # A group whose healthy records are rare is held after each, and stalled in between.
+  - interval: 1m
+    input_series:
+      - series: lowmark_exporter_stale
+        values: 0x30
+      - series: lowmark_group_verdict{consumergroup="a", verdict="held"}
+        values: 1 stale _ _ 1 stale _ _ 1 stale _ _ 1 stale _ _
+      - series: lowmark_group_verdict{consumergroup="a", verdict="stalled"}
+        values: _ 1 1 1 stale 1 1 1 stale 1 1 1 stale 1 1 1
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: KafkaGroupHeld
+        exp_alerts:
+          - exp_labels: { consumergroup: a, severity: warning }
+            exp_annotations:
+              summary: "Stuck records hold the commit of a, while its other records finish."

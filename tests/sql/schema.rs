@@ -16,6 +16,8 @@ on!(every_database:
     what_cannot_work_is_refused_at_once,
 );
 
+on!([postgres]: a_user_who_may_not_alter_old_tables_goes_on_with_them);
+
 /// The store can be used from any task.
 const _: fn(SqlStore<sqlx::Postgres>, lowmark::TopicPartition) = |store, partition| {
     tokio::spawn(async move {
@@ -125,4 +127,20 @@ fn what_cannot_work_is_refused_at_once<DB: Sql>(s: &Scenario, db: &AccountsDb<DB
             block_on(db.store(2).run(builder.build().unwrap(), TestHandler::new())).unwrap_err();
         assert!(error.kind() == ErrorKind::Config && error.to_string().contains(why), "{error}");
     }
+}
+
+fn a_user_who_may_not_alter_old_tables_goes_on_with_them(
+    _: &Scenario,
+    db: &AccountsDb<sqlx::Postgres>,
+) {
+    drop_tables(db);
+    let pool = db.pool(1);
+    let migrate = || {
+        block_on(sqlx::raw_sql("SET ROLE pg_read_all_data").execute(&pool)).unwrap();
+        block_on(SqlStore::new(pool.clone()).migrate())
+    };
+    assert!(migrate().unwrap_err().to_string().contains("permission denied"));
+    db.query(SqlStore::<sqlx::Postgres>::MIGRATIONS[0]);
+    migrate().unwrap();
+    assert_eq!(block_on(db.store(1).schema_version()).unwrap(), 1);
 }

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use lowmark::{ErrorKind, Failure, Handler, Order, OutOfRange, Record};
 use lowmark_testkit::{
-    Gate, Guarantee, Input, Running, Scenario, logged, on_both, on_fallback, on_kafka, until,
-    until_eq,
+    Gate, Guarantee, Input, Link, LinkState, Running, Scenario, logged, on_both, on_fallback,
+    on_kafka, until, until_eq,
 };
 
 use crate::helpers::*;
@@ -15,6 +15,7 @@ use crate::helpers::*;
 on_both!(
     a_dead_key_is_parked_and_then_catches_up,
     a_hundred_dead_keys_behave_as_one,
+    a_parked_lane_catches_up_when_the_bootstrap_server_is_gone,
     a_slow_key_is_parked_and_then_catches_up,
     a_restart_repeats_nothing_that_finished_beside_a_dead_key,
     a_restart_skips_what_finished_and_goes_on_with_new_records,
@@ -103,6 +104,20 @@ fn park_and_catch_up(s: &Scenario, tenants: Tenants, dead_keys: i64) {
     tenants.mended.open();
     s.until_commit(0, RECORDS);
     assert_eq!(member.partition(0, |p| Some((p.parked_lanes, p.parked_records))), Some((0, 0)));
+    member.stop();
+}
+
+fn a_parked_lane_catches_up_when_the_bootstrap_server_is_gone(s: &Scenario) {
+    let (tenants, mut bootstrap) = (Tenants::default(), Link::new().unwrap());
+    bootstrap.add(s.brokers.rsplit(':').next().unwrap().parse().unwrap()).unwrap();
+    s.route_to(bootstrap.brokers());
+    s.create(1);
+    s.write(inputs(0..RECORDS, 1));
+    let member = tenants.run(s, BUDGET);
+    until_eq(|| tenants.others(), healthy(0..RECORDS));
+    bootstrap.set(LinkState::Cut);
+    tenants.mended.open();
+    s.until_commit(0, RECORDS);
     member.stop();
 }
 

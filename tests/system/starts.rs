@@ -129,8 +129,9 @@ fn a_mirror_that_is_not_named_counts_as_recreated(s: &Scenario) {
 }
 
 fn a_mirror_that_is_behind_stops_the_consumer(s: &Scenario) {
-    commit_on_the_first_cluster(s, 3);
+    // It has the committed offset, and not all that the checkpoint claims.
+    commit_on_the_first_cluster(s, 6);
     let error = s.member().with(|b| b.mirror_of(FIRST_ID)).run(succeed).result().unwrap_err();
     assert_eq!((error.kind(), s.calls(0)), (ErrorKind::OutOfRange, vec![]));
-    assert!(error.to_string().contains("ends at offset 3"), "{error}");
+    assert!(error.to_string().contains("ends at offset 6"), "{error}");
 }

@@ -85,7 +85,16 @@ async fn connect_and_run<DB: SqlDatabase>(url: &str, command: StoreCommand) -> R
 
 async fn execute<DB: SqlDatabase>(store: &SqlStore<DB>, command: StoreCommand) -> Result<()> {
     let group = match command {
-        StoreCommand::Migrate => return Ok(store.migrate().await?),
+        StoreCommand::Migrate => {
+            store.migrate().await?;
+            let version = store.schema_version().await?;
+            if version < SqlStore::<DB>::MIGRATIONS.len() {
+                tell!(
+                    "warning: the tables stay at version {version}, because this user may not alter them"
+                );
+            }
+            return Ok(());
+        }
         StoreCommand::Offsets { group } => group,
         StoreCommand::Rewind { group, topic, partition, to } => {
             let partition = TopicPartition::new(topic, partition);

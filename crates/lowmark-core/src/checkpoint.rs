@@ -53,8 +53,8 @@ pub struct LaneEntry {
 pub struct Notes {
     /// Whether the group starts from an offset store, and not from its commits.
     pub has_store: bool,
-    /// Set by an ownership that has started at `Latest`: the number of partitions that the topic had
-    /// when the group began to read it. Otherwise 0.
+    /// If the group began to read the topic at `Latest`, the number of partitions that it had then.
+    /// Otherwise 0.
     pub first_partitions: i32,
 }
 

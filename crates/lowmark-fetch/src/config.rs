@@ -57,6 +57,9 @@ impl fmt::Display for Address {
 pub struct Config {
     pub(crate) bootstrap: Vec<Address>,
     pub(crate) memory_limit: usize,
+    /// The most room that a partition must have before its dropped bytes are fetched again. With
+    /// less, they would soon be dropped once more. More might never come free in a small budget.
+    pub(crate) refetch_room: usize,
     pub(crate) client_id: String,
     pub(crate) rack: String,
     pub(crate) read_committed: bool,
@@ -173,6 +176,7 @@ impl Config {
         let default_reply_bytes = (max_request_bytes + 512).clamp(100_000_000, i32::MAX as usize);
         Ok(Self {
             bootstrap,
+            refetch_room: (memory_limit / 2).min(1 << 20),
             memory_limit: memory_limit.clamp(LEAST_MEMORY, usize::MAX / 16),
             client_id: set.text("client.id").unwrap_or_else(|| "lowmark".into()),
             rack: set.exact_text("client.rack").unwrap_or_default(),

@@ -32,6 +32,11 @@ impl NativeFetcher {
         }
     }
 
+    /// Makes a new fetcher start from the brokers that another one knows.
+    pub fn learn_brokers(&mut self, other: &Self) {
+        self.planner.learn_brokers(&other.planner);
+    }
+
     /// Why the cluster or its records are too old for this fetcher, if they are. It then fetches no
     /// more, and another fetcher must go on for its [`owners`](Self::owners).
     pub fn unsupported(&self) -> Option<&str> {

@@ -129,11 +129,7 @@ impl GroupClient {
     /// Starts to leave the group. Go on polling, and answer each rebalance, until
     /// [`is_closed`](Self::is_closed). The thread may not be unparked when that becomes true.
     pub fn begin_close(&mut self) -> Result<(), Error> {
-        self.consumer.begin_close()?;
-        // This waits for librdkafka's main thread, so the last revoke can be polled afterwards. If the
-        // client is destroyed before that is answered, `rd_kafka_thread_main` in rdkafka.c spins.
-        self.consumer.membership();
-        Ok(())
+        self.consumer.begin_close()
     }
 
     /// Whether the client has left the group after [`begin_close`](Self::begin_close).

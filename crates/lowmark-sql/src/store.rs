@@ -44,8 +44,8 @@ impl<DB: SqlDatabase> SqlStore<DB> {
         self
     }
 
-    /// Creates or upgrades the tables. Many processes may call it at once. If the tables are up to
-    /// date it only reads, and needs no right to change the schema.
+    /// Creates or upgrades the tables. Many processes may call it at once. Once the tables exist it
+    /// needs no right to change the schema: without that, it logs a warning and leaves them as they are.
     ///
     /// A release stops on tables that are newer than it knows. So upgrade every consumer that uses
     /// these tables first: they run on tables of version 1 too, without parking lanes.
@@ -61,10 +61,25 @@ impl<DB: SqlDatabase> SqlStore<DB> {
             if let Err(error) = self.0.write(format!("{before}{script}{after}")).await
                 && !self.0.version().await.is_ok_and(|version| version > from)
             {
-                return Err(error);
+                let is_denied = matches!(&error, Error::Database(sqlx::Error::Database(it)) if DB::is_denied(&**it));
+                if from == 0 || !is_denied {
+                    return Err(error);
+                }
+                tracing::warn!(target: "lowmark", "lowmark's tables stay at version {from}: {error}");
+                break;
             }
         }
         Ok(())
+    }
+
+    /// The tables' version, or 0 if they are missing. The newest is the length of
+    /// [`MIGRATIONS`](Self::MIGRATIONS).
+    ///
+    /// # Errors
+    ///
+    /// The database's, or [`Error::NewerSchema`].
+    pub async fn schema_version(&self) -> Result<usize, Error> {
+        self.0.version().await
     }
 
     /// Like [`Consumer::run`], with a transaction for each record.

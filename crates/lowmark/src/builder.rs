@@ -31,7 +31,7 @@ impl Builder {
     }
 
     /// Subscribes to every topic whose whole name matches a regular expression, now or later. The
-    /// syntax is that of the `regex-lite` crate, under both group protocols. A pattern matches none of
+    /// syntax is that of the `regex` crate, under both group protocols. A pattern matches none of
     /// Kafka's internal topics, and not the dead-letter topic.
     pub fn topic_pattern(mut self, pattern: impl Into<String>) -> Self {
         self.settings.sources.patterns.insert(pattern.into());

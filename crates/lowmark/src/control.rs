@@ -49,8 +49,9 @@ impl Control {
 
     /// Commits what has finished, now. Await the result for the broker's answer, or drop it:
     /// [`on_commit`](crate::Builder::on_commit) gets the answer either way. A commit that fails is
-    /// repeated in the background, and a call then waits for that back-off of up to a second. While a
-    /// hook runs, its partitions are committed only by a call from the hook's own task.
+    /// repeated in the background, and unless some partitions were taken, a call then waits for
+    /// that back-off of up to a second. While a hook runs,
+    /// its partitions are committed only by a call from the hook's own task.
     ///
     /// A handler's own record has not finished while the handler runs. Before `run` there is
     /// nothing to commit, and the answer is `Ok`.

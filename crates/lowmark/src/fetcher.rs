@@ -169,7 +169,15 @@ impl Fetches for Fetchers<'_> {
         if !again.is_empty() {
             let fetcher = match &mut self.catch_up {
                 Some(fetcher) => fetcher,
-                none => none.insert(self.choice.start(true, self.connector, self.config)?),
+                none => {
+                    let mut new = self.choice.start(true, self.connector, self.config)?;
+                    if let (ActiveFetcher::Native(new), ActiveFetcher::Native(main)) =
+                        (&mut new, &self.main)
+                    {
+                        new.learn_brokers(main);
+                    }
+                    none.insert(new)
+                }
             };
             self.catch_up_fetches.extend(again.iter().map(|fetch| fetch.owner));
             fetcher.get_mut().start(again)?;

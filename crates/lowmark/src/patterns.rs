@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use regex_lite::Regex;
+use regex::{Captures, Regex};
 
 use crate::{Error, ErrorKind};
 
@@ -28,8 +28,8 @@ impl TopicPatterns {
     ) -> Result<Self, Error> {
         let whole = |pattern: &String| {
             // An unbalanced pattern could pass once it is in parentheses.
-            compile("topic_pattern", pattern)?;
-            compile("topic_pattern", &format!("^(?:{pattern})$"))
+            let alone = compile("topic_pattern", pattern)?;
+            compile("topic_pattern", &format!("^(?:{alone})$"))
         };
         let excluded =
             blacklist.filter(|_| !patterns.is_empty()).into_iter().flat_map(|it| it.split(','));
@@ -54,9 +54,12 @@ impl TopicPatterns {
     }
 }
 
-/// Release 0.1.0 matches with glibc, which reads `{,n}` as `{0,n}`. Such a pattern must mean the same here.
+/// A pattern that works in release 0.1.0 must mean the same here. So this also takes glibc's `{,n}`
+/// and RE2's `\Q…\E`.
 fn compile(setting: &str, pattern: &str) -> Result<Regex, Error> {
-    Regex::new(&pattern.replace("{,", "{0,")).map_err(|why| {
+    let quote = Regex::new(r"\\Q(.*?)(?:\\E|$)").expect("it is valid");
+    let unquoted = quote.replace_all(pattern, |found: &Captures<'_>| regex::escape(&found[1]));
+    Regex::new(&unquoted.replace("{,", "{0,")).map_err(|why| {
         Error::new(ErrorKind::Config, format!("{setting} {pattern:?} is not valid: {why}"))
     })
 }
@@ -81,6 +84,11 @@ mod tests {
             assert_eq!(matching(pattern), "x_1 x_22", "{pattern}");
         }
         assert_eq!([r"x\.y", r"x[\.]y", "x"].map(matching), ["x.y", "x.y", ""]);
+    }
+
+    #[test]
+    fn re2_patterns_mean_the_same() {
+        assert_eq!([r"\Qx.\E.", r"\Qx.y", r"x_\p{L}"].map(matching), ["x.y", "x.y", "x_d"]);
     }
 
     #[test]

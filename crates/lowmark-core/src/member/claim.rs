@@ -68,10 +68,18 @@ pub(super) struct Ownership {
 
 impl Ownership {
     pub(super) fn has_acknowledged(&self, commit: &Commit) -> bool {
-        let is_same =
-            |last: &Commit| (last.epoch, &last.checkpoint) == (commit.epoch, &commit.checkpoint);
-        self.acknowledged.as_ref().is_some_and(|(last, _)| is_same(last))
+        self.acknowledged.as_ref().is_some_and(|(last, _)| is_same(last, commit))
     }
+
+    /// Whether this very commit was refused because the partition does not exist. A newer one must
+    /// still be tried: the client gives one partition's error to its whole topic.
+    pub(super) fn is_deleted_at(&self, commit: &Commit) -> bool {
+        self.is_deleted && self.unsent.as_ref().is_some_and(|last| is_same(last, commit))
+    }
+}
+
+fn is_same(a: &Commit, b: &Commit) -> bool {
+    (a.epoch, &a.checkpoint) == (b.epoch, &b.checkpoint)
 }
 
 impl Claim {

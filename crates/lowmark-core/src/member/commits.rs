@@ -240,7 +240,7 @@ impl Member {
     pub(super) fn has_uncommitted(&self, partition: &TopicPartition) -> bool {
         let snapshot = self.claims.get(partition).and_then(|claim| self.snapshot(partition, claim));
         snapshot.is_some_and(|(ownership, commit)| {
-            !ownership.is_deleted && !ownership.has_acknowledged(&commit)
+            !ownership.is_deleted_at(&commit) && !ownership.has_acknowledged(&commit)
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::start::{forget_epochs, furthest};
+use super::start::{first_new_partition, forget_epochs, furthest};
 use super::{
     Action, Claim, Fault, LogState, LookupResult, Member, Notice, OutOfRange, Query, Reset, Start,
 };
@@ -153,12 +153,11 @@ impl Member {
                 (Some(*lease), Some(saved.position), (saved.topic_id, Ok(saved.restored())))
             }
             (Some(Stored::Commit(commit)), _) | (None, Some(commit)) => {
-                (None, Some(commit.position), self.read_checkpoint(commit, bounds.end))
+                (None, Some(commit.position), self.read_checkpoint(commit, found))
             }
             (None, None) => (None, None, (None, Ok(Restored::default()))),
         };
-        let is_mirror =
-            differ(topic_id, log_id) && topic_id.is_some_and(|id| self.mirrored.contains(&id));
+        let is_mirror = self.is_mirror(topic_id, found);
         if let Some(position) = stored.filter(|_| is_mirror) {
             let end = restored.as_ref().map_or(position.offset, |it| furthest(position.offset, it));
             if end > bounds.end {
@@ -250,6 +249,12 @@ impl Member {
     ) -> Option<StoreChange> {
         let claim = &self.claims[partition];
         let (owner, lease) = (claim.owner()?, claim.lease());
+        if self.is_mirror(claim.topic_id, found) {
+            // The address now leads to the mirror. The partition starts there as after a restart.
+            self.end_for_reload(partition, None);
+            self.locate_by(now);
+            return None;
+        }
         let first_parked = self.pipeline.first_parked(owner);
         let diverged_at =
             found.diverged_at.into_iter().chain(self.pipeline.diverged_at(owner)).min();
@@ -300,19 +305,29 @@ impl Member {
     fn read_checkpoint(
         &self,
         commit: &StoredCommit,
-        log_end: i64,
+        found: &LookupResult,
     ) -> (Option<TopicId>, Result<Restored, Unusable>) {
         if commit.metadata.is_empty() {
             return (None, Ok(Restored::default()));
         }
         let order = self.order();
-        match Checkpoint::decode(&commit.metadata) {
-            Err(why) => (None, Err(why)),
-            Ok(checkpoint) => match checkpoint.check(commit.position.offset, order, log_end) {
-                Err(Unusable::OtherOffset) => (None, Err(Unusable::OtherOffset)),
-                checked => (checkpoint.topic_id, checked.map(|()| checkpoint.into())),
-            },
+        let checkpoint = match Checkpoint::decode(&commit.metadata) {
+            Ok(checkpoint) => checkpoint,
+            Err(why) => return (None, Err(why)),
+        };
+        // A mirror may be behind, which says nothing against the checkpoint.
+        let is_mirror = self.is_mirror(checkpoint.topic_id, found);
+        let log_end = if is_mirror { i64::MAX } else { found.log.bounds.end };
+        match checkpoint.check(commit.position.offset, order, log_end) {
+            Err(Unusable::OtherOffset) => (None, Err(Unusable::OtherOffset)),
+            checked => (checkpoint.topic_id, checked.map(|()| checkpoint.into())),
         }
+    }
+
+    /// Whether the log that was found is a mirror of the topic with this id.
+    fn is_mirror(&self, topic_id: Option<TopicId>, found: &LookupResult) -> bool {
+        differ(topic_id, found.log.topic_id)
+            && topic_id.is_some_and(|id| self.mirrored.contains(&id))
     }
 
     /// Applies the out-of-range policy, and returns whether to go on.
@@ -338,6 +353,8 @@ impl Member {
         let claim = self.note_log(partition, found);
         claim.own(owner, lease, serial);
         claim.committed = found.commit.as_ref().map(|c| c.position.offset).or(claim.committed);
+        claim.first_partitions =
+            first_new_partition(&found.commit).unwrap_or(claim.first_partitions);
     }
 
     fn note_log(&mut self, partition: &TopicPartition, found: &LookupResult) -> &mut Claim {

@@ -49,13 +49,11 @@ impl Start {
         match (self, facts.at_time) {
             (Self::At(_), None) if facts.is_early => None,
             (Self::At(_), at_time) => Some(at(at_time.unwrap_or(end))),
-            _ if facts.first_new.is_some_and(|first| first <= partition) => Some(at(log.start)),
             (_, at_time) => {
-                let offset = at_time.map_or(end, |offset| offset.min(end));
-                Some(ChosenStart {
-                    offset,
-                    first_partitions: facts.first_new.unwrap_or(facts.partitions),
-                })
+                let first_partitions = facts.first_new.unwrap_or(facts.partitions);
+                let is_new = facts.first_new.is_some_and(|first| first <= partition);
+                let offset = if is_new { log.start } else { at_time.map_or(end, |at| at.min(end)) };
+                Some(ChosenStart { offset, first_partitions })
             }
         }
     }

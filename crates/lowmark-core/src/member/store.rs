@@ -74,7 +74,11 @@ impl Member {
         self.locate_by(now);
     }
 
-    fn end_for_reload(&mut self, partition: &TopicPartition, change: Option<StoreChange>) {
+    pub(super) fn end_for_reload(
+        &mut self,
+        partition: &TopicPartition,
+        change: Option<StoreChange>,
+    ) {
         if let Some(owner) = self.claims.get_mut(partition).and_then(|claim| claim.reload(change)) {
             self.end_ownerships(vec![owner]);
             self.actions.push_back(Action::Interrupt);

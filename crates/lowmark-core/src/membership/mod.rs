@@ -171,9 +171,12 @@ impl Membership {
         recovery
     }
 
-    /// Gives up a client that cannot connect, because a new one can. Its partitions count as lost.
+    /// Gives up a client that cannot connect, because a new one can. Its partitions are drained, and
+    /// their commit is tried.
     pub fn replace(&mut self, now: Instant) {
-        self.replace_at.get_or_insert(now);
+        if self.replace_at.is_none() {
+            (self.replace_at, self.is_stuck) = (Some(now), true);
+        }
     }
 
     /// Whether an error is a refusal that stops the consumer, because it has never joined. After

@@ -91,6 +91,18 @@ fn a_refused_partition_does_not_make_the_others_back_off() {
 }
 
 #[test]
+fn a_partition_that_counted_as_deleted_gets_its_last_commit() {
+    let (mut test, started) = TestMember::running(MANUAL, 1);
+    let refusal = Refusal { partition: name(0), is_deleted: true, why: "no".into() };
+    let refused = Err(CommitError::Refused(vec![refusal]));
+    assert_eq!(test.tell(Event::CommitRequested(1)), "commit 0");
+    assert_eq!(test.answer(refused.clone()), "ok [1]");
+    test.finish(&started[0]);
+    test.revoke(0, false);
+    assert_eq!([test.end_hook(true), test.answer(refused)], ["commit 1", "ok [], unassign"]);
+}
+
+#[test]
 fn a_refusal_of_an_unnamed_topic_is_tried_again_without_a_report() {
     let (mut test, _) = TestMember::running(SETTINGS, 0);
     assert_eq!(test.tell(Event::CommitRequested(1)), "commit 0");

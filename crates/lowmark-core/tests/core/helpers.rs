@@ -26,6 +26,8 @@ pub(crate) const SETTINGS: Settings = Settings {
     close_timeout: ms(5_000),
 };
 
+pub(crate) const MANUAL: Settings = Settings { commit_interval: None, ..SETTINGS };
+
 pub(crate) const fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
 }

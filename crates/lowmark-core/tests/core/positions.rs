@@ -2,6 +2,7 @@
 
 use std::time::UNIX_EPOCH;
 
+use lowmark_core::fetch::Next;
 use lowmark_core::*;
 
 use crate::helpers::*;
@@ -193,4 +194,28 @@ fn a_verified_partition_does_not_wait_for_another_ones_assignment() {
     assert_eq!(test.tell(Event::Located(vec![verification])), "fetch [5]");
     assert_eq!(test.find(Some(found(None))), "Assign hook");
     assert_eq!(test.end_hook(true), "assign, fetch [0]");
+}
+
+#[test]
+fn the_number_of_first_partitions_goes_on_to_the_next_ownership() {
+    let notes = Notes { has_store: false, first_partitions: 4 };
+    let checkpoint = Checkpoint::decode(metadata(5, 1, &[]).as_bytes()).unwrap();
+    let text = Checkpoint { notes, ..checkpoint }.encode(4096).text;
+    let mut test = TestMember::new(Settings { start: Start::Latest, ..SETTINGS });
+    test.assign(0, found(Some((5, &text))));
+    test.member.handle(Event::CommitRequested(1), test.now);
+    let Some(Action::Commit { commits, .. }) = test.member.poll() else { panic!("no commit") };
+    assert_eq!(commits[0].checkpoint.notes, notes);
+}
+
+#[test]
+fn a_running_member_that_finds_the_mirror_starts_from_its_commit() {
+    let (mut test, _) = TestMember::running(MANUAL, 0);
+    test.member.adopt_mirrors(vec![TopicId(1)]);
+    test.read(Vec::new(), Next::OutOfRange);
+    assert_eq!(test.wait(), "250: locate");
+    let mut mirror = found(Some((5, &metadata(5, 1, &[]))));
+    mirror.log.topic_id = Some(TopicId(2));
+    assert_eq!(test.find(Some(mirror.clone())), "Interrupt, locate");
+    assert_eq!(test.find(Some(mirror)), "fetch [5], commit 5");
 }

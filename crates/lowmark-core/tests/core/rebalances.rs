@@ -4,7 +4,6 @@ use lowmark_core::*;
 
 use crate::helpers::*;
 
-const MANUAL: Settings = Settings { commit_interval: None, ..SETTINGS };
 const REVOKE_HOOK: &str = "Revoke { lost: false } hook";
 
 #[test]

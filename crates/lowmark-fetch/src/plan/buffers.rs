@@ -14,8 +14,6 @@ use crate::decode::{Reader, Stop};
 
 /// Bytes are thrown away only if they have been held for this long.
 pub(super) const HELD_FOR_LONG: Duration = Duration::from_millis(500);
-/// A partition whose bytes were thrown away is fetched again when it has room for them, or for this.
-const MOST_REFETCH_ROOM: usize = 1 << 20;
 
 /// The sums over all readers.
 #[derive(Default)]
@@ -119,7 +117,7 @@ impl Planner {
         let (partition, bytes) = (cursor.partition(), cursor.reader.unread());
         tracing::debug!(target: "lowmark", %partition, bytes, "dropping fetched bytes for others");
         self.held.change(&mut cursor.reader, Reader::clear);
-        cursor.refetch_room = Some(bytes.min(MOST_REFETCH_ROOM));
+        cursor.refetch_room = Some(bytes.min(self.config.refetch_room));
         // The position goes back to one that the present leader may not have checked.
         (cursor.position, cursor.is_checked) = (cursor.reader.position(), false);
         cursor.return_to_leader();

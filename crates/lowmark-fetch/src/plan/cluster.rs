@@ -38,6 +38,13 @@ impl Cluster {
         }
     }
 
+    /// Starts from brokers that are known already, because the bootstrap servers may be gone.
+    pub(super) fn learn(&mut self, known: &Self) {
+        if !known.brokers.is_empty() {
+            (self.brokers, self.asked) = (known.brokers.clone(), known.asked.clone());
+        }
+    }
+
     pub(super) fn mark_stale(&mut self) {
         self.is_stale = true;
     }

@@ -180,6 +180,11 @@ impl Planner {
         self.problem.as_deref()
     }
 
+    /// Makes a new planner start from the brokers that another one knows.
+    pub(crate) fn learn_brokers(&mut self, other: &Self) {
+        self.cluster.learn(&other.cluster);
+    }
+
     /// Why the cluster or its records are too old for this fetcher, if they are.
     pub fn unsupported(&self) -> Option<&str> {
         self.unsupported.as_deref()

@@ -1,9 +1,9 @@
 //! A librdkafka instance.
 
-use std::env;
 use std::ffi::{CString, c_char, c_int};
 use std::ptr::NonNull;
 use std::time::{SystemTime, UNIX_EPOCH};
+use std::{env, fs};
 
 use lowmark_core::{Cause, ClientError as Error};
 use rdkafka::bindings as sys;
@@ -34,10 +34,8 @@ impl Client {
         // SAFETY: it takes no arguments, and never returns null.
         let conf = Conf(unsafe { sys::rd_kafka_conf_new() });
         let properties = Vec::from_iter(properties);
-        let has_variable =
-            ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().any(|it| env::var_os(it).is_some());
-        let trust =
-            system_trust(&properties, has_variable).filter(|_| cfg!(feature = "tls-vendored"));
+        let trust = system_trust(&properties, has_own_certificates())
+            .filter(|_| cfg!(feature = "tls-vendored"));
         for &(name, value) in
             properties.iter().chain(&metadata_age_limit(&properties)).chain(&trust)
         {
@@ -196,14 +194,21 @@ unsafe extern "C" fn log(
 
 /// An OpenSSL that was built from source looks for certificates only in `/usr/local/ssl`. librdkafka
 /// probes the system's places by itself only if its own build has linked that OpenSSL
-/// (`WITH_STATIC_LIB_libcrypto` in rdkafka_ssl.c). OpenSSL's variables replace those places.
+/// (`WITH_STATIC_LIB_libcrypto` in rdkafka_ssl.c). The probe replaces OpenSSL's own places.
 fn system_trust(
     properties: &[(&str, &str)],
-    has_variable: bool,
+    has_own_certificates: bool,
 ) -> Option<(&'static str, &'static str)> {
     let has_store =
         properties.iter().any(|(name, _)| ["ssl.ca.location", "ssl.ca.pem"].contains(name));
-    (!has_store && !has_variable).then_some(("ssl.ca.location", "probe"))
+    (!has_store && !has_own_certificates).then_some(("ssl.ca.location", "probe"))
+}
+
+/// Whether OpenSSL has been given certificates, by its variables or in its own directory.
+fn has_own_certificates() -> bool {
+    ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().any(|name| env::var_os(name).is_some())
+        || fs::exists("/usr/local/ssl/cert.pem").unwrap_or(false)
+        || fs::read_dir("/usr/local/ssl/certs").is_ok_and(|mut files| files.next().is_some())
 }
 
 /// Java's client drops the listener's name from `NAME://host:port`. librdkafka takes it for a

@@ -70,6 +70,9 @@ pub trait Dialect: Database {
     /// Whether an error says that the database takes no writes from anyone, or is going down.
     fn is_outage(error: &dyn DatabaseError) -> bool;
 
+    /// Whether an error says that the user lacks a privilege.
+    fn is_denied(error: &dyn DatabaseError) -> bool;
+
     /// Whether an error says that the disk is full or broken. The other codes of an outage can also
     /// come from a handler's own mistake.
     fn is_storage_failure(error: &dyn DatabaseError) -> bool;

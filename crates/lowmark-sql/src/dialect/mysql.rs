@@ -58,6 +58,10 @@ impl Dialect for sqlx::MySql {
         matches!(number, Some(1021 | 1114 | 1053 | 1290 | 1792 | 1836 | 1927 | 4031))
     }
 
+    fn is_denied(error: &dyn DatabaseError) -> bool {
+        matches!(error.try_downcast_ref().map(MySqlDatabaseError::number), Some(1044 | 1142))
+    }
+
     fn is_storage_failure(error: &dyn DatabaseError) -> bool {
         matches!(error.try_downcast_ref().map(MySqlDatabaseError::number), Some(1021 | 1114))
     }

@@ -60,6 +60,10 @@ impl Dialect for sqlx::Postgres {
         has_code(error, &["08", "57P", "58", "25P03", "25006", "53100"])
     }
 
+    fn is_denied(error: &dyn DatabaseError) -> bool {
+        has_code(error, &["42501"])
+    }
+
     fn is_storage_failure(error: &dyn DatabaseError) -> bool {
         has_code(error, &["53100", "58030"])
     }

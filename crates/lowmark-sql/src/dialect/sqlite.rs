@@ -39,6 +39,10 @@ impl Dialect for sqlx::Sqlite {
         matches!(primary_code(error), Some(8 | 10 | 13))
     }
 
+    fn is_denied(_: &dyn DatabaseError) -> bool {
+        false
+    }
+
     fn is_storage_failure(error: &dyn DatabaseError) -> bool {
         matches!(primary_code(error), Some(10 | 13))
     }

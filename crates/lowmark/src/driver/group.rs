@@ -17,6 +17,9 @@ use crate::{Error, ErrorKind};
 
 /// How often a closing client is asked whether it has left. It sends no event when it has.
 const CLOSE_POLL: Duration = Duration::from_millis(10);
+/// The time for the client to report its last revoke. If it is destroyed before that is answered,
+/// `rd_kafka_thread_main` in rdkafka.c spins.
+const SHORTEST_CLOSE: Duration = Duration::from_millis(100);
 
 impl Driver<'_> {
     /// Joins the group once the cluster has answered, or gives up at the start-up deadline.
@@ -206,8 +209,9 @@ impl Driver<'_> {
         }
     }
 
-    /// Leaves the group, and waits no longer than the deadline. Returns whether it has left.
+    /// Leaves the group, and waits until the deadline, or for `SHORTEST_CLOSE`. Returns whether it has left.
     pub(super) fn leave_group(&mut self, deadline: Instant) -> bool {
+        let deadline = deadline.max(Instant::now() + SHORTEST_CLOSE);
         let closing = self.client.begin_close();
         while closing.is_ok() {
             while self.poll_group().is_some() {}

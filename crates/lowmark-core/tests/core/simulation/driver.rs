@@ -182,7 +182,12 @@ impl World {
             }
             Event::Committed(result) => {
                 let commits = node.in_flight.take().expect("a commit was sent");
-                node.known.extend(commits.into_iter().filter(|_| result.is_ok()));
+                node.known.extend(commits.into_iter().filter(|(partition, _)| match result {
+                    Err(CommitError::Refused(all)) => {
+                        all.iter().all(|it| it.partition != name(*partition))
+                    }
+                    _ => result.is_ok(),
+                }));
                 node.may_repeat_work |= matches!(result, Err(CommitError::Evicted(_)));
             }
             Event::Located(answers) => {

@@ -1,10 +1,10 @@
 //! The model coordinator. It moves partitions between nodes, and checks the generation of a commit.
 //! Like Kafka's, it does not check that the sender owns the partitions.
 
-use lowmark_core::{CommitError, StoredCommit};
+use lowmark_core::{CommitError, Refusal, StoredCommit};
 
 use super::client::Protocol;
-use super::driver::Node;
+use super::driver::{Node, name};
 use super::world::{Step, World, ms};
 
 pub(super) struct CommitRequest {
@@ -130,7 +130,21 @@ impl World {
             _ if longest > self.metadata_limit => Err(CommitError::TooLarge(longest)),
             _ => Ok(()),
         };
-        for (partition, commit) in commits.into_iter().filter(|_| result.is_ok()) {
+        // The broker may refuse one partition, and take the others.
+        let refused = commits.first().map(|first| first.0).filter(|_| self.happens(8));
+        let taken = Vec::from_iter(
+            commits.into_iter().filter(|it| result.is_ok() && Some(it.0) != refused),
+        );
+        let result = result.and_then(|()| match refused.map(name) {
+            None => Ok(()),
+            Some(_) if self.random.bool() => Err(CommitError::SomeTopicRefused),
+            Some(partition) => Err(CommitError::Refused(vec![Refusal {
+                partition,
+                is_deleted: false,
+                why: "forbidden".into(),
+            }])),
+        });
+        for (partition, commit) in taken {
             self.oracle.check_commit(&self.logs[partition], &commit);
             self.logs[partition].commit = Some(commit);
         }
