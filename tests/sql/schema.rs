@@ -134,10 +134,11 @@ fn a_user_who_may_not_alter_old_tables_goes_on_with_them(
     db: &AccountsDb<sqlx::Postgres>,
 ) {
     drop_tables(db);
-    let pool = db.pool(1);
+    let reader = (*db.pool(1).connect_options()).clone().options([("role", "pg_read_all_data")]);
     let migrate = || {
-        block_on(sqlx::raw_sql("SET ROLE pg_read_all_data").execute(&pool)).unwrap();
-        block_on(SqlStore::new(pool.clone()).migrate())
+        block_on(async {
+            SqlStore::new(sqlx::PgPool::connect_lazy_with(reader.clone())).migrate().await
+        })
     };
     assert!(migrate().unwrap_err().to_string().contains("permission denied"));
     db.query(SqlStore::<sqlx::Postgres>::MIGRATIONS[0]);

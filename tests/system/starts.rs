@@ -129,6 +129,7 @@ fn a_mirror_that_is_not_named_counts_as_recreated(s: &Scenario) {
 }
 
 fn a_mirror_that_is_behind_stops_the_consumer(s: &Scenario) {
+    s.disable_checker(Guarantee::NoStall, "it stops");
     // It has the committed offset, and not all that the checkpoint claims.
     commit_on_the_first_cluster(s, 6);
     let error = s.member().with(|b| b.mirror_of(FIRST_ID)).run(succeed).result().unwrap_err();

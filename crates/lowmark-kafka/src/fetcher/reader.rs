@@ -19,6 +19,9 @@ pub(super) struct Reader {
     /// The headers of the slab being made, and where each record's headers end.
     headers: Vec<u8>,
     header_ends: Vec<usize>,
+    /// How many records to take from the queue ahead of their reading: about one slab. librdkafka
+    /// fetches more for each one that is taken, so those must be few bytes.
+    take_ahead: usize,
     /// The checks since the last read that gave a record or emptied the queue.
     checks_unread: u32,
     /// Once its fetch has stopped: the records that were queued, and what follows them.
@@ -35,6 +38,7 @@ impl Reader {
             queue,
             headers,
             header_ends,
+            take_ahead: 1,
             checks_unread: 0,
             copied: None,
             is_halted: false,
@@ -116,8 +120,8 @@ impl Reader {
             if room.records == 0 {
                 break Next::More;
             }
-            if !ran_empty && self.queue.taken().len() < Slab::MAX_RECORDS {
-                ran_empty = self.queue.take(Slab::MAX_RECORDS - self.queue.taken().len());
+            if !ran_empty && self.queue.taken().len() < self.take_ahead {
+                ran_empty = self.queue.take(self.take_ahead - self.queue.taken().len());
             }
             let Some(first) = self.queue.taken().first() else { break Next::Empty };
             if first.code() != Code::RD_KAFKA_RESP_ERR_NO_ERROR {
@@ -171,6 +175,7 @@ impl Reader {
         }
 
         let count = self.header_ends.len();
+        self.take_ahead = (Slab::MAX_BYTES * count / bytes.max(1)).clamp(1, Slab::MAX_RECORDS);
         let mut slab = SlabBuilder::new(count, bytes);
         let (mut index, mut start) = (0, 0);
         self.queue.consume(count, |message| {
