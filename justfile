@@ -49,6 +49,10 @@ chaos minutes="2" seed="":
 chaos-sql minutes="1" seed="":
     LOWMARK_CHAOS_SECONDS=$(({{ minutes }} * 60)) LOWMARK_CHAOS_SEED={{ seed }} cargo test --test chaos every_balance -- --ignored --nocapture
 
+# Kill workers at each step of their Kafka transactions, and audit the outputs.
+chaos-outputs minutes="2" seed="":
+    LOWMARK_CHAOS_SECONDS=$(({{ minutes }} * 60)) LOWMARK_CHAOS_SEED={{ seed }} cargo test --test chaos every_output -- --ignored --nocapture
+
 # Run the core on virtual time, one schedule for each seed.
 simulate seeds="0..1000000":
     LOWMARK_SEEDS={{ seeds }} cargo test --profile simulation -p lowmark-core --test core every_schedule -- --nocapture

@@ -1,6 +1,7 @@
 //! The child process of a contender that is built into this program.
 
 use anyhow::{Context, Result, bail};
+use lowmark::Output;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +39,12 @@ impl ChildSpec {
             LowmarkDeadKey => return runtime.block_on(busy_keys::dead(meter)),
             LowmarkRestarted => return runtime.block_on(lowmark_runs::restarted(meter)),
             LowmarkIdle => return runtime.block_on(lowmark_runs::idle(meter)),
+            LowmarkExactlyOnce => {
+                runtime.block_on(lowmark_runs::copy(meter, Output::exactly_once()))?
+            }
+            LowmarkAtLeastOnce => {
+                runtime.block_on(lowmark_runs::copy(meter, Output::at_least_once()))?
+            }
             BareLoop => baselines::bare_loop(meter)?,
             TaskPerRecord => runtime.block_on(baselines::task_per_record(meter))?,
             SyncCommit => baselines::sync_commit(meter)?,
@@ -49,6 +56,9 @@ impl ChildSpec {
             Ruststream
             | ParallelConsumer
             | ParallelConsumerReactor
+            | ParallelConsumerTransactional
+            | ParallelConsumerTransactionalEager
+            | KafkaStreams
             | KafkaClients
             | KafkaClientsPoll
             | FranzGo => {

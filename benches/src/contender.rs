@@ -18,6 +18,8 @@ pub(crate) enum Contender {
     #[value(skip)]
     LowmarkRestarted,
     LowmarkIdle,
+    LowmarkExactlyOnce,
+    LowmarkAtLeastOnce,
     BareLoop,
     TaskPerRecord,
     SyncCommit,
@@ -25,6 +27,9 @@ pub(crate) enum Contender {
     Ruststream,
     ParallelConsumer,
     ParallelConsumerReactor,
+    ParallelConsumerTransactional,
+    ParallelConsumerTransactionalEager,
+    KafkaStreams,
     KafkaClients,
     KafkaClientsPoll,
     FranzGo,
@@ -36,7 +41,16 @@ pub(crate) enum Contender {
 impl Contender {
     pub(crate) fn is_on_jvm(self) -> bool {
         use Contender::*;
-        matches!(self, ParallelConsumer | ParallelConsumerReactor | KafkaClients | KafkaClientsPoll)
+        matches!(
+            self,
+            ParallelConsumerTransactional
+                | ParallelConsumerTransactionalEager
+                | KafkaStreams
+                | ParallelConsumer
+                | ParallelConsumerReactor
+                | KafkaClients
+                | KafkaClientsPoll
+        )
     }
 
     /// Whether its consumer is lowmark's, and so has a memory budget.
@@ -51,6 +65,8 @@ impl Contender {
             | LowmarkDeadKey
             | LowmarkRestarted
             | LowmarkIdle
+            | LowmarkExactlyOnce
+            | LowmarkAtLeastOnce
             | LowmarkSql
             | WithoutStore
             | WithoutStoreInTransaction => true,
@@ -61,6 +77,9 @@ impl Contender {
             | Ruststream
             | ParallelConsumer
             | ParallelConsumerReactor
+            | ParallelConsumerTransactional
+            | ParallelConsumerTransactionalEager
+            | KafkaStreams
             | KafkaClients
             | KafkaClientsPoll
             | FranzGo => false,

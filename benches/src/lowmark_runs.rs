@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use lowmark::{Batching, Builder, Consumer, Control, Record, Status};
+use lowmark::{Batching, Builder, Consumer, Control, Message, Outbox, Output, Record, Status};
+use lowmark_testkit::output_topic;
 
 use crate::meter::{Meter, RunConfig, Sample};
 
@@ -44,6 +45,19 @@ pub(crate) async fn batches(meter: &'static Meter) -> Result<()> {
         Ok(())
     };
     Ok(consumer.run_batch(Batching::new(BATCH_RECORDS, Duration::from_millis(5)), handler).await?)
+}
+
+/// Writes each record's key and value to the group's output topic.
+pub(crate) async fn copy(meter: &'static Meter, output: Output) -> Result<()> {
+    let consumer = builder(&meter.config).shutdown_on(meter.done.notified()).build()?;
+    let topic = &*output_topic(&meter.config.group).leak();
+    let handler = async move |record: Record, out: &mut Outbox| {
+        meter.handle(record.payload()).await;
+        let (key, value) = (record.key().unwrap_or_default(), record.payload().unwrap_or_default());
+        out.send(Message::to(topic).key(key).payload(value));
+        Ok(())
+    };
+    Ok(consumer.run_with_output(output, handler).await?)
 }
 
 /// Finishes what a killed process has left.

@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use lowmark_testkit::Admin;
+use lowmark_testkit::{Admin, output_topic};
 use rustix::process::Signal;
 use rustix::time::ClockId;
 use serde::Serialize;
@@ -114,6 +114,9 @@ impl<'a> WorkloadRunner<'a> {
         let partitions = case.topic_spec.partitions as i32;
         admin.commit_all(&config.group, &config.topic, partitions, start)?;
 
+        let outputs = workload.has_outputs().then(|| output_topic(&config.group));
+        outputs.iter().try_for_each(|name| admin.create_topic(name, partitions, &[]))?;
+
         let run = |contender: Contender| -> Result<Sample> {
             let mut command = launch::command(contender, *workload, &config)?;
             let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
@@ -135,6 +138,12 @@ impl<'a> WorkloadRunner<'a> {
             "it handled {} records",
             sample.handled
         );
+        if let Some(name) = &outputs {
+            // The offsets also count the transactions' markers.
+            let offsets = (0..partitions).map(|it| admin.log_end(name, it)).sum::<Result<i64>>()?;
+            admin.delete_topic(name)?;
+            ensure!(offsets as u64 >= config.records, "it wrote only {offsets} outputs");
+        }
         sample.memory_bound_mebibytes = case.memory_bound_mebibytes();
         if case.contender == Contender::LowmarkDeadKey {
             let restart = Instant::now();

@@ -66,6 +66,10 @@ pub(crate) enum Workload {
     Latency,
     /// More backlog, keys, partitions and bytes, and no traffic.
     Scale,
+    /// One output for each record, with a handler that does nothing else.
+    Output,
+    /// The same, with the handler of `tail`.
+    OutputTail,
     /// One insert into PostgreSQL for each record.
     SqlPostgres,
     /// The same, in batches of 100.
@@ -254,6 +258,25 @@ impl Workload {
                     BenchCase { records: 0, listener: Listener::Counted, ..idle },
                 ]
             }
+            Self::Output => last_records(
+                TopicSpec::usual(3_200_000, 0),
+                &[
+                    (LowmarkExactlyOnce, 3_200_000),
+                    (LowmarkAtLeastOnce, 3_200_000),
+                    (KafkaStreams, 3_200_000),
+                    (ParallelConsumerTransactional, 160_000),
+                ],
+            ),
+            Self::OutputTail => last_records(
+                TopicSpec { millis: [5, 500], ..TopicSpec::usual(480_000, 0) },
+                &[
+                    (LowmarkExactlyOnce, 480_000),
+                    (LowmarkAtLeastOnce, 480_000),
+                    (ParallelConsumerTransactional, 48_000),
+                    (ParallelConsumerTransactionalEager, 160_000),
+                    (KafkaStreams, 8_000),
+                ],
+            ),
             Self::SqlPostgres | Self::SqlPostgresBatch | Self::SqlMysql | Self::SqlMysqlBatch => {
                 whole_topic(
                     TopicSpec::usual(if self.is_batched() { 240_000 } else { 12_000 }, 0),
@@ -275,7 +298,7 @@ impl Workload {
     /// The slots, unless the workload leaves them to each contender.
     pub(crate) fn slots(self) -> Option<usize> {
         match self {
-            Self::Io10ms | Self::Tail | Self::Skew => Some(1_000),
+            Self::Io10ms | Self::Tail | Self::OutputTail | Self::Skew => Some(1_000),
             Self::Io100ms => Some(10_000),
             Self::Io1s => Some(100_000),
             Self::Io1sMillion => Some(1_000_000),
@@ -313,6 +336,10 @@ impl Workload {
             Self::SqlMysql | Self::SqlMysqlBatch => Some(Engine::MySql),
             _ => None,
         }
+    }
+
+    pub(crate) fn has_outputs(self) -> bool {
+        matches!(self, Self::Output | Self::OutputTail)
     }
 
     pub(crate) fn is_batched(self) -> bool {

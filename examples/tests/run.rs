@@ -87,8 +87,7 @@ fn bulk_writer(s: &Scenario) {
     until_commit(s, "bulk-writer", "readings", 3);
     example.stop(Signal::INT);
     assert_eq!(fs::read_to_string(folder.path().join("readings.jsonl")).unwrap(), "[1,2]\n3\n");
-    let dead_letters = s.admin.read("readings.dead", 0).unwrap();
-    assert_eq!(Vec::from_iter(dead_letters.iter().map(Message::payload)), [Some(&b"oops"[..])]);
+    assert_eq!(values(s, "readings.dead"), ["oops"]);
 }
 
 /// `file-store` reads the topic that `minimal` has read, from an offset file as a text editor saves
@@ -131,6 +130,29 @@ fn bank(s: &Scenario) {
     assert_eq!(s.admin.read("transfers.dead", 0).unwrap().len(), 1);
 }
 
+fn enricher(s: &Scenario) {
+    s.create_topic("purchases.enriched", 1, &[]);
+    s.create_topic("purchases.dead", 1, &[]);
+    write(
+        s,
+        "purchases",
+        [r#"{"customer":"ann","cents":5}"#, "oops"].map(|it| Input::to(0).payload(it)),
+    );
+    let example = Example::start(s, &mut Command::new(env!("CARGO_BIN_EXE_enricher")));
+    until_commit(s, "enricher", "purchases", 2);
+    example.stop(Signal::INT);
+    until_eq(
+        || values(s, "purchases.enriched"),
+        [r#"{"customer":"ann","cents":5,"country":"PT"}"#],
+    );
+    until_eq(|| values(s, "purchases.dead"), ["oops"]);
+}
+
+fn values(s: &Scenario, topic: &str) -> Vec<String> {
+    let records = s.admin.read(topic, 0).unwrap();
+    records.iter().map(|it| String::from_utf8_lossy(it.payload().unwrap()).into()).collect()
+}
+
 lowmark_testkit::on_embedded!(
     minimal_and_file_store,
     file_store_names_a_bad_line,
@@ -143,7 +165,7 @@ lowmark_testkit::on_embedded!(
 #[ignore = "needs Apache Kafka and PostgreSQL: run `just test-real`"]
 fn all_on_kafka() {
     let kafka = Kafka::start(KafkaOptions::default()).unwrap();
-    for example in [minimal_and_file_store, service, bulk_writer, bank] {
+    for example in [minimal_and_file_store, service, bulk_writer, bank, enricher] {
         Scenario::run(Broker::Kafka(kafka.address()), example);
     }
 }

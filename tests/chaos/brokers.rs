@@ -13,12 +13,21 @@ use crate::round::{Event, Round};
 /// Brokers are not killed while the round's topics are being created.
 const TOPIC_CREATION_TIME: Duration = Duration::from_secs(8);
 
-/// Kills one broker at a time, the coordinator or a leader, and brings it back.
-pub(crate) fn kill_brokers(cluster: &mut Cluster, mut random: Rng, round: &Round) {
+/// Kills one broker at a time, a coordinator or a leader, and brings it back.
+pub(crate) fn kill_brokers(
+    cluster: &mut Cluster,
+    faults: &[Event],
+    mut random: Rng,
+    round: &Round,
+) {
     sleep(TOPIC_CREATION_TIME);
     while round.is_running() {
-        let fault = round.choose(&[Event::CoordinatorKilled, Event::LeaderKilled], &mut random);
-        let topics = if fault == Event::LeaderKilled { "lowmark" } else { "__consumer_offsets" };
+        let fault = round.choose(faults, &mut random);
+        let topics = match fault {
+            Event::CoordinatorKilled => "__consumer_offsets",
+            Event::TransactionCoordinatorKilled => "__transaction_state",
+            _ => "lowmark",
+        };
         let leaders = cluster.leaders(topics).unwrap();
         if let Some(index) = random.usize(..).checked_rem(leaders.len()) {
             let node = &mut cluster.nodes[leaders[index]];

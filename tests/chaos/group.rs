@@ -5,7 +5,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use lowmark_testkit::{Entry, Resource, Scenario, until, until_eq};
+use lowmark_testkit::{Entry, Hold, Resource, Scenario, Step, Traffic, until, until_eq};
 use lowmark_tests::{
     EXIT_COMMIT_FAILED, KillPoint, ORDERS, Variant, Worker, WorkerConfig, mended_file,
 };
@@ -43,6 +43,8 @@ pub(crate) struct GroupConfig<'a> {
     /// What they need to connect to those.
     pub(crate) properties: &'a [(String, String)],
     pub(crate) database: Option<&'a str>,
+    /// With outputs, each worker's traffic, in which its transactions can be held.
+    pub(crate) traffic: &'a [Traffic],
 }
 
 struct Group<'a> {
@@ -59,15 +61,19 @@ pub(crate) fn run(s: &Scenario, config: GroupConfig<'_>, mut random: Rng, round:
     let burst = if config.database.is_some() { 40 } else { 150 };
     s.create(FIRST_PARTITIONS);
     s.watch(MOST_PARTITIONS);
-    let dead_keys = config.variant.dead_keys;
+    let Variant { dead_keys, outputs: has_outputs, .. } = config.variant;
     let mut group = Group { s, config, round, workers: Default::default() };
     let (admin, topic, writes) = (&s.admin, &s.topic, random.fork());
     let partitions = thread::scope(|scope| {
         let producer = scope.spawn(|| produce(admin, topic, burst, dead_keys, writes, round));
         (0..2).for_each(|slot| group.start_worker(slot));
         while round.is_running() {
-            sleep(Duration::from_millis(random.u64(500..6000)));
-            group.inject_fault(&mut random);
+            sleep(Duration::from_millis(random.u64(500..if has_outputs { 2000 } else { 6000 })));
+            if has_outputs && random.u8(..4) > 0 {
+                group.interrupt_transaction(&mut random);
+            } else {
+                group.inject_fault(&mut random);
+            }
         }
         producer.join().unwrap()
     });
@@ -145,9 +151,51 @@ impl Group<'_> {
         }
     }
 
+    /// Holds the next transaction of any worker at one of its steps, and makes a fault happen there.
+    fn interrupt_transaction(&mut self, random: &mut Rng) {
+        self.reap();
+        self.start_worker(random.usize(..WORKERS));
+        let others = [Event::WorkerFrozenInTransaction, Event::RequestUnanswered];
+        let faults = Vec::from_iter(Step::all().map(Event::WorkerKilledAtStep).chain(others));
+        let (fault, any_step) =
+            (self.round.choose(&faults, random), random.choice(Vec::from_iter(Step::all())));
+        let step =
+            if let Event::WorkerKilledAtStep(step) = fault { step } else { any_step.unwrap() };
+        let mut holds = Vec::from_iter(self.config.traffic.iter().map(|it| it.hold(step)));
+        // No transaction comes while the group waits for a dead member's session to end.
+        let deadline = Instant::now() + Duration::from_secs(10);
+        while !holds.iter().any(Hold::is_reached) && Instant::now() < deadline {
+            sleep(Duration::from_millis(2));
+        }
+        let Some(slot) = holds.iter().position(Hold::is_reached) else { return };
+        let hold = holds.swap_remove(slot);
+        drop(holds);
+        let Some(worker) = &mut self.workers[slot] else { return };
+        // Both are longer than a session and a transaction.
+        let long = Duration::from_millis(random.u64(3500..6000));
+        match fault {
+            Event::RequestUnanswered => sleep(long),
+            Event::WorkerFrozenInTransaction => {
+                worker.signal(Signal::STOP);
+                // The broker gets the held request now, or only after the worker has been replaced.
+                let _hold = random.bool().then_some(hold);
+                sleep(long);
+                worker.signal(Signal::CONT);
+            }
+            _ => {
+                worker.signal(Signal::KILL);
+                until(|| worker.status().is_some());
+                self.reap();
+                self.start_worker(slot);
+                sleep(Duration::from_millis(random.u64(..500)));
+            }
+        }
+        self.round.count(fault, 1);
+    }
+
     fn start_worker(&mut self, slot: usize) {
         let program = env!("CARGO_BIN_EXE_lowmark-test-worker");
-        let GroupConfig { variant, routes, properties, database } = self.config;
+        let GroupConfig { variant, routes, properties, database, .. } = self.config;
         let (brokers, database) = (routes[slot].clone(), database.map(str::to_owned));
         let config = || WorkerConfig {
             variant,

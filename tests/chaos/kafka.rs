@@ -48,7 +48,8 @@ fn nothing_is_lost_committed_early_or_out_of_order() {
                     (security(first + number, group), uses_fallback(first + number, group));
                 let (routes, properties) =
                     (&routes[security as usize], &properties[security as usize]);
-                let config = GroupConfig { variant, routes, properties, database: None };
+                let config =
+                    GroupConfig { variant, routes, properties, database: None, traffic: &[] };
                 let run = move || {
                     Scenario::run(Broker::Kafka(address.clone()), |s| {
                         if fallback {
@@ -71,7 +72,8 @@ fn nothing_is_lost_committed_early_or_out_of_order() {
             scope.spawn(move || brokers::disrupt_links(links, link_random, round));
             let (java, move_random) = (&mut java, random.fork());
             scope.spawn(move || brokers::move_leaders(admin, java, move_random, round));
-            brokers::kill_brokers(&mut cluster, random.fork(), round);
+            let faults = [Event::CoordinatorKilled, Event::LeaderKilled];
+            brokers::kill_brokers(&mut cluster, &faults, random.fork(), round);
         });
         // These are counted when a group ends, so a round cannot be extended for them.
         let own_fetcher = Security::ALL.map(Event::RecordHandledOver);

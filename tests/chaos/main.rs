@@ -7,6 +7,7 @@ mod brokers;
 mod group;
 mod kafka;
 mod lag;
+mod outputs;
 mod plan;
 mod producer;
 mod round;

@@ -34,6 +34,7 @@ pub(crate) fn variant(round: usize, group: usize) -> Variant {
         order,
         batches: (group + round) % 2 == 1,
         quick: false,
+        outputs: false,
         dead_keys: ORDERS[order] == Order::Key,
     }
 }

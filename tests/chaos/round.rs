@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use lowmark_testkit::{Engine, Security};
+use lowmark_testkit::{Engine, Security, Step};
 use lowmark_tests::KillPoint;
 
 /// A round that is still short of a minimum this long after its planned end fails.
@@ -16,9 +16,15 @@ const LONGEST_EXTENSION: Duration = Duration::from_secs(240);
 pub(crate) enum Event {
     WorkerKilledAt(KillPoint),
     WorkerKilled,
+    /// A worker was killed while its transaction was held at this step.
+    WorkerKilledAtStep(Step),
+    WorkerFrozenInTransaction,
+    /// A request of a transaction had no answer until the transaction had timed out.
+    RequestUnanswered,
     WorkerFrozen,
     WorkerShutDown,
     CoordinatorKilled,
+    TransactionCoordinatorKilled,
     LeaderKilled,
     LeaderMoved,
     LinkCut,
@@ -31,6 +37,8 @@ pub(crate) enum Event {
     ReportedCommitChecked,
     ReportedLogEndChecked,
     RecordChecked,
+    OutputChecked,
+    DeadLetterChecked,
     /// A record was handled by a group that connects like this and uses lowmark's own fetcher.
     RecordHandledOver(Security),
     RecordHandledOnFallback,

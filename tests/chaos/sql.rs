@@ -100,6 +100,7 @@ impl SqlRound<'_> {
                 routes: &vec![s.brokers.clone(); WORKERS],
                 properties: &[],
                 database: Some(url),
+                traffic: &[],
             };
             let partitions = group::run(s, config, random, self.round);
             let records = (0..partitions).flat_map(|p| s.admin.read(&s.topic, p).unwrap());

@@ -20,6 +20,7 @@ mod memory;
 mod metrics;
 mod migration;
 mod outages;
+mod outputs;
 mod parity;
 mod patterns;
 mod rebalances;

@@ -3,7 +3,7 @@
 use std::time::UNIX_EPOCH;
 
 use lowmark::Record;
-use lowmark_core::{RawHeaders, RawRecord, encode_header};
+use lowmark_core::{OutputRecord, encode_header};
 use lowmark_kafka::{Connector, ConsumerConfig, Producer, ProducerConfig, Properties};
 use lowmark_testkit::{Entry, Input, Log, Scenario, on_both, on_fallback};
 
@@ -26,13 +26,13 @@ pub(crate) fn write_odd_headers(s: &Scenario) {
     let none = Properties::default();
     let config =
         ProducerConfig::new(&ConsumerConfig::new(&s.brokers, "g", &none, 1).unwrap(), &none);
-    let producer = Producer::new(&Connector::default(), &config.unwrap(), &s.topic).unwrap();
+    let producer = Producer::new(&Connector::default(), &config.unwrap()).unwrap();
     let mut headers = Vec::new();
     ODD_HEADERS.iter().for_each(|(name, value)| encode_header(&mut headers, name, *value));
     let record =
-        RawRecord { key: Some(b"\xffkey"), headers: RawHeaders(&headers), ..Default::default() };
+        OutputRecord { topic: s.topic.as_str().into(), headers, ..OutputRecord::default() };
     let (done, result) = std::sync::mpsc::channel();
-    producer.send(record, &[], move |result| done.send(result).unwrap());
+    producer.send(&record, move |result| done.send(result).unwrap());
     result.recv().unwrap().unwrap();
     s.ledger.add([Entry::Written { log: Log::new(&s.topic, 0), offset: 0, lane: None }]);
 }

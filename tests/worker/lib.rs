@@ -20,6 +20,9 @@ pub const ORDERS: [Order; 3] = [Order::Key, Order::Partition, Order::Unordered];
 /// The keys that fail in a variant with dead keys.
 pub const DEAD_KEYS: [&str; 2] = ["1", "2"];
 
+/// The `max.message.bytes` of the output topic in a variant with outputs.
+pub const OUTPUT_LIMIT: usize = 20_000;
+
 /// The file whose existence mends the dead keys of the workers that write to this ledger.
 pub fn mended_file(ledger: &Path) -> PathBuf {
     ledger.with_file_name("mended")
@@ -48,6 +51,8 @@ pub struct Variant {
     /// Whether the [`DEAD_KEYS`] fail until the file [`mended_file`] exists. The budget is then so
     /// small that their lanes are parked.
     pub dead_keys: bool,
+    /// Whether its records have exactly-once outputs, and some of them dead letters.
+    pub outputs: bool,
 }
 
 /// The settings of a worker whose memory or traffic is measured. Its handler never fails, and the
@@ -64,6 +69,8 @@ pub struct Workload {
     pub handler_time: Duration,
     /// The handlers of the partitions below this number wait for [`Worker::release`].
     pub held_partitions: i32,
+    /// If it is not 0, each record has an exactly-once output of this size.
+    pub output_bytes: usize,
 }
 
 impl Default for Workload {
@@ -74,6 +81,7 @@ impl Default for Workload {
             concurrency: 256,
             handler_time: Duration::ZERO,
             held_partitions: 0,
+            output_bytes: 0,
         }
     }
 }
@@ -226,5 +234,6 @@ impl Drop for Worker {
 /// The manual's snippets compile.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/outputs.md")]
 #[doc = include_str!("../../docs/stores.md")]
 struct Manual;

@@ -1,6 +1,7 @@
 //! A member of a test's group that writes to the test's ledger.
 
 mod memory;
+mod outputs;
 
 use std::fs::File;
 use std::io;
@@ -14,7 +15,7 @@ use lowmark::{
     Batching, Builder, Consumer, Control, ErrorKind, FailedRecords, Failure, Fetcher, Record,
 };
 use lowmark_sql::SqlStore;
-use lowmark_testkit::{Gate, Ledger, Recorder, Sql, apply_record};
+use lowmark_testkit::{Gate, Ledger, Recorder, Sql, apply_record, letter_topic};
 use lowmark_tests::{
     DEAD_KEYS, EXIT_COMMIT_FAILED, Instruction, KillPoint, ORDERS, Protocol, Variant, WorkerConfig,
     mended_file,
@@ -77,7 +78,11 @@ async fn main() -> anyhow::Result<ExitCode> {
     });
 
     let fails = move || fastrand::u32(..if quick { 1000 } else { 30 }) == 0;
-    let result = if let Some(workload) = config.workload {
+    let result = if let Some(bytes @ 1..) = config.workload.map(|it| it.output_bytes) {
+        outputs::run_measured(consumer, bytes).await
+    } else if config.variant.outputs {
+        outputs::run(consumer, batches).await
+    } else if let Some(workload) = config.workload {
         let handler = async move |record: Record| {
             if record.partition() < workload.held_partitions {
                 released.pass().await;
@@ -190,6 +195,10 @@ fn builder(config: &WorkerConfig) -> Builder {
         // It ends a stall of the consumer protocol, which `docs/guarantees.md` describes.
         .set("max.poll.interval.ms", 25_000)
         .backoff(ms(5), ms(if config.variant.dead_keys { 500 } else { 50 }));
+    let builder = match config.variant.outputs {
+        true => builder.dead_letter(letter_topic(&config.topic)),
+        false => builder,
+    };
     let session = if config.variant.quick { 6000 } else { 3000 };
     let classic =
         |b: Builder| b.set("session.timeout.ms", session).set("heartbeat.interval.ms", 200);

@@ -98,6 +98,8 @@ pub enum Unusable {
     OtherOffset,
     #[error("it was made under a looser order")]
     LooserOrder,
+    #[error("it names stuck keys, which only key order can carry on")]
+    NeedsKeyOrder,
     #[error("it reaches beyond the log's end")]
     BeyondEnd,
 }
@@ -303,6 +305,15 @@ fn checksum(body: &[u8], has_lanes: bool) -> [u8; CHECKSUM_BYTES] {
 pub(crate) fn spans_below(spans: &[Span], end: i64) -> Vec<Span> {
     let kept = spans.iter().take_while(|span| span.start < end);
     kept.map(|span| Span { end: span.end.min(end), ..*span }).collect()
+}
+
+/// Adds a span after rising ones, unless it is empty.
+pub(crate) fn append_span(spans: &mut Vec<Span>, span: Span) {
+    match spans.last_mut() {
+        _ if span.start >= span.end => {}
+        Some(last) if last.end == span.start && last.epoch == span.epoch => last.end = span.end,
+        _ => spans.push(span),
+    }
 }
 
 fn code(order: Order) -> u8 {

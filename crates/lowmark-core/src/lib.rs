@@ -9,6 +9,7 @@
 
 mod backoff;
 mod checkpoint;
+mod checkpoint_growth;
 mod client;
 pub mod fetch;
 pub mod lag;
@@ -16,6 +17,7 @@ mod lane;
 mod log;
 mod member;
 mod membership;
+mod output;
 mod pipeline;
 mod policy;
 mod slab;
@@ -31,7 +33,8 @@ pub use member::{
     LookupResult, Member, Notice, OutOfRange, PartitionView, Query, Refusal, Reset, Settings,
     Start, StartFacts, State, Usage, first_new_partition,
 };
-pub use membership::{Answer, Membership, Recovery};
+pub use membership::{Answer, Generation, Membership, Recovery};
+pub use output::{Delivery, OutputMode, OutputRecord, Outputs, RefusedRecord, Write, Written};
 pub use pipeline::{
     Admitted, BatchLimits, Continued, Counters, Limits, Oldest, Outcome, Owner, ParkingLimits,
     PartitionHandle, PartitionTable, Pipeline, Progress, RecordId, Restored, Room, Settlement,

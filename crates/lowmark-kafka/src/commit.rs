@@ -9,7 +9,7 @@ use crate::ffi::error::describe;
 use crate::ffi::{Consumer, Element, Event, List};
 
 /// The coordinator writes a request as one batch, which `message.max.bytes` limits to 1 MiB by default.
-const REQUEST_BYTES: usize = 512 << 10;
+pub(crate) const REQUEST_BYTES: usize = 512 << 10;
 /// A partition's record in that batch has at most this much, besides its names and its metadata.
 const RECORD_BYTES: usize = 64;
 
@@ -48,7 +48,7 @@ impl CommitSender {
         let mut requests = BTreeMap::<_, (Vec<List>, usize)>::new();
         (self.pending, self.failure, self.longest_metadata) = (0, None, 0);
         for (partition, position, metadata) in commits {
-            let size = RECORD_BYTES + self.group_bytes + partition.topic().len() + metadata.len();
+            let size = stored_size(self.group_bytes, partition, metadata.len());
             let topic = Some(partition.topic()).filter(|&topic| self.separate.contains(topic));
             let (lists, bytes) = requests.entry(topic).or_default();
             if lists.is_empty() || *bytes + size > self.request_bytes {
@@ -132,9 +132,6 @@ impl CommitSender {
             return self.attribute(event, refusals);
         };
         Some(match code {
-            Code::RD_KAFKA_RESP_ERR_OFFSET_METADATA_TOO_LARGE => {
-                CommitError::TooLarge(self.longest_metadata)
-            }
             Code::RD_KAFKA_RESP_ERR_INVALID_COMMIT_OFFSET_SIZE => {
                 // The error does not give the broker's limit.
                 self.request_bytes /= 2;
@@ -144,12 +141,27 @@ impl CommitSender {
                 "the group has subscribed members, so it takes no commit for fixed partitions"
                     .into(),
             ),
-            Code::RD_KAFKA_RESP_ERR_UNKNOWN_MEMBER_ID
-            | Code::RD_KAFKA_RESP_ERR_FENCED_INSTANCE_ID
-            | Code::RD_KAFKA_RESP_ERR_FENCED_MEMBER_EPOCH
-            | Code::RD_KAFKA_RESP_ERR__ASSIGNMENT_LOST => CommitError::Evicted(describe(code)),
-            _ => CommitError::Other(describe(code)),
+            _ => commit_error(code, self.longest_metadata),
         })
+    }
+}
+
+/// What a partition's commit adds to the coordinator's batch.
+pub(crate) fn stored_size(group: usize, partition: &TopicPartition, metadata: usize) -> usize {
+    RECORD_BYTES + group + partition.topic().len() + metadata
+}
+
+/// The meaning of the coordinator's error for a whole commit.
+pub(crate) fn commit_error(code: Code, longest_metadata: usize) -> CommitError {
+    match code {
+        Code::RD_KAFKA_RESP_ERR_OFFSET_METADATA_TOO_LARGE => {
+            CommitError::TooLarge(longest_metadata)
+        }
+        Code::RD_KAFKA_RESP_ERR_UNKNOWN_MEMBER_ID
+        | Code::RD_KAFKA_RESP_ERR_FENCED_INSTANCE_ID
+        | Code::RD_KAFKA_RESP_ERR_FENCED_MEMBER_EPOCH
+        | Code::RD_KAFKA_RESP_ERR__ASSIGNMENT_LOST => CommitError::Evicted(describe(code)),
+        _ => CommitError::Other(describe(code)),
     }
 }
 

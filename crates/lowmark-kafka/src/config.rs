@@ -15,7 +15,7 @@ impl Properties {
     /// Sets a property, replacing an earlier value.
     pub fn set(&mut self, name: impl Into<String>, value: impl ToString) -> &mut Self {
         let name = name.into();
-        self.0.retain(|(known, _)| *known != name);
+        self.remove(&name);
         self.0.push((name, value.to_string()));
         self
     }
@@ -35,6 +35,10 @@ impl Properties {
         Client::has_property(name)
     }
 
+    pub(crate) fn remove(&mut self, name: &str) {
+        self.0.retain(|(known, _)| known != name);
+    }
+
     pub(crate) fn has_consumer_protocol(&self) -> bool {
         self.get("group.protocol").is_some_and(|name| name.eq_ignore_ascii_case("consumer"))
     }
@@ -44,14 +48,14 @@ impl Properties {
         self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
-    fn extend<'a>(&mut self, properties: impl IntoIterator<Item = (&'a str, &'a str)>) {
+    pub(crate) fn extend<'a>(&mut self, properties: impl IntoIterator<Item = (&'a str, &'a str)>) {
         for (name, value) in properties {
             self.set(name, value);
         }
     }
 
     /// Sets the properties that lowmark controls. The user may repeat a value, but not change it.
-    fn pin(&mut self, pinned: &[Pinned]) -> Result<(), Error> {
+    pub(crate) fn pin(&mut self, pinned: &[Pinned]) -> Result<(), Error> {
         for (name, value) in self.iter() {
             // librdkafka takes a topic's property with and without this prefix.
             let bare = name.strip_prefix("topic.").unwrap_or(name);
@@ -85,15 +89,15 @@ impl fmt::Debug for Properties {
     }
 }
 
-struct Pinned {
+pub(crate) struct Pinned {
     /// The name and its aliases.
-    names: &'static [&'static str],
+    pub(crate) names: &'static [&'static str],
     /// The value and its other spellings; none if the user may not set it at all.
-    values: &'static [&'static str],
-    reason: &'static str,
+    pub(crate) values: &'static [&'static str],
+    pub(crate) reason: &'static str,
 }
 
-const BROKER_LISTS: &[&str] = &["bootstrap.servers", "metadata.broker.list"];
+pub(crate) const BROKER_LISTS: &[&str] = &["bootstrap.servers", "metadata.broker.list"];
 
 const CONSUMER_PINS: &[Pinned] = &[
     Pinned {
@@ -115,23 +119,25 @@ const CONSUMER_PINS: &[Pinned] = &[
     Pinned { names: BROKER_LISTS, values: &[], reason: "give the brokers to `Consumer::builder`" },
 ];
 
-const PRODUCER_PINS: &[Pinned] = &[
+/// What every producer needs.
+pub(crate) const PRODUCER_PINS: &[Pinned] = &[
     Pinned {
         names: &["acks", "request.required.acks"],
         values: &["all", "-1"],
-        reason: "a dead letter that not every in-sync replica has can be lost",
+        reason: "a record that not every in-sync replica has can be lost",
     },
     Pinned {
         names: &["delivery.report.only.error"],
         values: &["false", "f", "0"],
         reason: "a record is finished only on its acknowledgement",
     },
-    Pinned {
-        names: &["transactional.id"],
-        values: &[],
-        reason: "dead letters use no transactions",
-    },
 ];
+
+pub(crate) const NO_TRANSACTIONS: &[Pinned] = &[Pinned {
+    names: &["transactional.id"],
+    values: &[],
+    reason: "only `Output::exactly_once` uses transactions",
+}];
 
 /// What another client needs in order to reach the same cluster as the same user.
 const CONNECTION_PREFIXES: &[&str] = &[
@@ -203,7 +209,7 @@ impl ConsumerConfig {
     }
 
     /// Whether a consumer sees only committed transactions.
-    pub(crate) fn reads_committed(&self) -> bool {
+    pub fn reads_committed(&self) -> bool {
         self.0.get("isolation.level").is_none_or(|it| !it.eq_ignore_ascii_case("read_uncommitted"))
     }
 
@@ -233,8 +239,21 @@ impl ConsumerConfig {
     /// rdkafka_subscription.c).
     pub(crate) fn for_fetcher(&self) -> Self {
         let mut all = self.0.clone();
-        all.0.retain(|(name, _)| name != "group.instance.id");
+        all.remove("group.instance.id");
         Self(all)
+    }
+
+    /// What a producer starts from: the same brokers and credentials.
+    pub(crate) fn for_producer(&self) -> Properties {
+        let mut all = Properties::default();
+        all.extend(self.0.iter().filter(|(name, _)| Properties::is_for_connecting(name)));
+        all.set("allow.auto.create.topics", false)
+            // This gives a key the same partition as the Java client does.
+            .set("partitioner", "murmur2_random")
+            // A missing topic is reported soon, and found soon once it exists.
+            .set("topic.metadata.propagation.max.ms", 2_000)
+            .set("topic.metadata.refresh.interval.ms", 3_000);
+        all
     }
 
     /// A fetcher's properties, but librdkafka may move back to where a log was truncated.
@@ -252,11 +271,8 @@ pub struct ProducerConfig(pub(crate) Properties);
 impl ProducerConfig {
     /// Starts from the consumer's brokers and credentials. It uses no network.
     pub fn new(consumer: &ConsumerConfig, user: &Properties) -> Result<Self, Error> {
-        let mut all = Properties::default();
-        all.extend(consumer.0.iter().filter(|(name, _)| Properties::is_for_connecting(name)));
-        all.set("allow.auto.create.topics", false)
-            // This gives a key the same partition as the Java client does.
-            .set("partitioner", "murmur2_random")
+        let mut all = consumer.for_producer();
+        all
             // A lane waits for each of its dead letters, so none is held back for batching.
             .set("linger.ms", 0)
             // Only the broker limits a record's size. Batches are small, so that a large record
@@ -267,11 +283,10 @@ impl ProducerConfig {
             // and broker knows gzip.
             .set("compression.type", "gzip")
             // A write fails soon, so that the cause is reported. lowmark then repeats the write.
-            .set("message.timeout.ms", 10_000)
-            .set("topic.metadata.propagation.max.ms", 2_000)
-            .set("topic.metadata.refresh.interval.ms", 3_000);
+            .set("message.timeout.ms", 10_000);
         all.extend(user.iter());
         all.pin(PRODUCER_PINS)?;
+        all.pin(NO_TRANSACTIONS)?;
         all.validate(Role::Producer)?;
         Ok(Self(all))
     }

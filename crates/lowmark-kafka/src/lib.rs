@@ -1,5 +1,5 @@
-//! lowmark's use of librdkafka: fetching, commits, admin requests, dead letters and the embedded
-//! broker.
+//! lowmark's use of librdkafka: fetching, commits, admin requests, dead letters, outputs and
+//! the embedded broker.
 //!
 //! This crate is internal. Depend on `lowmark`; anything here may change in any release.
 //!
@@ -18,6 +18,7 @@ mod ffi;
 mod group;
 mod group_description;
 mod lookup;
+mod output;
 mod producer;
 
 pub use admin::Answers;
@@ -28,4 +29,5 @@ pub use ffi::EmbeddedBroker;
 pub use group::{GroupClient, GroupEvent};
 pub use lookup::{LookupClient, TruncationSearch};
 pub use lowmark_core::{Cause, ClientError as Error};
+pub use output::{OutputConfig, OutputProducer};
 pub use producer::Producer;

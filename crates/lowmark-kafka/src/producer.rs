@@ -1,13 +1,14 @@
 //! Writes dead letters, byte for byte, and reports each acknowledgement.
 
-use std::ffi::CString;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use lowmark_core::{Cause, ClientError as Error, RawRecord};
+use lowmark_core::{Cause, ClientError as Error, OutputRecord};
+use parking_lot::Mutex;
 use rdkafka::types::RDKafkaRespErr as Code;
+use slab::Slab as Arena;
 
 use crate::certificates::Certificates;
 use crate::config::ProducerConfig;
@@ -15,9 +16,11 @@ use crate::connector::Connector;
 use crate::ffi::error::check;
 use crate::ffi::{self, ProducerEvent, Role, c_string};
 
-/// A producer for one topic. Dropping it fails the writes that are not acknowledged yet.
+type Callbacks = Mutex<Arena<Box<dyn FnOnce(Result<(), Error>) + Send>>>;
+
+/// A producer that reports each write by itself. Dropping it fails those that are not acknowledged yet.
 pub struct Producer {
-    topic: CString,
+    callbacks: Arc<Callbacks>,
     certificates: Certificates,
     stop: Arc<AtomicBool>,
     report_thread: Option<JoinHandle<()>>,
@@ -26,19 +29,19 @@ pub struct Producer {
 
 impl Producer {
     /// Starts connecting.
-    pub fn new(connector: &Connector, config: &ProducerConfig, topic: &str) -> Result<Self, Error> {
-        let topic = c_string(topic, "the topic")?;
+    pub fn new(connector: &Connector, config: &ProducerConfig) -> Result<Self, Error> {
+        let callbacks = Arc::<Callbacks>::default();
         let certificates = Certificates::read(&config.0, Role::Producer);
         let (producer, stop) =
             (Arc::new(connector.producer(&config.0)?), Arc::<AtomicBool>::default());
         let report_thread = {
-            let (producer, stop) = (producer.clone(), stop.clone());
+            let (producer, callbacks, stop) = (producer.clone(), callbacks.clone(), stop.clone());
             thread::Builder::new()
                 .name("lowmark-letters".to_owned())
-                .spawn(move || deliver_reports(&producer, &stop))
+                .spawn(move || deliver_reports(&producer, &callbacks, &stop))
                 .map_err(|error| Error::new(Cause::Fatal, error.to_string()))?
         };
-        Ok(Self { topic, certificates, stop, report_thread: Some(report_thread), producer })
+        Ok(Self { callbacks, certificates, stop, report_thread: Some(report_thread), producer })
     }
 
     /// Whether its certificate files have changed since it was made, so that a new one has others.
@@ -46,16 +49,19 @@ impl Producer {
         self.certificates.are_renewed()
     }
 
-    /// Writes a record's key, payload and headers, followed by `extra` headers. `done` is called
-    /// once, perhaps on another thread.
+    /// Writes a record. `done` is called once, perhaps on another thread.
     pub fn send(
         &self,
-        record: RawRecord<'_>,
-        extra: &[(&str, String)],
+        record: &OutputRecord,
         done: impl FnOnce(Result<(), Error>) + Send + 'static,
     ) {
-        let extra = extra.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes())));
-        self.producer.produce(&self.topic, record, extra, Box::new(done));
+        let number = self.callbacks.lock().insert(Box::new(done));
+        let sent = c_string(&record.topic, "the topic")
+            .and_then(|topic| self.producer.produce(&topic, record, number).map_err(|it| it.error));
+        if sent.is_err() {
+            let done = self.callbacks.lock().remove(number);
+            done(sent);
+        }
     }
 }
 
@@ -83,7 +89,7 @@ fn with_cure(code: Code, error: Error) -> Error {
 }
 
 /// Calls each write's callback with its result, until `stop` is set and no report is left.
-fn deliver_reports(producer: &ffi::Producer, stop: &AtomicBool) {
+fn deliver_reports(producer: &ffi::Producer, callbacks: &Callbacks, stop: &AtomicBool) {
     // The report of a write that timed out does not say why (`rd_kafka_broker_toppar_msgq_scan` in
     // rdkafka_broker.c). The last error since a successful write is added to it as the likely
     // cause.
@@ -95,7 +101,7 @@ fn deliver_reports(producer: &ffi::Producer, stop: &AtomicBool) {
             None => {}
             Some(ProducerEvent::Other(error)) => last_error = error.or(last_error),
             Some(ProducerEvent::Reports(reports)) => {
-                for (code, done) in reports {
+                for (number, code) in reports {
                     let result = check(code).map_err(|error| match &last_error {
                         Some(why) if code == Code::RD_KAFKA_RESP_ERR__MSG_TIMED_OUT => {
                             why.clone().context(error)
@@ -103,6 +109,7 @@ fn deliver_reports(producer: &ffi::Producer, stop: &AtomicBool) {
                         _ => with_cure(code, error),
                     });
                     last_error.take_if(|_| result.is_ok());
+                    let done = callbacks.lock().remove(number);
                     done(result);
                 }
             }

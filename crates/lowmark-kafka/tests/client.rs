@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use lowmark_core::fetch::{Fetch, Fetcher, Next, Read};
 use lowmark_core::{
-    Limits, Order, Owner, Pipeline, Position, Query, RawHeaders, RawRecord, Room, TopicPartition,
+    Limits, Order, OutputRecord, Owner, Pipeline, Position, Query, Room, TopicPartition,
     encode_header,
 };
 use lowmark_kafka::admin::{Admin, Point};
@@ -44,15 +44,15 @@ fn config(broker: &EmbeddedBroker, properties: &[(&str, &str)]) -> Result<Consum
 /// Sends records with a header, and returns their results.
 fn send(config: &ConsumerConfig, topic: &str, count: usize) -> Vec<Result<(), Error>> {
     let config = ProducerConfig::new(config, &Properties::default()).unwrap();
-    let producer = Producer::new(&Connector::default(), &config, topic).unwrap();
+    let producer = Producer::new(&Connector::default(), &config).unwrap();
     let (sender, results) = mpsc::channel();
     let mut headers = Vec::new();
     encode_header(&mut headers, b"\xff", None);
-    for _ in 0..count {
-        let (payload, headers) = (Some(&b"value"[..]), RawHeaders(&headers));
-        let (record, sender) =
-            (RawRecord { payload, headers, ..Default::default() }, sender.clone());
-        producer.send(record, &[("extra", "1".into())], move |result| _ = sender.send(result));
+    encode_header(&mut headers, b"extra", Some(b"1"));
+    let (topic, payload) = (topic.into(), Some(b"value"[..].into()));
+    let record = OutputRecord { topic, payload, headers, ..Default::default() };
+    for sender in std::iter::repeat_n(sender, count) {
+        producer.send(&record, move |result| _ = sender.send(result));
     }
     results.iter().take(count).collect()
 }
@@ -257,13 +257,15 @@ fn failures_free_what_they_took() {
     let (config, connector) = (config(&broker, &[]).unwrap(), Connector::default());
     broker.set_up(false).unwrap();
     let config = ProducerConfig::new(&config, &Properties::default()).unwrap();
-    let producer = Producer::new(&connector, &config, "left").unwrap();
+    let producer = Producer::new(&connector, &config).unwrap();
     let (value, principal, expires) = ("token".into(), "ann".into(), SystemTime::now() + TIMEOUT);
     let extensions = vec![("name".into(), "value".into())];
     // It is refused where the client has no TLS built in, and else ignored.
     let _ = connector.set_token(Token { value, principal, expires, extensions });
     let (sender, results) = mpsc::channel();
-    producer.send(RawRecord::default(), &[], move |result| _ = sender.send(result));
+    producer.send(&OutputRecord { topic: "left".into(), ..Default::default() }, move |result| {
+        _ = sender.send(result)
+    });
     drop(producer);
     assert!(results.recv().unwrap().is_err());
 }

@@ -1,5 +1,6 @@
 //! The traits for the user's handlers.
 
+use lowmark::__transactional::SendClosure;
 use lowmark::{Failure, Record};
 use sqlx::Database;
 
@@ -39,28 +40,6 @@ pub trait SqlBatchHandler<DB: Database>: Send + Sync + 'static {
         records: Vec<Record>,
         tx: &mut DB::Connection,
     ) -> impl Future<Output = Result<(), Failure>> + Send;
-}
-
-/// Names the future of a closure that borrows its connection. `AsyncFn` offers no way to require
-/// that its future is `Send`, and this trait does.
-pub trait SendClosure<'c, Input, Connection> {
-    /// What the closure returns.
-    type Future: Future<Output = Result<(), Failure>> + Send;
-
-    /// Calls it.
-    fn call_with(self, input: Input, connection: &'c mut Connection) -> Self::Future;
-}
-
-impl<'c, Input, Connection: 'c, F, Fut> SendClosure<'c, Input, Connection> for F
-where
-    F: FnOnce(Input, &'c mut Connection) -> Fut,
-    Fut: Future<Output = Result<(), Failure>> + Send,
-{
-    type Future = Fut;
-
-    fn call_with(self, input: Input, connection: &'c mut Connection) -> Fut {
-        self(input, connection)
-    }
 }
 
 /// Implements a handler trait for async closures and functions.

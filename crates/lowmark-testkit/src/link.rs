@@ -1,4 +1,4 @@
-//! A network between some clients and the brokers, which a test can slow down, cut and count.
+//! A network between some clients and the brokers, which a test can slow down, cut, hold and count.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -10,8 +10,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::watch;
 
-use crate::Traffic;
+use crate::hold::PlannedHold;
 use crate::traffic::{ConnectionCounter, Watched};
+use crate::{Step, Traffic};
 
 /// What a [`Link`] does to its connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,8 +88,16 @@ async fn connect(
     client.set_nodelay(true).and(broker.set_nodelay(true))?;
     let ((requests, to_client), (answers, to_broker)) = (client.split(), broker.split());
     let (mut changes, counter) = (state.clone(), Mutex::new(counter));
-    let count_requests = |bytes: &[u8]| counter.lock().client_sent(bytes);
-    let count_answers = |bytes: &[u8]| counter.lock().broker_sent(bytes);
+    let take_hold =
+        |is_due: fn(Step) -> bool| counter.lock().hold.take_if(|hold| is_due(hold.step));
+    let count_requests = |bytes: &[u8]| {
+        counter.lock().client_sent(bytes);
+        take_hold(|step| matches!(step, Step::Before(_)))
+    };
+    let count_answers = |bytes: &[u8]| {
+        counter.lock().broker_sent(bytes);
+        take_hold(|step| matches!(step, Step::After(_)))
+    };
     tokio::select! {
         biased;
         _ = changes.wait_for(|&state| state == LinkState::Cut) => Ok(()),
@@ -101,7 +110,7 @@ async fn forward(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     state: &watch::Receiver<LinkState>,
-    count: impl Fn(&[u8]),
+    count: impl Fn(&[u8]) -> Option<PlannedHold>,
 ) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     while let length @ 1.. = from.read(&mut buffer).await? {
@@ -109,7 +118,10 @@ async fn forward(
         if let LinkState::Delayed(delay) = state {
             tokio::time::sleep(delay).await;
         }
-        count(&buffer[..length]);
+        if let Some(hold) = count(&buffer[..length]) {
+            hold.reached.open();
+            hold.released.pass().await;
+        }
         to.write_all(&buffer[..length]).await?;
     }
     Ok(())

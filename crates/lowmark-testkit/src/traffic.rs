@@ -7,6 +7,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::hold::PlannedHold;
+use crate::{Gate, Hold, Step};
+
 const FETCH: i16 = 1;
 const SASL_HANDSHAKE: i16 = 17;
 /// The first byte of a TLS connection. No request is so large that its length starts with it.
@@ -36,17 +39,26 @@ pub struct Fetch {
 /// What the clients with one `client.id` have sent and received without TLS. Its clones share
 /// the counts.
 #[derive(Clone, Debug, Default)]
-pub struct Traffic(Arc<Mutex<Vec<Fetch>>>);
+pub struct Traffic {
+    fetches: Arc<Mutex<Vec<Fetch>>>,
+    hold: Arc<Mutex<Option<PlannedHold>>>,
+}
 
 impl Traffic {
     /// The Fetch requests so far, in order.
     pub fn fetches(&self) -> Vec<Fetch> {
-        self.0.lock().clone()
+        self.fetches.lock().clone()
+    }
+
+    /// Holds the next connection that comes to this step.
+    pub fn hold(&self, step: Step) -> Hold {
+        let planned = PlannedHold { step, reached: Gate::default(), released: Gate::default() };
+        Hold(self.hold.lock().insert(planned).clone())
     }
 
     /// The bytes of all replies to them.
     pub fn fetched_bytes(&self) -> usize {
-        self.0.lock().iter().filter_map(|fetch| fetch.reply_bytes).sum()
+        self.fetches.lock().iter().filter_map(|fetch| fetch.reply_bytes).sum()
     }
 }
 
@@ -60,6 +72,8 @@ pub(crate) struct ConnectionCounter {
     connection: usize,
     logins: usize,
     is_encrypted: Option<bool>,
+    /// The hold that the last request has come to.
+    pub(crate) hold: Option<PlannedHold>,
     requests: Frames,
     replies: Frames,
     /// Where each Fetch request without a reply is recorded, by its correlation id.
@@ -70,8 +84,18 @@ impl ConnectionCounter {
     pub(crate) fn new(watched: Watched, port: u16) -> Self {
         static CONNECTIONS: AtomicUsize = AtomicUsize::new(0);
         let connection = CONNECTIONS.fetch_add(1, Ordering::Relaxed);
-        let (logins, is_encrypted, requests, replies, unanswered) = Default::default();
-        Self { watched, port, connection, logins, is_encrypted, requests, replies, unanswered }
+        let (logins, is_encrypted, hold, requests, replies, unanswered) = Default::default();
+        Self {
+            watched,
+            port,
+            connection,
+            logins,
+            is_encrypted,
+            hold,
+            requests,
+            replies,
+            unanswered,
+        }
     }
 
     pub(crate) fn client_sent(&mut self, mut bytes: &[u8]) {
@@ -87,7 +111,7 @@ impl ConnectionCounter {
             while let Some((head, size)) = self.replies.next(&mut bytes) {
                 let request = field(&head, 4).and_then(|id| self.unanswered.remove(&id));
                 if let Some((traffic, index)) = request {
-                    traffic.0.lock()[index].reply_bytes = Some(size);
+                    traffic.fetches.lock()[index].reply_bytes = Some(size);
                 }
             }
         }
@@ -97,11 +121,14 @@ impl ConnectionCounter {
         let short = |at| field(head, at).map(i16::from_be_bytes);
         let (api_key, version, correlation_id) = (short(4)?, short(6)?, field(head, 8)?);
         self.logins += usize::from(api_key == SASL_HANDSHAKE);
+        let client_id = head.get(14..14 + usize::try_from(short(12)?).ok()?)?;
+        let traffic = self.watched.lock().get(str::from_utf8(client_id).ok()?)?.clone();
+        if let Some(hold) = traffic.hold.lock().take_if(|hold| hold.step.api_key() == api_key) {
+            self.hold = Some(hold);
+        }
         if api_key != FETCH {
             return None;
         }
-        let client_id = head.get(14..14 + usize::try_from(short(12)?).ok()?)?;
-        let traffic = self.watched.lock().get(str::from_utf8(client_id).ok()?)?.clone();
         // From version 12 the header ends with tagged fields, of which clients send none. Up to
         // version 14 the body starts with a replica id.
         let wait_at = 14 + client_id.len() + usize::from(version >= 12);
@@ -109,7 +136,7 @@ impl ConnectionCounter {
         let max_wait = Duration::from_millis(u32::from_be_bytes(field(head, wait_at)?).into());
         let Self { port, connection, logins, .. } = *self;
         let (sent, reply_bytes) = (Instant::now(), None);
-        let mut fetches = traffic.0.lock();
+        let mut fetches = traffic.fetches.lock();
         self.unanswered.insert(correlation_id, (traffic.clone(), fetches.len()));
         fetches.push(Fetch {
             port,

@@ -147,8 +147,8 @@ impl Builder {
         self
     }
 
-    /// The bytes to hold: a quarter for fetched batches, and the rest for unfinished records. Each
-    /// partition has a minimum, and a busy one can use most of it. The default is 256 MiB.
+    /// The bytes to hold: a quarter for fetched batches, and the rest for unfinished records and
+    /// their outputs. Each partition has a minimum, and a busy one can use most of it. The default is 256 MiB.
     pub fn memory_budget(mut self, bytes: usize) -> Self {
         self.settings.limits.memory_budget = bytes;
         self
@@ -216,8 +216,10 @@ impl Builder {
 
 /// # Commits
 impl Builder {
-    /// The time between background commits. The default is 1 s.
+    /// The time between background commits. The default is 1 s, or 100 ms with
+    /// [`Output::exactly_once`](crate::Output::exactly_once).
     pub fn commit_interval(mut self, interval: Duration) -> Self {
+        self.settings.has_commit_interval = true;
         self.settings.member.commit_interval = Some(bounded(interval));
         self
     }

@@ -34,6 +34,8 @@ pub enum ErrorKind {
     Stopped,
     /// The Kafka client cannot go on.
     Client,
+    /// Exactly-once outputs cannot start, because a checkpoint cannot be used or the broker is too old.
+    Output,
 }
 
 /// An error of the consumer. Its text is complete: it includes that of its causes.

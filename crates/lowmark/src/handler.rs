@@ -87,3 +87,25 @@ impl<H: BatchHandler> BatchHandler for Arc<H> {
 pub(crate) fn call<A, Fut>(function: impl FnOnce(A) -> Fut, argument: A) -> Fut {
     function(argument)
 }
+
+/// Names the future of a closure that borrows its second argument. `AsyncFn` offers no way to require
+/// that its future is `Send`, and this trait does.
+pub trait SendClosure<'c, Input, Borrowed> {
+    /// What the closure returns.
+    type Future: Future<Output = Result<(), Failure>> + Send;
+
+    /// Calls it.
+    fn call_with(self, input: Input, borrowed: &'c mut Borrowed) -> Self::Future;
+}
+
+impl<'c, Input, Borrowed: 'c, F, Fut> SendClosure<'c, Input, Borrowed> for F
+where
+    F: FnOnce(Input, &'c mut Borrowed) -> Fut,
+    Fut: Future<Output = Result<(), Failure>> + Send,
+{
+    type Future = Fut;
+
+    fn call_with(self, input: Input, borrowed: &'c mut Borrowed) -> Fut {
+        self(input, borrowed)
+    }
+}

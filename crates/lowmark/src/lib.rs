@@ -24,6 +24,7 @@
 //! - [`Builder`] has every setting.
 //! - A [`Handler`] gets a [`Record`], and says with a [`Failure`] what went wrong.
 //!   [`Consumer::run_batch`] hands over many records at a time.
+//! - [`Consumer::run_with_output`] writes each record's outputs to Kafka, exactly once if you ask.
 //! - [`Control`] pauses, commits, shuts down and shows the [`Status`].
 //! - An [`OffsetStore`] keeps offsets outside Kafka. The crate `lowmark-sql` keeps them in your SQL
 //!   transaction, for exactly once.
@@ -54,6 +55,7 @@ mod handler;
 mod hooks;
 mod metrics;
 mod oauth;
+mod output;
 mod patterns;
 mod problems;
 mod record;
@@ -76,6 +78,7 @@ pub use crate::fetcher::Fetcher;
 pub use crate::handler::{BatchHandler, Handler};
 pub use crate::hooks::{Assigned, Revoked};
 pub use crate::oauth::OAuthToken;
+pub use crate::output::{BatchOutbox, BatchOutputHandler, Message, Outbox, Output, OutputHandler};
 pub use crate::record::{Header, Record, RecordBuilder};
-pub use crate::status::{OldestUnfinished, PartitionStatus, Status};
+pub use crate::status::{OldestUnfinished, OutputStatus, PartitionStatus, Status};
 pub use crate::store::{MemoryStore, OffsetStore, StoredOffset};

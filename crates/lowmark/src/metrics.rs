@@ -10,16 +10,21 @@ use metrics::{Label, SharedString, Unit, counter, gauge, histogram};
 use parking_lot::Mutex;
 
 use crate::failure::Cause;
-use crate::{Failure, PartitionStatus, TopicPartition};
+use crate::{Failure, OutputStatus, PartitionStatus, TopicPartition};
 
 /// How often the metrics are published.
 pub(crate) const PERIOD: Duration = Duration::from_secs(1);
 /// Above this many attempts per period, a random sample of about as many is timed.
 const SAMPLES: u32 = 1000;
 
+const WRITE_DURATION: &str = "lowmark_consumer_write_duration_seconds";
+
 type Reading = fn(&PartitionStatus) -> Option<f64>;
 
-const PARTITION_GAUGES: [(&str, &str, Reading); 11] = [
+/// A metric's name and description, or a label's name and value.
+type Pair = (&'static str, &'static str);
+
+const PARTITION_GAUGES: [(&str, &str, Reading); 12] = [
     ("lowmark_consumer_partition_watermark", "The lowest unfinished offset", |p| {
         Some(p.watermark? as f64)
     }),
@@ -34,6 +39,11 @@ const PARTITION_GAUGES: [(&str, &str, Reading); 11] = [
     ("lowmark_consumer_partition_failing_records", "Unfinished records that have failed", |p| {
         Some(p.failing as f64)
     }),
+    (
+        "lowmark_consumer_partition_queued_records",
+        "Records whose outputs are not written yet",
+        |p| Some(p.queued as f64),
+    ),
     ("lowmark_consumer_partition_parked_lanes", "Keys whose records are to be read again", |p| {
         Some(p.parked_lanes as f64)
     }),
@@ -67,10 +77,11 @@ pub(crate) enum Count {
     Resets,
     LostRecords,
     DeadLetterFailures,
+    RefusedOutputs,
 }
 
 /// Each [`Count`]'s name and description, in the enum's order.
-const COUNTS: [(&str, &str); 7] = [
+const COUNTS: [(&str, &str); 8] = [
     ("lowmark_consumer_commits_total", "Acknowledged commits"),
     ("lowmark_consumer_commit_failures_total", "Commits that failed"),
     ("lowmark_consumer_cut_checkpoints_total", "Checkpoints that did not fit whole"),
@@ -78,6 +89,7 @@ const COUNTS: [(&str, &str); 7] = [
     ("lowmark_consumer_resets_total", "Positions that were no longer in the log"),
     ("lowmark_consumer_lost_records_total", "Offsets that retention deleted unread"),
     ("lowmark_consumer_dead_letter_failures_total", "Dead-letter writes that failed"),
+    ("lowmark_consumer_refused_outputs_total", "Records with an output that cannot be written"),
 ];
 
 /// What any thread can add to.
@@ -120,6 +132,10 @@ impl Meters {
         histogram!("lowmark_consumer_commit_duration_seconds", self.labels(None)).record(took);
     }
 
+    pub(crate) fn time_write(&self, took: Duration) {
+        histogram!(WRITE_DURATION, self.labels(None)).record(took);
+    }
+
     /// Whenever the samples reach twice their number, half of them go and the rate is halved, so
     /// that every attempt of a period has the same chance.
     fn sample(&self, took: Duration) {
@@ -131,7 +147,17 @@ impl Meters {
         }
     }
 
-    fn labels(&self, extra: Option<(&'static str, &'static str)>) -> Vec<Label> {
+    fn add(&self, (name, description): Pair, label: Option<Pair>, amount: u64) {
+        metrics::describe_counter!(name, description);
+        counter!(name, self.labels(label)).increment(amount);
+    }
+
+    fn set(&self, name: &'static str, description: &'static str, value: Option<u64>) {
+        metrics::describe_gauge!(name, description);
+        gauge!(name, self.labels(None)).set(value.map_or(f64::NAN, |value| value as f64));
+    }
+
+    fn labels(&self, extra: Option<Pair>) -> Vec<Label> {
         let extra = extra.map(|(name, value)| Label::from_static_parts(name, value));
         [self.group.clone()].into_iter().chain(extra).collect()
     }
@@ -142,6 +168,7 @@ impl Meters {
 #[derive(Default)]
 pub(crate) struct Publisher {
     published: Counters,
+    output: OutputStatus,
     partitions: BTreeSet<TopicPartition>,
 }
 
@@ -155,10 +182,7 @@ impl Publisher {
     ) {
         let now = SystemTime::now();
         let statuses = Vec::from_iter(views.into_iter().map(|v| PartitionStatus::new(v, now)));
-        let add = |(name, description): (&'static str, &'static str), label, amount| {
-            metrics::describe_counter!(name, description);
-            counter!(name, meters.labels(label)).increment(amount);
-        };
+        let add = |metric, label, amount| meters.add(metric, label, amount);
         let before = std::mem::replace(&mut self.published, totals);
         let finished = ("lowmark_consumer_records_total", "Finished records");
         add(finished, Some(("outcome", "succeeded")), totals.succeeded - before.succeeded);
@@ -195,10 +219,7 @@ impl Publisher {
         let handler = histogram!(handler, meters.labels(None));
         samples.into_iter().for_each(|took| handler.record(took));
 
-        let set = |name: &'static str, description: &'static str, value: Option<u64>| {
-            metrics::describe_gauge!(name, description);
-            gauge!(name, meters.labels(None)).set(value.map_or(f64::NAN, |value| value as f64));
-        };
+        let set = |name, description, value| meters.set(name, description, value);
         let partitions = || statuses.iter();
         set(
             "lowmark_consumer_lag_max",
@@ -214,6 +235,28 @@ impl Publisher {
         set("lowmark_consumer_busy_slots", "Slots in use", Some(usage.busy_slots as u64));
         set("lowmark_consumer_memory_bytes", "The memory budget in use", Some(usage.memory as u64));
         self.publish_partitions(meters, &statuses);
+    }
+
+    pub(crate) fn publish_output(&mut self, meters: &Meters, now: OutputStatus) {
+        let before = std::mem::replace(&mut self.output, now);
+        let now = &self.output;
+        let outputs = ("lowmark_consumer_outputs_total", "Outputs that were written");
+        meters.add(outputs, None, now.written - before.written);
+        for (outcome, amount) in [
+            ("committed", now.committed_transactions - before.committed_transactions),
+            ("aborted", now.aborted_transactions - before.aborted_transactions),
+            ("unknown", now.unknown_transactions - before.unknown_transactions),
+        ] {
+            let transactions = ("lowmark_consumer_transactions_total", "Kafka transactions");
+            meters.add(transactions, Some(("outcome", outcome)), amount);
+        }
+        let memory = Some(now.memory as u64);
+        meters.set("lowmark_consumer_output_memory_bytes", "The memory of queued outputs", memory);
+        metrics::describe_histogram!(
+            WRITE_DURATION,
+            Unit::Seconds,
+            "The time of a write or transaction"
+        );
     }
 
     fn publish_partitions(&mut self, meters: &Meters, partitions: &[PartitionStatus]) {

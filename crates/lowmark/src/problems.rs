@@ -16,6 +16,8 @@ pub(crate) enum Source {
     Group,
     Lookup,
     Commit,
+    Output,
+    HeldBack,
     DeadLetter,
     Load,
     Leases,

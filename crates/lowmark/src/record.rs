@@ -94,6 +94,13 @@ impl Record {
         self.0.is_cancelled()
     }
 
+    /// A record in a slab of its own.
+    pub(crate) fn alone(partition: TopicPartition, raw: RawRecord<'_>, attempt: u32) -> Self {
+        let mut slab = SlabBuilder::new(1, raw.size());
+        slab.push(raw);
+        Self(Attempt::new(slab.build(partition, NO_EPOCH), 0, attempt))
+    }
+
     pub(crate) fn all(started: &[Started]) -> Vec<Self> {
         started.iter().map(|record| Self(record.attempt.clone())).collect()
     }
@@ -187,14 +194,12 @@ impl RecordBuilder {
             payload: self.payload.as_deref(),
             headers: RawHeaders(&self.headers),
         };
-        let mut slab = SlabBuilder::new(1, raw.size());
-        slab.push(raw);
         let partition =
             TopicPartition::new(self.topic.as_deref().unwrap_or("test"), self.partition);
-        let attempt = Attempt::new(slab.build(partition, NO_EPOCH), 0, self.attempt.unwrap_or(1));
+        let record = Record::alone(partition, raw, self.attempt.unwrap_or(1));
         if self.cancelled {
-            attempt.clone().cancel_clones();
+            record.0.clone().cancel_clones();
         }
-        Record(attempt)
+        record
     }
 }

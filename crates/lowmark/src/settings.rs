@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
 use lowmark_core::{Backoff, LONGEST_WAIT, Limits, ParkingLimits, Policy, TopicId};
-use lowmark_kafka::{ConsumerConfig, ProducerConfig, Properties};
+use lowmark_kafka::{ConsumerConfig, OutputConfig, ProducerConfig, Properties};
 
 use crate::fetcher::FetcherChoice;
 use crate::hooks::Callback;
@@ -55,6 +55,8 @@ pub(crate) struct Settings {
     pub(crate) mirrored: Vec<String>,
     pub(crate) limits: Limits,
     pub(crate) member: lowmark_core::Settings,
+    /// Whether the user has set it.
+    pub(crate) has_commit_interval: bool,
     pub(crate) policy: Policy,
     pub(crate) dead_letter: Option<DeadLetter>,
     pub(crate) handler_timeout: Option<Duration>,
@@ -66,6 +68,7 @@ pub(crate) struct Clients {
     pub(crate) consumer: ConsumerConfig,
     pub(crate) fetcher: FetcherChoice,
     pub(crate) dead_letter: Option<(String, ProducerConfig)>,
+    pub(crate) output: Option<OutputConfig>,
     pub(crate) patterns: TopicPatterns,
     pub(crate) mirrored: Vec<TopicId>,
 }
@@ -96,6 +99,7 @@ impl Settings {
                 hook_timeout: Duration::from_secs(10),
                 close_timeout: Duration::from_secs(5),
             },
+            has_commit_interval: false,
             policy: Policy {
                 backoff: Backoff {
                     first: Duration::from_millis(100),
@@ -169,7 +173,7 @@ impl Settings {
         let names = (&*self.brokers, &*self.group);
         let fetcher =
             FetcherChoice::new(self.fetcher, names, &self.properties, limits.memory_budget);
-        Ok(Clients { consumer, fetcher, dead_letter, patterns, mirrored })
+        Ok(Clients { consumer, fetcher, dead_letter, output: None, patterns, mirrored })
     }
 
     /// The dead-letter topic, unless it is on another cluster.

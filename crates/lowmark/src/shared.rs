@@ -11,7 +11,7 @@ use std::task::Waker;
 use std::thread::Thread;
 use std::time::{Instant, SystemTime};
 
-use lowmark_core::{Event, Member, Usage};
+use lowmark_core::{Event, Member, RefusedRecord, Usage};
 use parking_lot::Mutex;
 use slab::Slab as Arena;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -19,7 +19,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use crate::hooks::IN_HOOK;
 use crate::metrics::Meters;
 use crate::problems::Problems;
-use crate::{Committed, Error, PartitionStatus, State, Status};
+use crate::{Committed, Error, OutputStatus, PartitionStatus, State, Status};
 
 /// What the `run` future is told.
 pub(crate) enum Notification {
@@ -31,6 +31,9 @@ pub(crate) enum Notification {
 /// Starts worker tasks.
 pub(crate) trait SpawnWorkers: Send + Sync {
     fn spawn(self: Arc<Self>, workers: usize);
+
+    /// Starts a task that applies the failure policy to records whose outputs were refused.
+    fn settle_refused(self: Arc<Self>, refused: Vec<RefusedRecord>);
 }
 
 pub(crate) struct Core {
@@ -47,12 +50,19 @@ pub(crate) struct Core {
     pub(crate) most_searching: usize,
     pub(crate) last_contact: Option<Instant>,
     pub(crate) last_commit: Option<Instant>,
+    /// The totals of the outputs, if there are any.
+    pub(crate) output: Option<OutputStatus>,
     /// The first error that stopped the consumer.
     pub(crate) error: Option<Error>,
     stopped: bool,
 }
 
 impl Core {
+    pub(crate) fn output_status(&self) -> Option<OutputStatus> {
+        let Usage { output_memory: memory, are_outputs_full: is_full, .. } = self.member.usage();
+        Some(OutputStatus { memory, is_full, ..self.output.clone()? })
+    }
+
     /// How many workers to start. Each worker that finds a record asks again, so slow handlers soon
     /// fill every slot, while quick ones need only a few tasks.
     ///
@@ -97,6 +107,7 @@ impl Shared {
             most_searching: 0,
             last_contact: None,
             last_commit: None,
+            output: None,
             error: None,
             stopped: false,
         };
@@ -228,6 +239,7 @@ impl Shared {
         let (usage, partitions) = (self.usage(&core), core.member.partitions());
         let state = if core.stopped { State::Stopped } else { core.member.state() };
         let (last_broker_contact, last_commit) = (core.last_contact, core.last_commit);
+        let output = core.output_status();
         drop(core);
         let partitions = partitions.views().into_iter();
         Status {
@@ -239,6 +251,7 @@ impl Shared {
             busy_slots: usage.busy_slots,
             memory: usage.memory,
             partitions: partitions.map(|view| PartitionStatus::new(view, now)).collect(),
+            output,
         }
     }
 }

@@ -28,6 +28,34 @@ pub struct Status {
     pub memory: usize,
     /// The assigned partitions, in order.
     pub partitions: Vec<PartitionStatus>,
+    /// The outputs, once a consumer that has them runs.
+    pub output: Option<OutputStatus>,
+}
+
+/// A consumer's outputs. The totals count from its start.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct OutputStatus {
+    /// The transactional id, if they are exactly once.
+    pub transactional_id: Option<String>,
+    /// The bytes that queued outputs count against the memory budget.
+    pub memory: usize,
+    /// Whether no record starts until queued outputs are written.
+    pub is_full: bool,
+    /// The outputs that were acknowledged, or with transactions committed.
+    pub written: u64,
+    /// The transactions that were committed.
+    pub committed_transactions: u64,
+    /// Those that were aborted. Their outputs are sent again.
+    pub aborted_transactions: u64,
+    /// Those whose result was unknown. The partitions then started again from the group's commits.
+    pub unknown_transactions: u64,
+}
+
+impl OutputStatus {
+    pub(crate) fn new(transactional_id: Option<String>) -> Self {
+        Self { transactional_id, ..Self::default() }
+    }
 }
 
 impl Status {
@@ -56,6 +84,8 @@ pub struct PartitionStatus {
     pub buffered: usize,
     /// Those of them that have failed at least once.
     pub failing: usize,
+    /// Those of them that have run, and whose outputs are not written yet.
+    pub queued: usize,
     /// The keys that are so far behind that most of their records were dropped from memory, to be
     /// read again when they move.
     pub parked_lanes: usize,
@@ -105,6 +135,7 @@ impl PartitionStatus {
             lead,
             buffered: progress.map_or(0, |progress| progress.buffered),
             failing: progress.map_or(0, |progress| progress.failing),
+            queued: progress.map_or(0, |progress| progress.queued),
             parked_lanes: progress.map_or(0, |progress| progress.parked_lanes),
             parked_records: progress.map_or(0, |progress| progress.parked_records),
             waits_for_room: progress.is_some_and(|progress| progress.waits_for_room),

@@ -9,10 +9,11 @@
 //! Any state becomes Lost when another member may have the partition.
 //! ```
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::Commit;
-use crate::{Lease, LogBounds, NO_EPOCH, Owner, StoreChange, TopicId};
+use crate::{Checkpoint, Lease, LogBounds, NO_EPOCH, Owner, StoreChange, TopicId};
 
 /// An assigned partition. Each reset of its position gives it a new [`Ownership`].
 pub(super) struct Claim {
@@ -59,6 +60,8 @@ pub(super) struct Ownership {
     pub(super) serial: Option<u64>,
     /// The last commit that the broker is known to have, and since when.
     pub(super) acknowledged: Option<(Commit, Instant)>,
+    /// With transactions, what was finished when it began.
+    pub(super) restored: Option<Arc<Checkpoint>>,
     /// A commit to send without waiting for the timer: one that failed, or a chosen start position.
     /// It is sent as it is, so that under manual commits nothing newer is committed unasked.
     pub(super) unsent: Option<Commit>,
@@ -67,6 +70,12 @@ pub(super) struct Ownership {
 }
 
 impl Ownership {
+    /// With transactions, all that the next one must claim again.
+    pub(super) fn committed_claims(&self) -> Option<&Checkpoint> {
+        let last = self.acknowledged.as_ref().map(|(commit, _)| &commit.checkpoint);
+        last.or(self.restored.as_ref()).map(|checkpoint| &**checkpoint)
+    }
+
     pub(super) fn has_acknowledged(&self, commit: &Commit) -> bool {
         self.acknowledged.as_ref().is_some_and(|(last, _)| is_same(last, commit))
     }
@@ -142,6 +151,10 @@ impl Claim {
             if lookup == LookupState::Asked(serial))
     }
 
+    pub(super) fn wants_lookup(&self) -> bool {
+        matches!(self.state, ClaimState::Locating(LookupState::Wanted, _))
+    }
+
     /// Marks a wanted lookup as asked. Returns whether one was wanted.
     pub(super) fn ask(&mut self, serial: u64) -> bool {
         self.replace_lookup(LookupState::Wanted, LookupState::Asked(serial))
@@ -153,13 +166,20 @@ impl Claim {
     }
 
     /// A lookup has begun a new ownership.
-    pub(super) fn own(&mut self, owner: Owner, lease: Option<Lease>, serial: Option<u64>) {
+    pub(super) fn own(
+        &mut self,
+        owner: Owner,
+        lease: Option<Lease>,
+        serial: Option<u64>,
+        restored: Option<Arc<Checkpoint>>,
+    ) {
         debug_assert!(matches!(self.state, ClaimState::Locating(..) | ClaimState::Verifying(..)));
         self.state = ClaimState::Located(Ownership {
             owner,
             lease,
             serial,
             acknowledged: None,
+            restored,
             unsent: None,
             is_deleted: false,
         });

@@ -8,13 +8,15 @@ use super::claim::Ownership;
 use super::destination::InFlight;
 use super::rebalance::Stage;
 use super::{Action, Claim, Commit, CommitError, Member};
-use crate::pipeline::SnapshotFor;
+use crate::checkpoint_growth::growth_limit;
+use crate::pipeline::{Selection, Snapshot, SnapshotFor};
 use crate::{Backoff, Notes, TopicPartition};
 
 /// An idle partition is committed again this often, because the broker expires the old commits of
 /// a group that has no subscription (KIP-211). Its shortest retention is a minute.
 const REFRESH: Duration = Duration::from_secs(20);
-const RETRY: Backoff = Backoff { first: Duration::from_millis(50), cap: Duration::from_secs(1) };
+pub(super) const RETRY: Backoff =
+    Backoff { first: Duration::from_millis(50), cap: Duration::from_secs(1) };
 
 /// The timers and the requests that cause commits.
 pub(super) struct Commits {
@@ -86,6 +88,7 @@ impl Member {
 
     /// Sends a commit if one is due. None may be in flight.
     pub(super) fn plan_commit(&mut self, now: Instant) {
+        let is_transaction = self.is_transactional();
         let commits = &mut self.commits;
         let requested = !commits.requests.is_empty();
         if commits.retry_at.is_some_and(|at| now < at) {
@@ -95,13 +98,15 @@ impl Member {
         let interval = self.settings.commit_interval;
         let timed = interval.is_some_and(|every| fires(&mut commits.interval_ends_at, every, now));
         let refreshing = fires(&mut commits.refresh_at, REFRESH, now) || timed;
+        // A transaction is always planned anew, because its commits hold only with their outputs.
+        let timed = timed || is_transaction && (retrying || self.pipeline.is_write_due());
         let stage = self.rebalance.as_ref().map(|rebalance| rebalance.stage);
         let leaving = stage == Some(Stage::Committing);
-        if !(requested || retrying || refreshing || leaving) {
+        if !(requested || retrying || refreshing || timed || leaving) {
             return;
         }
 
-        let mut planned = Vec::new();
+        let (mut planned, mut selections) = (Vec::new(), Vec::new());
         for (partition, claim) in &self.claims {
             let Some(ownership) = claim.ownership().filter(|_| !claim.is_lost()) else { continue };
             let changing = self.rebalance.as_ref().is_some_and(|r| r.changes(partition));
@@ -110,14 +115,23 @@ impl Member {
             let in_hook = changing && matches!(stage, Some(Stage::Hook(..)));
             let requested = requested && (!in_hook || self.commits.is_requested_by_hook);
             let due = (timed || leaving && changing) && !in_hook;
-            let snapshot = (requested || due).then(|| self.snapshot(partition, claim)).flatten();
+            let mut selection = Selection::default();
+            if is_transaction && (requested || due) {
+                selection = self.select(ownership.owner, requested && !self.is_retrying_write());
+            }
+            let snapshot =
+                (requested || due).then(|| self.snapshot(partition, claim, &mut selection));
+            let snapshot = snapshot.flatten();
+            if is_transaction && snapshot.is_some() {
+                selections.push((ownership.owner, selection));
+            }
             if let Some((_, mut commit)) = snapshot
                 && (requested || !ownership.has_acknowledged(&commit))
             {
                 commit.serial +=
                     u64::from(ownership.serial.is_some() && !commit.checkpoint.lanes.is_empty());
                 planned.push((ownership.owner, commit));
-            } else if let Some(unsent) = &ownership.unsent {
+            } else if let Some(unsent) = ownership.unsent.as_ref().filter(|_| !is_transaction) {
                 planned.extend((!in_hook).then(|| (ownership.owner, unsent.clone())));
             } else if let Some((last, at)) = &ownership.acknowledged
                 && refreshing
@@ -134,6 +148,10 @@ impl Member {
             }
         }
 
+        if is_transaction && self.send_write(&selections, &planned, now) {
+            self.commits.retry_at = Some(now);
+            self.pipeline.request_wakeup();
+        }
         let requests = std::mem::take(&mut self.commits.requests);
         let is_from_hook = std::mem::take(&mut self.commits.is_requested_by_hook);
         if !planned.is_empty() {
@@ -148,7 +166,7 @@ impl Member {
                 is_partial: false,
             });
             // A revoke may have waited only for these requests, so it needs another tick.
-            self.commits.retry_at = leaving.then_some(now);
+            self.commits.retry_at = self.commits.retry_at.or(leaving.then_some(now));
         }
     }
 
@@ -200,7 +218,7 @@ impl Member {
                 self.commits.limit = self.commits.limit.min(*bytes) / 2;
                 self.commits.try_again(&mut requests, is_from_hook, now);
             }
-            Err(CommitError::SomeTopicRefused) => {
+            Err(CommitError::SomeTopicRefused | CommitError::OutputRefused) => {
                 return self.commits.try_again(&mut requests, is_from_hook, now);
             }
             // The refused partitions go with the next commit, so that the others need not back off.
@@ -238,9 +256,11 @@ impl Member {
 
     /// Whether a partition has progress that may be committed, and is not known to be.
     pub(super) fn has_uncommitted(&self, partition: &TopicPartition) -> bool {
-        let snapshot = self.claims.get(partition).and_then(|claim| self.snapshot(partition, claim));
-        snapshot.is_some_and(|(ownership, commit)| {
-            !ownership.is_deleted_at(&commit) && !ownership.has_acknowledged(&commit)
+        let Some(claim) = self.claims.get(partition) else { return false };
+        let mut selection = claim.owner().map(|owner| self.select(owner, true)).unwrap_or_default();
+        self.snapshot(partition, claim, &mut selection).is_some_and(|(ownership, commit)| {
+            !selection.is_empty()
+                || !ownership.is_deleted_at(&commit) && !ownership.has_acknowledged(&commit)
         })
     }
 
@@ -265,18 +285,21 @@ impl Member {
     }
 
     fn with_snapshot(&mut self, name: &TopicPartition, keep: impl FnOnce(&mut Ownership, Commit)) {
-        let commit = self.snapshot(name, &self.claims[name]).map(|(_, commit)| commit);
+        let commit = self.snapshot(name, &self.claims[name], &mut Selection::default());
+        let commit = commit.map(|(_, commit)| commit);
         let ownership = self.claims.get_mut(name).and_then(Claim::ownership_mut);
         if let Some((ownership, commit)) = ownership.zip(commit) {
             keep(ownership, commit);
         }
     }
 
-    /// A partition's progress now, unless it has no position or is lost.
+    /// A partition's progress now, unless it has no position or is lost. For a transaction it also
+    /// claims the selected records, and those that it has no room for are taken out of the selection.
     fn snapshot<'a>(
         &self,
         partition: &TopicPartition,
         claim: &'a Claim,
+        selection: &mut Selection,
     ) -> Option<(&'a Ownership, Commit)> {
         let ownership = claim.ownership().filter(|_| !claim.is_lost())?;
         let notes =
@@ -286,7 +309,17 @@ impl Member {
             (Some(_), None) => SnapshotFor::Markers(self.commits.limit),
             (Some(_), Some(_)) => SnapshotFor::MarkersAndLanes(self.commits.limit),
         };
-        let snapshot = self.pipeline.snapshot(ownership.owner, (claim.topic_id, notes), purpose)?;
+        let (owner, about, limit) = (ownership.owner, (claim.topic_id, notes), self.commits.limit);
+        let snapshot = match ownership.committed_claims().filter(|_| self.is_transactional()) {
+            None => self.pipeline.snapshot(owner, about, purpose)?,
+            Some(committed) => {
+                let purpose = SnapshotFor::Metadata(growth_limit(limit));
+                let all = self.pipeline.snapshot_with(owner, about, purpose, selection)?;
+                let (checkpoint, cut_at) = all.checkpoint.grown_from(committed, limit);
+                selection.cut(cut_at);
+                Snapshot { checkpoint, ..all }
+            }
+        };
         let commit = Commit {
             partition: partition.clone(),
             epoch: snapshot.epoch,

@@ -70,8 +70,12 @@ pub struct Usage {
     pub concurrency: usize,
     /// The slots in use.
     pub busy_slots: usize,
-    /// The bytes that the decoded records count against the budget.
+    /// The bytes that the decoded records and the queued outputs count against the budget.
     pub memory: usize,
+    /// The queued outputs' part of those.
+    pub output_memory: usize,
+    /// Whether no record starts until outputs are written.
+    pub are_outputs_full: bool,
 }
 
 /// # Changes
@@ -163,7 +167,9 @@ impl Member {
         Usage {
             concurrency: self.pipeline.limits().concurrency,
             busy_slots: self.pipeline.busy_slots(),
-            memory: self.pipeline.memory(),
+            memory: self.pipeline.memory() + self.pipeline.output_memory(),
+            output_memory: self.pipeline.output_memory(),
+            are_outputs_full: self.pipeline.are_outputs_full(),
         }
     }
 

@@ -1,4 +1,5 @@
-//! Where a commit goes. It visits each destination in turn, and counts once all have taken it.
+//! Where a commit goes. It visits each destination in turn, and counts once all have taken it. With
+//! exactly-once outputs it goes in their transaction instead.
 
 use std::time::Instant;
 
@@ -33,6 +34,11 @@ impl Member {
         is_from_hook: bool,
     ) {
         let remaining: &[_] = match self.store {
+            // The write that has its outputs carries it too.
+            _ if self.is_transactional() => {
+                self.in_flight = Some(InFlight { commits, requests, is_from_hook, remaining: &[] });
+                return;
+            }
             // The store comes first, so that the group's offsets are never ahead of the store's.
             Some(_) => &[Destination::Store, Destination::Group],
             None => &[Destination::Group],
@@ -46,10 +52,7 @@ impl Member {
         if result.is_err() || commit.remaining.is_empty() {
             return self.commit_ended(commit, result, now);
         }
-        commit.commits.retain(|(owner, commit)| {
-            let claim = self.claims.get(&commit.partition);
-            claim.is_some_and(|claim| claim.owner() == Some(*owner) && !claim.is_lost())
-        });
+        commit.commits.retain(|(owner, commit)| self.holds(&commit.partition, *owner));
         if commit.commits.is_empty() {
             return self.commit_ended(commit, Err(CommitError::lost()), now);
         }

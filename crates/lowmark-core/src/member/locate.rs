@@ -9,7 +9,7 @@ use super::{
 use crate::fetch::Fetch;
 use crate::pipeline::SnapshotFor;
 use crate::{
-    Checkpoint, Lease, NO_EPOCH, Notes, Position, Restored, StoreChange, StoreKind, Stored,
+    Checkpoint, Lease, NO_EPOCH, Notes, Order, Position, Restored, StoreChange, StoreKind, Stored,
     StoredCommit, StoredProgress, TopicId, TopicPartition, Unusable,
 };
 
@@ -28,11 +28,14 @@ impl Member {
             Start::Latest if self.joined => Some(self.settings.built_at),
             Start::Latest | Start::Earliest => None,
         };
+        // A transaction of an ownership that has ended may still change where the next one starts.
+        let unowned = self.claims.iter().filter(|(_, claim)| claim.wants_lookup()).map(|it| it.0);
+        let waiting = Vec::from_iter(unowned.filter(|it| self.is_in_transaction(it)).cloned());
         let mut queries = Vec::new();
         for (partition, claim) in &mut self.claims {
             // Loading a partition that is being revoked would take the lease from its next owner.
             let is_leaving = self.rebalance.as_ref().is_some_and(|r| r.takes_away(partition));
-            if !is_leaving && claim.ask(serial) {
+            if !is_leaving && waiting.binary_search(partition).is_err() && claim.ask(serial) {
                 let progress = claim.owner().and_then(|owner| self.pipeline.progress(owner));
                 queries.push(Query {
                     serial,
@@ -191,6 +194,10 @@ impl Member {
                 (Position::at(to), Ok(Restored::default()))
             }
         };
+        if let Some(fault) = self.find_transaction_fault(partition, &restored, found) {
+            self.fail(fault, now);
+            return None;
+        }
         let restored = restored.unwrap_or_else(|why| {
             self.notify(Notice::CheckpointIgnored(partition.clone(), why));
             Restored::default()
@@ -219,6 +226,28 @@ impl Member {
             self.commit_start(partition, now);
         }
         None
+    }
+
+    /// Why exactly-once outputs cannot start from what was restored. Other metadata that cannot be
+    /// used means that the offset was set from outside, or the log was truncated. That is reported.
+    fn find_transaction_fault(
+        &self,
+        partition: &TopicPartition,
+        restored: &Result<Restored, Unusable>,
+        found: &LookupResult,
+    ) -> Option<Fault> {
+        let why = match restored {
+            _ if !self.is_transactional() => return None,
+            // librdkafka leaves the generation out before Kafka 2.5 (KIP-447), and does not say so.
+            // A topic id shows Kafka 2.8 or later.
+            _ if found.log.topic_id.is_none() => return Some(Fault::OldBroker),
+            Ok(it) if !it.lanes.is_empty() && self.order() != Order::Key => Unusable::NeedsKeyOrder,
+            Err(why @ (Unusable::UnknownVersion | Unusable::Damaged | Unusable::LooserOrder)) => {
+                *why
+            }
+            _ => return None,
+        };
+        Some(Fault::CheckpointNeeded(partition.clone(), why))
     }
 
     /// The start of a partition for which nothing is stored. If there is none yet, it is looked up again.
@@ -278,6 +307,12 @@ impl Member {
                 // The buffered records may be the last copies, so the ownership goes on.
                 self.pipeline.expire(owner, log_start);
                 self.note_log(partition, found).verified();
+                return None;
+            }
+            // A transaction may be in flight, so only the group's commit can tell what is finished.
+            Some(_) if self.is_transactional() => {
+                self.end_for_reload(partition, None);
+                self.locate_by(now);
                 return None;
             }
             Some(Reset::Truncated { to, .. }) => {
@@ -350,8 +385,12 @@ impl Member {
         if lease.is_some() && serial.is_none() {
             self.pipeline.forbid_parking(owner);
         }
+        let whole = SnapshotFor::Metadata(usize::MAX);
+        let restored = (self.is_transactional())
+            .then(|| self.pipeline.snapshot(owner, (None, Notes::default()), whole))
+            .flatten();
         let claim = self.note_log(partition, found);
-        claim.own(owner, lease, serial);
+        claim.own(owner, lease, serial, restored.map(|it| it.checkpoint.into()));
         claim.committed = found.commit.as_ref().map(|c| c.position.offset).or(claim.committed);
         claim.first_partitions =
             first_new_partition(&found.commit).unwrap_or(claim.first_partitions);

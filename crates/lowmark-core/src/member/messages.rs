@@ -8,8 +8,8 @@ use std::time::{Instant, SystemTime};
 use super::{Destination, StartFacts};
 use crate::fetch::Fetch;
 use crate::{
-    Checkpoint, Lease, LogBounds, Owner, Position, StoreChange, Stored, StoredCommit, TopicId,
-    TopicPartition, Unusable,
+    Checkpoint, Lease, LogBounds, Owner, Position, RefusedRecord, StoreChange, Stored,
+    StoredCommit, TopicId, TopicPartition, Unusable, Write, Written,
 };
 
 /// Something that the member must know of.
@@ -17,6 +17,9 @@ use crate::{
 pub enum Event {
     /// The group has taken this member in, perhaps without an assignment.
     Joined,
+    /// The member has another session than at the last rebalance. If it still has partitions, another
+    /// member may have had them meanwhile.
+    SessionChanged,
     /// The group adds these partitions, and waits for [`Action::Assign`].
     Assigned(Vec<TopicPartition>),
     /// The group takes these partitions, and waits for [`Action::Unassign`].
@@ -43,6 +46,8 @@ pub enum Event {
     HookRequestedCommit(u64),
     /// The answer to [`Action::Commit`].
     Committed(Result<(), CommitError>),
+    /// The answer to [`Action::Write`].
+    Written(Written),
     /// Drain, commit and close.
     Shutdown,
     /// Commit and close, without a drain.
@@ -84,6 +89,10 @@ pub enum Action {
         /// The most bytes of metadata for each partition.
         limit: usize,
     },
+    /// Send outputs, in a transaction if they are exactly once, and answer with [`Event::Written`].
+    Write(Write),
+    /// Settle these records as failed.
+    SettleRefused(Vec<RefusedRecord>),
     /// Tell the user a commit's result.
     Report {
         /// The requests that it answers.
@@ -150,6 +159,12 @@ pub enum CommitError {
     /// One of several topics was refused, and the client cannot tell which. It can at the next try.
     #[error("the broker refused one of the topics")]
     SomeTopicRefused,
+    /// A write has an output that is refused. If it is a transaction, that is aborted.
+    #[error("an output was refused")]
+    OutputRefused,
+    /// A transaction may have been committed, or another producer may have had the transactional id.
+    #[error("{0}")]
+    InDoubt(String),
     /// Anything else.
     #[error("{0}")]
     Other(String),
@@ -289,6 +304,10 @@ pub enum Fault {
     OutOfRange(TopicPartition, Reset),
     /// A mirror ends at the first offset, and the group has come as far as the second.
     MirrorBehind(TopicPartition, i64, i64),
+    /// Outputs are exactly once, and would be written again without this checkpoint.
+    CheckpointNeeded(TopicPartition, Unusable),
+    /// Outputs are exactly once, and the broker is not known to fence transactions by generation.
+    OldBroker,
     /// A hook returned an error.
     HookFailed(Hook),
     /// A hook missed its deadline.

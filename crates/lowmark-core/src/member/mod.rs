@@ -7,6 +7,7 @@ mod controls;
 mod destination;
 mod locate;
 mod messages;
+mod outputs;
 mod rebalance;
 mod records;
 mod settings;
@@ -25,6 +26,7 @@ pub use self::messages::{
     Action, Commit, CommitError, Event, Fault, Hook, LogState, LookupResult, Notice, Query,
     Refusal, Reset,
 };
+use self::outputs::Writes;
 use self::rebalance::{QueuedChange, Rebalance};
 pub use self::settings::{OutOfRange, Settings, Start};
 pub use self::start::{StartFacts, first_new_partition};
@@ -46,6 +48,8 @@ pub struct Member {
     queued: VecDeque<QueuedChange>,
     commits: Commits,
     in_flight: Option<InFlight>,
+    /// Present if the handler has outputs.
+    writes: Option<Writes>,
     /// When the partitions that want a lookup are next looked up.
     locate_at: Option<Instant>,
     /// The last number given to a lookup or to a run of a hook.
@@ -70,6 +74,7 @@ impl Member {
             queued: VecDeque::new(),
             commits: Commits::new(settings.checkpoint_limit),
             in_flight: None,
+            writes: None,
             locate_at: None,
             serial: 0,
             joined: false,
@@ -92,6 +97,10 @@ impl Member {
         match event {
             // An assignment that is under way marks the member as joined when it ends.
             Event::Joined => self.joined |= self.rebalance.is_none(),
+            Event::SessionChanged if self.is_transactional() => {
+                self.reload_all(CommitError::lost(), now)
+            }
+            Event::SessionChanged => {}
             Event::Assigned(partitions) => self.assigned(partitions),
             Event::Revoked { partitions, lost } => self.revoked(partitions, lost),
             Event::Located(answers) => self.located(answers, now),
@@ -100,6 +109,7 @@ impl Member {
             Event::CommitRequested(request) => self.commits.request(request, false),
             Event::HookRequestedCommit(request) => self.commits.request(request, true),
             Event::Committed(result) => self.destination_answered(result, now),
+            Event::Written(written) => self.written(written, now),
             Event::Shutdown => self.shut_down(now + self.settings.drain_timeout),
             Event::Abandon => {
                 self.abort(&self.assignment());
@@ -120,6 +130,7 @@ impl Member {
         if self.locate_at.is_some_and(|at| at <= now) {
             self.locate();
         }
+        self.plan_write(now);
         if self.in_flight.is_none() {
             self.plan_commit(now);
         }
@@ -134,7 +145,16 @@ impl Member {
     pub fn timeout(&self) -> Option<Instant> {
         let rebalance = self.rebalance.as_ref().map(|rebalance| rebalance.deadline);
         let commit = self.commits.timeout().filter(|_| self.in_flight.is_none());
-        [self.pipeline.timeout(), rebalance, self.locate_at, commit].into_iter().flatten().min()
+        let write = self.writes.as_ref().and_then(Writes::timeout);
+        [self.pipeline.timeout(), rebalance, self.locate_at, commit, write]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// Whether this ownership of a partition goes on, and is not lost.
+    fn holds(&self, partition: &TopicPartition, owner: Owner) -> bool {
+        self.claims.get(partition).is_some_and(|it| it.owner() == Some(owner) && !it.is_lost())
     }
 
     fn progress(&self, claim: &Claim) -> Option<Progress> {

@@ -292,16 +292,21 @@ impl Member {
 
     fn lose(&mut self, partitions: &[TopicPartition]) {
         self.abort(partitions);
-        // `on_revoke` was told that a commit follows, so the user must hear that none does.
+        self.report_uncommitted(partitions, CommitError::lost());
+        for partition in partitions {
+            self.claims.entry(partition.clone()).and_modify(Claim::lose);
+        }
+    }
+
+    /// These ownerships end at once. If `on_revoke` was told that a commit follows, the user must
+    /// hear that none does.
+    pub(super) fn report_uncommitted(&mut self, partitions: &[TopicPartition], why: CommitError) {
         if let Some(rebalance) = &self.rebalance
             && let Stage::Hook(_, Hook::Revoke { lost: false }) | Stage::Committing =
                 rebalance.stage
             && partitions.iter().any(|p| rebalance.changes(p) && self.has_uncommitted(p))
         {
-            self.actions.push_back(rebalance.uncommitted(CommitError::lost()));
-        }
-        for partition in partitions {
-            self.claims.entry(partition.clone()).and_modify(Claim::lose);
+            self.actions.push_back(rebalance.uncommitted(why));
         }
     }
 

@@ -102,6 +102,12 @@ impl Member {
         self.pipeline.settle(record, settlement)
     }
 
+    /// The same, for a record that may have outputs.
+    #[inline]
+    pub fn settle_with_outputs(&mut self, record: &Started, settlement: Settlement) -> bool {
+        self.pipeline.settle_with(record.id, settlement, &record.outputs)
+    }
+
     /// Does the same for each record of a batch.
     pub fn settle_batch(&mut self, batch: &[Started], settlements: &[Settlement]) -> Vec<bool> {
         self.pipeline.settle_batch(batch, settlements)

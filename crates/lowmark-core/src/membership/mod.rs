@@ -33,6 +33,15 @@ pub enum Recovery {
     Stop,
 }
 
+/// What the group checks a transaction's offsets by (KIP-447).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Generation {
+    /// The member id.
+    pub member_id: String,
+    /// The generation, or under `group.protocol=consumer` the member epoch.
+    pub number: i32,
+}
+
 /// Stands between the group client and the [`Member`]. Give it all that the client reports, and
 /// give the member all that [`poll`](Self::poll) returns.
 #[derive(Default)]
@@ -42,6 +51,8 @@ pub struct Membership {
     unanswered: Unanswered,
     /// Under the eager protocol, the generation of the last assignment.
     eager_generation: Option<i32>,
+    /// The client's state at the last assignment or revoke.
+    reported: ClientState,
     unconfirmed: Option<Unconfirmed>,
     session: GroupSession,
     /// Set while the client is dead or stuck: the earliest time to replace it.
@@ -72,6 +83,7 @@ impl Membership {
     ) {
         self.session.observe(client, now);
         self.session.joined(now);
+        self.note_rebalance(client);
         self.eager_generation = client.generation.filter(|_| client.is_eager);
         self.unconfirmed = (client.generation.filter(|_| self.consumer_protocol))
             .map(|epoch| Unconfirmed::new(partitions.clone(), epoch));
@@ -90,6 +102,7 @@ impl Membership {
 
     /// The client reports a revoke.
     pub fn revoked(&mut self, partitions: Vec<TopicPartition>, client: &ClientState, now: Instant) {
+        self.note_rebalance(client);
         let last = self.unconfirmed.take().zip(client.generation);
         let given_away =
             last.is_some_and(|(last, epoch)| last.was_given_away(&partitions, epoch, now));
@@ -128,6 +141,23 @@ impl Membership {
             self.events.push_back(Event::Committed(Err(CommitError::lost())));
         }
         self.commit_in_flight
+    }
+
+    /// The generation to send with a transaction's offsets, unless the partitions are lost.
+    ///
+    /// The client can be in a newer generation before it reports what the member has lost there. The
+    /// group would accept that one, so this is the last generation whose assignment the member knows.
+    pub fn generation(&self, client: &ClientState, now: Instant) -> Option<Generation> {
+        let number = match self.consumer_protocol {
+            // The member epoch also rises without a report, when other members change.
+            true => self.unconfirmed.as_ref().and_then(|it| it.epoch(now)).or(client.generation),
+            false => {
+                self.reported.generation.filter(|_| self.reported.member_id == client.member_id)
+            }
+        };
+        // The group checks nothing in offsets that have neither a member id nor a generation.
+        let (member_id, number) = client.member_id.clone().zip(number.filter(|&it| it >= 0))?;
+        (!self.is_lost(client)).then_some(Generation { member_id, number })
     }
 
     /// The client reports a commit's result.
@@ -217,6 +247,15 @@ impl Membership {
             self.committed(Err(CommitError::Other("the client was replaced".to_owned())));
         }
         true
+    }
+
+    /// A client whose session ends during a rebalance keeps its other partitions, and joins with a new
+    /// member id (`rd_kafka_cgrp_revoke_all_rejoin_maybe` in rdkafka_cgrp.c).
+    fn note_rebalance(&mut self, client: &ClientState) {
+        let before = std::mem::replace(&mut self.reported, client.clone());
+        if before.generation.is_some() && before.member_id != client.member_id {
+            self.events.push_back(Event::SessionChanged);
+        }
     }
 
     /// An eager assignment ends with its generation. librdkafka can join the next generation

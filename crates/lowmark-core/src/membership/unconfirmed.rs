@@ -31,6 +31,12 @@ impl Unconfirmed {
         self.answered_at = Some(now);
     }
 
+    /// The assignment's epoch, while the broker could still give its partitions away.
+    pub(super) fn epoch(&self, now: Instant) -> Option<i32> {
+        let is_recent = self.answered_at.is_none_or(|at| now < at + CONFIRMED_AFTER);
+        (is_recent && !self.partitions.is_empty()).then_some(self.epoch)
+    }
+
     /// Whether the broker gave the revoked partitions away without waiting. It does that only if
     /// all of them are from this assignment.
     pub(super) fn was_given_away(
@@ -39,8 +45,7 @@ impl Unconfirmed {
         epoch: i32,
         now: Instant,
     ) -> bool {
-        epoch != self.epoch
-            && self.answered_at.is_none_or(|at| now < at + CONFIRMED_AFTER)
+        self.epoch(now).is_some_and(|assigned_in| assigned_in != epoch)
             && revoked.iter().all(|partition| self.partitions.binary_search(partition).is_ok())
     }
 }

@@ -121,8 +121,9 @@ impl Pipeline {
             };
             let settlements = &settlements[counted.len()..];
             self.update(index, |partition| {
-                let settle =
-                    |(it, &settlement): (&Started, _)| partition.settle(it.id.index, settlement);
+                let settle = |(it, &settlement): (&Started, _)| {
+                    partition.settle(it.id.index, settlement, &it.outputs)
+                };
                 counted.extend(run.iter().zip(settlements).map(settle));
                 for record in run.iter().filter(|_| has_failed) {
                     let cell = partition.window.cell_mut(record.id.index);

@@ -58,6 +58,12 @@ impl Partition {
         }
     }
 
+    /// Whether the parked lanes may be read without room in the pool. Records whose outputs are held
+    /// back can fill the pool while they wait for those lanes. Each lane still takes only its part.
+    fn may_overdraw(&self) -> bool {
+        self.outputs.held_back.from.is_some()
+    }
+
     /// Whether a parked lane has no more than `bytes` queued, and can use more.
     fn has_at_most(&self, hash: u64, bytes: usize) -> bool {
         self.lanes.get(hash).is_none_or(|lane| lane.queued_bytes <= bytes && !self.is_stuck(lane))
@@ -214,7 +220,9 @@ impl Pipeline {
         let (index, partition) = (self.index(owner)?, self.lock(owner)?);
         let cursor = partition.catch_up.cursor.filter(|it| it.is_wanted)?;
         // A lane takes its part of a whole read, so a read must be small beside the pool.
-        let bytes = (self.memory.equal_share() / 8).max(cursor.needed).min(self.memory.room(index));
+        let bytes = (self.memory.equal_share() / 8).max(cursor.needed);
+        let bytes =
+            if partition.may_overdraw() { bytes } else { bytes.min(self.memory.room(index)) };
         let room = Room { records: usize::MAX, bytes, empty: self.memory.takes_any_size(index) };
         (partition.state == RunState::Open && !partition.catch_up.waits).then_some(room)
     }
@@ -236,7 +244,11 @@ impl Pipeline {
             }
             admitted
         });
-        if let Some(needed) = needed.filter(|&needed| !self.memory.fits(index, needed)) {
+        let must_wait = |&needed: &usize| {
+            !self.memory.fits(index, needed)
+                && !self.lock(owner).is_some_and(|it| it.may_overdraw())
+        };
+        if let Some(needed) = needed.filter(must_wait) {
             self.update(index, |partition| partition.catch_up.waits = true);
             self.want_room(owner, needed);
         }

@@ -40,6 +40,10 @@ pub(super) enum Place {
     Running,
     /// It is on its way to the dead-letter topic.
     Held,
+    /// It has run, and its outputs wait to be written.
+    Queued,
+    /// Its outputs were refused, and the failure policy has it.
+    Refused,
 }
 
 /// What the pipeline knows of an unfinished record.
@@ -73,6 +77,8 @@ pub(super) struct Chunk {
     pub(super) unfinished: u128,
     /// The records that have not joined a lane.
     pub(super) fresh: u128,
+    /// During a transaction's snapshot, the unfinished records that the transaction finishes.
+    pub(super) claimed: u128,
     /// The records that a compacted slab still has. It is 0 for a slab as it was read.
     kept: u128,
 }
@@ -80,7 +86,11 @@ pub(super) struct Chunk {
 impl Chunk {
     pub(super) fn new(slab: Arc<Slab>, unfinished: u128, fresh: u128) -> Self {
         let cells = vec![Cell::default(); slab.len()].into();
-        Self { slab, cells, unfinished, fresh, kept: 0 }
+        Self { slab, cells, unfinished, fresh, claimed: 0, kept: 0 }
+    }
+
+    pub(super) fn unclaimed(&self) -> u128 {
+        self.unfinished & !self.claimed
     }
 
     /// A record's index in the slab and in the cells.
@@ -98,7 +108,7 @@ impl Chunk {
     /// Whether compaction would free a quarter of the records. A worker's slab cannot be freed.
     pub(super) fn is_worth_compacting(&self) -> bool {
         self.unfinished.count_ones() as usize * 4 <= self.slab.len() * 3
-            && self.cells.iter().all(|cell| cell.place == Place::Waiting)
+            && self.cells.iter().all(|cell| matches!(cell.place, Place::Waiting | Place::Queued))
     }
 
     /// Copies the unfinished records into a slab of their own.

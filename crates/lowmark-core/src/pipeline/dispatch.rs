@@ -7,6 +7,7 @@ use super::chunk::Place;
 use super::rate::Rate;
 use super::ready::AttemptKind;
 use super::{Pipeline, RecordId, Started};
+use crate::Outputs;
 
 /// How a record came to be finished.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,8 +107,13 @@ impl Pipeline {
     /// Reports what became of a record. Returns whether the settlement counted: it does not after
     /// the record was taken back, or its ownership was aborted.
     pub fn settle(&mut self, record: RecordId, settlement: Settlement) -> bool {
+        self.settle_with(record, settlement, &Outputs::default())
+    }
+
+    /// The same, for a record that has outputs. If it is finished, that counts once they are written.
+    pub fn settle_with(&mut self, record: RecordId, how: Settlement, outputs: &Outputs) -> bool {
         let Some(index) = self.index(record.owner) else { return false };
-        self.update(index, |partition| partition.settle(record.index, settlement))
+        self.update(index, |partition| partition.settle(record.index, how, outputs))
     }
 
     /// The totals so far.
@@ -144,10 +150,10 @@ impl Pipeline {
         self.tokens() > 0
     }
 
-    /// How many records the rate limit lets start now.
+    /// How many records the rate limit and the queued outputs let start now.
     #[inline]
     pub(super) fn tokens(&self) -> usize {
-        self.rate.as_ref().map_or(usize::MAX, Rate::tokens)
+        if self.outputs.is_full() { 0 } else { self.rate.as_ref().map_or(usize::MAX, Rate::tokens) }
     }
 
     #[inline]

@@ -67,6 +67,12 @@ impl Lanes {
         None
     }
 
+    /// The lowest offset that [`take`](Self::take) could return.
+    pub(super) fn next_offset(&self, kind: AttemptKind, window: &Window) -> Option<i64> {
+        let ready = self.ready[kind as usize].peek().map(|Reverse((offset, _))| *offset);
+        ready.or_else(|| window.first_fresh())
+    }
+
     /// Lets a record that heads its lane start.
     pub(super) fn make_ready(&mut self, window: &Window, id: Id) {
         let kind = AttemptKind::of(window.cell(id));

@@ -10,6 +10,8 @@ mod chunk;
 mod dispatch;
 mod intake;
 mod lanes;
+mod output_queue;
+mod outputs;
 mod parking;
 mod partition;
 mod pool;
@@ -34,6 +36,8 @@ pub(crate) use self::catch_up::CatchUpChange;
 use self::chunk::Id;
 pub use self::dispatch::{Counters, Outcome, Settlement};
 pub use self::intake::Room;
+pub(crate) use self::output_queue::Selection;
+use self::outputs::OutputMemory;
 pub use self::parking::ParkingLimits;
 pub use self::partition::Started;
 use self::partition::{Partition, RunState};
@@ -42,7 +46,7 @@ use self::rate::Rate;
 use self::ready::{AttemptKind, ReadyPartitions};
 use self::reclaim::Reclaim;
 pub use self::restored::Restored;
-pub(crate) use self::snapshot::SnapshotFor;
+pub(crate) use self::snapshot::{Snapshot, SnapshotFor};
 pub use self::table::{Continued, PartitionHandle, PartitionTable};
 pub use self::window::Admitted;
 use crate::{Order, Position, TopicPartition};
@@ -131,6 +135,10 @@ pub struct Progress {
     pub parked_records: u64,
     /// Whether it last had more lanes to park than the limit allows.
     pub is_at_parking_limit: bool,
+    /// The unfinished records that have run, and whose outputs are not written yet.
+    pub queued: usize,
+    /// Whether it starts no later records, because too many of those outputs cannot be written yet.
+    pub waits_for_outputs: bool,
     /// The record that holds the watermark, if it is in memory.
     pub oldest: Option<Oldest>,
 }
@@ -160,6 +168,10 @@ struct Entry {
     /// Its records in the open batch.
     batched: usize,
     retry_at: Option<Instant>,
+    /// The bytes of its queued outputs that a write can take, and of those that are held back.
+    output_bytes: (usize, usize),
+    /// Whether it may have a limit on the records that start.
+    is_limited: bool,
 }
 
 /// The unfinished records of all owned partitions, and the slots that run them.
@@ -168,6 +180,7 @@ pub struct Pipeline {
     partitions: Arena<Entry>,
     table: PartitionTable,
     memory: MemoryPool,
+    outputs: OutputMemory,
     generation: u32,
     ready: ReadyPartitions,
     /// How many partitions have records that run or can start.
@@ -207,6 +220,7 @@ impl Pipeline {
             partitions: Arena::new(),
             table,
             memory: MemoryPool::new(limits.memory_budget),
+            outputs: OutputMemory::UNUSED,
             generation: 0,
             ready: ReadyPartitions::default(),
             busy_partitions: 0,
@@ -249,6 +263,7 @@ impl Pipeline {
         let owner = Owner { index: index as u32, generation: self.next_generation() };
         let mut partition = Partition::new(owner, self.limits.order, start, restored.into());
         partition.paused = self.is_paused(&name);
+        partition.outputs.is_used = self.outputs.is_used();
         partition.state = if self.closed { RunState::Draining } else { RunState::Open };
         self.partitions.insert(Entry {
             name,
@@ -262,6 +277,8 @@ impl Pipeline {
             catch_up: None,
             batched: 0,
             retry_at: None,
+            output_bytes: (0, 0),
+            is_limited: false,
         });
         self.memory.add(index);
         self.wakeup |= self.memory.waiting().next().is_some();
@@ -295,7 +312,7 @@ impl Pipeline {
         // A worker may still have a handle, so the records are taken out from under it.
         let mut ended =
             Partition::new(owner, self.limits.order, Position::at(0), Restored::default());
-        ended.state = RunState::Aborted;
+        (ended.state, ended.outputs.is_used) = (RunState::Aborted, self.outputs.is_used());
         self.update(index, |partition| std::mem::swap(partition, &mut ended));
         self.counters += ended.counters;
         self.partitions.remove(index);
@@ -401,7 +418,8 @@ impl Pipeline {
 
     #[inline]
     fn restrict_workers(&self) {
-        self.table.restrict(self.rate.is_some() || self.busy_slots > self.limits.concurrency);
+        let is_over_limit = self.busy_slots > self.limits.concurrency;
+        self.table.restrict(self.rate.is_some() || self.outputs.is_used() || is_over_limit);
     }
 
     fn apply_pauses(&mut self) {
@@ -435,6 +453,12 @@ impl Pipeline {
         }
         if partition.catch_up.is_due {
             self.wakeup |= self.catch_ups_due.insert(index);
+        }
+        if partition.outputs.is_used {
+            let held_back = partition.outputs.held_back.bytes;
+            let now = (partition.outputs.bytes - held_back, held_back);
+            self.wakeup |=
+                self.outputs.change(std::mem::replace(&mut entry.output_bytes, now), now);
         }
         drop(partition);
 

@@ -7,11 +7,12 @@ use std::time::Instant;
 use super::catch_up::CatchUp;
 use super::chunk::{Id, Place};
 use super::lanes::Lanes;
+use super::output_queue::OutputQueue;
 use super::parking::Parking;
 use super::ready::AttemptKind;
 use super::window::Window;
 use super::{Counters, Oldest, Outcome, Owner, Progress, RecordId, Restored, Settlement};
-use crate::{Attempt, Order, Position};
+use crate::{Attempt, Order, Outputs, Position};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum RunState {
@@ -45,13 +46,14 @@ pub(super) struct Partition {
     pub(super) in_slots: [usize; 2],
     held: usize,
     /// The unfinished records that have failed.
-    failing: usize,
+    pub(super) failing: usize,
     /// The attempts that have failed since a record last finished.
     pub(super) failures_in_a_row: u32,
-    retries: BinaryHeap<Reverse<(Instant, Id)>>,
+    pub(super) retries: BinaryHeap<Reverse<(Instant, Id)>>,
     pub(super) full: Option<Full>,
     pub(super) parking: Parking,
     pub(super) catch_up: CatchUp,
+    pub(super) outputs: OutputQueue,
     pub(super) counters: Counters,
 }
 
@@ -62,6 +64,8 @@ pub struct Started {
     pub id: RecordId,
     /// The record.
     pub attempt: Attempt,
+    /// What must be written before it is finished.
+    pub outputs: Outputs,
 }
 
 impl Partition {
@@ -81,6 +85,7 @@ impl Partition {
             full: None,
             parking: Parking::default(),
             catch_up: CatchUp::default(),
+            outputs: OutputQueue::default(),
             counters: Counters::default(),
         }
     }
@@ -92,7 +97,14 @@ impl Partition {
 
     #[inline]
     pub(super) fn has_work(&self, kind: AttemptKind) -> bool {
-        self.may_start() && self.lanes.has_work(kind, &self.window)
+        self.may_start() && self.lanes.has_work(kind, &self.window) && self.is_within_limit(kind)
+    }
+
+    /// Whether the next record is below the limit that waiting outputs have set, if there is one.
+    #[inline]
+    fn is_within_limit(&self, kind: AttemptKind) -> bool {
+        let next = || self.lanes.next_offset(kind, &self.window);
+        self.outputs.start_below.is_none_or(|limit| next().is_some_and(|next| next < limit))
     }
 
     /// The records that a revoke waits for. After an abort those are only the ones with a handler.
@@ -121,6 +133,8 @@ impl Partition {
             parked_lanes: window.parked.len(),
             parked_records: window.parked_records(),
             is_at_parking_limit: self.parking.is_at_limit,
+            queued: self.outputs.len(),
+            waits_for_outputs: self.outputs.start_below.is_some(),
             oldest: window.oldest().filter(|&id| window.offset(id) == watermark).map(|id| Oldest {
                 timestamp: window.record(id).timestamp,
                 failures: window.cell(id).failures,
@@ -131,7 +145,7 @@ impl Partition {
     /// Finds the next record that may start. The caller occupies it or puts it back.
     #[inline]
     pub(super) fn take(&mut self, kind: AttemptKind) -> Option<Id> {
-        self.lanes.take(kind, &mut self.window)
+        if self.is_within_limit(kind) { self.lanes.take(kind, &mut self.window) } else { None }
     }
 
     #[inline]
@@ -146,7 +160,7 @@ impl Partition {
     }
 
     #[inline]
-    fn vacate(&mut self, id: Id) {
+    pub(super) fn vacate(&mut self, id: Id) {
         let cell = self.window.cell_mut(id);
         self.running -= 1;
         match std::mem::take(&mut cell.place) {
@@ -157,12 +171,13 @@ impl Partition {
 
     #[inline]
     pub(super) fn started(&self, id: Id) -> Started {
-        Started { id: RecordId { owner: self.owner, index: id }, attempt: self.window.attempt(id) }
+        let (attempt, outputs) = (self.window.attempt(id), Outputs::default());
+        Started { id: RecordId { owner: self.owner, index: id }, attempt, outputs }
     }
 
     /// See [`Pipeline::settle`](super::Pipeline::settle).
     #[inline]
-    pub(super) fn settle(&mut self, id: Id, settlement: Settlement) -> bool {
+    pub(super) fn settle(&mut self, id: Id, settlement: Settlement, outputs: &Outputs) -> bool {
         match self.window.cell(id).place {
             // An earlier record of its lane failed in the same batch, so this one was taken back. Its
             // own attempt failed too, and counts.
@@ -170,12 +185,16 @@ impl Partition {
                 self.count_failure(id);
                 return false;
             }
-            Place::Waiting | Place::Batched => return false,
+            Place::Waiting | Place::Batched | Place::Queued => return false,
+            Place::Refused => return self.settle_refused(id, settlement, outputs),
             Place::Running | Place::Held => {}
         }
         let counts = self.state != RunState::Aborted;
         match settlement {
             _ if !counts => self.recall(id),
+            Settlement::Finished(outcome) if self.outputs.is_used => {
+                self.queue_outputs(id, outcome, outputs)
+            }
             Settlement::Finished(outcome) => self.finish(id, outcome),
             Settlement::PutBack => self.put_back(id),
             Settlement::Retry(_) | Settlement::Hold | Settlement::Stop => self.fail(id, settlement),
@@ -191,7 +210,10 @@ impl Partition {
     pub(super) fn end_backoffs(&mut self, now: Instant) {
         while let Some(&Reverse((_, id))) = self.retries.peek().filter(|first| first.0.0 <= now) {
             self.retries.pop();
-            self.lanes.make_ready(&self.window, id);
+            match self.window.cell(id).place {
+                Place::Queued => self.outputs.end_backoff(self.window.offset(id)),
+                _ => self.lanes.make_ready(&self.window, id),
+            }
         }
     }
 
@@ -205,13 +227,25 @@ impl Partition {
 
     #[inline]
     pub(super) fn finish(&mut self, id: Id, outcome: Outcome) {
-        debug_assert!(!self.window.cell(id).follows, "a lane finishes in order");
         self.vacate(id);
-        self.failing -= usize::from(self.window.cell(id).failures > 0);
+        self.leave_lane(id);
+        self.remove(id, outcome);
+    }
+
+    /// Lets the lane that a record heads go on.
+    #[inline]
+    pub(super) fn leave_lane(&mut self, id: Id) {
+        debug_assert!(!self.window.cell(id).follows, "a lane finishes in order");
         self.failures_in_a_row = 0;
         if let Some((hash, queued_bytes)) = self.lanes.leave(&mut self.window, id) {
             self.note_lane_moved(hash, queued_bytes);
         }
+    }
+
+    /// Forgets and counts a record that has left its lane, and is finished.
+    #[inline]
+    pub(super) fn remove(&mut self, id: Id, outcome: Outcome) {
+        self.failing -= usize::from(self.window.cell(id).failures > 0);
         self.window.remove(id);
         *match outcome {
             Outcome::Succeeded => &mut self.counters.succeeded,
@@ -239,7 +273,7 @@ impl Partition {
         }
     }
 
-    fn count_failure(&mut self, id: Id) {
+    pub(super) fn count_failure(&mut self, id: Id) {
         let failures = &mut self.window.cell_mut(id).failures;
         self.failing += usize::from(*failures == 0);
         *failures = failures.saturating_add(1);
@@ -247,7 +281,7 @@ impl Partition {
     }
 
     /// Takes a record back from its worker or batch, and with it the later records of its lane.
-    fn recall(&mut self, id: Id) {
+    pub(super) fn recall(&mut self, id: Id) {
         let mut next = Some(id);
         while let Some(id) = next.filter(|&id| self.window.cell(id).place != Place::Waiting) {
             self.vacate(id);

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::lanes::Lane;
 use super::partition::Partition;
-use super::{Owner, Pipeline};
+use super::{Owner, Pipeline, Selection};
 use crate::checkpoint::spans_below;
 use crate::{Checkpoint, LaneEntry, Notes, Order, Span, TopicId};
 
@@ -41,10 +41,23 @@ impl Pipeline {
     pub(crate) fn snapshot(
         &self,
         owner: Owner,
-        (topic_id, notes): (Option<TopicId>, Notes),
+        about: (Option<TopicId>, Notes),
         purpose: SnapshotFor,
     ) -> Option<Snapshot> {
-        let (partition, limits) = (self.lock(owner)?, self.limits.parking);
+        self.snapshot_with(owner, about, purpose, &Selection::default())
+    }
+
+    /// The snapshot as it will be once the selected records are finished.
+    pub(crate) fn snapshot_with(
+        &self,
+        owner: Owner,
+        (topic_id, notes): (Option<TopicId>, Notes),
+        purpose: SnapshotFor,
+        selection: &Selection,
+    ) -> Option<Snapshot> {
+        let (mut partition, limits) = (self.lock(owner)?, self.limits.parking);
+        let selected = || selection.records.iter().map(|&(_, id)| id);
+        partition.window.toggle_claimed(selected());
         let (SnapshotFor::Metadata(limit)
         | SnapshotFor::Markers(limit)
         | SnapshotFor::MarkersAndLanes(limit)) = purpose;
@@ -74,6 +87,7 @@ impl Pipeline {
             false => Vec::new(),
         };
         let finished_offsets = partition.finished_offsets(watermark.offset);
+        partition.window.toggle_claimed(selected());
         Some(Snapshot { epoch: watermark.epoch, checkpoint, covered, finished_offsets })
     }
 

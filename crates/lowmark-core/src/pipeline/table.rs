@@ -22,8 +22,8 @@ pub struct PartitionTable(Arc<Table>);
 #[derive(Default)]
 struct Table {
     partitions: DashMap<Owner, PartitionHandle, RandomState>,
-    /// Set while only the pipeline may start records: under a rate limit, and while more slots are
-    /// in use than the concurrency allows.
+    /// Set while only the pipeline may start records: under a rate limit, with outputs, and while
+    /// more slots are in use than the concurrency allows.
     is_restricted: AtomicBool,
 }
 
@@ -100,7 +100,8 @@ impl PartitionTable {
             let partition = self.0.partitions.get(&owner)?;
             let mut partition = partition.0.lock();
             for record in run {
-                partition.settle(record.id.index, Settlement::Finished(Outcome::Succeeded));
+                let succeeded = Settlement::Finished(Outcome::Succeeded);
+                partition.settle(record.id.index, succeeded, &record.outputs);
             }
             Some(owner)
         };

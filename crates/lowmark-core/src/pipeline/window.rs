@@ -8,8 +8,9 @@ use std::sync::Arc;
 use ::slab::Slab as Arena;
 use foldhash::HashMap;
 
-use super::chunk::{Cell, Chunk, Id};
+use super::chunk::{Cell, Chunk, Id, bits};
 use super::restored::{Known, Remaining, Restored};
+use crate::checkpoint::append_span;
 use crate::lane::lane_of;
 use crate::{Attempt, Order, Position, RawRecord, Slab, Span};
 
@@ -156,6 +157,17 @@ impl Window {
         Some(Id::new(key, bit))
     }
 
+    /// The offset of the oldest fresh record.
+    pub(super) fn first_fresh(&self) -> Option<i64> {
+        let chunk = &self.chunks[*self.fresh_chunks.front()?];
+        Some(chunk.offset(chunk.fresh.trailing_zeros()))
+    }
+
+    /// Makes the watermark and the spans count these records as finished, or ends that.
+    pub(super) fn toggle_claimed(&mut self, records: impl Iterator<Item = Id>) {
+        records.for_each(|id| self.chunks[id.chunk()].claimed ^= 1 << id.bit());
+    }
+
     /// Forgets a record that is finished, or that its parked lane now stands for.
     #[inline]
     pub(super) fn remove(&mut self, id: Id) {
@@ -198,8 +210,8 @@ impl Window {
             if oldest.is_some_and(|(offset, _)| offset < start) {
                 break;
             }
-            let id = Id::new(key, self.chunks[key].unfinished.trailing_zeros());
-            oldest = oldest.into_iter().chain([(self.offset(id), id)]).min();
+            let first = bits(self.chunks[key].unclaimed()).next().map(|bit| Id::new(key, bit));
+            oldest = oldest.into_iter().chain(first.map(|id| (self.offset(id), id))).min();
         }
         oldest.map(|(_, id)| id)
     }
@@ -234,12 +246,15 @@ impl Window {
             }
             for (index, &(start, epoch)) in self.epochs.iter().enumerate() {
                 let end = self.epochs.get(index + 1).map_or(i64::MAX, |next| next.0);
-                append(&mut spans, Span { start: start.max(from), end: end.min(run.start), epoch });
+                append_span(
+                    &mut spans,
+                    Span { start: start.max(from), end: end.min(run.start), epoch },
+                );
             }
             from = from.max(run.end);
         }
         for span in self.restored.spans.iter().take(most) {
-            append(&mut spans, Span { start: span.start.max(self.read), ..*span });
+            append_span(&mut spans, Span { start: span.start.max(self.read), ..*span });
         }
         spans.truncate(most);
         spans
@@ -254,7 +269,7 @@ impl Window {
                 chunks.next_if(|(start, _)| runs.peek().is_none_or(|first| *start < first.0.0))
             {
                 let chunk = &self.chunks[*key];
-                let mask = chunk.unfinished & !excepted.get(key).unwrap_or(&0);
+                let mask = chunk.unclaimed() & !excepted.get(key).unwrap_or(&0);
                 runs.extend(chunk.runs(mask).map(|run| Reverse((run.start, run.end))));
             }
             runs.pop().map(|Reverse((start, end))| start..end)
@@ -344,13 +359,5 @@ impl Window {
     #[inline]
     pub(super) fn bytes(&self) -> usize {
         self.bytes
-    }
-}
-
-fn append(spans: &mut Vec<Span>, span: Span) {
-    match spans.last_mut() {
-        _ if span.start >= span.end => {}
-        Some(last) if last.end == span.start && last.epoch == span.epoch => last.end = span.end,
-        _ => spans.push(span),
     }
 }

@@ -18,6 +18,7 @@ mod partition_queue;
 mod producer;
 mod queue;
 mod raw;
+mod transaction;
 
 pub(crate) use self::admin::{AdminClient, Replies, TopicDescription};
 pub(crate) use self::client::{Client, Role};
@@ -28,3 +29,4 @@ pub(crate) use self::partition_queue::{Message, PartitionQueue};
 pub(crate) use self::producer::{Producer, ProducerEvent};
 pub(crate) use self::queue::{Event, EventKind, Queue};
 pub(crate) use self::raw::c_string;
+pub(crate) use self::transaction::GroupMember;

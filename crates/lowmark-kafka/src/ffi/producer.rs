@@ -1,10 +1,10 @@
-//! A producer instance whose every message carries a callback.
+//! A producer instance whose every message carries a number, which its delivery report gives back.
 
 use std::ffi::CStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lowmark_core::{ClientError as Error, RawRecord};
+use lowmark_core::{ClientError as Error, OutputRecord, RawHeaders};
 use rdkafka::bindings::{
     self as sys, rd_kafka_vtype_t as Field, rd_kafka_vu_s__bindgen_ty_1 as Value,
     rd_kafka_vu_s__bindgen_ty_1__bindgen_ty_1 as Memory,
@@ -13,21 +13,17 @@ use rdkafka::types::RDKafkaRespErr as Code;
 
 use super::client::{Client, Role};
 use super::codes::RawCode;
-use super::error::check_owned;
+use super::error::{CodedError, check_coded};
 use super::queue::{EventKind, Queue};
 use super::raw::raw_parts;
 
-type Callback = Box<dyn FnOnce(Result<(), Error>) + Send>;
-
 pub(crate) enum ProducerEvent {
-    /// The result of each of some writes, with the callback that waits for it.
-    Reports(Vec<(Code, Callback)>),
+    /// The number and the result of each message of one batch.
+    Reports(Vec<(usize, Code)>),
     /// Any other event, with its error if it has one to report.
     Other(Option<Error>),
 }
 
-/// It makes its own instance, and nothing else can produce through that. So each delivery report
-/// is for a message of [`produce`](Self::produce), and carries a callback.
 pub(crate) struct Producer {
     queue: Queue,
 }
@@ -43,25 +39,24 @@ impl Producer {
         self.queue.client()
     }
 
-    /// Queues a record's key, payload and headers, followed by `extra` headers. If that fails, it
-    /// calls `done`. Otherwise [`poll`](Self::poll) returns `done` with the result.
-    pub(crate) fn produce<'a>(
+    /// Queues a record for `topic`. Unless that fails, [`poll`](Self::poll) gives its result.
+    pub(crate) fn produce(
         &self,
         topic: &CStr,
-        record: RawRecord<'a>,
-        extra: impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)>,
-        done: Callback,
-    ) {
-        let done = Box::into_raw(Box::new(done));
-        let memory = |field| {
-            let (ptr, size) = raw_parts(field);
+        record: &OutputRecord,
+        number: usize,
+    ) -> Result<(), CodedError> {
+        let memory = |field: &Option<Box<[u8]>>| {
+            let (ptr, size) = raw_parts(field.as_deref());
             Value { mem: Memory { ptr, size } }
         };
-        // SAFETY: librdkafka copies the key, the payload and each header. If the call succeeds it
-        // owns the header list, and gives `done` back in a report. Otherwise both are still ours.
+        // SAFETY: librdkafka copies the key, the payload and each header, and only hands the opaque
+        // pointer back. If the call succeeds it owns the header list. Otherwise that is still ours.
         unsafe {
-            let headers = sys::rd_kafka_headers_new(8);
-            for (name, value) in record.headers.chain(extra) {
+            let has_headers = !record.headers.is_empty();
+            let headers =
+                if has_headers { sys::rd_kafka_headers_new(8) } else { std::ptr::null_mut() };
+            for (name, value) in RawHeaders(&record.headers) {
                 let ((value, size), length) = (raw_parts(value), name.len() as isize);
                 sys::rd_kafka_header_add(
                     headers,
@@ -71,21 +66,27 @@ impl Producer {
                     size as isize,
                 );
             }
+            // Partition -1 is left to the partitioner, and timestamp 0 to the clock.
             let fields = [
                 (Field::RD_KAFKA_VTYPE_TOPIC, Value { cstr: topic.as_ptr() }),
+                (Field::RD_KAFKA_VTYPE_PARTITION, Value { i32_: record.partition.unwrap_or(-1) }),
+                (Field::RD_KAFKA_VTYPE_TIMESTAMP, Value { i64_: record.timestamp.unwrap_or(0) }),
                 (Field::RD_KAFKA_VTYPE_MSGFLAGS, Value { i: sys::RD_KAFKA_MSG_F_COPY }),
-                (Field::RD_KAFKA_VTYPE_KEY, memory(record.key)),
-                (Field::RD_KAFKA_VTYPE_VALUE, memory(record.payload)),
+                (Field::RD_KAFKA_VTYPE_KEY, memory(&record.key)),
+                (Field::RD_KAFKA_VTYPE_VALUE, memory(&record.payload)),
+                (
+                    Field::RD_KAFKA_VTYPE_OPAQUE,
+                    Value { ptr: std::ptr::without_provenance_mut(number) },
+                ),
                 (Field::RD_KAFKA_VTYPE_HEADERS, Value { headers }),
-                (Field::RD_KAFKA_VTYPE_OPAQUE, Value { ptr: done.cast() }),
             ]
             .map(|(vtype, u)| sys::rd_kafka_vu_t { vtype, u });
-            let client = self.client().ptr();
-            let sent = check_owned(sys::rd_kafka_produceva(client, fields.as_ptr(), fields.len()));
-            if sent.is_err() {
+            let (client, count) = (self.client().ptr(), fields.len() - usize::from(!has_headers));
+            let sent = check_coded(sys::rd_kafka_produceva(client, fields.as_ptr(), count));
+            if sent.is_err() && has_headers {
                 sys::rd_kafka_headers_destroy(headers);
-                Box::from_raw(done)(sent);
             }
+            sent
         }
     }
 
@@ -94,13 +95,11 @@ impl Producer {
         if event.kind() != EventKind::DeliveryReport {
             return Some(ProducerEvent::Other(event.error_to_report()));
         }
-        // SAFETY: the event owns its messages and gives each once. Each carries the box that
-        // `produce` gave up.
+        // SAFETY: the event owns its messages, and gives each once.
         let next = || unsafe {
             let message = sys::rd_kafka_event_message_next(event.ptr());
             (!message.is_null()).then(|| {
-                let code = RawCode::of(&raw const (*message).err).known();
-                (code, *Box::from_raw((*message)._private.cast::<Callback>()))
+                ((*message)._private.addr(), RawCode::of(&raw const (*message).err).known())
             })
         };
         Some(ProducerEvent::Reports(std::iter::from_fn(next).collect()))

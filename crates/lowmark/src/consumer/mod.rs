@@ -9,12 +9,16 @@ use std::time::SystemTime;
 use lowmark_core::{Event, Limits, Member};
 use tokio::sync::mpsc;
 
+use crate::output::{ManyWithOutput, OneWithOutput};
 use crate::settings::{Callbacks, Clients, Settings, require};
 use crate::shared::{Notification, Shared};
 use crate::store::StoreClient;
 use crate::store::backend::LeasedStore;
 use crate::worker::{Batches, Many, One, Records};
-use crate::{BatchHandler, Batching, Builder, Control, Error, ErrorKind, Handler, fetcher};
+use crate::{
+    BatchHandler, BatchOutputHandler, Batching, Builder, Control, Error, ErrorKind, Handler,
+    Output, OutputHandler, fetcher,
+};
 
 /// A member of a consumer group, ready to [`run`](Self::run).
 #[must_use = "a consumer does nothing until it is run"]
@@ -141,6 +145,79 @@ impl Consumer {
     ) -> impl Future<Output = Result<(), Error>> + Send + 'static {
         let runner = Many(handler);
         async move { self.run_work(Batches { limits: batching.check()?, runner }).await }
+    }
+
+    /// Like [`run`](Self::run), and writes to Kafka what each handler has put in its outbox.
+    ///
+    /// A failed attempt sends nothing. A record whose outputs wait holds no slot, and its lane goes on.
+    /// An output that the broker refuses for good is a permanent failure of its record.
+    ///
+    /// ```no_run
+    /// use lowmark::{Message, Outbox, Output, Record};
+    ///
+    /// # async fn enrich(_: Option<&[u8]>) -> std::io::Result<Vec<u8>> { Ok(Vec::new()) }
+    /// # async fn example(consumer: lowmark::Consumer) -> Result<(), lowmark::Error> {
+    /// consumer
+    ///     .run_with_output(Output::exactly_once(), async |record: Record, out: &mut Outbox| {
+    ///         let enriched = enrich(record.payload()).await?;
+    ///         out.send(Message::to("enriched").key(record.key().unwrap_or_default()).payload(enriched));
+    ///         Ok(())
+    ///     })
+    ///     .await
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`run`](Self::run). A setting with which the output cannot keep its promise is
+    /// [`ErrorKind::Config`].
+    pub fn run_with_output<H: OutputHandler>(
+        self,
+        output: Output,
+        handler: H,
+    ) -> impl Future<Output = Result<(), Error>> + Send + 'static {
+        let work = Records(OneWithOutput(handler));
+        async move { self.with_output(&output)?.run_work(work).await }
+    }
+
+    /// Like [`run_batch`](Self::run_batch), with outputs as in [`run_with_output`](Self::run_with_output).
+    /// The outputs of a record that fails, or that runs again after one that fails, are not sent.
+    ///
+    /// ```no_run
+    /// use lowmark::{BatchOutbox, Batching, Message, Output, Record};
+    ///
+    /// # async fn example(consumer: lowmark::Consumer, batching: Batching) -> Result<(), lowmark::Error> {
+    /// let copy = async |records: Vec<Record>, out: &mut BatchOutbox| {
+    ///     for record in &records {
+    ///         out.of(record).send(Message::to("copy").payload(record.payload().unwrap_or_default()));
+    ///     }
+    ///     Ok(())
+    /// };
+    /// consumer.run_batch_with_output(Output::exactly_once(), batching, copy).await
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for those two.
+    pub fn run_batch_with_output<H: BatchOutputHandler>(
+        self,
+        output: Output,
+        batching: Batching,
+        handler: H,
+    ) -> impl Future<Output = Result<(), Error>> + Send + 'static {
+        let runner = ManyWithOutput(handler);
+        async move {
+            self.with_output(&output)?.run_work(Batches { limits: batching.check()?, runner }).await
+        }
+    }
+
+    fn with_output(mut self, output: &Output) -> Result<Self, Error> {
+        let config = output.check(&self.settings, &self.clients.consumer, self.store.is_some())?;
+        self.clients.output = Some(config);
+        let interval = output.commit_interval(&self.settings);
+        self.guard.shared.with(|core| core.member.use_outputs(output.mode, interval));
+        Ok(self)
     }
 }
 

@@ -10,8 +10,9 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 
 use super::Consumer;
-use crate::dead_letter::DeadLetterWriter;
+use crate::dead_letter::{DeadLetterWriter, DeadLetters};
 use crate::driver::{self, DriverSetup};
+use crate::output::OutputWriter;
 use crate::shared::Notification;
 use crate::store::GivenUp;
 use crate::worker::{Settler, Work, WorkerPool};
@@ -33,18 +34,24 @@ impl Consumer {
         }
         let given_up = GivenUp::new(store.clone(), shared.clone());
         tasks.spawn(given_up.clone().write_markers());
-        let mut dead_letters = None;
-        if let Some((topic, config)) = clients.dead_letter {
-            let (new, deliver) = DeadLetterWriter::new(
-                connector.clone(),
-                config,
-                topic,
-                given_up.clone(),
-                shared.clone(),
-            )?;
-            tasks.spawn(deliver);
-            dead_letters = Some(new);
-        }
+        let has_transactions =
+            clients.output.as_ref().is_some_and(|it| it.transactional_id().is_some());
+        let mut letter_writer = None;
+        let dead_letters = match clients.dead_letter {
+            None => None,
+            Some((topic, _)) if has_transactions => Some(DeadLetters::InTransaction(topic)),
+            Some((topic, config)) => {
+                let (given_up, shared) = (given_up.clone(), shared.clone());
+                let (writer, deliver) =
+                    DeadLetterWriter::new(connector.clone(), config, topic, given_up, shared)?;
+                tasks.spawn(deliver);
+                Some(DeadLetters::Written(letter_writer.insert(writer).clone()))
+            }
+        };
+        let is_fixed = !settings.sources.fixed.is_empty();
+        let spawn_writer =
+            |config| OutputWriter::spawn(connector.clone(), config, is_fixed, shared.clone());
+        let outputs = clients.output.map(spawn_writer).transpose()?;
         if let Some(source) = callbacks.oauth_token {
             let timeout = settings.member.hook_timeout;
             let receivers = (connector.clone(), clients.fetcher.token.clone());
@@ -53,7 +60,7 @@ impl Consumer {
         let settler = Settler::new(
             settings.policy,
             callbacks.on_failure,
-            dead_letters.clone(),
+            dead_letters,
             given_up,
             shared.clone(),
         );
@@ -74,7 +81,8 @@ impl Consumer {
                 on_revoke,
                 runtime,
                 tasks,
-                dead_letters,
+                dead_letters: letter_writer,
+                outputs,
                 store,
             },
         )?;

@@ -1,10 +1,64 @@
 //! The dead-letter topic: its settings, and the writer.
 
+mod letter;
 mod writer;
 
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use lowmark_core::{Attempt, Backoff, Outcome, Settlement, Started};
 use lowmark_kafka::Properties;
 
 pub(crate) use self::writer::DeadLetterWriter;
+use crate::Failure;
+use crate::metrics::Count;
+use crate::problems::Source;
+use crate::shared::Shared;
+
+/// The wait before a letter is written again.
+const RETRY: Backoff = Backoff { first: Duration::from_millis(100), cap: Duration::from_secs(5) };
+
+/// How letters reach their topic.
+pub(crate) enum DeadLetters {
+    /// Through a producer of their own.
+    Written(Arc<DeadLetterWriter>),
+    /// As their records' outputs, for this topic.
+    InTransaction(String),
+}
+
+impl DeadLetters {
+    /// Takes a record that was settled with [`Settlement::Hold`].
+    pub(crate) fn send(&self, shared: &Shared, mut record: Started, failure: &Failure) {
+        match self {
+            Self::Written(writer) => writer.send(record, failure),
+            Self::InTransaction(topic) => {
+                let error = letter::error_text(failure);
+                record.outputs =
+                    vec![letter::letter(topic, &shared.group, &record.attempt, &error)].into();
+                let finished = Settlement::Finished(Outcome::DeadLettered);
+                shared.with(|core| core.member.settle_with_outputs(&record, finished));
+            }
+        }
+    }
+
+    /// Takes a record whose letter a transaction could not write, and tries that again later.
+    pub(crate) fn retry(&self, shared: &Shared, record: &Started, why: &str) {
+        if let Self::InTransaction(topic) = self {
+            report_refusal(shared, topic, &record.attempt, why);
+            let at = Instant::now() + RETRY.delay(record.attempt.number(), fastrand::f64());
+            shared.with(|core| core.member.settle(record.id, Settlement::Retry(at)));
+        }
+    }
+}
+
+fn report_refusal(shared: &Shared, topic: &str, attempt: &Attempt, why: impl Display) {
+    let (from, offset) = (attempt.partition(), attempt.offset());
+    let problem =
+        format!("{from} offset {offset} waits for the dead-letter topic {topic:?}: {why}");
+    shared.problems.set(Source::DeadLetter, problem);
+    shared.meters.count(Count::DeadLetterFailures, 1);
+}
 
 /// A dead-letter topic; see [`Builder::dead_letter`](crate::Builder::dead_letter).
 ///
@@ -13,7 +67,8 @@ pub(crate) use self::writer::DeadLetterWriter;
 /// `lowmark.origin.timestamp` (milliseconds), `lowmark.group`, `lowmark.attempts` and
 /// `lowmark.error` (cut to 1,024 bytes). A record that has these headers already keeps its first
 /// origin, and gets the other three anew. It is written with gzip and `acks=all`, again and again until it is
-/// acknowledged. lowmark does not create the topic.
+/// acknowledged. lowmark does not create the topic. With
+/// [`Output::exactly_once`](crate::Output::exactly_once), it is written in that output's transactions.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct DeadLetter {

@@ -2,25 +2,22 @@
 //! no slot.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::StreamExt;
-use lowmark_core::{Backoff, Outcome, RawHeaders, RawRecord, Started, encode_header};
+use lowmark_core::{Outcome, Started};
 use lowmark_kafka::{Connector, Producer, ProducerConfig};
 use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
-use crate::metrics::Count;
+use super::{RETRY, letter, report_refusal};
+
 use crate::problems::Source;
 use crate::shared::Shared;
 use crate::store::GivenUp;
 use crate::{Error, Failure};
 
-/// The most bytes of the `lowmark.error` header.
-const ERROR_BYTES: usize = 1024;
 /// The most letters that the client holds a copy of.
 const IN_FLIGHT: usize = 256;
-const RETRY: Backoff = Backoff { first: Duration::from_millis(100), cap: Duration::from_secs(5) };
 
 struct Letter {
     record: Started,
@@ -51,7 +48,7 @@ impl DeadLetterWriter {
         given_up: Arc<GivenUp>,
         shared: Arc<Shared>,
     ) -> Result<(Arc<Self>, impl Future<Output = ()> + use<>), Error> {
-        let producer = Some(Producer::new(&connector, &config, &topic).map_err(Error::client)?);
+        let producer = Some(Producer::new(&connector, &config).map_err(Error::client)?);
         let (queue, mut letters) = mpsc::unbounded_channel();
         let (producer, permits) = (producer.into(), Semaphore::new(IN_FLIGHT));
         let writer =
@@ -65,10 +62,8 @@ impl DeadLetterWriter {
     }
 
     /// Takes a record that was settled with [`Hold`](lowmark_core::Settlement::Hold).
-    pub(crate) fn send(&self, record: Started, failure: &Failure) {
-        let error = failure.to_string();
-        let error = error[..error.floor_char_boundary(ERROR_BYTES)].into();
-        self.enqueue(Letter { record, error, failed_writes: 0 });
+    pub(super) fn send(&self, record: Started, failure: &Failure) {
+        self.enqueue(Letter { record, error: letter::error_text(failure), failed_writes: 0 });
     }
 
     pub(crate) fn close(&self) {
@@ -79,7 +74,7 @@ impl DeadLetterWriter {
     fn renew_certificates(&self) {
         let Some(producer) = self.producer.try_upgradable_read() else { return };
         if producer.as_ref().is_some_and(Producer::has_old_certificates)
-            && let Ok(new) = Producer::new(&self.connector, &self.config, &self.topic)
+            && let Ok(new) = Producer::new(&self.connector, &self.config)
         {
             let old = RwLockUpgradableReadGuard::upgrade(producer).replace(new);
             drop(old);
@@ -107,13 +102,7 @@ impl DeadLetterWriter {
                 self.given_up.finish(letter.record, Outcome::DeadLettered);
             }
             Ok(Err(error)) => {
-                let (topic, from, offset) =
-                    (&self.topic, attempt.partition(), attempt.record().offset);
-                let problem = format!(
-                    "{from} offset {offset} waits for the dead-letter topic {topic:?}: {error}"
-                );
-                self.shared.problems.set(Source::DeadLetter, problem);
-                self.shared.meters.count(Count::DeadLetterFailures, 1);
+                report_refusal(&self.shared, &self.topic, attempt, &error);
                 letter.failed_writes = letter.failed_writes.saturating_add(1);
                 // Reading files and dropping a producer both block.
                 let writer = self.clone();
@@ -126,34 +115,11 @@ impl DeadLetterWriter {
     }
 
     fn write(&self, letter: &Letter) -> oneshot::Receiver<Result<(), lowmark_kafka::Error>> {
-        let attempt = &letter.record.attempt;
-        let record = attempt.record();
-        let headers = [
-            ("lowmark.origin.topic", attempt.partition().topic().to_owned()),
-            ("lowmark.origin.partition", attempt.partition().partition().to_string()),
-            ("lowmark.origin.offset", record.offset.to_string()),
-            ("lowmark.origin.timestamp", record.timestamp.to_string()),
-            ("lowmark.group", self.shared.group.clone()),
-            ("lowmark.attempts", attempt.number().to_string()),
-            ("lowmark.error", letter.error.to_string()),
-        ];
-        // A letter that has failed before keeps its first origin, and loses its other old headers.
-        let own = headers.each_ref().map(|(name, _)| name.as_bytes());
-        let (mut kept, mut headers) = (Vec::new(), headers.map(Some));
-        for (name, value) in record.headers {
-            let is_origin =
-                |(new, _): &mut (&str, _)| new.as_bytes() == name && new.contains(".origin.");
-            if !own.contains(&name)
-                || headers.iter_mut().any(|new| new.take_if(is_origin).is_some())
-            {
-                encode_header(&mut kept, name, value);
-            }
-        }
-        let record = RawRecord { headers: RawHeaders(&kept), ..record };
-        let headers = Vec::from_iter(headers.into_iter().flatten());
+        let record =
+            letter::letter(&self.topic, &self.shared.group, &letter.record.attempt, &letter.error);
         let (done, result) = oneshot::channel();
         if let Some(producer) = &*self.producer.read() {
-            producer.send(record, &headers, move |result| drop(done.send(result)));
+            producer.send(&record, move |result| drop(done.send(result)));
         }
         result
     }

@@ -3,7 +3,9 @@
 use std::time::Instant;
 
 use lowmark_core::fetch::Fetcher;
-use lowmark_core::{Action, Commit, Destination, Event, Hook, Position};
+use lowmark_core::{
+    Action, Commit, CommitError, Destination, Event, Hook, Position, Write, Written,
+};
 
 use super::Driver;
 use super::reports::hook_name;
@@ -33,6 +35,11 @@ impl Driver<'_> {
                 Destination::Group => return self.commit(&commits, limit),
                 Destination::Store => return self.save(commits, limit),
             },
+            Action::Write(write) => return self.write(write),
+            Action::SettleRefused(refused) => {
+                let pool = self.shared.core.lock().pool.clone();
+                return pool.map_or((), |pool| pool.settle_refused(refused));
+            }
             Action::Report { requests, offsets, result, is_partial } => {
                 return self.report(&requests, offsets, result, is_partial);
             }
@@ -79,6 +86,25 @@ impl Driver<'_> {
             drop(answer);
         });
         self.hook = Some(task.abort_handle());
+    }
+
+    fn write(&mut self, write: Write) {
+        let writer = self.setup.outputs.as_ref().expect("only a member with outputs writes");
+        if write.commits.is_empty() || !self.setup.settings.sources.fixed.is_empty() {
+            return writer.write(write, None);
+        }
+        let is_current = !self.shared.core.lock().member.is_transaction_outdated();
+        match self
+            .membership
+            .generation(&self.client.state(), Instant::now())
+            .filter(|_| is_current)
+        {
+            Some(generation) => writer.write(write, Some(generation)),
+            None => {
+                let result = Err(CommitError::Other("the member is joining the group".to_owned()));
+                self.events.push(Event::Written(Written { deliveries: Vec::new(), result }));
+            }
+        }
     }
 
     fn commit(&mut self, commits: &[Commit], limit: usize) {

@@ -11,6 +11,7 @@ use super::trace::names;
 use super::{Driver, DriverSetup, connect};
 use crate::fetcher::Fetchers;
 use crate::metrics::Count;
+use crate::output::OutputWriter;
 use crate::problems::Source;
 use crate::settings::Settings;
 use crate::{Error, ErrorKind};
@@ -26,7 +27,8 @@ impl Driver<'_> {
     pub(super) fn start(&mut self) {
         let Some(start_by) = self.start_by else { return };
         let Settings { sources, brokers, startup_timeout, .. } = &self.setup.settings;
-        match self.lookups.readiness() {
+        let outputs = self.setup.outputs.as_ref().map_or(Ok(()), OutputWriter::readiness);
+        match self.lookups.readiness().and(outputs) {
             Ok(()) if sources.fixed.is_empty() => {
                 self.subscribed.clear();
                 self.subscribe();

@@ -36,6 +36,7 @@ use crate::dead_letter::DeadLetterWriter;
 use crate::fetcher::{FetcherChoice, Fetchers};
 use crate::hooks::Callback;
 use crate::metrics::{self, Publisher};
+use crate::output::OutputWriter;
 use crate::patterns::TopicPatterns;
 use crate::problems::Source;
 use crate::settings::Settings;
@@ -56,6 +57,7 @@ pub(crate) struct DriverSetup {
     /// Tasks that last until the client has closed.
     pub(crate) tasks: JoinSet<()>,
     pub(crate) dead_letters: Option<Arc<DeadLetterWriter>>,
+    pub(crate) outputs: Option<OutputWriter>,
     pub(crate) store: Option<Arc<StoreClient>>,
 }
 
@@ -103,6 +105,7 @@ pub(crate) fn spawn(shared: Arc<Shared>, mut setup: DriverSetup) -> Result<(), E
         if let Some(dead_letters) = &setup.dead_letters {
             dead_letters.close();
         }
+        setup.outputs.take().into_iter().for_each(OutputWriter::close);
         drop(setup);
         shared.mark_stopped();
     };
@@ -230,10 +233,16 @@ impl Driver<'_> {
     }
 
     fn publish(&mut self) {
-        let (usage, totals, partitions) = {
+        let (usage, totals, partitions, output) = {
             let core = self.shared.core.lock();
-            (self.shared.usage(&core), core.member.counters(), core.member.partitions())
+            (
+                self.shared.usage(&core),
+                core.member.counters(),
+                core.member.partitions(),
+                core.output_status(),
+            )
         };
+        output.into_iter().for_each(|it| self.publisher.publish_output(&self.shared.meters, it));
         let partitions = partitions.views();
         self.back_pressure.trace(&partitions);
         self.stalls.observe(self.shared, &partitions, Instant::now());

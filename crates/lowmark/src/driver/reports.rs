@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use lowmark_core::{CommitError, Fault, Hook, Notice, Reset};
+use lowmark_core::{CommitError, Fault, Hook, Notice, Reset, Unusable};
 
 use super::Driver;
 use crate::metrics::Count;
@@ -57,6 +57,15 @@ impl Driver<'_> {
         }
     }
 
+    /// The end of a warning about records that run again.
+    fn output_repeat(&self, runs_again: bool) -> &'static str {
+        if runs_again && self.setup.outputs.is_some() {
+            "; outputs may be written a second time"
+        } else {
+            ""
+        }
+    }
+
     pub(super) fn notify(&self, notice: Notice) {
         let text = match notice {
             Notice::Reset(partition, reset) => {
@@ -64,13 +73,18 @@ impl Driver<'_> {
                 if let Reset::Expired { from, to } = reset {
                     self.shared.meters.count(Count::LostRecords, to.abs_diff(from));
                 }
-                format!("{partition}: {reset}")
+                format!(
+                    "{partition}: {reset}{}",
+                    self.output_repeat(!matches!(reset, Reset::Expired { .. }))
+                )
             }
             Notice::CheckpointIgnored(partition, why) => {
-                format!("{partition}: the commit's metadata is ignored, because {why}")
+                let repeat = self.output_repeat(why != Unusable::Foreign);
+                format!("{partition}: the commit's metadata is ignored, because {why}{repeat}")
             }
             Notice::CheckpointDisproved(partition) => {
-                format!("{partition} was cut under its checkpoint, whose rest is ignored")
+                let repeat = self.output_repeat(true);
+                format!("{partition} was cut under its checkpoint, whose rest is ignored{repeat}")
             }
             Notice::Reloading(partition) => format!(
                 "{partition} is loaded from the store again, after a rewind, a claim by another \
@@ -115,6 +129,18 @@ fn explain(fault: Fault, cost_of_lost_commit: &str) -> Error {
             );
             Error::about(ErrorKind::OutOfRange, Some(partition), None, None, message)
         }
+        Fault::CheckpointNeeded(partition, why) => {
+            let message = format!(
+                "{partition}: the commit's checkpoint cannot be used, because {why}, and outputs would be \
+                 written twice without it. Run the release and the order that wrote it until the lag is 0. \
+                 To accept the repeat, reset the group's offsets to their present values"
+            );
+            Error::about(ErrorKind::Output, Some(partition), None, None, message)
+        }
+        Fault::OldBroker => Error::new(
+            ErrorKind::Output,
+            "exactly-once outputs need Kafka 2.8 or later, and this broker gives no topic ids",
+        ),
         Fault::HookFailed(hook) => {
             Error::new(ErrorKind::Hook, format!("{} did not complete", hook_name(hook)))
         }

@@ -31,6 +31,7 @@ impl StallReporter {
     pub(super) fn observe(&mut self, shared: &Shared, views: &[PartitionView], now: Instant) {
         let owned = || views.iter().filter_map(|view| Some((&view.partition, view.progress?)));
         self.report_waits(shared, owned(), now);
+        report_held_outputs(shared, owned());
         let logged = std::mem::take(&mut self.parked);
         for (partition, progress) in owned() {
             let before = logged.get(partition).copied().unwrap_or(0);
@@ -143,6 +144,32 @@ impl StallReporter {
             return logged;
         }
         lanes
+    }
+}
+
+fn report_held_outputs<'a>(
+    shared: &Shared,
+    partitions: impl Iterator<Item = (&'a TopicPartition, Progress)>,
+) {
+    let (mut waiting, mut failing) = (Vec::new(), 0);
+    for (partition, progress) in partitions {
+        waiting.extend(progress.waits_for_outputs.then_some(partition));
+        failing += progress.failing;
+    }
+    match waiting.first() {
+        None => shared.problems.clear(Source::HeldBack),
+        Some(first) => shared.problems.set(
+            Source::HeldBack,
+            format!(
+                "{} starts no further records: too many outputs wait behind refused ones, or for room \
+                 in the checkpoint, which its unfinished records fill",
+                and_others(first, waiting.len()),
+            ),
+        ),
+    }
+    // A record that waits for the dead-letter topic has failed.
+    if failing == 0 {
+        shared.problems.clear(Source::DeadLetter);
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use lowmark_core::{Action, Commit, Event, PartitionView, TopicPartition};
+use lowmark_core::{Action, Commit, Event, PartitionView, TopicPartition, Write, Written};
 
 macro_rules! debug {
     ($($arguments:tt)*) => { tracing::debug!(target: "lowmark", $($arguments)*) };
@@ -34,6 +34,9 @@ pub(super) fn event(event: &Event) {
         Event::CommitRequested(_) | Event::HookRequestedCommit(_) => {
             debug!("a commit is requested")
         }
+        Event::SessionChanged => debug!("the member has a new session"),
+        Event::Written(Written { result: Ok(()), .. }) => debug!("the outputs are written"),
+        Event::Written(Written { result: Err(error), .. }) => debug!("the write failed: {error}"),
         Event::Shutdown => debug!("shutting down"),
         Event::Abandon => debug!("shutting down without a drain"),
         Event::Assigned(_)
@@ -70,13 +73,21 @@ pub(super) fn action(action: &Action) {
         Action::StopFetching(owners) => debug!("stopping {} fetches", owners.len()),
         Action::Interrupt => debug!("aborting the records of ownerships that end"),
         Action::Commit { to, commits, .. } => debug!(?to, "committing {}", offsets(commits)),
+        Action::Write(Write { outputs, commits }) => {
+            let commits = commits.iter().map(|(name, it)| format!("{name}={}", it.position.offset));
+            debug!(
+                "writing the outputs of {} records, and committing {}",
+                outputs.len(),
+                list(commits)
+            );
+        }
         Action::Report { result: Ok(()), offsets, .. } => {
             let offsets = offsets.iter().map(|(partition, offset)| format!("{partition}={offset}"));
             debug!("committed {}", list(offsets));
         }
         Action::Report { result: Err(error), .. } => debug!("the commit failed: {error}"),
         Action::Close(_) => debug!("leaving the group"),
-        Action::Notify(_) | Action::Fail(_) => {}
+        Action::Notify(_) | Action::Fail(_) | Action::SettleRefused(_) => {}
     }
 }
 

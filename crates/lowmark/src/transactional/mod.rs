@@ -12,6 +12,7 @@ pub use lowmark_core::{
 
 use self::runner::Transactions;
 pub use self::transactor::{Called, Ending, TransactionScope, Transactor};
+pub use crate::handler::SendClosure;
 pub use crate::store::backend::{Answer, LeasedStore, Store};
 use crate::worker::{Batches, Records};
 use crate::{Batching, Consumer, Error};

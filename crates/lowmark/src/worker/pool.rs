@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use lowmark_core::{Continued, PartitionTable};
+use lowmark_core::{Continued, PartitionTable, RefusedRecord};
 use parking_lot::MutexGuard;
 use tokio::runtime::Handle;
 
@@ -152,5 +152,12 @@ impl<W: Work> SpawnWorkers for WorkerPool<W> {
         for _ in 0..workers {
             self.runtime.spawn(self.clone().run_worker());
         }
+    }
+
+    fn settle_refused(self: Arc<Self>, refused: Vec<RefusedRecord>) {
+        let runtime = self.runtime.clone();
+        runtime.spawn(
+            async move { refused.into_iter().for_each(|it| self.settler.settle_refused(it)) },
+        );
     }
 }

@@ -5,12 +5,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lowmark_core::{Class, Outcome, PartitionTable, Policy, Settlement, Started};
+use lowmark_core::{Class, Outcome, PartitionTable, Policy, RefusedRecord, Settlement, Started};
 use parking_lot::MutexGuard;
 
 use super::attempt::Ended;
 use super::work::Job;
-use crate::dead_letter::DeadLetterWriter;
+use crate::dead_letter::DeadLetters;
+use crate::metrics::Count;
 use crate::problems::{Throttle, printable};
 use crate::settings::OnFailure;
 use crate::shared::{Core, Shared};
@@ -20,7 +21,7 @@ use crate::{Decision, Error, ErrorKind, FailedRecords, Failure, Record};
 pub(crate) struct Settler {
     policy: Policy,
     on_failure: Option<OnFailure>,
-    dead_letters: Option<Arc<DeadLetterWriter>>,
+    dead_letters: Option<DeadLetters>,
     given_up: Arc<GivenUp>,
     shared: Arc<Shared>,
     /// There are three, so that a flood of one kind does not hide the single records.
@@ -33,7 +34,7 @@ impl Settler {
     pub(crate) fn new(
         policy: Policy,
         on_failure: Option<OnFailure>,
-        dead_letters: Option<Arc<DeadLetterWriter>>,
+        dead_letters: Option<DeadLetters>,
         given_up: Arc<GivenUp>,
         shared: Arc<Shared>,
     ) -> Self {
@@ -77,6 +78,19 @@ impl Settler {
         let mut core = self.shared.core.lock();
         job.settle_all(&mut core.member, settlement);
         core
+    }
+
+    /// A refused output is a permanent failure of its record. A refused dead letter is tried again.
+    pub(super) fn settle_refused(&self, RefusedRecord { mut record, outcome, why }: RefusedRecord) {
+        match &self.dead_letters {
+            Some(letters) if outcome == Outcome::DeadLettered => {
+                letters.retry(&self.shared, &record, &why)
+            }
+            _ => {
+                self.shared.meters.count(Count::RefusedOutputs, 1);
+                self.settle_failure(&mut record, &Failure::permanent(why.to_string()));
+            }
+        }
     }
 
     fn settle_failure(&self, job: &mut impl Job, failure: &Failure) {
@@ -174,7 +188,7 @@ impl Settler {
                 (&self.give_up_log, "is skipped")
             }
             (Decision::DeadLetter, Some(dead_letters)) => {
-                dead_letters.send(record.clone(), &failure);
+                dead_letters.send(&self.shared, record.clone(), &failure);
                 (&self.give_up_log, "goes to the dead-letter topic")
             }
             _ => {

@@ -93,11 +93,11 @@ impl Job for Started {
 
     #[inline]
     fn settle_all(&mut self, member: &mut Member, settlement: Settlement) {
-        member.settle(self.id, settlement);
+        member.settle_with_outputs(self, settlement);
     }
 
     fn settle_each(&mut self, member: &mut Member, settlements: &[Settlement]) -> Vec<bool> {
-        vec![member.settle(self.id, settlements[0])]
+        vec![member.settle_with_outputs(self, settlements[0])]
     }
 }
 

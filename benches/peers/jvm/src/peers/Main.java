@@ -29,6 +29,9 @@ public final class Main {
     switch (arguments[0]) {
       case "parallel-consumer" -> core(meter);
       case "parallel-consumer-reactor" -> reactor(meter);
+      case "parallel-consumer-transactional" -> Outputs.parallelConsumer(meter, false);
+      case "parallel-consumer-transactional-eager" -> Outputs.parallelConsumer(meter, true);
+      case "kafka-streams" -> Outputs.streams(meter);
       case "kafka-clients" -> plain(meter);
       case "kafka-clients-poll" -> pollOnly(meter);
       default -> throw new IllegalArgumentException("no such contender: " + arguments[0]);
@@ -54,7 +57,7 @@ public final class Main {
     return new KafkaConsumer<>(properties(config, commits), new StringDeserializer(), values);
   }
 
-  private static ParallelConsumerOptions<String, byte[]> options(Meter meter, int slotsWithoutWait) {
+  static ParallelConsumerOptions<String, byte[]> options(Meter meter, int slotsWithoutWait) {
     int slots = meter.waits() ? meter.config.slots() : slotsWithoutWait;
     return ParallelConsumerOptions.<String, byte[]>builder()
         .consumer(consumer(meter.config, false))

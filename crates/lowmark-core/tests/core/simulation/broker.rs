@@ -38,12 +38,22 @@ pub(super) struct Log {
     /// Whether it has ever been cut or recreated.
     pub(super) rewritten: bool,
     pub(super) commit: Option<StoredCommit>,
+    /// The transactions that have sent an offset for it, and have not ended.
+    pub(super) open_transactions: usize,
 }
 
 impl Log {
     pub(super) fn new(start: i64, topic_id: TopicId) -> Self {
         let (records, bounds, epochs) = (Vec::new(), LogBounds { start, end: start }, vec![start]);
-        Self { records, bounds, topic_id, epochs, rewritten: false, commit: None }
+        Self {
+            records,
+            bounds,
+            topic_id,
+            epochs,
+            rewritten: false,
+            commit: None,
+            open_transactions: 0,
+        }
     }
 
     pub(super) fn append(&mut self, id: usize, key: Option<u8>) {
@@ -70,7 +80,8 @@ impl Log {
 
     /// The commit stays, as one that was on its way would.
     pub(super) fn recreate(&mut self, topic_id: TopicId) {
-        *self = Self { rewritten: true, commit: self.commit.take(), ..Self::new(0, topic_id) };
+        let (commit, open_transactions) = (self.commit.take(), self.open_transactions);
+        *self = Self { rewritten: true, commit, open_transactions, ..Self::new(0, topic_id) };
     }
 
     pub(super) fn from(&self, offset: i64) -> &[Record] {

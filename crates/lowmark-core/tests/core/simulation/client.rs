@@ -45,7 +45,7 @@ pub(super) struct Client {
     /// Its last rebalance, if that was an assignment, and when it was answered.
     last_assignment: Option<(Vec<usize>, Instant)>,
     /// The generation of its last assignment.
-    assigned_in: i32,
+    pub(super) assigned_in: i32,
     /// Whether its last revoke cannot be told from one whose partitions were given away.
     pub(super) is_revoke_ambiguous: bool,
 }

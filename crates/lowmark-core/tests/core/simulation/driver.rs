@@ -32,6 +32,9 @@ pub(super) struct Node {
     pub(super) saved: Vec<Commit>,
     /// What is on its way to the coordinator. It is empty while a save is.
     in_flight: Option<Vec<(usize, StoredCommit)>>,
+    pub(super) is_writing: bool,
+    /// The commits in the last transaction.
+    pub(super) transaction: Vec<(usize, StoredCommit)>,
     /// For each partition, the commit that it started from or that was last acknowledged.
     pub(super) known: BTreeMap<usize, StoredCommit>,
     /// The partitions that the member was told are lost, until it has given them up.
@@ -66,6 +69,7 @@ impl Node {
             if world.changes_order && world.happens(2) { other } else { world.limits.order };
         let mut member = Member::new(world.settings, Limits { order, ..world.limits });
         world.store.iter().for_each(|store| member.use_store(store.kind()));
+        world.output.iter().for_each(|&it| member.use_outputs(it, world.settings.commit_interval));
         Self {
             number,
             member,
@@ -78,6 +82,8 @@ impl Node {
             requests: Vec::new(),
             saved: Vec::new(),
             in_flight: None,
+            is_writing: false,
+            transaction: Vec::new(),
             known: BTreeMap::new(),
             lost: Vec::new(),
             leaving: Vec::new(),
@@ -190,6 +196,15 @@ impl World {
                 }));
                 node.may_repeat_work |= matches!(result, Err(CommitError::Evicted(_)));
             }
+            Event::Written(written) => {
+                node.is_writing = false;
+                let commits = std::mem::take(&mut node.transaction);
+                node.known.extend(commits.into_iter().filter(|_| written.result.is_ok()));
+                node.may_repeat_work |= matches!(
+                    written.result,
+                    Err(CommitError::Evicted(_) | CommitError::InDoubt(_))
+                );
+            }
             Event::Located(answers) => {
                 for (query, found) in answers {
                     let start = match &query.stored {
@@ -209,6 +224,7 @@ impl World {
                     }
                 }
             }
+            Event::SessionChanged => node.may_repeat_work |= self.is_exactly_once(),
             Event::Shutdown | Event::Abandon => self.begin_stop(node),
             _ => {}
         }
@@ -308,6 +324,8 @@ impl World {
                     Destination::Store => self.save(node, commits, limit),
                 }
             }
+            Action::Write(write) => self.write(node, write),
+            Action::SettleRefused(refused) => self.settle_refused(node, refused),
             Action::Report { requests, result, .. } => {
                 let is_only_saved = node.committing_to.take() == Some(Destination::Store);
                 assert!(result.is_err() || !is_only_saved, "a commit counts before Kafka has it");
@@ -343,8 +361,10 @@ impl World {
             self.serial += 1;
             query.stored = store.load(&query, self.serial as i64);
         }
-        let found = self.logs[number(&query.partition)].locate(&query);
-        (query, Some(found).filter(|_| !self.happens(10)))
+        let log = &self.logs[number(&query.partition)];
+        let (found, is_stable) = (log.locate(&query), log.open_transactions == 0);
+        let is_found = (is_stable || query.position.is_some()) && !self.happens(10);
+        (query, Some(found).filter(|_| is_found))
     }
 
     fn answer_lookup(&mut self, node: &mut Node, event: Event) {

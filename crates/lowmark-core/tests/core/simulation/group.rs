@@ -104,7 +104,9 @@ impl World {
             client.next_generation();
         }
         // Under `group.protocol=consumer` the client does not report an empty assignment.
-        let reports_join = joins && self.protocol != Protocol::Consumer || client.is_rejoining;
+        let is_new_generation = joins || client.assigned_in != client.generation;
+        let reports_join =
+            is_new_generation && self.protocol != Protocol::Consumer || client.is_rejoining;
         let is_changing = free.len() + surplus.len() > 0;
         if self.protocol == Protocol::Eager && !client.owns.is_empty() && is_changing {
             let all = client.owns.clone();
@@ -116,20 +118,29 @@ impl World {
         }
     }
 
+    /// Whether the coordinator takes offsets with so much metadata, unless their client is gone.
+    pub(super) fn check_sender(
+        &self,
+        (node, client, generation): (usize, u64, i32),
+        longest: usize,
+    ) -> Option<Result<(), CommitError>> {
+        let sender = Some(&self.nodes[node].as_ref()?.client).filter(|it| it.number == client)?;
+        Some(if sender.is_evicted {
+            Err(CommitError::Evicted("unknown member".into()))
+        } else if sender.generation != generation {
+            Err(CommitError::Other("stale".into()))
+        } else if longest > self.metadata_limit {
+            Err(CommitError::TooLarge(longest))
+        } else {
+            Ok(())
+        })
+    }
+
     /// A commit reaches the coordinator, perhaps long after its sender has given up on it.
     pub(super) fn coordinator_commits(&mut self, request: CommitRequest) {
         let CommitRequest { node, client, generation, commits, answers } = request;
         let longest = commits.iter().map(|(_, commit)| commit.metadata.len()).max().unwrap_or(0);
-        let result = match self.nodes[node].as_ref().map(|node| &node.client) {
-            None => return,
-            Some(sender) if sender.number != client => return,
-            Some(sender) if sender.is_evicted => Err(CommitError::Evicted("unknown member".into())),
-            Some(sender) if sender.generation != generation => {
-                Err(CommitError::Other("stale".into()))
-            }
-            _ if longest > self.metadata_limit => Err(CommitError::TooLarge(longest)),
-            _ => Ok(()),
-        };
+        let Some(result) = self.check_sender((node, client, generation), longest) else { return };
         // The broker may refuse one partition, and take the others.
         let refused = commits.first().map(|first| first.0).filter(|_| self.happens(8));
         let taken = Vec::from_iter(

@@ -14,6 +14,7 @@ mod fetcher;
 mod group;
 mod keys;
 mod oracle;
+mod outputs;
 mod store;
 mod workers;
 mod world;
@@ -32,19 +33,19 @@ fn seeds() -> Range<u64> {
 #[test]
 fn every_schedule_is_safe_and_finishes() {
     let (mut steps, mut records) = (0, 0);
-    let mut reached = [0; 4];
+    let mut reached = [0; 5];
     let prints = seeds().count() == 1;
     for seed in seeds() {
         let summary = catch_unwind(|| World::new(seed, prints).run());
         let summary = summary.unwrap_or_else(|_| panic!("LOWMARK_SEEDS={seed}..{}", seed + 1));
         (steps, records) = (steps + summary.steps, records + summary.records);
-        let Coverage { caught_up, committed_lanes, replaced_markers, skipped_span } =
+        let Coverage { caught_up, committed_lanes, replaced_markers, skipped_span, held_outputs } =
             summary.coverage;
-        let parts = [caught_up, committed_lanes, replaced_markers, skipped_span];
+        let parts = [caught_up, committed_lanes, replaced_markers, skipped_span, held_outputs];
         reached.iter_mut().zip(parts).for_each(|(count, part)| *count += usize::from(part));
     }
     println!(
-        "caught up, committed lanes, replaced markers, skipped a span: in {reached:?} of them"
+        "caught up, committed lanes, replaced markers, skipped a span, held outputs back: in {reached:?} of them"
     );
     assert!(seeds().count() < 400 || !reached.contains(&0), "parked lanes are not covered");
     println!("schedules {:?}: {steps} steps, {records} records", seeds());

@@ -12,6 +12,7 @@ use super::keys::Keys;
 enum State {
     Waiting(Option<Instant>),
     Running,
+    /// Its lane goes on. With outputs, it counts as finished only once those are written.
     Finished,
 }
 
@@ -32,22 +33,26 @@ struct Ownership {
     recorded: Vec<usize>,
     /// Whether its log was rewritten. Until it notices, it may trust what it should not.
     unsure: bool,
+    /// Whether one of its outputs was refused, which holds up a lane.
+    has_refusals: bool,
     revoked: bool,
     ended: bool,
 }
 
 pub(super) struct Oracle {
     keys: Keys,
+    has_outputs: bool,
     /// By record id: whether its handler ever finished it within an ownership.
     finished: Vec<bool>,
-    /// The ids that a store with leases has applied.
+    /// The ids that a store with leases has applied, or whose outputs a transaction has committed.
     applied: BTreeSet<usize>,
     ownerships: Vec<Ownership>,
 }
 
 impl Oracle {
-    pub(super) fn new(keys: Keys) -> Self {
-        Self { keys, finished: Vec::new(), applied: BTreeSet::new(), ownerships: Vec::new() }
+    pub(super) fn new(keys: Keys, has_outputs: bool) -> Self {
+        let (finished, applied, ownerships) = Default::default();
+        Self { keys, has_outputs, finished, applied, ownerships }
     }
 
     pub(super) fn write(&mut self) -> usize {
@@ -134,6 +139,7 @@ impl Oracle {
             for earlier in log.records.iter().take_while(|it| it.offset < this.record.offset) {
                 let is_ahead = ownership.is_one_lane(self.keys, earlier, &this.record)
                     && !self.finished[earlier.id]
+                    && !ownership.has_run(earlier.id)
                     && !before(earlier.id);
                 assert!(!is_ahead || log.rewritten, "{this:?} starts before {earlier:?}");
             }
@@ -162,7 +168,44 @@ impl Oracle {
             Settlement::Retry(at) if counted => State::Waiting(Some(at)),
             _ => State::Waiting(None),
         };
-        self.finished[tag.1] |= this.state == State::Finished;
+        self.finished[tag.1] |= this.state == State::Finished && !self.has_outputs;
+    }
+
+    pub(super) fn note_refusal(&mut self, ownership: usize) {
+        self.ownerships[ownership].has_refusals = true;
+    }
+
+    pub(super) fn has_refusals(&self, ownership: usize) -> bool {
+        self.ownerships[ownership].has_refusals
+    }
+
+    pub(super) fn output_written(&mut self, (ownership, id): (usize, usize)) {
+        assert!(self.ownerships[ownership].has_run(id), "a failed attempt has sent an output");
+        self.finished[id] = true;
+    }
+
+    /// A transaction has committed a record's output, which must be its first, and in its lane's order.
+    pub(super) fn output_committed(&mut self, (number, id): (usize, usize), logs: &[Log]) {
+        self.output_written((number, id));
+        let is_first = self.applied.insert(id);
+        let is_in = |log: &&Log| log.records.iter().any(|record| record.id == id);
+        let Some(log) = logs.iter().find(is_in).filter(|log| !log.rewritten) else { return };
+        assert!(is_first, "the output of record {id} is committed twice");
+        let ownership = &self.ownerships[number];
+        let this = ownership.delivered[ownership.find(id)].record;
+        for earlier in log.records.iter().take_while(|it| it.id != id) {
+            let is_ahead =
+                ownership.is_one_lane(self.keys, earlier, &this) && !self.finished[earlier.id];
+            assert!(!is_ahead, "the output of {this:?} comes before that of {earlier:?}");
+        }
+    }
+
+    /// A transaction's commit claims the records whose outputs are committed, and no others.
+    pub(super) fn check_claims_exactly(&self, log: &Log, commit: &StoredCommit) {
+        self.check_commit(log, commit);
+        let claimed = log.claimed_by(commit, self.keys);
+        let written = log.records.iter().filter(|record| self.applied.contains(&record.id));
+        assert!(log.rewritten || written.count() == claimed.len(), "an output is not claimed");
     }
 
     /// A store with leases has committed a record's transaction. After a truncation whose place is
@@ -182,7 +225,9 @@ impl Oracle {
     pub(super) fn check_handed_over(&self, number: usize, log: &Log, known: Option<StoredCommit>) {
         let claimed = known.map_or_else(Vec::new, |commit| log.claimed_by(&commit, self.keys));
         for Delivered { record, state, .. } in &self.ownerships[number].delivered {
-            let is_gone = log.rewritten || log.records.iter().all(|r| r.id != record.id);
+            let is_gone = self.ownerships[number].has_refusals
+                || log.rewritten
+                || log.records.iter().all(|r| r.id != record.id);
             let is_known = is_gone || claimed.iter().any(|claimed| claimed.id == record.id);
             assert!(*state != State::Finished || is_known, "{record:?} was not handed over");
         }
@@ -192,7 +237,8 @@ impl Oracle {
     pub(super) fn check_no_stall(&self, ownership: usize, log: &Log, parked: usize, now: Instant) {
         let ownership @ Ownership { delivered, revoked, .. } = &self.ownerships[ownership];
         let mut waiting_lanes = BTreeSet::new();
-        for (index, this) in delivered.iter().enumerate().filter(|_| !revoked && !log.rewritten) {
+        let is_checked = !revoked && !log.rewritten && !ownership.has_refusals;
+        for (index, this) in delivered.iter().enumerate().filter(|_| is_checked) {
             let is_ahead = |other: &Delivered| {
                 other.state != State::Finished && ownership.share_lane(self.keys, this, other)
             };
@@ -212,6 +258,10 @@ impl Oracle {
 impl Ownership {
     fn find(&self, id: usize) -> usize {
         self.delivered.iter().rposition(|d| d.record.id == id).expect("it was delivered")
+    }
+
+    fn has_run(&self, id: usize) -> bool {
+        self.delivered.iter().any(|it| it.record.id == id && it.state == State::Finished)
     }
 
     fn share_lane(&self, keys: Keys, a: &Delivered, b: &Delivered) -> bool {

@@ -3,6 +3,7 @@
 use lowmark_core::{Continued, Outcome, Settlement, Started};
 
 use super::driver::{Node, number};
+use super::outputs::outputs_of;
 use super::world::{Step, World, ms};
 
 pub(super) enum Job {
@@ -25,7 +26,11 @@ pub(super) fn tag(ownership: usize, id: usize) -> [u8; 16] {
 }
 
 pub(super) fn untag(started: &Started) -> (usize, usize) {
-    let payload = started.attempt.record().payload.expect("every record has one");
+    untag_payload(started.attempt.record().payload)
+}
+
+pub(super) fn untag_payload(payload: Option<&[u8]>) -> (usize, usize) {
+    let payload = payload.expect("every record has one");
     let tag = u128::from_be_bytes(payload.try_into().expect("it is a tag"));
     ((tag >> 64) as usize, tag as u64 as usize)
 }
@@ -82,7 +87,14 @@ impl World {
 
     pub(super) fn end_job(&mut self, node: &mut Node, serial: u64) {
         let Some(mut job) = node.jobs.remove(&serial) else { return };
-        let part = job.part().to_vec();
+        let records = match &mut job {
+            Job::One(started) => std::slice::from_mut(started),
+            Job::Many(batch) => batch,
+        };
+        if self.output.is_some() {
+            records.iter_mut().for_each(|started| started.outputs = outputs_of(started));
+        }
+        let part = records.to_vec();
         // A handler that blocks does not see its abort, and reports its result anyway.
         let aborted = part.iter().any(|started| started.attempt.is_aborted()) && self.random.bool();
         if !aborted && part.len() > 1 && self.happens(5) {
@@ -124,10 +136,14 @@ impl World {
                 member.refresh(started.id.owner());
                 vec![true]
             }
-            Job::One(started) => vec![member.settle(started.id, settlements[0])],
+            Job::One(started) => vec![member.settle_with_outputs(started, settlements[0])],
             Job::Many(batch) => {
                 let succeeded = Settlement::Finished(Outcome::Succeeded);
-                let tries = settlements.iter().all(|&it| it == succeeded) && self.random.bool();
+                // The oracle must know which records a lane with refused outputs takes back.
+                let is_blocked = part.iter().any(|it| self.oracle.has_refusals(untag(it).0));
+                let tries = settlements.iter().all(|&it| it == succeeded)
+                    && !is_blocked
+                    && self.random.bool();
                 match tries.then(|| member.table().finish_batch(batch)) {
                     Some(owners) => {
                         owners.into_iter().for_each(|owner| member.refresh(owner));
@@ -165,18 +181,22 @@ impl World {
             }
         }
         let settlement = Settlement::Finished(Outcome::DeadLettered);
-        let counted = node.member.settle(record.id, settlement);
+        let counted = node.member.settle_with_outputs(record, settlement);
         self.oracle.end(untag(record), settlement, Some(counted));
     }
 
-    pub(super) fn check_no_stall(&self, node: &Node) {
+    pub(super) fn check_no_stall(&mut self, node: &Node) {
         let usage = node.member.usage();
-        let is_free = usage.busy_slots < usage.concurrency;
+        let is_free = usage.busy_slots < usage.concurrency && !usage.are_outputs_full;
         let waits = self.batching.is_some() || self.limits.rate.is_some();
         if is_free && !waits && node.client.is_settled() && node.stop_by.is_none() {
             let readers = node.readers.iter().filter(|(p, _)| !node.paused.contains(*p));
             for (&partition, reader) in readers {
                 let progress = node.member.table().progress(reader.owner);
+                if progress.is_some_and(|it| it.waits_for_outputs) {
+                    self.coverage.held_outputs = true;
+                    continue;
+                }
                 let (log, parked) =
                     (&self.logs[partition], progress.map_or(0, |it| it.parked_lanes));
                 self.oracle.check_no_stall(reader.ownership, log, parked, self.now);

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use fastrand::Rng;
 use lowmark_core::{
-    BatchLimits, Commit, CommitError, Event, Limits, Order, OutOfRange, ParkingLimits, Settings,
-    Start, Started, State, StoreKind, TopicId,
+    BatchLimits, Commit, CommitError, Event, Limits, Order, OutOfRange, OutputMode, ParkingLimits,
+    Settings, Start, Started, State, StoreKind, TopicId,
 };
 
 use super::broker::Log;
@@ -15,6 +15,7 @@ use super::driver::Node;
 use super::group::CommitRequest;
 use super::keys::Keys;
 use super::oracle::Oracle;
+use super::outputs::Writing;
 use super::store::Store;
 
 /// Faults stop after this long, and everything must be done this much later.
@@ -43,6 +44,12 @@ pub(super) enum Step {
         node: usize,
         record: Started,
     },
+    /// A write's next request reaches the brokers.
+    Write(Writing),
+    DecideRefused {
+        node: usize,
+        record: Started,
+    },
     /// A commit reaches the coordinator.
     Commit(CommitRequest),
     /// Its result reaches a node's client, unless that client has died.
@@ -67,6 +74,7 @@ pub(super) struct Coverage {
     pub(super) committed_lanes: bool,
     pub(super) replaced_markers: bool,
     pub(super) skipped_span: bool,
+    pub(super) held_outputs: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -93,6 +101,7 @@ pub(super) struct World {
     pub(super) protocol: Protocol,
     pub(super) static_members: bool,
     pub(super) store: Option<Store>,
+    pub(super) output: Option<OutputMode>,
     /// A time without faults in the middle of the run, which lets the rules' timers run out.
     pub(super) lull: Option<(Instant, Duration)>,
     /// Whether the coordinator is unreachable in the lull, so that every session ends.
@@ -149,18 +158,35 @@ impl World {
         let static_members = r.u8(..3) == 0;
         let lull =
             (static_members && r.u8(..3) == 0).then(|| pick(r, [ms(2000), ms(12_000), ms(65_000)]));
+        let store = pick(r, [None, None, None, Some(StoreKind::Plain), Some(StoreKind::Leased)]);
+        let (at_least, exactly) = (Some(OutputMode::AtLeastOnce), Some(OutputMode::ExactlyOnce));
+        let output = match store {
+            None => pick(r, [None, None, at_least, exactly, exactly]),
+            Some(StoreKind::Plain) => pick(r, [None, None, None, at_least]),
+            Some(StoreKind::Leased) => None,
+        };
+        let settings = match output == exactly {
+            true => Settings {
+                commit_interval: settings.commit_interval.or(Some(ms(10))),
+                // A checkpoint of about 70 bytes has room for a few spans.
+                checkpoint_limit: pick(r, [4096, 4096, 120, 90, 72, 0]),
+                ..settings
+            },
+            false => settings,
+        };
         Self {
+            output,
             protocol: pick(r, [Protocol::Eager, Protocol::Cooperative, Protocol::Consumer]),
             static_members,
-            store: pick(r, [None, None, Some(StoreKind::Plain), Some(StoreKind::Leased)])
-                .map(|kind| Store::new(kind, r.u8(..4) > 0)),
-            changes_order: r.u8(..5) == 0,
+            store: store.map(|kind| Store::new(kind, r.u8(..4) > 0)),
+            // A transaction stops at a checkpoint of another order.
+            changes_order: r.u8(..5) == 0 && output != exactly,
             lull: lull.map(|length| (now + FAULT_PHASE / 2, length)),
             lull_is_outage: r.u8(..3) == 0,
             began: now,
             metadata_limit: pick(r, [4096, 4096, 4096, 50]),
             targets: vec![None; logs.len()],
-            oracle: Oracle::new(keys),
+            oracle: Oracle::new(keys, output.is_some()),
             faults_end_at: now + FAULT_PHASE + lull.unwrap_or_default(),
             planned: BTreeMap::new(),
             serial: 0,
@@ -186,6 +212,7 @@ impl World {
                 self.keys,
                 self.batching,
                 self.protocol,
+                self.output,
                 self.store.as_ref().map(Store::kind)
             )
         ));
@@ -261,6 +288,10 @@ impl World {
             Step::Return { node, job } => self.visit(node, |world, node| world.end_job(node, job)),
             Step::Acknowledge { node, record } => {
                 self.visit(node, |world, node| world.acknowledge(node, &record));
+            }
+            Step::Write(writing) => self.continue_write(writing),
+            Step::DecideRefused { node, record } => {
+                self.visit(node, |world, node| world.decide_refused(node, record));
             }
             Step::Commit(request) => self.coordinator_commits(request),
             Step::CommitResult { node, client, result } => {

@@ -1,0 +1,176 @@
+//! The model of the producer, the output topic and the transaction coordinator.
+//!
+//! As in Kafka, the group checks a transaction's generation when it gets the offsets, and a lookup of
+//! those partitions then fails until the transaction has ended.
+
+use lowmark_core::{
+    CommitError, Delivery, Event, Outcome, OutputMode, OutputRecord, Outputs, RefusedRecord,
+    Settlement, Started, StoredCommit, Write, Written,
+};
+
+use super::driver::{Node, number};
+use super::workers::{tag, untag, untag_payload};
+use super::world::{Step, World, ms};
+
+/// A write on its way.
+pub(super) struct Writing {
+    node: usize,
+    client: u64,
+    generation: i32,
+    /// Each record's tag.
+    records: Vec<(usize, usize)>,
+    commits: Vec<(usize, StoredCommit)>,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Produce,
+    SendOffsets,
+    End,
+}
+
+/// Every record has one output, which names it.
+pub(super) fn outputs_of(started: &Started) -> Outputs {
+    let (ownership, id) = untag(started);
+    let payload = Some(tag(ownership, id).into());
+    vec![OutputRecord { payload, ..OutputRecord::default() }].into()
+}
+
+impl World {
+    pub(super) fn is_exactly_once(&self) -> bool {
+        self.output == Some(OutputMode::ExactlyOnce)
+    }
+
+    pub(super) fn write(&mut self, node: &mut Node, Write { outputs, commits }: Write) {
+        assert!(!std::mem::replace(&mut node.is_writing, true), "two writes in flight");
+        assert_eq!(commits.is_empty(), !self.is_exactly_once());
+        let payload = |it: &Outputs| untag_payload(it.records()[0].payload.as_deref());
+        let commits = Vec::from_iter(commits.into_iter().map(|(name, it)| (number(&name), it)));
+        node.transaction.clone_from(&commits);
+        let generation = node.membership.generation(&node.client.state, self.now);
+        let writing = Writing {
+            node: node.number,
+            client: node.client.number,
+            generation: generation.as_ref().map_or(-1, |it| it.number),
+            records: outputs.iter().map(payload).collect(),
+            commits,
+            stage: Stage::Produce,
+        };
+        if self.is_exactly_once() && (generation.is_none() || node.member.is_transaction_outdated())
+        {
+            return self.answer_write(
+                &writing,
+                Vec::new(),
+                Err(CommitError::Other("not a member".into())),
+            );
+        }
+        self.go_on_writing(writing, Stage::Produce);
+    }
+
+    pub(super) fn continue_write(&mut self, writing: Writing) {
+        match writing.stage {
+            Stage::Produce => self.produce(writing),
+            Stage::SendOffsets => self.send_offsets(writing),
+            Stage::End => self.end_transaction(&writing),
+        }
+    }
+
+    /// The failure policy decides about records whose outputs were refused.
+    pub(super) fn settle_refused(&mut self, node: &mut Node, refused: Vec<RefusedRecord>) {
+        for RefusedRecord { mut record, .. } in refused {
+            self.oracle.note_refusal(untag(&record).0);
+            record.outputs = outputs_of(&record);
+            let wait = self.delay();
+            self.after(wait, Step::DecideRefused { node: node.number, record });
+        }
+    }
+
+    pub(super) fn decide_refused(&mut self, node: &mut Node, record: Started) {
+        let settlement = match self.random.u8(..4) {
+            0 => Settlement::Finished(Outcome::DeadLettered),
+            1 => Settlement::Hold,
+            _ => Settlement::Retry(self.now + self.delay() + ms(self.random.u64(..100))),
+        };
+        if node.member.settle_with_outputs(&record, settlement) && settlement == Settlement::Hold {
+            let wait = self.delay();
+            self.after(wait, Step::DecideRefused { node: node.number, record });
+        }
+    }
+
+    fn produce(&mut self, writing: Writing) {
+        let odds = if self.random.u8(..4) == 0 { 8 } else { 300 };
+        let delivery = |_| match self.happens(odds) {
+            true if self.random.bool() => Delivery::Failed,
+            true => Delivery::Refused("too large".into()),
+            false => Delivery::Acknowledged,
+        };
+        let deliveries = Vec::from_iter((0..writing.records.len()).map(delivery));
+        let result = match deliveries
+            .iter()
+            .filter(|it| **it != Delivery::Acknowledged)
+            .max_by_key(|it| **it != Delivery::Failed)
+        {
+            None => Ok(()),
+            Some(Delivery::Failed) => Err(CommitError::Other("timed out".into())),
+            Some(_) => Err(CommitError::OutputRefused),
+        };
+        if !self.is_exactly_once() {
+            let results = writing.records.iter().zip(&deliveries);
+            let written = results.filter(|(_, it)| **it == Delivery::Acknowledged);
+            written.for_each(|(&tag, _)| self.oracle.output_written(tag));
+        } else if result.is_ok() {
+            return self.go_on_writing(writing, Stage::SendOffsets);
+        }
+        self.answer_write(&writing, deliveries, result);
+    }
+
+    fn send_offsets(&mut self, writing: Writing) {
+        let longest = writing.commits.iter().map(|(_, it)| it.metadata.len()).max().unwrap_or(0);
+        let sender = (writing.node, writing.client, writing.generation);
+        match self
+            .check_sender(sender, longest)
+            .unwrap_or(Err(CommitError::Other("not a member".into())))
+        {
+            Ok(()) => {
+                writing.commits.iter().for_each(|(log, _)| self.logs[*log].open_transactions += 1);
+                self.go_on_writing(writing, Stage::End);
+            }
+            Err(error) => self.answer_write(&writing, Vec::new(), Err(error)),
+        }
+    }
+
+    /// The sender may be dead or out of the group by now, and its answer may be lost.
+    fn end_transaction(&mut self, writing: &Writing) {
+        let is_in_doubt = self.nodes[writing.node].is_none() || self.happens(12);
+        writing.commits.iter().for_each(|(log, _)| self.logs[*log].open_transactions -= 1);
+        if !is_in_doubt || self.random.bool() {
+            for &tag in &writing.records {
+                self.oracle.output_committed(tag, &self.logs);
+            }
+            for (partition, commit) in &writing.commits {
+                self.oracle.check_claims_exactly(&self.logs[*partition], commit);
+                self.coverage.committed_lanes |= commit.metadata.starts_with(b"lowmark2");
+                self.logs[*partition].commit = Some(commit.clone());
+            }
+        }
+        let result =
+            if is_in_doubt { Err(CommitError::InDoubt("no answer".into())) } else { Ok(()) };
+        self.answer_write(writing, vec![Delivery::Acknowledged; writing.records.len()], result);
+    }
+
+    fn go_on_writing(&mut self, writing: Writing, stage: Stage) {
+        let wait = self.delay();
+        self.after(wait, Step::Write(Writing { stage, ..writing }));
+    }
+
+    fn answer_write(
+        &mut self,
+        writing: &Writing,
+        deliveries: Vec<Delivery>,
+        result: Result<(), CommitError>,
+    ) {
+        let wait = self.delay();
+        self.after(wait, Step::Tell(writing.node, Event::Written(Written { deliveries, result })));
+    }
+}

@@ -1,0 +1,158 @@
+//! Sends the outputs of one write, and tells the refused ones from those that may yet be written.
+
+use std::ffi::CString;
+use std::time::Duration;
+
+use lowmark_core::{ClientError as Error, Delivery, OutputRecord, Outputs};
+use rdkafka::types::RDKafkaRespErr as Code;
+
+use crate::ffi::error::CodedError;
+use crate::ffi::{Producer, ProducerEvent};
+
+/// How often a write that waits for its acknowledgements says so.
+const PROGRESS_PERIOD: Duration = Duration::from_millis(250);
+/// About what a record adds to a batch besides its own bytes.
+const RECORD_OVERHEAD: usize = 12;
+
+/// What became of a write's outputs.
+pub(super) struct Sent {
+    pub(super) deliveries: Vec<Delivery>,
+    /// The first error that is not a refusal, or else one that only follows from another.
+    pub(super) failure: Option<CodedError>,
+    /// The bytes of the smallest batch of several records that was too large for its topic.
+    pub(super) oversize_batch: Option<usize>,
+}
+
+impl Sent {
+    pub(super) fn has_refusals(&self) -> bool {
+        self.deliveries.iter().any(|delivery| matches!(delivery, Delivery::Refused(_)))
+    }
+
+    /// Notes the result for an output of record `index`.
+    pub(super) fn note(&mut self, index: usize, output: &OutputRecord, code: Code) {
+        match (refusal(code, output), &mut self.deliveries[index]) {
+            (_, Delivery::Refused(_)) => {}
+            (Some(why), delivery) => *delivery = Delivery::Refused(why.into()),
+            (None, _) => self.note_failure(index, code),
+        }
+    }
+
+    fn note_failure(&mut self, index: usize, code: Code) {
+        if self.deliveries[index] == Delivery::Acknowledged {
+            self.deliveries[index] = Delivery::Failed;
+        }
+        if self.failure.as_ref().is_none_or(|it| is_consequence(it.code) && !is_consequence(code)) {
+            self.failure = Some(code.into());
+        }
+    }
+}
+
+/// Sends each record's outputs, and waits for their results. While it waits it calls `goes_on` with
+/// the client's last error, and gives up if that returns `false`.
+pub(super) fn send(
+    producer: &Producer,
+    outputs: &[Outputs],
+    goes_on: &mut dyn FnMut(Option<&Error>) -> bool,
+) -> Sent {
+    let deliveries = vec![Delivery::Acknowledged; outputs.len()];
+    let mut sent = Sent { deliveries, failure: None, oversize_batch: None };
+    let (mut queued, mut topic) = (Vec::with_capacity(outputs.len()), CString::default());
+    for (index, outputs) in outputs.iter().enumerate() {
+        for output in outputs.records() {
+            if topic.as_bytes() != output.topic.as_bytes() {
+                // librdkafka refuses the empty name that stands in for one with a NUL.
+                topic = CString::new(&*output.topic).unwrap_or_default();
+            }
+            match producer.produce(&topic, output, queued.len()) {
+                Ok(()) => queued.push((index, output)),
+                Err(error) => sent.note(index, output, error.code),
+            }
+        }
+    }
+
+    let (mut unanswered, mut last_error) = (queued.len(), None);
+    while unanswered > 0 {
+        match producer.poll(PROGRESS_PERIOD) {
+            Some(ProducerEvent::Reports(reports)) => {
+                unanswered -= reports.len();
+                let is_oversize = reports.len() > 1 && is_too_large(reports[0].1);
+                if is_oversize {
+                    let sizes = reports.iter().map(|it| queued[it.0].1.size() + RECORD_OVERHEAD);
+                    sent.oversize_batch =
+                        sent.oversize_batch.into_iter().chain([sizes.sum()]).min();
+                }
+                for (number, code) in
+                    reports.into_iter().filter(|it| it.1 != Code::RD_KAFKA_RESP_ERR_NO_ERROR)
+                {
+                    match queued[number] {
+                        (index, _) if is_oversize => sent.note_failure(index, code),
+                        (index, output) => sent.note(index, output, code),
+                    }
+                }
+                continue;
+            }
+            Some(ProducerEvent::Other(error)) => last_error = error.or(last_error),
+            None => {}
+        }
+        if !goes_on(last_error.as_ref()) {
+            producer.purge();
+        }
+    }
+    // The report of a message that timed out does not say why.
+    if let Some((failure, why)) = sent.failure.as_mut().zip(last_error) {
+        failure.error = why.context(&failure.error);
+    }
+    sent
+}
+
+/// Whether an error only says that another output has failed.
+pub(super) fn is_consequence(code: Code) -> bool {
+    use Code::*;
+    matches!(
+        code,
+        RD_KAFKA_RESP_ERR__INVALID_DIFFERENT_RECORD
+            | RD_KAFKA_RESP_ERR__PURGE_QUEUE
+            | RD_KAFKA_RESP_ERR__PURGE_INFLIGHT
+            | RD_KAFKA_RESP_ERR__STATE
+            | RD_KAFKA_RESP_ERR__FATAL
+            | RD_KAFKA_RESP_ERR_OUT_OF_ORDER_SEQUENCE_NUMBER
+    )
+}
+
+fn is_too_large(code: Code) -> bool {
+    use Code::*;
+    matches!(code, RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE | RD_KAFKA_RESP_ERR_RECORD_LIST_TOO_LARGE)
+}
+
+/// The reason, if no repeat of the write can pass this error.
+fn refusal(code: Code, output: &OutputRecord) -> Option<String> {
+    use Code::*;
+    let why = match code {
+        _ if is_too_large(code) => {
+            format!("its {} bytes are too many; see the topic's max.message.bytes", output.size())
+        }
+        RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART | RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC => {
+            "the topic does not exist".to_owned()
+        }
+        RD_KAFKA_RESP_ERR__UNKNOWN_PARTITION => match output.partition {
+            Some(number) => format!("the topic has no partition {number}"),
+            None => "the topic does not exist".to_owned(),
+        },
+        RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED => "the user may not write to it".to_owned(),
+        RD_KAFKA_RESP_ERR_TOPIC_EXCEPTION | RD_KAFKA_RESP_ERR__INVALID_ARG => {
+            "that is not the name of a topic that takes records".to_owned()
+        }
+        RD_KAFKA_RESP_ERR_INVALID_TIMESTAMP => {
+            "its timestamp is outside the topic's limits".to_owned()
+        }
+        RD_KAFKA_RESP_ERR_INVALID_RECORD => {
+            "the broker finds it invalid: a compacted topic needs a \
+             key, and a topic can limit timestamps"
+                .to_owned()
+        }
+        RD_KAFKA_RESP_ERR_POLICY_VIOLATION => "it breaks a policy of the broker's".to_owned(),
+        _ => return None,
+    };
+    let topic = &output.topic[..output.topic.floor_char_boundary(300)];
+    Some(format!("an output for the topic {topic:?} is refused: {why}"))
+}

@@ -1,0 +1,134 @@
+//! The traits for handlers with outputs, and how those are called.
+
+use std::sync::Arc;
+
+use lowmark_core::Started;
+
+use super::{BatchOutbox, Outbox};
+use crate::handler::SendClosure;
+use crate::worker::{AttemptContext, Ended, Runner, WorkerClock, attempt, span};
+use crate::{FailedRecords, Failure, Record};
+
+/// Handles one record, and puts its outputs in an [`Outbox`]; see
+/// [`Consumer::run_with_output`](crate::Consumer::run_with_output). As with
+/// [`Handler`](crate::Handler), an async function or closure is one.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a lowmark handler with outputs",
+    note = "it looks like `async move |record: Record, out: &mut Outbox| {{ ...; Ok(()) }}`",
+    note = "what it captures must be `Clone + Send + Sync`, and it may not change it: use an `Arc`"
+)]
+pub trait OutputHandler: Send + Sync + 'static {
+    /// Makes one attempt at a record.
+    fn handle(
+        &self,
+        record: Record,
+        out: &mut Outbox,
+    ) -> impl Future<Output = Result<(), Failure>> + Send;
+}
+
+/// Handles many records at a time, and puts their outputs in a [`BatchOutbox`]; see
+/// [`Consumer::run_batch_with_output`](crate::Consumer::run_batch_with_output).
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a lowmark batch handler with outputs",
+    note = "it looks like `async move |records: Vec<Record>, out: &mut BatchOutbox| {{ ...; Ok(()) }}`",
+    note = "and it sends with `out.of(&record).send(message)`",
+    note = "what it captures must be `Clone + Send + Sync`, and it may not change it: use an `Arc`"
+)]
+pub trait BatchOutputHandler: Send + Sync + 'static {
+    /// Makes one attempt at a batch, which is never empty.
+    fn handle(
+        &self,
+        records: Vec<Record>,
+        out: &mut BatchOutbox,
+    ) -> impl Future<Output = Result<(), Failure>> + Send;
+}
+
+/// Implements a handler trait for async closures and functions, and for a shared handler.
+macro_rules! handlers {
+    ($handler:ident, $input:ty, $outbox:ty) => {
+        impl<F> $handler for F
+        where
+            F: AsyncFn($input, &mut $outbox) -> Result<(), Failure>,
+            F: for<'a> SendClosure<'a, $input, $outbox> + Clone + Send + Sync + 'static,
+        {
+            fn handle(
+                &self,
+                input: $input,
+                out: &mut $outbox,
+            ) -> impl Future<Output = Result<(), Failure>> + Send {
+                self.clone().call_with(input, out)
+            }
+        }
+
+        impl<H: $handler> $handler for Arc<H> {
+            fn handle(
+                &self,
+                input: $input,
+                out: &mut $outbox,
+            ) -> impl Future<Output = Result<(), Failure>> + Send {
+                H::handle(self, input, out)
+            }
+        }
+    };
+}
+
+handlers!(OutputHandler, Record, Outbox);
+handlers!(BatchOutputHandler, Vec<Record>, BatchOutbox);
+
+/// Calls an [`OutputHandler`].
+pub(crate) struct OneWithOutput<H>(pub(crate) H);
+
+impl<H: OutputHandler> Runner for OneWithOutput<H> {
+    async fn run(
+        &self,
+        context: &AttemptContext,
+        clock: &mut WorkerClock,
+        records: &mut [Started],
+    ) -> Ended {
+        let (span, mut outbox) = (span(context, records, false), Outbox::new());
+        let ended = attempt(context, clock, records, span, |job| {
+            self.0.handle(Record(job[0].attempt.clone()), &mut outbox)
+        })
+        .await;
+        if matches!(ended, Ended::Succeeded) {
+            records[0].outputs = outbox.into_outputs();
+        }
+        ended
+    }
+}
+
+/// Calls a [`BatchOutputHandler`].
+pub(crate) struct ManyWithOutput<H>(pub(crate) H);
+
+impl<H: BatchOutputHandler> Runner for ManyWithOutput<H> {
+    async fn run(
+        &self,
+        context: &AttemptContext,
+        clock: &mut WorkerClock,
+        records: &mut [Started],
+    ) -> Ended {
+        let (span, mut outboxes) = (span(context, records, true), BatchOutbox::new());
+        let ended = attempt(context, clock, records, span, |batch| {
+            self.0.handle(Record::all(batch), &mut outboxes)
+        })
+        .await;
+        let failures = match &ended {
+            Ended::Succeeded => Some(vec![None; records.len()]),
+            Ended::Failed(failure) => FailedRecords::per_record(records, failure),
+            Ended::Aborted => None,
+        };
+        let Some(failures) = failures else { return ended };
+        for (record, failure) in records.iter_mut().zip(failures) {
+            let outbox =
+                outboxes.0.remove(&(record.attempt.partition().clone(), record.attempt.offset()));
+            record.outputs =
+                outbox.filter(|_| failure.is_none()).unwrap_or_default().into_outputs();
+        }
+        match outboxes.0.keys().next() {
+            None => ended,
+            Some((partition, offset)) => Ended::Failed(Failure::fatal(format!(
+                "the handler has an output for {partition} offset {offset}, which is not in its batch"
+            ))),
+        }
+    }
+}

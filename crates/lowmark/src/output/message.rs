@@ -1,0 +1,148 @@
+//! What a handler sends.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use lowmark_core::{OutputRecord, Outputs, RawHeaders, RawRecord, encode_header};
+
+use crate::{Record, TopicPartition};
+
+/// A record to write; see [`Outbox::send`].
+///
+/// ```
+/// let message = lowmark::Message::to("enriched").key("customer-7").payload(vec![1, 2]).header("v", "1");
+/// ```
+#[derive(Clone, PartialEq, Eq)]
+#[must_use = "a message does nothing until it is sent"]
+pub struct Message(OutputRecord);
+
+impl Message {
+    /// A message for this topic, with neither a key nor a value.
+    pub fn to(topic: impl AsRef<str>) -> Self {
+        Self(OutputRecord { topic: topic.as_ref().into(), ..OutputRecord::default() })
+    }
+
+    /// Sets the key, which also chooses the partition.
+    pub fn key(self, key: impl AsRef<[u8]>) -> Self {
+        Self(OutputRecord { key: Some(key.as_ref().into()), ..self.0 })
+    }
+
+    /// Sets the value. A message without one is a tombstone.
+    pub fn payload(self, payload: impl AsRef<[u8]>) -> Self {
+        Self(OutputRecord { payload: Some(payload.as_ref().into()), ..self.0 })
+    }
+
+    /// Adds a header. A name can repeat.
+    pub fn header(mut self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
+        encode_header(&mut self.0.headers, name.as_ref(), Some(value.as_ref()));
+        self
+    }
+
+    /// Sets the partition, in place of the partitioner's choice.
+    pub fn partition(self, partition: i32) -> Self {
+        Self(OutputRecord { partition: Some(partition), ..self.0 })
+    }
+
+    /// Sets the timestamp, to the millisecond, in place of the time of the write. A time before 1970
+    /// becomes its first millisecond.
+    pub fn timestamp(self, timestamp: SystemTime) -> Self {
+        let millis = timestamp.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
+        // librdkafka takes 0 for the present time.
+        Self(OutputRecord {
+            timestamp: Some(millis.try_into().unwrap_or(i64::MAX).max(1)),
+            ..self.0
+        })
+    }
+}
+
+/// It leaves out the key, the payload and the headers, which may be private.
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Message").field("topic", &self.0.topic).finish_non_exhaustive()
+    }
+}
+
+/// One record's outputs. They are written only if the handler returns `Ok`.
+///
+/// A unit test can make one, and read it:
+///
+/// ```
+/// use lowmark::{Failure, Message, Outbox, Record};
+///
+/// async fn shout(record: Record, out: &mut Outbox) -> Result<(), Failure> {
+///     out.send(Message::to("loud").payload(record.payload().unwrap_or_default().to_ascii_uppercase()));
+///     Ok(())
+/// }
+///
+/// # #[tokio::main] async fn main() {
+/// let mut out = Outbox::new();
+/// shout(Record::builder().payload("hey").build(), &mut out).await.unwrap();
+/// assert_eq!(out.sent()[0].payload(), Some(&b"HEY"[..]));
+/// # }
+/// ```
+#[derive(Default)]
+pub struct Outbox(Vec<OutputRecord>);
+
+impl Outbox {
+    /// An empty one.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a message. Those for one partition are written in this order.
+    pub fn send(&mut self, message: Message) {
+        // Most records have one output, and a `Vec` would begin with room for four.
+        self.0.reserve_exact(usize::from(self.0.is_empty()));
+        self.0.push(message.0);
+    }
+
+    /// The messages so far, as a consumer would get them. It is for unit tests: the offsets count from
+    /// 0, and the partition is -1 unless the message has one.
+    pub fn sent(&self) -> Vec<Record> {
+        let record = |(output, offset): (&OutputRecord, i64)| {
+            let raw = RawRecord {
+                offset,
+                timestamp: output.timestamp.unwrap_or(-1),
+                key: output.key.as_deref(),
+                payload: output.payload.as_deref(),
+                headers: RawHeaders(&output.headers),
+            };
+            Record::alone(
+                TopicPartition::new(&*output.topic, output.partition.unwrap_or(-1)),
+                raw,
+                1,
+            )
+        };
+        self.0.iter().zip(0..).map(record).collect()
+    }
+
+    pub(super) fn into_outputs(self) -> Outputs {
+        self.0.into()
+    }
+}
+
+impl fmt::Debug for Outbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outbox").field("messages", &self.0.len()).finish()
+    }
+}
+
+/// An [`Outbox`] for each record of a batch.
+///
+/// Each output belongs to one record, because the records of a batch can fail, and be committed, one
+/// by one.
+#[derive(Debug, Default)]
+pub struct BatchOutbox(pub(super) HashMap<(TopicPartition, i64), Outbox>);
+
+impl BatchOutbox {
+    /// An empty one, for a unit test.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The outbox of a record. An output for a record that is not in the batch stops the consumer.
+    pub fn of(&mut self, record: &Record) -> &mut Outbox {
+        self.0.entry((record.0.partition().clone(), record.offset())).or_default()
+    }
+}

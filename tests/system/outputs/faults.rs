@@ -1,0 +1,125 @@
+//! Exactly once through rebalances, lost answers and members that have been replaced.
+
+use lowmark::Builder;
+use lowmark_testkit::{
+    Guarantee, Request, Step, Traffic, on_counted_kafka, on_kafka, until, until_eq,
+};
+
+use super::*;
+use crate::helpers::ms;
+
+on_kafka!(
+    through_eager_rebalances,
+    through_cooperative_rebalances,
+    through_rebalances_of_the_consumer_protocol,
+    two_processes_with_the_same_fixed_partitions,
+);
+on_counted_kafka!(
+    an_answer_that_never_comes_at_each_step,
+    the_generation_fences_a_member_that_was_replaced,
+    a_new_owner_waits_for_the_open_transaction,
+);
+
+async fn slowly(record: Record, out: &mut Outbox) -> Result<(), Failure> {
+    tokio::time::sleep(ms(fastrand::u64(..20))).await;
+    forward(record, out).await
+}
+
+fn through_rebalances(s: &Scenario, protocol: impl Fn(Builder) -> Builder) {
+    prepare(s, 4, 2000);
+    let start = || {
+        run(s.bare_member().with(|b| protocol(b).topic(&s.topic)), Output::exactly_once(), slowly)
+    };
+    let has_committed = |member: &Running| {
+        until(|| member.control.status().output.is_some_and(|it| it.written > 0));
+    };
+    let first = start();
+    has_committed(&first);
+    let second = start();
+    write(s, 4, 500);
+    has_committed(&second);
+    first.abandon();
+    let third = start();
+    write(s, 4, 500);
+    has_committed(&third);
+    finish(s, [second, third], (4, 3000)).assert_exactly_once();
+}
+
+fn through_eager_rebalances(s: &Scenario) {
+    through_rebalances(s, |b| s.classic(b).set("partition.assignment.strategy", "range"));
+}
+
+fn through_cooperative_rebalances(s: &Scenario) {
+    through_rebalances(s, |b| s.classic(b));
+}
+
+fn through_rebalances_of_the_consumer_protocol(s: &Scenario) {
+    through_rebalances(s, |b| b.set("group.protocol", "consumer"));
+}
+
+fn two_processes_with_the_same_fixed_partitions(s: &Scenario) {
+    s.disable_checker(Guarantee::Fenced, "nothing keeps both from reading the partition");
+    prepare(s, 1, 700);
+    let start = || {
+        run(s.bare_member().with(|b| b.partitions(&s.topic, [0])), Output::exactly_once(), slowly)
+    };
+    let members = [start(), start()];
+    let fenced = || {
+        members.iter().filter_map(|it| it.control.status().output).map(|it| it.unknown_transactions)
+    };
+    until(|| fenced().sum::<u64>() > 0);
+    s.until_commit(0, 700);
+    // The one that was fenced last may not know it yet, and its last commit then fails.
+    members.into_iter().for_each(|member| _ = member.shut_down());
+    s.audit_outputs(1, Order::Key).assert_exactly_once();
+}
+
+/// The held requests all reach the broker in the end, long after their transactions.
+fn an_answer_that_never_comes_at_each_step(s: &Scenario, traffic: &Traffic) {
+    prepare(s, 1, 0);
+    let member =
+        run(s.member(), Output::exactly_once().set("transaction.timeout.ms", 1500), forward);
+    let mut holds = Vec::new();
+    for (step, round) in Step::all().zip(1..) {
+        holds.push(traffic.hold(step));
+        write(s, 1, 20);
+        s.until_commit(0, 20 * round);
+        assert!(holds.last().unwrap().is_reached(), "{step:?}");
+    }
+    until_eq(|| member.control.status().output.unwrap().unknown_transactions >= 2, true);
+    drop(holds);
+    write(s, 1, 20);
+    finish(s, [member], (1, 220)).assert_exactly_once();
+}
+
+/// Runs a member until its transaction is held at a step, and stops it. Its producer goes on.
+fn leave_behind(s: &Scenario, traffic: &Traffic, step: Step) -> lowmark_testkit::Hold {
+    prepare(s, 1, 50);
+    let hold = traffic.hold(step);
+    let output = Output::exactly_once().set("transaction.timeout.ms", 60_000);
+    let member = s.member().timeouts(ms(100), ms(300)).with(|b| b.commit_interval(ms(500)));
+    let member = run(member, output, forward);
+    until(|| hold.is_reached());
+    assert!(member.shut_down().is_err());
+    hold
+}
+
+fn the_generation_fences_a_member_that_was_replaced(s: &Scenario, traffic: &Traffic) {
+    let hold = leave_behind(s, traffic, Step::Before(Request::TxnOffsetCommit));
+    let second = run(s.member(), Output::exactly_once(), forward);
+    s.until_commit(0, 50);
+    // The first transaction is still open, and hides the second one from readers.
+    assert!(visible(s).is_empty());
+    drop(hold);
+    until(|| !visible(s).is_empty() && s.outputs().len() >= 49);
+    finish(s, [second], (1, 50)).assert_exactly_once();
+}
+
+fn a_new_owner_waits_for_the_open_transaction(s: &Scenario, traffic: &Traffic) {
+    let hold = leave_behind(s, traffic, Step::Before(Request::EndTxn));
+    let second = run(s.member(), Output::exactly_once(), forward);
+    until(|| second.has_problem("reading the group's commits"));
+    drop(hold);
+    until(|| second.partitions() == [0]);
+    finish(s, [second], (1, 50)).assert_exactly_once();
+}
