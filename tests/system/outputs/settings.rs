@@ -1,7 +1,7 @@
 //! What exactly once refuses, and what at least once takes.
 
 use lowmark::{Builder, DeadLetter, Error, ErrorKind, MemoryStore};
-use lowmark_testkit::{Broker, OldKafka, on_embedded, on_kafka};
+use lowmark_testkit::{Broker, JavaClient, OldKafka, on_embedded, on_kafka};
 
 use super::*;
 use crate::helpers::checkpoint;
@@ -79,7 +79,7 @@ fn a_broker_that_fences_no_generation_is_refused() {
     let kafka = OldKafka::start("2.1.0").unwrap();
     Scenario::run(Broker::Kafka(kafka.address()), |s| {
         s.use_fallback();
-        s.create(1);
+        JavaClient::start(&s.brokers).unwrap().create_topic(&s.topic, 1, &[1], &[]).unwrap();
         expect(
             run(s.member(), Output::exactly_once(), forward).result(),
             ErrorKind::Output,

@@ -207,7 +207,7 @@ fn transactions_show_in_the_status_the_metrics_and_the_lag(s: &Scenario) {
     s.runtime().spawn(reader.run(succeed));
     let cluster = lowmark_lag::Cluster::builder(&s.brokers).build().unwrap();
     let lag = |group: String| {
-        let report = futures::executor::block_on(cluster.groups()).ok()?;
+        let report = s.runtime().block_on(cluster.groups()).ok()?;
         report.groups.iter().find(|it| it.name == group)?.totals().lag
     };
     until_eq(|| (lag(s.group.clone()), lag(format!("{}-reader", s.group))), (Some(1), Some(0)));

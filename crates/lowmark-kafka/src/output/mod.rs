@@ -17,7 +17,7 @@ use lowmark_core::{
 use rdkafka::types::RDKafkaRespErr as Code;
 
 pub use self::config::OutputConfig;
-use self::send::{Sent, is_consequence, send};
+use self::send::{BatchEnds, Sent, is_consequence, send};
 use crate::certificates::Certificates;
 use crate::commit::{REQUEST_BYTES, commit_error, stored_size};
 use crate::connector::Connector;
@@ -26,6 +26,8 @@ use crate::ffi::{GroupMember, List, Producer, Role, c_string};
 
 /// The longest that [`OutputProducer::prepare`] waits for one answer.
 const PREPARE_TIMEOUT: Duration = Duration::from_millis(500);
+/// How often a search for forbidden topics calls it for one topic.
+const PROBE_TRIES: usize = 10;
 
 /// While a write waits, this gets the client's last error. It returns whether to go on waiting.
 type GoesOn<'a> = &'a mut dyn FnMut(Option<&Error>) -> bool;
@@ -36,12 +38,13 @@ pub struct OutputProducer {
     config: OutputConfig,
     client: Option<(Arc<Producer>, Certificates)>,
     is_ready: bool,
+    batch_ends: BatchEnds,
 }
 
 impl OutputProducer {
     /// It connects in [`prepare`](Self::prepare).
     pub fn new(connector: Arc<Connector>, config: OutputConfig) -> Self {
-        Self { connector, config, client: None, is_ready: false }
+        Self { connector, config, client: None, is_ready: false, batch_ends: BatchEnds::default() }
     }
 
     /// Whether it has a client, and that has fenced the earlier ones with its transactional id.
@@ -78,11 +81,14 @@ impl OutputProducer {
                 if self.config.transactional_id().is_some() {
                     return self.transact(&producer, (write, generation), &mut deliveries, goes_on);
                 }
-                let sent = send(&producer, &write.outputs, goes_on);
+                let sent = send(&producer, &write.outputs, &mut self.batch_ends, goes_on);
                 let result = self.judge(&sent);
                 deliveries = sent.deliveries;
                 result
             });
+        if result.is_ok() {
+            self.batch_ends.forget(&write.outputs);
+        }
         Written { deliveries, result }
     }
 
@@ -94,10 +100,10 @@ impl OutputProducer {
         goes_on: GoesOn<'_>,
     ) -> Result<(), CommitError> {
         producer.begin_transaction().map_err(|error| failed(self.give_up(error)))?;
-        let mut sent = send(producer, &write.outputs, goes_on);
+        let mut sent = send(producer, &write.outputs, &mut self.batch_ends, goes_on);
         if sent.failure.as_ref().is_some_and(|it| is_consequence(it.code)) && !sent.has_refusals() {
             sent.failure = Some(transaction_error(producer));
-            self.find_forbidden_topics(producer, &write.outputs, &mut sent, goes_on);
+            self.find_forbidden_topics(&write.outputs, &mut sent, goes_on);
         }
         let mut result = self.judge(&sent);
         *deliveries = sent.deliveries;
@@ -134,7 +140,6 @@ impl OutputProducer {
     /// transaction that is aborted.
     fn find_forbidden_topics(
         &mut self,
-        producer: &Producer,
         outputs: &[Outputs],
         sent: &mut Sent,
         goes_on: GoesOn<'_>,
@@ -150,22 +155,24 @@ impl OutputProducer {
                 .iter()
                 .for_each(|it| topics.entry(&it.topic).or_default().push((index, it)));
         }
+        // The broker refuses to abort a transaction to which nothing was added, and that error is fatal.
+        // A new client ends it instead.
+        self.drop_client();
         for of_topic in topics.into_values() {
-            self.abort(producer);
-            if !self.is_ready || producer.begin_transaction().is_err() {
-                break;
-            }
-            let probe = send(producer, &[vec![of_topic[0].1.clone()].into()], goes_on);
-            if transaction_error(producer).code == FORBIDDEN {
+            let ready = (0..PROBE_TRIES).find_map(|_| self.prepare().and_then(|()| self.client()).ok());
+            let Some(producer) = ready.filter(|it| it.begin_transaction().is_ok()) else { break };
+            send(&producer, &[vec![of_topic[0].1.clone()].into()], &mut self.batch_ends, goes_on);
+            if transaction_error(&producer).code == FORBIDDEN {
                 of_topic
                     .into_iter()
                     .for_each(|(index, output)| sent.note(index, output, FORBIDDEN));
-            } else if let Some(error) = probe.failure {
-                self.give_up(error);
             }
+            self.drop_client();
         }
-        sent.failure
-            .take_if(|_| sent.deliveries.iter().any(|it| matches!(it, Delivery::Refused(_))));
+        self.drop_client();
+        if sent.has_refusals() {
+            sent.failure = None;
+        }
     }
 
     fn send_offsets(
