@@ -10,7 +10,7 @@ test:
 test-real:
     cargo test -- --ignored
 
-# rustfmt, clippy and rustdoc, on all code.
+# rustfmt, clippy, rustdoc and mypy, on all code.
 lint:
     cargo fmt --all --check
     cargo fmt --manifest-path fuzz/Cargo.toml --check
@@ -18,10 +18,12 @@ lint:
     cargo clippy --workspace --all-targets -- -D warnings
     cargo clippy --manifest-path fuzz/Cargo.toml -- -D warnings
     RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps
+    mypy --strict --cache-dir target/mypy examples/relay
 
 # Check that each feature builds on its own.
 features:
     for features in '' postgres mysql sqlite; do cargo check -p lowmark-sql --features "$features" || exit; done
+    for features in json opentelemetry serde testing; do cargo check -p lowmark --features $features || exit; done
     for features in '' tls tls-vendored; do for crate in lowmark-fetch lowmark lowmark-lag; do cargo check -p $crate --features "$features" || exit; done; done
 
 # Apache Kafka on 127.0.0.1:9092, until Ctrl-C.
@@ -41,6 +43,11 @@ bench-lag:
     cargo build --release --bins
     target/release/lag-bench
 
+# `lowmark relay` beside its HTTP client alone.
+bench-relay:
+    cargo build --release --bins
+    target/release/relay-bench
+
 # Kill workers and brokers on a three-broker cluster.
 chaos minutes="2" seed="":
     LOWMARK_CHAOS_SECONDS=$(({{ minutes }} * 60)) LOWMARK_CHAOS_SEED={{ seed }} cargo test --test chaos nothing_is_lost -- --ignored --nocapture
@@ -52,6 +59,10 @@ chaos-sql minutes="1" seed="":
 # Kill workers at each step of their Kafka transactions, and audit the outputs.
 chaos-outputs minutes="2" seed="":
     LOWMARK_CHAOS_SECONDS=$(({{ minutes }} * 60)) LOWMARK_CHAOS_SEED={{ seed }} cargo test --test chaos every_output -- --ignored --nocapture
+
+# Kill relays, their service and brokers.
+chaos-relay minutes="2" seed="":
+    LOWMARK_CHAOS_SECONDS=$(({{ minutes }} * 60)) LOWMARK_CHAOS_SEED={{ seed }} cargo test --test relay chaos -- --ignored --nocapture
 
 # Run the core on virtual time, one schedule for each seed.
 simulate seeds="0..1000000":

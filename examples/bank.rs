@@ -41,11 +41,7 @@ async fn main() -> anyhow::Result<()> {
 }
 
 async fn transfer(record: Record, tx: &mut PgConnection) -> Result<(), Failure> {
-    // serde's own message would quote the payload.
-    let Transfer { from, to, cents } = serde_json::from_slice(record.payload().unwrap_or_default())
-        .map_err(|error| {
-            Failure::permanent(format!("bad transfer at column {}", error.column()))
-        })?;
+    let Transfer { from, to, cents } = record.json()?;
     if from.contains('\0') || to.contains('\0') {
         return Err(Failure::permanent("an account's name has a NUL"));
     }

@@ -74,7 +74,11 @@ fn service(s: &Scenario) {
 
     let log = example.stop(Signal::TERM);
     assert_eq!(log.matches(&format!("trace_id={trace}")).count(), 1, "{log}");
-    assert!(log.contains("is skipped: bad order") && !log.contains("a secret"), "{log}");
+    assert!(
+        log.contains("is skipped: the value cannot be decoded at `cents`")
+            && !log.contains("a secret"),
+        "{log}"
+    );
     until_commit(s, "totals", "orders", 3);
 }
 
@@ -138,7 +142,8 @@ fn enricher(s: &Scenario) {
         "purchases",
         [r#"{"customer":"ann","cents":5}"#, "oops"].map(|it| Input::to(0).payload(it)),
     );
-    let example = Example::start(s, &mut Command::new(env!("CARGO_BIN_EXE_enricher")));
+    let example =
+        Example::start(s, &mut from_env(env!("CARGO_BIN_EXE_enricher"), &s.brokers, "enricher"));
     until_commit(s, "enricher", "purchases", 2);
     example.stop(Signal::INT);
     until_eq(
@@ -146,6 +151,41 @@ fn enricher(s: &Scenario) {
         [r#"{"customer":"ann","cents":5,"country":"PT"}"#],
     );
     until_eq(|| values(s, "purchases.dead"), ["oops"]);
+}
+
+fn from_env(program: &str, brokers: &str, group: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env("KAFKA_BOOTSTRAP_SERVERS", brokers).env("KAFKA_GROUP_ID", group);
+    command
+}
+
+fn cdc_sink_takes_its_settings_from_the_environment(s: &Scenario) {
+    write(s, "customers", [Input::to(0).key(1).payload(r#"{"name": "Ann"}"#)]);
+    let folder = tempfile::tempdir().unwrap();
+    let run = |variables: &[(&str, &str)]| {
+        let mut command = from_env(env!("CARGO_BIN_EXE_cdc-sink"), &s.brokers, "cdc");
+        let output = command.envs(variables.iter().copied()).current_dir(&folder).output().unwrap();
+        (output.status.success(), String::from_utf8(output.stderr).unwrap())
+    };
+    for variable in ["KAFKA_SASL_PASWORD", "KAFKA_LOWMARK_CONCURRENCY", "KAFKA_SESSION_TIMEOUT_MS"]
+    {
+        let (succeeded, log) = run(&[(variable, "hunter2")]);
+        assert!(
+            !succeeded
+                && log.contains(variable)
+                && log.contains("expected")
+                && !log.contains("hunter2"),
+            "{log}"
+        );
+    }
+    let (succeeded, log) = run(&[
+        ("KAFKA_LOWMARK_UNTIL", "at-start\r"),
+        ("KAFKA_MAX_POLL_RECORDS", "5"),
+        ("KAFKA_PORT", "tcp://kafka:9092"),
+        ("KAFKA_HEAP_OPTS", "-Xmx1g"),
+    ]);
+    assert!(succeeded && log.contains("KAFKA_MAX_POLL_RECORDS has no effect"), "{log}");
+    until_commit(s, "cdc", "customers", 1);
 }
 
 fn values(s: &Scenario, topic: &str) -> Vec<String> {
@@ -157,7 +197,8 @@ lowmark_testkit::on_embedded!(
     minimal_and_file_store,
     file_store_names_a_bad_line,
     service,
-    bulk_writer
+    bulk_writer,
+    cdc_sink_takes_its_settings_from_the_environment,
 );
 
 /// The examples' topics have fixed names, so they get a broker of their own.
@@ -165,7 +206,14 @@ lowmark_testkit::on_embedded!(
 #[ignore = "needs Apache Kafka and PostgreSQL: run `just test-real`"]
 fn all_on_kafka() {
     let kafka = Kafka::start(KafkaOptions::default()).unwrap();
-    for example in [minimal_and_file_store, service, bulk_writer, bank, enricher] {
+    for example in [
+        minimal_and_file_store,
+        service,
+        bulk_writer,
+        bank,
+        enricher,
+        cdc_sink_takes_its_settings_from_the_environment,
+    ] {
         Scenario::run(Broker::Kafka(kafka.address()), example);
     }
 }

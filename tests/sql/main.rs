@@ -37,8 +37,10 @@ macro_rules! on {
 mod failures;
 mod fencing;
 mod helpers;
+mod lane_rules;
 mod markers;
 mod mirrors;
+mod operating;
 mod outages;
 mod parking;
 mod positions;

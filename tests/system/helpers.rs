@@ -127,3 +127,14 @@ pub(crate) fn scraper(s: &Scenario) -> impl Fn(&str, &str) -> Option<f64> {
         Some(line.rsplit_once(' ')?.1.parse().unwrap())
     }
 }
+
+/// Waits for one of [`Control`](lowmark::Control)'s answers.
+#[track_caller]
+pub(crate) fn answer<T: Send + 'static>(
+    s: &Scenario,
+    future: impl Future<Output = T> + Send + 'static,
+) -> T {
+    let task = s.runtime().spawn(future);
+    lowmark_testkit::until(|| task.is_finished());
+    futures::executor::block_on(task).unwrap()
+}

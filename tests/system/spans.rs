@@ -2,14 +2,23 @@
 
 use std::cell::RefCell;
 
-use lowmark::{Batching, Record};
-use lowmark_testkit::{Member, Running, Scenario, logged, on_embedded, until};
+use lowmark::{Batching, Message, Outbox, Output, Record};
+use lowmark_testkit::{Input, Member, Running, Scenario, logged, on_embedded, output_topic, until};
+use opentelemetry::trace::TracerProvider;
+use rdkafka::Message as _;
+use rdkafka::message::Headers;
 use tracing::subscriber::DefaultGuard;
 use tracing_subscriber::fmt::format::FmtSpan;
+use tracing_subscriber::layer::SubscriberExt;
 
 use crate::helpers::*;
 
-on_embedded!(each_attempt_has_a_span, a_batch_has_one_span, the_clients_log_goes_to_tracing);
+on_embedded!(
+    each_attempt_has_a_span,
+    a_batch_has_one_span,
+    the_clients_log_goes_to_tracing,
+    a_trace_goes_from_a_record_to_its_output
+);
 
 struct Lines(SharedList<String>);
 
@@ -24,19 +33,23 @@ impl std::io::Write for Lines {
     }
 }
 
-/// Runs two records on a runtime with a subscriber of its own, and returns that one's lines.
-fn trace(s: &Scenario, run: impl FnOnce(Member) -> Running) -> Vec<String> {
+fn runtime_with(dispatch: tracing::Dispatch) -> tokio::runtime::Runtime {
     thread_local!(static GUARD: RefCell<Option<DefaultGuard>> = const { RefCell::new(None) });
-    let (lines, inner) = SharedList::new();
-    let subscriber = tracing_subscriber::fmt().with_ansi(false).with_span_events(FmtSpan::CLOSE);
-    let dispatch =
-        tracing::Dispatch::new(subscriber.with_writer(move || Lines(inner.clone())).finish());
-    let runtime = tokio::runtime::Builder::new_multi_thread()
+    tokio::runtime::Builder::new_multi_thread()
         .enable_all()
         .on_thread_start(move || GUARD.set(Some(tracing::dispatcher::set_default(&dispatch))))
         .on_thread_stop(|| GUARD.set(None))
         .build()
-        .unwrap();
+        .unwrap()
+}
+
+/// Runs two records on a runtime with a subscriber of its own, and returns that one's lines.
+fn trace(s: &Scenario, run: impl FnOnce(Member) -> Running) -> Vec<String> {
+    let (lines, inner) = SharedList::new();
+    let subscriber = tracing_subscriber::fmt().with_ansi(false).with_span_events(FmtSpan::CLOSE);
+    let dispatch =
+        tracing::Dispatch::new(subscriber.with_writer(move || Lines(inner.clone())).finish());
+    let runtime = runtime_with(dispatch);
     s.create(1);
     s.write(keyed(["a", "a"]));
     let member = run(s.member().on(runtime.handle().clone()));
@@ -88,4 +101,36 @@ fn the_clients_log_goes_to_tracing(s: &Scenario) {
     let member = s.member().with(|b| b.set("batch.size", 1234)).run(succeed);
     until(|| !logged(&["WARN", "librdkafka", "batch.size is a producer property"]).is_empty());
     member.stop();
+}
+
+fn a_trace_goes_from_a_record_to_its_output(s: &Scenario) {
+    const PARENT: &str = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
+    let tracer = opentelemetry_sdk::trace::SdkTracerProvider::builder().build().tracer("test");
+    let subscriber =
+        tracing_subscriber::registry().with(tracing_opentelemetry::layer().with_tracer(tracer));
+    let runtime = runtime_with(tracing::Dispatch::new(subscriber));
+    s.create(1);
+    s.create_topic(&output_topic(&s.topic), 1, &[]);
+    let traced = |parent: &str| Input {
+        headers: vec![("traceparent".into(), Some(parent.into()))],
+        ..Input::to(0).key("a")
+    };
+    s.admin.write(&s.topic, [traced(PARENT), traced("damaged")], &[], None).unwrap();
+    let forward = async |record: Record, out: &mut Outbox| {
+        out.send(Message::to(output_topic(record.topic())));
+        Ok(())
+    };
+    let member = s.member().on(runtime.handle().clone());
+    let member =
+        member.start(|consumer| consumer.run_with_output(Output::at_least_once(), forward));
+    s.until_commit(0, 2);
+    member.stop();
+    let outputs = s.admin.read(&output_topic(&s.topic), 0).unwrap();
+    let parents = Vec::from_iter(outputs.iter().map(|output| {
+        let header = output.headers().unwrap().iter().find(|it| it.key == "traceparent");
+        str::from_utf8(header.unwrap().value.unwrap()).unwrap()
+    }));
+    // The first has the record's trace id, and the id of the `process` span.
+    assert!(parents[0][..36] == PARENT[..36] && parents[0] != PARENT, "{parents:?}");
+    assert!(parents[1].len() == PARENT.len() && parents[1][..36] != PARENT[..36], "{parents:?}");
 }

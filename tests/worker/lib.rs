@@ -235,5 +235,7 @@ impl Drop for Worker {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/outputs.md")]
+#[doc = include_str!("../../docs/runbook.md")]
+#[doc = include_str!("../../docs/services.md")]
 #[doc = include_str!("../../docs/stores.md")]
 struct Manual;

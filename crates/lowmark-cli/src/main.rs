@@ -11,11 +11,17 @@ macro_rules! tell {
     }};
 }
 
+mod ctl;
+mod dead_letters;
 mod demo;
 mod exporter;
 mod groups;
 mod lag;
 mod options;
+mod records;
+mod relay;
+mod show;
+mod skip;
 mod store;
 mod text;
 mod top;
@@ -40,7 +46,12 @@ enum CliCommand {
     Lag(lag::LagArgs),
     Top(top::TopArgs),
     Exporter(exporter::ExporterArgs),
+    Show(show::ShowArgs),
+    Skip(skip::SkipArgs),
+    DeadLetters(dead_letters::DeadLettersArgs),
+    Ctl(ctl::CtlArgs),
     Store(store::StoreArgs),
+    Relay(Box<relay::RelayArgs>),
     Demo(demo::DemoArgs),
     /// Print a shell's completions.
     #[command(after_help = "\
@@ -89,6 +100,11 @@ async fn run(command: CliCommand) -> anyhow::Result<ExitCode> {
         CliCommand::Top(options) => top::run(options).await?,
         CliCommand::Exporter(options) => exporter::run(options).await?,
         CliCommand::Store(options) => store::run(options).await?,
+        CliCommand::Show(options) => show::run(options).await?,
+        CliCommand::Skip(options) => skip::run(options).await?,
+        CliCommand::DeadLetters(options) => dead_letters::run(options).await?,
+        CliCommand::Ctl(options) => ctl::run(options).await?,
+        CliCommand::Relay(options) => relay::run(*options).await?,
         CliCommand::DemoChild => demo::run_child().await?,
         CliCommand::Completions { shell } => {
             let mut script = Vec::new();

@@ -1,13 +1,22 @@
 //! The options that several commands have.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use jiff::{Span, SpanRelativeTo};
-use lowmark_lag::{Cluster, Monitor, MonitorBuilder, Thresholds};
+use lowmark_kafka::admin::Admin;
+use lowmark_kafka::{ConsumerConfig, Properties};
+use lowmark_lag::{Cluster, ClusterBuilder, Monitor, MonitorBuilder, Thresholds, TopicPartition};
 use regex::Regex;
+use reqwest::Url;
+
+use crate::text::printable;
+
+const LARGEST_FILE: u64 = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum OutputFormat {
@@ -15,7 +24,7 @@ pub(crate) enum OutputFormat {
     Json,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Connection")]
 pub(crate) struct ConnectionArgs {
     /// The cluster. Put commas between several brokers.
@@ -34,17 +43,108 @@ pub(crate) struct ConnectionArgs {
 
 impl ConnectionArgs {
     pub(crate) fn cluster(&self) -> Result<Cluster> {
-        let mut builder =
-            Cluster::builder(&self.bootstrap_server).timeout(Duration::from_millis(self.timeout));
-        if let Some(path) = &self.command_config {
-            builder = builder.properties_file(path)?;
-        }
-        for text in &self.property {
-            let (name, value) = property(text)?;
-            builder = builder.set(name, value);
-        }
-        Ok(builder.build()?)
+        Ok(self.builder()?.timeout(Duration::from_millis(self.timeout)).build()?)
     }
+
+    /// The properties of a client that reads records. It needs a group's name, and never joins it.
+    pub(crate) fn reader_config(&self) -> Result<ConsumerConfig> {
+        let (builder, mut properties, mut group) =
+            (self.builder()?, Properties::default(), "lowmark-lag");
+        for (name, value) in builder.properties() {
+            match name {
+                "group.id" => group = value,
+                _ => _ = properties.set(name, value),
+            }
+        }
+        Ok(ConsumerConfig::new(&self.bootstrap_server, group, &properties, 256 << 20)?)
+    }
+
+    /// Runs work that blocks, once a broker has answered.
+    pub(crate) async fn with_admin<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Admin, &ConsumerConfig) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let config = self.reader_config()?;
+        self.cluster()?.ask(move |admin| Ok(work(admin, &config))).await?
+    }
+
+    fn builder(&self) -> Result<ClusterBuilder> {
+        log_in(&self.bootstrap_server, self.command_config.as_deref(), &self.property)
+    }
+}
+
+/// A cluster's settings from `--command-config` and `-X`.
+pub(crate) fn log_in(
+    brokers: &str,
+    file: Option<&Path>,
+    properties: &[String],
+) -> Result<ClusterBuilder> {
+    let mut builder = Cluster::builder(brokers);
+    if let Some(path) = file {
+        builder = builder.properties_file(path)?;
+    }
+    for text in properties {
+        let (name, value) = property(text)?;
+        builder = builder.set(name, value);
+    }
+    Ok(builder)
+}
+
+/// The options that name one record.
+#[derive(Args)]
+pub(crate) struct RecordArgs {
+    /// The record's topic.
+    #[arg(long)]
+    topic: String,
+    /// Its partition.
+    #[arg(long, value_parser = clap::value_parser!(i32).range(0..))]
+    partition: i32,
+    /// Its offset.
+    #[arg(long, value_parser = clap::value_parser!(i64).range(0..i64::MAX))]
+    pub(crate) offset: i64,
+}
+
+impl RecordArgs {
+    pub(crate) fn partition(&self) -> TopicPartition {
+        TopicPartition::new(&self.topic, self.partition)
+    }
+}
+
+/// Prints what a command is about to do, and returns whether it may.
+pub(crate) fn confirm(plan: &str, execute: bool) -> Result<bool> {
+    let note = if execute { "" } else { "Nothing was changed. Add --execute to do it.\n" };
+    let lines = String::from_iter(plan.lines().map(|line| printable(line) + "\n"));
+    write!(io::stdout(), "{lines}{note}")?;
+    Ok(execute)
+}
+
+/// Reads a small text file, without a BOM. An error does not repeat its text, which may be a secret.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+        .context(format!("{path:?}"))?;
+    ensure!(bytes.len() as u64 <= LARGEST_FILE, "{path:?} is over 64 KiB");
+    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_damaged, "{path:?} is not text");
+    Ok(text.into_owned())
+}
+
+/// The token of the admin routes: a file's text, or else the variable's.
+pub(crate) fn admin_token(file: Option<&Path>) -> Result<Option<String>> {
+    let token =
+        file.map(read_text).transpose()?.or_else(|| std::env::var("LOWMARK_ADMIN_TOKEN").ok());
+    Ok(token.map(|token| token.trim().to_owned()))
+}
+
+/// Reads an `http` or `https` URL. An error does not repeat it, because it may have a secret.
+pub(crate) fn http_url(text: &str) -> Result<Url> {
+    let url: Url = text.trim().parse().context("the URL is not valid")?;
+    ensure!(
+        ["http", "https"].contains(&url.scheme()),
+        "the URL must start with http:// or https://"
+    );
+    Ok(url)
 }
 
 #[derive(Args)]
@@ -88,7 +188,7 @@ pub(crate) struct VerdictArgs {
 #[derive(Args)]
 pub(crate) struct MonitorArgs {
     #[command(flatten)]
-    connection: ConnectionArgs,
+    pub(crate) connection: ConnectionArgs,
     #[command(flatten)]
     selection: SelectionArgs,
     #[command(flatten)]
@@ -145,6 +245,15 @@ pub(crate) fn duration(text: &str) -> Result<Duration> {
     let duration =
         span.to_duration(SpanRelativeTo::days_are_24_hours()).context("give it in days or less")?;
     duration.try_into().ok().context("it must not be negative")
+}
+
+/// Reads a time in RFC 3339, or a duration before now, as milliseconds since the Unix epoch.
+pub(crate) fn point_in_time(text: &str) -> Result<i64> {
+    let ago = || jiff::Timestamp::now().checked_sub(duration(text).ok()?).ok();
+    let time = text.trim().parse::<jiff::Timestamp>().ok().or_else(ago);
+    Ok(time
+        .context("expected a time such as 2030-01-31T12:00:00Z, or 2h for two hours ago")?
+        .as_millisecond())
 }
 
 pub(crate) fn period(text: &str) -> Result<Duration> {

@@ -12,11 +12,25 @@ pub(crate) const UNKNOWN: &str = "-";
 /// Escapes control and bidirectional characters, so that text from a broker or a file cannot
 /// control the terminal or break a line.
 pub(crate) fn printable(text: &str) -> String {
-    let needs_escape =
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars()
         .map(|c| if needs_escape(c) { c.escape_default().to_string() } else { c.into() })
         .collect()
+}
+
+fn needs_escape(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// One line of JSON, with escapes for the characters that JSON allows and a terminal obeys.
+pub(crate) fn json_line(value: &serde_json::Value) -> String {
+    let escape =
+        |c: char| if needs_escape(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    value.to_string().chars().map(escape).chain(["\n".to_owned()]).collect()
+}
+
+/// Milliseconds since the Unix epoch, in RFC 3339.
+pub(crate) fn timestamp(millis: i64) -> String {
+    plain(jiff::Timestamp::from_millisecond(millis).ok().filter(|_| millis >= 0))
 }
 
 /// Whether the user has not turned colours off.

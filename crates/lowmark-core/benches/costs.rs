@@ -34,6 +34,7 @@ impl SteadyLoad {
             memory_budget: usize::MAX,
             rate: None,
             parking: ParkingLimits::DEFAULT,
+            lanes: lowmark_core::LaneRules::NONE,
         };
         let mut pipeline = Pipeline::new(limits);
         let names = (0..PARTITIONS as i32).map(|number| TopicPartition::new("t", number));

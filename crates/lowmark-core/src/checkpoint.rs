@@ -56,6 +56,8 @@ pub struct Notes {
     /// If the group began to read the topic at `Latest`, the number of partitions that it had then.
     /// Otherwise 0.
     pub first_partitions: i32,
+    /// See [`LaneRules::name`](crate::LaneRules::name). It needs [`Order::Key`].
+    pub lane_name: Option<u64>,
 }
 
 /// A partition's progress at one moment.
@@ -98,6 +100,8 @@ pub enum Unusable {
     OtherOffset,
     #[error("it was made under a looser order")]
     LooserOrder,
+    #[error("it was made under another lane_by")]
+    OtherLanes,
     #[error("it names stuck keys, which only key order can carry on")]
     NeedsKeyOrder,
     #[error("it reaches beyond the log's end")]
@@ -164,12 +168,21 @@ impl Checkpoint {
             .ok_or(Unusable::Damaged)
     }
 
-    /// Checks that the finished spans may be trusted by a consumer that runs under `order`, for a
-    /// commit at `offset`, on a log that ends at `log_end`.
-    pub fn check(&self, offset: i64, order: Order, log_end: i64) -> Result<(), Unusable> {
+    /// Checks that the finished spans may be trusted by a consumer that runs under `order` and with
+    /// these lanes, for a commit at `offset`, on a log that ends at `log_end`.
+    pub fn check(
+        &self,
+        offset: i64,
+        (order, lane_name): (Order, Option<u64>),
+        log_end: i64,
+    ) -> Result<(), Unusable> {
         match self.finished.last() {
             _ if self.offset != offset => Err(Unusable::OtherOffset),
             Some(_) if code(self.order) < code(order) => Err(Unusable::LooserOrder),
+            // What has finished in partition order is in order for any lanes.
+            Some(_) if self.notes.lane_name != lane_name && self.order != Order::Partition => {
+                Err(Unusable::OtherLanes)
+            }
             Some(last) if last.end > log_end => Err(Unusable::BeyondEnd),
             _ => Ok(()),
         }
@@ -202,8 +215,9 @@ impl Checkpoint {
 
     /// The numbers that stand for the notes. There are none if those say nothing.
     fn note_numbers(&self) -> Vec<u64> {
-        let Notes { has_store, first_partitions } = self.notes;
-        let numbers = [u64::from(has_store) + 1, first_partitions as u64 + 1];
+        let Notes { has_store, first_partitions, lane_name } = self.notes;
+        let flags = u64::from(has_store) | u64::from(lane_name.is_some()) << 1;
+        let numbers = [flags + 1, first_partitions as u64 + 1];
         if self.notes == Notes::default() { Vec::new() } else { numbers.into() }
     }
 
@@ -218,7 +232,8 @@ impl Checkpoint {
     }
 
     fn text_length(&self) -> usize {
-        let fixed = 3 + self.topic_id.map_or(0, |_| 128) + 64 * self.lanes.len();
+        let hashes = self.lanes.len() + usize::from(self.notes.lane_name.is_some());
+        let fixed = 3 + self.topic_id.map_or(0, |_| 128) + 64 * hashes;
         let numbers: usize = [self.numbers(), self.note_numbers()]
             .iter()
             .flatten()
@@ -229,7 +244,9 @@ impl Checkpoint {
 
     fn write(&self) -> io::Result<Vec<u8>> {
         let mut bits = BitWriter::endian(Vec::new(), BigEndian);
-        bits.write::<2, u8>(code(self.order))?;
+        // Release 0.1.0 reads no notes, and must not take the user's lanes for keys.
+        let order = if self.notes.lane_name.is_some() { Order::Unordered } else { self.order };
+        bits.write::<2, u8>(code(order))?;
         bits.write_bit(self.topic_id.is_some())?;
         if let Some(TopicId(id)) = self.topic_id {
             bits.write::<128, u128>(id)?;
@@ -239,6 +256,9 @@ impl Checkpoint {
             bits.write::<64, u64>(lane.hash)?;
         }
         write_numbers(&mut bits, self.note_numbers())?;
+        if let Some(name) = self.notes.lane_name {
+            bits.write::<64, u64>(name)?;
+        }
         bits.byte_align()?;
         Ok(bits.into_writer())
     }
@@ -271,10 +291,13 @@ impl Checkpoint {
             lane.hash = bits.read::<64, u64>().ok()?;
         }
         // Without notes, only the zeros of the padding are left, which are no number.
+        let flags = read_less_one(bits).unwrap_or(0);
         let notes = Notes {
-            has_store: read_less_one(bits).is_some_and(|flags| flags & 1 == 1),
+            has_store: flags & 1 != 0,
             first_partitions: read_less_one(bits).and_then(|n| n.try_into().ok()).unwrap_or(0),
+            lane_name: if flags & 2 != 0 { Some(bits.read::<64, u64>().ok()?) } else { None },
         };
+        let order = if notes.lane_name.is_some() { Order::Key } else { order };
         let checkpoint = Self { offset, order, topic_id, finished, lanes, notes };
         (!has_lanes || order == Order::Key).then_some(checkpoint)
     }

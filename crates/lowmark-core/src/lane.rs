@@ -1,5 +1,7 @@
 //! What a lane is. All code that asks whether two records must run in order uses [`lane_of`].
 
+use std::time::Duration;
+
 use twox_hash::XxHash3_64;
 
 use crate::Slab;
@@ -26,6 +28,41 @@ impl Order {
     }
 }
 
+/// What the user's function says of a record's lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LaneKey {
+    /// It is a lane of its own.
+    Own,
+    /// It is in the lane with this [hash](hash_key).
+    Hash(u64),
+    /// The function has panicked. The record is a lane of its own, and alone in its batch.
+    Failed,
+}
+
+/// The optional rules of lanes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaneRules {
+    /// The hash of the name of the user's function, if that gives the lanes in place of the keys.
+    pub name: Option<u64>,
+    /// The most attempts that each lane starts per second.
+    pub rate: Option<u32>,
+    /// How long after its timestamp a record may start.
+    pub delay: Option<Duration>,
+    /// Whether a waiting record is superseded by a later one of its lane.
+    pub latest_only: bool,
+}
+
+impl LaneRules {
+    /// None of them.
+    pub const NONE: Self = Self { name: None, rate: None, delay: None, latest_only: false };
+
+    /// Whether any of them has a say in which record starts.
+    #[inline]
+    pub(crate) fn affect_starts(&self) -> bool {
+        self.rate.is_some() || self.delay.is_some() || self.latest_only
+    }
+}
+
 /// The hash of a key. Checkpoints store it, so it never changes.
 #[inline]
 pub fn hash_key(key: &[u8]) -> u64 {
@@ -39,7 +76,7 @@ pub fn hash_key(key: &[u8]) -> u64 {
 #[inline]
 pub(crate) fn lane_of(order: Order, slab: &Slab, index: usize) -> Option<u64> {
     match order {
-        Order::Key => slab.key_hash(index),
+        Order::Key => slab.lane_hash(index),
         Order::Partition => Some(0),
         Order::Unordered => None,
     }

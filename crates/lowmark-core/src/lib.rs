@@ -10,7 +10,9 @@
 mod backoff;
 mod checkpoint;
 mod checkpoint_growth;
+mod checkpoint_skip;
 mod client;
+mod clock;
 pub mod fetch;
 pub mod lag;
 mod lane;
@@ -18,6 +20,7 @@ mod log;
 mod member;
 mod membership;
 mod output;
+mod parse;
 mod pipeline;
 mod policy;
 mod slab;
@@ -26,19 +29,21 @@ mod store;
 pub use backoff::Backoff;
 pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Notes, Span, Unusable};
 pub use client::{Cause, ClientError, ClientState};
-pub use lane::{Order, hash_key};
+pub use lane::{LaneKey, LaneRules, Order, hash_key};
 pub use log::{LONGEST_WAIT, LogBounds, NO_EPOCH, Position, TopicId, TopicPartition};
 pub use member::{
-    Action, Assignment, Commit, CommitError, Destination, Event, Fault, Hook, LogState,
-    LookupResult, Member, Notice, OutOfRange, PartitionView, Query, Refusal, Reset, Settings,
-    Start, StartFacts, State, Usage, first_new_partition,
+    Action, Assignment, Commit, CommitError, Destination, End, EndOffsets, Event, Fault,
+    GroupProgress, Hook, LogState, LookupResult, Member, Notice, OutOfRange, PartitionView, Query,
+    Refusal, Reset, SeekError, SeekTo, Settings, Start, StartFacts, State, Usage,
+    first_new_partition,
 };
 pub use membership::{Answer, Generation, Membership, Recovery};
 pub use output::{Delivery, OutputMode, OutputRecord, Outputs, RefusedRecord, Write, Written};
+pub use parse::{ParseSettingError, parse_choice};
 pub use pipeline::{
     Admitted, BatchLimits, Continued, Counters, Limits, Oldest, Outcome, Owner, ParkingLimits,
-    PartitionHandle, PartitionTable, Pipeline, Progress, RecordId, Restored, Room, Settlement,
-    Started,
+    PartitionHandle, PartitionTable, Pipeline, Progress, RecordId, Resolution, ResolveStep,
+    Restored, Room, Settlement, Started, Stuck,
 };
 pub use policy::{Class, Decision, Policy};
 pub use slab::{Attempt, RawHeaders, RawRecord, Slab, SlabBuilder, encode_header};

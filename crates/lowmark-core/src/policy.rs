@@ -11,6 +11,8 @@ pub enum Class {
     Retry,
     /// Another attempt may succeed after this long.
     RetryAfter(Duration),
+    /// It is no failure: the record is to run again after this long.
+    Defer(Duration),
     /// No attempt at this record will succeed.
     Permanent,
     /// The consumer must stop.
@@ -55,7 +57,7 @@ impl Policy {
     /// Whether the failure counts as permanent. A batch that fails like this is halved.
     pub fn gives_up(&self, class: Class, attempt: u32) -> bool {
         match class {
-            Class::Fatal => false,
+            Class::Fatal | Class::Defer(_) => false,
             Class::Permanent => true,
             Class::Retry | Class::RetryAfter(_) => {
                 self.max_attempts.is_some_and(|limit| attempt >= limit)
@@ -66,7 +68,7 @@ impl Policy {
     /// The wait before the attempt after `attempt`.
     pub fn delay(&self, class: Class, attempt: u32, jitter: f64) -> Duration {
         match class {
-            Class::RetryAfter(delay) => delay.min(LONGEST_WAIT),
+            Class::RetryAfter(delay) | Class::Defer(delay) => delay.min(LONGEST_WAIT),
             _ => self.backoff.delay(attempt, jitter),
         }
     }

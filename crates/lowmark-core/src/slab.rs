@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use crate::{TopicPartition, hash_key};
+use crate::{LaneKey, TopicPartition, hash_key};
 
 /// Stands for the length of a key, payload or header value that is null.
 const NULL: u32 = u32::MAX;
@@ -75,6 +75,14 @@ fn stored(length: u32) -> usize {
     if length == NULL { 0 } else { length as usize }
 }
 
+/// A [`LaneKey`] without its hash, which fits in an entry's padding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum LaneKind {
+    Own,
+    Hashed,
+    Failed,
+}
+
 #[derive(Debug)]
 struct Entry {
     offset: i64,
@@ -82,7 +90,8 @@ struct Entry {
     start: u32,
     key: u32,
     /// It is computed during the copy, while the key is in the CPU cache and no lock is held.
-    key_hash: u64,
+    lane_hash: u64,
+    lane: LaneKind,
     payload: u32,
     headers: u32,
     /// How many attempts at this record were cancelled.
@@ -132,16 +141,55 @@ impl Slab {
         self.entries[index].offset
     }
 
+    /// Its records before the first one for which `ends` holds, and that one's offset.
+    pub(crate) fn cut(
+        self: Arc<Self>,
+        ends: impl Fn(&RawRecord<'_>) -> bool,
+    ) -> (Option<Arc<Self>>, Option<i64>) {
+        let Some(end) = (0..self.len()).find(|&index| ends(&self.record(index))) else {
+            return (Some(self), None);
+        };
+        ((end > 0).then(|| self.select(&Vec::from_iter(0..end))), Some(self.offset(end)))
+    }
+
     /// From its first offset to one past its last.
     pub fn offsets(&self) -> Range<i64> {
         self.offset(0)..self.offset(self.len() - 1) + 1
     }
 
-    /// The hash of a record's key, unless the key is null.
+    /// The hash of a record's key, or of what [`with_lanes`](Self::with_lanes) has put in its place.
     #[inline]
-    pub(crate) fn key_hash(&self, index: usize) -> Option<u64> {
+    pub(crate) fn lane_hash(&self, index: usize) -> Option<u64> {
         let entry = &self.entries[index];
-        (entry.key != NULL).then_some(entry.key_hash)
+        (entry.lane == LaneKind::Hashed).then_some(entry.lane_hash)
+    }
+
+    #[inline]
+    pub(crate) fn has_failed_lane(&self, index: usize) -> bool {
+        self.entries[index].lane == LaneKind::Failed
+    }
+
+    /// A first attempt at each of its records.
+    pub fn attempts(self: &Arc<Self>) -> impl Iterator<Item = Attempt> {
+        (0..self.len()).map(|index| Attempt::new(self.clone(), index as u8, 1))
+    }
+
+    /// The same records, in the lanes that `lane_of` gives them in place of their keys'.
+    pub fn with_lanes(mut self: Arc<Self>, lane_of: impl Fn(Attempt) -> LaneKey) -> Arc<Self> {
+        let lanes = Vec::from_iter(self.attempts().map(lane_of));
+        // The function may have kept a record.
+        if Arc::strong_count(&self) > 1 {
+            self = self.select(&Vec::from_iter(0..self.len()));
+        }
+        let slab = Arc::get_mut(&mut self).expect("nothing else has it");
+        for (entry, lane) in slab.entries.iter_mut().zip(lanes) {
+            (entry.lane, entry.lane_hash) = match lane {
+                LaneKey::Own => (LaneKind::Own, 0),
+                LaneKey::Hash(hash) => (LaneKind::Hashed, hash),
+                LaneKey::Failed => (LaneKind::Failed, 0),
+            };
+        }
+        self
     }
 
     #[inline]
@@ -163,7 +211,8 @@ impl Slab {
         let bytes = indexes.iter().map(|&index| self.record(index).size()).sum();
         let mut copy = SlabBuilder::new(indexes.len(), bytes);
         for &index in indexes {
-            copy.push_hashed(self.record(index), self.entries[index].key_hash);
+            let Entry { lane, lane_hash, .. } = self.entries[index];
+            copy.push_in_lane(self.record(index), lane, lane_hash);
         }
         copy.build(self.partition.clone(), self.epoch)
     }
@@ -194,13 +243,20 @@ impl SlabBuilder {
     /// The same, for a record whose key's hash is known.
     #[inline]
     pub fn push_hashed(&mut self, record: RawRecord<'_>, key_hash: u64) {
+        let lane = if record.key.is_some() { LaneKind::Hashed } else { LaneKind::Own };
+        self.push_in_lane(record, lane, key_hash);
+    }
+
+    #[inline]
+    fn push_in_lane(&mut self, record: RawRecord<'_>, lane: LaneKind, lane_hash: u64) {
         debug_assert!(self.entries.last().is_none_or(|last| last.offset < record.offset));
         self.entries.push(Entry {
             offset: record.offset,
             timestamp: record.timestamp,
             start: length(Some(&self.bytes)),
             key: length(record.key),
-            key_hash,
+            lane_hash,
+            lane,
             payload: length(record.payload),
             headers: length(Some(record.headers.0)),
             cancellations: AtomicU32::new(0),
@@ -273,6 +329,12 @@ impl Attempt {
         (&self.slab, self.index.into())
     }
 
+    /// Whether its lane is [`LaneKey::Failed`].
+    #[inline]
+    pub fn has_failed_lane(&self) -> bool {
+        self.slab.has_failed_lane(self.index.into())
+    }
+
     /// The record's leader epoch.
     pub fn epoch(&self) -> i32 {
         self.slab.epoch
@@ -284,6 +346,11 @@ impl Attempt {
         self.number
     }
 
+    /// Gives an attempt that is not going to run the number of the one before it.
+    pub fn name_last_failed(&mut self) {
+        self.number = (self.number - 1).max(1);
+    }
+
     /// Whether the record's ownership was aborted.
     #[inline]
     pub fn is_aborted(&self) -> bool {
@@ -291,6 +358,7 @@ impl Attempt {
     }
 
     /// Whether the ownership was aborted, or this attempt alone was cancelled.
+    #[inline]
     pub fn is_cancelled(&self) -> bool {
         self.is_aborted() || self.counter().load(Ordering::Acquire) != self.cancellations
     }

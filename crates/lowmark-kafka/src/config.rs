@@ -35,6 +35,11 @@ impl Properties {
         Client::has_property(name)
     }
 
+    /// Checks one property by itself.
+    pub fn check(name: &str, value: &str) -> Result<(), Error> {
+        Client::check_property(name, value)
+    }
+
     pub(crate) fn remove(&mut self, name: &str) {
         self.0.retain(|(known, _)| known != name);
     }

@@ -7,15 +7,14 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use lowmark_core::fetch::FirstOffsets;
 use lowmark_core::{
     ClientError as Error, LogBounds, LogState, LookupResult, NO_EPOCH, Position, Query, StartFacts,
-    StoredCommit, TopicPartition, first_new_partition,
+    TopicPartition, first_new_partition,
 };
 
 use crate::admin::{Admin, Answers, GroupState, Point};
 use crate::config::ConsumerConfig;
 use crate::connector::Connector;
 use crate::divergence::find_truncations;
-use crate::ffi::error::{check, unanswered};
-use crate::ffi::{Element, List};
+use crate::ffi::error::unanswered;
 use crate::group::GroupClient;
 
 /// How long one request may take.
@@ -27,11 +26,11 @@ pub type TruncationSearch =
 
 /// Asks through a group client's connections, from any thread.
 pub struct LookupClient {
-    admin: Admin,
+    pub(crate) admin: Admin,
     connector: Arc<Connector>,
     probe: ConsumerConfig,
     search: TruncationSearch,
-    reads_committed: bool,
+    pub(crate) reads_committed: bool,
     is_subscribed: bool,
 }
 
@@ -98,7 +97,7 @@ impl LookupClient {
         let topics = self.admin.topics(names.iter().copied())?;
         let all = names.iter().filter_map(|name| topics.partitions(name).ok()).flatten();
         let unassigned = Vec::from_iter(all.filter(|partition| !assigned.contains(partition)));
-        let commits = self.committed(unassigned.iter())?.into_iter();
+        let commits = self.admin.own_commits(unassigned.iter())?.into_iter();
         let uncommitted = commits.filter(|(_, commit)| matches!(commit, Ok(None)));
         Ok(Some(uncommitted.map(|(partition, _)| partition).collect()))
     }
@@ -108,7 +107,7 @@ impl LookupClient {
         // A commit that was read after the log's end could lie beyond it, so the commits come
         // first.
         let starting = queries.iter().filter(|query| query.position.is_none());
-        let mut commits = self.committed(starting.map(|query| &query.partition))?;
+        let mut commits = self.admin.own_commits(starting.map(|query| &query.partition))?;
         let mut logs =
             self.logs(&queries.iter().map(|q| q.partition.clone()).collect::<Vec<_>>())?;
 
@@ -121,6 +120,7 @@ impl LookupClient {
                 let (log, leader_epoch) = log?;
                 match (query.known_position().or(commit.as_ref().map(|c| c.position)), needs_start)
                 {
+                    (_, _) if query.is_seek && query.position.is_none() => to_start.push(query),
                     // A log is truncated only when its leader changes.
                     (Some(at), _) if at.epoch == NO_EPOCH || at.epoch == leader_epoch => {}
                     (Some(at), _) if at.offset <= log.bounds.start => {}
@@ -148,7 +148,8 @@ impl LookupClient {
         for name in names {
             let partitions = described.partitions(name)?;
             // Other processes may read the other fixed partitions, and start them at any time.
-            let commits = self.committed(partitions.iter().filter(|_| self.is_subscribed))?;
+            let commits =
+                self.admin.own_commits(partitions.iter().filter(|_| self.is_subscribed))?;
             let commits: Vec<_> = commits.into_values().collect::<Result<_, _>>()?;
             topics.insert(
                 name,
@@ -207,21 +208,6 @@ impl LookupClient {
             Some(found) => Ok(found),
             None => find_truncations(&self.connector, &self.probe, positions, TIMEOUT),
         }
-    }
-
-    fn committed<'a>(
-        &self,
-        partitions: impl Iterator<Item = &'a TopicPartition>,
-    ) -> Result<Answers<Option<StoredCommit>>, Error> {
-        let mut list = List::without_offsets(partitions);
-        if !list.elements().is_empty() {
-            self.admin
-                .client
-                .fill_committed(&mut list)
-                .map_err(|error| error.context("reading the group's commits"))?;
-        }
-        let commit = |e: &Element| (e.partition(), check(e.code()).map(|()| e.commit()));
-        Ok(list.elements().iter().map(commit).collect())
     }
 }
 

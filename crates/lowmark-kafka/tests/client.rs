@@ -74,6 +74,7 @@ impl Fixture {
             memory_budget: 1,
             rate: None,
             parking: lowmark_core::ParkingLimits::DEFAULT,
+            lanes: lowmark_core::LaneRules::NONE,
         };
         let (lookup, pipeline) = (
             LookupClient::new(&group, connector, &config, Box::new(|_, _| None), true),
@@ -234,6 +235,7 @@ fn each_classic_protocol_refetches_and_looks_up() {
                 position: None,
                 time,
                 needs_start: true,
+                is_seek: false,
                 store_change: None,
                 stored: None,
             }

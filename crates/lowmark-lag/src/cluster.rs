@@ -149,6 +149,11 @@ impl ClusterBuilder {
         read.map(|()| self).map_err(|why| Error::new(ErrorKind::Config, format!("{path:?}: {why}")))
     }
 
+    /// The librdkafka properties so far, with their secrets, for another client of the same cluster.
+    pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.properties.iter()
+    }
+
     /// How long each request may take. The default is 10 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }

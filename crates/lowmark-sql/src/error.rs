@@ -26,7 +26,7 @@ pub enum Error {
     /// A partition was read back without the claim that was just made on it.
     #[error("another consumer has claimed {0} too, or the database's reads lag behind its writes")]
     Contested(TopicPartition),
-    /// There is nothing to rewind for this group and partition.
+    /// There is nothing to rewind or skip for this group and partition.
     #[error("the store has nothing for {partition} in the group {group:?}")]
     #[non_exhaustive]
     NotStored {

@@ -171,6 +171,19 @@ pub(crate) fn rewind<DB: Dialect>(
     transaction::<DB>(group, GroupLockMode::Exclusive, &body)
 }
 
+/// An operator's skip. It ends the lease, so that the owner loads the marker. The record's leader epoch is
+/// not known, and a marker without one fits any record.
+pub(crate) fn skip<DB: Dialect>(group: &str, partition: &TopicPartition, offset: i64) -> String {
+    let (generation, (insert, if_absent)) = (random_id(), DB::AROUND_INSERT);
+    let body = format!(
+        "UPDATE lowmark_offsets SET generation = {generation} WHERE {}; \
+         {insert} INTO {MARKER_COLUMNS} SELECT id, {offset}, {offset}, {NO_EPOCH} \
+         FROM lowmark_offsets WHERE generation = {generation} {if_absent};",
+        partition_condition::<DB>(group, partition),
+    );
+    transaction::<DB>(group, GroupLockMode::Exclusive, &body)
+}
+
 /// Ends the lease of the row that the condition `chosen` selects, and voids its markers and its
 /// checkpoint from `keep_below` on.
 fn rewind_row<DB: Dialect>(

@@ -170,6 +170,30 @@ impl<DB: SqlDatabase> SqlStore<DB> {
             .await
     }
 
+    /// Marks one record as finished, so that it never runs. Returns `false`, and changes nothing, if the
+    /// offset is below the partition's watermark. The group may be running, and then follows within seconds.
+    ///
+    /// The store does not know the log, so an offset that has no record yet skips the one that gets it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`offsets`](Self::offsets), and [`Error::NotStored`] if the group has never had the partition.
+    pub async fn skip(
+        &self,
+        group: &str,
+        partition: &TopicPartition,
+        offset: i64,
+    ) -> Result<bool, Error> {
+        let not_stored =
+            || Error::NotStored { group: group.to_owned(), partition: partition.clone() };
+        let is_ahead =
+            offset >= *self.offsets(group).await?.get(partition).ok_or_else(not_stored)?;
+        if is_ahead {
+            self.0.write(statements::skip::<DB>(group, partition, offset)).await?;
+        }
+        Ok(is_ahead)
+    }
+
     fn start<H: SqlBatchHandler<DB>>(
         &self,
         consumer: Consumer,

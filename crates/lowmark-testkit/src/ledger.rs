@@ -23,10 +23,16 @@ impl Log {
 /// A record's lane within its partition; none if it is a lane of its own.
 pub(crate) fn lane(order: Order, key: Option<&[u8]>) -> Option<u64> {
     match order {
-        Order::Key => key.map(lowmark_core::hash_key),
+        Order::Key => key.map(|key| lowmark_core::hash_key(tenant(key).unwrap_or(key))),
         Order::Partition => Some(0),
         _ => None,
     }
+}
+
+/// The part before the slash of a key such as `tenant-7/rest`. Such keys are for members that order
+/// [by tenant](crate::Member::by_tenant).
+pub(crate) fn tenant(key: &[u8]) -> Option<&[u8]> {
+    key.split(|&byte| byte == b'/').next().filter(|_| key.starts_with(b"tenant-"))
 }
 
 /// Something of which a member may use only so much.
@@ -49,6 +55,8 @@ pub enum Entry {
     Written { log: Log, offset: i64, lane: Option<u64> },
     /// These offsets need not run: the test committed past them, or deleted them.
     Exempt { log: Log, offsets: Range<i64> },
+    /// From now on, a record of this log finishes the earlier ones of its lane.
+    LatestOnly { log: Log },
     /// The log is truncated at an offset, which also ends every ownership of it.
     Truncated { log: Log, from: i64 },
     /// A member's ownership begins.

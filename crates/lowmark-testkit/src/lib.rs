@@ -59,7 +59,7 @@ pub use producer::Producer;
 pub use prometheus::{Prometheus, http_get};
 pub use recorder::{Recorded, Recorder};
 pub use scenario::{Broker, Scenario};
-pub use secure::SecureKafka;
+pub use secure::{SecureKafka, certificate};
 pub use segments::{StoredBatch, stored_batches};
 pub use series::{describe_series, missing_lines};
 pub use traffic::{Fetch, Traffic};

@@ -8,6 +8,7 @@ use lowmark::{
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
+use crate::ledger::tenant;
 use crate::{Recorder, Resource, until};
 
 /// What a loaded test machine may add to a shutdown's deadline.
@@ -56,6 +57,11 @@ impl Member {
     pub fn timeouts(self, drain: Duration, close: Duration) -> Self {
         let member = self.with(|builder| builder.drain_timeout(drain).close_timeout(close));
         Self { shutdown_allowed: drain + close + SCHEDULING_SLACK, ..member }
+    }
+
+    /// Orders by the part before the slash of keys such as `tenant-7/rest`, with `lane_by`.
+    pub fn by_tenant(self, name: &str) -> Self {
+        self.with(|builder| builder.lane_by(name, |record| tenant(record.key()?).map(Vec::from)))
     }
 
     /// Starts it paused.

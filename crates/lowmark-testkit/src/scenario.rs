@@ -256,6 +256,11 @@ impl Scenario {
         self.ledger.add([Entry::Exempt { log: Log::new(&self.topic, partition), offsets }]);
     }
 
+    /// Tells the checkers that a partition's members run only the latest record of a lane.
+    pub fn expect_latest_only(&self, partition: i32) {
+        self.ledger.add([Entry::LatestOnly { log: Log::new(&self.topic, partition) }]);
+    }
+
     /// Tells the checkers that a partition is about to be truncated at an offset.
     pub fn expect_truncation(&self, partition: i32, from: i64) {
         self.observer.poll();

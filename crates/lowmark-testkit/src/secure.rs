@@ -121,7 +121,7 @@ pub(crate) fn scram_credentials() -> Vec<String> {
 }
 
 /// Makes a self-signed certificate for 127.0.0.1. Returns its file, its key's, and one with both.
-pub(crate) fn certificate(folder: &Path, name: &str) -> [String; 3] {
+pub fn certificate(folder: &Path, name: &str) -> [String; 3] {
     let [cert, key, both] =
         ["crt", "key", "pem"].map(|end| format!("{}/{name}.{end}", folder.display()));
     let made = Command::new("openssl")

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use lowmark_core::Backoff;
+use lowmark_core::{Backoff, hash_key};
 
 use crate::hooks::callback;
+use crate::lanes::LaneBy;
 use crate::settings::{Callbacks, Settings, bounded};
 use crate::store::Plain;
 use crate::{
-    Assigned, Committed, Consumer, DeadLetter, Decision, Error, Failure, Fetcher, OAuthToken,
+    Assigned, Committed, Consumer, DeadLetter, Decision, End, Error, Failure, Fetcher, OAuthToken,
     OffsetStore, Order, OutOfRange, Record, Revoked, Start, TopicPartition,
 };
 
@@ -55,6 +56,15 @@ impl Builder {
     /// Where a partition without a commit starts. The default is [`Start::Earliest`].
     pub fn start(mut self, start: Start) -> Self {
         self.settings.member.start = start;
+        self
+    }
+
+    /// Makes the run bounded. `run` returns `Ok` once the group has finished and committed every record
+    /// before this end, and no record from the end on runs.
+    ///
+    /// Each member waits for the whole group, so that it can take over from one that dies.
+    pub fn until(mut self, end: End) -> Self {
+        self.settings.member.end = Some(end);
         self
     }
 
@@ -134,6 +144,51 @@ impl Builder {
         self
     }
 
+    /// Orders records by something other than their key, within a partition. `None` is a lane of its own.
+    ///
+    /// ```
+    /// # lowmark::Consumer::builder("localhost:9092", "webhooks")
+    /// .lane_by("tenant", |record| record.header("tenant").map(<[u8]>::to_vec))
+    /// # ;
+    /// ```
+    ///
+    /// The function runs on the thread that reads, so it must be quick. If it panics, that is a permanent
+    /// failure of the record.
+    ///
+    /// It must always give a record the same lane, because checkpoints describe stuck lanes by its
+    /// results. **Change `name` whenever the function changes**, or records can be skipped. What had
+    /// finished beyond the watermark under another name runs again.
+    pub fn lane_by<K: AsRef<[u8]>>(
+        mut self,
+        name: impl AsRef<str>,
+        lane: impl Fn(&Record) -> Option<K> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.limits.lanes.name = Some(hash_key(name.as_ref().as_bytes()));
+        self.callbacks.lane_by = Some(LaneBy::new(lane));
+        self
+    }
+
+    /// The most attempts that each lane starts per second, evenly spaced. Waiting for it is no failure,
+    /// and holds no slot. A key that is in several partitions has a lane in each.
+    pub fn lane_rate_limit(mut self, per_second: u32) -> Self {
+        self.settings.limits.lanes.rate = Some(per_second);
+        self
+    }
+
+    /// Runs only the newest of the records that wait in a lane. The older ones are finished when that
+    /// one is. It saves work, but an older record can still run if the newer one has not been read.
+    pub fn latest_only(mut self) -> Self {
+        self.settings.limits.lanes.latest_only = true;
+        self
+    }
+
+    /// Starts a record no sooner than its timestamp plus this. A record with a timestamp in the future,
+    /// or with none, waits this long from when the consumer first sees it in the log.
+    pub fn delay(mut self, delay: Duration) -> Self {
+        self.settings.limits.lanes.delay = Some(bounded(delay)).filter(|it| !it.is_zero());
+        self
+    }
+
     /// The number of slots: how many records, or batches, run at once. The default is 256.
     pub fn concurrency(mut self, slots: usize) -> Self {
         self.settings.limits.concurrency = slots;
@@ -194,7 +249,7 @@ impl Builder {
         self
     }
 
-    /// Decides about each failure that is not fatal. The third argument is what the other settings
+    /// Decides about each failure that is neither fatal nor a deferral. The third argument is what the other settings
     /// would decide. It must be quick.
     ///
     /// ```

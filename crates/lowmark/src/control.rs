@@ -1,6 +1,6 @@
 //! Steering a consumer from outside.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::pin::Pin;
@@ -8,11 +8,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures::FutureExt;
-use lowmark_core::Event;
+use lowmark_core::{Event, SeekError};
 use tokio::sync::oneshot;
 
+use crate::settings::require;
 use crate::shared::Shared;
-use crate::{Error, ErrorKind, Status, TopicPartition};
+use crate::{
+    Decision, Error, ErrorKind, Resolution, SeekTo, Status, StuckRecord, TopicPartition, stuck,
+};
 
 /// A handle to a consumer, for any thread, handler or hook. No method blocks.
 ///
@@ -63,6 +66,24 @@ impl Control {
         PendingCommit(self.0.request_commit())
     }
 
+    /// Waits until the group has finished every record that is in the consumer's topics at this call,
+    /// and has committed that. Under [`manual_commits`](crate::Builder::manual_commits) it commits nothing.
+    ///
+    /// It works before `run`, too. A record that keeps failing keeps it waiting.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Stopped`] if the consumer stops first, with the cause, or [`ErrorKind::Commit`].
+    pub fn caught_up(&self) -> impl Future<Output = Result<(), Error>> + Send + 'static + use<> {
+        let (control, answer) =
+            (self.clone(), self.0.catch_ups.send(&self.0, Event::CatchUpRequested));
+        async move {
+            answer.await.map_err(|_| control.stopped_error())?;
+            let commits = control.0.with(|core| core.member.has_commit_timer());
+            if commits { control.commit().await.map(drop) } else { Ok(()) }
+        }
+    }
+
     /// Starts no more records, in any partition, also those assigned later. Running records finish,
     /// commits go on, and the consumer stays in its group.
     pub fn pause(&self) {
@@ -101,6 +122,108 @@ impl Control {
     /// The consumer's state, and that of each of its partitions.
     pub fn status(&self) -> Status {
         self.0.status()
+    }
+
+    fn stopped_error(&self) -> Error {
+        let cause = self.0.with(|core| core.error.clone());
+        let cause = cause.map_or_else(String::new, |error| format!(": {error}"));
+        Error::new(ErrorKind::Stopped, format!("the consumer has stopped{cause}"))
+    }
+}
+
+/// # Stuck records
+///
+/// `resolve` and `seek` act when they are called. Await their results for the answers.
+///
+/// ```no_run
+/// # async fn example(control: lowmark::Control) -> Result<(), lowmark::Error> {
+/// for record in control.stuck().into_iter().filter(|record| record.attempts >= 100) {
+///     control.resolve(record.partition, record.offset, lowmark::Decision::DeadLetter).await?;
+/// }
+/// # Ok(())
+/// # }
+/// ```
+impl Control {
+    /// The records that have failed, and those that have been running for over a second or two, oldest
+    /// first. It has up to 64 of each kind from each partition, and 1,000 in all.
+    pub fn stuck(&self) -> Vec<StuckRecord> {
+        stuck::list(&self.0.with(|core| core.member.table().clone()))
+    }
+
+    /// Skips, dead-letters or retries one record now. If it runs, its handler's future is dropped first,
+    /// and the rest of its batch runs again. Only the first unfinished record of a lane can be resolved.
+    ///
+    /// After a skip or a dead letter, [`Resolution::Done`] means that the record is finished. That is
+    /// committed as any other finish is.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`] for [`Decision::Stop`], and for a dead letter without a dead-letter topic.
+    /// [`ErrorKind::Stopped`] if the consumer stops first.
+    pub fn resolve(
+        &self,
+        partition: TopicPartition,
+        offset: i64,
+        decision: Decision,
+    ) -> impl Future<Output = Result<Resolution, Error>> + Send + 'static + use<> {
+        let (control, pool) = (self.clone(), self.0.with(|core| core.pool.clone()));
+        let can_do =
+            decision != Decision::DeadLetter || pool.is_none_or(|pool| pool.has_dead_letters());
+        let answer = require(
+            decision != Decision::Stop,
+            "a record can be skipped, dead-lettered or retried",
+        )
+        .and(require(can_do, "the consumer has no dead-letter topic"))
+        .map(|()| {
+            self.0.resolutions.send(&self.0, |it| Event::Resolve(it, partition, offset, decision))
+        });
+        async move { answer?.await.map_err(|_| control.stopped_error()) }
+    }
+
+    /// Ends every back-off and deferral, as after an outage has been mended.
+    pub fn retry_now(&self) {
+        tracing::info!(target: "lowmark", group = self.0.group, "every back-off is ended on request");
+        self.0.with(|core| core.member.retry_now());
+    }
+
+    /// Moves partitions that this consumer has. Each drains as in a revoke, and goes on from the new
+    /// position, also in an offset store. The result has those positions, once they are committed.
+    ///
+    /// Every record from there on runs, even if it had finished. With a SQL store or exactly-once outputs,
+    /// it is applied again. Records before the position never run.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Seek`] names the first partition that could not be moved. If one is not assigned at the
+    /// call, none is moved. [`ErrorKind::Stopped`] if the consumer stops first.
+    pub fn seek<I: IntoIterator<Item = TopicPartition>>(
+        &self,
+        partitions: I,
+        to: SeekTo,
+    ) -> impl Future<Output = Result<Committed, Error>> + Send + 'static + use<I> {
+        let (control, partitions) = (self.clone(), BTreeSet::from_iter(partitions));
+        let assigned = self.0.with(|core| core.member.assignment());
+        let unassigned = partitions.iter().find(|it| assigned.binary_search(it).is_err()).cloned();
+        let send = |it: TopicPartition| {
+            (it.clone(), self.0.seeks.send(&self.0, |request| Event::Seek(request, it, to)))
+        };
+        let answers =
+            Vec::from_iter(partitions.into_iter().filter(|_| unassigned.is_none()).map(send));
+        let refuse = |partition: TopicPartition, why: SeekError| {
+            let message = format!("cannot seek {partition}: {why}");
+            Error::about(ErrorKind::Seek, Some(partition), None, None, message)
+        };
+        async move {
+            let mut first_error = unassigned.map(|it| refuse(it, SeekError::NotOwned));
+            let mut offsets = BTreeMap::new();
+            for (partition, answer) in answers {
+                match answer.await.map_err(|_| control.stopped_error())? {
+                    Ok(offset) => _ = offsets.insert(partition, offset),
+                    Err(why) => _ = first_error.get_or_insert(refuse(partition, why)),
+                }
+            }
+            first_error.map_or(Ok(Committed { offsets }), Err)
+        }
     }
 }
 

@@ -36,6 +36,8 @@ pub enum ErrorKind {
     Client,
     /// Exactly-once outputs cannot start, because a checkpoint cannot be used or the broker is too old.
     Output,
+    /// A partition could not be moved to another position.
+    Seek,
 }
 
 /// An error of the consumer. Its text is complete: it includes that of its causes.

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use lowmark_core::Class;
 
+const SHORT_TEXT_BYTES: usize = 1024;
+
 type BoxError = Box<dyn StdError + Send + Sync>;
 
 /// A failed attempt. Any error converts into one with `?`, and means "retry".
@@ -62,8 +64,16 @@ impl Cause {
 struct TimedOut(Duration);
 
 #[derive(Debug, thiserror::Error)]
-#[error("panicked: {0}")]
-struct Panicked(String);
+#[error("{0}panicked: {1}")]
+struct Panicked(&'static str, String);
+
+impl Panicked {
+    fn new(subject: &'static str, panic: &(dyn Any + Send)) -> Self {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Self(subject, text.to_owned())
+    }
+}
 
 impl Failure {
     /// No attempt at this record will succeed. By default the consumer stops; it can dead-letter
@@ -78,6 +88,14 @@ impl Failure {
         delay: Duration,
     ) -> Self {
         Self::new(Class::RetryAfter(delay), boxed(error))
+    }
+
+    /// Run the record again after `delay`. Its lane waits, and it holds no slot.
+    ///
+    /// This is no failed attempt. It is not logged, `on_failure` is not asked, and neither
+    /// [`Record::attempt`](crate::Record::attempt) nor `max_attempts` counts it.
+    pub fn defer(delay: Duration) -> Self {
+        Self::new(Class::Defer(delay), "the record is deferred".into())
     }
 
     /// Stop the consumer and leave the record unfinished, whatever the failure settings are.
@@ -95,12 +113,26 @@ impl Failure {
         self.class() == Class::Fatal
     }
 
+    /// Whether it was made by [`defer`](Self::defer).
+    pub fn is_deferred(&self) -> bool {
+        matches!(self.class(), Class::Defer(_))
+    }
+
+    /// The delay that was given to [`retry_after`](Self::retry_after) or [`defer`](Self::defer).
+    pub fn delay(&self) -> Option<Duration> {
+        if let Class::RetryAfter(delay) | Class::Defer(delay) = self.class() {
+            Some(delay)
+        } else {
+            None
+        }
+    }
+
     /// Whether the handler ran past [`handler_timeout`](crate::Builder::handler_timeout).
     pub fn is_timeout(&self) -> bool {
         self.0.error.is::<TimedOut>()
     }
 
-    /// Whether the handler panicked.
+    /// Whether the handler, or the function of `lane_by`, panicked.
     pub fn is_panic(&self) -> bool {
         self.0.error.is::<Panicked>()
     }
@@ -121,9 +153,18 @@ impl Failure {
     }
 
     pub(crate) fn panicked(panic: Box<dyn Any + Send>) -> Self {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Panicked(text.to_owned()).into()
+        Panicked::new("", &*panic).into()
+    }
+
+    pub(crate) fn lane_by_panicked(panic: Box<dyn Any + Send>) -> Self {
+        Self::permanent(Panicked::new("lane_by ", &*panic))
+    }
+
+    /// Its text, as a dead letter's header and the list of stuck records have it.
+    pub(crate) fn short_text(&self) -> String {
+        let mut text = self.to_string();
+        text.truncate(text.floor_char_boundary(SHORT_TEXT_BYTES));
+        text
     }
 
     pub(crate) fn cause(&self) -> Cause {
@@ -200,6 +241,7 @@ impl fmt::Display for Classified {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.class {
             Class::Retry | Class::RetryAfter(_) => "a failure to retry",
+            Class::Defer(_) => "a deferral",
             Class::Permanent => "a permanent failure",
             Class::Fatal => "a fatal failure",
         })

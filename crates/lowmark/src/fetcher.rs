@@ -1,11 +1,12 @@
 //! Chooses between lowmark's own fetcher and librdkafka's.
 
 use std::collections::BTreeSet;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use lowmark_core::fetch::{Fetch, Fetcher as Fetches, Read};
-use lowmark_core::{ClientError, Owner, Room};
+use lowmark_core::{ClientError, Owner, ParseSettingError, Room, parse_choice};
 use lowmark_fetch::{Config, NativeFetcher, TokenHandle};
 use lowmark_kafka::{Connector, ConsumerConfig, Properties, RdKafkaFetcher, TruncationSearch};
 
@@ -18,6 +19,15 @@ pub enum Fetcher {
     Auto,
     /// librdkafka's fetcher. It is slower, and its prefetch is outside the memory budget.
     Librdkafka,
+}
+
+/// `auto` or `librdkafka`.
+impl FromStr for Fetcher {
+    type Err = ParseSettingError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        parse_choice(text, &[("auto", Self::Auto), ("librdkafka", Self::Librdkafka)])
+    }
 }
 
 /// The part of the memory budget that is for fetching. The rest is for decoded records.

@@ -7,7 +7,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use crate::handler::call;
-use crate::{Control, Failure, TopicPartition};
+use crate::{Consumer, Control, Failure, TopicPartition};
 
 /// What [`on_assign`](crate::Builder::on_assign) gets.
 #[derive(Clone, Debug)]
@@ -30,6 +30,25 @@ pub struct Revoked {
     pub lost: bool,
     /// The consumer's control.
     pub control: Control,
+}
+
+impl Assigned {
+    /// Makes one for a hook's unit test. Its control is that of a consumer which has stopped.
+    pub fn new(partitions: impl IntoIterator<Item = TopicPartition>) -> Self {
+        Self { partitions: partitions.into_iter().collect(), control: stopped_control() }
+    }
+}
+
+impl Revoked {
+    /// Makes one for a hook's unit test. Its control is that of a consumer which has stopped.
+    pub fn new(partitions: impl IntoIterator<Item = TopicPartition>, lost: bool) -> Self {
+        Self { partitions: partitions.into_iter().collect(), lost, control: stopped_control() }
+    }
+}
+
+fn stopped_control() -> Control {
+    let builder = Consumer::builder("localhost", "test").topic("test");
+    builder.build().expect("the settings are valid").control()
 }
 
 tokio::task_local! {

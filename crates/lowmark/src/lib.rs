@@ -21,11 +21,12 @@
 //! # }
 //! ```
 //!
-//! - [`Builder`] has every setting.
+//! - [`Builder`] has every setting, and reads them from properties or the environment too.
 //! - A [`Handler`] gets a [`Record`], and says with a [`Failure`] what went wrong.
 //!   [`Consumer::run_batch`] hands over many records at a time.
 //! - [`Consumer::run_with_output`] writes each record's outputs to Kafka, exactly once if you ask.
-//! - [`Control`] pauses, commits, shuts down and shows the [`Status`].
+//! - [`Control`] pauses, commits, shuts down and shows the [`Status`]. It also lists and resolves
+//!   stuck records, and seeks.
 //! - An [`OffsetStore`] keeps offsets outside Kafka. The crate `lowmark-sql` keeps them in your SQL
 //!   transaction, for exactly once.
 //!
@@ -36,6 +37,10 @@
 //!
 //! # Features
 //!
+//! - `json`: `Record::json`.
+//! - `opentelemetry`: an attempt's span continues its record's `traceparent`, and outputs carry it on.
+//! - `serde`: `Serialize` for [`Status`].
+//! - `testing`: the module `testing`, with a broker for your tests.
 //! - `tls`: TLS, SCRAM and OAUTHBEARER, with the system's OpenSSL.
 //! - `tls-vendored`: the same, with OpenSSL built from source and linked statically.
 
@@ -53,19 +58,35 @@ mod failure;
 mod fetcher;
 mod handler;
 mod hooks;
+#[cfg(feature = "json")]
+mod json;
+mod lanes;
 mod metrics;
 mod oauth;
 mod output;
 mod patterns;
 mod problems;
+mod properties;
 mod record;
+mod requests;
+mod router;
+#[cfg(feature = "serde")]
+mod serialize;
 mod settings;
 mod shared;
 mod status;
 mod store;
+mod stuck;
+#[cfg(feature = "testing")]
+pub mod testing;
+#[cfg(feature = "opentelemetry")]
+mod trace_context;
 mod worker;
 
-pub use lowmark_core::{Decision, Order, OutOfRange, Start, State, TopicPartition};
+pub use lowmark_core::{
+    Decision, End, Order, OutOfRange, ParseSettingError, Resolution, SeekTo, Start, State,
+    TopicPartition,
+};
 
 pub use crate::batch::{Batching, FailedRecords};
 pub use crate::builder::Builder;
@@ -79,6 +100,8 @@ pub use crate::handler::{BatchHandler, Handler};
 pub use crate::hooks::{Assigned, Revoked};
 pub use crate::oauth::OAuthToken;
 pub use crate::output::{BatchOutbox, BatchOutputHandler, Message, Outbox, Output, OutputHandler};
-pub use crate::record::{Header, Record, RecordBuilder};
+pub use crate::record::{Header, Origin, Record, RecordBuilder};
+pub use crate::router::Router;
 pub use crate::status::{OldestUnfinished, OutputStatus, PartitionStatus, Status};
 pub use crate::store::{MemoryStore, OffsetStore, StoredOffset};
+pub use crate::stuck::StuckRecord;

@@ -78,10 +78,11 @@ pub(crate) enum Count {
     LostRecords,
     DeadLetterFailures,
     RefusedOutputs,
+    Resolved,
 }
 
 /// Each [`Count`]'s name and description, in the enum's order.
-const COUNTS: [(&str, &str); 8] = [
+const COUNTS: [(&str, &str); 9] = [
     ("lowmark_consumer_commits_total", "Acknowledged commits"),
     ("lowmark_consumer_commit_failures_total", "Commits that failed"),
     ("lowmark_consumer_cut_checkpoints_total", "Checkpoints that did not fit whole"),
@@ -90,6 +91,10 @@ const COUNTS: [(&str, &str); 8] = [
     ("lowmark_consumer_lost_records_total", "Offsets that retention deleted unread"),
     ("lowmark_consumer_dead_letter_failures_total", "Dead-letter writes that failed"),
     ("lowmark_consumer_refused_outputs_total", "Records with an output that cannot be written"),
+    (
+        "lowmark_consumer_resolved_records_total",
+        "Records that an operator skipped or dead-lettered",
+    ),
 ];
 
 /// What any thread can add to.
@@ -192,6 +197,9 @@ impl Publisher {
             Some(("outcome", "dead_lettered")),
             totals.dead_lettered - before.dead_lettered,
         );
+        add(finished, Some(("outcome", "superseded")), totals.superseded - before.superseded);
+        let deferrals = ("lowmark_consumer_deferrals_total", "Attempts that the handler deferred");
+        add(deferrals, None, totals.deferrals - before.deferrals);
         let retries = ("lowmark_consumer_retries_total", "Failed attempts that are to be repeated");
         add(retries, None, totals.retries - before.retries);
         let parked =

@@ -24,6 +24,20 @@ pub struct Header<'a> {
     pub value: Option<&'a [u8]>,
 }
 
+/// Where a dead letter's record is; see [`Record::origin`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Origin<'a> {
+    /// Its topic.
+    pub topic: &'a str,
+    /// Its partition's number.
+    pub partition: i32,
+    /// Its offset.
+    pub offset: i64,
+    /// Its timestamp.
+    pub timestamp: Option<SystemTime>,
+}
+
 impl Record {
     /// Makes a record for a handler's unit test.
     ///
@@ -81,14 +95,31 @@ impl Record {
         self.headers().filter(|header| header.name == name.as_bytes()).last()?.value
     }
 
+    /// If it is a [dead letter](crate::DeadLetter), where it first came from, however often it has
+    /// failed since.
+    pub fn origin(&self) -> Option<Origin<'_>> {
+        // Release 0.1.0 adds the headers again with each failure, so the first ones count.
+        let first = |name: &str| {
+            let is_named =
+                |it: &Header<'_>| it.name.strip_prefix(b"lowmark.origin.") == Some(name.as_bytes());
+            str::from_utf8(self.headers().find(is_named)?.value?).ok()
+        };
+        Some(Origin {
+            topic: first("topic")?,
+            partition: first("partition")?.parse().ok()?,
+            offset: first("offset")?.parse().ok()?,
+            timestamp: first("timestamp").and_then(|it| system_time(it.parse().ok()?)),
+        })
+    }
+
     /// This attempt's number, from 1. It starts again when the partition is assigned again.
     #[inline]
     pub fn attempt(&self) -> u32 {
         self.0.number()
     }
 
-    /// Whether lowmark has given up on this attempt, because it timed out or its partition was
-    /// taken away. The handler's future is dropped then; work that it moved to another task or a
+    /// Whether lowmark has given up on this attempt, because it timed out, its partition was
+    /// taken away, or an operator resolved it. The handler's future is dropped then; work that it moved to another task or a
     /// blocking thread can check this on a clone, and stop.
     pub fn is_cancelled(&self) -> bool {
         self.0.is_cancelled()

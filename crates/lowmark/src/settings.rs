@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
-use lowmark_core::{Backoff, LONGEST_WAIT, Limits, ParkingLimits, Policy, TopicId};
+use lowmark_core::{Backoff, LONGEST_WAIT, LaneRules, Limits, ParkingLimits, Policy, TopicId};
 use lowmark_kafka::{ConsumerConfig, OutputConfig, ProducerConfig, Properties};
 
 use crate::fetcher::FetcherChoice;
 use crate::hooks::Callback;
+use crate::lanes::LaneBy;
 use crate::patterns::TopicPatterns;
+use crate::properties::warn_if_unused_in_set;
 use crate::store::backend::Store;
 use crate::{
     Assigned, Committed, DeadLetter, Decision, Error, ErrorKind, Failure, Fetcher, OAuthToken,
@@ -39,6 +41,7 @@ pub(crate) struct Callbacks {
     pub(crate) on_revoke: Option<Callback<Revoked>>,
     pub(crate) on_commit: Option<OnCommit>,
     pub(crate) on_failure: Option<OnFailure>,
+    pub(crate) lane_by: Option<LaneBy>,
     pub(crate) oauth_token: Option<Callback<(), OAuthToken>>,
     pub(crate) offset_store: Option<Arc<dyn Store>>,
     pub(crate) shutdown_on: Vec<BoxFuture<'static, ()>>,
@@ -88,9 +91,11 @@ impl Settings {
                 memory_budget: 256 << 20,
                 rate: None,
                 parking: ParkingLimits::DEFAULT,
+                lanes: LaneRules::NONE,
             },
             member: lowmark_core::Settings {
                 start: Start::Earliest,
+                end: None,
                 built_at: SystemTime::now(),
                 out_of_range: OutOfRange::Continue,
                 commit_interval: Some(Duration::from_secs(1)),
@@ -126,6 +131,7 @@ impl Settings {
         require(limits.concurrency > 0, "concurrency must be at least 1")?;
         require(limits.memory_budget > 0, "memory_budget must be at least 1 byte")?;
         require(limits.rate != Some(0), "rate_limit must be at least 1; use `Control::pause`")?;
+        self.check_lanes()?;
         require(policy.max_attempts != Some(0), "max_attempts must be at least 1")?;
         require(policy.backoff.first <= policy.backoff.cap, "the first back-off is above its cap")?;
         require(
@@ -170,10 +176,24 @@ impl Settings {
                 .map_err(|why| Error::new(ErrorKind::Config, format!("mirror_of({id:?}): {why}")))
         };
         let mirrored = self.mirrored.iter().map(parse).collect::<Result<_, _>>()?;
+        self.properties.iter().for_each(|(name, _)| warn_if_unused_in_set(name));
         let names = (&*self.brokers, &*self.group);
         let fetcher =
             FetcherChoice::new(self.fetcher, names, &self.properties, limits.memory_budget);
         Ok(Clients { consumer, fetcher, dead_letter, output: None, patterns, mirrored })
+    }
+
+    fn check_lanes(&self) -> Result<(), Error> {
+        let Limits { order, lanes, .. } = self.limits;
+        require(lanes.rate != Some(0), "lane_rate_limit must be at least 1")?;
+        require(
+            lanes.name.is_none() || order == Order::Key,
+            format!("lane_by gives the lanes, so the order cannot be {order:?}"),
+        )?;
+        require(
+            order != Order::Unordered || lanes.rate.is_none() && !lanes.latest_only,
+            "lane_rate_limit and latest_only need lanes, and under Order::Unordered no two records share one",
+        )
     }
 
     /// The dead-letter topic, unless it is on another cluster.
@@ -229,7 +249,7 @@ impl Sources {
     }
 }
 
-fn check_topic(name: &str) -> Result<(), Error> {
+pub(crate) fn check_topic(name: &str) -> Result<(), Error> {
     let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     require(
         (1..=249).contains(&name.len()) && name.bytes().all(legal) && name != "." && name != "..",

@@ -11,7 +11,7 @@ use std::task::Waker;
 use std::thread::Thread;
 use std::time::{Instant, SystemTime};
 
-use lowmark_core::{Event, Member, RefusedRecord, Usage};
+use lowmark_core::{Decision, Event, Member, RefusedRecord, Resolution, SeekError, Started, Usage};
 use parking_lot::Mutex;
 use slab::Slab as Arena;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -19,6 +19,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use crate::hooks::IN_HOOK;
 use crate::metrics::Meters;
 use crate::problems::Problems;
+use crate::requests::Requests;
 use crate::{Committed, Error, OutputStatus, PartitionStatus, State, Status};
 
 /// What the `run` future is told.
@@ -34,6 +35,11 @@ pub(crate) trait SpawnWorkers: Send + Sync {
 
     /// Starts a task that applies the failure policy to records whose outputs were refused.
     fn settle_refused(self: Arc<Self>, refused: Vec<RefusedRecord>);
+
+    /// Skips or dead-letters a held record, at an operator's request.
+    fn give_up(&self, record: Started, decision: Decision, last_error: Option<Arc<str>>);
+
+    fn has_dead_letters(&self) -> bool;
 }
 
 pub(crate) struct Core {
@@ -86,6 +92,9 @@ pub(crate) struct Shared {
     pub(crate) fetcher_memory: AtomicUsize,
     pub(crate) problems: Problems,
     pub(crate) meters: Meters,
+    pub(crate) catch_ups: Requests<()>,
+    pub(crate) resolutions: Requests<Resolution>,
+    pub(crate) seeks: Requests<Result<i64, SeekError>>,
     pub(crate) driver: OnceLock<Thread>,
     pub(crate) stopped: watch::Sender<bool>,
     notifications: mpsc::UnboundedSender<Notification>,
@@ -118,6 +127,9 @@ impl Shared {
             fetcher_memory: AtomicUsize::new(0),
             problems: Problems::new(group),
             meters: Meters::new(group),
+            catch_ups: Requests::default(),
+            resolutions: Requests::default(),
+            seeks: Requests::default(),
             driver: OnceLock::new(),
             stopped: watch::Sender::new(false),
             notifications,
@@ -223,6 +235,9 @@ impl Shared {
         let unused = (core.pool.take(), std::mem::take(&mut core.requests));
         drop(core);
         drop(unused);
+        self.catch_ups.close();
+        self.resolutions.close();
+        self.seeks.close();
         self.stopped.send_replace(true);
         self.notify(Notification::Stopped);
     }

@@ -5,20 +5,33 @@ use std::time::{Duration, Instant, SystemTime};
 use lowmark_core::PartitionView;
 
 use crate::record::system_time;
+#[cfg(feature = "serde")]
+use crate::serialize;
 use crate::{State, TopicPartition};
 
-/// What [`Control::status`](crate::Control::status) returns.
+/// What [`Control::status`](crate::Control::status) returns. With the feature `serde` it is `Serialize`, with
+/// times as seconds before now.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Status {
     /// What the consumer is doing.
+    #[cfg_attr(feature = "serde", serde(serialize_with = "serialize::state"))]
     pub state: State,
     /// The trouble that it is waiting out, such as an unreachable broker or a dead-letter topic
     /// that refuses a record. The wording may change between releases.
     pub problems: Vec<String>,
     /// When a broker last answered. An idle consumer asks every few seconds.
+    #[cfg_attr(
+        feature = "serde",
+        serde(rename = "seconds_since_broker_contact", serialize_with = "serialize::since")
+    )]
     pub last_broker_contact: Option<Instant>,
     /// When a commit was last acknowledged.
+    #[cfg_attr(
+        feature = "serde",
+        serde(rename = "seconds_since_commit", serialize_with = "serialize::since")
+    )]
     pub last_commit: Option<Instant>,
     /// The number of slots.
     pub concurrency: usize,
@@ -34,6 +47,7 @@ pub struct Status {
 
 /// A consumer's outputs. The totals count from its start.
 #[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct OutputStatus {
     /// The transactional id, if they are exactly once.
@@ -68,9 +82,11 @@ impl Status {
 
 /// One assigned partition. What is not known yet is `None`.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct PartitionStatus {
     /// The partition.
+    #[cfg_attr(feature = "serde", serde(flatten, serialize_with = "serialize::partition"))]
     pub partition: TopicPartition,
     /// The lowest unfinished offset, or else the next to read.
     pub watermark: Option<i64>,
@@ -104,11 +120,16 @@ pub struct PartitionStatus {
 
 /// The record that holds a partition's watermark.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct OldestUnfinished {
     /// Its offset.
     pub offset: i64,
     /// The time since its timestamp, if it has one.
+    #[cfg_attr(
+        feature = "serde",
+        serde(rename = "age_seconds", serialize_with = "serialize::seconds")
+    )]
     pub age: Option<Duration>,
     /// Its failed attempts.
     pub failures: u32,

@@ -106,7 +106,7 @@ fn a_batch_sends_only_for_the_records_that_finish(s: &Scenario) {
                 _ => {}
             }
         }
-        if calls.fetch_add(1, Ordering::Relaxed) % 4 == 0 {
+        if calls.fetch_add(1, Ordering::Relaxed).is_multiple_of(4) {
             Err("all".into())
         } else {
             failed.into_result()

@@ -10,20 +10,25 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use lowmark_lag::{Error, Monitor, Report};
+use futures::future::OptionFuture;
+use lowmark_kafka::LogReader;
+use lowmark_lag::{Error, Monitor, Report, TopicPartition};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use self::state::TopState;
-use crate::options::{MonitorArgs, period};
-use crate::text::wants_colour;
+use crate::options::{ConnectionArgs, MonitorArgs, period};
+use crate::records::print::{VALUE_BYTES, describe};
+use crate::records::{at_commit, readable};
+use crate::text::{printable, wants_colour};
 
 /// Watch groups live, the worst first.
 #[derive(Args)]
 #[command(after_help = "\
-Keys: up and down or j and k choose, Enter shows a group's partitions, Esc goes back, q quits.
+Keys: up and down or j and k choose, Enter shows a group's partitions and then the record that holds
+one of them, Esc goes back, q quits.
 
 Examples:
   lowmark top --bootstrap-server localhost:9092
@@ -50,7 +55,13 @@ pub(crate) async fn run(options: TopArgs) -> Result<()> {
     let mut state = TopState::new(options.monitoring.brokers(), wants_colour());
     state.update(Ok(first));
     let mut terminal = ratatui::try_init()?;
-    let result = show(&mut terminal, state, spawn_poller(monitor, options.interval)).await;
+    let result = show(
+        &mut terminal,
+        state,
+        spawn_poller(monitor, options.interval),
+        &options.monitoring.connection,
+    )
+    .await;
     ratatui::restore();
     result
 }
@@ -59,12 +70,19 @@ async fn show(
     terminal: &mut DefaultTerminal,
     mut state: TopState,
     mut polls: mpsc::Receiver<Result<Report, Error>>,
+    connection: &ConnectionArgs,
 ) -> Result<()> {
     let (mut terminate, mut hangup) =
         (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
     let (sender, mut events) = mpsc::channel(16);
     std::thread::spawn(move || while sender.blocking_send(event::read()).is_ok() {});
+    let mut reading = None;
     loop {
+        let wanted =
+            state.record.as_ref().filter(|it| it.text.is_none()).map(|it| it.place.clone());
+        if wanted.as_ref() != reading.as_ref().map(|(place, _)| place) {
+            reading = wanted.map(|place| (place.clone(), Box::pin(read_record(connection, place))));
+        }
         terminal.draw(|frame| view::draw(frame, &mut state))?;
         tokio::select! {
             Some(event) = events.recv() => {
@@ -73,12 +91,29 @@ async fn show(
                 }
             }
             Some(poll) = polls.recv() => state.update(poll.map_err(|error| error.to_string())),
+            Some(text) = OptionFuture::from(reading.as_mut().map(|(_, text)| text)) => {
+                state.record.iter_mut().for_each(|record| record.text = Some(text.clone()));
+            }
             _ = terminate.recv() => return Ok(()),
             _ = hangup.recv() => return Ok(()),
             // Redrawing every second keeps the age of the data current while a poll hangs.
             () = tokio::time::sleep(Duration::from_secs(1)) => {}
         }
     }
+}
+
+async fn read_record(
+    connection: &ConnectionArgs,
+    (partition, commit): (TopicPartition, i64),
+) -> String {
+    let read = connection.with_admin(move |admin, config| {
+        let log = readable(admin, config, std::slice::from_ref(&partition))?
+            .remove(&partition)
+            .unwrap_or_default();
+        let record = at_commit(&mut LogReader::new(config)?, &partition, &log, commit)?;
+        Ok(record.map_or(format!("No record holds {partition}."), |it| describe(&it, VALUE_BYTES)))
+    });
+    read.await.unwrap_or_else(|error| printable(&format!("{error:#}")))
 }
 
 fn spawn_poller(monitor: Monitor, interval: Duration) -> mpsc::Receiver<Result<Report, Error>> {

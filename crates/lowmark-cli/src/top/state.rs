@@ -20,6 +20,14 @@ const PAGE_ROWS: isize = 10;
 /// A group, or one of its partitions.
 type RowKey = (String, Option<TopicPartition>);
 
+/// The record at a partition's commit.
+pub(super) struct OpenedRecord {
+    pub(super) place: (TopicPartition, i64),
+    /// The record as text, once it has been read.
+    pub(super) text: Option<String>,
+    pub(super) scroll: u16,
+}
+
 pub(super) struct TopState {
     pub(super) brokers: String,
     pub(super) has_colour: bool,
@@ -30,6 +38,8 @@ pub(super) struct TopState {
     pub(super) is_stale: bool,
     /// The group whose partitions are shown.
     pub(super) opened: Option<String>,
+    /// The record that is shown in place of the table.
+    pub(super) record: Option<OpenedRecord>,
     /// The selected row. It stays selected when the rows are sorted again. `None` selects the first
     /// row.
     selected: Option<RowKey>,
@@ -49,6 +59,7 @@ impl TopState {
             problem,
             is_stale: false,
             opened,
+            record: None,
             selected,
             scroll,
             lags,
@@ -107,6 +118,16 @@ impl TopState {
             KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => {
                 return ControlFlow::Break(());
             }
+            KeyCode::Esc | KeyCode::Left | KeyCode::Backspace if self.record.is_some() => {
+                self.record = None
+            }
+            KeyCode::Home if self.record.is_some() => self.move_selection(isize::MIN),
+            KeyCode::Enter | KeyCode::Right if self.opened.is_some() && self.record.is_none() => {
+                let rows = self.rows();
+                let row = rows.get(self.selected(&rows)).and_then(|row| row.partition);
+                let place = row.map(|it| (it.partition.clone(), it.offsets.committed.unwrap_or(0)));
+                self.record = place.map(|place| OpenedRecord { place, text: None, scroll: 0 });
+            }
             KeyCode::Up | KeyCode::Char('k') => self.move_selection(-1),
             KeyCode::Down | KeyCode::Char('j') => self.move_selection(1),
             KeyCode::PageUp => self.move_selection(-PAGE_ROWS),
@@ -126,6 +147,17 @@ impl TopState {
     }
 
     fn move_selection(&mut self, step: isize) {
+        if let Some(OpenedRecord { text, scroll, .. }) = &mut self.record {
+            // Long lines are wrapped, so this may stop short of the end in a very narrow terminal.
+            let lines = text
+                .iter()
+                .flat_map(|it| it.lines())
+                .map(|line| line.len() / 80 + 1)
+                .sum::<usize>();
+            let wanted =
+                usize::from(*scroll).saturating_add_signed(step).min(lines.saturating_sub(1));
+            return *scroll = wanted.try_into().unwrap_or(u16::MAX);
+        }
         let rows = self.rows();
         let at = self.selected(&rows).saturating_add_signed(step);
         self.selected = rows.get(at).or(rows.last()).map(key);

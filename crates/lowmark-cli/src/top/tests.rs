@@ -108,3 +108,18 @@ fn any_size_draws_and_colour_can_be_off() {
         assert!(!coloured(buffer(&mut sample_state(false), width, height)));
     }
 }
+
+#[test]
+fn enter_opens_the_record_that_holds_the_selected_partition() {
+    let mut state = TopState::new("brokers", false);
+    state.update(report(&[("billing", 7, Verdict::Stalled)]));
+    (0..2).for_each(|_| _ = state.press(KeyCode::Enter.into()));
+    assert_eq!(screen(&mut state, 80)[0], "Reading…");
+    let record = state.record.as_mut().unwrap();
+    assert_eq!(record.place, (TopicPartition::new("orders", 1), 40));
+    record.text = Some("first\nsecond\n".to_owned());
+    (0..3).for_each(|_| _ = state.press(KeyCode::Down.into()));
+    assert_eq!(screen(&mut state, 80)[0], "second");
+    let _ = state.press(KeyCode::Esc.into());
+    assert!(state.record.is_none() && screen(&mut state, 80)[0].starts_with("billing"));
+}

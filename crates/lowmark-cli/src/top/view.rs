@@ -63,6 +63,12 @@ pub(super) fn draw(frame: &mut Frame<'_>, state: &mut TopState) {
     let heights =
         [Constraint::Length(1), Constraint::Fill(1), Constraint::Length(2), Constraint::Length(1)];
     let [head, body, note, foot] = Layout::vertical(heights).areas(frame.area());
+    if let Some(record) = &state.record {
+        let text =
+            Paragraph::new(record.text.as_deref().unwrap_or("Reading…")).wrap(Wrap { trim: false });
+        frame.render_widget(text.scroll((record.scroll, 0)), head.union(note));
+        return frame.render_widget(Line::from("q quit  ↑↓ scroll  Esc back").dim(), foot);
+    }
     let (rows, available) = (state.rows(), usize::from(body.width));
     let selected = state.selected(&rows);
     let paint = |colour| if state.has_colour { Style::new().fg(colour) } else { Style::new() };
@@ -82,7 +88,7 @@ pub(super) fn draw(frame: &mut Frame<'_>, state: &mut TopState) {
         state.problem.as_deref().filter(|_| state.is_stale || rows.is_empty()).unwrap_or(reason);
     frame.render_widget(Paragraph::new(printable(text)).wrap(Wrap { trim: true }), note);
     let keys = if state.opened.is_some() {
-        "q quit  ↑↓ choose  Esc back"
+        "q quit  ↑↓ choose  Enter record  Esc back"
     } else {
         "q quit  ↑↓ choose  Enter partitions"
     };

@@ -67,6 +67,8 @@ pub(super) struct Ownership {
     pub(super) unsent: Option<Commit>,
     /// Whether the broker refused the last commit because the partition does not exist.
     pub(super) is_deleted: bool,
+    /// Whether reading has come to the end of a bounded run, and has dropped the records past it.
+    pub(super) is_at_end: bool,
 }
 
 impl Ownership {
@@ -182,13 +184,17 @@ impl Claim {
             restored,
             unsent: None,
             is_deleted: false,
+            is_at_end: false,
         });
     }
 
     /// A lookup has found that the ownership can go on.
     pub(super) fn verified(&mut self) {
         self.state = match self.take_state() {
-            ClaimState::Verifying(_, ownership) => ClaimState::Located(ownership),
+            // The fetch starts again from the read position.
+            ClaimState::Verifying(_, it) => {
+                ClaimState::Located(Ownership { is_at_end: false, ..it })
+            }
             other => other,
         };
     }

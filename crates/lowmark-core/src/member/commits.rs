@@ -98,6 +98,7 @@ impl Member {
         let interval = self.settings.commit_interval;
         let timed = interval.is_some_and(|every| fires(&mut commits.interval_ends_at, every, now));
         let refreshing = fires(&mut commits.refresh_at, REFRESH, now) || timed;
+        let timed = std::mem::take(&mut self.goals.is_commit_due) || timed;
         // A transaction is always planned anew, because its commits hold only with their outputs.
         let timed = timed || is_transaction && (retrying || self.pipeline.is_write_due());
         let stage = self.rebalance.as_ref().map(|rebalance| rebalance.stage);
@@ -302,8 +303,11 @@ impl Member {
         selection: &mut Selection,
     ) -> Option<(&'a Ownership, Commit)> {
         let ownership = claim.ownership().filter(|_| !claim.is_lost())?;
-        let notes =
-            Notes { has_store: self.store.is_some(), first_partitions: claim.first_partitions };
+        let notes = Notes {
+            has_store: self.store.is_some(),
+            first_partitions: claim.first_partitions,
+            lane_name: self.lane_name(),
+        };
         let purpose = match (ownership.lease, ownership.serial) {
             (None, _) => SnapshotFor::Metadata(self.commits.limit),
             (Some(_), None) => SnapshotFor::Markers(self.commits.limit),

@@ -1,7 +1,12 @@
 //! The member's interface for the user: what can be changed at run time, and what can be seen.
 
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
 use super::{Claim, Member};
-use crate::{Counters, LogBounds, Order, Owner, PartitionTable, Progress, TopicPartition};
+use crate::{
+    Counters, LogBounds, Order, Owner, PartitionTable, Progress, RecordId, TopicPartition,
+};
 
 /// What a consumer is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +105,22 @@ impl Member {
         self.pipeline.cap_concurrency(most);
     }
 
+    /// Ends every back-off and deferral.
+    pub fn retry_now(&mut self) {
+        self.pipeline.retry_now();
+        self.pipeline.request_wakeup();
+    }
+
+    /// Keeps the text of a failure, for a record whose settlement has just counted and left it unfinished.
+    pub fn note_error(&self, record: RecordId, text: &Arc<str>) {
+        self.pipeline.note_error(record, text);
+    }
+
+    /// Says what the wall clock shows at `now`. Call it before the first event, and then now and again.
+    pub fn set_clock(&mut self, now: Instant, wall: SystemTime) {
+        self.pipeline.set_clock(now, wall);
+    }
+
     /// Notes how many finished offsets a partition's checkpoint had no room for.
     pub fn set_cut_offsets(&mut self, partition: &TopicPartition, offsets: u64) {
         self.claims.entry(partition.clone()).and_modify(|claim| claim.cut_offsets = offsets);
@@ -132,9 +153,18 @@ impl Member {
         self.rebalance.is_none() && !self.pipeline.is_closed()
     }
 
+    /// Whether it commits without being asked.
+    pub fn has_commit_timer(&self) -> bool {
+        self.settings.commit_interval.is_some()
+    }
+
     /// What a lane is.
     pub fn order(&self) -> Order {
         self.pipeline.limits().order
+    }
+
+    pub(super) fn lane_name(&self) -> Option<u64> {
+        self.pipeline.limits().lanes.name
     }
 
     /// The assigned partitions.

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::seek::{Seek, SeekStart};
 use super::start::{first_new_partition, forget_epochs, furthest};
 use super::{
     Action, Claim, Fault, LogState, LookupResult, Member, Notice, OutOfRange, Query, Reset, Start,
@@ -22,6 +23,10 @@ impl Member {
     /// Looks up every claim that wants it. Returns the lookup's serial, if any claim did.
     pub(super) fn locate(&mut self) -> Option<u64> {
         self.locate_at = None;
+        // No record may be read before it is known where reading stops.
+        if self.is_end_missing() {
+            return None;
+        }
         let serial = self.next_serial();
         let time = match self.settings.start {
             Start::At(time) => Some(time),
@@ -37,12 +42,14 @@ impl Member {
             let is_leaving = self.rebalance.as_ref().is_some_and(|r| r.takes_away(partition));
             if !is_leaving && waiting.binary_search(partition).is_err() && claim.ask(serial) {
                 let progress = claim.owner().and_then(|owner| self.pipeline.progress(owner));
+                let seek = self.seeks.get(partition).and_then(Seek::query_time);
                 queries.push(Query {
                     serial,
                     partition: partition.clone(),
                     position: progress.map(|progress| progress.read),
                     needs_start: self.settings.start != Start::Earliest,
-                    time,
+                    is_seek: seek.is_some(),
+                    time: seek.unwrap_or(time),
                     store_change: claim.store_change().cloned(),
                     stored: None,
                 });
@@ -100,7 +107,7 @@ impl Member {
     pub(super) fn skip_restored_span(&mut self, partition: &TopicPartition, now: Instant) {
         let claim = self.claims.get(partition).filter(|claim| claim.is_fetching());
         if let Some((owner, log)) = claim.and_then(|claim| claim.owner().zip(claim.bounds))
-            && self.pipeline.skip_restored_span(owner, log.end)
+            && self.pipeline.skip_restored_span(owner, log.end.min(self.goals.stop(partition)))
         {
             self.verify_at(partition, now);
         }
@@ -111,6 +118,7 @@ impl Member {
             let Some(claim) = self.claims.get_mut(&partition) else { continue };
             claim.bounds = Some(log.bounds);
             claim.topic_id = claim.topic_id.or(log.topic_id);
+            claim.owner().into_iter().for_each(|it| self.pipeline.note_log_end(it, log.bounds.end));
             // A parked lane may not be read for days, and its loss must not wait for that.
             let first_parked = claim.owner().and_then(|owner| self.pipeline.first_parked(owner));
             let has_expired = first_parked.is_some_and(|offset| offset < log.bounds.start);
@@ -151,6 +159,24 @@ impl Member {
     /// Returns what the store must change first, if anything.
     fn begin(&mut self, query: &Query, found: &LookupResult, now: Instant) -> Option<StoreChange> {
         let (partition, LogState { bounds, topic_id: log_id }) = (&query.partition, found.log);
+        let leased = match &query.stored {
+            Some(Stored::Leased(lease, saved)) => Some((*lease, saved.position.offset)),
+            _ => None,
+        };
+        match self.seek_start(query, found, leased) {
+            SeekStart::Stored => {}
+            SeekStart::Change(change) => return Some(change),
+            SeekStart::At(offset) => {
+                self.own(
+                    partition,
+                    (Position::at(offset), Restored::default()),
+                    (None, None),
+                    found,
+                );
+                self.commit_start(partition, now);
+                return None;
+            }
+        }
         let (lease, mut stored, (topic_id, mut restored)) = match (&query.stored, &found.commit) {
             (Some(Stored::Leased(lease, saved)), _) => {
                 (Some(*lease), Some(saved.position), (saved.topic_id, Ok(saved.restored())))
@@ -194,6 +220,10 @@ impl Member {
                 (Position::at(to), Ok(Restored::default()))
             }
         };
+        if self.has_other_lanes(query.stored.as_ref(), start) {
+            self.fail(Fault::StoredUnderOtherLanes(partition.clone()), now);
+            return None;
+        }
         if let Some(fault) = self.find_transaction_fault(partition, &restored, found) {
             self.fail(fault, now);
             return None;
@@ -228,6 +258,17 @@ impl Member {
         None
     }
 
+    /// Whether a store has replaced markers beyond `start` with the entries of another `lane_by`. No
+    /// record there can then be told from those that were applied.
+    fn has_other_lanes(&self, stored: Option<&Stored>, start: Position) -> bool {
+        let Some(Stored::Leased(_, progress)) = stored else { return false };
+        progress.saved.as_ref().and_then(|saved| saved.checkpoint.as_ref()).is_some_and(|saved| {
+            saved.notes.lane_name != self.lane_name()
+                && !saved.lanes.is_empty()
+                && saved.finished.last().is_some_and(|last| last.end > start.offset)
+        })
+    }
+
     /// Why exactly-once outputs cannot start from what was restored. Other metadata that cannot be
     /// used means that the offset was set from outside, or the log was truncated. That is reported.
     fn find_transaction_fault(
@@ -242,9 +283,12 @@ impl Member {
             // A topic id shows Kafka 2.8 or later.
             _ if found.log.topic_id.is_none() => return Some(Fault::OldBroker),
             Ok(it) if !it.lanes.is_empty() && self.order() != Order::Key => Unusable::NeedsKeyOrder,
-            Err(why @ (Unusable::UnknownVersion | Unusable::Damaged | Unusable::LooserOrder)) => {
-                *why
-            }
+            Err(
+                why @ (Unusable::UnknownVersion
+                | Unusable::Damaged
+                | Unusable::LooserOrder
+                | Unusable::OtherLanes),
+            ) => *why,
             _ => return None,
         };
         Some(Fault::CheckpointNeeded(partition.clone(), why))
@@ -345,7 +389,7 @@ impl Member {
         if commit.metadata.is_empty() {
             return (None, Ok(Restored::default()));
         }
-        let order = self.order();
+        let order = (self.order(), self.lane_name());
         let checkpoint = match Checkpoint::decode(&commit.metadata) {
             Ok(checkpoint) => checkpoint,
             Err(why) => return (None, Err(why)),
@@ -382,6 +426,7 @@ impl Member {
         found: &LookupResult,
     ) {
         let owner = self.pipeline.own(partition.clone(), with_epoch(start, found), restored);
+        self.pipeline.note_log_end(owner, found.log.bounds.end);
         if lease.is_some() && serial.is_none() {
             self.pipeline.forbid_parking(owner);
         }

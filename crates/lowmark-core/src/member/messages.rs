@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use super::{Destination, StartFacts};
+use super::{Destination, EndOffsets, GroupProgress, SeekError, SeekTo, StartFacts};
 use crate::fetch::Fetch;
 use crate::{
-    Checkpoint, Lease, LogBounds, Owner, Position, RefusedRecord, StoreChange, Stored,
-    StoredCommit, TopicId, TopicPartition, Unusable, Write, Written,
+    Checkpoint, Decision, Lease, LogBounds, Owner, Position, RefusedRecord, ResolveStep,
+    StoreChange, Stored, StoredCommit, TopicId, TopicPartition, Unusable, Write, Written,
 };
 
 /// Something that the member must know of.
@@ -48,6 +48,17 @@ pub enum Event {
     Committed(Result<(), CommitError>),
     /// The answer to [`Action::Write`].
     Written(Written),
+    /// The user waits until all that is in the logs now has finished. The number comes back in
+    /// [`Action::CaughtUp`].
+    CatchUpRequested(u64),
+    /// The user decides about the record at this offset. The number comes back in a [`ResolveStep`].
+    Resolve(u64, TopicPartition, i64, Decision),
+    /// The user moves a partition. The number comes back in [`Action::SeekEnded`].
+    Seek(u64, TopicPartition, SeekTo),
+    /// The answer to [`Action::FindEnds`], unless that has failed.
+    EndsFound(Option<EndOffsets>),
+    /// The answer to [`Action::DescribeGroup`], without the partitions that could not be looked up.
+    GroupDescribed(Vec<(TopicPartition, GroupProgress)>),
     /// Drain, commit and close.
     Shutdown,
     /// Commit and close, without a drain.
@@ -104,6 +115,19 @@ pub enum Action {
         /// Whether the broker refused other partitions of the commit, and a report of that follows.
         is_partial: bool,
     },
+    /// Find where each partition of the consumer's topics ends, now or at this time, and answer with
+    /// [`Event::EndsFound`].
+    FindEnds(Option<SystemTime>),
+    /// Look up how far the group has come in these partitions, and answer with [`Event::GroupDescribed`].
+    DescribeGroup(Vec<TopicPartition>),
+    /// Answer an [`Event::CatchUpRequested`].
+    CaughtUp(u64),
+    /// Do what an [`Event::Resolve`] needs.
+    Resolve(ResolveStep),
+    /// Answer an [`Event::Seek`], with the new position.
+    SeekEnded(u64, Result<i64, SeekError>),
+    /// All before the end of a bounded run has finished, and the member shuts down.
+    EndReached,
     /// Log and count something.
     Notify(Notice),
     /// The consumer is stopping, and its result is this error.
@@ -205,6 +229,8 @@ pub struct Query {
     pub position: Option<Position>,
     /// Whether to find the [`StartFacts`], if there is no commit either.
     pub needs_start: bool,
+    /// Whether to find those facts even if there is a commit.
+    pub is_seek: bool,
     /// The time to find the first offset for, among those facts.
     pub time: Option<SystemTime>,
     /// What the store is to change before it is read.
@@ -306,6 +332,8 @@ pub enum Fault {
     MirrorBehind(TopicPartition, i64, i64),
     /// Outputs are exactly once, and would be written again without this checkpoint.
     CheckpointNeeded(TopicPartition, Unusable),
+    /// The store's checkpoint has lane entries that were made under another `lane_by`.
+    StoredUnderOtherLanes(TopicPartition),
     /// Outputs are exactly once, and the broker is not known to fence transactions by generation.
     OldBroker,
     /// A hook returned an error.

@@ -5,11 +5,14 @@ mod claim;
 mod commits;
 mod controls;
 mod destination;
+mod end;
+mod goals;
 mod locate;
 mod messages;
 mod outputs;
 mod rebalance;
 mod records;
+mod seek;
 mod settings;
 mod start;
 mod store;
@@ -22,13 +25,17 @@ use self::commits::Commits;
 pub use self::controls::{Assignment, PartitionView, State, Usage};
 pub use self::destination::Destination;
 use self::destination::InFlight;
+use self::goals::Goals;
+pub use self::goals::{EndOffsets, GroupProgress};
 pub use self::messages::{
     Action, Commit, CommitError, Event, Fault, Hook, LogState, LookupResult, Notice, Query,
     Refusal, Reset,
 };
 use self::outputs::Writes;
 use self::rebalance::{QueuedChange, Rebalance};
-pub use self::settings::{OutOfRange, Settings, Start};
+use self::seek::{Seek, Seeks};
+pub use self::seek::{SeekError, SeekTo};
+pub use self::settings::{End, OutOfRange, Settings, Start};
 pub use self::start::{StartFacts, first_new_partition};
 use crate::{Limits, Owner, Pipeline, Progress, StoreKind, TopicId, TopicPartition};
 
@@ -50,6 +57,8 @@ pub struct Member {
     in_flight: Option<InFlight>,
     /// Present if the handler has outputs.
     writes: Option<Writes>,
+    goals: Goals,
+    seeks: Seeks,
     /// When the partitions that want a lookup are next looked up.
     locate_at: Option<Instant>,
     /// The last number given to a lookup or to a run of a hook.
@@ -75,6 +84,8 @@ impl Member {
             commits: Commits::new(settings.checkpoint_limit),
             in_flight: None,
             writes: None,
+            goals: Goals::new(settings.end),
+            seeks: Seeks::new(),
             locate_at: None,
             serial: 0,
             joined: false,
@@ -94,6 +105,7 @@ impl Member {
         if self.closed {
             return;
         }
+        self.pipeline.note_time(now);
         match event {
             // An assignment that is under way marks the member as joined when it ends.
             Event::Joined => self.joined |= self.rebalance.is_none(),
@@ -110,6 +122,14 @@ impl Member {
             Event::HookRequestedCommit(request) => self.commits.request(request, true),
             Event::Committed(result) => self.destination_answered(result, now),
             Event::Written(written) => self.written(written, now),
+            Event::CatchUpRequested(request) => self.goals.request_catch_up(request),
+            Event::Resolve(request, partition, offset, decision) => {
+                let owner = self.claims.get(&partition).and_then(Claim::owner);
+                self.pipeline.resolve(owner, offset, decision, request);
+            }
+            Event::Seek(request, partition, to) => self.seek(request, partition, to, now),
+            Event::EndsFound(found) => self.ends_found(found, now),
+            Event::GroupDescribed(progress) => self.group_described(progress, now),
             Event::Shutdown => self.shut_down(now + self.settings.drain_timeout),
             Event::Abandon => {
                 self.abort(&self.assignment());
@@ -122,10 +142,12 @@ impl Member {
     /// Does what is due.
     pub fn tick(&mut self, now: Instant) {
         self.pipeline.handle_timeout(now);
+        self.check_goals(now);
         self.advance_rebalance(now);
         if self.closed {
             return;
         }
+        self.advance_seeks(now);
         self.plan_catch_ups();
         if self.locate_at.is_some_and(|at| at <= now) {
             self.locate();
@@ -138,6 +160,8 @@ impl Member {
 
     /// The next thing to do.
     pub fn poll(&mut self) -> Option<Action> {
+        let steps = self.pipeline.resolve_steps.drain(..).filter(|_| !self.closed);
+        self.actions.extend(steps.map(Action::Resolve));
         self.actions.pop_front()
     }
 
@@ -146,9 +170,10 @@ impl Member {
         let rebalance = self.rebalance.as_ref().map(|rebalance| rebalance.deadline);
         let commit = self.commits.timeout().filter(|_| self.in_flight.is_none());
         let write = self.writes.as_ref().and_then(Writes::timeout);
-        [self.pipeline.timeout(), rebalance, self.locate_at, commit, write]
+        [self.pipeline.timeout(), rebalance, self.locate_at, commit, write, self.goals.check_at]
             .into_iter()
             .flatten()
+            .chain(self.seeks.values().filter_map(Seek::timeout))
             .min()
     }
 

@@ -310,7 +310,14 @@ impl Member {
         }
     }
 
+    /// Whether a revoke or a shutdown has begun to take a partition away.
+    pub(super) fn is_leaving(&self, partition: &TopicPartition) -> bool {
+        self.pipeline.is_closed()
+            || self.rebalance.as_ref().is_some_and(|it| it.takes_away(partition))
+    }
+
     fn release(&mut self, partitions: &[TopicPartition]) {
+        partitions.iter().for_each(|partition| self.abandon_seek(partition));
         let owners = partitions.iter().filter_map(|p| self.claims.remove(p)?.owner()).collect();
         self.end_ownerships(owners);
     }

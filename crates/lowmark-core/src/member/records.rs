@@ -15,12 +15,18 @@ impl Member {
     /// [`take_resumable`](Self::take_resumable) or is started again. Ask for the second fetches first.
     pub fn room(&mut self, fetch: Owner) -> Option<Room> {
         let owner = self.pipeline.owner_of(fetch).filter(|&owner| self.is_fetching(owner))?;
-        if fetch == owner { self.pipeline.room(owner) } else { self.pipeline.catch_up_room(owner) }
+        match fetch == owner {
+            true if self.is_at_end(owner) => None,
+            true => self.pipeline.room(owner),
+            false => self.pipeline.catch_up_room(owner),
+        }
     }
 
     /// The room for an ownership's records that the fetcher would otherwise throw away.
     pub fn spare_room(&self, owner: Owner) -> Option<Room> {
-        self.pipeline.spare_room(owner).filter(|_| self.is_fetching(owner))
+        self.pipeline
+            .spare_room(owner)
+            .filter(|_| self.is_fetching(owner) && !self.is_at_end(owner))
     }
 
     /// Whether an ownership must give up its fetched bytes, when another lacks memory for a fetch.
@@ -35,9 +41,11 @@ impl Member {
         else {
             return;
         };
+        self.pipeline.note_time(now);
         if fetch != owner {
             return self.admit_again(owner, &partition, read, now);
         }
+        let (read, reaches_end) = self.cut_at_end(owner, &partition, read);
         let has_records = !read.slabs.is_empty();
         for slab in read.slabs {
             match self.pipeline.admit(owner, slab) {
@@ -56,7 +64,9 @@ impl Member {
             Next::OutOfRange if self.partition(owner).is_some() => self.verify(&partition, now),
             _ => {}
         }
-        if has_records {
+        if reaches_end {
+            self.stop_at_end(owner, &partition);
+        } else if has_records {
             self.skip_restored_span(&partition, now);
         }
     }
@@ -83,6 +93,12 @@ impl Member {
     #[inline]
     pub fn startable(&self) -> usize {
         self.pipeline.startable()
+    }
+
+    /// Says that the time is `now` or later. Call it before [`start`](Self::start).
+    #[inline]
+    pub fn note_time(&mut self, now: Instant) {
+        self.pipeline.note_time(now);
     }
 
     /// Takes a slot, and a record to run in it.

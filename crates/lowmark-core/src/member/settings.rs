@@ -20,6 +20,17 @@ pub enum Start {
     At(SystemTime),
 }
 
+/// Where a bounded run ends. Under `read_committed`, a log ends at its first open transaction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum End {
+    /// Where each partition's log ends when the consumer starts to run.
+    AtStart,
+    /// In each partition, at the first record whose timestamp is not before this time. Without such a
+    /// record it is the log's end, once the time has come.
+    At(SystemTime),
+}
+
 /// What to do when a position is no longer in the log: retention passed it, the log was cut, or
 /// the topic was recreated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,6 +48,8 @@ pub enum OutOfRange {
 pub struct Settings {
     /// Where a partition without a commit starts.
     pub start: Start,
+    /// Where the run ends, if it is bounded.
+    pub end: Option<End>,
     /// When the consumer was built.
     pub built_at: SystemTime,
     /// What to do with a position outside the log.

@@ -19,13 +19,15 @@ impl Member {
         self.store = Some(kind);
     }
 
-    /// The marker for a record's transaction, unless its ownership has ended.
-    pub fn marker(&self, record: &Started) -> Option<Marker> {
+    /// The markers for a record's transaction, unless its ownership has ended: its own, and those of
+    /// the records that it has superseded.
+    pub fn markers(&self, record: &Started) -> Option<impl Iterator<Item = Marker> + use<>> {
         let ownership = self.claims.get(record.attempt.partition())?.ownership()?;
         let lease = ownership.lease.filter(|_| ownership.owner == record.id.owner())?;
         let (start, epoch) = (record.attempt.offset(), record.attempt.epoch());
         let (span, serial) = (Span { start, end: start + 1, epoch }, ownership.serial.unwrap_or(0));
-        Some(Marker { lease, span, serial })
+        let spans = self.pipeline.superseded_by(record.id).into_iter().chain([span]);
+        Some(spans.map(move |span| Marker { lease, span, serial }))
     }
 
     /// The leases of all ownerships.

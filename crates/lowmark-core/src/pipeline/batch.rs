@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use super::chunk::Place;
+use super::lane_rate::BATCH_SLACK;
 use super::partition::Partition;
 use super::ready::AttemptKind;
 use super::{Pipeline, Settlement, Started};
@@ -64,6 +65,9 @@ impl OpenBatch {
     /// Adds up to `most` of a partition's records. Returns `false` if the next one did not fit.
     fn take_from(&mut self, partition: &mut Partition, most: usize, limits: &BatchLimits) -> bool {
         let mut follower = None;
+        if let Some(rate) = partition.rules.as_mut().and_then(|rules| rules.rate.as_mut()) {
+            rate.slack = BATCH_SLACK;
+        }
         self.records.reserve(most.min(partition.window.unfinished()));
         for _ in 0..most {
             let Some(id) = follower.or_else(|| partition.take(self.kind)) else { break };
@@ -76,8 +80,9 @@ impl OpenBatch {
                 return false;
             }
             self.limit = limit;
-            follower = partition.window.cell(id).next;
             partition.occupy(id, Place::Batched);
+            partition.count_start(id);
+            follower = partition.window.cell(id).next.filter(|&next| partition.may_follow(next));
             self.records.push(partition.started(id));
             self.bytes += size;
         }
@@ -92,6 +97,7 @@ impl Pipeline {
         if self.busy_slots >= self.limits.concurrency {
             return None;
         }
+        self.note_time(now);
         self.gather(limits, now);
         if !self.open_batch.due {
             return None;

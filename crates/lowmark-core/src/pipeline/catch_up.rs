@@ -112,6 +112,7 @@ impl Partition {
         let mut admitted = Admitted::Yes;
         for slab in slabs {
             let next = slab.offsets().end;
+            self.note_log_end(next);
             if let Err(offset) = self.admit_lanes(slab, &lanes, reached) {
                 (self.catch_up.diverged_at, admitted) = (Some(offset), Admitted::Diverged);
                 break;
@@ -145,7 +146,7 @@ impl Partition {
     ) -> Result<(), i64> {
         let window = &self.window;
         let is_parked = |&index: &usize| {
-            let (offset, hash) = (slab.offset(index), slab.key_hash(index));
+            let (offset, hash) = (slab.offset(index), slab.lane_hash(index));
             let lane = hash.filter(|hash| lanes.contains(hash)).map(|hash| &window.parked[&hash]);
             lane.is_some_and(|lane| (lane.from.max(least)..window.read()).contains(&offset))
                 && !window.restored.is_marked(offset, slab.epoch())

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::Slab;
 
 /// Names an unfinished record within its window. Compaction does not change it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Id(NonZeroU32);
 
 impl Id {
@@ -46,6 +46,17 @@ pub(super) enum Place {
     Refused,
 }
 
+/// What has happened to a record, besides its failures.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum History {
+    #[default]
+    New,
+    /// It has been given to a slot or a batch. Such a record is never dropped.
+    Started,
+    /// Its handler has also deferred it.
+    Deferred,
+}
+
 /// What the pipeline knows of an unfinished record.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Cell {
@@ -54,8 +65,7 @@ pub(super) struct Cell {
     /// Whether an earlier record of its lane is unfinished.
     pub(super) follows: bool,
     pub(super) place: Place,
-    /// Whether it has ever been given to a slot or a batch. Such a record is never dropped.
-    pub(super) has_started: bool,
+    pub(super) history: History,
     pub(super) failures: u32,
     /// After its batch was halved, the most records of any batch that it is in.
     pub(super) batch_limit: Option<NonZeroU32>,
@@ -66,7 +76,11 @@ pub(super) struct Cell {
 impl Cell {
     #[inline]
     pub(super) fn is_retry(&self) -> bool {
-        self.failures > 0 || self.batch_limit.is_some()
+        self.failures > 0 || self.batch_limit.is_some() || self.history == History::Deferred
+    }
+
+    pub(super) fn has_started(&self) -> bool {
+        self.history != History::New
     }
 }
 
@@ -85,7 +99,11 @@ pub(super) struct Chunk {
 
 impl Chunk {
     pub(super) fn new(slab: Arc<Slab>, unfinished: u128, fresh: u128) -> Self {
-        let cells = vec![Cell::default(); slab.len()].into();
+        let cell = |index| Cell {
+            batch_limit: NonZeroU32::new(slab.has_failed_lane(index).into()),
+            ..Cell::default()
+        };
+        let cells = (0..slab.len()).map(cell).collect();
         Self { slab, cells, unfinished, fresh, claimed: 0, kept: 0 }
     }
 

@@ -28,6 +28,8 @@ pub enum Settlement {
     Finished(Outcome),
     /// It failed, and runs again from this time on.
     Retry(Instant),
+    /// It runs again from this time on, and its attempt does not count.
+    Defer(Instant),
     /// It failed, and keeps its lane until it is settled again: after its dead letter or its
     /// marker is written.
     Hold,
@@ -46,6 +48,10 @@ pub struct Counters {
     pub skipped: u64,
     /// Records that the dead-letter topic acknowledged.
     pub dead_lettered: u64,
+    /// Records that finished with a later one of their lane, and did not run.
+    pub superseded: u64,
+    /// Attempts that the handler deferred.
+    pub deferrals: u64,
     /// Failed attempts that are to be repeated.
     pub retries: u64,
     /// Records that were dropped from memory when their lanes were parked.
@@ -57,6 +63,8 @@ impl AddAssign for Counters {
         self.succeeded += other.succeeded;
         self.skipped += other.skipped;
         self.dead_lettered += other.dead_lettered;
+        self.superseded += other.superseded;
+        self.deferrals += other.deferrals;
         self.retries += other.retries;
         self.parked += other.parked;
     }
@@ -87,6 +95,7 @@ impl Pipeline {
             let started = self.update(index, |partition| {
                 let id = partition.take(kind)?;
                 partition.occupy(id, Place::Running);
+                partition.count_start(id);
                 Some(partition.started(id))
             });
             if started.is_some() {
@@ -135,6 +144,7 @@ impl Pipeline {
 
     /// Ends the back-offs and the linger that are due, refills the rate limit, and frees memory.
     pub fn handle_timeout(&mut self, now: Instant) {
+        self.note_time(now);
         while let Some(&(_, index)) = self.retries.first().filter(|&&(at, _)| at <= now) {
             self.update(index, |partition| partition.end_backoffs(now));
         }

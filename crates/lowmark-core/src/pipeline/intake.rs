@@ -82,7 +82,17 @@ impl Pipeline {
     /// Registers records as unfinished.
     pub fn admit(&mut self, owner: Owner, slab: Arc<Slab>) -> Admitted {
         let Some(index) = self.index(owner) else { return Admitted::Yes };
-        self.update(index, |partition| partition.window.admit(slab))
+        self.update(index, |partition| {
+            partition.note_log_end(slab.offsets().end);
+            partition.window.admit(slab)
+        })
+    }
+
+    /// Notes that the records below `end` are in an ownership's log by now.
+    pub(crate) fn note_log_end(&mut self, owner: Owner, end: i64) {
+        if let Some(index) = self.index(owner).filter(|_| self.limits.lanes.delay.is_some()) {
+            self.update(index, |partition| partition.note_log_end(end));
+        }
     }
 
     /// Moves the read position over offsets that hold no record to run.

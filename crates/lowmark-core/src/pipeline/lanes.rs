@@ -79,10 +79,26 @@ impl Lanes {
         self.ready[kind as usize].push(Reverse((window.offset(id), id)));
     }
 
+    pub(super) fn remove_ready(&mut self, id: Id) {
+        self.ready.iter_mut().for_each(|ready| ready.retain(|it| it.0.1 != id));
+    }
+
     /// Hands the lane that `id` heads to its next record. Returns the lane's hash, and the bytes
     /// that are then queued in it.
     #[inline]
     pub(super) fn leave(&mut self, window: &mut Window, id: Id) -> Option<(u64, usize)> {
+        let left = self.advance(window, id)?;
+        if let Some(next) =
+            window.cell(id).next.filter(|&it| window.cell(it).place == Place::Waiting)
+        {
+            self.make_ready(window, next);
+        }
+        Some(left)
+    }
+
+    /// The same, but the caller starts that record.
+    #[inline]
+    pub(super) fn advance(&mut self, window: &mut Window, id: Id) -> Option<(u64, usize)> {
         let hash = window.lane(self.order, id)?;
         let entry = self.busy.find_entry(self.hasher.hash_one(hash), |lane| lane.head == id);
         let mut entry = entry.expect("an unfinished record is in its lane");
@@ -93,13 +109,18 @@ impl Lanes {
         let lane = entry.get_mut();
         lane.head = next;
         lane.queued_bytes -= window.footprint(next);
-        let queued_bytes = lane.queued_bytes;
-        let cell = window.cell_mut(next);
-        cell.follows = false;
-        if cell.place == Place::Waiting {
-            self.make_ready(window, next);
+        window.cell_mut(next).follows = false;
+        Some((hash, lane.queued_bytes))
+    }
+
+    /// Puts every fresh record in its lane.
+    pub(super) fn join_fresh(&mut self, window: &mut Window) {
+        while let Some(id) = window.take_fresh() {
+            match self.join(window, id) {
+                None => self.make_ready(window, id),
+                Some(_) => self.queued += 1,
+            }
         }
-        Some((hash, queued_bytes))
     }
 
     /// Puts a record at the end of its lane, and returns the record before it.
@@ -140,6 +161,10 @@ impl Lanes {
 
     pub(super) fn get(&self, hash: u64) -> Option<&Lane> {
         self.busy.find(self.hasher.hash_one(hash), |lane| lane.hash == hash)
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Lane> {
+        self.busy.iter()
     }
 
     /// The lanes that have more than one record in memory.

@@ -7,8 +7,10 @@
 mod batch;
 mod catch_up;
 mod chunk;
+mod delay;
 mod dispatch;
 mod intake;
+mod lane_rate;
 mod lanes;
 mod output_queue;
 mod outputs;
@@ -19,13 +21,17 @@ mod queue;
 mod rate;
 mod ready;
 mod reclaim;
+mod resolve;
 mod restored;
+mod rules;
 mod snapshot;
+mod stuck;
+mod superseded;
 mod table;
 mod window;
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use ::slab::Slab as Arena;
 use parking_lot::MutexGuard;
@@ -45,11 +51,14 @@ use self::pool::MemoryPool;
 use self::rate::Rate;
 use self::ready::{AttemptKind, ReadyPartitions};
 use self::reclaim::Reclaim;
+pub use self::resolve::{Resolution, ResolveStep};
 pub use self::restored::Restored;
 pub(crate) use self::snapshot::{Snapshot, SnapshotFor};
+pub use self::stuck::Stuck;
 pub use self::table::{Continued, PartitionHandle, PartitionTable};
 pub use self::window::Admitted;
-use crate::{Order, Position, TopicPartition};
+use crate::clock::Clock;
+use crate::{LaneRules, Order, Position, Span, TopicPartition};
 
 /// Names one ownership of a partition and its fetch, or a second fetch that reads its parked lanes
 /// again. It is never given out twice.
@@ -110,6 +119,8 @@ pub struct Limits {
     pub rate: Option<u32>,
     /// The limits of parked lanes.
     pub parking: ParkingLimits,
+    /// The optional rules of lanes.
+    pub lanes: LaneRules,
 }
 
 /// How far one ownership has come.
@@ -177,6 +188,8 @@ struct Entry {
 /// The unfinished records of all owned partitions, and the slots that run them.
 pub struct Pipeline {
     limits: Limits,
+    /// Only the rules of lanes and the end of a bounded run need it.
+    pub(crate) clock: Option<Clock>,
     partitions: Arena<Entry>,
     table: PartitionTable,
     memory: MemoryPool,
@@ -206,6 +219,8 @@ pub struct Pipeline {
     counters: Counters,
     /// The fetches that had no room, and now have.
     resumable: Vec<Owner>,
+    /// What operators' decisions need from the driver.
+    pub(crate) resolve_steps: Vec<ResolveStep>,
     /// Whether the driver has something to do.
     wakeup: bool,
 }
@@ -214,9 +229,10 @@ impl Pipeline {
     /// A pipeline with no partitions.
     pub fn new(limits: Limits) -> Self {
         let table = PartitionTable::default();
-        table.restrict(limits.rate.is_some());
+        table.restrict(limits.rate.is_some() || limits.lanes.affect_starts());
         Self {
             limits,
+            clock: None,
             partitions: Arena::new(),
             table,
             memory: MemoryPool::new(limits.memory_budget),
@@ -238,6 +254,7 @@ impl Pipeline {
             closed: false,
             counters: Counters::default(),
             resumable: Vec::new(),
+            resolve_steps: Vec::new(),
             wakeup: false,
         }
     }
@@ -252,6 +269,27 @@ impl Pipeline {
         &self.table
     }
 
+    /// Says what the wall clock shows at `now`. Under rules of lanes, call it before any record comes.
+    pub fn set_clock(&mut self, now: Instant, wall: SystemTime) {
+        let last = self.clock.replace(Clock::new(now, wall));
+        self.note_time(last.map_or(now, |last| last.now));
+    }
+
+    /// Says that the time is `now` or later.
+    #[inline]
+    pub fn note_time(&mut self, now: Instant) {
+        if let Some(clock) = &mut self.clock {
+            clock.now = clock.now.max(now);
+        }
+    }
+
+    /// The offsets of the records that finish with a started one, because it has superseded them.
+    pub(crate) fn superseded_by(&self, record: RecordId) -> Vec<Span> {
+        let partition = self.limits.lanes.latest_only.then(|| self.lock(record.owner)).flatten();
+        let Some(partition) = partition else { return Vec::new() };
+        partition.superseded_by(record.index).iter().map(|&id| partition.window.span(id)).collect()
+    }
+
     /// Begins an ownership at `start`. Records in `restored` will not run.
     pub fn own(
         &mut self,
@@ -261,7 +299,7 @@ impl Pipeline {
     ) -> Owner {
         let index = self.partitions.vacant_key();
         let owner = Owner { index: index as u32, generation: self.next_generation() };
-        let mut partition = Partition::new(owner, self.limits.order, start, restored.into());
+        let mut partition = Partition::new(owner, &self.limits, start, restored.into());
         partition.paused = self.is_paused(&name);
         partition.outputs.is_used = self.outputs.is_used();
         partition.state = if self.closed { RunState::Draining } else { RunState::Open };
@@ -310,8 +348,7 @@ impl Pipeline {
         self.abort(owner);
         self.table.remove(owner);
         // A worker may still have a handle, so the records are taken out from under it.
-        let mut ended =
-            Partition::new(owner, self.limits.order, Position::at(0), Restored::default());
+        let mut ended = Partition::new(owner, &self.limits, Position::at(0), Restored::default());
         (ended.state, ended.outputs.is_used) = (RunState::Aborted, self.outputs.is_used());
         self.update(index, |partition| std::mem::swap(partition, &mut ended));
         self.counters += ended.counters;
@@ -419,7 +456,8 @@ impl Pipeline {
     #[inline]
     fn restrict_workers(&self) {
         let is_over_limit = self.busy_slots > self.limits.concurrency;
-        self.table.restrict(self.rate.is_some() || self.outputs.is_used() || is_over_limit);
+        let has_rules = self.rate.is_some() || self.limits.lanes.affect_starts();
+        self.table.restrict(has_rules || self.outputs.is_used() || is_over_limit);
     }
 
     fn apply_pauses(&mut self) {
@@ -439,12 +477,20 @@ impl Pipeline {
     fn update<T>(&mut self, index: usize, change: impl FnOnce(&mut Partition) -> T) -> T {
         let entry = &mut self.partitions[index];
         let mut partition = entry.partition.0.lock();
+        if let Some(rules) = &mut partition.rules {
+            rules.clock = self.clock;
+            rules.superseded.iter_mut().for_each(|it| it.share = self.memory.equal_share());
+        }
         let result = change(&mut partition);
+        if !partition.resolving.is_empty() {
+            partition.advance_resolutions(&mut self.resolve_steps);
+            self.wakeup |= !self.resolve_steps.is_empty();
+        }
         let has_work = AttemptKind::ALL.map(|kind| partition.has_work(kind));
         let (running, succeeded) = (partition.running, partition.counters.succeeded);
         let in_slots = std::mem::replace(&mut entry.in_slots, partition.in_slots);
         entry.may_start = partition.may_start();
-        let (bytes, retry_at) = (partition.window.bytes(), partition.retry_at());
+        let (bytes, retry_at) = (partition.bytes(), partition.retry_at());
         self.wakeup |= partition.state != RunState::Open && partition.draining() == 0;
         if partition.needs_refill() {
             partition.full = None;

@@ -149,6 +149,11 @@ impl OutputQueue {
         }
     }
 
+    /// Whether a record's outputs were refused, and are not being tried again.
+    pub(super) fn is_refused(&self, offset: i64) -> bool {
+        self.entries.get(&offset).is_some_and(|entry| entry.state == State::Refused)
+    }
+
     pub(super) fn end_backoff(&mut self, offset: i64) {
         self.entry(offset).state = State::Retrying;
         self.forget_held_back();
@@ -221,12 +226,20 @@ impl Partition {
                 self.outputs.forget_held_back();
                 return true;
             }
-            Settlement::Retry(at) => {
+            Settlement::Retry(at) | Settlement::Defer(at) => {
                 self.window.cell_mut(id).place = Place::Queued;
                 self.retries.push(Reverse((at, id)));
                 self.counters.retries += 1;
             }
-            Settlement::Hold | Settlement::Stop | Settlement::PutBack => {}
+            // Its dead letter was cancelled.
+            Settlement::PutBack => {
+                self.window.cell_mut(id).place = Place::Queued;
+                if !self.is_resolving(offset) {
+                    self.outputs.end_backoff(offset);
+                }
+                return true;
+            }
+            Settlement::Hold | Settlement::Stop => {}
         }
         self.count_failure(id);
         let entry = self.outputs.entry(offset);

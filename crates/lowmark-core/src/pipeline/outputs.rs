@@ -141,6 +141,7 @@ impl Pipeline {
     fn update_in_plan(&mut self, index: usize, change: impl FnOnce(&mut Partition)) {
         let had_wakeup = self.wakeup;
         self.update(index, change);
-        self.wakeup = had_wakeup || !self.catch_ups_due.is_empty();
+        self.wakeup =
+            had_wakeup || !self.catch_ups_due.is_empty() || !self.resolve_steps.is_empty();
     }
 }

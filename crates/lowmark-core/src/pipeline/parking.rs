@@ -104,6 +104,7 @@ impl Partition {
             others_keep_up
                 || lane.queued_bytes >= self.window.bytes() / 8
                 || self.window.cell(lane.head).failures > 0
+                || self.is_throttled(lane)
                 || self.window.parked.contains_key(&lane.hash)
         })
     }
@@ -116,7 +117,7 @@ impl Partition {
         let (mut last, mut wanted) = (lane.head, self.bytes_to_keep(lane));
         let next = |partition: &Self, id: Id| partition.window.cell(id).next;
         while let Some(id) =
-            next(self, last).filter(|&id| wanted > 0 || self.window.cell(id).has_started)
+            next(self, last).filter(|&id| wanted > 0 || self.window.cell(id).has_started())
         {
             (last, wanted) = (id, wanted.saturating_sub(self.window.footprint(id)));
         }
@@ -145,9 +146,7 @@ impl Partition {
             return false;
         }
         // Records that are read again join their lanes at once, and must not pass these.
-        while let Some(id) = self.window.take_fresh() {
-            self.join_lane(id);
-        }
+        self.lanes.join_fresh(&mut self.window);
         let mut lanes = std::mem::take(&mut self.window.restored.lanes);
         for lane in lanes.values_mut().filter(|lane| lane.from < span.end) {
             self.park_from(

@@ -5,14 +5,17 @@ use std::collections::BinaryHeap;
 use std::time::Instant;
 
 use super::catch_up::CatchUp;
-use super::chunk::{Id, Place};
+use super::chunk::{History, Id, Place};
 use super::lanes::Lanes;
 use super::output_queue::OutputQueue;
 use super::parking::Parking;
 use super::ready::AttemptKind;
+use super::resolve::Resolving;
+use super::rules::Rules;
+use super::stuck::StuckNotes;
 use super::window::Window;
-use super::{Counters, Oldest, Outcome, Owner, Progress, RecordId, Restored, Settlement};
-use crate::{Attempt, Order, Outputs, Position};
+use super::{Counters, Limits, Oldest, Outcome, Owner, Progress, RecordId, Restored, Settlement};
+use crate::{Attempt, Outputs, Position};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum RunState {
@@ -49,11 +52,15 @@ pub(super) struct Partition {
     pub(super) failing: usize,
     /// The attempts that have failed since a record last finished.
     pub(super) failures_in_a_row: u32,
+    /// The records that back off, are deferred, or wait for a delay or their lane's rate limit.
     pub(super) retries: BinaryHeap<Reverse<(Instant, Id)>>,
     pub(super) full: Option<Full>,
     pub(super) parking: Parking,
     pub(super) catch_up: CatchUp,
     pub(super) outputs: OutputQueue,
+    pub(super) rules: Option<Box<Rules>>,
+    pub(super) stuck: StuckNotes,
+    pub(super) resolving: Vec<Resolving>,
     pub(super) counters: Counters,
 }
 
@@ -69,13 +76,13 @@ pub struct Started {
 }
 
 impl Partition {
-    pub(super) fn new(owner: Owner, order: Order, start: Position, restored: Restored) -> Self {
+    pub(super) fn new(owner: Owner, limits: &Limits, start: Position, restored: Restored) -> Self {
         Self {
             owner,
             state: RunState::Open,
             paused: false,
             window: Window::new(start, restored),
-            lanes: Lanes::new(order),
+            lanes: Lanes::new(limits.order),
             running: 0,
             in_slots: [0; 2],
             held: 0,
@@ -86,6 +93,9 @@ impl Partition {
             parking: Parking::default(),
             catch_up: CatchUp::default(),
             outputs: OutputQueue::default(),
+            rules: Rules::new(&limits.lanes),
+            stuck: StuckNotes::default(),
+            resolving: Vec::new(),
             counters: Counters::default(),
         }
     }
@@ -102,7 +112,7 @@ impl Partition {
 
     /// Whether the next record is below the limit that waiting outputs have set, if there is one.
     #[inline]
-    fn is_within_limit(&self, kind: AttemptKind) -> bool {
+    pub(super) fn is_within_limit(&self, kind: AttemptKind) -> bool {
         let next = || self.lanes.next_offset(kind, &self.window);
         self.outputs.start_below.is_none_or(|limit| next().is_some_and(|next| next < limit))
     }
@@ -121,7 +131,10 @@ impl Partition {
     pub(super) fn progress(&self) -> Progress {
         let window = &self.window;
         let watermark = window.watermark();
-        let has_work = self.has_work(AttemptKind::First);
+        let oldest = window.oldest().filter(|&id| window.offset(id) == watermark);
+        // A delayed backlog is expected to fill the memory.
+        let has_work = self.has_work(AttemptKind::First)
+            || oldest.is_some_and(|id| self.delay_ends_at(id).is_some());
         Progress {
             watermark: window.position(watermark),
             read: window.position(window.read()),
@@ -135,7 +148,7 @@ impl Partition {
             is_at_parking_limit: self.parking.is_at_limit,
             queued: self.outputs.len(),
             waits_for_outputs: self.outputs.start_below.is_some(),
-            oldest: window.oldest().filter(|&id| window.offset(id) == watermark).map(|id| Oldest {
+            oldest: oldest.map(|id| Oldest {
                 timestamp: window.record(id).timestamp,
                 failures: window.cell(id).failures,
             }),
@@ -145,13 +158,17 @@ impl Partition {
     /// Finds the next record that may start. The caller occupies it or puts it back.
     #[inline]
     pub(super) fn take(&mut self, kind: AttemptKind) -> Option<Id> {
-        if self.is_within_limit(kind) { self.lanes.take(kind, &mut self.window) } else { None }
+        match self.rules {
+            Some(_) => self.take_by_rules(kind),
+            None if self.is_within_limit(kind) => self.lanes.take(kind, &mut self.window),
+            None => None,
+        }
     }
 
     #[inline]
     pub(super) fn occupy(&mut self, id: Id, place: Place) {
         let cell = self.window.cell_mut(id);
-        (cell.place, cell.has_started) = (place, true);
+        (cell.place, cell.history) = (place, cell.history.max(History::Started));
         self.running += 1;
         match place {
             Place::Held => self.held += 1,
@@ -197,23 +214,44 @@ impl Partition {
             }
             Settlement::Finished(outcome) => self.finish(id, outcome),
             Settlement::PutBack => self.put_back(id),
+            Settlement::Defer(at) => {
+                self.postpone(id, at);
+                self.window.cell_mut(id).history = History::Deferred;
+                self.counters.deferrals += 1;
+            }
             Settlement::Retry(_) | Settlement::Hold | Settlement::Stop => self.fail(id, settlement),
         }
         counts
     }
 
-    /// When the first back-off ends.
+    /// What it counts against the memory budget.
+    #[inline]
+    pub(super) fn bytes(&self) -> usize {
+        self.window.bytes() + self.lane_rate().map_or(0, |rate| rate.bytes())
+    }
+
+    /// When [`end_backoffs`](Self::end_backoffs) is next due.
+    #[inline]
     pub(super) fn retry_at(&self) -> Option<Instant> {
-        self.retries.peek().map(|Reverse((at, _))| *at)
+        let first = self.retries.peek().map(|Reverse((at, _))| *at);
+        first.into_iter().chain(self.lane_rate().and_then(|rate| rate.forget_at)).min()
     }
 
     pub(super) fn end_backoffs(&mut self, now: Instant) {
+        if let Some(rate) = self.rules.as_mut().and_then(|rules| rules.rate.as_mut()) {
+            rate.forget_idle_lanes(now);
+        }
         while let Some(&Reverse((_, id))) = self.retries.peek().filter(|first| first.0.0 <= now) {
             self.retries.pop();
-            match self.window.cell(id).place {
-                Place::Queued => self.outputs.end_backoff(self.window.offset(id)),
-                _ => self.lanes.make_ready(&self.window, id),
-            }
+            self.end_backoff(id);
+        }
+    }
+
+    /// Lets a record go on, once it is no longer among the timers.
+    pub(super) fn end_backoff(&mut self, id: Id) {
+        match self.window.cell(id).place {
+            Place::Queued => self.outputs.end_backoff(self.window.offset(id)),
+            _ => self.lanes.make_ready(&self.window, id),
         }
     }
 
@@ -245,13 +283,24 @@ impl Partition {
     /// Forgets and counts a record that has left its lane, and is finished.
     #[inline]
     pub(super) fn remove(&mut self, id: Id, outcome: Outcome) {
-        self.failing -= usize::from(self.window.cell(id).failures > 0);
-        self.window.remove(id);
+        if self.rules.is_some() {
+            self.finish_superseded(id);
+        }
+        self.forget(id);
         *match outcome {
             Outcome::Succeeded => &mut self.counters.succeeded,
             Outcome::Skipped => &mut self.counters.skipped,
             Outcome::DeadLettered => &mut self.counters.dead_lettered,
         } += 1;
+    }
+
+    #[inline]
+    pub(super) fn forget(&mut self, id: Id) {
+        if self.window.cell(id).failures > 0 {
+            self.failing -= 1;
+            self.stuck.note_finished(self.window.offset(id));
+        }
+        self.window.remove(id);
     }
 
     fn fail(&mut self, id: Id, settlement: Settlement) {

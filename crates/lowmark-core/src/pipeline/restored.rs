@@ -77,7 +77,7 @@ impl Remaining {
     }
 
     /// Looks up the record at the read position.
-    pub(super) fn pass(&mut self, offset: i64, epoch: i32, key_hash: Option<u64>) -> Known {
+    pub(super) fn pass(&mut self, offset: i64, epoch: i32, lane_hash: Option<u64>) -> Known {
         let Some(span) = self.spans.front().filter(|span| span.start <= offset) else {
             return Known::Nothing;
         };
@@ -85,7 +85,7 @@ impl Remaining {
             (self.spans, self.lanes) = Default::default();
             return Known::Disproved;
         }
-        let lane = key_hash.and_then(|hash| self.lanes.get_mut(&hash));
+        let lane = lane_hash.and_then(|hash| self.lanes.get_mut(&hash));
         let Some(lane) = lane.filter(|lane| lane.from <= offset) else { return Known::Finished };
         let was_counted = lane.records > 0;
         lane.records -= u64::from(was_counted);

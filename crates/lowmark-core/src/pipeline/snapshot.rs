@@ -129,7 +129,7 @@ impl Partition {
         long_lane: usize,
         spares_started: bool,
     ) -> (Vec<Span>, Vec<LaneEntry>) {
-        debug_assert_eq!(self.lanes.order, Order::Key, "an entry names a lane by its key's hash");
+        debug_assert_eq!(self.lanes.order, Order::Key, "an entry names a lane by its hash");
         let mut entries: HashMap<u64, LaneEntry> = HashMap::default();
         let add = |entries: &mut HashMap<u64, LaneEntry>, lane: LaneEntry| {
             let entry = entries.entry(lane.hash).or_insert(LaneEntry { records: 0, ..lane });
@@ -140,11 +140,15 @@ impl Partition {
 
         let window = &self.window;
         let queue = |lane: &Lane| {
-            let is_spared = move |id: &_| spares_started && window.cell(*id).has_started;
-            window.lane_from(lane.head).skip_while(is_spared)
+            let is_spared = move |id: &_| spares_started && window.cell(*id).has_started();
+            // A superseded record gets its marker when its successor does.
+            let superseded = if spares_started { &[] } else { self.superseded_by(lane.head) };
+            superseded.iter().copied().chain(window.lane_from(lane.head).skip_while(is_spared))
         };
         let mut excepted: HashMap<usize, u128> = HashMap::default();
-        for lane in self.lanes.with_queues() {
+        let has_several =
+            |lane: &&Lane| lane.queued_bytes > 0 || !self.superseded_by(lane.head).is_empty();
+        for lane in self.lanes.all().filter(has_several) {
             if entries.contains_key(&lane.hash) || queue(lane).nth(long_lane - 1).is_some() {
                 let Some(from) = queue(lane).next().map(|id| window.offset(id)) else { continue };
                 let mut records = 0;

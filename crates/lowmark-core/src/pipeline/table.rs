@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use dashmap::DashMap;
 use foldhash::fast::RandomState;
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 use super::chunk::Place;
 use super::partition::Partition;
 use super::ready::AttemptKind;
-use super::{Outcome, Owner, Progress, Settlement, Started};
+use super::{Outcome, Owner, Progress, Settlement, Started, Stuck};
 
 /// The owned partitions. Clones share them.
 #[derive(Clone, Default)]
@@ -22,8 +23,8 @@ pub struct PartitionTable(Arc<Table>);
 #[derive(Default)]
 struct Table {
     partitions: DashMap<Owner, PartitionHandle, RandomState>,
-    /// Set while only the pipeline may start records: under a rate limit, with outputs, and while
-    /// more slots are in use than the concurrency allows.
+    /// Set while only the pipeline may start records: under a rate limit or rules of lanes, with
+    /// outputs, and while more slots are in use than the concurrency allows.
     is_restricted: AtomicBool,
 }
 
@@ -48,6 +49,16 @@ impl PartitionTable {
     pub fn progress(&self, owner: Owner) -> Option<Progress> {
         // The table's entry stays locked, so that the ownership cannot end meanwhile.
         self.0.partitions.get(&owner).map(|partition| partition.0.lock().progress())
+    }
+
+    /// Notes which records run now, to find those that run for long. Call it about once a second.
+    pub fn sample_running(&self, now: Instant) {
+        self.0.partitions.iter().for_each(|partition| partition.0.lock().sample_running(now));
+    }
+
+    /// Each partition's oldest records that have failed, or have been running for long.
+    pub fn stuck(&self, now: Instant) -> Vec<Stuck> {
+        self.0.partitions.iter().flat_map(|partition| partition.0.lock().stuck(now)).collect()
     }
 
     /// Finishes a record whose handler has succeeded, and replaces it with the next record of the

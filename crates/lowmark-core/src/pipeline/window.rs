@@ -113,7 +113,7 @@ impl Window {
     fn choose(&mut self, slab: &Slab) -> (u128, Admitted) {
         let (mut chosen, mut admitted, read) = (0, Admitted::Yes, self.read);
         for index in (0..slab.len()).filter(|&index| slab.offset(index) >= read) {
-            let (offset, hash) = (slab.offset(index), slab.key_hash(index));
+            let (offset, hash) = (slab.offset(index), slab.lane_hash(index));
             self.advance(offset);
             let known = self.restored.pass(offset, slab.epoch(), hash);
             if known == Known::Disproved {
@@ -216,6 +216,28 @@ impl Window {
         oldest.map(|(_, id)| id)
     }
 
+    /// The unfinished records in memory, by their slabs' first offsets.
+    pub(super) fn records(&self) -> impl Iterator<Item = Id> {
+        let ids = |&(_, key): &(i64, usize)| {
+            bits(self.chunks[key].unfinished).map(move |bit| Id::new(key, bit))
+        };
+        self.by_offset.iter().flat_map(ids)
+    }
+
+    /// The unfinished record in memory that has this offset.
+    pub(super) fn find_offset(&self, offset: i64) -> Option<Id> {
+        let around = self
+            .by_offset
+            .range(..=(offset, usize::MAX))
+            .rev()
+            .map(|&(_, key)| (key, &self.chunks[key]));
+        around.filter(|(_, chunk)| offset < chunk.slab.offsets().end).find_map(|(key, chunk)| {
+            bits(chunk.unfinished)
+                .find(|&bit| chunk.offset(bit) == offset)
+                .map(|bit| Id::new(key, bit))
+        })
+    }
+
     /// The first offset that may hold a parked record.
     pub(super) fn first_parked(&self) -> Option<i64> {
         self.parked.values().map(|lane| lane.from).min()
@@ -303,6 +325,12 @@ impl Window {
     #[inline]
     pub(super) fn offset(&self, id: Id) -> i64 {
         self.chunks[id.chunk()].offset(id.bit())
+    }
+
+    /// A record's offset and leader epoch.
+    pub(super) fn span(&self, id: Id) -> Span {
+        let start = self.offset(id);
+        Span { start, end: start + 1, epoch: self.chunks[id.chunk()].slab.epoch() }
     }
 
     #[inline]

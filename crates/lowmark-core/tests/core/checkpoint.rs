@@ -146,7 +146,7 @@ fn format_2_stays_as_it_is() {
 /// A reader that knows no notes stops before them, so they only follow what it reads.
 #[test]
 fn notes_come_after_all_else() {
-    let notes = lowmark_core::Notes { has_store: true, first_partitions: 12 };
+    let notes = lowmark_core::Notes { has_store: true, first_partitions: 12, lane_name: None };
     for plain in [example(), example_with_lanes()] {
         let noted = Checkpoint { notes, ..plain.clone() };
         let [without, with] = [&plain, &noted].map(|checkpoint| checkpoint.encode(4096).text);
@@ -184,16 +184,60 @@ fn what_is_not_ours_is_told_apart() {
 
 #[test]
 fn it_is_trusted_only_where_it_was_made() {
-    assert_eq!(example().check(100, Order::Key, 150), Ok(()));
-    assert_eq!(example().check(100, Order::Unordered, 151), Ok(()));
-    assert_eq!(example().check(99, Order::Key, 150), Err(Unusable::OtherOffset));
-    assert_eq!(example().check(100, Order::Partition, 150), Err(Unusable::LooserOrder));
-    assert_eq!(example().check(100, Order::Key, 149), Err(Unusable::BeyondEnd));
+    assert_eq!(example().check(100, (Order::Key, None), 150), Ok(()));
+    assert_eq!(example().check(100, (Order::Unordered, None), 151), Ok(()));
+    assert_eq!(example().check(99, (Order::Key, None), 150), Err(Unusable::OtherOffset));
+    assert_eq!(example().check(100, (Order::Partition, None), 150), Err(Unusable::LooserOrder));
+    assert_eq!(example().check(100, (Order::Key, None), 149), Err(Unusable::BeyondEnd));
     let plain = Checkpoint { finished: Vec::new(), ..example() };
-    assert_eq!(plain.check(100, Order::Partition, 100), Ok(()));
+    assert_eq!(plain.check(100, (Order::Partition, None), 100), Ok(()));
 }
 
 #[test]
 fn one_without_spans_is_never_cut() {
     assert!(!Checkpoint { finished: Vec::new(), ..example() }.encode(0).cut);
+}
+
+fn named(checkpoint: Checkpoint) -> Checkpoint {
+    Checkpoint {
+        notes: lowmark_core::Notes { lane_name: Some(7), ..checkpoint.notes },
+        ..checkpoint
+    }
+}
+
+#[test]
+fn spans_are_trusted_only_under_the_same_lanes() {
+    for checkpoint in [named(example()), named(example_with_lanes())] {
+        assert_eq!(
+            Checkpoint::decode(checkpoint.encode(4096).text.as_bytes()).as_ref(),
+            Ok(&checkpoint)
+        );
+        let check = |name| checkpoint.check(checkpoint.offset, (Order::Key, name), i64::MAX);
+        let other = Err(Unusable::OtherLanes);
+        assert_eq!([Some(7), Some(8), None].map(check), [Ok(()), other, other]);
+    }
+    assert_eq!(example().check(100, (Order::Key, Some(7)), 150), Err(Unusable::OtherLanes));
+    let in_sequence = Checkpoint { order: Order::Partition, ..example() };
+    assert_eq!(in_sequence.check(100, (Order::Key, Some(7)), 150), Ok(()));
+}
+
+#[test]
+fn a_skip_adds_one_record_and_keeps_the_rest() {
+    for before in [example(), example_with_lanes()] {
+        let lanes = Vec::from_iter(before.lanes.iter().map(|it| Some(it.hash)).chain([None]));
+        let offsets =
+            before.offset..before.finished.last().unwrap().end.min(before.offset + 200) + 2;
+        for skipped in offsets.clone().filter(|&it| !before.claims(None, it)) {
+            let mut after = before.clone();
+            after.add_finished(skipped, 0, None);
+            assert_eq!(Checkpoint::decode(after.encode(4096).text.as_bytes()).as_ref(), Ok(&after));
+            assert!(after.claims(None, skipped));
+            for (offset, &lane) in
+                offsets.clone().flat_map(|it| lanes.iter().map(move |lane| (it, lane)))
+            {
+                let is_same = after.claims(lane, offset) == before.claims(lane, offset);
+                assert!(is_same || offset == skipped, "{skipped} changes {offset} of {lane:?}");
+            }
+        }
+    }
 }

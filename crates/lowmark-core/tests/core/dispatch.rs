@@ -73,7 +73,8 @@ fn settlements_show_in_the_progress_and_the_counters() {
     end(&mut pipeline, &again, Settlement::Retry(now));
     pipeline.settle(started[1].id, Settlement::Finished(Outcome::DeadLettered));
     assert_eq!(figures(&pipeline), (3, 1, 2, Oldest { timestamp: 1000, failures: 2 }));
-    let counters = Counters { succeeded: 1, skipped: 1, dead_lettered: 1, retries: 2, parked: 0 };
+    let counters =
+        Counters { succeeded: 1, skipped: 1, dead_lettered: 1, retries: 2, ..Counters::default() };
     assert_eq!(pipeline.counters(), counters);
 }
 

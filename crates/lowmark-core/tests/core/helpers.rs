@@ -14,9 +14,11 @@ pub(crate) const LIMITS: Limits = Limits {
     memory_budget: 1 << 30,
     rate: None,
     parking: ParkingLimits::DEFAULT,
+    lanes: LaneRules::NONE,
 };
 pub(crate) const SETTINGS: Settings = Settings {
     start: Start::Earliest,
+    end: None,
     built_at: UNIX_EPOCH,
     out_of_range: OutOfRange::Continue,
     commit_interval: Some(ms(1000)),
@@ -113,7 +115,8 @@ pub(crate) struct TestMember {
 
 impl TestMember {
     pub(crate) fn new(settings: Settings) -> Self {
-        let (member, now) = (Member::new(settings, LIMITS), Instant::now());
+        let (mut member, now) = (Member::new(settings, LIMITS), Instant::now());
+        member.set_clock(now, UNIX_EPOCH);
         Self { member, now, queries: Vec::new(), fetches: Vec::new(), hooked: Vec::new(), hook: 0 }
     }
 

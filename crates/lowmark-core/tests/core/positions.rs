@@ -49,7 +49,7 @@ fn a_chosen_start_is_committed_at_once_with_the_leaders_epoch() {
 fn only_a_partition_beyond_those_that_the_group_began_with_is_new() {
     let commit = |first_partitions| {
         let (finished, lanes, notes) =
-            (vec![], vec![], Notes { has_store: false, first_partitions });
+            (vec![], vec![], Notes { first_partitions, ..Notes::default() });
         let checkpoint =
             Checkpoint { offset: 0, order: Order::Key, topic_id: None, finished, lanes, notes };
         StoredCommit { position: Position::at(0), metadata: checkpoint.encode(4096).text.into() }
@@ -198,7 +198,7 @@ fn a_verified_partition_does_not_wait_for_another_ones_assignment() {
 
 #[test]
 fn the_number_of_first_partitions_goes_on_to_the_next_ownership() {
-    let notes = Notes { has_store: false, first_partitions: 4 };
+    let notes = Notes { first_partitions: 4, ..Notes::default() };
     let checkpoint = Checkpoint::decode(metadata(5, 1, &[]).as_bytes()).unwrap();
     let text = Checkpoint { notes, ..checkpoint }.encode(4096).text;
     let mut test = TestMember::new(Settings { start: Start::Latest, ..SETTINGS });

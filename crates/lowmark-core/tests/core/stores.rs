@@ -147,14 +147,17 @@ fn a_reload_ends_only_the_ownership_with_that_lease() {
     let (mut test, started) = running();
     test.member.reload(&[Lease { generation: 69, ..LEASE }], test.now);
     assert_eq!(
-        (test.member.marker(&started[0]).map(|it| it.lease), test.member.leases()),
+        (
+            test.member.markers(&started[0]).and_then(|mut all| all.next()).map(|it| it.lease),
+            test.member.leases()
+        ),
         (Some(LEASE), vec![LEASE])
     );
     test.member.reload(&[LEASE], test.now);
     assert_eq!(test.finish(&started[0]), "Interrupt, reloading");
     assert_eq!(test.wait(), "250: locate");
     assert_eq!(load(&mut test, leased(0, ID, &[span(1, 2)]), found(Some((0, "")))), "fetch [0]");
-    assert_eq!(test.member.marker(&started[1]), None);
+    assert!(test.member.markers(&started[1]).is_none());
     assert_eq!(offsets(&test.run(0..3)), [0, 2]);
 }
 

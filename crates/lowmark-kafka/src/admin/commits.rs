@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 
 use lowmark_core::{ClientError as Error, Position, StoredCommit, TopicPartition};
 
-use super::client::Admin;
+use super::client::{Admin, Answers};
 use super::coordinators::coordinator_reply;
-use crate::ffi::List;
+use crate::ffi::error::check;
+use crate::ffi::{Element, List};
 
 type Commits = BTreeMap<TopicPartition, StoredCommit>;
 
@@ -24,6 +25,21 @@ impl Admin {
         sent.into_iter().map(|replies| coordinator_reply(replies?)).collect()
     }
 
+    /// The commits of the group in the client's `group.id`.
+    pub fn own_commits<'a>(
+        &self,
+        partitions: impl Iterator<Item = &'a TopicPartition>,
+    ) -> Result<Answers<Option<StoredCommit>>, Error> {
+        let mut list = List::without_offsets(partitions);
+        if !list.elements().is_empty() {
+            self.client
+                .fill_committed(&mut list)
+                .map_err(|error| error.context("reading the group's commits"))?;
+        }
+        let commit = |e: &Element| (e.partition(), check(e.code()).map(|()| e.commit()));
+        Ok(list.elements().iter().map(commit).collect())
+    }
+
     /// Sets the commits of a group. The broker refuses this if the group has members.
     pub fn set_commits(
         &self,
@@ -32,6 +48,13 @@ impl Admin {
     ) -> Result<(), Error> {
         let list =
             List::of(offsets.iter().map(|(partition, &offset)| (partition, Position::at(offset))));
+        coordinator_reply(self.client.alter_commits(&self.brokers()?, group, &list)?)
+    }
+
+    /// The same, with leader epochs and metadata.
+    pub fn set_whole_commits(&self, group: &str, commits: &Commits) -> Result<(), Error> {
+        let mut list = List::new();
+        commits.iter().for_each(|(partition, it)| list.add(partition, it.position, &it.metadata));
         coordinator_reply(self.client.alter_commits(&self.brokers()?, group, &list)?)
     }
 }

@@ -54,7 +54,7 @@ impl Admin {
     }
 
     /// Describes a group, without a second try.
-    pub(crate) fn group(&self, name: &str) -> Result<Group, Error> {
+    pub fn group(&self, name: &str) -> Result<Group, Error> {
         self.describe([(None, vec![name])])?.remove(name).ok_or_else(unanswered)?
     }
 

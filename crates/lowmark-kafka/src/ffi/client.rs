@@ -62,11 +62,14 @@ impl Client {
     }
 
     pub(crate) fn has_property(name: &str) -> bool {
-        // SAFETY: it takes no arguments, and never returns null.
-        let conf = Conf(unsafe { sys::rd_kafka_conf_new() });
-        conf.set(name, "")
+        Self::check_property(name, "")
             .err()
             .is_none_or(|error| !error.message.starts_with("No such configuration"))
+    }
+
+    pub(crate) fn check_property(name: &str, value: &str) -> Result<(), Error> {
+        // SAFETY: it takes no arguments, and never returns null.
+        Conf(unsafe { sys::rd_kafka_conf_new() }).set(name, value)
     }
 
     pub(super) fn ptr(&self) -> *mut sys::rd_kafka_t {

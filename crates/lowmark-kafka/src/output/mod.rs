@@ -138,12 +138,7 @@ impl OutputProducer {
     /// When the coordinator refuses a topic, librdkafka fails all outputs alike
     /// (`rd_kafka_txn_handle_AddPartitionsToTxn` in rdkafka_txnmgr.c). So each topic is tried alone, in a
     /// transaction that is aborted.
-    fn find_forbidden_topics(
-        &mut self,
-        outputs: &[Outputs],
-        sent: &mut Sent,
-        goes_on: GoesOn<'_>,
-    ) {
+    fn find_forbidden_topics(&mut self, outputs: &[Outputs], sent: &mut Sent, goes_on: GoesOn<'_>) {
         const FORBIDDEN: Code = Code::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED;
         if sent.failure.as_ref().is_none_or(|error| error.code != FORBIDDEN) {
             return;
@@ -159,7 +154,8 @@ impl OutputProducer {
         // A new client ends it instead.
         self.drop_client();
         for of_topic in topics.into_values() {
-            let ready = (0..PROBE_TRIES).find_map(|_| self.prepare().and_then(|()| self.client()).ok());
+            let ready =
+                (0..PROBE_TRIES).find_map(|_| self.prepare().and_then(|()| self.client()).ok());
             let Some(producer) = ready.filter(|it| it.begin_transaction().is_ok()) else { break };
             send(&producer, &[vec![of_topic[0].1.clone()].into()], &mut self.batch_ends, goes_on);
             if transaction_error(&producer).code == FORBIDDEN {

@@ -36,8 +36,13 @@ impl Sent {
     }
 
     /// Notes the outputs of one batch that have failed.
-    fn note_batch(&mut self, failed: &[((usize, &OutputRecord), Code)], batch_ends: &mut BatchEnds) {
-        let is_shared = |kind: fn(Code) -> bool| failed.len() > 1 && failed.iter().all(|it| kind(it.1));
+    fn note_batch(
+        &mut self,
+        failed: &[((usize, &OutputRecord), Code)],
+        batch_ends: &mut BatchEnds,
+    ) {
+        let is_shared =
+            |kind: fn(Code) -> bool| failed.len() > 1 && failed.iter().all(|it| kind(it.1));
         let outputs = || failed.iter().map(|((_, output), _)| *output);
         if is_shared(is_too_large) {
             let bytes = outputs().map(|it| it.size() + RECORD_OVERHEAD).sum();
@@ -92,7 +97,10 @@ impl BatchEnds {
     /// Forgets the outputs of a write that has succeeded.
     pub(super) fn forget(&mut self, outputs: &[Outputs]) {
         if !self.0.is_empty() {
-            outputs.iter().flat_map(Outputs::records).for_each(|it| _ = self.0.remove(&address(it)));
+            outputs
+                .iter()
+                .flat_map(Outputs::records)
+                .for_each(|it| _ = self.0.remove(&address(it)));
         }
     }
 }
@@ -151,7 +159,8 @@ fn wait(
         match producer.poll(PROGRESS_PERIOD) {
             Some(ProducerEvent::Reports(reports)) => {
                 unanswered -= reports.len();
-                let failed = reports.into_iter().filter(|it| it.1 != Code::RD_KAFKA_RESP_ERR_NO_ERROR);
+                let failed =
+                    reports.into_iter().filter(|it| it.1 != Code::RD_KAFKA_RESP_ERR_NO_ERROR);
                 let failed = Vec::from_iter(failed.map(|(number, code)| (queued[number], code)));
                 sent.note_batch(&failed, batch_ends);
                 continue;
@@ -190,7 +199,12 @@ fn is_too_large(code: Code) -> bool {
 
 fn is_invalid(code: Code) -> bool {
     use Code::*;
-    matches!(code, RD_KAFKA_RESP_ERR_INVALID_RECORD | RD_KAFKA_RESP_ERR_INVALID_TIMESTAMP | RD_KAFKA_RESP_ERR_POLICY_VIOLATION)
+    matches!(
+        code,
+        RD_KAFKA_RESP_ERR_INVALID_RECORD
+            | RD_KAFKA_RESP_ERR_INVALID_TIMESTAMP
+            | RD_KAFKA_RESP_ERR_POLICY_VIOLATION
+    )
 }
 
 /// The reason, if no repeat of the write can pass this error.

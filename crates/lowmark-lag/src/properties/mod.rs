@@ -3,11 +3,8 @@
 //! A value may be a secret, so no error message repeats such a value, or a line that is not a known
 //! setting.
 
-mod sasl;
-mod settings;
 #[cfg(test)]
 mod tests;
-mod tls;
 
 use std::fs::File;
 use std::io::Read;
@@ -15,8 +12,7 @@ use std::path::Path;
 
 use java_properties::PropertiesIter;
 use lowmark_kafka::Properties;
-
-use self::settings::FileSettings;
+use lowmark_kafka::java::{JavaSettings, translate_sasl, translate_tls};
 
 const LARGEST_FILE: usize = 1 << 20;
 
@@ -50,8 +46,8 @@ pub(crate) fn read(path: &Path, into: &mut Properties) -> Result<(), String> {
     Ok(())
 }
 
-fn translate(bytes: &[u8]) -> Result<FileSettings, String> {
-    let mut settings = FileSettings::new();
+fn translate(bytes: &[u8]) -> Result<JavaSettings, String> {
+    let mut settings = JavaSettings::new();
     let mut lines = PropertiesIter::new_with_encoding(bytes, encoding_rs::UTF_8);
     // Java's client trims each value too.
     let add = |name: String, value: String| {
@@ -65,8 +61,8 @@ fn translate(bytes: &[u8]) -> Result<FileSettings, String> {
         return Err("config.providers is not supported: write the values into the file".to_owned());
     }
     settings.retain(|name, _| Properties::is_for_connecting(name));
-    sasl::translate(&mut settings)?;
-    tls::translate(&mut settings)?;
+    translate_sasl(&mut settings)?;
+    translate_tls(&mut settings)?;
     settings.retain(|name, value| {
         !value.is_empty()
             // Java's tools ignore a setting that they do not know, such as a broker's.

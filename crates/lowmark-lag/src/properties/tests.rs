@@ -124,7 +124,7 @@ fn a_file_without_an_end_is_refused() {
 #[test]
 fn tuning_that_only_java_accepts_is_left_out() {
     let file = "reconnect.backoff.ms=5000\nconnections.max.idle.ms=-1\nsocket.connection.setup.timeout.ms=500";
-    assert_eq!(super::translate(file.as_bytes()), Ok(super::FileSettings::new()));
+    assert_eq!(super::translate(file.as_bytes()), Ok(super::JavaSettings::new()));
 }
 
 #[test]

@@ -46,6 +46,7 @@ pub fn check(history: &[Entry]) -> Vec<Violation> {
         match entry {
             Entry::Written { log, .. }
             | Entry::Exempt { log, .. }
+            | Entry::LatestOnly { log }
             | Entry::Truncated { log, .. }
             | Entry::Assigned { log, .. }
             | Entry::Revoked { log, .. }

@@ -33,6 +33,7 @@ pub(super) struct Partition<'a> {
     log: Log,
     members: &'a Members,
     now: usize,
+    latest_only: bool,
     records: BTreeMap<i64, Record>,
     unfinished: BTreeSet<i64>,
     /// The records that no commit has claimed yet.
@@ -52,6 +53,7 @@ impl<'a> Partition<'a> {
             log,
             members,
             now: 0,
+            latest_only: false,
             records,
             unfinished,
             unclaimed,
@@ -73,7 +75,12 @@ impl<'a> Partition<'a> {
         }
         for offset in self.unfinished.clone() {
             let record = &self.records[&offset];
-            if !record.started && record.previous.is_none_or(|p| !self.unfinished.contains(&p)) {
+            let mut later = self.records.range(offset..).filter(|_| self.latest_only);
+            let is_superseded = later.any(|(_, it)| it.started && it.lane == record.lane);
+            if !record.started
+                && !is_superseded
+                && record.previous.is_none_or(|p| !self.unfinished.contains(&p))
+            {
                 self.violate(
                     Guarantee::NoStall,
                     format!("{offset} is first in its lane and never started"),
@@ -102,6 +109,7 @@ impl<'a> Partition<'a> {
             Entry::Exempt { ref offsets, .. } => {
                 self.unfinished.extract_if(offsets.clone(), |_| true).for_each(drop);
             }
+            Entry::LatestOnly { .. } => self.latest_only = true,
             Entry::Truncated { from, .. } => {
                 self.records.split_off(&from);
                 self.unfinished.split_off(&from);
@@ -147,7 +155,7 @@ impl<'a> Partition<'a> {
         if let Some(lane) = record.lane {
             overlaps |= owner.open_lanes.insert(lane, call).is_some_and(|other| other != call);
             overtakes = owner.last_finished.get(&lane).is_some_and(|&last| offset < last)
-                || record.previous.is_some_and(|previous| {
+                || record.previous.filter(|_| !self.latest_only).is_some_and(|previous| {
                     self.unfinished.contains(&previous) && owner.open.get(&previous) != Some(&call)
                 });
         }
@@ -179,8 +187,14 @@ impl<'a> Partition<'a> {
             (self.records.get(&offset), self.owners.get_mut(&member))
         {
             owner.last_finished.extend(record.lane.map(|lane| (lane, offset)));
-            owner.finished.insert(offset);
-            self.unfinished.remove(&offset);
+            let mut next = Some(offset);
+            while let Some(offset) = next {
+                owner.finished.insert(offset);
+                self.unfinished.remove(&offset);
+                next = self.records[&offset]
+                    .previous
+                    .filter(|it| self.latest_only && self.unfinished.contains(it));
+            }
         }
     }
 

@@ -29,6 +29,7 @@ fn broken(steps: &[&str]) -> Vec<Guarantee> {
             "fail" => vec![start(), end(false)],
             "assign" => vec![Entry::Assigned { member, log }],
             "revoke" | "lose" => vec![Entry::Revoked { member, log, lost: words[0] == "lose" }],
+            "latest" => vec![Entry::LatestOnly { log }],
             "kill" => vec![Entry::Killed { member }],
             "acknowledge" => vec![Entry::CommitAcknowledged { member }],
             "commit" => {
@@ -66,6 +67,14 @@ fn order() {
     let crashed = ["run 0 0", "run 0 1", "run 0 2", "lose 0", "assign 1"];
     assert_eq!(broken(&[&crashed[..], &["run 1 0", "run 1 1"]].concat()), []);
     assert_eq!(broken(&[&crashed[..], &["run 1 1", "run 1 0"]].concat()), [Order]);
+}
+
+#[test]
+fn a_superseded_record_is_finished_only_with_its_successor() {
+    assert_eq!(broken(&["latest 0", "run 0 2", "run 0 1", "commit 3"]), []);
+    assert_eq!(broken(&["latest 0", "run 0 2", "fail 0 1", "commit 0 2"]), []);
+    assert_eq!(broken(&["latest 0", "run 0 2", "fail 0 1", "commit 1"]), [NoSkip]);
+    assert_eq!(broken(&["latest 0", "run 0 2", "run 0 1", "run 0 0"]), [NoNeedlessReplay, Order]);
 }
 
 #[test]

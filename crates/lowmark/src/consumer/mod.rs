@@ -4,7 +4,7 @@ mod run;
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use lowmark_core::{Event, Limits, Member};
 use tokio::sync::mpsc;
@@ -60,6 +60,7 @@ impl Consumer {
         let limits =
             Limits { memory_budget: budget - fetcher::share_of(budget), ..settings.limits };
         let mut member = Member::new(settings.member, limits);
+        member.set_clock(Instant::now(), SystemTime::now());
         member.adopt_mirrors(clients.mirrored.clone());
         let (shared, notifications) = Shared::new(&settings.group, member);
         let client =
@@ -96,7 +97,7 @@ impl Consumer {
         Control(self.guard.shared.clone())
     }
 
-    /// Runs `handler` for each record, until a shutdown or an error.
+    /// Runs `handler` for each record, until a shutdown, an error, or the end of a [bounded](Builder::until) run.
     ///
     /// Dropping the future aborts the handlers at once, and commits and leaves the group in the
     /// background; [`Control::stopped`] says when that is done.

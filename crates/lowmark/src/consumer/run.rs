@@ -64,7 +64,15 @@ impl Consumer {
             given_up,
             shared.clone(),
         );
-        WorkerPool::start(work, settler, settings.handler_timeout, &shared, &runtime);
+        let lane_by = callbacks.lane_by;
+        WorkerPool::start(
+            work,
+            settler,
+            lane_by.clone(),
+            settings.handler_timeout,
+            &shared,
+            &runtime,
+        );
 
         let shutdown_time = settings.member.drain_timeout + settings.member.close_timeout;
         let (on_assign, on_revoke) = (callbacks.on_assign, callbacks.on_revoke);
@@ -79,6 +87,7 @@ impl Consumer {
                 connector,
                 on_assign,
                 on_revoke,
+                lane_by,
                 runtime,
                 tasks,
                 dead_letters: letter_writer,

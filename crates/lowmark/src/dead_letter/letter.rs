@@ -2,17 +2,6 @@
 
 use lowmark_core::{Attempt, OutputRecord, encode_header};
 
-use crate::Failure;
-
-/// The most bytes of the `lowmark.error` header.
-const ERROR_BYTES: usize = 1024;
-
-/// A failure, as a letter's header has it.
-pub(super) fn error_text(failure: &Failure) -> Box<str> {
-    let error = failure.to_string();
-    error[..error.floor_char_boundary(ERROR_BYTES)].into()
-}
-
 /// The record for `topic`, with the headers that say where it came from and why.
 pub(super) fn letter(topic: &str, group: &str, attempt: &Attempt, error: &str) -> OutputRecord {
     let record = attempt.record();

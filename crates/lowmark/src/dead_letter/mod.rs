@@ -33,7 +33,7 @@ impl DeadLetters {
         match self {
             Self::Written(writer) => writer.send(record, failure),
             Self::InTransaction(topic) => {
-                let error = letter::error_text(failure);
+                let error = failure.short_text();
                 record.outputs =
                     vec![letter::letter(topic, &shared.group, &record.attempt, &error)].into();
                 let finished = Settlement::Finished(Outcome::DeadLettered);

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use futures::StreamExt;
-use lowmark_core::{Outcome, Started};
+use lowmark_core::{Outcome, Settlement, Started};
 use lowmark_kafka::{Connector, Producer, ProducerConfig};
 use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -63,7 +63,7 @@ impl DeadLetterWriter {
 
     /// Takes a record that was settled with [`Hold`](lowmark_core::Settlement::Hold).
     pub(super) fn send(&self, record: Started, failure: &Failure) {
-        self.enqueue(Letter { record, error: letter::error_text(failure), failed_writes: 0 });
+        self.enqueue(Letter { record, error: failure.short_text().into(), failed_writes: 0 });
     }
 
     pub(crate) fn close(&self) {
@@ -90,6 +90,11 @@ impl DeadLetterWriter {
         let attempt = &letter.record.attempt;
         let permit = self.permits.acquire().await;
         if attempt.is_aborted() {
+            return self.shared.problems.clear(Source::DeadLetter);
+        }
+        if attempt.is_cancelled() {
+            // An operator has decided otherwise.
+            self.shared.with(|core| core.member.settle(letter.record.id, Settlement::PutBack));
             return self.shared.problems.clear(Source::DeadLetter);
         }
         let written = self.write(&letter).await;

@@ -4,13 +4,15 @@ use std::time::Instant;
 
 use lowmark_core::fetch::Fetcher;
 use lowmark_core::{
-    Action, Commit, CommitError, Destination, Event, Hook, Position, Write, Written,
+    Action, Commit, CommitError, Destination, Event, Hook, Position, ResolveStep, Write, Written,
 };
 
 use super::Driver;
+use super::lookups::Question;
 use super::reports::hook_name;
 use crate::hooks::IN_HOOK;
 use crate::problems::printable;
+use crate::shared::Notification;
 use crate::{Assigned, Control, Error, ErrorKind, Revoked, TopicPartition};
 
 impl Driver<'_> {
@@ -42,6 +44,34 @@ impl Driver<'_> {
             }
             Action::Report { requests, offsets, result, is_partial } => {
                 return self.report(&requests, offsets, result, is_partial);
+            }
+            // The lookup thread of a new client takes no question until the cluster has answered.
+            Action::FindEnds(_) if self.start_by.is_some() => {
+                return self.events.push(Event::EndsFound(None));
+            }
+            Action::DescribeGroup(_) if self.start_by.is_some() => {
+                return self.events.push(Event::GroupDescribed(Vec::new()));
+            }
+            Action::FindEnds(time) => {
+                return self.lookups.ask(Question::Ends(self.setup.settings.sources.clone(), time));
+            }
+            Action::DescribeGroup(partitions) => {
+                return self.lookups.ask(Question::Progress(partitions));
+            }
+            Action::CaughtUp(request) => return self.shared.catch_ups.answer(request, ()),
+            Action::SeekEnded(request, result) => return self.shared.seeks.answer(request, result),
+            Action::Resolve(ResolveStep::Interrupt) => return self.shared.interrupt(),
+            Action::Resolve(ResolveStep::GiveUp(record, decision, last_error)) => {
+                self.report_resolved(&record.attempt, decision);
+                let pool = self.shared.core.lock().pool.clone();
+                return pool.map_or((), |pool| pool.give_up(record, decision, last_error));
+            }
+            Action::Resolve(ResolveStep::Answer(request, resolution)) => {
+                return self.shared.resolutions.answer(request, resolution);
+            }
+            Action::EndReached => {
+                tracing::info!(target: "lowmark", group = self.shared.group, "the run has reached its end");
+                return self.shared.notify(Notification::Stopping);
             }
             Action::Notify(notice) => return self.notify(notice),
             Action::Fail(fault) => return self.fail(fault),

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use lowmark_core::{Event, Query, State, TopicPartition};
 use lowmark_kafka::{Answers, Error as ClientError, LookupClient};
@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use super::matching::MatchingTopics;
 use super::unassigned::UnassignedPartitions;
 use crate::problems::Source;
+use crate::settings::Sources;
 use crate::shared::Shared;
 use crate::{Error, ErrorKind};
 
@@ -25,8 +26,15 @@ const STARTUP_RETRY: Duration = Duration::from_millis(250);
 /// `Ok` once a broker has answered and the topics exist; until then, the last reason why not.
 type Readiness = Result<(), Option<ClientError>>;
 
+/// What the thread is asked. Each has an event as its answer.
+pub(super) enum Question {
+    Locate(Vec<Query>),
+    Ends(Sources, Option<SystemTime>),
+    Progress(Vec<TopicPartition>),
+}
+
 pub(super) struct Lookups {
-    queries: mpsc::Sender<Vec<Query>>,
+    queries: mpsc::Sender<Question>,
     readiness: Arc<Mutex<Readiness>>,
     pub(super) unassigned: Arc<UnassignedPartitions>,
     pub(super) matching: Arc<MatchingTopics>,
@@ -63,7 +71,11 @@ impl Lookups {
     }
 
     pub(super) fn locate(&self, queries: Vec<Query>) {
-        self.queries.send(queries).expect("the lookup thread outlives the driver");
+        self.ask(Question::Locate(queries));
+    }
+
+    pub(super) fn ask(&self, question: Question) {
+        self.queries.send(question).expect("the lookup thread outlives the driver");
     }
 
     /// Waits for the thread, which holds the last reference to the client.
@@ -77,7 +89,7 @@ impl Lookups {
 
 struct LookupThread {
     lookup: LookupClient,
-    inbox: mpsc::Receiver<Vec<Query>>,
+    inbox: mpsc::Receiver<Question>,
     shared: Arc<Shared>,
     readiness: Arc<Mutex<Readiness>>,
     unassigned: Arc<UnassignedPartitions>,
@@ -95,7 +107,8 @@ impl LookupThread {
             if ready.is_ok() {
                 break;
             }
-            if self.inbox.recv_timeout(STARTUP_RETRY) == Err(RecvTimeoutError::Disconnected) {
+            if matches!(self.inbox.recv_timeout(STARTUP_RETRY), Err(RecvTimeoutError::Disconnected))
+            {
                 return;
             }
         }
@@ -103,7 +116,12 @@ impl LookupThread {
         loop {
             let wake_at = self.matching.due_at().map_or(describe_at, |at| at.min(describe_at));
             match self.inbox.recv_timeout(wake_at.saturating_duration_since(Instant::now())) {
-                Ok(queries) => self.locate(queries),
+                Ok(Question::Locate(queries)) => self.locate(queries),
+                Ok(Question::Ends(sources, time)) => self.find_ends(&sources, time),
+                Ok(Question::Progress(partitions)) => {
+                    let progress = self.keep_answers(self.lookup.describe_progress(&partitions));
+                    self.shared.send(Event::GroupDescribed(progress.into_iter().collect()));
+                }
                 Err(RecvTimeoutError::Timeout) if wake_at < describe_at => {
                     if let Err(error) = self.matching.search(&self.lookup) {
                         self.show(Some(&error));
@@ -126,6 +144,14 @@ impl LookupThread {
             (query, result)
         });
         self.shared.send(Event::Located(answers.collect()));
+    }
+
+    fn find_ends(&self, sources: &Sources, time: Option<SystemTime>) {
+        let found = self.matching.search(&self.lookup).and_then(|()| {
+            self.lookup.find_ends(&(&self.matching.found() | &sources.topics), &sources.fixed, time)
+        });
+        self.show(found.as_ref().err());
+        self.shared.send(Event::EndsFound(found.ok()));
     }
 
     fn describe_logs(&self) {

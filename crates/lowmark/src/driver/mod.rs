@@ -18,7 +18,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use lowmark_core::fetch::Fetcher;
 use lowmark_core::{Event, LONGEST_WAIT, Membership, Owner};
@@ -35,6 +35,7 @@ use self::unassigned::UnassignedPartitions;
 use crate::dead_letter::DeadLetterWriter;
 use crate::fetcher::{FetcherChoice, Fetchers};
 use crate::hooks::Callback;
+use crate::lanes::LaneBy;
 use crate::metrics::{self, Publisher};
 use crate::output::OutputWriter;
 use crate::patterns::TopicPatterns;
@@ -53,6 +54,7 @@ pub(crate) struct DriverSetup {
     pub(crate) connector: Arc<Connector>,
     pub(crate) on_assign: Option<Callback<Assigned>>,
     pub(crate) on_revoke: Option<Callback<Revoked>>,
+    pub(crate) lane_by: Option<LaneBy>,
     pub(crate) runtime: Handle,
     /// Tasks that last until the client has closed.
     pub(crate) tasks: JoinSet<()>,
@@ -218,7 +220,9 @@ impl Driver<'_> {
         self.events.append(&mut self.shared.inbox.lock());
         self.events.iter().for_each(trace::event);
         let (actions, timeout) = self.shared.with(|core| {
-            let now = Instant::now();
+            // Read first, the wall clock can only seem behind, so that no delay ends early.
+            let (wall, now) = (SystemTime::now(), Instant::now());
+            core.member.set_clock(now, wall);
             self.events.drain(..).for_each(|event| core.member.handle(event, now));
             core.member.tick(now);
             self.readable.extend(core.member.take_resumable());
@@ -233,6 +237,8 @@ impl Driver<'_> {
     }
 
     fn publish(&mut self) {
+        let table = self.shared.core.lock().member.table().clone();
+        table.sample_running(Instant::now());
         let (usage, totals, partitions, output) = {
             let core = self.shared.core.lock();
             (

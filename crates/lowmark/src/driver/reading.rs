@@ -54,7 +54,10 @@ impl Driver<'_> {
 
     /// Returns the bytes that it has read, and whether there may be more to read at once.
     fn read_into(&mut self, owner: Owner, room: Room) -> (usize, bool) {
-        let read = self.fetcher.read(owner, room);
+        let mut read = self.fetcher.read(owner, room);
+        if let Some(lane_by) = &self.setup.lane_by {
+            read.slabs = read.slabs.into_iter().map(|slab| lane_by.apply(slab)).collect();
+        }
         let (next, bytes) = (read.next.clone(), read.slabs.iter().map(|slab| slab.size()).sum());
         if next != Next::Empty || !read.slabs.is_empty() {
             self.shared.with(|core| core.member.admit(owner, read, Instant::now()));

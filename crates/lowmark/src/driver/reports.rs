@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use lowmark_core::{CommitError, Fault, Hook, Notice, Reset, Unusable};
+use lowmark_core::{Attempt, CommitError, Decision, Fault, Hook, Notice, Reset, Unusable};
 
 use super::Driver;
 use crate::metrics::Count;
@@ -47,6 +47,19 @@ impl Driver<'_> {
             // The caller may have chosen not to wait.
             let _ = answer.send(result.clone());
         }
+    }
+
+    pub(super) fn report_resolved(&self, record: &Attempt, decision: Decision) {
+        self.shared.meters.count(Count::Resolved, 1);
+        tracing::warn!(
+            target: "lowmark",
+            group = self.shared.group,
+            topic = record.partition().topic(),
+            partition = record.partition().partition(),
+            offset = record.offset(),
+            "at an operator's request, a record {}",
+            if decision == Decision::Skip { "is skipped" } else { "goes to the dead-letter topic" },
+        );
     }
 
     fn cost_of_lost_commit(&self) -> &'static str {
@@ -132,10 +145,17 @@ fn explain(fault: Fault, cost_of_lost_commit: &str) -> Error {
         Fault::CheckpointNeeded(partition, why) => {
             let message = format!(
                 "{partition}: the commit's checkpoint cannot be used, because {why}, and outputs would be \
-                 written twice without it. Run the release and the order that wrote it until the lag is 0. \
+                 written twice without it. Run the release, the order and the lane_by that wrote it until the lag is 0. \
                  To accept the repeat, reset the group's offsets to their present values"
             );
             Error::about(ErrorKind::Output, Some(partition), None, None, message)
+        }
+        Fault::StoredUnderOtherLanes(partition) => {
+            let message = format!(
+                "{partition}: the store describes stuck lanes of another lane_by, so records would be applied \
+                 twice. Run with that one until the lag is 0"
+            );
+            Error::about(ErrorKind::Store, Some(partition), None, None, message)
         }
         Fault::OldBroker => Error::new(
             ErrorKind::Output,

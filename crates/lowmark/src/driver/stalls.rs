@@ -137,7 +137,7 @@ impl StallReporter {
                 lanes,
                 records = progress.parked_records,
                 watermark = progress.watermark.offset,
-                "{partition} has parked lanes: keys that fail or are slow. The other keys go on, and \
+                "{partition} has parked lanes: keys that fail, wait or are slow. The other keys go on, and \
                  the parked records are read again when their lanes move",
             );
         } else {

@@ -37,11 +37,25 @@ pub(super) fn event(event: &Event) {
         Event::SessionChanged => debug!("the member has a new session"),
         Event::Written(Written { result: Ok(()), .. }) => debug!("the outputs are written"),
         Event::Written(Written { result: Err(error), .. }) => debug!("the write failed: {error}"),
+        Event::EndsFound(Some(ends)) => {
+            let goals =
+                ends.goals.iter().map(|(partition, offset)| format!("{partition}={offset}"));
+            debug!("waiting for the group to reach {}", list(goals));
+        }
+        Event::Resolve(_, partition, offset, decision) => {
+            tracing::info!(target: "lowmark", "{decision:?} is requested for {partition} offset {offset}");
+        }
+        Event::Seek(_, partition, to) => {
+            tracing::warn!(target: "lowmark", "seeking {partition} to {to:?}")
+        }
         Event::Shutdown => debug!("shutting down"),
         Event::Abandon => debug!("shutting down without a drain"),
         Event::Assigned(_)
         | Event::Revoked { .. }
         | Event::LogsDescribed(_)
+        | Event::CatchUpRequested(_)
+        | Event::EndsFound(None)
+        | Event::GroupDescribed(_)
         | Event::Committed(_) => {}
     }
 }
@@ -87,7 +101,15 @@ pub(super) fn action(action: &Action) {
         }
         Action::Report { result: Err(error), .. } => debug!("the commit failed: {error}"),
         Action::Close(_) => debug!("leaving the group"),
-        Action::Notify(_) | Action::Fail(_) | Action::SettleRefused(_) => {}
+        Action::FindEnds(_) => debug!("looking up the ends of the logs"),
+        Action::Resolve(step) => debug!("resolving: {step:?}"),
+        Action::SeekEnded(_, result) => debug!("a seek has ended: {result:?}"),
+        Action::CaughtUp(_) => debug!("the group has caught up"),
+        Action::Notify(_)
+        | Action::Fail(_)
+        | Action::SettleRefused(_)
+        | Action::DescribeGroup(_)
+        | Action::EndReached => {}
     }
 }
 

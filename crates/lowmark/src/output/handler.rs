@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use lowmark_core::Started;
+use tracing::Span;
 
 use super::{BatchOutbox, Outbox};
 use crate::handler::SendClosure;
@@ -86,12 +87,12 @@ impl<H: OutputHandler> Runner for OneWithOutput<H> {
         records: &mut [Started],
     ) -> Ended {
         let (span, mut outbox) = (span(context, records, false), Outbox::new());
-        let ended = attempt(context, clock, records, span, |job| {
+        let ended = attempt(context, clock, records, span.clone(), |job| {
             self.0.handle(Record(job[0].attempt.clone()), &mut outbox)
         })
         .await;
         if matches!(ended, Ended::Succeeded) {
-            records[0].outputs = outbox.into_outputs();
+            records[0].outputs = outbox.into_outputs(&span, &records[0].attempt);
         }
         ended
     }
@@ -121,8 +122,9 @@ impl<H: BatchOutputHandler> Runner for ManyWithOutput<H> {
         for (record, failure) in records.iter_mut().zip(failures) {
             let outbox =
                 outboxes.0.remove(&(record.attempt.partition().clone(), record.attempt.offset()));
-            record.outputs =
-                outbox.filter(|_| failure.is_none()).unwrap_or_default().into_outputs();
+            // The batch's span is in none of its records' traces.
+            let outbox = outbox.filter(|_| failure.is_none()).unwrap_or_default();
+            record.outputs = outbox.into_outputs(&Span::none(), &record.attempt);
         }
         match outboxes.0.keys().next() {
             None => ended,

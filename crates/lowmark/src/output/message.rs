@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::fmt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use lowmark_core::{OutputRecord, Outputs, RawHeaders, RawRecord, encode_header};
+use lowmark_core::{Attempt, OutputRecord, Outputs, RawHeaders, RawRecord, encode_header};
+use tracing::Span;
 
 use crate::{Record, TopicPartition};
 
@@ -15,7 +16,7 @@ use crate::{Record, TopicPartition};
 /// ```
 #[derive(Clone, PartialEq, Eq)]
 #[must_use = "a message does nothing until it is sent"]
-pub struct Message(OutputRecord);
+pub struct Message(pub(crate) OutputRecord);
 
 impl Message {
     /// A message for this topic, with neither a key nor a value.
@@ -117,7 +118,11 @@ impl Outbox {
         self.0.iter().zip(0..).map(record).collect()
     }
 
-    pub(super) fn into_outputs(self) -> Outputs {
+    /// The outputs of an attempt that ran in this span.
+    #[cfg_attr(not(feature = "opentelemetry"), expect(unused_mut, unused_variables))]
+    pub(super) fn into_outputs(mut self, span: &Span, attempt: &Attempt) -> Outputs {
+        #[cfg(feature = "opentelemetry")]
+        crate::trace_context::carry_on(span, attempt, &mut self.0);
         self.0.into()
     }
 }

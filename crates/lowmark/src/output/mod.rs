@@ -87,6 +87,10 @@ impl Output {
                 "manual_commits: outputs leave only in commits, so those must follow when the memory fills",
             ),
             (
+                settings.limits.lanes.latest_only,
+                "latest_only: a record and those that it supersedes may not fit in one transaction's checkpoint",
+            ),
+            (
                 has_letter_properties,
                 "a DeadLetter's own properties: letters go through the output's producer, so set them there",
             ),

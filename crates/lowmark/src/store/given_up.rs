@@ -64,7 +64,9 @@ impl GivenUp {
         for failures in 1.. {
             let markers = self.shared.with(|core| {
                 let live = records.iter().filter(|(record, _)| !record.attempt.is_aborted());
-                Marker::merge(live.filter_map(|(record, _)| core.member.marker(record)).collect())
+                Marker::merge(
+                    live.filter_map(|(record, _)| core.member.markers(record)).flatten().collect(),
+                )
             });
             let marked = store.mark(&markers).await;
             if marked.is_err() && matches!(store.holds(&Marker::leases(&markers)).await, Ok(false))

@@ -64,9 +64,10 @@ impl<T: Transactor> Transactions<T> {
     async fn transact(&self, context: &AttemptContext, records: &mut [Started]) -> Ended {
         let markers: Option<Vec<_>> = {
             let core = context.shared.core.lock();
-            records.iter().map(|record| core.member.marker(record)).collect()
+            records.iter().map(|record| core.member.markers(record)).collect()
         };
-        let Some(markers) = markers.map(Marker::merge) else { return Ended::Aborted };
+        let Some(markers) = markers else { return Ended::Aborted };
+        let markers = Marker::merge(markers.into_iter().flatten().collect());
         let scope =
             TransactionScope { context, records, markers: &markers, is_batch: self.is_batch };
         let ending = self.transactor.transact(scope).await;

@@ -71,7 +71,8 @@ pub(crate) async fn attempt<F: Future<Output = Result<(), Failure>>>(
 ) -> Ended {
     let start = clock.now;
     let mut waited = false;
-    let is_aborted = || records.iter().any(|record| record.attempt.is_aborted());
+    // Its ownership has ended, or an operator has resolved it.
+    let is_aborted = || records.iter().any(|record| record.attempt.is_cancelled());
     // The future is made and dropped in place, because moving it is a large part of a record's cost.
     let (mut call, mut handler, mut timer) = (Some(call), pin!(None), None);
     let mut step = |task: &mut Context<'_>| {
@@ -110,7 +111,9 @@ pub(crate) async fn attempt<F: Future<Output = Result<(), Failure>>>(
     if is_aborted() {
         return cancel(records, Ended::Aborted);
     }
-    if let Ended::Failed(failure) = &ended {
+    if let Ended::Failed(failure) = &ended
+        && !failure.is_deferred()
+    {
         span.record("error.type", failure.cause().name()).record("otel.status_code", "ERROR");
         if failure.is_timeout() {
             return cancel(records, ended);
@@ -131,10 +134,14 @@ pub(crate) fn span(context: &AttemptContext, records: &[Started], is_batch: bool
     // With tracing's feature `log`, which sqlx and axum turn on, the macro would format its fields
     // even without a subscriber (`if_log_enabled!` in tracing's macros.rs).
     if LevelFilter::current() < LevelFilter::INFO {
-        Span::none()
-    } else {
-        new_span(context, records, is_batch)
+        return Span::none();
     }
+    let span = new_span(context, records, is_batch);
+    #[cfg(feature = "opentelemetry")]
+    if !span.is_none() {
+        crate::trace_context::continue_traces(&span, records, is_batch);
+    }
+    span
 }
 
 fn new_span(context: &AttemptContext, records: &[Started], is_batch: bool) -> Span {

@@ -5,18 +5,20 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use lowmark_core::{Continued, PartitionTable, RefusedRecord};
+use lowmark_core::{Continued, Decision, PartitionTable, RefusedRecord, Started};
 use parking_lot::MutexGuard;
 use tokio::runtime::Handle;
 
 use super::attempt::{AttemptContext, Ended, WorkerClock};
 use super::settle::Settler;
 use super::work::{Job, Runner, Work};
+use crate::lanes::LaneBy;
 use crate::shared::{Core, Shared, SpawnWorkers};
 
 pub(crate) struct WorkerPool<W> {
     work: W,
     settler: Settler,
+    lane_by: Option<LaneBy>,
     context: AttemptContext,
     partitions: PartitionTable,
     runtime: Handle,
@@ -35,13 +37,21 @@ impl<W: Work> WorkerPool<W> {
     pub(crate) fn start(
         work: W,
         settler: Settler,
+        lane_by: Option<LaneBy>,
         timeout: Option<Duration>,
         shared: &Arc<Shared>,
         runtime: &Handle,
     ) {
         let context = AttemptContext { shared: shared.clone(), timeout };
         let partitions = shared.core.lock().member.table().clone();
-        let pool = Arc::new(Self { work, settler, context, partitions, runtime: runtime.clone() });
+        let pool = Arc::new(Self {
+            work,
+            settler,
+            lane_by,
+            context,
+            partitions,
+            runtime: runtime.clone(),
+        });
         shared.with(|core| {
             core.most_searching = 2 * runtime.metrics().num_workers();
             core.pool = Some(pool);
@@ -61,7 +71,13 @@ impl<W: Work> WorkerPool<W> {
             step = match step {
                 Step::Run(mut job) => loop {
                     let runner = self.work.runner();
-                    let ended = runner.run(&self.context, &mut clock, job.records()).await;
+                    // A record without a lane is alone in its batch.
+                    let no_lane =
+                        self.lane_by.as_ref().and_then(|it| it.failure(&job.records()[0].attempt));
+                    let ended = match no_lane {
+                        None => runner.run(&self.context, &mut clock, job.records()).await,
+                        Some(failure) => Ended::Failed(failure),
+                    };
                     let continued = match ended {
                         Ended::Succeeded if clock.may_stay() => {
                             job.finish_and_continue(&self.partitions, &mut last_partition)
@@ -159,5 +175,13 @@ impl<W: Work> SpawnWorkers for WorkerPool<W> {
         runtime.spawn(
             async move { refused.into_iter().for_each(|it| self.settler.settle_refused(it)) },
         );
+    }
+
+    fn give_up(&self, record: Started, decision: Decision, last_error: Option<Arc<str>>) {
+        self.settler.give_up(record, decision, last_error.as_deref());
+    }
+
+    fn has_dead_letters(&self) -> bool {
+        self.settler.has_dead_letters()
     }
 }

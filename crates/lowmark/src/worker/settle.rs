@@ -1,6 +1,7 @@
 //! Settles every attempt, whether it succeeded, failed or was aborted, and carries out the failure
 //! policy.
 
+use std::cell::LazyCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -93,6 +94,31 @@ impl Settler {
         }
     }
 
+    pub(super) fn has_dead_letters(&self) -> bool {
+        self.dead_letters.is_some()
+    }
+
+    /// Skips or dead-letters a held record, at an operator's request.
+    pub(super) fn give_up(
+        &self,
+        mut record: Started,
+        decision: Decision,
+        last_error: Option<&str>,
+    ) {
+        match self.dead_letters.as_ref().filter(|_| decision == Decision::DeadLetter) {
+            Some(dead_letters) => {
+                record.attempt.name_last_failed();
+                let why = last_error.map_or_else(String::new, |error| format!(" after: {error}"));
+                dead_letters.send(
+                    &self.shared,
+                    record,
+                    &format!("resolved by an operator{why}").into(),
+                );
+            }
+            None => self.given_up.finish(record, Outcome::Skipped),
+        }
+    }
+
     fn settle_failure(&self, job: &mut impl Job, failure: &Failure) {
         let records = job.records().to_vec();
         let failures = FailedRecords::per_record(&records, failure);
@@ -115,18 +141,38 @@ impl Settler {
         let settlement = |(record, decided): (&Started, &Option<(Decision, Failure)>)| match decided
         {
             None => Settlement::Finished(Outcome::Succeeded),
-            Some((Decision::Retry, failure)) => Settlement::Retry(
-                now + self.policy.delay(failure.class(), record.attempt.number(), jitter),
-            ),
+            Some((Decision::Retry, failure)) => {
+                let at = now + self.policy.delay(failure.class(), record.attempt.number(), jitter);
+                if failure.is_deferred() { Settlement::Defer(at) } else { Settlement::Retry(at) }
+            }
             Some((Decision::DeadLetter, _)) => Settlement::Hold,
             Some((Decision::Skip, _)) if self.given_up.needs_markers() => Settlement::Hold,
             Some((Decision::Skip, _)) => Settlement::Finished(Outcome::Skipped),
             Some(_) => Settlement::Stop,
         };
         let settlements = Vec::from_iter(records.iter().zip(&decisions).map(settlement));
-        let counted = self.shared.with(|core| job.settle_each(&mut core.member, &settlements));
+        let shared_text = LazyCell::new(|| Arc::from(failure.short_text()));
+        let texts =
+            Vec::from_iter(decisions.iter().zip(&settlements).map(|(decided, settlement)| {
+                let (_, own) = decided
+                    .as_ref()
+                    .filter(|_| matches!(settlement, Settlement::Retry(_) | Settlement::Hold))?;
+                Some(if is_whole_batch {
+                    Arc::clone(&shared_text)
+                } else {
+                    own.short_text().into()
+                })
+            }));
+        let counted = self.shared.with(|core| {
+            let counted = job.settle_each(&mut core.member, &settlements);
+            for ((record, text), _) in records.iter().zip(&texts).zip(&counted).filter(|it| *it.1) {
+                text.iter().for_each(|text| core.member.note_error(record.id, text));
+            }
+            counted
+        });
         for ((record, decided), counted) in records.iter().zip(decisions).zip(counted) {
-            if let Some((decision, failure)) = decided.filter(|(_, f)| counted || f.is_fatal()) {
+            let has_failed = |(_, f): &(_, Failure)| counted && !f.is_deferred() || f.is_fatal();
+            if let Some((decision, failure)) = decided.filter(has_failed) {
                 self.shared.meters.count_failure(&failure);
                 if !(is_whole_batch && decision == Decision::Retry) {
                     self.follow_up(record, decision, failure, now);
@@ -160,7 +206,8 @@ impl Settler {
     /// The decision, and the failure to report with it.
     fn decide(&self, record: &Started, failure: &Failure) -> (Decision, Failure) {
         let decision = self.policy.decide(failure.class(), record.attempt.number());
-        let Some(on_failure) = self.on_failure.as_ref().filter(|_| !failure.is_fatal()) else {
+        let is_decided = failure.is_fatal() || failure.is_deferred();
+        let Some(on_failure) = self.on_failure.as_ref().filter(|_| !is_decided) else {
             return (decision, failure.clone());
         };
         let record = Record(record.attempt.clone());

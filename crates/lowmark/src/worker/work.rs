@@ -136,7 +136,8 @@ impl<R: Runner> Work for Records<R> {
     type Job = Started;
 
     #[inline]
-    fn start(&self, member: &mut Member, _: Instant) -> Option<Started> {
+    fn start(&self, member: &mut Member, now: Instant) -> Option<Started> {
+        member.note_time(now);
         member.start()
     }
 

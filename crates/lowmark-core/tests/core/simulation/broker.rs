@@ -1,8 +1,8 @@
 //! The model of a partition in Kafka: its log, its leader epochs and the group's commit.
 
 use lowmark_core::{
-    Checkpoint, LaneEntry, LogBounds, LogState, LookupResult, Position, Query, Span, StoredCommit,
-    TopicId,
+    Checkpoint, LaneEntry, LogBounds, LogState, LookupResult, Position, Query, Span, StartFacts,
+    StoredCommit, TopicId,
 };
 
 use super::keys::Keys;
@@ -14,15 +14,23 @@ pub(super) struct Record {
     pub(super) offset: i64,
     pub(super) epoch: i32,
     pub(super) key: Option<u8>,
+    /// When it was appended, in milliseconds.
+    pub(super) written: u64,
 }
 
 impl Record {
+    /// Some producers' clocks are an hour ahead.
+    pub(super) fn timestamp(&self) -> i64 {
+        self.written as i64 + if self.id.is_multiple_of(13) { 3_600_000 } else { 0 }
+    }
+
     pub(super) fn is_within(&self, spans: &[Span]) -> bool {
         spans.iter().any(|it| (it.start..it.end).contains(&self.offset) && it.epoch == self.epoch)
     }
 
     /// Whether a checkpoint claims it beyond its offset.
     pub(super) fn is_in(&self, checkpoint: &Checkpoint, keys: Keys) -> bool {
+        let keys = keys.named(checkpoint.notes.lane_name);
         let excepts =
             |it: &LaneEntry| keys.hash(self.key) == Some(it.hash) && it.from <= self.offset;
         self.is_within(&checkpoint.finished) && !checkpoint.lanes.iter().any(excepts)
@@ -56,9 +64,9 @@ impl Log {
         }
     }
 
-    pub(super) fn append(&mut self, id: usize, key: Option<u8>) {
+    pub(super) fn append(&mut self, id: usize, key: Option<u8>, written: u64) {
         let epoch = self.epochs.len() as i32 - 1;
-        self.records.push(Record { id, offset: self.bounds.end, epoch, key });
+        self.records.push(Record { id, offset: self.bounds.end, epoch, key, written });
         self.bounds.end += 1;
     }
 
@@ -105,7 +113,8 @@ impl Log {
         let position = query.known_position().or(commit.as_ref().map(|commit| commit.position));
         let diverged_at = position.and_then(|position| self.diverged_at(position));
         let leader_epoch = self.epochs.len() as i32 - 1;
-        LookupResult { commit, log: self.state(), leader_epoch, diverged_at, start: None }
+        let start = query.is_seek.then(StartFacts::default);
+        LookupResult { commit, log: self.state(), leader_epoch, diverged_at, start }
     }
 
     /// The records that a consumer starting from `commit` would not run.

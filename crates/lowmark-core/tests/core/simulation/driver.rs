@@ -3,22 +3,28 @@
 //! The member is ticked only when it asks to be, and must then have nothing left to do.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
+use std::time::{Instant, UNIX_EPOCH};
 
 use lowmark_core::{
-    Action, Answer, Commit, CommitError, Destination, Event, Hook, Limits, Member, Membership,
-    Notice, Order, Position, Query, Stored, StoredCommit, TopicPartition,
+    Action, Answer, Commit, CommitError, Destination, EndOffsets, Event, Hook, LaneRules, Member,
+    Membership, Notice, Order, Position, Query, Stored, StoredCommit, TopicPartition,
 };
 
 use super::client::{Client, Protocol};
 use super::fetcher::Reader;
 use super::group::CommitRequest;
+use super::requests::Asked;
 use super::workers::Job;
-use super::world::{Step, World, ms, pick};
+use super::world::{Reached, Step, World, ms};
 
 pub(super) struct Node {
     pub(super) number: usize,
     pub(super) member: Member,
+    pub(super) rules: LaneRules,
+    pub(super) is_bounded: bool,
+    /// Where a bounded run ends, and how many records had been written by then.
+    pub(super) end: Option<(usize, EndOffsets)>,
+    pub(super) asked: BTreeMap<u64, Asked>,
     pub(super) membership: Membership,
     pub(super) client: Client,
     pub(super) readers: BTreeMap<usize, Reader>,
@@ -64,15 +70,18 @@ pub(super) struct Node {
 
 impl Node {
     pub(super) fn new(number: usize, world: &mut World) -> Self {
-        let other = pick(&mut world.random, [Order::Key, Order::Partition, Order::Unordered]);
-        let order =
-            if world.changes_order && world.happens(2) { other } else { world.limits.order };
-        let mut member = Member::new(world.settings, Limits { order, ..world.limits });
+        let (settings, limits) = (world.choose_settings(), world.choose_limits());
+        let mut member = Member::new(settings, limits);
+        member.set_clock(world.now, UNIX_EPOCH + world.elapsed());
         world.store.iter().for_each(|store| member.use_store(store.kind()));
         world.output.iter().for_each(|&it| member.use_outputs(it, world.settings.commit_interval));
         Self {
             number,
             member,
+            rules: limits.lanes,
+            is_bounded: settings.end.is_some(),
+            end: None,
+            asked: BTreeMap::new(),
             membership: Membership::new(world.protocol == Protocol::Consumer),
             client: Client::new(0, world.protocol),
             readers: BTreeMap::new(),
@@ -122,6 +131,7 @@ impl World {
     /// Lets something happen to a node, if it still runs, and then all that follows from it.
     pub(super) fn visit(&mut self, number: usize, happen: impl FnOnce(&mut Self, &mut Node)) {
         let Some(mut node) = self.nodes.get_mut(number).and_then(Option::take) else { return };
+        node.member.note_time(self.now);
         happen(self, &mut node);
         for round in 0.. {
             assert!(round < 1000, "the driver spins");
@@ -324,6 +334,15 @@ impl World {
                     Destination::Store => self.save(node, commits, limit),
                 }
             }
+            Action::Resolve(step) => self.resolve(node, step),
+            Action::SeekEnded(request, result) => self.seek_ended(node, request, result),
+            Action::FindEnds(_) => self.find_ends(node),
+            Action::DescribeGroup(partitions) => self.describe_group(node, partitions),
+            Action::CaughtUp(request) => self.caught_up(node, request),
+            Action::EndReached => {
+                self.check_finished(node.end.as_ref().expect("it was found").0, Reached::End);
+                self.begin_stop(node);
+            }
             Action::Write(write) => self.write(node, write),
             Action::SettleRefused(refused) => self.settle_refused(node, refused),
             Action::Report { requests, result, .. } => {
@@ -367,7 +386,7 @@ impl World {
         (query, Some(found).filter(|_| is_found))
     }
 
-    fn answer_lookup(&mut self, node: &mut Node, event: Event) {
+    pub(super) fn answer_lookup(&mut self, node: &mut Node, event: Event) {
         node.lookups_until = node.lookups_until.max(self.now + self.delay());
         self.after(node.lookups_until - self.now, Step::Tell(node.number, event));
     }
@@ -404,11 +423,18 @@ impl World {
     fn commit(&mut self, node: &mut Node, commits: &[Commit], limit: usize) {
         let is_saved = self.store.is_none() || commits.iter().all(|it| node.saved.contains(it));
         assert!(is_saved, "Kafka gets a commit that the store does not have");
-        self.coverage.committed_lanes |= commits.iter().any(|it| !it.checkpoint.lanes.is_empty());
+        self.reach(
+            Reached::CommittedLanes,
+            commits.iter().any(|it| !it.checkpoint.lanes.is_empty()),
+        );
         let commits =
             Vec::from_iter(commits.iter().map(|it| (number(&it.partition), encode(it, limit))));
         for (partition, commit) in &commits {
-            self.oracle.check_commit(&self.logs[*partition], commit);
+            let log = &self.logs[*partition];
+            self.oracle.check_commit(log, commit);
+            if let Some(reader) = node.readers.get(partition).filter(|it| !it.is_stopped) {
+                self.oracle.check_after_seek(reader.ownership, &log.claimed_by(commit, self.keys));
+            }
             assert!(!node.lost.contains(partition), "a commit after a loss");
             let has_ended = self.store.is_some() && node.ended_since_save.contains(partition);
             assert!(!has_ended, "a commit goes on to Kafka after its ownership");

@@ -10,7 +10,7 @@ impl World {
         if self.now >= self.faults_end_at {
             return;
         }
-        let wait = ms(self.random.u64(..60));
+        let wait = ms(self.random.u64(..50));
         self.after(wait, Step::Fault);
         if self.is_outage() {
             self.running_nodes().into_iter().for_each(|node| self.evict(node));
@@ -23,14 +23,15 @@ impl World {
         let node = self.random.choice(&running_nodes).copied().unwrap_or(0);
         // A commit without a checkpoint does not say which topic it is for.
         let commits_have_ids = self.settings.checkpoint_limit.min(self.metadata_limit) == 4096;
+        let written = self.elapsed().as_millis() as u64;
         let log = &mut self.logs[partition];
         let somewhere = self.random.i64(log.bounds.start..=log.bounds.end);
-        let fault = self.random.u8(..116);
+        let fault = self.random.u8(..140);
         match fault {
             0..50 => {
                 for _ in 0..self.random.u8(1..if self.keys.has_stuck() { 16 } else { 8 }) {
                     let key = self.keys.choose(&mut self.random);
-                    log.append(self.oracle.write(), key);
+                    log.append(self.oracle.write(), key, written);
                 }
             }
             // A transaction's marker, or aborted records.
@@ -57,7 +58,8 @@ impl World {
             100..108 => self.visit(node, Self::move_on_without),
             108..112 if self.static_members => self.visit(node, Self::fence),
             112..114 => self.end_lease(partition),
-            114.. => self.visit(node, Self::refuse),
+            116.. => self.visit(node, |world, node| world.ask(node, partition)),
+            114..116 => self.visit(node, Self::refuse),
             98..100 => self.visit(node, |world, node| {
                 node.member.set_concurrency(world.random.usize(1..10));
             }),

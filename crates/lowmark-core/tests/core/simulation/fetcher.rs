@@ -2,11 +2,11 @@
 //! point without reporting it.
 
 use lowmark_core::fetch::{Fetch, Next, Read};
-use lowmark_core::{Member, Owner, Position, RawRecord, Room, Slab, SlabBuilder};
+use lowmark_core::{Attempt, LaneKey, Member, Owner, Position, RawRecord, Room, Slab, SlabBuilder};
 
 use super::driver::{Node, name, number};
 use super::workers::tag;
-use super::world::{Step, World, ms};
+use super::world::{Reached, Step, World, ms};
 
 pub(super) struct Reader {
     pub(super) owner: Owner,
@@ -32,14 +32,14 @@ impl World {
             let ownership = match node.readers.get(&partition) {
                 Some(reader) if reader.owner == owner => {
                     let end = reader.position.offset.max(self.logs[partition].bounds.start);
-                    self.coverage.skipped_span |= position.offset > end;
+                    self.reach(Reached::SkippedSpan, position.offset > end);
                     reader.ownership
                 }
                 earlier => {
                     assert!(earlier.is_none_or(|it| it.is_stopped), "an old fetch was not stopped");
                     assert!(!node.catch_ups.contains_key(&partition), "a second fetch goes on");
-                    let order = node.member.order();
-                    self.oracle.own(&self.logs[partition], node.known.get(&partition), order)
+                    let lanes = (node.member.order(), node.rules);
+                    self.oracle.own(&self.logs[partition], node.known.get(&partition), lanes)
                 }
             };
             let reader = Reader { owner, ownership, position, waits: false, is_stopped: false };
@@ -74,10 +74,10 @@ impl World {
                 reader.waits = true;
                 continue;
             };
-            let read = self.read(&node.member, reader, partition, room);
+            let read = self.read((&node.member, node.rules.name), reader, partition, room);
             reader.waits = matches!(read.next, Next::NeedsRoom(_) | Next::OutOfRange);
             has_more |= read.next == Next::More;
-            self.coverage.caught_up |= reader.owner.is_catch_up() && !read.slabs.is_empty();
+            self.reach(Reached::SecondFetch, reader.owner.is_catch_up() && !read.slabs.is_empty());
             node.member.admit(reader.owner, read, self.now);
         }
         if has_more {
@@ -86,7 +86,13 @@ impl World {
     }
 
     /// Reads one slab.
-    fn read(&mut self, member: &Member, reader: &mut Reader, partition: usize, room: Room) -> Read {
+    fn read(
+        &mut self,
+        (member, lane_name): (&Member, Option<u64>),
+        reader: &mut Reader,
+        partition: usize,
+        room: Room,
+    ) -> Read {
         let (repeats, seeks_back) = (self.happens(15), self.happens(2));
         let (log, nothing) = (&self.logs[partition], |next| Read { slabs: Vec::new(), next });
         let mut offset = reader.position.offset;
@@ -119,7 +125,13 @@ impl World {
         for record in &records[..count] {
             let (key, payload) = (record.key.as_slice(), tag(reader.ownership, record.id));
             let (key, payload) = (record.key.map(|_| key), Some(&payload[..]));
-            let raw = RawRecord { offset: record.offset, key, payload, ..RawRecord::default() };
+            let raw = RawRecord {
+                offset: record.offset,
+                timestamp: record.timestamp(),
+                key,
+                payload,
+                ..RawRecord::default()
+            };
             slab.push_hashed(raw, self.keys.hash(record.key).unwrap_or(0));
         }
         // The member must refuse a new leader's records at offsets that it has already read.
@@ -136,6 +148,12 @@ impl World {
             self.oracle.deliver(reader.ownership, log, new.filter(|record| record.offset < end));
             reader.position = Position { offset: last.offset + 1, epoch: last.epoch };
         }
-        Read { slabs: vec![slab.build(name(partition), first.epoch)], next: Next::More }
+        let mut slab = slab.build(name(partition), first.epoch);
+        if lane_name.is_some() {
+            let hash =
+                |it: Attempt| self.keys.named(lane_name).hash(it.record().key.map(|key| key[0]));
+            slab = slab.with_lanes(|it| hash(it).map_or(LaneKey::Own, LaneKey::Hash));
+        }
+        Read { slabs: vec![slab], next: Next::More }
     }
 }

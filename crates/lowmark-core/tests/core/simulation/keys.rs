@@ -11,16 +11,22 @@ pub(super) struct Keys {
     /// The keys below this fail, or are slow.
     stuck: u8,
     pub(super) are_slow: bool,
+    /// Whether a `lane_by` is in use, which puts two keys in each lane.
+    is_named: bool,
 }
 
 impl Keys {
     pub(super) fn new(random: &mut Rng) -> Self {
         let (hashes, stuck) = (pick(random, [2, 3, 255, 255]), pick(random, [0, 0, 0, 1, 1, 2]));
-        Self { hashes, stuck, are_slow: random.u8(..3) == 0 }
+        Self { hashes, stuck, are_slow: random.u8(..3) == 0, is_named: false }
+    }
+
+    pub(super) fn named(self, lane_name: Option<u64>) -> Self {
+        Self { is_named: lane_name.is_some(), ..self }
     }
 
     pub(super) fn hash(self, key: Option<u8>) -> Option<u64> {
-        key.map(|key| u64::from(key % self.hashes))
+        key.map(|key| u64::from((key >> u8::from(self.is_named)) % self.hashes))
     }
 
     pub(super) fn has_stuck(self) -> bool {

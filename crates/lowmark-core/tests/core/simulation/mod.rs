@@ -15,14 +15,17 @@ mod group;
 mod keys;
 mod oracle;
 mod outputs;
+mod requests;
+mod rules;
 mod store;
 mod workers;
 mod world;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use self::world::{Coverage, World};
+use self::world::{Reached, World};
 
 fn seeds() -> Range<u64> {
     let Ok(seeds) = std::env::var("LOWMARK_SEEDS") else { return 0..400 };
@@ -33,21 +36,16 @@ fn seeds() -> Range<u64> {
 #[test]
 fn every_schedule_is_safe_and_finishes() {
     let (mut steps, mut records) = (0, 0);
-    let mut reached = [0; 5];
+    let mut reached = BTreeMap::<Reached, usize>::new();
     let prints = seeds().count() == 1;
     for seed in seeds() {
         let summary = catch_unwind(|| World::new(seed, prints).run());
         let summary = summary.unwrap_or_else(|_| panic!("LOWMARK_SEEDS={seed}..{}", seed + 1));
         (steps, records) = (steps + summary.steps, records + summary.records);
-        let Coverage { caught_up, committed_lanes, replaced_markers, skipped_span, held_outputs } =
-            summary.coverage;
-        let parts = [caught_up, committed_lanes, replaced_markers, skipped_span, held_outputs];
-        reached.iter_mut().zip(parts).for_each(|(count, part)| *count += usize::from(part));
+        summary.reached.into_iter().for_each(|part| *reached.entry(part).or_default() += 1);
     }
-    println!(
-        "caught up, committed lanes, replaced markers, skipped a span, held outputs back: in {reached:?} of them"
-    );
-    assert!(seeds().count() < 400 || !reached.contains(&0), "parked lanes are not covered");
+    println!("the schedules that reached each part: {reached:?}");
+    assert!(seeds().count() < 400 || reached.len() == Reached::COUNT, "a part is not covered");
     println!("schedules {:?}: {steps} steps, {records} records", seeds());
 }
 

@@ -10,7 +10,7 @@ use lowmark_core::{
 
 use super::driver::{Node, number};
 use super::workers::{tag, untag, untag_payload};
-use super::world::{Step, World, ms};
+use super::world::{Reached, Step, World, ms};
 
 /// A write on its way.
 pub(super) struct Writing {
@@ -78,17 +78,18 @@ impl World {
 
     /// The failure policy decides about records whose outputs were refused.
     pub(super) fn settle_refused(&mut self, node: &mut Node, refused: Vec<RefusedRecord>) {
-        for RefusedRecord { mut record, .. } in refused {
+        for RefusedRecord { record, .. } in refused {
             self.oracle.note_refusal(untag(&record).0);
-            record.outputs = outputs_of(&record);
             let wait = self.delay();
             self.after(wait, Step::DecideRefused { node: node.number, record });
         }
     }
 
-    pub(super) fn decide_refused(&mut self, node: &mut Node, record: Started) {
+    pub(super) fn decide_refused(&mut self, node: &mut Node, mut record: Started) {
+        record.outputs = outputs_of(&record);
         let settlement = match self.random.u8(..4) {
             0 => Settlement::Finished(Outcome::DeadLettered),
+            _ if record.attempt.is_cancelled() => Settlement::PutBack,
             1 => Settlement::Hold,
             _ => Settlement::Retry(self.now + self.delay() + ms(self.random.u64(..100))),
         };
@@ -150,7 +151,7 @@ impl World {
             }
             for (partition, commit) in &writing.commits {
                 self.oracle.check_claims_exactly(&self.logs[*partition], commit);
-                self.coverage.committed_lanes |= commit.metadata.starts_with(b"lowmark2");
+                self.reach(Reached::CommittedLanes, commit.metadata.starts_with(b"lowmark2"));
                 self.logs[*partition].commit = Some(commit.clone());
             }
         }

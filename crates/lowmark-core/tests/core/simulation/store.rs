@@ -13,7 +13,7 @@ use super::broker::Record;
 use super::driver::{Node, encode, number};
 use super::keys::Keys;
 use super::workers::untag;
-use super::world::{Step, World};
+use super::world::{Reached, Step, World};
 
 pub(super) enum Store {
     Plain(BTreeMap<usize, StoredCommit>),
@@ -168,7 +168,7 @@ impl World {
                     let (log, keys) = (&self.logs[partition], self.keys);
                     let claimed =
                         Vec::from_iter(log.records.iter().filter(|it| row.claims(it, keys)));
-                    self.coverage.replaced_markers |= row.save(commit);
+                    self.reached.extend(row.save(commit).then_some(Reached::ReplacedMarkers));
                     for record in log.records.iter().filter(|_| !log.rewritten) {
                         let is_claimed = row.claims(record, keys);
                         assert!(
@@ -209,8 +209,9 @@ impl World {
     /// Writes the records' markers in one transaction, which fails if a lease has ended.
     pub(super) fn write_markers(&mut self, node: &mut Node, records: &[Started]) -> bool {
         let markers: Option<Vec<_>> =
-            records.iter().map(|record| node.member.marker(record)).collect();
-        let Some(markers) = markers.map(Marker::merge) else {
+            records.iter().map(|record| node.member.markers(record)).collect();
+        let Some(markers) = markers.map(|all| Marker::merge(all.into_iter().flatten().collect()))
+        else {
             return false;
         };
         let (leases, is_in_doubt) = (Marker::leases(&markers), self.happens(25));
@@ -221,7 +222,7 @@ impl World {
                 store.row(lease).expect("the lease holds").markers.push((span, serial));
             }
             for record in records {
-                self.oracle.apply(untag(record).1, &self.logs[number(record.attempt.partition())]);
+                self.oracle.apply(untag(record), &self.logs[number(record.attempt.partition())]);
             }
         }
         if is_in_doubt {

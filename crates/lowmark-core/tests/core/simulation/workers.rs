@@ -4,7 +4,7 @@ use lowmark_core::{Continued, Outcome, Settlement, Started};
 
 use super::driver::{Node, number};
 use super::outputs::outputs_of;
-use super::world::{Step, World, ms};
+use super::world::{Reached, Step, World, ms};
 
 pub(super) enum Job {
     One(Started),
@@ -56,6 +56,9 @@ impl World {
         for started in job.part() {
             assert!(!node.paused.contains(&number(started.attempt.partition())), "it is paused");
             self.oracle.check_may_begin(untag(started).0);
+            self.check_rules(node, started);
+            let stop = node.end.as_ref().map(|(_, end)| end.stops[started.attempt.partition()]);
+            assert!(stop.is_none_or(|stop| started.attempt.offset() < stop), "it is past the end");
         }
         if let Some(limits) = &self.batching {
             let bytes: usize = job.part().iter().map(|s| s.attempt.record().size()).sum();
@@ -79,7 +82,7 @@ impl World {
     /// Aborted handlers are dropped at once, unless they block.
     pub(super) fn interrupt(&mut self, node: &mut Node) {
         for (&serial, job) in &node.jobs {
-            if job.part().iter().any(|started| started.attempt.is_aborted()) && !self.happens(4) {
+            if job.part().iter().any(|started| started.attempt.is_cancelled()) && !self.happens(4) {
                 self.after(ms(0), Step::Return { node: node.number, job: serial });
             }
         }
@@ -96,7 +99,8 @@ impl World {
         }
         let part = records.to_vec();
         // A handler that blocks does not see its abort, and reports its result anyway.
-        let aborted = part.iter().any(|started| started.attempt.is_aborted()) && self.random.bool();
+        let aborted =
+            part.iter().any(|started| started.attempt.is_cancelled()) && self.random.bool();
         if !aborted && part.len() > 1 && self.happens(5) {
             node.member.halve_batch(&part, self.now);
             for started in &part {
@@ -114,6 +118,7 @@ impl World {
             _ if self.is_stuck(started) => Settlement::Finished(Outcome::Succeeded),
             0..3 => Settlement::Retry(self.now + self.delay()),
             3 => Settlement::Hold,
+            5 => Settlement::Defer(self.now + self.delay()),
             4 if !self.has_leases() => Settlement::Finished(Outcome::Skipped),
             _ => Settlement::Finished(Outcome::Succeeded),
         };
@@ -166,6 +171,10 @@ impl World {
                 self.after(wait, Step::Acknowledge { node: node.number, record: started.clone() });
             }
         }
+        self.reach(
+            Reached::Superseded,
+            node.rules.latest_only && node.member.counters().superseded > 0,
+        );
         match job {
             Job::One(_) if continued == Continued::Started => self.begin_job(node, job),
             _ => node.member.free_slot(),
@@ -173,6 +182,12 @@ impl World {
     }
 
     pub(super) fn acknowledge(&mut self, node: &mut Node, record: &Started) {
+        if record.attempt.is_cancelled() && self.random.bool() {
+            let counted = node.member.settle(record.id, Settlement::PutBack);
+            return self.oracle.end(untag(record), Settlement::PutBack, Some(counted));
+        }
+        let outputs = self.output.map(|_| outputs_of(record)).unwrap_or_default();
+        let record = &Started { outputs, ..record.clone() };
         if self.has_leases() && !self.write_markers(node, std::slice::from_ref(record)) {
             let wait = self.delay();
             let again = Step::Acknowledge { node: node.number, record: record.clone() };
@@ -188,13 +203,16 @@ impl World {
     pub(super) fn check_no_stall(&mut self, node: &Node) {
         let usage = node.member.usage();
         let is_free = usage.busy_slots < usage.concurrency && !usage.are_outputs_full;
-        let waits = self.batching.is_some() || self.limits.rate.is_some();
+        let waits = self.batching.is_some()
+            || self.limits.rate.or(node.rules.rate).is_some()
+            || node.rules.delay.is_some()
+            || node.is_bounded;
         if is_free && !waits && node.client.is_settled() && node.stop_by.is_none() {
             let readers = node.readers.iter().filter(|(p, _)| !node.paused.contains(*p));
             for (&partition, reader) in readers {
                 let progress = node.member.table().progress(reader.owner);
                 if progress.is_some_and(|it| it.waits_for_outputs) {
-                    self.coverage.held_outputs = true;
+                    self.reach(Reached::HeldOutputs, true);
                     continue;
                 }
                 let (log, parked) =

@@ -1,12 +1,12 @@
 //! Virtual time, the settings of a run, and the steps that are planned.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use fastrand::Rng;
 use lowmark_core::{
-    BatchLimits, Commit, CommitError, Event, Limits, Order, OutOfRange, OutputMode, ParkingLimits,
-    Settings, Start, Started, State, StoreKind, TopicId,
+    BatchLimits, Commit, CommitError, Event, LaneRules, Limits, Order, OutOfRange, OutputMode,
+    ParkingLimits, Settings, Start, Started, State, StoreKind, TopicId,
 };
 
 use super::broker::Log;
@@ -16,6 +16,8 @@ use super::group::CommitRequest;
 use super::keys::Keys;
 use super::oracle::Oracle;
 use super::outputs::Writing;
+use super::requests::Requests;
+use super::rules;
 use super::store::Store;
 
 /// Faults stop after this long, and everything must be done this much later.
@@ -67,21 +69,30 @@ pub(super) enum Step {
     },
 }
 
-/// Whether a run has reached the rarer parts of the core.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Coverage {
-    pub(super) caught_up: bool,
-    pub(super) committed_lanes: bool,
-    pub(super) replaced_markers: bool,
-    pub(super) skipped_span: bool,
-    pub(super) held_outputs: bool,
+/// The rarer parts of the core, which some runs must reach.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Reached {
+    SecondFetch,
+    CommittedLanes,
+    ReplacedMarkers,
+    SkippedSpan,
+    HeldOutputs,
+    Superseded,
+    Resolved,
+    Sought,
+    CaughtUp,
+    End,
+}
+
+impl Reached {
+    pub(super) const COUNT: usize = Self::End as usize + 1;
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Summary {
     pub(super) steps: u64,
     pub(super) records: usize,
-    pub(super) coverage: Coverage,
+    pub(super) reached: BTreeSet<Reached>,
     took: Duration,
     last_random: u64,
 }
@@ -95,7 +106,8 @@ pub(super) struct World {
     pub(super) settings: Settings,
     pub(super) limits: Limits,
     pub(super) keys: Keys,
-    /// Whether a new process may have another order than the others.
+    pub(super) requests: Requests,
+    /// Whether a new process may have another order or other lanes than the others.
     pub(super) changes_order: bool,
     pub(super) batching: Option<BatchLimits>,
     pub(super) protocol: Protocol,
@@ -106,7 +118,7 @@ pub(super) struct World {
     pub(super) lull: Option<(Instant, Duration)>,
     /// Whether the coordinator is unreachable in the lull, so that every session ends.
     lull_is_outage: bool,
-    began: Instant,
+    pub(super) began: Instant,
     /// The broker's limit on metadata.
     pub(super) metadata_limit: usize,
     pub(super) logs: Vec<Log>,
@@ -114,7 +126,7 @@ pub(super) struct World {
     pub(super) targets: Vec<Option<usize>>,
     pub(super) nodes: Vec<Option<Node>>,
     pub(super) oracle: Oracle,
-    pub(super) coverage: Coverage,
+    pub(super) reached: BTreeSet<Reached>,
     prints: bool,
 }
 
@@ -124,6 +136,7 @@ impl World {
         let r = &mut random;
         let settings = Settings {
             start: Start::Earliest,
+            end: None,
             built_at: UNIX_EPOCH,
             out_of_range: OutOfRange::Continue,
             commit_interval: pick(r, [Some(ms(40)), Some(ms(150)), Some(ms(150)), None]),
@@ -137,6 +150,7 @@ impl World {
             concurrency: pick(r, [1, 3, 8, 100]),
             memory_budget: pick(r, [1, 4000, 4000, 1 << 20]),
             rate: pick(r, [None, None, None, Some(200)]),
+            lanes: LaneRules::NONE,
             parking: ParkingLimits {
                 lanes: pick(r, [1, 3, 1024]),
                 long_lane: pick(r, [1, 3]),
@@ -174,8 +188,10 @@ impl World {
             },
             false => settings,
         };
+        let limits = Limits { lanes: rules::choose(r, output == exactly), ..limits };
         Self {
             output,
+            requests: Requests::choose(r),
             protocol: pick(r, [Protocol::Eager, Protocol::Cooperative, Protocol::Consumer]),
             static_members,
             store: store.map(|kind| Store::new(kind, r.u8(..4) > 0)),
@@ -198,7 +214,7 @@ impl World {
             keys,
             batching,
             logs,
-            coverage: Coverage::default(),
+            reached: BTreeSet::new(),
             prints,
         }
     }
@@ -210,6 +226,7 @@ impl World {
                 self.settings,
                 self.limits,
                 self.keys,
+                self.requests,
                 self.batching,
                 self.protocol,
                 self.output,
@@ -230,7 +247,7 @@ impl World {
                 return Summary {
                     steps,
                     records,
-                    coverage: self.coverage,
+                    reached: self.reached,
                     took: at - self.began,
                     last_random,
                 };
@@ -239,6 +256,15 @@ impl World {
             self.take(step);
         }
         unreachable!()
+    }
+
+    /// The wall clock, which starts at the Unix epoch.
+    pub(super) fn elapsed(&self) -> Duration {
+        self.now - self.began
+    }
+
+    pub(super) fn reach(&mut self, part: Reached, has_reached: bool) {
+        self.reached.extend(has_reached.then_some(part));
     }
 
     pub(super) fn print(&self, what: std::fmt::Arguments<'_>) {
@@ -312,7 +338,10 @@ impl World {
         };
         let is_idle = |node: &Node| {
             let usage = node.member.usage();
-            usage.memory == 0 && usage.busy_slots == 0 && node.member.state() != State::Starting
+            node.asked.is_empty()
+                && usage.memory == 0
+                && usage.busy_slots == 0
+                && node.member.state() != State::Starting
         };
         self.logs.iter().all(is_done) && self.nodes.iter().flatten().all(is_idle)
     }

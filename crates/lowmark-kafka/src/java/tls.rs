@@ -5,12 +5,13 @@ use std::io::Read;
 
 use regex::Regex;
 
-use super::settings::{FileSettings, take};
+use super::settings::{JavaSettings, take};
 
 /// The magic number at the start of a JKS file.
 const JKS_MAGIC: [u8; 4] = [0xfe, 0xed, 0xfe, 0xed];
 
-pub(super) fn translate(settings: &mut FileSettings) -> Result<(), String> {
+/// Renames the stores and their PEM text. It refuses a store that OpenSSL cannot read.
+pub fn translate(settings: &mut JavaSettings) -> Result<(), String> {
     let protocol = settings.get("security.protocol").map(|name| name.to_ascii_uppercase());
     if protocol.is_some_and(|name| !name.ends_with("SSL")) {
         settings.retain(|name, _| !name.starts_with("ssl."));

@@ -2,11 +2,12 @@
 
 use regex::{Captures, Regex};
 
-use super::settings::{FileSettings, take};
+use super::settings::{JavaSettings, take};
 
 const ALTERNATIVES: &str = "use PLAIN, SCRAM or a client certificate";
 
-pub(super) fn translate(settings: &mut FileSettings) -> Result<(), String> {
+/// Turns a JAAS entry into a user and a password. It refuses other mechanisms than PLAIN and SCRAM.
+pub fn translate(settings: &mut JavaSettings) -> Result<(), String> {
     let jaas = take(settings, "sasl.jaas.config");
     let protocol = settings.get("security.protocol").map(|name| name.to_ascii_uppercase());
     if protocol.is_some_and(|name| !name.starts_with("SASL")) {
@@ -47,7 +48,7 @@ pub(super) fn translate(settings: &mut FileSettings) -> Result<(), String> {
 }
 
 /// The options of a JAAS entry: `name=word`, `name="text"` or `name='text'`, outside comments.
-fn options(jaas: &str) -> FileSettings {
+fn options(jaas: &str) -> JavaSettings {
     let option = r#"([\w.]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s;"']+))"#;
     let token = format!(r"(?s:/\*.*?\*/)|//.*|{option}");
     let [token, escape] =

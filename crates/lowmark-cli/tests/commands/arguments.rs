@@ -17,7 +17,20 @@ fn x() -> String {
 #[test]
 fn every_command_has_examples_and_completions() {
     let completions = plain(&["completions", "bash"]).expect(0, "").out;
-    for name in ["groups", "lag", "top", "exporter", "store", "demo", "completions"] {
+    for name in [
+        "groups",
+        "lag",
+        "top",
+        "exporter",
+        "show",
+        "skip",
+        "dead-letters",
+        "ctl",
+        "store",
+        "relay",
+        "demo",
+        "completions",
+    ] {
         let help = plain(&["help", name]).expect(0, "").out;
         assert!(
             help.contains("Examples:") && completions.contains(&format!("lowmark,{name})")),

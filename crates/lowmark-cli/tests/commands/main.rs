@@ -1,7 +1,8 @@
-//! `lowmark-lag`, and the commands on top of it. The embedded broker has no group requests, so all
+//! `lowmark-lag`, and the commands for a cluster. The embedded broker has no group requests, so all
 //! but the tests of bad input need Apache Kafka.
 
 mod arguments;
+mod dead_letters;
 mod exporter;
 mod helpers;
 mod library;
@@ -11,3 +12,6 @@ mod parity;
 mod release;
 mod report;
 mod resets;
+mod runbook;
+mod show;
+mod skip;

@@ -1,0 +1,128 @@
+//! What each answer leads to.
+
+use std::convert::Infallible;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use axum::body::Body;
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
+use futures::StreamExt;
+use lowmark_testkit::{Input, Scenario, on_embedded, on_kafka, until, until_eq};
+use rdkafka::Message;
+
+use crate::helpers::*;
+
+on_embedded!(
+    each_status_has_its_result,
+    a_permanent_failure_stops_a_relay_without_dead_letters,
+    retry_after_defers_and_counts_no_attempt,
+    an_answer_that_is_too_large_or_never_ends_is_a_failure,
+    bodies_become_outputs,
+);
+on_kafka!(bodies_become_outputs_in_transactions);
+
+fn texts<const N: usize>(values: [&str; N]) -> [Input; N] {
+    values.map(|value| Input::to(0).payload(value))
+}
+
+/// The first two attempts get the status that the record names.
+fn answering_by_value() -> Service {
+    Service::start(async |request| {
+        let status = if request.number("kafka-attempt") > 2 { b"200" } else { &*request.body };
+        (StatusCode::from_bytes(status).unwrap(), [("location", "/elsewhere")])
+    })
+}
+
+fn each_status_has_its_result(s: &Scenario) {
+    write(
+        s,
+        texts(["200", "204", "400", "413", "415", "422", "500", "307", "401", "404", "429", "503"]),
+    );
+    let service = answering_by_value();
+    relay_all(s, &service.url, &format!("--dead-letter {}.dead --max-attempts 2", s.topic));
+    let requests = service.requests();
+    let attempts = (0..12).map(|offset| requests.iter().filter(|it| it.offset() == offset).count());
+    // Only a failure that may be the record's own uses its attempts up.
+    assert_eq!(Vec::from_iter(attempts), [1, 1, 1, 1, 1, 1, 2, 3, 3, 3, 3, 3]);
+    assert_eq!(values(s, "dead"), ["400", "413", "415", "422", "500"]);
+    assert!(requests.iter().all(|it| it.uri == "/"), "a redirect was followed");
+}
+
+fn a_permanent_failure_stops_a_relay_without_dead_letters(s: &Scenario) {
+    write(s, texts(["200", "422", "200"]));
+    let service = answering_by_value();
+    let log = Process::start(s, &mut relay(s, &service.url, "--order partition")).ends_with(1);
+    assert!(log.contains("offset 1 failed on attempt 1: the service answered 422"), "{log}");
+    assert_eq!(s.committed(0), Some(1));
+}
+
+fn retry_after_defers_and_counts_no_attempt(s: &Scenario) {
+    static CALLS: AtomicU32 = AtomicU32::new(0);
+    write(s, texts(["later", "much later"]));
+    let service = Service::start(async |request| {
+        let call = if request.offset() == 0 { CALLS.fetch_add(1, Ordering::Relaxed) } else { 9 };
+        match call {
+            0 => (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "0")]),
+            1 => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                [("retry-after", "Thu, 01 Jan 1970 00:00:00 GMT")],
+            ),
+            2 => (StatusCode::OK, [("retry-after", "3600")]),
+            _ => (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "3600")]),
+        }
+    });
+    let relay = Process::start(s, &mut relay(s, &service.url, "--max-attempts 1"));
+    s.until_commit(0, 1);
+    until(|| service.requests().len() >= 4);
+    let attempts = Vec::from_iter(service.requests().iter().map(|it| it.number("kafka-attempt")));
+    assert!(attempts == [1; 4] && !relay.log().contains("failed"), "{attempts:?} {}", relay.log());
+}
+
+fn an_answer_that_is_too_large_or_never_ends_is_a_failure(s: &Scenario) {
+    write(s, texts(["large", "endless", "silent", "fine"]));
+    let service = Service::start(async |request| match &*request.body {
+        b"large" => vec![0; 1001].into_response(),
+        b"endless" => {
+            let first = futures::stream::iter([Ok::<_, Infallible>("x")]);
+            Body::from_stream(first.chain(futures::stream::pending())).into_response()
+        }
+        b"silent" if request.number("kafka-attempt") == 1 => std::future::pending().await,
+        _ => vec![0; 1000].into_response(),
+    });
+    let flags = format!(
+        "--dead-letter {}.dead --max-answer-bytes 1000 --request-timeout 2s --max-attempts 2",
+        s.topic
+    );
+    let log = relay_all(s, &service.url, &flags);
+    assert_eq!(values(s, "dead"), ["endless", "large"]);
+    assert!(log.contains("over 1000 bytes") && log.contains("did not answer within 2s"), "{log}");
+}
+
+fn echo(s: &Scenario, flags: &str) {
+    write(
+        s,
+        [
+            Input::to(0).key("a").payload("one"),
+            Input::to(0).key("a").payload(""),
+            Input::to(0).payload("two"),
+        ],
+    );
+    let service = Service::start(async |request| request.body);
+    relay_all(
+        s,
+        &service.url,
+        &format!("--order partition --output-topic {}.out {flags}", s.topic),
+    );
+    until_eq(|| values(s, "out"), ["one", "two"]);
+    let outputs = s.admin.read(&format!("{}.out", s.topic), 0).unwrap();
+    assert_eq!([outputs[0].key(), outputs[1].key()], [Some(&b"a"[..]), None]);
+}
+
+fn bodies_become_outputs(s: &Scenario) {
+    echo(s, "");
+}
+
+fn bodies_become_outputs_in_transactions(s: &Scenario) {
+    echo(s, "--exactly-once");
+    until(|| s.admin.log_end(&format!("{}.out", s.topic), 0).unwrap() > 2);
+}

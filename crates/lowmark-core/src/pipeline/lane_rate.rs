@@ -1,0 +1,59 @@
+//! The rate limit of each of a partition's lanes.
+
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+/// A lane makes up for a start that was up to this late, so that a late timer does not lower its rate.
+pub(super) const RECORD_SLACK: Duration = Duration::from_millis(5);
+/// A lane starts nothing while its batch lingers and runs, so it can make up for more in the next one.
+pub(super) const BATCH_SLACK: Duration = Duration::from_secs(1);
+/// The allowance for a lane in a table.
+const LANE_BYTES: usize = 64;
+
+/// Has the time of the next start for each lane that has started a record lately. The older of its two
+/// tables is dropped whole, once none of its times matters.
+pub(super) struct LaneRate {
+    interval: Duration,
+    pub(super) slack: Duration,
+    newer: HashMap<u64, Instant>,
+    older: HashMap<u64, Instant>,
+    pub(super) forget_at: Option<Instant>,
+}
+
+impl LaneRate {
+    pub(super) fn new(per_second: u32) -> Self {
+        let (newer, older, forget_at) = Default::default();
+        Self {
+            interval: Duration::from_secs(1) / per_second,
+            slack: RECORD_SLACK,
+            newer,
+            older,
+            forget_at,
+        }
+    }
+
+    /// When a lane may next start a record, if it has started one lately.
+    pub(super) fn next_start(&self, lane: u64) -> Option<Instant> {
+        self.newer.get(&lane).or_else(|| self.older.get(&lane)).copied()
+    }
+
+    pub(super) fn count_start(&mut self, lane: u64, now: Instant) {
+        let late =
+            self.next_start(lane).map(|at| now.saturating_duration_since(at).min(self.slack));
+        self.newer.insert(lane, now - late.unwrap_or_default() + self.interval);
+        self.forget_at.get_or_insert(now + self.interval + self.slack);
+    }
+
+    pub(super) fn forget_idle_lanes(&mut self, now: Instant) {
+        if self.forget_at.is_some_and(|at| at <= now) {
+            self.older = std::mem::take(&mut self.newer);
+            self.forget_at = (!self.older.is_empty()).then(|| now + self.interval + self.slack);
+        }
+    }
+
+    /// What it counts against the memory budget.
+    pub(super) fn bytes(&self) -> usize {
+        (self.newer.len() + self.older.len()) * LANE_BYTES
+    }
+}

@@ -1,0 +1,148 @@
+//! What the user asks of a running member: decisions about records, seeks, `caught_up` and the end of a
+//! bounded run. Each request must get one answer, and that must be true.
+
+use fastrand::Rng;
+use lowmark_core::{
+    Decision, End, EndOffsets, Event, GroupProgress, Resolution, ResolveStep, SeekError, SeekTo,
+    Settings, TopicPartition,
+};
+
+use super::driver::{Node, name, number};
+use super::workers::untag;
+use super::world::{Reached, Step, World, pick};
+
+/// The kinds of request that a run has.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Requests {
+    resolves: bool,
+    seeks: bool,
+    ends: bool,
+}
+
+/// A request that has no answer yet.
+#[derive(Debug)]
+pub(super) enum Asked {
+    /// With the record's tag, if it had been delivered.
+    Resolve(Option<(usize, usize)>),
+    Seek(usize),
+    /// With the number of records that had been written.
+    CatchUp(usize),
+}
+
+impl Requests {
+    pub(super) fn choose(random: &mut Rng) -> Self {
+        Self { resolves: random.bool(), seeks: random.u8(..8) == 0, ends: random.u8(..8) == 0 }
+    }
+}
+
+impl World {
+    pub(super) fn choose_settings(&mut self) -> Settings {
+        let end = (self.requests.ends && self.happens(2)).then_some(End::AtStart);
+        Settings { end, ..self.settings }
+    }
+
+    pub(super) fn ask(&mut self, node: &mut Node, partition: usize) {
+        self.serial += 1;
+        let request = self.serial;
+        let (asked, event) = match self.random.u8(..12) {
+            0 => (Asked::CatchUp(self.oracle.records()), Event::CatchUpRequested(request)),
+            1 | 2 if self.requests.seeks => {
+                // Its records may now run again, as those of a log that was rewritten may.
+                self.logs[partition].rewritten = true;
+                (Asked::Seek(partition), Event::Seek(request, name(partition), SeekTo::Earliest))
+            }
+            3 if self.requests.resolves => {
+                node.readers.values().for_each(|it| self.oracle.end_backoffs(it.ownership));
+                return node.member.retry_now();
+            }
+            _ if self.requests.resolves => {
+                let Some(reader) = node.readers.get(&partition) else { return };
+                let skipped = pick(&mut self.random, [0, 0, 0, 1, 2, 5]);
+                let tag = self.oracle.choose_to_resolve(reader.ownership, skipped);
+                let offset = tag.map_or(0, |tag| self.oracle.record(tag).offset);
+                let decision =
+                    pick(&mut self.random, [Decision::Retry, Decision::Skip, Decision::DeadLetter]);
+                (Asked::Resolve(tag), Event::Resolve(request, name(partition), offset, decision))
+            }
+            _ => return,
+        };
+        node.asked.insert(request, asked);
+        self.tell(node, event);
+    }
+
+    pub(super) fn resolve(&mut self, node: &mut Node, step: ResolveStep) {
+        match step {
+            ResolveStep::Interrupt => self.interrupt(node),
+            ResolveStep::GiveUp(record, ..) => {
+                let (tag, log) = (untag(&record), &self.logs[number(record.attempt.partition())]);
+                let step = match self.oracle.give_up(tag, log) {
+                    true => Step::Acknowledge { node: node.number, record },
+                    false => Step::DecideRefused { node: node.number, record },
+                };
+                let wait = self.delay();
+                self.after(wait, step);
+            }
+            ResolveStep::Answer(request, resolution) => {
+                let Some(Asked::Resolve(tag)) = node.asked.remove(&request) else {
+                    panic!("request {request} is answered twice");
+                };
+                if let Some((_, id)) = tag.filter(|_| resolution == Resolution::AlreadyFinished) {
+                    assert!(self.is_finished_or_gone(id), "record {id} is said to be finished");
+                }
+                self.reach(Reached::Resolved, resolution == Resolution::Done);
+            }
+        }
+    }
+
+    pub(super) fn seek_ended(&mut self, node: &mut Node, request: u64, to: Result<i64, SeekError>) {
+        let Some(Asked::Seek(partition)) = node.asked.remove(&request) else {
+            panic!("request {request} is answered twice");
+        };
+        if let Some(reader) = node.readers.get(&partition).filter(|it| !it.is_stopped && to.is_ok())
+        {
+            self.oracle.note_seek(reader.ownership);
+            self.reach(Reached::Sought, true);
+        }
+    }
+
+    pub(super) fn find_ends(&mut self, node: &mut Node) {
+        let ends = self.logs.iter().enumerate().map(|(at, log)| (name(at), log.bounds.end));
+        let found = EndOffsets { goals: ends.clone().collect(), stops: ends.collect() };
+        let found = Some(found).filter(|_| !self.happens(10));
+        if let Some(found) = found.as_ref().filter(|_| node.is_bounded) {
+            node.end.get_or_insert_with(|| (self.oracle.records(), found.clone()));
+        }
+        self.answer_lookup(node, Event::EndsFound(found));
+    }
+
+    pub(super) fn describe_group(&mut self, node: &mut Node, partitions: Vec<TopicPartition>) {
+        let describe = |partition: TopicPartition| {
+            let log = &self.logs[number(&partition)];
+            let committed = log.commit.as_ref().map_or(0, |commit| commit.position.offset);
+            let finished_below = committed.max(log.bounds.start);
+            (partition, GroupProgress { finished_below, log_end: log.bounds.end })
+        };
+        let event = Event::GroupDescribed(partitions.into_iter().map(describe).collect());
+        self.answer_lookup(node, event);
+    }
+
+    pub(super) fn caught_up(&mut self, node: &mut Node, request: u64) {
+        let Some(Asked::CatchUp(records)) = node.asked.remove(&request) else {
+            panic!("request {request} is answered twice");
+        };
+        self.check_finished(records, Reached::CaughtUp);
+    }
+
+    /// All of the first so many records have finished.
+    pub(super) fn check_finished(&mut self, records: usize, part: Reached) {
+        let unfinished = (0..records).find(|&id| !self.is_finished_or_gone(id));
+        assert_eq!(unfinished, None, "{part:?} comes too soon");
+        self.reach(part, records > 0);
+    }
+
+    fn is_finished_or_gone(&self, id: usize) -> bool {
+        let mut records =
+            self.logs.iter().filter(|log| !log.rewritten).flat_map(|log| &log.records);
+        self.oracle.is_finished(id) || records.all(|record| record.id != id)
+    }
+}

@@ -1,0 +1,151 @@
+//! A broker for a service's integration tests. It runs in the test's process, on a loopback port.
+//!
+//! ```
+//! use lowmark::testing::Broker;
+//! use lowmark::{Message, Outbox, Output, Record};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), lowmark::Error> {
+//! let broker = Broker::start()?;
+//! broker.create_topic("words", 3)?;
+//! broker.create_topic("loud", 1)?;
+//! broker.produce([Message::to("words").payload("hey")])?;
+//!
+//! let consumer = broker.builder("shouter").topic("words").build()?;
+//! let control = consumer.control();
+//! let shout = async |record: Record, out: &mut Outbox| {
+//!     out.send(Message::to("loud").payload(record.payload().unwrap_or_default().to_ascii_uppercase()));
+//!     Ok(())
+//! };
+//! tokio::spawn(consumer.run_with_output(Output::at_least_once(), shout));
+//!
+//! control.caught_up().await?;
+//! assert_eq!(broker.read("loud")?[0].payload(), Some(&b"HEY"[..]));
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! It is librdkafka's mock cluster, and not Kafka. It keeps 5 MiB of each partition, finds no offset by
+//! time, and has no transactions, so [`Output::exactly_once`](crate::Output::exactly_once) is refused.
+//! A rebalance of a running group takes a few seconds.
+
+use std::fmt;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use lowmark_kafka::admin::{Admin, Point};
+use lowmark_kafka::{
+    Connector, ConsumerConfig, EmbeddedBroker, LogReader, Producer, ProducerConfig, Properties,
+};
+
+use crate::settings::{check_topic, require};
+use crate::{Builder, Consumer, Error, Message, Record, TopicPartition};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// The broker lets the whole wait pass before an empty reply, and makes each rebalance last a session.
+const SHORT_TIMERS: [(&str, &str); 3] =
+    [("fetch.wait.max.ms", "20"), ("session.timeout.ms", "3000"), ("heartbeat.interval.ms", "200")];
+
+/// One broker, which ends when it is dropped. Its methods block for a moment, and need no runtime. An
+/// error names what was refused, such as a topic that does not exist.
+pub struct Broker {
+    producer: Producer,
+    admin: Admin,
+    config: ConsumerConfig,
+    broker: EmbeddedBroker,
+}
+
+impl Broker {
+    /// Starts one without topics.
+    pub fn start() -> Result<Self, Error> {
+        let start = || {
+            let (broker, mut properties) = (EmbeddedBroker::start()?, Properties::default());
+            let admin = Admin::new(&broker.address(), &properties, TIMEOUT)?;
+            properties.set(SHORT_TIMERS[0].0, SHORT_TIMERS[0].1);
+            let config =
+                ConsumerConfig::new(&broker.address(), "lowmark-testing", &properties, 256 << 20)?;
+            let mut properties = Properties::default();
+            properties.set("enable.idempotence", true).set("queue.buffering.max.messages", 0);
+            let producer =
+                Producer::new(&Connector::default(), &ProducerConfig::new(&config, &properties)?)?;
+            Ok(Self { producer, admin, config, broker })
+        };
+        start().map_err(Error::client)
+    }
+
+    /// Its `host:port`.
+    pub fn address(&self) -> String {
+        self.broker.address()
+    }
+
+    /// [`Consumer::builder`] for this broker, with short timers.
+    pub fn builder(&self, group: impl Into<String>) -> Builder {
+        let builder = Consumer::builder(self.address(), group);
+        SHORT_TIMERS.into_iter().fold(builder, |builder, (name, value)| builder.set(name, value))
+    }
+
+    /// Creates a topic.
+    pub fn create_topic(&self, name: &str, partitions: i32) -> Result<(), Error> {
+        check_topic(name)?;
+        require(partitions > 0, "a topic needs at least 1 partition")?;
+        self.broker
+            .create_topic(name, partitions)
+            .map_err(|it| Error::client(it.context(format!("topic {name:?}"))))
+    }
+
+    /// Writes messages in order, and waits until the broker has them.
+    pub fn produce(&self, messages: impl IntoIterator<Item = Message>) -> Result<(), Error> {
+        let (sender, results) = mpsc::channel();
+        for Message(record) in messages {
+            let (sender, topic) = (sender.clone(), record.topic.clone());
+            self.producer.send(&record, move |result| {
+                drop(sender.send(result.map_err(|it| it.context(format!("topic {topic:?}")))));
+            });
+        }
+        drop(sender);
+        results.iter().collect::<Result<(), _>>().map_err(Error::client)
+    }
+
+    /// All of a topic's records, by partition and offset.
+    pub fn read(&self, topic: &str) -> Result<Vec<Record>, Error> {
+        let read = || {
+            let partitions = self.admin.topics([topic])?.partitions(topic)?;
+            let find = |point| self.admin.offsets(partitions.iter().map(|it| (it, point)), false);
+            let (mut reader, mut records) = (LogReader::new(&self.config)?, Vec::new());
+            for ((partition, start), end) in
+                find(Point::Start)?.into_iter().zip(find(Point::End)?.into_values())
+            {
+                for attempt in
+                    reader.seek(partition, start?.position.offset..end?.position.offset)?
+                {
+                    records.push(Record(attempt?));
+                }
+            }
+            Ok(records)
+        };
+        read().map_err(Error::client)
+    }
+
+    /// A group's committed offset in a partition, which is the next one to read.
+    pub fn committed(
+        &self,
+        group: &str,
+        topic: &str,
+        partition: i32,
+    ) -> Result<Option<i64>, Error> {
+        let partition = TopicPartition::new(topic, partition);
+        // The broker lists no group's commits, so they are asked for as the group's own client would.
+        let admin =
+            Admin::new(&self.address(), Properties::default().set("group.id", group), TIMEOUT);
+        let commits = admin.and_then(|admin| admin.own_commits([&partition].into_iter()));
+        let commit = commits
+            .and_then(|mut all| all.remove(&partition).transpose())
+            .map_err(Error::client)?;
+        Ok(commit.flatten().map(|commit| commit.position.offset))
+    }
+}
+
+impl fmt::Debug for Broker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Broker").field(&self.address()).finish()
+    }
+}
