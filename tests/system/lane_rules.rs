@@ -33,6 +33,8 @@ on_embedded!(
 on_fallback!(a_dead_tenant_is_parked_and_a_restart_repeats_nothing);
 
 const BUDGET: usize = 256 << 10;
+/// The records that were read add to the table of a rate limit when they start.
+const RATE_TABLE: usize = BUDGET / 2;
 const RECORDS: i64 = 9000;
 const HEALTHY: usize = RECORDS as usize * 2 / 3;
 
@@ -152,7 +154,7 @@ fn others_pass_the_big_tenant(
     s.disable_checker(Guarantee::NoStall, "the big tenant still waits at the end");
     write_tenants(s, RECORDS);
     let (others, handler) = counting(big);
-    let member = s.member().by_tenant("tenant").memory_budget(BUDGET, 0);
+    let member = s.member().by_tenant("tenant").memory_budget(BUDGET, RATE_TABLE);
     let member =
         member.with(|builder| settings(builder).concurrency(1).max_attempts(1)).run(handler);
     until_eq(others, HEALTHY);
@@ -254,7 +256,7 @@ fn all_rules_hold_together_in_batches(s: &Scenario) {
     let mended = Gate::default();
     let start = || {
         let mended = mended.clone();
-        let member = s.member().by_tenant("tenant").memory_budget(BUDGET, 0);
+        let member = s.member().by_tenant("tenant").memory_budget(BUDGET, RATE_TABLE);
         let member = member.with(|b| b.latest_only().lane_rate_limit(200).delay(ms(30)));
         member.run_batch(Batching::new(4, ms(2)), async move |records: Vec<Record>| {
             let mut failed = lowmark::FailedRecords::new();

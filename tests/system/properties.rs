@@ -56,7 +56,7 @@ fn a_wrong_property_is_refused_by_name_and_its_value_is_not_shown() {
         ("security.protocol", "sasl_ssl"),
         ("partition.assignment.strategy", "expected range"),
         ("sasl.pasword", "neither librdkafka nor Java's"),
-        ("sasl.jaas.config", "LoginModule"),
+        ("sasl.jaas.config", "no username"),
         ("lowmark.concurency", "lowmark.concurrency"),
         ("lowmark.concurrency", "a whole number from 1 on"),
         ("lowmark.order", "partition"),

@@ -29,8 +29,12 @@ pub(crate) fn write_odd_headers(s: &Scenario) {
     let producer = Producer::new(&Connector::default(), &config.unwrap()).unwrap();
     let mut headers = Vec::new();
     ODD_HEADERS.iter().for_each(|(name, value)| encode_header(&mut headers, name, *value));
-    let record =
-        OutputRecord { topic: s.topic.as_str().into(), headers, ..OutputRecord::default() };
+    let record = OutputRecord {
+        topic: s.topic.as_str().into(),
+        key: Some((*b"\xffkey").into()),
+        headers,
+        ..OutputRecord::default()
+    };
     let (done, result) = std::sync::mpsc::channel();
     producer.send(&record, move |result| done.send(result).unwrap());
     result.recv().unwrap().unwrap();

@@ -11,8 +11,12 @@ use lowmark_testkit::{
 use crate::helpers::*;
 
 on_both!(a_seek_goes_back_and_forward, a_result_from_before_a_seek_does_not_move_the_position);
-on_embedded!(a_seek_drains_first, a_refused_seek_repeats_nothing, a_seek_moves_the_offset_store);
-on_kafka!(a_seek_finds_a_time, a_seek_is_committed_between_transactions);
+on_embedded!(a_seek_drains_first, a_refused_seek_repeats_nothing);
+on_kafka!(
+    a_seek_moves_the_offset_store,
+    a_seek_finds_a_time,
+    a_seek_is_committed_between_transactions
+);
 on_fallback!(a_seek_goes_back_and_forward);
 
 fn prepare(s: &Scenario, inputs: impl IntoIterator<Item = Input>) {

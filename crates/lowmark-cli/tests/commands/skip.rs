@@ -37,7 +37,7 @@ fn a_skip_keeps_the_lane_entries(s: &Scenario) {
         s.exempt(0, offset..offset + 1);
         skip(offset).expect(0, "");
     }
-    assert_eq!((s.committed(0), s.committed_lanes(0)), (Some(4), 2));
+    assert_eq!((s.committed(0), s.committed_lanes(0)), (Some(1), 2));
 
     let second = s.member().run(succeed);
     s.until_commit(0, RECORDS);

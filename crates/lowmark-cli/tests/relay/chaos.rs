@@ -47,15 +47,10 @@ impl Witness {
         let path = self.ledger.path().with_file_name(format!("member-{member}.log"));
         let log = logs.entry(member).or_insert_with(|| BufReader::new(File::open(path).unwrap()));
         for line in log.lines().map(Result::unwrap) {
-            let Some((_, list)) = line.split_once(&format!("assigned {}[", self.topic)) else {
-                continue;
-            };
-            for range in list.split_once(']').unwrap().0.split(", ") {
-                let (first, last) = range.split_once('-').unwrap_or((range, range));
-                let logs = (first.parse().unwrap()..=last.parse().unwrap())
-                    .map(|it| Log::new(&self.topic, it));
-                self.ledger.add(logs.map(|log| Entry::Assigned { member, log }));
-            }
+            let Some((_, list)) = line.split_once(" assigned: ") else { continue };
+            let numbers = list.split(['[', ']']).filter_map(|number| number.parse().ok());
+            self.ledger
+                .add(numbers.map(|it| Entry::Assigned { member, log: Log::new(&self.topic, it) }));
         }
     }
 

@@ -26,6 +26,8 @@ pub(super) struct Claim {
     pub(super) committed: Option<i64>,
     /// See [`Notes::first_partitions`](crate::Notes::first_partitions).
     pub(super) first_partitions: i32,
+    /// Where the log was truncated, until the next ownership has dropped its checkpoint from there on.
+    pub(super) truncated_at: Option<i64>,
     /// The finished offsets that the last checkpoint had no room for.
     pub(super) cut_offsets: u64,
     /// When the partition was last loaded from the store again, and how many times in a row.
@@ -103,6 +105,7 @@ impl Claim {
             leader_epoch: NO_EPOCH,
             committed: None,
             first_partitions: 0,
+            truncated_at: None,
             cut_offsets: 0,
             reloads: None,
         }

@@ -220,6 +220,9 @@ impl Member {
                 (Position::at(to), Ok(Restored::default()))
             }
         };
+        // Otherwise the ownership would skip to the same lost offset as the last one, and end in the same way.
+        let end = self.claims.get_mut(partition)?.truncated_at.take();
+        let restored = restored.map(|it| end.into_iter().fold(it, Restored::below));
         if self.has_other_lanes(query.stored.as_ref(), start) {
             self.fail(Fault::StoredUnderOtherLanes(partition.clone()), now);
             return None;
@@ -354,7 +357,10 @@ impl Member {
                 return None;
             }
             // A transaction may be in flight, so only the group's commit can tell what is finished.
-            Some(_) if self.is_transactional() => {
+            Some(Reset::Truncated { to, .. } | Reset::Recreated { to, .. })
+                if self.is_transactional() =>
+            {
+                self.claims.get_mut(partition)?.truncated_at = Some(to);
                 self.end_for_reload(partition, None);
                 self.locate_by(now);
                 return None;

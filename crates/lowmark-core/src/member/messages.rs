@@ -17,9 +17,6 @@ use crate::{
 pub enum Event {
     /// The group has taken this member in, perhaps without an assignment.
     Joined,
-    /// The member has another session than at the last rebalance. If it still has partitions, another
-    /// member may have had them meanwhile.
-    SessionChanged,
     /// The group adds these partitions, and waits for [`Action::Assign`].
     Assigned(Vec<TopicPartition>),
     /// The group takes these partitions, and waits for [`Action::Unassign`].

@@ -109,10 +109,6 @@ impl Member {
         match event {
             // An assignment that is under way marks the member as joined when it ends.
             Event::Joined => self.joined |= self.rebalance.is_none(),
-            Event::SessionChanged if self.is_transactional() => {
-                self.reload_all(CommitError::lost(), now)
-            }
-            Event::SessionChanged => {}
             Event::Assigned(partitions) => self.assigned(partitions),
             Event::Revoked { partitions, lost } => self.revoked(partitions, lost),
             Event::Located(answers) => self.located(answers, now),

@@ -179,7 +179,7 @@ impl Member {
     }
 
     /// Ends every ownership, because only the group's commits can tell which records are finished.
-    pub(super) fn reload_all(&mut self, why: CommitError, now: Instant) {
+    fn reload_all(&mut self, why: CommitError, now: Instant) {
         let partitions = self.assignment();
         self.report_uncommitted(&partitions, why);
         partitions.iter().for_each(|partition| self.end_for_reload(partition, None));

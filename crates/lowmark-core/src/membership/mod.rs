@@ -8,7 +8,7 @@ mod session;
 mod unanswered;
 mod unconfirmed;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use self::session::GroupSession;
@@ -53,6 +53,10 @@ pub struct Membership {
     eager_generation: Option<i32>,
     /// The client's state at the last assignment or revoke.
     reported: ClientState,
+    /// The partitions that it has reported as assigned, and not as revoked.
+    held: BTreeSet<TopicPartition>,
+    /// Whether it has kept partitions from a session that has ended.
+    has_outlived_session: bool,
     unconfirmed: Option<Unconfirmed>,
     session: GroupSession,
     /// Set while the client is dead or stuck: the earliest time to replace it.
@@ -83,7 +87,9 @@ impl Membership {
     ) {
         self.session.observe(client, now);
         self.session.joined(now);
-        self.note_rebalance(client);
+        self.held.retain(|_| !client.is_eager);
+        self.note_rebalance(client, now);
+        self.held.extend(partitions.iter().cloned());
         self.eager_generation = client.generation.filter(|_| client.is_eager);
         self.unconfirmed = (client.generation.filter(|_| self.consumer_protocol))
             .map(|epoch| Unconfirmed::new(partitions.clone(), epoch));
@@ -102,7 +108,8 @@ impl Membership {
 
     /// The client reports a revoke.
     pub fn revoked(&mut self, partitions: Vec<TopicPartition>, client: &ClientState, now: Instant) {
-        self.note_rebalance(client);
+        partitions.iter().for_each(|partition| _ = self.held.remove(partition));
+        let is_new_session = self.note_rebalance(client, now);
         let last = self.unconfirmed.take().zip(client.generation);
         let given_away =
             last.is_some_and(|(last, epoch)| last.was_given_away(&partitions, epoch, now));
@@ -112,7 +119,7 @@ impl Membership {
         if let Some(lost) = self.unanswered.revoked(&partitions) {
             self.lose_overtaken(lost);
         }
-        let lost = given_away || self.is_lost(client);
+        let lost = given_away || is_new_session || self.is_lost(client);
         self.events.push_back(Event::Revoked { partitions, lost });
     }
 
@@ -250,19 +257,28 @@ impl Membership {
     }
 
     /// A client whose session ends during a rebalance keeps its other partitions, and joins with a new
-    /// member id (`rd_kafka_cgrp_revoke_all_rejoin_maybe` in rdkafka_cgrp.c).
-    fn note_rebalance(&mut self, client: &ClientState) {
+    /// member id (`rd_kafka_cgrp_revoke_all_rejoin_maybe` in rdkafka_cgrp.c). Another member may have them
+    /// by then, and the group would take commits from both. Only a new client gives them up.
+    ///
+    /// Returns whether the session has changed since the last rebalance.
+    fn note_rebalance(&mut self, client: &ClientState, now: Instant) -> bool {
         let before = std::mem::replace(&mut self.reported, client.clone());
-        if before.generation.is_some() && before.member_id != client.member_id {
-            self.events.push_back(Event::SessionChanged);
+        let is_new_session = before.generation.is_some() && before.member_id != client.member_id;
+        if is_new_session && !self.held.is_empty() {
+            tracing::debug!(target: "lowmark", "the group client has kept partitions from an ended session");
+            self.has_outlived_session = true;
+            self.replace(now);
         }
+        is_new_session
     }
 
     /// An eager assignment ends with its generation. librdkafka can join the next generation
     /// without reporting a revoke (`rd_kafka_cgrp_revoke_all_rejoin` in rdkafka_cgrp.c).
     fn is_lost(&self, client: &ClientState) -> bool {
         let generations = self.eager_generation.zip(client.generation);
-        client.assignment_lost || generations.is_some_and(|(assigned, now)| assigned != now)
+        client.assignment_lost
+            || self.has_outlived_session
+            || generations.is_some_and(|(assigned, now)| assigned != now)
     }
 
     fn lose_overtaken(&mut self, partitions: Vec<TopicPartition>) {

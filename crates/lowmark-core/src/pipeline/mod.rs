@@ -491,6 +491,7 @@ impl Pipeline {
         let in_slots = std::mem::replace(&mut entry.in_slots, partition.in_slots);
         entry.may_start = partition.may_start();
         let (bytes, retry_at) = (partition.bytes(), partition.retry_at());
+        let has_records = partition.window.bytes() > 0;
         self.wakeup |= partition.state != RunState::Open && partition.draining() == 0;
         if partition.needs_refill() {
             partition.full = None;
@@ -529,7 +530,7 @@ impl Pipeline {
             }
             self.retries.extend(retry_at.map(|at| (at, index)));
         }
-        self.wakeup |= self.memory.set_bytes(index, bytes);
+        self.wakeup |= self.memory.set_bytes(index, bytes, has_records);
         result
     }
 }

@@ -116,6 +116,10 @@ impl Pipeline {
             self.update_in_plan(index, |partition| {
                 let from = partition.outputs.held_back.from;
                 partition.outputs.start_below = from.filter(|_| is_limited);
+                // Records that were read again can be ready ahead of earlier ones that have joined no lane.
+                if partition.outputs.start_below.is_some() {
+                    partition.lanes.join_fresh(&mut partition.window);
+                }
                 // The held-back records may be what fills the memory that a parked lane waits for.
                 partition.catch_up.is_due |=
                     from.is_some() && std::mem::take(&mut partition.catch_up.waits);

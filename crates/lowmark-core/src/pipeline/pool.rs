@@ -3,13 +3,15 @@
 
 use std::collections::BTreeMap;
 
-/// A partition that holds nothing may take one record that does not fit. Once such records add up
+/// A partition that holds no record may take one record that does not fit. Once such records add up
 /// to this much, the next one waits.
 const MOST_OVERSIZE: usize = 16 << 20;
 
 #[derive(Clone, Copy, Default)]
 struct Account {
     bytes: usize,
+    /// The table of a lane rate limit has bytes without any record.
+    has_records: bool,
     /// The size of its first record, if that did not fit.
     oversize: usize,
 }
@@ -53,7 +55,7 @@ impl MemoryPool {
 
     pub(super) fn remove(&mut self, partition: usize) {
         self.stop_waiting(partition);
-        self.set_bytes(partition, 0);
+        self.set_bytes(partition, 0, false);
         self.share_among(self.partitions - 1);
     }
 
@@ -80,13 +82,15 @@ impl MemoryPool {
     }
 
     pub(super) fn takes_any_size(&self, partition: usize) -> bool {
-        self.accounts[partition].bytes == 0 && self.oversize < MOST_OVERSIZE
+        !self.accounts[partition].has_records && self.oversize < MOST_OVERSIZE
     }
 
     /// Records what a partition holds now. Returns whether a waiting partition may have room.
     #[inline]
-    pub(super) fn set_bytes(&mut self, partition: usize, bytes: usize) -> bool {
-        bytes != self.accounts[partition].bytes && self.change_bytes(partition, bytes)
+    pub(super) fn set_bytes(&mut self, partition: usize, bytes: usize, has_records: bool) -> bool {
+        let before = &self.accounts[partition];
+        (bytes, has_records) != (before.bytes, before.has_records)
+            && self.change_bytes(partition, bytes, has_records)
     }
 
     /// Makes a partition wait for room. Returns whether it has that room already.
@@ -128,16 +132,17 @@ impl MemoryPool {
         Some((partition, with_room > 1))
     }
 
-    fn change_bytes(&mut self, partition: usize, bytes: usize) -> bool {
+    fn change_bytes(&mut self, partition: usize, bytes: usize, has_records: bool) -> bool {
         let before = self.accounts[partition];
-        let is_oversize = before.bytes == 0 && bytes > self.room(partition);
-        let has_shrunk = bytes < before.bytes;
+        let is_oversize =
+            has_records && !before.has_records && bytes > before.bytes + self.room(partition);
+        let has_shrunk = bytes < before.bytes || before.has_records && !has_records;
         let oversize = match is_oversize {
-            true => bytes,
+            true => bytes - before.bytes,
             false if has_shrunk => 0,
             false => before.oversize,
         };
-        self.accounts[partition] = Account { bytes, oversize };
+        self.accounts[partition] = Account { bytes, has_records, oversize };
         self.oversize = self.oversize - before.oversize + oversize;
         self.used = self.used - before.bytes + bytes;
         self.shared_used = self.shared_used - before.bytes.saturating_sub(self.minimum)

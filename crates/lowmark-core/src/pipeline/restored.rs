@@ -20,6 +20,16 @@ pub struct Restored {
 }
 
 impl Restored {
+    /// The same, without any claim from offset `end` on.
+    pub(crate) fn below(mut self, end: i64) -> Self {
+        self.lanes.retain(|lane| lane.from < end);
+        Self {
+            spans: spans_below(&self.spans, end),
+            markers: spans_below(&self.markers, end),
+            ..self
+        }
+    }
+
     /// The spans before the first lane entry, in which every record is finished.
     pub(crate) fn exact_spans(self) -> Vec<Span> {
         spans_below(&self.spans, self.lanes.iter().map(|lane| lane.from).fold(i64::MAX, i64::min))

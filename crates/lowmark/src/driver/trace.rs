@@ -34,7 +34,6 @@ pub(super) fn event(event: &Event) {
         Event::CommitRequested(_) | Event::HookRequestedCommit(_) => {
             debug!("a commit is requested")
         }
-        Event::SessionChanged => debug!("the member has a new session"),
         Event::Written(Written { result: Ok(()), .. }) => debug!("the outputs are written"),
         Event::Written(Written { result: Err(error), .. }) => debug!("the write failed: {error}"),
         Event::EndsFound(Some(ends)) => {

@@ -34,6 +34,8 @@ pub(super) struct Client {
     /// Whether it is in a new eager generation, and has not reported its assignment there.
     pub(super) is_rejoining: bool,
     pub(super) is_dead: bool,
+    /// Whether it has kept partitions from a session that has ended.
+    pub(super) has_outlived_session: bool,
     /// Whether it will take part in no further rebalance.
     pub(super) is_stuck: bool,
     /// When it was fenced.
@@ -63,6 +65,7 @@ impl Client {
             && !self.is_rejoining
             && !self.is_dead
             && !self.is_stuck
+            && !self.has_outlived_session
     }
 
     pub(super) fn next_generation(&mut self) {
@@ -115,6 +118,7 @@ impl World {
             client.assignment.retain(stays);
             if std::mem::take(&mut client.state.assignment_lost) {
                 client.is_evicted = false;
+                client.has_outlived_session |= !client.assignment.is_empty();
             }
             // An eager client that is rejoining is in its next generation already.
             if !client.is_evicted && !client.is_rejoining {
@@ -168,7 +172,7 @@ impl World {
     pub(super) fn refuse(&mut self, node: &mut Node) {
         let (client, state) = (&node.client, node.member.state());
         let expected = match (state, client.joined_at) {
-            _ if client.is_dead || client.is_stuck => return,
+            _ if client.is_dead || client.is_stuck || client.has_outlived_session => return,
             (State::Starting, None) => Recovery::Stop,
             // The node sees a join without an assignment a little late.
             (State::Starting, Some(_)) if client.last_assignment.is_none() => return,
@@ -189,7 +193,13 @@ impl World {
         let seconds = |since: Option<Instant>| since.map(|at| (self.now - at).as_secs());
         let first_session = client.joined_at.filter(|_| client.number == 0);
         let (cause, expected) = match (self.protocol, seconds(client.rejoined_at)) {
-            _ if client.is_dead || client.is_stuck || client.is_evicted => return,
+            _ if client.is_dead
+                || client.is_stuck
+                || client.has_outlived_session
+                || client.is_evicted =>
+            {
+                return;
+            }
             (Protocol::Consumer, _) if client.joined_at.is_some() => return,
             (Protocol::Consumer, _) => (Cause::InstanceTaken, Recovery::Replace),
             // The coordinator died during the first join.

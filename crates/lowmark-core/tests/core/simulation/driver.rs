@@ -59,7 +59,7 @@ pub(super) struct Node {
     /// Whether the last commit failed, so that the next one may wait.
     is_backing_off: bool,
     /// Whether the present revoke could not commit all that had finished.
-    may_repeat_work: bool,
+    pub(super) may_repeat_work: bool,
     wake_at: Option<Instant>,
     pub(super) fetching: bool,
     /// Lookups are answered in order, as one thread does them.
@@ -177,7 +177,9 @@ impl World {
             Event::Revoked { partitions, lost } => {
                 let partitions = Vec::from_iter(partitions.iter().map(number));
                 let client = &node.client;
-                let is_gone = |p| client.is_evicted || !client.owns.contains(p);
+                let is_gone = |p| {
+                    client.is_evicted || client.has_outlived_session || !client.owns.contains(p)
+                };
                 // Under the eager protocol, the next generation may have assigned it again.
                 let is_loss = partitions.iter().all(is_gone) || self.protocol == Protocol::Eager;
                 assert!(
@@ -234,7 +236,6 @@ impl World {
                     }
                 }
             }
-            Event::SessionChanged => node.may_repeat_work |= self.is_exactly_once(),
             Event::Shutdown | Event::Abandon => self.begin_stop(node),
             _ => {}
         }
@@ -259,7 +260,7 @@ impl World {
                 assert!(node.member.assignment().is_empty());
                 let has_waited = node.client.died_at.is_some_and(|at| at + ms(1000) <= self.now);
                 assert!(
-                    has_waited || node.client.is_stuck,
+                    has_waited || node.client.is_stuck || node.client.has_outlived_session,
                     "it is replaced too soon, or for nothing"
                 );
                 node.client = Client::new(node.client.number + 1, self.protocol);
@@ -414,7 +415,8 @@ impl World {
             // A store with leases has each record's marker, whatever was committed.
             // Only key order has lane entries, so another cannot pass on those that it restored.
             let is_whole = is_whole && (!self.changes_order || node.member.order() == Order::Key);
-            if is_whole && !node.may_repeat_work && !node.client.is_evicted && !self.has_leases() {
+            let may_repeat_work = node.may_repeat_work || reader.may_repeat_work;
+            if is_whole && !may_repeat_work && !node.client.is_evicted && !self.has_leases() {
                 self.oracle.check_handed_over(reader.ownership, &self.logs[*partition], known);
             }
         }
@@ -441,7 +443,10 @@ impl World {
         }
         let client = &node.client;
         if !node.membership.begin_commit(&client.state) {
-            assert!(client.is_evicted || client.is_rejoining, "a member's commit is held back");
+            assert!(
+                client.is_evicted || client.is_rejoining || client.has_outlived_session,
+                "a member's commit is held back"
+            );
             return;
         }
         assert!(!client.state.assignment_lost, "a commit after the client knows of a loss");

@@ -78,6 +78,10 @@ impl World {
         for node in self.running_nodes() {
             self.visit(node, |world, node| {
                 node.paused.clear();
+                // Members that found their ends before and after a log shrank can wait for each other.
+                if node.is_bounded && world.logs.iter().any(|log| log.rewritten) {
+                    world.tell(node, Event::Shutdown);
+                }
                 node.member.set_all_paused(false);
                 if world.settings.commit_interval.is_none() {
                     world.request_commit(node);

@@ -16,6 +16,8 @@ pub(super) struct Reader {
     /// Whether it waits for room or for a new fetch.
     pub(super) waits: bool,
     pub(super) is_stopped: bool,
+    /// Whether its ownership ended without a commit of all that had finished.
+    pub(super) may_repeat_work: bool,
 }
 
 impl World {
@@ -24,7 +26,14 @@ impl World {
             let partition = number(&partition);
             if owner.is_catch_up() {
                 let Reader { ownership, is_stopped, .. } = node.readers[&partition];
-                let reader = Reader { owner, ownership, position, waits: false, is_stopped };
+                let reader = Reader {
+                    owner,
+                    ownership,
+                    position,
+                    waits: false,
+                    is_stopped,
+                    may_repeat_work: false,
+                };
                 assert!(!is_stopped, "parked lanes are read after their ownership");
                 assert!(node.catch_ups.insert(partition, reader).is_none(), "two second fetches");
                 continue;
@@ -42,7 +51,14 @@ impl World {
                     self.oracle.own(&self.logs[partition], node.known.get(&partition), lanes)
                 }
             };
-            let reader = Reader { owner, ownership, position, waits: false, is_stopped: false };
+            let reader = Reader {
+                owner,
+                ownership,
+                position,
+                waits: false,
+                is_stopped: false,
+                may_repeat_work: false,
+            };
             node.readers.insert(partition, reader);
         }
         self.plan_fetch(node);
@@ -51,7 +67,7 @@ impl World {
     pub(super) fn stop_fetches(&mut self, node: &mut Node, owners: &[Owner]) {
         node.catch_ups.retain(|_, reader| !owners.contains(&reader.owner));
         for reader in node.readers.values_mut().filter(|reader| owners.contains(&reader.owner)) {
-            reader.is_stopped = true;
+            (reader.is_stopped, reader.may_repeat_work) = (true, node.may_repeat_work);
             self.oracle.revoke(reader.ownership, true);
         }
     }

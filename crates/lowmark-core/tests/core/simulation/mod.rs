@@ -27,6 +27,8 @@ use std::panic::catch_unwind;
 
 use self::world::{Reached, World};
 
+const MOST_FAILURES: usize = 30;
+
 fn seeds() -> Range<u64> {
     let Ok(seeds) = std::env::var("LOWMARK_SEEDS") else { return 0..400 };
     let range = seeds.split_once("..").and_then(|(a, b)| Some(a.parse().ok()?..b.parse().ok()?));
@@ -35,15 +37,20 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn every_schedule_is_safe_and_finishes() {
-    let (mut steps, mut records) = (0, 0);
+    let (mut steps, mut records, mut failed) = (0, 0, 0);
     let mut reached = BTreeMap::<Reached, usize>::new();
     let prints = seeds().count() == 1;
     for seed in seeds() {
-        let summary = catch_unwind(|| World::new(seed, prints).run());
-        let summary = summary.unwrap_or_else(|_| panic!("LOWMARK_SEEDS={seed}..{}", seed + 1));
+        let Ok(summary) = catch_unwind(|| World::new(seed, prints).run()) else {
+            failed += 1;
+            eprintln!("LOWMARK_SEEDS={seed}..{}", seed + 1);
+            assert!(failed < MOST_FAILURES, "the run stops after {failed} failures");
+            continue;
+        };
         (steps, records) = (steps + summary.steps, records + summary.records);
         summary.reached.into_iter().for_each(|part| *reached.entry(part).or_default() += 1);
     }
+    assert_eq!(failed, 0, "some schedules have failed");
     println!("the schedules that reached each part: {reached:?}");
     assert!(seeds().count() < 400 || reached.len() == Reached::COUNT, "a part is not covered");
     println!("schedules {:?}: {steps} steps, {records} records", seeds());

@@ -59,7 +59,7 @@ impl World {
                 let Some(reader) = node.readers.get(&partition) else { return };
                 let skipped = pick(&mut self.random, [0, 0, 0, 1, 2, 5]);
                 let tag = self.oracle.choose_to_resolve(reader.ownership, skipped);
-                let offset = tag.map_or(0, |tag| self.oracle.record(tag).offset);
+                let offset = tag.map_or(-1, |tag| self.oracle.record(tag).offset);
                 let decision =
                     pick(&mut self.random, [Decision::Retry, Decision::Skip, Decision::DeadLetter]);
                 (Asked::Resolve(tag), Event::Resolve(request, name(partition), offset, decision))

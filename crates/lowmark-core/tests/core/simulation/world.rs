@@ -252,7 +252,14 @@ impl World {
                     last_random,
                 };
             }
-            assert!(at < self.faults_end_at + RECOVERY && steps < 200_000, "it does not finish");
+            let views = || {
+                Vec::from_iter(self.nodes.iter().flatten().map(|it| it.member.partitions().views()))
+            };
+            assert!(
+                at < self.faults_end_at + RECOVERY && steps < 200_000,
+                "it does not finish: {:?}",
+                views()
+            );
             self.take(step);
         }
         unreachable!()
