@@ -16,6 +16,7 @@ lint:
     cargo fmt --manifest-path fuzz/Cargo.toml --check
     cargo fmt --manifest-path benches/peers/ruststream/Cargo.toml --check
     cargo clippy --workspace --all-targets -- -D warnings
+    cargo clippy --workspace --test upgrade -- -D warnings
     cargo clippy --manifest-path fuzz/Cargo.toml -- -D warnings
     RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps
     mypy --strict --cache-dir target/mypy examples/relay
@@ -29,6 +30,24 @@ features:
 # Apache Kafka on 127.0.0.1:9092, until Ctrl-C.
 kafka:
     cargo run --bin kafka
+
+# Write the lines of standard input to a topic of `just kafka`. A line's first word is its key.
+produce topic:
+    cargo run -q --bin produce -- {{ topic }}
+
+# The `lowmark` command as one file in target/dist. It needs only glibc, libgcc and zlib.
+dist:
+    cargo build --release --locked -p lowmark-cli
+    mkdir -p target/dist
+    strip -o "target/dist/lowmark-$(rustc --print host-tuple)" target/release/lowmark
+
+# Change a group of release 0.1.0 over to this code, and back.
+upgrade:
+    mkdir -p target/release-0.1.0
+    git archive 685302d | tar -x -C target/release-0.1.0
+    cp tests/upgrade/member.rs target/release-0.1.0/examples/minimal.rs
+    cd target/release-0.1.0 && cargo build --locked -p lowmark-examples --bin minimal
+    LOWMARK_OLD_MEMBER="$PWD/target/release-0.1.0/target/debug/minimal" cargo test --test upgrade -- --nocapture
 
 # The benchmarks, or the workloads named.
 bench *arguments:

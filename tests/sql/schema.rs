@@ -11,6 +11,7 @@ on!(every_database:
     the_scripts_alone_make_the_tables,
     tables_of_format_1_open_whole,
     tables_of_format_1_open_whole_without_a_migration,
+    tables_of_format_2_open_whole,
     tables_that_are_missing_or_too_new_stop_the_consumer,
     names_that_look_alike_stay_apart,
     what_cannot_work_is_refused_at_once,
@@ -59,17 +60,26 @@ fn tables_of_format_1_open_whole_without_a_migration<DB: Sql>(s: &Scenario, db: 
     assert_eq!((stored(s, db), db.value("SELECT max(version) FROM lowmark_schema")), (Some(4), 1));
 }
 
-/// The fixtures are what users have stored, and never change.
-fn open_format_1<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, migrates: bool) {
-    let schema = match DB::NAME {
-        "PostgreSQL" => include_str!("fixtures/format-1/postgres.sql"),
-        "SQLite" => include_str!("fixtures/format-1/sqlite.sql"),
-        _ => include_str!("fixtures/format-1/mysql.sql"),
+/// Replaces the tables with those of a format. The fixtures are what users have stored, and never change.
+fn restore<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, format: usize) {
+    let fixture = |format: usize, name: &str| {
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/sql/fixtures");
+        std::fs::read_to_string(format!("{folder}/format-{format}/{name}.sql")).unwrap()
     };
-    assert_eq!(SqlStore::<DB>::MIGRATIONS[0], schema);
-    let rows = include_str!("fixtures/format-1/rows.sql");
+    let database = match DB::NAME {
+        "PostgreSQL" => "postgres",
+        "SQLite" => "sqlite",
+        _ => "mysql",
+    };
+    let scripts = Vec::from_iter((1..=format).map(|format| fixture(format, database)));
+    assert_eq!(SqlStore::<DB>::MIGRATIONS[..format], scripts);
+    let rows = fixture(format, "rows").replace("{group}", &s.group).replace("{topic}", &s.topic);
     drop_tables(db);
-    db.query(schema.to_owned() + &rows.replace("{group}", &s.group).replace("{topic}", &s.topic));
+    db.query(scripts.concat() + &rows);
+}
+
+fn open_format_1<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, migrates: bool) {
+    restore(s, db, 1);
     if migrates {
         block_on(db.store(1).migrate()).unwrap();
     }
@@ -78,6 +88,16 @@ fn open_format_1<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, migrates: bool) {
     s.until_commit(0, 9);
     member.stop();
     db.audit(records(9, [2, 5, 6, 8]));
+}
+
+fn tables_of_format_2_open_whole<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
+    restore(s, db, 2);
+    block_on(db.store(1).migrate()).unwrap();
+    create(s, 3, 12);
+    let member = run(member(s), &db.store(4), TestHandler::new());
+    s.until_commit(0, 12);
+    member.stop();
+    db.audit(records(3, [0, 3, 6, 9, 11]));
 }
 
 fn tables_that_are_missing_or_too_new_stop_the_consumer<DB: Sql>(

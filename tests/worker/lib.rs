@@ -234,6 +234,9 @@ impl Drop for Worker {
 /// The manual's snippets compile.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/configuration.md")]
+#[doc = include_str!("../../docs/failures.md")]
+#[doc = include_str!("../../docs/getting-started.md")]
 #[doc = include_str!("../../docs/outputs.md")]
 #[doc = include_str!("../../docs/runbook.md")]
 #[doc = include_str!("../../docs/services.md")]

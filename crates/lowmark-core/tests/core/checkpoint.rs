@@ -143,6 +143,22 @@ fn format_2_stays_as_it_is() {
     assert_eq!(Checkpoint::decode(text.as_bytes()), Ok(example_with_lanes()));
 }
 
+#[test]
+fn the_notes_and_the_hashes_stay_as_they_are() {
+    let text = include_str!("fixtures/checkpoint-2-with-notes.txt").trim_end();
+    let lane_name = Some(lowmark_core::hash_key(b"tenant"));
+    let checkpoint = Checkpoint {
+        offset: 0,
+        order: Order::Key,
+        topic_id: None,
+        finished: vec![Span { start: 1, end: 8, epoch: 0 }],
+        lanes: vec![LaneEntry { hash: lowmark_core::hash_key(b"1"), from: 0, records: 2 }],
+        notes: lowmark_core::Notes { has_store: true, first_partitions: 12, lane_name },
+    };
+    assert_eq!(checkpoint.encode(4096).text, text);
+    assert_eq!(Checkpoint::decode(text.as_bytes()), Ok(checkpoint));
+}
+
 /// A reader that knows no notes stops before them, so they only follow what it reads.
 #[test]
 fn notes_come_after_all_else() {
