@@ -3,7 +3,7 @@
 import { createServer } from "node:http";
 import { json } from "node:stream/consumers";
 
-createServer(async (request, response) => {
+createServer({ maxHeaderSize: 65536 }, async (request, response) => {
   const order = await json(request).catch(() => null);
   const total = order?.count * order?.cents;
   if (Number.isInteger(total)) {

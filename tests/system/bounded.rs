@@ -69,7 +69,8 @@ fn members_wait_for_each_other_and_take_over(s: &Scenario) {
     other.partitions().into_iter().filter(|&it| it < 3).for_each(|it| s.until_commit(it, 50));
     assert_eq!(other.control.stopped().now_or_never(), None);
 
-    stuck.stop();
+    let error = stuck.shut_down().unwrap_err();
+    assert!(error.kind() == lowmark::ErrorKind::Stopped && error.to_string().contains("its end"));
     other.result().unwrap();
     assert_eq!([0, 1, 2].map(|partition| s.committed(partition)), [Some(50); 3]);
 }

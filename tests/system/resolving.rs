@@ -20,6 +20,7 @@ on_both!(
 on_embedded!(
     each_refusal_says_why_and_changes_nothing,
     a_retry_ends_one_back_off_or_all,
+    a_deferred_record_is_listed,
     the_rest_of_a_hanging_batch_runs_again,
     the_head_of_a_parked_lane_is_skipped_and_the_lane_goes_on,
     a_skip_is_saved_in_an_offset_store,
@@ -61,6 +62,21 @@ fn a_record_that_backs_off_is_listed_and_skipped(s: &Scenario) {
     assert_eq!((stuck(&member), s.calls(0)), (vec![], all(0..5)));
     assert_eq!(logged(&[&s.group, "WARN", "offset=0", "at an operator's request"]).len(), 1);
     assert_eq!(resolve(s, &member, 0, Decision::Skip), Resolution::AlreadyFinished);
+    member.stop();
+}
+
+fn a_deferred_record_is_listed(s: &Scenario) {
+    s.create(1);
+    s.write(keyed(["a", "a"]));
+    let member = s.member().run(async |record: Record| match record.offset() {
+        0 => Err(Failure::defer(HOUR)),
+        _ => Ok(()),
+    });
+    until_eq(|| stuck(&member), [0]);
+    let record = member.control.stuck().remove(0);
+    assert!(record.attempts == 0 && record.next_attempt > Some(HOUR / 2), "{record:?}");
+    assert_eq!(resolve(s, &member, 0, Decision::Skip), Resolution::Done);
+    s.until_commit(0, 2);
     member.stop();
 }
 

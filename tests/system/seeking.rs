@@ -144,7 +144,7 @@ fn a_seek_finds_a_time(s: &Scenario) {
     prepare(s, [5, 3, 1].map(ago));
     let (member, ..) = start(s.member(), -1);
     s.until_commit(0, 3);
-    let find = |hours| seek(s, &member, SeekTo::Time(now - HOUR * hours)).unwrap();
+    let find = |hours| seek(s, &member, SeekTo::At(now - HOUR * hours)).unwrap();
     assert_eq!([4, 0, 6].map(find), [1, 3, 0]);
     member.stop();
 }

@@ -226,7 +226,7 @@ fn filter(only: &Option<Regex>, not: &Option<Regex>) -> Option<impl Fn(&str) -> 
     })
 }
 
-fn whole_name_regex(pattern: &str) -> Result<Regex, regex::Error> {
+pub(crate) fn whole_name_regex(pattern: &str) -> Result<Regex, regex::Error> {
     Regex::new(pattern).and_then(|_| Regex::new(&format!("^(?s:{pattern})$")))
 }
 

@@ -19,7 +19,7 @@ For a running service use `lowmark ctl skip`, and for a SQL store `lowmark store
 Examples:
   lowmark skip --bootstrap-server localhost:9092 --group billing --topic orders --partition 3 --offset 1200 --execute")]
 pub(crate) struct SkipArgs {
-    /// The consumer group. It must have no members.
+    /// The consumer group. It must have no members, and no consumer with fixed partitions may run.
     #[arg(long)]
     group: String,
     #[command(flatten)]

@@ -74,11 +74,7 @@ impl FromStr for SeekTo {
             return Ok(Self::Offset(offset));
         }
         let end = parse_choice(text, &[("earliest", Self::Earliest), ("latest", Self::Latest)]);
-        or_time(
-            end.map_err(|it| ParseSettingError(format!("an offset, {}", it.0))),
-            text,
-            Self::Time,
-        )
+        or_time(end.map_err(|it| ParseSettingError(format!("an offset, {}", it.0))), text, Self::At)
     }
 }
 

@@ -150,6 +150,7 @@ impl ClusterBuilder {
     }
 
     /// The librdkafka properties so far, with their secrets, for another client of the same cluster.
+    #[doc(hidden)]
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
         self.properties.iter()
     }

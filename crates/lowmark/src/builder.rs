@@ -62,7 +62,8 @@ impl Builder {
     /// Makes the run bounded. `run` returns `Ok` once the group has finished and committed every record
     /// before this end, and no record from the end on runs.
     ///
-    /// Each member waits for the whole group, so that it can take over from one that dies.
+    /// Each member waits for the whole group, so that it can take over from one that dies. If it is
+    /// shut down before the end, `run` returns [`ErrorKind::Stopped`](crate::ErrorKind::Stopped).
     pub fn until(mut self, end: End) -> Self {
         self.settings.member.end = Some(end);
         self

@@ -138,13 +138,14 @@ impl Control {
 /// ```no_run
 /// # async fn example(control: lowmark::Control) -> Result<(), lowmark::Error> {
 /// for record in control.stuck().into_iter().filter(|record| record.attempts >= 100) {
-///     control.resolve(record.partition, record.offset, lowmark::Decision::DeadLetter).await?;
+///     let answer = control.resolve(record.partition, record.offset, lowmark::Decision::DeadLetter);
+///     println!("offset {}: {:?}", record.offset, answer.await?);
 /// }
 /// # Ok(())
 /// # }
 /// ```
 impl Control {
-    /// The records that have failed, and those that have been running for over a second or two, oldest
+    /// The records that have failed, are deferred, or have been running for over a second or two, oldest
     /// first. It has up to 64 of each kind from each partition, and 1,000 in all.
     pub fn stuck(&self) -> Vec<StuckRecord> {
         stuck::list(&self.0.with(|core| core.member.table().clone()))

@@ -60,6 +60,8 @@ pub(crate) struct Core {
     pub(crate) output: Option<OutputStatus>,
     /// The first error that stopped the consumer.
     pub(crate) error: Option<Error>,
+    /// Whether a bounded run has finished all before its end.
+    pub(crate) has_reached_end: bool,
     stopped: bool,
 }
 
@@ -118,6 +120,7 @@ impl Shared {
             last_commit: None,
             output: None,
             error: None,
+            has_reached_end: false,
             stopped: false,
         };
         let shared = Self {

@@ -11,7 +11,7 @@ use crate::record::system_time;
 /// The most records in one list.
 const MOST_RECORDS: usize = 1000;
 
-/// A record that has failed, or has been running for long; see [`Control::stuck`](crate::Control::stuck).
+/// A record that has failed, is deferred, or runs for long; see [`Control::stuck`](crate::Control::stuck).
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct StuckRecord {
@@ -27,7 +27,7 @@ pub struct StuckRecord {
     pub attempts: u32,
     /// The text of its last failure, cut to 1,024 bytes.
     pub last_error: Option<String>,
-    /// If it backs off, the time until its next attempt.
+    /// If it backs off or is deferred, the time until its next attempt.
     pub next_attempt: Option<Duration>,
     /// If it runs, the least time that this attempt has taken so far.
     pub running_for: Option<Duration>,

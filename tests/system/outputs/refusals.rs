@@ -1,7 +1,7 @@
 //! Outputs that can never be written.
 
 use lowmark::{Decision, ErrorKind, Message};
-use lowmark_testkit::{Broker, Kafka, on_kafka, output_topic, until, until_eq};
+use lowmark_testkit::{Broker, Guarantee, Kafka, on_kafka, output_topic, until, until_eq};
 
 use super::*;
 
@@ -133,10 +133,21 @@ fn a_forbidden_topic_fails_only_its_records() {
     Scenario::run(Broker::Kafka(kafka.address()), |s| {
         s.admin.create_topic("forbidden", 1, &[]).unwrap()
     });
-    for output in [Output::exactly_once(), Output::at_least_once()] {
+    for (output, is_fixed) in [
+        (Output::exactly_once(), false),
+        (Output::exactly_once(), true),
+        (Output::at_least_once(), false),
+    ] {
         Scenario::run(Broker::Kafka(kafka.address()), |s| {
             prepare(s, 1, 60);
-            let member = run(with_letters(s), output, async |record: Record, out: &mut Outbox| {
+            let member = if is_fixed {
+                s.disable_checker(Guarantee::NoNeedlessReplay, "a new producer means a reload");
+                let member = s.bare_member().with(|b| b.partitions(&s.topic, [0]));
+                member.with(|b| b.dead_letter(letter_topic(&s.topic)))
+            } else {
+                with_letters(s)
+            };
+            let member = run(member, output, async |record: Record, out: &mut Outbox| {
                 if record.offset() % 30 == 0 {
                     out.send(Message::to("forbidden"));
                 }

@@ -68,13 +68,22 @@ fn time(text: &str) -> anyhow::Result<(String, i64)> {
     Ok((text.to_owned(), point_in_time(text)?))
 }
 
+fn is_relative(time: &str) -> bool {
+    time.trim().parse::<jiff::Timestamp>().is_err()
+}
+
 impl Filter {
     /// Counts times such as `2h` from `began` in place of now.
     pub(super) fn count_from(&mut self, began: i64) {
         let shift = jiff::Timestamp::now().as_millisecond() - began;
         for (text, millis) in [&mut self.since, &mut self.before].into_iter().flatten() {
-            *millis -= if text.trim().parse::<jiff::Timestamp>().is_ok() { 0 } else { shift };
+            *millis -= if is_relative(text) { shift } else { 0 };
         }
+    }
+
+    /// The time of a `--before` such as `2h`. A later run will take letters that are too young for this one.
+    pub(super) fn moving_end(&self) -> Option<i64> {
+        self.before.as_ref().filter(|it| is_relative(&it.0)).map(|it| it.1)
     }
 
     pub(super) fn matches(&self, letter: &Letter) -> bool {

@@ -62,8 +62,9 @@ pub(super) async fn run(options: ReplayArgs) -> Result<()> {
     let connection = options.connection.clone();
     connection
         .with_admin(move |admin, config| {
-            let (replay, mut reader) =
+            let (mut replay, mut reader) =
                 (Replay::plan(admin, config, options)?, LogReader::new(config)?);
+            replay.end_before_young_letters(&mut reader)?;
             let (plan, total) = replay.describe(&mut reader)?;
             if confirm(&plan, replay.options.execute)? {
                 replay.execute(config, &mut reader, total)?;
@@ -75,12 +76,16 @@ pub(super) async fn run(options: ReplayArgs) -> Result<()> {
 
 impl<'a> Replay<'a> {
     fn plan(admin: &'a Admin, config: &ConsumerConfig, mut options: ReplayArgs) -> Result<Self> {
-        let choice = serde_json::json!([options.to, options.filter.words()]).to_string();
+        let topics = admin.topics([&*options.topic])?;
+        let partitions = topics.partitions(&options.topic)?;
+        // With the topic's id in its name, the group of a recreated topic is a new one.
+        let id = partitions.iter().find_map(|it| topics.require_leader(it).ok()?);
+        let id = id.map(|id| id.0.to_string());
+        let choice = serde_json::json!([id, options.to, options.filter.words()]).to_string();
         let named = || {
             format!("lowmark-replay-{}-{:08x}", options.topic, hash_key(choice.as_bytes()) as u32)
         };
         let group = options.progress_group.clone().unwrap_or_else(named);
-        let partitions = admin.topics([&*options.topic])?.partitions(&options.topic)?;
         let mut left = readable(admin, config, &partitions)?;
         let commits =
             admin.commits(&[(&group, None)]).remove(0).context(format!("group {group:?}"))?;
@@ -108,6 +113,21 @@ impl<'a> Replay<'a> {
         }
         let began = resumed.unwrap_or(jiff::Timestamp::now().as_millisecond());
         Ok(Self { admin, options, group, began, left })
+    }
+
+    /// The progress must not pass a letter that a later run will take.
+    fn end_before_young_letters(&mut self, reader: &mut LogReader) -> Result<()> {
+        let Some(time) = self.options.filter.moving_end() else { return Ok(()) };
+        for (partition, offsets) in &mut self.left {
+            for letter in reader.seek(partition.clone(), offsets.clone())? {
+                let letter = letter?;
+                if letter.record().timestamp >= time {
+                    offsets.end = letter.offset();
+                    break;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Returns the plan, and the number of its letters.

@@ -46,16 +46,19 @@ pub(super) fn fixed(options: &[String], file: Option<&Path>) -> Result<HeaderMap
 
 /// A record's headers, and then the fixed ones, which replace any of the same name.
 pub(super) fn of(record: &Record, fixed: &HeaderMap) -> Result<HeaderMap, Failure> {
+    let size = |bytes: Option<&[u8]>, set| {
+        percent_encode(bytes.unwrap_or_default(), set).map(str::len).sum::<usize>()
+    };
     let (count, bytes) =
-        record.headers().fold((0, record.key().map_or(0, <[u8]>::len)), |(count, bytes), it| {
-            (count + 1, bytes + it.name.len() + it.value.map_or(0, <[u8]>::len))
+        record.headers().fold((0, size(record.key(), VALUE)), |(count, bytes), it| {
+            (count + 1, bytes + size(Some(it.name), NAME) + size(it.value, VALUE))
         });
     if count > MOST_HEADERS {
         return Err(refuse(format!("it has {count} headers, and the limit is {MOST_HEADERS}")));
     }
     if bytes > MOST_BYTES {
         return Err(refuse(format!(
-            "its key and headers have {bytes} bytes, and the limit is {MOST_BYTES}"
+            "its key and headers have {bytes} bytes when encoded, and the limit is {MOST_BYTES}"
         )));
     }
     let mut headers = HeaderMap::with_capacity(8 + count + fixed.len());

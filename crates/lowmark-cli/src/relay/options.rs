@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{ArgGroup, Args};
 use lowmark::{Builder, End, Order, Start};
 
-use crate::options::{duration, log_in, period};
+use crate::options::{duration, log_in, period, whole_name_regex};
 
 /// Send each record to an HTTP service, thousands at once and in key order.
 #[derive(Args)]
@@ -179,6 +179,12 @@ const BACKOFF: (Duration, Duration) = (Duration::from_millis(100), Duration::fro
 
 impl RelayArgs {
     pub(super) fn builder(&self) -> Result<Builder> {
+        if let Some(output) = self.output_topic.as_ref() {
+            ensure!(
+                !self.reads(output),
+                "the topic {output:?} is also a source, so the relay would read its own outputs"
+            );
+        }
         let lines =
             self.property.iter().flat_map(|it| it.lines()).filter(|line| !line.trim().is_empty());
         let properties = Vec::from_iter(lines.map(str::to_owned));
@@ -206,5 +212,12 @@ impl RelayArgs {
             });
         }
         Ok(builder)
+    }
+
+    /// The builder reports a pattern that is not valid.
+    fn reads(&self, topic: &str) -> bool {
+        let pattern = self.topic_pattern.as_deref().and_then(|it| whole_name_regex(it).ok());
+        self.topic.iter().any(|it| it.trim() == topic)
+            || pattern.is_some_and(|it| it.is_match(topic))
     }
 }

@@ -1,74 +1,86 @@
-//! Keeps a service that is down from being flooded.
+//! Tells an outage of the service from the failures of single records, and keeps it from being flooded.
 //!
-//! Each record backs off by itself, but a backlog has a great many of them. So after many failures in a row
-//! the relay keeps only a few slots, and each waits before its request. The first good answer ends that.
+//! Each record backs off by itself, but a backlog has a great many of them. So once many records have failed
+//! in a row, the relay keeps only a few slots, and each waits before its request. The first good answer ends that.
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use lowmark::Control;
+use lowmark::{Control, Record};
 
-/// The service counts as down after so many failures without a good answer between them.
-const FAILURES: u32 = 32;
+/// The service counts as down once so many different records have failed since its last good answer.
+const RECORDS: usize = 32;
 /// That makes ten requests a second. There are several slots, so that one slow request stops nothing.
 const SLOTS: usize = 8;
 const PAUSE: Duration = Duration::from_millis(800);
 
+/// Records, by topic, partition and offset.
+type Failed = HashSet<(Box<str>, i32, i64)>;
+
 pub(super) struct Outage {
     control: Control,
     concurrency: usize,
-    failures: AtomicU32,
-    /// Whether the slots have been reduced.
-    is_slowed: Mutex<bool>,
+    failed: Mutex<Failed>,
+    /// These change only under that lock. They keep the requests to a healthy service from taking it.
+    has_failures: AtomicBool,
+    is_slowed: AtomicBool,
 }
 
 impl Outage {
     pub(super) fn new(control: Control) -> Self {
         let concurrency = control.status().concurrency;
-        Self { control, concurrency, failures: AtomicU32::new(0), is_slowed: Mutex::new(false) }
+        let (failed, has_failures, is_slowed) = Default::default();
+        Self { control, concurrency, failed, has_failures, is_slowed }
     }
 
     pub(super) fn is_down(&self) -> bool {
-        self.failures.load(Ordering::Relaxed) >= FAILURES
+        self.lock().len() == RECORDS
     }
 
     pub(super) async fn wait_for_turn(&self) {
-        if self.is_down() {
+        if self.is_slowed.load(Ordering::Relaxed) {
             tokio::time::sleep(PAUSE.mul_f64(0.5 + fastrand::f64())).await;
         }
     }
 
-    pub(super) fn note_failure(&self) {
-        let count = |failures| (failures < FAILURES).then_some(failures + 1);
-        if self.failures.fetch_update(Ordering::Relaxed, Ordering::Relaxed, count)
-            == Ok(FAILURES - 1)
-        {
-            self.set_slots();
+    /// Timeouts cannot flood the service, so they slow nothing down.
+    pub(super) fn note_timeout(&self, record: &Record) {
+        drop(self.add(record));
+    }
+
+    pub(super) fn note_failure(&self, record: &Record) {
+        let failed = self.add(record);
+        if failed.len() == RECORDS && !self.is_slowed.swap(true, Ordering::Relaxed) {
+            self.control.set_concurrency(SLOTS.min(self.concurrency)).expect("it is above 0");
+            tracing::warn!(target: "lowmark", "the service seems to be down, so requests are slowed");
         }
     }
 
     pub(super) fn note_answer(&self) {
-        if self.failures.load(Ordering::Relaxed) > 0
-            && self.failures.swap(0, Ordering::Relaxed) >= FAILURES
-        {
-            self.set_slots();
+        if !self.has_failures.load(Ordering::Relaxed) {
+            return;
+        }
+        let mut failed = self.lock();
+        failed.clear();
+        self.has_failures.store(false, Ordering::Relaxed);
+        if self.is_slowed.swap(false, Ordering::Relaxed) {
+            self.control.set_concurrency(self.concurrency).expect("it is above 0");
+            tracing::info!(target: "lowmark", "the service answers again");
         }
     }
 
-    /// It reads the state under the lock, so that the last of two racing calls is right.
-    fn set_slots(&self) {
-        let mut is_slowed = self.is_slowed.lock().expect("nothing panics under this lock");
-        if *is_slowed != self.is_down() {
-            *is_slowed = !*is_slowed;
-            let slots = if *is_slowed { SLOTS.min(self.concurrency) } else { self.concurrency };
-            self.control.set_concurrency(slots).expect("it is above 0");
-            match *is_slowed {
-                true => {
-                    tracing::warn!(target: "lowmark", "the service seems to be down, so requests are slowed")
-                }
-                false => tracing::info!(target: "lowmark", "the service answers again"),
-            }
+    fn add(&self, record: &Record) -> MutexGuard<'_, Failed> {
+        let mut failed = self.lock();
+        if failed.len() < RECORDS {
+            failed.insert((record.topic().into(), record.partition(), record.offset()));
         }
+        self.has_failures.store(true, Ordering::Relaxed);
+        failed
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Failed> {
+        self.failed.lock().expect("nothing panics under this lock")
     }
 }

@@ -49,6 +49,8 @@ impl Service {
             .no_proxy()
             .redirect(Policy::none())
             .timeout(options.request_timeout)
+            // It is the shorter one, so that a host which drops packets is not taken for a slow record.
+            .connect_timeout(options.request_timeout / 2)
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build()?;
         // The builder turns a user and a password in the URL into a header.
@@ -79,15 +81,15 @@ impl Service {
         }
         self.outage.wait_for_turn().await;
         let mut answer =
-            self.client.execute(request).await.map_err(|error| self.unanswered(error))?;
+            self.client.execute(request).await.map_err(|error| self.unanswered(record, error))?;
         // Any body is read, so that the connection can be used again.
-        let (status, body) = (answer.status(), self.read_body(&mut answer).await);
+        let (status, body) = (answer.status(), self.read_body(record, &mut answer).await);
         let why = || format!("the service answered {status}");
         if status.is_success() || matches!(status.as_u16(), 400 | 413 | 415 | 422) {
             self.outage.note_answer();
             return if status.is_success() { body } else { Err(Failure::permanent(why())) };
         }
-        self.outage.note_failure();
+        self.outage.note_failure(record);
         Err(match (status.as_u16(), retry_after(answer.headers())) {
             (429 | 503, Some(delay)) => Failure::defer(delay.clamp(DEFERRALS.0, DEFERRALS.1)),
             (300..=399 | 401 | 403..=405 | 407 | 429 | 502..=504, _) => ServiceFault(why()).into(),
@@ -95,9 +97,11 @@ impl Service {
         })
     }
 
-    async fn read_body(&self, answer: &mut Response) -> Result<Vec<u8>, Failure> {
+    async fn read_body(&self, record: &Record, answer: &mut Response) -> Result<Vec<u8>, Failure> {
         let mut body = Vec::new();
-        while let Some(chunk) = answer.chunk().await.map_err(|error| self.unanswered(error))? {
+        while let Some(chunk) =
+            answer.chunk().await.map_err(|error| self.unanswered(record, error))?
+        {
             if body.len() + chunk.len() > self.max_answer_bytes {
                 let why = format!(
                     "the answer is over {} bytes, which is --max-answer-bytes",
@@ -110,15 +114,15 @@ impl Service {
         Ok(body)
     }
 
-    fn unanswered(&self, error: reqwest::Error) -> Failure {
-        // Timeouts cannot flood the service, and one record's must not take the slots of the others.
+    fn unanswered(&self, record: &Record, error: reqwest::Error) -> Failure {
         if error.is_timeout() && !error.is_connect() {
+            self.outage.note_timeout(record);
             return self.blame_unless_down(format!(
                 "the service did not answer within {:?}",
                 self.timeout
             ));
         }
-        self.outage.note_failure();
+        self.outage.note_failure(record);
         ServiceFault(format!("no answer from the service: {}", Failure::from(error.without_url())))
             .into()
     }

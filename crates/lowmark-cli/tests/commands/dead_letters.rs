@@ -11,7 +11,9 @@ use crate::helpers::*;
 
 on_kafka!(
     letters_are_chosen_by_origin_error_and_time,
-    a_killed_replay_loses_nothing_and_does_not_loop
+    a_killed_replay_loses_nothing_and_does_not_loop,
+    letters_that_are_too_young_wait_for_a_later_replay,
+    a_recreated_topic_is_replayed_from_its_start,
 );
 
 /// Writes records whose values are their numbers, and dead-letters each.
@@ -51,6 +53,32 @@ fn letters_are_chosen_by_origin_error_and_time(s: &Scenario) {
     assert!(run("replay --error timed --execute").ends_with("Replayed 3 letters.\n"));
     assert!(run("replay --error timed --execute").ends_with("Replayed 0 letters.\n"));
     assert_eq!([0, 1].map(|partition| s.admin.log_end(&s.topic, partition).unwrap()), [3, 6]);
+}
+
+fn replay(s: &Scenario, flags: &str) -> String {
+    lowmark(&s.brokers, &line(s, format!("replay --execute {flags}").trim_end())).expect(0, "").out
+}
+
+fn letters_that_are_too_young_wait_for_a_later_replay(s: &Scenario) {
+    fail_all(s, 6);
+    assert!(
+        replay(s, &format!("--progress-group {}.daily --before 1h", s.group))
+            .ends_with("Replayed 0 letters.\n")
+    );
+    assert!(
+        replay(s, &format!("--progress-group {}.daily --before 1ms", s.group))
+            .ends_with("Replayed 6 letters.\n")
+    );
+}
+
+fn a_recreated_topic_is_replayed_from_its_start(s: &Scenario) {
+    fail_all(s, 6);
+    assert!(replay(s, "").ends_with("Replayed 6 letters.\n"));
+    let letters = letter_topic(&s.topic);
+    s.admin.delete_topic(&letters).unwrap();
+    until(|| s.admin.create_topic(&letters, 2, &[]).is_ok());
+    fail_again(s);
+    assert!(replay(s, "").ends_with("Replayed 6 letters.\n"));
 }
 
 fn a_killed_replay_loses_nothing_and_does_not_loop(s: &Scenario) {

@@ -17,6 +17,8 @@ on_embedded!(
     a_permanent_failure_stops_a_relay_without_dead_letters,
     retry_after_defers_and_counts_no_attempt,
     an_answer_that_is_too_large_or_never_ends_is_a_failure,
+    a_few_records_that_always_fail_are_not_an_outage,
+    a_service_that_hangs_uses_up_few_attempts,
     bodies_become_outputs,
 );
 on_kafka!(bodies_become_outputs_in_transactions);
@@ -96,6 +98,26 @@ fn an_answer_that_is_too_large_or_never_ends_is_a_failure(s: &Scenario) {
     let log = relay_all(s, &service.url, &flags);
     assert_eq!(values(s, "dead"), ["endless", "large"]);
     assert!(log.contains("over 1000 bytes") && log.contains("did not answer within 2s"), "{log}");
+}
+
+fn a_few_records_that_always_fail_are_not_an_outage(s: &Scenario) {
+    write(s, texts(["500"; 20]));
+    let service = answering_by_value();
+    relay_all(s, &service.url, &format!("--dead-letter {}.dead --max-attempts 2", s.topic));
+    assert_eq!(values(s, "dead").len(), 20);
+}
+
+fn a_service_that_hangs_uses_up_few_attempts(s: &Scenario) {
+    write(s, texts(["good"; 100]));
+    let service = Service::start(async |request| {
+        if request.number("kafka-attempt") == 1 {
+            std::future::pending().await
+        }
+    });
+    let flags = format!("--dead-letter {}.dead --max-attempts 1 --request-timeout 2s", s.topic);
+    relay_all(s, &service.url, &flags);
+    // Each good answer ends the outage, so a timeout that comes late can count again.
+    assert!((31..100).contains(&values(s, "dead").len()), "{}", values(s, "dead").len());
 }
 
 fn echo(s: &Scenario, flags: &str) {

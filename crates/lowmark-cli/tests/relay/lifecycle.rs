@@ -103,6 +103,8 @@ fn wrong_arguments_are_explained(s: &Scenario) {
     for (url, flags, code, cause) in [
         (&*url.replace("http", "ftp"), "", 1, "must start with http"),
         (&url, "--exactly-once", 1, "needs --output-topic"),
+        (&url, &format!("--output-topic {}", s.topic), 1, "would read its own outputs"),
+        (&url, "--topic-pattern a.* --output-topic a.out", 1, "would read its own outputs"),
         (&url, "--concurrency 0", 1, "concurrency"),
         (&url, "--order random", 2, "expected key"),
         (&url, "--order unordered --lane-rate-limit 1", 1, "need lanes"),

@@ -87,7 +87,7 @@ fn any_bytes_stay_data(s: &Scenario) {
             odd,
             with_headers(Input::to(0).payload("type"), &[("content-type", line_break.as_bytes())]),
             with_headers(Input::to(0).payload("many"), &[("a", &b""[..]); 81]),
-            Input::to(0).key("k".repeat(40_000)).payload("long"),
+            Input::to(0).key("%k".repeat(10_000)).payload("long"),
         ],
     );
     let service = Service::start(async |_| ());

@@ -23,7 +23,7 @@ pub enum SeekTo {
     /// At this offset, which must be in the log or be its end.
     Offset(i64),
     /// At the first record whose timestamp is not before this time, or else as with `Latest`.
-    Time(SystemTime),
+    At(SystemTime),
 }
 
 /// Why a seek has not moved a partition.
@@ -77,7 +77,7 @@ impl Seek {
 
     /// The time that the next lookup must find, if that is to find the target.
     pub(super) fn query_time(&self) -> Option<Option<SystemTime>> {
-        let time = if let SeekTo::Time(time) = self.to { Some(time) } else { None };
+        let time = if let SeekTo::At(time) = self.to { Some(time) } else { None };
         (self.stage == Stage::Locating).then_some(time)
     }
 }

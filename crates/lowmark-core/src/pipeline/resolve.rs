@@ -13,6 +13,7 @@ use crate::Decision;
 /// What came of a decision about a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[must_use = "the record may not have been resolved"]
 pub enum Resolution {
     /// The record has been skipped or dead-lettered, or its next attempt is free to start.
     Done,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::chunk::{Id, Place};
+use super::chunk::{History, Id, Place};
 use super::partition::Partition;
 use super::{Pipeline, RecordId};
 use crate::Attempt;
@@ -14,7 +14,7 @@ const MOST_RECORDS: usize = 64;
 /// A record that has run for this long is listed.
 const LONG_RUN: Duration = Duration::from_secs(1);
 
-/// A record that has failed, or has been running for long.
+/// A record that has failed, is deferred, or has been running for long.
 pub struct Stuck {
     /// The record.
     pub record: Attempt,
@@ -67,6 +67,11 @@ impl Partition {
         let mut ids = Vec::from_iter(
             self.window.records().filter(has_failed).take(MOST_RECORDS.min(self.failing)),
         );
+        let waiting = self.retries.iter().map(|timer| timer.0.1);
+        let is_deferred = |&id: &Id| self.window.cell(id).history == History::Deferred;
+        let mut deferred = Vec::from_iter(waiting.filter(is_deferred));
+        deferred.sort_unstable();
+        ids.extend(deferred.into_iter().filter(|&id| !self.is_behind(id)).take(MOST_RECORDS));
         let running_since = |id| {
             let since = self.stuck.running.get(&self.attempt_key(id));
             since.copied().filter(|_| self.window.cell(id).place == Place::Running)

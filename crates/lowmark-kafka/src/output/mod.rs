@@ -5,6 +5,7 @@
 //! epoch, and ends the open transaction.
 
 mod config;
+mod forbidden;
 mod send;
 
 use std::collections::BTreeMap;
@@ -17,6 +18,7 @@ use lowmark_core::{
 use rdkafka::types::RDKafkaRespErr as Code;
 
 pub use self::config::OutputConfig;
+use self::forbidden::{FORBIDDEN, ForbiddenTopics};
 use self::send::{BatchEnds, Sent, is_consequence, send};
 use crate::certificates::Certificates;
 use crate::commit::{REQUEST_BYTES, commit_error, stored_size};
@@ -39,12 +41,14 @@ pub struct OutputProducer {
     client: Option<(Arc<Producer>, Certificates)>,
     is_ready: bool,
     batch_ends: BatchEnds,
+    forbidden: ForbiddenTopics,
 }
 
 impl OutputProducer {
     /// It connects in [`prepare`](Self::prepare).
     pub fn new(connector: Arc<Connector>, config: OutputConfig) -> Self {
-        Self { connector, config, client: None, is_ready: false, batch_ends: BatchEnds::default() }
+        let (batch_ends, forbidden) = Default::default();
+        Self { connector, config, client: None, is_ready: false, batch_ends, forbidden }
     }
 
     /// Whether it has a client, and that has fenced the earlier ones with its transactional id.
@@ -99,11 +103,15 @@ impl OutputProducer {
         deliveries: &mut Vec<Delivery>,
         goes_on: GoesOn<'_>,
     ) -> Result<(), CommitError> {
+        if let Some(sent) = self.forbidden.refuse(&write.outputs) {
+            *deliveries = sent.deliveries;
+            return Err(CommitError::OutputRefused);
+        }
         producer.begin_transaction().map_err(|error| failed(self.give_up(error)))?;
         let mut sent = send(producer, &write.outputs, &mut self.batch_ends, goes_on);
         if sent.failure.as_ref().is_some_and(|it| is_consequence(it.code)) && !sent.has_refusals() {
             sent.failure = Some(transaction_error(producer));
-            self.find_forbidden_topics(&write.outputs, &mut sent, goes_on);
+            self.find_forbidden_topics(&write.outputs, generation.is_none(), &mut sent, goes_on);
         }
         let mut result = self.judge(&sent);
         *deliveries = sent.deliveries;
@@ -138,8 +146,13 @@ impl OutputProducer {
     /// When the coordinator refuses a topic, librdkafka fails all outputs alike
     /// (`rd_kafka_txn_handle_AddPartitionsToTxn` in rdkafka_txnmgr.c). So each topic is tried alone, in a
     /// transaction that is aborted.
-    fn find_forbidden_topics(&mut self, outputs: &[Outputs], sent: &mut Sent, goes_on: GoesOn<'_>) {
-        const FORBIDDEN: Code = Code::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED;
+    fn find_forbidden_topics(
+        &mut self,
+        outputs: &[Outputs],
+        is_fixed: bool,
+        sent: &mut Sent,
+        goes_on: GoesOn<'_>,
+    ) {
         if sent.failure.as_ref().is_none_or(|error| error.code != FORBIDDEN) {
             return;
         }
@@ -153,12 +166,15 @@ impl OutputProducer {
         // The broker refuses to abort a transaction to which nothing was added, and that error is fatal.
         // A new client ends it instead.
         self.drop_client();
-        for of_topic in topics.into_values() {
+        for (topic, of_topic) in topics {
             let ready =
                 (0..PROBE_TRIES).find_map(|_| self.prepare().and_then(|()| self.client()).ok());
             let Some(producer) = ready.filter(|it| it.begin_transaction().is_ok()) else { break };
             send(&producer, &[vec![of_topic[0].1.clone()].into()], &mut self.batch_ends, goes_on);
             if transaction_error(&producer).code == FORBIDDEN {
+                if is_fixed {
+                    self.forbidden.add(topic);
+                }
                 of_topic
                     .into_iter()
                     .for_each(|(index, output)| sent.note(index, output, FORBIDDEN));

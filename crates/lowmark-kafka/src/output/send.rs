@@ -31,6 +31,11 @@ pub(super) struct Sent {
 }
 
 impl Sent {
+    pub(super) fn new(records: usize) -> Self {
+        let deliveries = vec![Delivery::Acknowledged; records];
+        Self { deliveries, failure: None, oversize_batch: None, has_split: false }
+    }
+
     pub(super) fn has_refusals(&self) -> bool {
         self.has_split || self.deliveries.iter().any(|it| matches!(it, Delivery::Refused(_)))
     }
@@ -117,8 +122,7 @@ pub(super) fn send(
     batch_ends: &mut BatchEnds,
     goes_on: &mut dyn FnMut(Option<&Error>) -> bool,
 ) -> Sent {
-    let deliveries = vec![Delivery::Acknowledged; outputs.len()];
-    let mut sent = Sent { deliveries, failure: None, oversize_batch: None, has_split: false };
+    let mut sent = Sent::new(outputs.len());
     let (mut queued, mut topic) = (Vec::with_capacity(outputs.len()), CString::default());
     let mut is_stopped = false;
     for (index, outputs) in outputs.iter().enumerate() {

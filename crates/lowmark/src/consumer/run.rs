@@ -75,6 +75,7 @@ impl Consumer {
         );
 
         let shutdown_time = settings.member.drain_timeout + settings.member.close_timeout;
+        let is_bounded = settings.member.end.is_some();
         let (on_assign, on_revoke) = (callbacks.on_assign, callbacks.on_revoke);
         let (config, fetcher) = (clients.consumer, clients.fetcher);
         driver::spawn(
@@ -121,6 +122,12 @@ impl Consumer {
             }
         }
         shared.mark_stopped();
-        shared.with(|core| core.error.clone()).map_or(Ok(()), Err)
+        match shared.with(|core| (core.error.clone(), core.has_reached_end)) {
+            (Some(error), _) => Err(error),
+            (None, false) if is_bounded => {
+                Err(Error::new(ErrorKind::Stopped, "the run was shut down before its end"))
+            }
+            (None, _) => Ok(()),
+        }
     }
 }

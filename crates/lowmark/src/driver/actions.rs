@@ -71,6 +71,7 @@ impl Driver<'_> {
             }
             Action::EndReached => {
                 tracing::info!(target: "lowmark", group = self.shared.group, "the run has reached its end");
+                self.shared.core.lock().has_reached_end = true;
                 return self.shared.notify(Notification::Stopping);
             }
             Action::Notify(notice) => return self.notify(notice),
