@@ -159,7 +159,10 @@ fn others_pass_the_big_tenant(
         member.with(|builder| settings(builder).concurrency(1).max_attempts(1)).run(handler);
     until_eq(others, HEALTHY);
     assert_eq!(member.partition(0, |it| Some((it.parked_lanes, it.failing))), Some((1, 0)));
-    assert!(member.control.stuck().is_empty() && s.committed(0) < Some(RECORDS / 2));
+    // A deferred record is listed, without a failed attempt. One that waits for its rate is not.
+    let attempts = Vec::from_iter(member.control.stuck().iter().map(|it| it.attempts));
+    assert_eq!(attempts, Vec::from_iter(big().err().map(|_| 0)));
+    assert!(s.committed(0) < Some(RECORDS / 2));
     member.stop();
 }
 
