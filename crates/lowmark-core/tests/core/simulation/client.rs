@@ -116,7 +116,11 @@ impl World {
             let stays = |partition: &usize| !revoked.contains(&names(&[*partition])[0]);
             client.owns.retain(stays);
             client.assignment.retain(stays);
-            if std::mem::take(&mut client.state.assignment_lost) {
+            // Under `group.protocol=consumer`, a fenced client waits for its rebalance to end, and then
+            // reports its other partitions as lost (`rd_kafka_cgrp_consumer_serve` in rdkafka_cgrp.c).
+            let has_more_to_report =
+                self.protocol == Protocol::Consumer && !client.assignment.is_empty();
+            if !has_more_to_report && std::mem::take(&mut client.state.assignment_lost) {
                 client.is_evicted = false;
                 client.has_outlived_session |= !client.assignment.is_empty();
             }
