@@ -54,7 +54,7 @@ fn https_trusts_the_systems_certificates_and_no_others() {
         let distrusting = Process::start(s, &mut command);
         until(|| distrusting.log().contains("certificate verify failed"));
         distrusting.signal(rustix::process::Signal::TERM);
-        distrusting.ends_with(0);
+        assert!(distrusting.ends_with(1).contains("shut down before its end"));
         assert!(s.committed(0) <= Some(0));
 
         Process::start(s, command.env("SSL_CERT_FILE", certificate)).ends_with(0);
