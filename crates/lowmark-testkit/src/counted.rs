@@ -16,13 +16,16 @@ impl CountedKafka {
     /// The one that this process's tests share. It is started on first use, and ends with the
     /// process.
     pub fn shared() -> &'static Self {
-        static SHARED: LazyLock<CountedKafka> = LazyLock::new(|| {
-            let (mut link, port) = (Link::new().unwrap(), free_port().unwrap());
-            let proxied = vec![("LINK".to_owned(), "PLAINTEXT", port, link.add(port).unwrap())];
-            let kafka = Kafka::start(KafkaOptions { proxied, ..KafkaOptions::default() }).unwrap();
-            CountedKafka { kafka, link }
-        });
+        static SHARED: LazyLock<CountedKafka> = LazyLock::new(CountedKafka::start);
         &SHARED
+    }
+
+    /// Starts one for a test that cuts or delays the link.
+    pub fn start() -> Self {
+        let (mut link, port) = (Link::new().unwrap(), free_port().unwrap());
+        let proxied = vec![("LINK".to_owned(), "PLAINTEXT", port, link.add(port).unwrap())];
+        let kafka = Kafka::start(KafkaOptions { proxied, ..KafkaOptions::default() }).unwrap();
+        Self { kafka, link }
     }
 
     /// Runs a scenario whose members connect through the link, and gives it their traffic.

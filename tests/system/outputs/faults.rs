@@ -2,7 +2,8 @@
 
 use lowmark::Builder;
 use lowmark_testkit::{
-    Guarantee, Request, Step, Traffic, on_counted_kafka, on_kafka, until, until_eq,
+    CountedKafka, Guarantee, LinkState, Request, Step, Traffic, on_counted_kafka, on_kafka, until,
+    until_eq,
 };
 
 use super::*;
@@ -90,6 +91,29 @@ fn an_answer_that_never_comes_at_each_step(s: &Scenario, traffic: &Traffic) {
     drop(holds);
     write(s, 1, 20);
     finish(s, [member], (1, 220)).assert_exactly_once();
+}
+
+/// With no broker left, the producer starts again from the bootstrap servers. It then still takes a
+/// broker that it has dropped for the group's coordinator.
+#[test]
+#[ignore = "needs Apache Kafka: run `just test-real`"]
+fn transactions_go_on_after_an_outage_of_an_idle_producer() {
+    let kafka = CountedKafka::start();
+    kafka.run(|s, _| {
+        prepare(s, 1, 20);
+        let member =
+            run(s.member(), Output::exactly_once().set("transaction.timeout.ms", 3000), forward);
+        s.until_commit(0, 20);
+        until(|| member.control.status().output.unwrap().committed_transactions > 0);
+        kafka.link.set(LinkState::Cut);
+        until(|| member.has_problem("cannot fetch"));
+        // The sleep is the length of the fault.
+        std::thread::sleep(ms(3000));
+        kafka.link.set(LinkState::Up);
+        until(|| member.control.status().problems.is_empty());
+        write(s, 1, 20);
+        finish(s, [member], (1, 40)).assert_exactly_once();
+    });
 }
 
 /// Runs a member until its transaction is held at a step, and stops it. Its producer goes on.

@@ -16,7 +16,7 @@ fn write(s: &Scenario, partitions: i32, count: i64) {
 }
 
 /// Creates the topics, and writes to the input.
-fn prepare(s: &Scenario, partitions: i32, count: i64) {
+pub(crate) fn prepare(s: &Scenario, partitions: i32, count: i64) {
     s.create(partitions);
     s.create_outputs(&[]);
     write(s, partitions, count);
@@ -26,17 +26,17 @@ fn with_letters(s: &Scenario) -> Member {
     s.member().with(|builder| builder.dead_letter(letter_topic(&s.topic)))
 }
 
-fn run(member: Member, output: Output, handler: impl OutputHandler) -> Running {
+pub(crate) fn run(member: Member, output: Output, handler: impl OutputHandler) -> Running {
     member.start(|consumer| consumer.run_with_output(output, handler))
 }
 
-async fn forward(record: Record, out: &mut Outbox) -> Result<(), Failure> {
+pub(crate) async fn forward(record: Record, out: &mut Outbox) -> Result<(), Failure> {
     send_outputs(&record, out);
     Ok(())
 }
 
 /// Waits until each partition is committed up to `end`, stops the members, and audits.
-fn finish(
+pub(crate) fn finish(
     s: &Scenario,
     members: impl IntoIterator<Item = Running>,
     (partitions, end): (i32, i64),

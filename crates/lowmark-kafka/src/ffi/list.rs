@@ -11,6 +11,9 @@ use super::raw::{array, text};
 
 pub(crate) struct List(*mut sys::rd_kafka_topic_partition_list_t);
 
+// SAFETY: the list is owned, and nothing in it belongs to a thread.
+unsafe impl Send for List {}
+
 impl List {
     pub(crate) fn new() -> Self {
         // SAFETY: it takes only a size hint, and never returns null.

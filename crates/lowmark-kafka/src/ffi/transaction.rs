@@ -1,9 +1,12 @@
 //! A producer's transactional calls. Each one blocks until it has its answer.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use rdkafka::bindings as sys;
+use rdkafka::types::RDKafkaRespErr as Code;
 
 use super::error::{CodedError, check_coded};
 use super::list::List;
@@ -11,11 +14,12 @@ use super::producer::Producer;
 use super::raw::{millis, text};
 
 /// Whose offsets a transaction commits.
-pub(crate) struct GroupMember<'a> {
-    pub(crate) group: &'a CStr,
+#[derive(Clone)]
+pub(crate) struct GroupMember {
+    pub(crate) group: CString,
     pub(crate) generation: i32,
-    pub(crate) member_id: &'a CStr,
-    pub(crate) instance_id: Option<&'a CStr>,
+    pub(crate) member_id: CString,
+    pub(crate) instance_id: Option<CString>,
 }
 
 impl Producer {
@@ -45,10 +49,30 @@ impl Producer {
         unsafe { check_coded(sys::rd_kafka_begin_transaction(self.client().ptr())) }
     }
 
+    /// After a timeout the call may still be running, and the producer must not be used again.
+    ///
+    /// librdkafka ignores the timeout while it waits for the group's coordinator (nothing reads
+    /// `creq_ts_timeout` in rdkafka_coord.c). After an outage it can wait for a broker that it has
+    /// dropped, until any of its connections changes. So the call has a thread of its own.
     pub(crate) fn send_offsets(
+        self: &Arc<Self>,
+        offsets: List,
+        member: GroupMember,
+        timeout: Duration,
+    ) -> Result<(), CodedError> {
+        let (producer, (result, answer)) = (self.clone(), mpsc::channel());
+        let call = move || _ = result.send(producer.send_offsets_here(&offsets, &member, timeout));
+        thread::Builder::new()
+            .name("lowmark-offsets".to_owned())
+            .spawn(call)
+            .map_err(|_| Code::RD_KAFKA_RESP_ERR__CRIT_SYS_RESOURCE)?;
+        answer.recv_timeout(timeout).map_err(|_| Code::RD_KAFKA_RESP_ERR__TIMED_OUT)?
+    }
+
+    fn send_offsets_here(
         &self,
         offsets: &List,
-        member: &GroupMember<'_>,
+        member: &GroupMember,
         timeout: Duration,
     ) -> Result<(), CodedError> {
         // SAFETY: the instance, the list and the strings are live. The metadata copies the strings and
@@ -58,7 +82,7 @@ impl Producer {
                 member.group.as_ptr(),
                 member.generation,
                 member.member_id.as_ptr(),
-                member.instance_id.map_or(std::ptr::null(), CStr::as_ptr),
+                member.instance_id.as_deref().map_or(std::ptr::null(), CStr::as_ptr),
             );
             let (client, timeout) = (self.client().ptr(), millis(timeout));
             let error =

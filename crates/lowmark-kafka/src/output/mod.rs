@@ -98,7 +98,7 @@ impl OutputProducer {
 
     fn transact(
         &mut self,
-        producer: &Producer,
+        producer: &Arc<Producer>,
         (write, generation): (&Write, Option<&Generation>),
         deliveries: &mut Vec<Delivery>,
         goes_on: GoesOn<'_>,
@@ -189,27 +189,27 @@ impl OutputProducer {
 
     fn send_offsets(
         &mut self,
-        producer: &Producer,
+        producer: &Arc<Producer>,
         write: &Write,
         generation: Option<&Generation>,
     ) -> Result<(), CommitError> {
-        let OutputConfig { group, instance_id, .. } = self.config.clone();
         let member_id = generation.map_or("", |it| &it.member_id);
         let member = GroupMember {
-            group: &group,
+            group: self.config.group.clone(),
             generation: generation.map_or(-1, |it| it.number),
-            member_id: &c_string(member_id, "the member id").map_err(failed)?,
-            instance_id: generation.and(instance_id.as_deref()),
+            member_id: c_string(member_id, "the member id").map_err(failed)?,
+            instance_id: generation.and(self.config.instance_id.clone()),
         };
         let mut commits = write.commits.iter().peekable();
         while commits.peek().is_some() {
             let (mut list, mut bytes, mut longest) = (List::new(), 0, 0);
             while let Some((partition, commit)) = commits.next_if(|_| bytes < REQUEST_BYTES) {
                 list.add(partition, commit.position, &commit.metadata);
-                bytes += stored_size(group.count_bytes(), partition, commit.metadata.len());
+                bytes += stored_size(member.group.count_bytes(), partition, commit.metadata.len());
                 longest = longest.max(commit.metadata.len());
             }
-            let sent = producer.send_offsets(&list, &member, self.config.transaction_timeout());
+            let sent =
+                producer.send_offsets(list, member.clone(), self.config.transaction_timeout());
             sent.map_err(|error| match commit_error(error.code, longest) {
                 // This is the usual answer during a rebalance.
                 answer if error.code == Code::RD_KAFKA_RESP_ERR_ILLEGAL_GENERATION => answer,
