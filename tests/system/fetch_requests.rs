@@ -49,7 +49,9 @@ fn an_idle_consumer_sends_one_small_fetch_for_each_wait(s: &Scenario, traffic: &
         let member = member.run(succeed);
         until_eq(|| member.partitions().len(), partitions as usize);
         // The first fetches tell the broker of the partitions, and find that they have no records.
-        until(|| next_fetches(traffic, 2).iter().all(|fetch| size(fetch) < 1000));
+        // A partition that is found during a long poll is polled by itself until the next one.
+        let is_idle = |fetch: &Fetch| size(fetch) < 1000 && fetch.max_wait == WAIT;
+        until(|| next_fetches(traffic, 3).iter().all(is_idle));
         let fetches = next_fetches(traffic, 7);
         member.stop();
         let (time, largest) = (fetches[6].sent - fetches[0].sent, fetches.iter().map(size).max());
