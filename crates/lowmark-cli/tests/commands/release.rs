@@ -1,4 +1,4 @@
-//! What release 0.1.0 promised to scripts: the command's flags, its output, its exit codes and the
+//! What the releases promised to scripts: the command's flags, its output, its exit codes and the
 //! exporter's metrics. New flags, JSON fields and metrics pass.
 //!
 //! A transcript has a block for each command: `$` and its arguments, `exit` and its code, and then
@@ -72,7 +72,8 @@ fn describe_command(path: &str, facts: &mut BTreeSet<String>) {
         }
     }
     let argument = Regex::new(r"^ {2,6}(?:(-\w), )?(--[\w-]+|<\w+>)( <| \[<)?").unwrap();
-    let detail = Regex::new(r"\[(default|env|possible values|alias(?:es)?): ([^\]]+)\]").unwrap();
+    let detail =
+        Regex::new(r"\[(default|env|possible values|alias(?:es)?): ([^\]]+?)=?\]").unwrap();
     let mut flag = String::new();
     for line in help.lines().take_while(|&line| line != "Examples:") {
         if let Some(parts) = argument.captures(line) {
@@ -96,7 +97,9 @@ fn describe_command(path: &str, facts: &mut BTreeSet<String>) {
 fn every_command_flag_value_and_default_remains() {
     let mut facts = BTreeSet::new();
     describe_command("", &mut facts);
-    assert_eq!(missing_lines(fixture!("flags.txt"), &facts), [""; 0]);
+    for released in [fixture!("flags.txt"), include_str!("../fixtures/release-0.2.0/flags.txt")] {
+        assert_eq!(missing_lines(released, &facts), [""; 0]);
+    }
 }
 
 /// A command line that gets as far as the refused connection has been accepted.
