@@ -22,7 +22,8 @@ const RECORDS: u64 = 300_000;
 const VALUE: [u8; 100] = [b'x'; 100];
 const ROUNDS: usize = 5;
 /// The server's wait, and the slots.
-const CASES: [(Duration, usize); 2] = [(Duration::ZERO, 256), (Duration::from_millis(50), 2000)];
+const CASES: [(Duration, usize); 3] =
+    [(Duration::ZERO, 256), (Duration::from_millis(50), 2000), (Duration::from_millis(100), 2000)];
 
 fn main() -> Result<()> {
     let files = getrlimit(Resource::Nofile);
@@ -46,7 +47,8 @@ fn main() -> Result<()> {
         for round in 0..=ROUNDS {
             let mut relay = Command::new(env::current_exe()?.with_file_name("lowmark"));
             relay.args(["relay", "--bootstrap-server", &kafka.address(), "--topic", TOPIC]);
-            relay.args(["--group", &format!("{slots}-{round}"), "--listen", "127.0.0.1:0"]);
+            let group = format!("{}-{round}", wait.as_millis());
+            relay.args(["--group", &group, "--listen", "127.0.0.1:0"]);
             relay.args(["--concurrency", &slots.to_string(), "--url"]);
             let [rate, busy] = measure(wait, slots, |url| relay.arg(url))?;
             let mut alone = Command::new(env::current_exe()?);
