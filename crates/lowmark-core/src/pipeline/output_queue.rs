@@ -265,8 +265,10 @@ impl Partition {
     fn remove_entry(&mut self, offset: i64) {
         let entry = self.outputs.entries.remove(&offset).expect("the record is queued");
         self.outputs.bytes -= entry.bytes;
+        if matches!(entry.state, State::Refused | State::Retrying) {
+            self.outputs.forget_held_back();
+        }
         let Some(lane) = entry.lane.filter(|_| entry.blocks_lane) else { return };
-        self.outputs.forget_held_back();
         let blockers = self.outputs.blocked.get_mut(&lane).expect("the lane is blocked");
         *blockers -= 1;
         if *blockers == 0 {

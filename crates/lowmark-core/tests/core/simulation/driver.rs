@@ -154,7 +154,8 @@ impl World {
         );
         if timeout.is_some() && self.random.u8(..4) == 0 {
             node.member.tick(self.now);
-            assert!(node.member.poll().is_none(), "something was due without a wake-up");
+            let due = node.member.poll();
+            assert!(due.is_none(), "something was due without a wake-up: {due:?}");
             self.drive(&mut node);
             self.start_jobs(&mut node);
         }

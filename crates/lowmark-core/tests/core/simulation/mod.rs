@@ -62,3 +62,9 @@ fn a_seed_replays_exactly() {
     (0..10).for_each(|seed| assert_eq!(run(seed), run(seed)));
     assert_ne!(run(0), run(1));
 }
+
+/// In this schedule a refused output is retried without a back-off, and is the last to be written.
+#[test]
+fn outputs_behind_a_retried_refusal_are_written() {
+    assert!(World::new(754_492, false).run().reached.contains(&Reached::Resolved));
+}

@@ -93,6 +93,11 @@ impl World {
             1 => Settlement::Hold,
             _ => Settlement::Retry(self.now + self.delay() + ms(self.random.u64(..100))),
         };
+        self.print(format_args!(
+            "node {}: refused {:?} {settlement:?}",
+            node.number,
+            untag(&record)
+        ));
         if node.member.settle_with_outputs(&record, settlement) && settlement == Settlement::Hold {
             let wait = self.delay();
             self.after(wait, Step::DecideRefused { node: node.number, record });

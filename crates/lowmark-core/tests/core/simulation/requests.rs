@@ -98,7 +98,9 @@ impl World {
         let Some(Asked::Seek(partition)) = node.asked.remove(&request) else {
             panic!("request {request} is answered twice");
         };
-        if let Some(reader) = node.readers.get(&partition).filter(|it| !it.is_stopped && to.is_ok())
+        // A truncation can end the ownership that began at the target, before the seek is answered.
+        if let Some(reader) =
+            node.readers.get(&partition).filter(|it| !it.is_stopped && to == Ok(it.start))
         {
             self.oracle.note_seek(reader.ownership);
             self.reach(Reached::Sought, true);
