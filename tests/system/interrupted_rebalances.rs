@@ -2,8 +2,8 @@
 
 use lowmark::{Assigned, Revoked};
 use lowmark_testkit::{
-    Broker, Gate, Kafka, KafkaOptions, Link, LinkState, Member, Scenario, free_port, logged,
-    on_embedded, on_kafka, until, until_eq,
+    Broker, CountedKafka, Gate, Link, LinkState, Member, Scenario, logged, on_embedded, on_kafka,
+    until, until_eq,
 };
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr as Code};
 
@@ -111,10 +111,8 @@ fn drain_is_cut_short(s: &Scenario, strategy: &str) {
 #[test]
 #[ignore = "needs Apache Kafka: run `just test-real`"]
 fn an_unconfirmed_assignment_is_lost() {
-    let (mut link, port) = (Link::new().unwrap(), free_port().unwrap());
-    let proxied = vec![("LINK".to_owned(), "PLAINTEXT", port, link.add(port).unwrap())];
-    let _kafka = Kafka::start(KafkaOptions { proxied, ..KafkaOptions::default() }).unwrap();
-    Scenario::run(Broker::Kafka(link.brokers()), |s| reassign_without_revoke(s, &link));
+    let CountedKafka { link, .. } = &CountedKafka::start();
+    Scenario::run(Broker::Kafka(link.brokers()), |s| reassign_without_revoke(s, link));
 }
 
 fn reassign_without_revoke(s: &Scenario, link: &Link) {
