@@ -367,6 +367,9 @@ impl World {
                 node.closed = true;
                 self.check_handed_over(node, &Vec::from_iter(node.readers.keys().copied()));
             }
+            Action::Notify(Notice::Reset(partition, lowmark_core::Reset::Truncated { .. })) => {
+                node.asked.values_mut().for_each(|it| it.note_truncation(number(&partition)));
+            }
             Action::Notify(_) | Action::CancelHook => {}
         }
     }

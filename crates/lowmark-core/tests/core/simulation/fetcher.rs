@@ -13,8 +13,6 @@ pub(super) struct Reader {
     /// The oracle's number for the ownership.
     pub(super) ownership: usize,
     position: Position,
-    /// The offset at which it began.
-    pub(super) start: i64,
     /// Whether it waits for room or for a new fetch.
     pub(super) waits: bool,
     pub(super) is_stopped: bool,
@@ -30,7 +28,6 @@ impl World {
                 let Reader { ownership, is_stopped, .. } = node.readers[&partition];
                 let reader = Reader {
                     owner,
-                    start: position.offset,
                     ownership,
                     position,
                     waits: false,
@@ -56,7 +53,6 @@ impl World {
             };
             let reader = Reader {
                 owner,
-                start: position.offset,
                 ownership,
                 position,
                 waits: false,

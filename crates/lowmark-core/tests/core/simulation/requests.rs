@@ -24,7 +24,8 @@ pub(super) struct Requests {
 pub(super) enum Asked {
     /// With the record's tag, if it had been delivered.
     Resolve(Option<(usize, usize)>),
-    Seek(usize),
+    /// A truncation before the answer ends the ownership that began at the target.
+    Seek { partition: usize, is_truncated: bool },
     /// With the number of records that had been written.
     CatchUp(usize),
 }
@@ -32,6 +33,14 @@ pub(super) enum Asked {
 impl Requests {
     pub(super) fn choose(random: &mut Rng) -> Self {
         Self { resolves: random.bool(), seeks: random.u8(..8) == 0, ends: random.u8(..8) == 0 }
+    }
+}
+
+impl Asked {
+    pub(super) fn note_truncation(&mut self, truncated: usize) {
+        if let Self::Seek { partition, is_truncated } = self {
+            *is_truncated |= *partition == truncated;
+        }
     }
 }
 
@@ -49,7 +58,8 @@ impl World {
             1 | 2 if self.requests.seeks => {
                 // Its records may now run again, as those of a log that was rewritten may.
                 self.logs[partition].rewritten = true;
-                (Asked::Seek(partition), Event::Seek(request, name(partition), SeekTo::Earliest))
+                let asked = Asked::Seek { partition, is_truncated: false };
+                (asked, Event::Seek(request, name(partition), SeekTo::Earliest))
             }
             3 if self.requests.resolves => {
                 node.readers.values().for_each(|it| self.oracle.end_backoffs(it.ownership));
@@ -95,12 +105,11 @@ impl World {
     }
 
     pub(super) fn seek_ended(&mut self, node: &mut Node, request: u64, to: Result<i64, SeekError>) {
-        let Some(Asked::Seek(partition)) = node.asked.remove(&request) else {
+        let Some(Asked::Seek { partition, is_truncated }) = node.asked.remove(&request) else {
             panic!("request {request} is answered twice");
         };
-        // A truncation can end the ownership that began at the target, before the seek is answered.
         if let Some(reader) =
-            node.readers.get(&partition).filter(|it| !it.is_stopped && to == Ok(it.start))
+            node.readers.get(&partition).filter(|it| !it.is_stopped && to.is_ok() && !is_truncated)
         {
             self.oracle.note_seek(reader.ownership);
             self.reach(Reached::Sought, true);
