@@ -17,7 +17,7 @@ const RECORDS: usize = 200;
 /// API keys of the Kafka protocol.
 const FETCH: i16 = 1;
 const CONSUMER_GROUP_HEARTBEAT: i16 = 68;
-const ROOM: Room = Room { records: 5, bytes: 1 << 20, empty: true };
+const ROOM: Room = Room { records: 1, bytes: 1 << 20, empty: true };
 const TIMEOUT: Duration = Duration::from_secs(120);
 
 struct Fixture {
@@ -174,9 +174,9 @@ impl Fixture {
         })
     }
 
+    /// Reads one record, which must have this offset.
     fn read(&mut self, fetch: &Fetch, offset: i64) {
-        let slab =
-            self.wait(|fixture| fixture.fetcher.read(fetch.owner, ROOM).slabs.into_iter().next());
+        let slab = self.wait(|fixture| fixture.fetcher.read(fetch.owner, ROOM).slabs.pop());
         let first = lowmark_core::Attempt::new(slab, 0, 1);
         let record = first.record();
         assert_eq!(
@@ -276,11 +276,11 @@ fn failures_free_what_they_took() {
 fn an_unread_partition_keeps_its_records_and_then_asks_for_a_new_fetch() {
     let mut fixture = Fixture::new(&[("group.protocol", "consumer")]);
     let fetch = fixture.consume_some(TOPICS[0]);
-    let (room, mut offset, mut restarts) = (Room { records: 1, ..ROOM }, 5, 0);
+    let (mut offset, mut restarts) = (1, 0);
     while offset < RECORDS as i64 {
         fixture.advance(2);
         let Read { slabs, next } = fixture.wait(|fixture| {
-            let read = fixture.fetcher.read(fetch.owner, room);
+            let read = fixture.fetcher.read(fetch.owner, ROOM);
             (!read.slabs.is_empty() || read.next == Next::OutOfRange).then_some(read)
         });
         for slab in slabs {

@@ -100,7 +100,7 @@ impl Member {
         let refreshing = fires(&mut commits.refresh_at, REFRESH, now) || timed;
         let timed = std::mem::take(&mut self.goals.is_commit_due) || timed;
         // A transaction is always planned anew, because its commits hold only with their outputs.
-        let timed = timed || is_transaction && (retrying || self.pipeline.is_write_due());
+        let timed = timed || is_transaction && (retrying || self.is_transaction_due());
         let stage = self.rebalance.as_ref().map(|rebalance| rebalance.stage);
         let leaving = stage == Some(Stage::Committing);
         if !(requested || retrying || refreshing || timed || leaving) {
@@ -111,9 +111,7 @@ impl Member {
         for (partition, claim) in &self.claims {
             let Some(ownership) = claim.ownership().filter(|_| !claim.is_lost()) else { continue };
             let changing = self.rebalance.as_ref().is_some_and(|r| r.changes(partition));
-            // While a hook runs, its partitions are committed only at its own request, because it
-            // may still have to save their work.
-            let in_hook = changing && matches!(stage, Some(Stage::Hook(..)));
+            let in_hook = self.is_in_hook(partition);
             let requested = requested && (!in_hook || self.commits.is_requested_by_hook);
             let due = (timed || leaving && changing) && !in_hook;
             let mut selection = Selection::default();
@@ -171,6 +169,13 @@ impl Member {
         }
     }
 
+    /// While a hook runs, its partitions are committed only at its own request, because it may still
+    /// have to save their work.
+    pub(super) fn is_in_hook(&self, partition: &TopicPartition) -> bool {
+        let running = self.rebalance.as_ref().filter(|it| matches!(it.stage, Stage::Hook(..)));
+        running.is_some_and(|rebalance| rebalance.changes(partition))
+    }
+
     pub(super) fn commit_ended(
         &mut self,
         InFlight { commits, mut requests, is_from_hook, .. }: InFlight,
@@ -213,10 +218,11 @@ impl Member {
         self.commits.last_error = result.clone().err();
         match &result {
             Ok(()) => self.commits.failures = 0,
-            Err(CommitError::TooLarge(bytes @ 1..)) => {
+            // Only a transaction's checkpoint can be over the limit. It cannot be cut, so it backs off.
+            Err(CommitError::TooLarge(bytes @ 1..)) if *bytes <= self.commits.limit => {
                 // The broker's error does not give its `offset.metadata.max.bytes`, so the limit is
                 // halved until a commit fits.
-                self.commits.limit = self.commits.limit.min(*bytes) / 2;
+                self.commits.limit = bytes / 2;
                 self.commits.try_again(&mut requests, is_from_hook, now);
             }
             Err(CommitError::SomeTopicRefused | CommitError::OutputRefused) => {

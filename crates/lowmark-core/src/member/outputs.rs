@@ -41,13 +41,13 @@ impl Writes {
         self.retry_at
     }
 
-    fn note_result(&mut self, write: &WriteInFlight, is_ok: bool, now: Instant) {
-        self.failures = if is_ok { 0 } else { self.failures.saturating_add(1) };
+    fn note_result(&mut self, write: &WriteInFlight, may_grow: bool, now: Instant) {
+        self.failures = if may_grow { 0 } else { self.failures.saturating_add(1) };
         // A smaller write also has fewer records that can be refused.
         if self.failures > 1 || now >= write.sent_at + SLOW_WRITE {
             self.bytes =
                 if write.records.is_empty() { self.bytes } else { (write.bytes / 2).max(1) };
-        } else if is_ok && now < write.sent_at + SLOW_WRITE / 4 {
+        } else if may_grow && now < write.sent_at + SLOW_WRITE / 4 {
             self.bytes = self.bytes.max(write.bytes.saturating_mul(4)).min(self.most_bytes);
         }
     }
@@ -97,6 +97,12 @@ impl Member {
         })
     }
 
+    /// Whether the partitions that a transaction may take have enough outputs to begin one.
+    pub(super) fn is_transaction_due(&self) -> bool {
+        let open = self.claims.iter().filter(|(name, it)| !it.is_lost() && !self.is_in_hook(name));
+        self.pipeline.is_write_due(open.filter_map(|(_, claim)| claim.owner()))
+    }
+
     /// Begins a write without a transaction, if one is due.
     pub(super) fn plan_write(&mut self, now: Instant) {
         let Some(writes) = self.writes.as_mut().filter(|it| it.mode == OutputMode::AtLeastOnce)
@@ -104,8 +110,9 @@ impl Member {
             return;
         };
         writes.retry_at.take_if(|at| *at <= now);
-        if writes.in_flight.is_none() && writes.retry_at.is_none() && self.pipeline.is_write_due() {
-            let owners = self.claims.values().filter(|it| !it.is_lost()).filter_map(Claim::owner);
+        let owners = self.claims.values().filter(|it| !it.is_lost()).filter_map(Claim::owner);
+        let may_write = writes.in_flight.is_none() && writes.retry_at.is_none();
+        if may_write && self.pipeline.is_write_due(owners.clone()) {
             let selections = Vec::from_iter(owners.map(|it| (it, self.select(it, false))));
             self.send_write(&selections, &[], now);
         }
@@ -145,7 +152,9 @@ impl Member {
         let is_transaction = self.is_transactional();
         let Some(writes) = &mut self.writes else { return };
         let Some(write) = writes.in_flight.take() else { return };
-        writes.note_result(&write, result.is_ok(), now);
+        // A checkpoint that is too long shrinks when more of its gaps close, so the write must grow.
+        let may_grow = matches!(result, Ok(()) | Err(CommitError::TooLarge(_)));
+        writes.note_result(&write, may_grow, now);
         if is_transaction {
             writes.only_tried = result == Err(CommitError::OutputRefused);
         } else if result.as_ref().is_err_and(|error| *error != CommitError::OutputRefused) {

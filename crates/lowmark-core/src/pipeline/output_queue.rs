@@ -80,6 +80,8 @@ pub(crate) struct Selection {
     behind_refusals: Vec<(i64, usize)>,
     /// The offset from which the checkpoint has no room.
     cut_at: Option<i64>,
+    /// Whether it is of tried records only. The others may fit, wherever this one is cut.
+    only_tried: bool,
     /// Whether records were left for the next write.
     pub(crate) has_more: bool,
 }
@@ -94,7 +96,7 @@ impl Selection {
         let kept = self.records.partition_point(|&(at, _)| at < offset);
         if kept < self.records.len() {
             self.records.truncate(kept);
-            (self.cut_at, self.has_more) = (Some(offset), false);
+            (self.cut_at, self.has_more) = (Some(offset), self.has_more && self.only_tried);
         }
     }
 }
@@ -107,7 +109,7 @@ impl OutputQueue {
     /// The first records that can be written, until they have `most_bytes`. With `only_tried` those
     /// are records that a write has had without refusing them.
     pub(super) fn select(&self, most_bytes: usize, only_tried: bool) -> Selection {
-        let (mut selection, mut bytes) = (Selection::default(), 0);
+        let (mut selection, mut bytes) = (Selection { only_tried, ..Selection::default() }, 0);
         let (mut refused_lanes, mut skipped_lanes) = (HashSet::default(), HashSet::default());
         for (&offset, entry) in &self.entries {
             let is_in = |lanes: &HashSet<u64>| entry.lane.is_some_and(|it| lanes.contains(&it));

@@ -65,9 +65,11 @@ impl Pipeline {
         size / 2
     }
 
-    /// Whether enough outputs wait for a write to begin without a timer.
-    pub(crate) fn is_write_due(&self) -> bool {
-        self.outputs.writable >= self.outputs.due_at
+    /// Whether these ownerships have enough outputs for a write to begin without a timer.
+    pub(crate) fn is_write_due(&self, owners: impl Iterator<Item = Owner>) -> bool {
+        let OutputMemory { writable, due_at, .. } = self.outputs;
+        let entries = owners.filter_map(|owner| Some(&self.partitions[self.index(owner)?]));
+        writable >= due_at && entries.map(|entry| entry.output_bytes.0).sum::<usize>() >= due_at
     }
 
     /// Whether records wait because outputs are not written fast enough.

@@ -132,3 +132,12 @@ fn on_revoke_hears_which_partitions_of_a_shutdown_are_lost() {
     assert_eq!(test.hooked, [name(0)]);
     assert_eq!(test.end_hook(true), "commit 1");
 }
+
+#[test]
+fn a_checkpoint_that_cannot_be_cut_is_tried_again_with_a_back_off() {
+    let (mut test, _) = TestMember::running(SETTINGS, 1);
+    test.tell(Event::CommitRequested(1));
+    test.answer(Err(CommitError::TooLarge(100)));
+    assert_eq!(test.answer(Err(CommitError::TooLarge(100))), "failed [1]");
+    assert_eq!(test.wait(), "50: commit 0 within 50");
+}

@@ -200,7 +200,9 @@ impl World {
                 node.lost.extend(partitions.iter().filter(|_| *lost));
             }
             Event::Committed(result) => {
-                let commits = node.in_flight.take().expect("a commit was sent");
+                let mut commits = node.in_flight.take().expect("a commit was sent");
+                // The next ownership starts from the store, where a late save may have replaced it.
+                commits.retain(|it| self.store.is_none() || !node.ended_since_save.contains(&it.0));
                 node.known.extend(commits.into_iter().filter(|(partition, _)| match result {
                     Err(CommitError::Refused(all)) => {
                         all.iter().all(|it| it.partition != name(*partition))

@@ -20,7 +20,7 @@ impl World {
     pub(super) fn start_node(&mut self) {
         let number = self.nodes.len();
         let node = Node::new(number, self);
-        self.nodes.push(Some(node));
+        self.nodes.push(Some(Box::new(node)));
         self.after(ms(0), Step::Observe(number));
         self.reassign();
     }
@@ -42,7 +42,7 @@ impl World {
 
     /// The node's session ends. It runs on until its client finds out.
     pub(super) fn evict(&mut self, node: usize) {
-        if let Some(Some(Node { client, .. })) = self.nodes.get_mut(node)
+        if let Some(Node { client, .. }) = self.nodes.get_mut(node).and_then(Option::as_deref_mut)
             && client.state.member_id.is_some()
             && !client.is_rejoining
         {

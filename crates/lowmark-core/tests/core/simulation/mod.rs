@@ -63,6 +63,24 @@ fn a_seed_replays_exactly() {
     assert_ne!(run(0), run(1));
 }
 
+/// In these schedules the outputs that could make a write due are those of a lost or revoked partition.
+#[test]
+fn outputs_that_cannot_be_written_make_no_transaction_due() {
+    [256_343, 272_887, 295_006].into_iter().for_each(|seed| _ = World::new(seed, false).run());
+}
+
+/// In this schedule the write after a refusal is cut to nothing, and has left an earlier record out.
+#[test]
+fn a_record_below_the_cut_gets_the_next_transaction() {
+    World::new(424_907, false).run();
+}
+
+/// In this schedule a checkpoint is too long for the broker until more of its gaps have closed.
+#[test]
+fn a_transaction_grows_until_its_checkpoint_fits() {
+    World::new(861_894, false).run();
+}
+
 /// In this schedule a refused output is retried without a back-off, and is the last to be written.
 #[test]
 fn outputs_behind_a_retried_refusal_are_written() {

@@ -101,7 +101,7 @@ pub(super) struct World {
     pub(super) random: Rng,
     pub(super) now: Instant,
     pub(super) faults_end_at: Instant,
-    planned: BTreeMap<(Instant, u64), Step>,
+    planned: BTreeMap<(Instant, u64), Box<Step>>,
     pub(super) serial: u64,
     pub(super) settings: Settings,
     pub(super) limits: Limits,
@@ -124,7 +124,7 @@ pub(super) struct World {
     pub(super) logs: Vec<Log>,
     /// The node that each partition is to go to.
     pub(super) targets: Vec<Option<usize>>,
-    pub(super) nodes: Vec<Option<Node>>,
+    pub(super) nodes: Vec<Option<Box<Node>>>,
     pub(super) oracle: Oracle,
     pub(super) reached: BTreeSet<Reached>,
     prints: bool,
@@ -242,7 +242,7 @@ impl World {
         for steps in 0.. {
             let ((at, _), step) = self.planned.pop_first().expect("a check is always planned");
             self.now = at;
-            if matches!(step, Step::Check) && self.is_done() {
+            if matches!(*step, Step::Check) && self.is_done() {
                 let (records, last_random) = (self.oracle.records(), self.random.u64(..));
                 return Summary {
                     steps,
@@ -260,7 +260,7 @@ impl World {
                 "it does not finish: {:?}",
                 views()
             );
-            self.take(step);
+            self.take(*step);
         }
         unreachable!()
     }
@@ -282,7 +282,7 @@ impl World {
 
     pub(super) fn after(&mut self, wait: Duration, step: Step) {
         self.serial += 1;
-        self.planned.insert((self.now + wait, self.serial), step);
+        self.planned.insert((self.now + wait, self.serial), Box::new(step));
     }
 
     /// A short wait, or now and then during the faults a long one.
@@ -350,7 +350,7 @@ impl World {
                 && usage.busy_slots == 0
                 && node.member.state() != State::Starting
         };
-        self.logs.iter().all(is_done) && self.nodes.iter().flatten().all(is_idle)
+        self.logs.iter().all(is_done) && self.nodes.iter().flatten().all(|it| is_idle(it))
     }
 }
 
