@@ -15,7 +15,7 @@ lint:
     cargo fmt --all --check
     cargo fmt --manifest-path fuzz/Cargo.toml --check
     cargo fmt --manifest-path benches/peers/ruststream/Cargo.toml --check
-    cargo clippy --workspace --all-targets -- -D warnings
+    cargo clippy --workspace --all-targets --features criterion -- -D warnings
     cargo clippy --workspace --test upgrade -- -D warnings
     cargo clippy --manifest-path fuzz/Cargo.toml -- -D warnings
     RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps
@@ -55,7 +55,7 @@ bench *arguments:
 
 # The core's cost per record.
 bench-core:
-    cargo bench -p lowmark-core --bench costs
+    cargo bench --features criterion --bench core-costs
 
 # `lowmark groups` beside Kafka's tool, and the exporter's memory.
 bench-lag:

@@ -1,5 +1,4 @@
-//! The core's cost per record, with few and with very many unfinished records. In a consumer all of
-//! it is spent under the lock.
+//! The core's cost per record, with few and with very many unfinished records.
 
 #![allow(missing_docs, reason = "criterion's macros make the public items")]
 
