@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use lowmark_testkit::{Admin, Cluster, JavaClient, Link, LinkState};
+use lowmark_testkit::{Admin, Cluster, JavaClient, Link, LinkState, until};
 
 use crate::plan::GROUPS;
 use crate::round::{Event, Round};
 
-/// Brokers are not killed while the round's topics are being created.
-const TOPIC_CREATION_TIME: Duration = Duration::from_secs(8);
+/// A request to create a topic is not repeated, so the cluster is left alone until all are done.
+fn await_topics(round: &Round) {
+    until(|| round.counted(Event::TopicsCreated) == GROUPS);
+}
 
 /// Kills one broker at a time, a coordinator or a leader, and brings it back.
 pub(crate) fn kill_brokers(
@@ -20,7 +22,7 @@ pub(crate) fn kill_brokers(
     mut random: Rng,
     round: &Round,
 ) {
-    sleep(TOPIC_CREATION_TIME);
+    await_topics(round);
     while round.is_running() {
         let fault = round.choose(faults, &mut random);
         let topics = match fault {
@@ -43,7 +45,7 @@ pub(crate) fn kill_brokers(
 
 /// Gives one partition after another a new leader, while its old leader stays up.
 pub(crate) fn move_leaders(admin: &Admin, java: &mut JavaClient, mut random: Rng, round: &Round) {
-    sleep(TOPIC_CREATION_TIME);
+    await_topics(round);
     while round.is_running() {
         // A move can fail while a broker is down. It then does not count.
         round.count(Event::LeaderMoved, move_leader(admin, java, &mut random).is_ok().into());

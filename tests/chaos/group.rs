@@ -60,6 +60,7 @@ pub(crate) fn run(s: &Scenario, config: GroupConfig<'_>, mut random: Rng, round:
     // A transaction for each record is far more work.
     let burst = if config.database.is_some() { 40 } else { 150 };
     s.create(FIRST_PARTITIONS);
+    round.count(Event::TopicsCreated, 1);
     s.watch(MOST_PARTITIONS);
     let Variant { dead_keys, outputs: has_outputs, .. } = config.variant;
     let mut group = Group { s, config, round, workers: Default::default() };
@@ -73,6 +74,10 @@ pub(crate) fn run(s: &Scenario, config: GroupConfig<'_>, mut random: Rng, round:
                 group.interrupt_transaction(&mut random);
             } else {
                 group.inject_fault(&mut random);
+            }
+            if round.needs(Event::LaneEntrySeen) {
+                let is_seen = (0..FIRST_PARTITIONS).any(|it| s.committed_lanes(it) > 0);
+                round.count(Event::LaneEntrySeen, is_seen.into());
             }
         }
         producer.join().unwrap()

@@ -49,6 +49,15 @@ pub(crate) fn produce(
         sleep(Duration::from_millis(random.u64(..1000)));
     }
     // It also ends a transaction that a fault left open.
-    until(|| admin.write(topic, (0..partitions).map(Input::to), &[], Some(true)).is_ok());
+    let mut last = Vec::new();
+    until(|| {
+        let written = admin.write(topic, (0..partitions).map(Input::to), &[], Some(true));
+        written.map(|written| last = written).is_ok()
+    });
+    // The commit is answered before its markers are written. Until then `log_end` stops at these
+    // records, and the group would seem to have finished.
+    for (partition, offset, _) in last {
+        until(|| admin.log_end(topic, partition).is_ok_and(|end| end > offset));
+    }
     partitions
 }

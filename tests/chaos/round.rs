@@ -33,6 +33,8 @@ pub(crate) enum Event {
     ConnectionCutAtCommit,
     TransactionCommitted,
     TransactionAborted,
+    /// A group has created all of its topics.
+    TopicsCreated,
     PartitionAdded,
     ReportedCommitChecked,
     ReportedLogEndChecked,
@@ -44,6 +46,8 @@ pub(crate) enum Event {
     RecordHandledOnFallback,
     CommitChecked,
     CommitWithLanesChecked,
+    /// A commit had lane entries while the faults went on.
+    LaneEntrySeen,
     Ownership,
     OwnershipLost,
 }

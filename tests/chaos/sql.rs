@@ -21,7 +21,8 @@ use crate::round::{Event, Round};
 const RECOVERY: Duration = Duration::from_secs(10);
 
 /// The least that a round must have of each, per minute.
-const RATES: [(Event, f64); 4] = [
+const RATES: [(Event, f64); 5] = [
+    (Event::LaneEntrySeen, 0.3),
     (Event::DatabaseCrashed(Engine::Postgres), 1.0),
     (Event::DatabaseCrashed(Engine::MySql), 1.0),
     (Event::DatabaseCrashed(Engine::MariaDb), 1.0),

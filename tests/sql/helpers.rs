@@ -79,6 +79,16 @@ pub(crate) fn run_batch<DB: Sql>(
     member.start(|consumer| store.run_batch(consumer, Batching::new(size, ms(200)), handler))
 }
 
+/// Runs only full batches, however the records are split over fetches.
+pub(crate) fn run_full_batches<DB: Sql>(
+    member: Member,
+    store: &SqlStore<DB>,
+    size: usize,
+    handler: impl SqlBatchHandler<DB>,
+) -> Running {
+    member.start(|consumer| store.run_batch(consumer, Batching::new(size, HOUR), handler))
+}
+
 pub(crate) fn stored<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) -> Option<i64> {
     block_on(db.store(1).offsets(&s.group)).unwrap().get(&partition(s)).copied()
 }

@@ -62,7 +62,7 @@ fn markers_behind_a_stuck_record_are_merged<DB: Sql>(s: &Scenario, db: &Accounts
 
 fn a_batch_has_one_marker<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 30);
-    let member = run_batch(member_without_commits(s), &db.store(4), 10, TestHandler::new());
+    let member = run_full_batches(member_without_commits(s), &db.store(4), 10, TestHandler::new());
     until_eq(|| markers(db), [[0, 9], [10, 19], [20, 29]]);
     member.shut_down().unwrap_err();
     db.audit(records(1, 0..30));

@@ -16,6 +16,7 @@ fn nothing_is_applied_twice_on_a_named_mirror<DB: Sql>(s: &Scenario, db: &Accoun
     let description = tool("org.apache.kafka.tools.TopicCommand", &describe).unwrap();
     let id = description.split_whitespace().skip_while(|&word| word != "TopicId:").nth(1).unwrap();
     s.admin.delete_topic(&s.topic).unwrap();
+    until(|| !s.admin.topics().unwrap().contains(&s.topic));
     until(|| s.admin.create_topic(&s.topic, 1, &[]).is_ok());
     write(s, 5, 0..25);
     db.query(

@@ -68,7 +68,8 @@ fn a_marker_without_an_answer_is_written_again<DB: Sql>(s: &Scenario, db: &Accou
     let member = run(member(s).with(|b| b.skip_failed()), &store, handler.clone());
     s.until_commit(0, 2);
     member.stop();
-    assert_eq!((proxy.cuts(), handler.offsets()), (1, vec![0, 1]));
+    until_eq(|| proxy.cuts(), 1);
+    assert_eq!(handler.offsets(), [0, 1]);
     db.audit(records(1, 1..2));
 }
 

@@ -43,7 +43,7 @@ fn a_rewind_cuts_markers_and_skips_nothing<DB: Sql>(s: &Scenario, db: &AccountsD
         }
         failed.into_result()
     };
-    let first = run_batch(member(s), &db.store(4), 20, handler);
+    let first = run_full_batches(member(s), &db.store(4), 20, handler);
     s.until_checkpoint(0, 2, 3..20);
     first.stop();
     rewind(s, db, 15);

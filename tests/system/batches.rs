@@ -70,8 +70,13 @@ fn a_short_batch_goes_out_at_shutdown(s: &Scenario) {
     s.create(2);
     s.write([0, 1, 0].map(|partition| Input::to(partition).key("a")));
     let (batches, handler) = recording_batches(|_| Ok(()));
-    let member = s.member().run_batch(Batching::new(100, HOUR), handler);
+    let member = s.member().paused().run_batch(Batching::new(100, HOUR), handler);
     until_eq(|| member.control.status().partitions.iter().map(|p| p.buffered).sum::<usize>(), 3);
+    // `resume` starts workers, which end once the records are in the open batch.
+    let tasks = || s.runtime().metrics().num_alive_tasks();
+    let without_workers = tasks();
+    member.control.resume();
+    until(|| tasks() <= without_workers);
     assert_eq!(batches.all().len(), 0);
     member.stop();
     assert_eq!(batches.all(), [[0, 1, 0]]);

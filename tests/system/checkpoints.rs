@@ -37,6 +37,7 @@ fn is_carried_until_it_is_read_past(s: &Scenario) {
     // This budget holds one record, so nothing after 101 is read.
     let member = s.member().memory_budget(1, 1000).run(stuck_on(|r| r.offset() == 101));
     s.until_checkpoint(0, 101, 150..=200);
+    until_eq(|| s.calls(0), [100, 101]);
     member.stop();
 
     let member = s.member().run(succeed);

@@ -114,6 +114,8 @@ fn an_error_code_from_the_future_is_a_failure(s: &Scenario) {
     s.create(1);
     let member = s.member().with(|b| b.manual_commits()).run(succeed);
     until_eq(|| member.partitions(), [0]);
+    // A request commits nothing while `on_assign` runs.
+    until_eq(|| member.control.status().state, lowmark::State::Running);
     for code in [98, 135, 136, 9999] {
         s.embedded().fail_next_with(RDKafkaApiKey::OffsetCommit, &[code]);
         assert_eq!(block_on(member.control.commit()).unwrap_err().kind(), ErrorKind::Commit);

@@ -179,8 +179,9 @@ fn a_restart_skips_what_finished_and_goes_on_with_new_records(s: &Scenario) {
     s.write(inputs(new.clone(), 100));
 
     // This budget could hold the dead keys' records, so only the skip can have parked them.
+    // Under a larger one, a lane could catch up before its first record has failed twice.
     let tenants = Tenants::default();
-    let member = tenants.run(s, 256 << 20);
+    let member = tenants.run(s, 3 << 20);
     until_eq(|| tenants.others(), healthy(new.clone()));
     assert_eq!(member.partition(0, |p| Some(p.parked_lanes)), Some(100));
     member.stop();
@@ -215,7 +216,7 @@ fn a_partition_in_which_everything_fails_waits_and_says_so(s: &Scenario) {
     let member = tenants.run(s, BUDGET);
     until(|| member.has_problem("waits for room in the memory budget"));
     until_eq(|| metric("partition_waits_for_room", ""), Some(1.0));
-    assert!(!logged(&[&s.group, "waits for room in the memory budget"]).is_empty());
+    until(|| !logged(&[&s.group, "waits for room in the memory budget"]).is_empty());
     assert_eq!(member.partition(0, |p| Some(p.parked_lanes)), Some(0));
 
     tenants.mended.open();
@@ -234,7 +235,7 @@ fn parked_records_that_retention_deletes_are_reported(s: &Scenario) {
     s.exempt(0, 1..15_000);
     s.admin.delete_records(&s.topic, 0, 15_000).unwrap();
     until(|| metric("lost_records_total", "") > Some(0.0));
-    assert_eq!(logged(&[&s.group, "to 14999 were deleted before they were read"]).len(), 1);
+    until_eq(|| logged(&[&s.group, "to 14999 were deleted before they were read"]).len(), 1);
 
     tenants.mended.open();
     s.until_commit(0, RECORDS);

@@ -190,8 +190,8 @@ fn retries_leave_nothing_behind(s: &Scenario) {
     let member = member
         .run(async |r: Record| if r.attempt() <= 1000 { Err("again".into()) } else { Ok(()) });
     s.until_commit(0, 200);
-    let status = member.control.status();
-    assert_eq!((status.memory, status.busy_slots, status.partitions[0].failing), (0, 0, 0));
+    let held = |it: lowmark::Status| (it.memory, it.busy_slots, it.partitions[0].failing);
+    until_eq(|| held(member.control.status()), (0, 0, 0));
     member.stop();
 }
 

@@ -17,11 +17,17 @@ on_counted_kafka!(
     a_quota_is_named_as_the_problem,
 );
 
+/// The broker can name a new partition in its metadata before it serves it.
+fn unexpected(mut problems: Vec<String>) -> Vec<String> {
+    problems.retain(|problem| !problem.contains("[1]: Broker: Not leader for partition"));
+    problems
+}
+
 /// Waits for a condition, during which the member must report no problem.
 #[track_caller]
 fn until_without_problems(member: &Running, mut condition: impl FnMut() -> bool) {
     until(|| {
-        assert_eq!(member.control.status().problems, [""; 0]);
+        assert_eq!(unexpected(member.control.status().problems), [""; 0]);
         condition()
     });
 }
@@ -99,7 +105,7 @@ fn a_long_fetch_wait_holds_up_no_lookup(s: &Scenario, traffic: &Traffic) {
     s.fill(0, 3);
     until_without_problems(&member, || s.committed(0) == Some(3));
     member.stop();
-    assert_eq!(logged(&[&s.group]), [""; 0]);
+    assert_eq!(unexpected(logged(&[&s.group])), [""; 0]);
 }
 
 /// A fetcher that starts the partition again names it in a request, which is then larger.

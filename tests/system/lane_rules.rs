@@ -237,6 +237,13 @@ fn a_delay_counts_from_the_timestamp_or_else_from_now(s: &Scenario) {
         Input { timestamp, ..Input::to(0) }
     };
     s.write([at(began + HOUR / 2), at(began), at(began - HOUR)]);
+    // Under this delay, only its timestamp can make a record due.
+    let first = s.member().with(|b| b.delay(HOUR / 2)).run(succeed);
+    s.until_checkpoint(0, 0, [2]);
+    first.stop();
+    assert_eq!(s.calls(0), [2]);
+
+    let restarted = SystemTime::now();
     let (starts, inner) = SharedList::new();
     let member =
         s.member().with(|b| b.delay(delay).concurrency(1)).run(async move |record: Record| {
@@ -246,8 +253,9 @@ fn a_delay_counts_from_the_timestamp_or_else_from_now(s: &Scenario) {
     s.until_commit(0, 3);
     member.stop();
     let starts = starts.all();
-    assert_eq!(starts[2].0, 0, "the record from the future waits from when it was seen");
-    assert!(starts.iter().all(|&(offset, at)| offset == 2 || at + ms(1) >= began + delay));
+    // The record from the future waits from when it was seen.
+    let due = [restarted + delay, began + delay];
+    assert!(starts.iter().all(|&(offset, at)| at + ms(1) >= due[offset as usize]), "{starts:?}");
 }
 
 fn all_rules_hold_together_in_batches(s: &Scenario) {

@@ -291,9 +291,7 @@ fn hooks_run_in_order_and_may_use_control(s: &Scenario) {
 fn a_failed_hook_stops_the_consumer(s: &Scenario) {
     s.create(1);
     s.fill(0, 3);
-    let member = || {
-        s.bare_member().with(|b| b.partitions(&s.topic, [0]).manual_commits().hook_timeout(ms(300)))
-    };
+    let member = || s.bare_member().with(|b| b.partitions(&s.topic, [0]).manual_commits());
     let expect = |result: Result<(), lowmark::Error>, message: &str| {
         let error = result.unwrap_err();
         assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::Hook, message));
@@ -303,7 +301,8 @@ fn a_failed_hook_stops_the_consumer(s: &Scenario) {
     expect(fails.run(succeed).result(), "on_assign failed: no state");
     let panics = member().with(|b| b.on_assign(async |_| panic!("a bug")));
     expect(panics.run(succeed).result(), "on_assign failed: panicked: a bug");
-    let hangs = member().with(|b| b.on_assign(async |_| std::future::pending().await));
+    let hangs = member().with(|b| b.hook_timeout(ms(300)));
+    let hangs = hangs.with(|b| b.on_assign(async |_| std::future::pending().await));
     expect(hangs.run(succeed).result(), "on_assign missed its deadline");
     assert_eq!(s.calls(0), [0; 0]);
 

@@ -12,6 +12,7 @@ use crate::helpers::*;
 on_both!(running_records_drain_and_no_more_start, the_drain_deadline_aborts_the_rest);
 on_embedded!(
     it_ends_with_the_broker_gone,
+    a_driver_that_misses_the_deadline_is_an_error,
     dropping_the_future_aborts_and_commits,
     the_handler_is_dropped_afterwards
 );
@@ -58,12 +59,37 @@ fn it_ends_with_the_broker_gone(s: &Scenario) {
     s.create(1);
     s.fill(0, 5);
     let (_closed, handler) = holding(|record| record.offset() == 4);
-    let member = s.member().timeouts(ms(300), ms(1000)).with(|b| b.manual_commits());
+    let member = s.member().timeouts(ms(300), ms(5000)).with(|b| b.manual_commits());
     let member = member.with(|b| b.set("session.timeout.ms", 60_000)).run(handler);
     until_eq(|| member.partition(0, |p| p.watermark), Some(4));
     s.embedded().set_up(false).unwrap();
     let error = member.shut_down().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Commit, "{error}");
+}
+
+fn a_driver_that_misses_the_deadline_is_an_error(s: &Scenario) {
+    s.create(1);
+    s.fill(0, 1);
+    let [reached, released] = [(); 2].map(|()| Gate::default());
+    let gates = (reached.clone(), released.clone());
+    // `lane_by` runs on the driver thread.
+    let lane = move |record: &Record| {
+        if record.offset() == 1 {
+            gates.0.open();
+            futures::executor::block_on(gates.1.pass());
+        }
+        None::<Vec<u8>>
+    };
+    let member = s.bare_member().timeouts(ms(0), ms(100));
+    let member = member.with(|b| b.topic(&s.topic).manual_commits().lane_by("blocks", lane));
+    let member = member.run(succeed);
+    until_eq(|| member.partition(0, |p| p.watermark), Some(1));
+    s.fill(0, 1);
+    until(|| reached.is_open());
+    let result = member.shut_down();
+    released.open();
+    assert_eq!(result.map_err(|error| error.kind()), Err(ErrorKind::Commit));
+    s.disable_checker(Guarantee::NoStall, "it stops early");
 }
 
 fn dropping_the_future_aborts_and_commits(s: &Scenario) {
@@ -107,7 +133,8 @@ fn no_thread_is_left_after_a_close_timeout_that_has_already_passed() {
         s.fill(0, 1);
         let member = s.member().timeouts(ms(0), Duration::from_micros(100)).run(succeed);
         s.until_commit(0, 1);
-        member.stop();
+        // The hook and the last commit may miss so short a deadline.
+        _ = member.shut_down();
         let names = || {
             let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
             tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok())

@@ -7,7 +7,7 @@ use lowmark_testkit::{
 };
 
 use super::*;
-use crate::helpers::ms;
+use crate::helpers::{HOUR, ms};
 
 on_kafka!(
     through_eager_rebalances,
@@ -34,15 +34,20 @@ fn through_rebalances(s: &Scenario, protocol: impl Fn(Builder) -> Builder) {
     let has_committed = |member: &Running| {
         until(|| member.control.status().output.is_some_and(|it| it.written > 0));
     };
+    let join = || {
+        let member = start();
+        write(s, 4, 400);
+        // The others may finish every record before it has a partition.
+        until(|| !member.partitions().is_empty());
+        write(s, 4, 100);
+        has_committed(&member);
+        member
+    };
     let first = start();
     has_committed(&first);
-    let second = start();
-    write(s, 4, 500);
-    has_committed(&second);
+    let second = join();
     first.abandon();
-    let third = start();
-    write(s, 4, 500);
-    has_committed(&third);
+    let third = join();
     finish(s, [second, third], (4, 3000)).assert_exactly_once();
 }
 
@@ -84,8 +89,8 @@ fn an_answer_that_never_comes_at_each_step(s: &Scenario, traffic: &Traffic) {
     for (step, round) in Step::all().zip(1..) {
         holds.push(traffic.hold(step));
         write(s, 1, 20);
+        until_eq(|| (step, holds.last().unwrap().is_reached()), (step, true));
         s.until_commit(0, 20 * round);
-        assert!(holds.last().unwrap().is_reached(), "{step:?}");
     }
     until_eq(|| member.control.status().output.unwrap().unknown_transactions >= 2, true);
     drop(holds);
@@ -121,8 +126,11 @@ fn leave_behind(s: &Scenario, traffic: &Traffic, step: Step) -> lowmark_testkit:
     prepare(s, 1, 50);
     let hold = traffic.hold(step);
     let output = Output::exactly_once().set("transaction.timeout.ms", 60_000);
-    let member = s.member().timeouts(ms(100), ms(300)).with(|b| b.commit_interval(ms(500)));
+    let member = s.member().timeouts(ms(100), ms(300)).with(|b| b.commit_interval(HOUR));
     let member = run(member, output, forward);
+    // A timed transaction could begin before any record has run, and have no outputs.
+    until_eq(|| member.partition(0, |it| Some(it.queued)), Some(50));
+    drop(member.control.commit());
     until(|| hold.is_reached());
     assert!(member.shut_down().is_err());
     hold

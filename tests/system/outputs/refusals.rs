@@ -88,7 +88,8 @@ fn by_default_the_consumer_stops_at_the_record(s: &Scenario) {
     let error = run(s.member(), Output::exactly_once(), needs_late_topic).result().unwrap_err();
     assert_eq!((error.kind(), error.offset()), (ErrorKind::Handler, Some(8)));
     assert!(error.to_string().contains(".late\" is refused: the topic does not exist"), "{error}");
-    assert_eq!((visible(s), s.committed(0)), (beside_record_8(), Some(8)));
+    // The broker writes a transaction's markers after it has answered the producer.
+    until_eq(|| (visible(s), s.committed(0)), (beside_record_8(), Some(8)));
     finish(s, [run(s.member(), Output::exactly_once(), forward)], (1, 70)).assert_exactly_once();
 }
 

@@ -190,12 +190,11 @@ fn transactions_show_in_the_status_the_metrics_and_the_lag(s: &Scenario) {
     until_eq(|| metric("outputs_total", ""), Some(28.0));
     let output = member.control.status().output.unwrap();
     assert!(output.transactional_id.unwrap().starts_with(&s.group));
-    assert!(
-        output.committed_transactions > 0 && metric("transactions_total", "committed") > Some(0.0)
-    );
+    assert!(output.committed_transactions > 0);
+    until(|| metric("transactions_total", "committed") > Some(0.0));
     assert_eq!((output.written, output.unknown_transactions), (28, 0));
     until_eq(|| metric("output_memory_bytes", ""), Some(0.0));
-    assert_eq!(metric("partition_queued_records", ""), Some(0.0));
+    until_eq(|| metric("partition_queued_records", ""), Some(0.0));
     assert!(metric("write_duration_seconds_count", "") > Some(0.0));
 
     // The markers in the output topic are no lag for a group that has read it.
@@ -226,7 +225,7 @@ fn a_record_is_finished_by_its_acknowledgement_and_holds_no_slot(s: &Scenario, t
     );
     write(s, 1, 100);
     until(|| hold.is_reached() && member.partition(0, |it| Some(it.queued)) >= Some(99));
-    assert_eq!(member.control.status().busy_slots, 0);
+    until_eq(|| member.control.status().busy_slots, 0);
     until(|| member.has_problem("outputs wait for their acknowledgement"));
     assert!(s.committed(0) <= Some(1));
     drop(hold);

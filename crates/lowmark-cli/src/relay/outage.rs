@@ -35,27 +35,25 @@ impl Outage {
         Self { control, concurrency, failed, has_failures, is_slowed }
     }
 
-    pub(super) fn is_down(&self) -> bool {
-        self.lock().len() == RECORDS
-    }
-
     pub(super) async fn wait_for_turn(&self) {
         if self.is_slowed.load(Ordering::Relaxed) {
             tokio::time::sleep(PAUSE.mul_f64(0.5 + fastrand::f64())).await;
         }
     }
 
-    /// Timeouts cannot flood the service, so they slow nothing down.
-    pub(super) fn note_timeout(&self, record: &Record) {
-        drop(self.add(record));
+    /// Returns whether the service is down. Timeouts cannot flood it, so they slow nothing down.
+    pub(super) fn note_timeout(&self, record: &Record) -> bool {
+        self.add(record).len() == RECORDS
     }
 
-    pub(super) fn note_failure(&self, record: &Record) {
+    /// Returns whether the service is down.
+    pub(super) fn note_failure(&self, record: &Record) -> bool {
         let failed = self.add(record);
         if failed.len() == RECORDS && !self.is_slowed.swap(true, Ordering::Relaxed) {
             self.control.set_concurrency(SLOTS.min(self.concurrency)).expect("it is above 0");
             tracing::warn!(target: "lowmark", "the service seems to be down, so requests are slowed");
         }
+        failed.len() == RECORDS
     }
 
     pub(super) fn note_answer(&self) {

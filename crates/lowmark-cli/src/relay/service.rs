@@ -89,11 +89,11 @@ impl Service {
             self.outage.note_answer();
             return if status.is_success() { body } else { Err(Failure::permanent(why())) };
         }
-        self.outage.note_failure(record);
+        let is_down = self.outage.note_failure(record);
         Err(match (status.as_u16(), retry_after(answer.headers())) {
             (429 | 503, Some(delay)) => Failure::defer(delay.clamp(DEFERRALS.0, DEFERRALS.1)),
             (300..=399 | 401 | 403..=405 | 407 | 429 | 502..=504, _) => ServiceFault(why()).into(),
-            _ => self.blame_unless_down(why()),
+            _ => blame_unless_down(is_down, why()),
         })
     }
 
@@ -116,20 +116,17 @@ impl Service {
 
     fn unanswered(&self, record: &Record, error: reqwest::Error) -> Failure {
         if error.is_timeout() && !error.is_connect() {
-            self.outage.note_timeout(record);
-            return self.blame_unless_down(format!(
-                "the service did not answer within {:?}",
-                self.timeout
-            ));
+            let why = format!("the service did not answer within {:?}", self.timeout);
+            return blame_unless_down(self.outage.note_timeout(record), why);
         }
         self.outage.note_failure(record);
         ServiceFault(format!("no answer from the service: {}", Failure::from(error.without_url())))
             .into()
     }
+}
 
-    fn blame_unless_down(&self, why: String) -> Failure {
-        if self.outage.is_down() { ServiceFault(why).into() } else { why.into() }
-    }
+fn blame_unless_down(is_down: bool, why: String) -> Failure {
+    if is_down { ServiceFault(why).into() } else { why.into() }
 }
 
 /// It has seconds, or a date.

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use lowmark_testkit::{Broker, Kafka, KafkaOptions, Prometheus, Scenario, until_eq};
+use lowmark_testkit::{Broker, Kafka, KafkaOptions, Prometheus, Scenario, until, until_eq};
 use serde_json::Value;
 
 use crate::helpers::*;
@@ -97,9 +97,13 @@ fn prometheus_scrapes_it_and_answers_the_dashboard() {
             (format!("lowmark_partition_held_by_offset{{{ours}}}"), 3),
             ("count(lowmark_group_lag)".to_owned(), 2),
         ] {
-            assert_eq!(values(&query), [f64::from(value)], "{query}");
+            // A scrape that times out hides every series until the next one.
+            until_eq(|| (&query, values(&query)), (&query, vec![f64::from(value)]));
         }
-        assert_eq!(prometheus.query("lowmark_group_lag == 0").unwrap()[0].0["consumergroup"], ODD);
+        until(|| {
+            let series = prometheus.query("lowmark_group_lag == 0").unwrap();
+            series.first().is_some_and(|(labels, _)| labels["consumergroup"] == ODD)
+        });
 
         let dashboard: Value =
             serde_json::from_slice(&std::fs::read(monitoring("dashboard.json")).unwrap()).unwrap();
@@ -112,7 +116,9 @@ fn prometheus_scrapes_it_and_answers_the_dashboard() {
             targets.map(|target| target["expr"].as_str().unwrap().replace("$group", "(?s).+")),
         );
         assert!(queries.len() > 10);
-        queries.iter().for_each(|query| assert!(!values(query).is_empty(), "{query}"));
+        for query in &queries {
+            until_eq(|| (query, values(query).is_empty()), (query, false));
+        }
 
         let mut check = Command::new("promtool");
         let mut check = check
@@ -129,15 +135,15 @@ fn prometheus_scrapes_it_and_answers_the_dashboard() {
         member.stop();
         delete_group(&s.brokers, ODD);
         until_eq(|| values("count(lowmark_group_lag)"), [1.0]);
-        assert_eq!(values("kafka_consumergroup_group_lag{client_id='unknown'}"), [17.0]);
-        assert_eq!(exporter.get("/health"), (200, "ok\n".to_owned()));
+        until_eq(|| values("kafka_consumergroup_group_lag{client_id='unknown'}"), [17.0]);
+        until_eq(|| exporter.get("/health"), (200, "ok\n".to_owned()));
 
         // The exporter polls all the time, so a kill is likely to come in the middle of a poll.
         for _ in 0..3 {
             kafka.borrow_mut().kill();
             until_eq(|| values("lowmark_exporter_stale"), [1.0]);
-            assert_eq!(values("lowmark_group_lag"), [17.0]);
-            assert_eq!(exporter.get("/health").0, 503);
+            until_eq(|| exporter.get("/health").0, 503);
+            until_eq(|| values("lowmark_group_lag"), [17.0]);
             kafka.borrow_mut().restart().unwrap();
             until_eq(|| values("lowmark_exporter_stale"), [0.0]);
             until_eq(|| values("lowmark_group_lag"), [17.0]);

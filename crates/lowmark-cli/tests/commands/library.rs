@@ -58,6 +58,9 @@ fn each_kind_of_group_is_seen(s: &Scenario) {
     let modern = s.bare_member().with(|b| b.topic(&s.topic).set("group.protocol", "consumer"));
     for (member, protocol) in [(s.member(), Protocol::Classic), (modern, Protocol::Consumer)] {
         let member = member.with(|builder| builder.set("client.id", "ann")).paused().run(succeed);
+        // A shutdown commits the start of a partition only once its assignment has ended.
+        until_eq(|| member.partitions().len(), 2);
+        until_eq(|| member.control.status().state, lowmark::State::Running);
         until_eq(|| (group_lag(s).state, group_lag(s).partitions.len()), (GroupState::Stable, 2));
         let group = group_lag(s);
         let clients = Vec::from_iter(

@@ -34,6 +34,12 @@ impl<'a> Incident<'a> {
         let mut incident = Self { s, db, mended: Gate::default(), url: String::new() };
         let member = incident.start_service();
         s.until_checkpoint(0, 3, [4, 5, 7, 8, 10, 11]);
+        // The checkpoint is the same while record 3 still runs, and before the member has its answer.
+        until_eq(
+            || member.control.stuck().first().map(|it| (it.attempts, it.behind)),
+            Some((1, 2)),
+        );
+        until_eq(|| member.partition(0, |status| status.committed), Some(3));
         (incident, member)
     }
 

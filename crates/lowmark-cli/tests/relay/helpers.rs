@@ -150,9 +150,14 @@ impl Service {
     pub(crate) fn restart(&mut self) {
         let runtime =
             runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let listener =
-            runtime.block_on(tokio::net::TcpListener::bind(("127.0.0.1", self.port))).unwrap();
-        runtime.spawn(axum::serve(listener, self.router.clone()).into_future());
+        // Until its exec, another test's child can hold a copy of an earlier listener on this port.
+        let mut listener = None;
+        until(|| {
+            listener =
+                runtime.block_on(tokio::net::TcpListener::bind(("127.0.0.1", self.port))).ok();
+            listener.is_some()
+        });
+        runtime.spawn(axum::serve(listener.unwrap(), self.router.clone()).into_future());
         self.runtime = Some(runtime);
     }
 

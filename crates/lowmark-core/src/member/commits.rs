@@ -86,6 +86,11 @@ impl Member {
         self.commits.requests.last() == Some(&request)
     }
 
+    /// Whether any partition has progress that is not known to be committed.
+    pub fn has_uncommitted_progress(&self) -> bool {
+        self.claims.keys().any(|partition| self.has_uncommitted(partition))
+    }
+
     /// Sends a commit if one is due. None may be in flight.
     pub(super) fn plan_commit(&mut self, now: Instant) {
         let is_transaction = self.is_transactional();
