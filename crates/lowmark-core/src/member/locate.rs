@@ -160,7 +160,7 @@ impl Member {
     fn begin(&mut self, query: &Query, found: &LookupResult, now: Instant) -> Option<StoreChange> {
         let (partition, LogState { bounds, topic_id: log_id }) = (&query.partition, found.log);
         let leased = match &query.stored {
-            Some(Stored::Leased(lease, saved)) => Some((*lease, saved.position.offset)),
+            Some(Stored::Leased(lease, saved)) => Some((*lease, saved)),
             _ => None,
         };
         match self.seek_start(query, found, leased) {

@@ -7,7 +7,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::{Action, Claim, LookupResult, Member, Query};
-use crate::{Lease, Owner, Position, Rewind, StoreChange, StoreKind, TopicPartition};
+use crate::{
+    Lease, Owner, Position, Rewind, StoreChange, StoreKind, StoredProgress, TopicPartition,
+};
 
 /// How long the lookup and the commit of the new position may take.
 const MOVE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -164,7 +166,7 @@ impl Member {
         &mut self,
         query: &Query,
         found: &LookupResult,
-        stored: Option<(Lease, i64)>,
+        stored: Option<(Lease, &StoredProgress)>,
     ) -> SeekStart {
         // A store with leases must have the partition's row before it can be moved.
         let has_row = stored.is_some() || self.store != Some(StoreKind::Leased);
@@ -172,8 +174,14 @@ impl Member {
             return SeekStart::Stored;
         };
         let log = found.log.bounds;
+        // The store ignores a rewind whose lease has ended, and its watermark may be the target anyway.
+        let is_rewound_to = |offset| {
+            stored.is_some_and(|(_, it)| {
+                it.position.offset == offset && it.restored().spans.is_empty()
+            })
+        };
         let offset = match (seek.stage, seek.to, found.start.filter(|_| query.is_seek)) {
-            (Stage::Storing(offset), ..) if stored.is_some_and(|it| it.1 == offset) => {
+            (Stage::Storing(offset), ..) if is_rewound_to(offset) => {
                 seek.stage = Stage::Committing(offset);
                 return SeekStart::Stored;
             }

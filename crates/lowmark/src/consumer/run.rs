@@ -118,7 +118,13 @@ impl Consumer {
                     Some(Notification::Stopped) | None => break,
                 },
                 // The client can take longer to destroy itself. That goes on in the background.
-                () = &mut deadline, if stopping => break,
+                () = &mut deadline, if stopping => {
+                    if shared.with(|core| core.member.has_uncommitted_progress()) {
+                        let message = "the last commit was not acknowledged within close_timeout";
+                        shared.fail(Error::new(ErrorKind::Commit, message));
+                    }
+                    break;
+                }
             }
         }
         shared.mark_stopped();
