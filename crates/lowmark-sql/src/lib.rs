@@ -36,6 +36,8 @@ mod connection_cache;
 mod dialect;
 mod error;
 mod handler;
+#[cfg(test)]
+mod late_saves;
 mod leases;
 mod pool;
 mod statements;

@@ -242,12 +242,17 @@ pub(crate) fn save<DB: Dialect>(group: &str, commits: &[Commit]) -> String {
                  WHERE {under_lease} AND checkpoint_end <= next_offset AND checkpoint IS NOT NULL;"
             );
         }
+        // The serial keeps an earlier save, if it arrives late, from deleting a merged marker.
+        let (table, serial) = match serial {
+            0 => (MARKER_COLUMNS, String::new()),
+            _ => (MARKER_COLUMNS_WITH_SERIAL, format!(", {serial}")),
+        };
         for span in
             checkpoint.finished.iter().filter(|span| span.end - span.start >= MIN_MERGED_SPAN)
         {
             let (delete, columns) = (delete_within(id, span, &holds), columns(span));
             body += &format!(
-                "{delete} INSERT INTO {MARKER_COLUMNS} SELECT id, {columns} \
+                "{delete} INSERT INTO {table} SELECT id, {columns}{serial} \
                  FROM lowmark_offsets WHERE {under_lease};"
             );
         }

@@ -116,7 +116,7 @@ impl Row {
             });
             for merged in checkpoint.finished.iter().filter(|span| span.end - span.start >= 4) {
                 self.markers.retain(|(span, _)| span.start < merged.start || merged.end < span.end);
-                self.markers.push((*merged, 0));
+                self.markers.push((*merged, *serial));
             }
             return false;
         }
