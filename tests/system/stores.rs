@@ -24,7 +24,7 @@ on_embedded!(
     kafka_is_never_ahead_of_the_store,
     a_store_that_cannot_work_stops_the_consumer,
 );
-on_kafka!(a_recreated_topic_is_noticed);
+on_kafka!(a_recreated_topic_is_noticed, a_classic_revoke_saves_before_the_next_owner_loads);
 
 fn on(s: &Scenario, store: impl OffsetStore) -> Member {
     s.bare_member().with(|builder| builder.partitions(&s.topic, [0]).offset_store(store))
@@ -59,11 +59,19 @@ fn the_store_wins_and_keeps_the_checkpoint(s: &Scenario) {
 }
 
 fn a_revoke_saves_before_the_next_owner_loads(s: &Scenario) {
+    hand_over(s, || s.bare_member().with(|b| b.topic(&s.topic).set("group.protocol", "consumer")));
+}
+
+/// The embedded broker refuses commits during a classic rebalance.
+fn a_classic_revoke_saves_before_the_next_owner_loads(s: &Scenario) {
+    hand_over(s, || s.member());
+}
+
+fn hand_over(s: &Scenario, member: impl Fn() -> Member) {
     s.create(2);
     (0..2).for_each(|partition| s.fill(partition, 5));
     let store = MemoryStore::new();
-    let member =
-        || s.member().with(|b| b.manual_commits().offset_store(store.clone())).run(succeed);
+    let member = || member().with(|b| b.manual_commits().offset_store(store.clone())).run(succeed);
     let first = member();
     until_eq(|| [0, 1].map(|number| first.partition(number, |p| p.watermark)), [Some(5); 2]);
     let second = member();
