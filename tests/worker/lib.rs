@@ -237,6 +237,7 @@ impl Drop for Worker {
 #[doc = include_str!("../../docs/configuration.md")]
 #[doc = include_str!("../../docs/failures.md")]
 #[doc = include_str!("../../docs/getting-started.md")]
+#[doc = include_str!("../../docs/moving.md")]
 #[doc = include_str!("../../docs/outputs.md")]
 #[doc = include_str!("../../docs/runbook.md")]
 #[doc = include_str!("../../docs/services.md")]

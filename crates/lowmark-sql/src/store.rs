@@ -152,7 +152,7 @@ impl<DB: SqlDatabase> SqlStore<DB> {
     /// # Errors
     ///
     /// As for [`offsets`](Self::offsets); [`Error::NegativeOffset`]; and [`Error::NotStored`] if the
-    /// group has never had the partition.
+    /// group has never had the partition. After [`Error::TimedOut`] the rewind may still take effect.
     pub async fn rewind(
         &self,
         group: &str,

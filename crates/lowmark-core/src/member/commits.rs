@@ -132,8 +132,9 @@ impl Member {
             if let Some((_, mut commit)) = snapshot
                 && (requested || !ownership.has_acknowledged(&commit))
             {
-                commit.serial +=
-                    u64::from(ownership.serial.is_some() && !commit.checkpoint.lanes.is_empty());
+                if ownership.serial.is_some() {
+                    commit.take_next_serial();
+                }
                 planned.push((ownership.owner, commit));
             } else if let Some(unsent) = ownership.unsent.as_ref().filter(|_| !is_transaction) {
                 planned.extend((!in_hook).then(|| (ownership.owner, unsent.clone())));
@@ -283,9 +284,12 @@ impl Member {
         });
     }
 
-    /// Commits a new ownership's start position at the next chance.
-    pub(super) fn commit_start(&mut self, partition: &TopicPartition, now: Instant) {
-        self.with_snapshot(partition, |ownership, start| ownership.unsent = Some(start));
+    /// Commits a partition's present progress at the next chance.
+    pub(super) fn commit_soon(&mut self, partition: &TopicPartition, now: Instant) {
+        self.with_snapshot(partition, |ownership, mut commit| {
+            ownership.serial = ownership.serial.map(|_| commit.take_next_serial());
+            ownership.unsent = Some(commit);
+        });
         self.commits.retry_at.get_or_insert(now);
     }
 
@@ -345,6 +349,14 @@ impl Member {
             finished_offsets: snapshot.finished_offsets,
         };
         Some((ownership, commit))
+    }
+}
+
+impl Commit {
+    /// A store tells an earlier snapshot with lane entries from a later one by their serials.
+    fn take_next_serial(&mut self) -> u64 {
+        self.serial += u64::from(!self.checkpoint.lanes.is_empty());
+        self.serial
     }
 }
 

@@ -173,7 +173,7 @@ impl Member {
                     (None, None),
                     found,
                 );
-                self.commit_start(partition, now);
+                self.commit_soon(partition, now);
                 return None;
             }
         }
@@ -256,7 +256,7 @@ impl Member {
             || stored.is_none() && self.settings.start != Start::Earliest
         {
             // The store and Kafka differ, the commit is of another topic id, or a restart without a commit would start later.
-            self.commit_start(partition, now);
+            self.commit_soon(partition, now);
         }
         None
     }
@@ -267,7 +267,6 @@ impl Member {
         let Some(Stored::Leased(_, progress)) = stored else { return false };
         progress.saved.as_ref().and_then(|saved| saved.checkpoint.as_ref()).is_some_and(|saved| {
             saved.notes.lane_name != self.lane_name()
-                && !saved.lanes.is_empty()
                 && saved.finished.last().is_some_and(|last| last.end > start.offset)
         })
     }

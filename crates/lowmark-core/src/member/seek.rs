@@ -134,7 +134,7 @@ impl Member {
                 if !is_drained {
                     self.abort(std::slice::from_ref(partition));
                 }
-                self.commit_start(partition, now);
+                self.commit_soon(partition, now);
                 (Stage::Saving(owner), self.settings.close_timeout)
             }
             Stage::Saving(owner)
@@ -185,6 +185,11 @@ impl Member {
                 seek.stage = Stage::Committing(offset);
                 return SeekStart::Stored;
             }
+            // A store with leases has the new position already, whatever has caused this load.
+            (Stage::Committing(offset), ..) if stored.is_some() => {
+                self.end_seek(&query.partition, Ok(offset));
+                return SeekStart::Stored;
+            }
             (Stage::Storing(_) | Stage::Committing(_), ..) => Err(SeekError::Replaced),
             (Stage::Draining(_) | Stage::Saving(_), ..) | (_, _, None) => return SeekStart::Stored,
             (_, SeekTo::Earliest, _) => Ok(log.start),
@@ -218,13 +223,14 @@ impl Member {
 
     /// Answers the seek of a partition whose claim is about to end.
     pub(super) fn abandon_seek(&mut self, partition: &TopicPartition) {
-        let is_committed = self
-            .claims
-            .get(partition)
-            .and_then(Claim::ownership)
-            .is_some_and(|it| it.acknowledged.is_some());
+        let ownership = self.claims.get(partition).and_then(Claim::ownership);
+        let is_committed = self.store == Some(StoreKind::Leased)
+            || ownership.is_some_and(|it| it.acknowledged.is_some());
         match self.seeks.get(partition).map(|seek| seek.stage) {
             Some(Stage::Committing(offset)) if is_committed => self.end_seek(partition, Ok(offset)),
+            Some(Stage::Storing(_) | Stage::Committing(_)) => {
+                self.end_seek(partition, Err(SeekError::TimedOut));
+            }
             _ => self.end_seek(partition, Err(SeekError::NotOwned)),
         }
     }

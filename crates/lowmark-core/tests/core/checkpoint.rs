@@ -257,3 +257,12 @@ fn a_skip_adds_one_record_and_keeps_the_rest() {
         }
     }
 }
+
+#[test]
+fn the_default_limit_holds_200_stuck_keys() {
+    let (offset, records) = (1_000_000_000, 100_000);
+    let lane = |n: i64| LaneEntry { hash: n as u64, from: offset + 100 * n, records };
+    let (finished, lanes) =
+        (vec![span(offset + 1, offset + 100_000_000)], (0..200).map(lane).collect());
+    assert!(!Checkpoint { offset, finished, lanes, ..example() }.encode(4096).cut);
+}

@@ -110,6 +110,7 @@ pub(crate) struct TestMember {
     pub(crate) queries: Vec<Query>,
     pub(crate) fetches: Vec<Fetch>,
     pub(crate) hooked: Vec<TopicPartition>,
+    pub(crate) commits: Vec<Commit>,
     hook: u64,
 }
 
@@ -117,7 +118,8 @@ impl TestMember {
     pub(crate) fn new(settings: Settings) -> Self {
         let (mut member, now) = (Member::new(settings, LIMITS), Instant::now());
         member.set_clock(now, UNIX_EPOCH);
-        Self { member, now, queries: Vec::new(), fetches: Vec::new(), hooked: Vec::new(), hook: 0 }
+        let (queries, fetches, hooked, commits) = Default::default();
+        Self { member, now, queries, fetches, hooked, commits, hook: 0 }
     }
 
     /// A member that has partition 0 with a commit at 0, and `count` records running there.
@@ -222,7 +224,8 @@ impl TestMember {
                     format!(" {}{}", checkpoint.offset, String::from_iter(spans))
                 };
                 let within = if limit == 4096 { String::new() } else { format!(" within {limit}") };
-                format!("{verb}{}{within}", String::from_iter(commits.iter().map(describe)))
+                self.commits = commits;
+                format!("{verb}{}{within}", String::from_iter(self.commits.iter().map(describe)))
             }
             Action::Report { requests, result, .. } => {
                 format!("{} {requests:?}", if result.is_ok() { "ok" } else { "failed" })

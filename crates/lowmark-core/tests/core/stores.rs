@@ -182,6 +182,86 @@ fn a_partition_that_is_going_is_not_loaded_again() {
     assert_eq!(test.wait(), "250: Interrupt, reloading, Revoke { lost: false } hook");
 }
 
+/// The store is at 0, and has a checkpoint of serial 4 in which 10 to 19 are finished.
+fn with_checkpoint(lanes: Vec<LaneEntry>, lane_name: Option<u64>) -> Option<Stored> {
+    let (order, finished) = (Order::Key, vec![span(10, 20)]);
+    let notes = Notes { lane_name, ..Notes::default() };
+    let checkpoint = Some(Checkpoint { offset: 0, order, topic_id: ID, finished, lanes, notes });
+    let mut progress = StoredProgress::new(Position { offset: 0, epoch: 0 }, ID, Vec::new());
+    progress.saved = Some(SavedCheckpoint { serial: 4, checkpoint });
+    Some(Stored::Leased(LEASE, progress))
+}
+
+#[test]
+fn the_save_before_a_seek_has_a_serial_of_its_own() {
+    let mut test = assigned(StoreKind::Leased, MANUAL);
+    let stored = with_checkpoint(vec![LaneEntry { hash: 1, from: 12, records: 2 }], None);
+    load(&mut test, stored, found(Some((0, ""))));
+    test.end_hook(true);
+    let started = test.run(0..1);
+    assert_eq!(test.tell(Event::CommitRequested(1)), "save 0+10..20");
+    let first = test.commits[0].serial;
+    test.answer(Err(CommitError::Other("timed out".into())));
+    test.finish(&started[0]);
+    test.tell(Event::Seek(2, name(0), SeekTo::Offset(500)));
+    assert_eq!(test.wait(), "50: save 1+10..20");
+    assert_eq!((first, test.commits[0].serial), (5, 6));
+}
+
+/// A rewind can cut a checkpoint's entries off, and leave spans whose markers are gone.
+#[test]
+fn a_checkpoint_of_other_lanes_is_refused_without_entries_too() {
+    let mut test = assigned(StoreKind::Leased, SETTINGS);
+    let actions = load(&mut test, with_checkpoint(Vec::new(), Some(9)), found(Some((0, ""))));
+    assert!(actions.starts_with("fail StoredUnderOtherLanes"), "{actions}");
+}
+
+/// A member that has asked the store to move to 50.
+fn seeking() -> TestMember {
+    let mut test = assigned(StoreKind::Leased, MANUAL);
+    load(&mut test, leased(0, ID, &[]), found(Some((0, ""))));
+    test.end_hook(true);
+    test.tell(Event::Seek(1, name(0), SeekTo::Offset(50)));
+    let start = Some(StartFacts { readable_end: 100, ..StartFacts::default() });
+    assert_eq!(
+        load(&mut test, leased(0, ID, &[]), LookupResult { start, ..found(None) }),
+        "locate"
+    );
+    assert_eq!(test.queries[0].store_change, rewind(-1, 50, 0));
+    test
+}
+
+#[test]
+fn a_seek_that_the_store_has_is_done_whatever_follows() {
+    let moved = || {
+        let mut test = seeking();
+        assert_eq!(load(&mut test, leased(50, ID, &[]), found(None)), "fetch [50], save 50");
+        test
+    };
+    let mut lost = moved();
+    lost.revoke(0, true);
+    assert!(lost.end_hook(true).contains("SeekEnded(1, Ok(50))"));
+
+    let mut reloaded = moved();
+    reloaded.member.reload(&[LEASE], reloaded.now);
+    reloaded.tell(Event::Joined);
+    assert_eq!(reloaded.wait(), "250: locate");
+    assert!(load(&mut reloaded, leased(52, ID, &[]), found(None)).contains("SeekEnded(1, Ok(50))"));
+}
+
+#[test]
+fn a_rewind_that_the_store_ignored_is_no_seek() {
+    let actions = load(&mut seeking(), leased(50, ID, &[span(52, 55)]), found(None));
+    assert!(actions.contains("SeekEnded(1, Err(Replaced))"), "{actions}");
+}
+
+#[test]
+fn a_seek_that_the_store_may_have_says_so() {
+    let mut test = seeking();
+    test.revoke(0, true);
+    assert!(test.end_hook(true).contains("SeekEnded(1, Err(TimedOut))"));
+}
+
 #[test]
 fn the_cap_on_slots_outlasts_later_settings() {
     let mut pipeline = Pipeline::new(LIMITS);

@@ -75,12 +75,6 @@ fn a_record_below_the_cut_gets_the_next_transaction() {
     World::new(424_907, false).run();
 }
 
-/// In this schedule a seek's target is the stored watermark, and its lease ends before the rewind.
-#[test]
-fn a_rewind_that_the_store_ignored_is_no_seek() {
-    World::new(1_755_225, false).run();
-}
-
 /// In this schedule a checkpoint is too long for the broker until more of its gaps have closed.
 #[test]
 fn a_transaction_grows_until_its_checkpoint_fits() {

@@ -55,6 +55,11 @@ impl World {
         let request = self.serial;
         let (asked, event) = match self.random.u8(..12) {
             0 => (Asked::CatchUp(self.oracle.records()), Event::CatchUpRequested(request)),
+            // This one is refused, so nothing may run again.
+            2 if self.requests.seeks && request.is_multiple_of(2) => {
+                let asked = Asked::Seek { partition, is_truncated: false };
+                (asked, Event::Seek(request, name(partition), SeekTo::Offset(i64::MAX)))
+            }
             1 | 2 if self.requests.seeks => {
                 // Its records may now run again, as those of a log that was rewritten may.
                 self.logs[partition].rewritten = true;
