@@ -66,8 +66,12 @@ impl World {
 
     pub(super) fn stop_fetches(&mut self, node: &mut Node, owners: &[Owner]) {
         node.catch_ups.retain(|_, reader| !owners.contains(&reader.owner));
-        for reader in node.readers.values_mut().filter(|reader| owners.contains(&reader.owner)) {
-            (reader.is_stopped, reader.may_repeat_work) = (true, node.may_repeat_work);
+        // A seek goes on when the commit before it takes too long.
+        let sought = Vec::from_iter(node.readers.keys().copied().filter(|&it| node.is_seeking(it)));
+        for (partition, reader) in node.readers.iter_mut().filter(|it| owners.contains(&it.1.owner))
+        {
+            reader.is_stopped = true;
+            reader.may_repeat_work = node.may_repeat_work || sought.contains(partition);
             self.oracle.revoke(reader.ownership, true);
         }
     }

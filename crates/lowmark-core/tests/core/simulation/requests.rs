@@ -44,6 +44,14 @@ impl Asked {
     }
 }
 
+impl Node {
+    pub(super) fn is_seeking(&self, sought: usize) -> bool {
+        self.asked
+            .values()
+            .any(|it| matches!(it, Asked::Seek { partition, .. } if *partition == sought))
+    }
+}
+
 impl World {
     pub(super) fn choose_settings(&mut self) -> Settings {
         let end = (self.requests.ends && self.happens(2)).then_some(End::AtStart);

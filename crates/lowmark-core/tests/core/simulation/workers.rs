@@ -208,7 +208,9 @@ impl World {
             || node.rules.delay.is_some()
             || node.is_bounded;
         if is_free && !waits && node.client.is_settled() && node.stop_by.is_none() {
-            let readers = node.readers.iter().filter(|(p, _)| !node.paused.contains(*p));
+            let is_open =
+                |partition| !node.paused.contains(&partition) && !node.is_seeking(partition);
+            let readers = node.readers.iter().filter(|&(&partition, _)| is_open(partition));
             for (&partition, reader) in readers {
                 let progress = node.member.table().progress(reader.owner);
                 if progress.is_some_and(|it| it.waits_for_outputs) {
