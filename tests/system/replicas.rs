@@ -20,6 +20,7 @@ fn followers_leader_moves_and_an_unclean_election() {
     for scenario in [
         records_come_from_the_replica_in_the_clients_rack,
         a_leader_that_moves_is_followed,
+        a_commit_from_an_earlier_leader_is_checked_over_a_slow_network,
         an_unclean_election_runs_every_new_record,
     ] {
         Scenario::run(Broker::Kafka(setup.cluster.brokers()), |s| {
@@ -101,6 +102,38 @@ fn a_leader_that_moves_is_followed(s: &Scenario, setup: &mut Setup, traffic: &Tr
     member.stop();
     assert_eq!(s.calls(0), all(0..500));
     assert_eq!(logged(&[&s.topic, "the log was cut"]), [""; 0]);
+}
+
+/// The check opens connections of its own. With this delay that takes longer than its first time limit.
+/// A fetch that waited for new records would take longer than any limit.
+fn a_commit_from_an_earlier_leader_is_checked_over_a_slow_network(
+    s: &Scenario,
+    setup: &mut Setup,
+    _: &Traffic,
+) {
+    setup.create(s, 2, &[1, 2, 3], &[]);
+    (0..2).for_each(|partition| s.fill(partition, 3));
+    let earlier = s.bare_member().with(|b| b.partitions(&s.topic, [0, 1])).run(succeed);
+    (0..2).for_each(|partition| s.until_commit(partition, 3));
+    earlier.stop();
+    (0..2).for_each(|partition| setup.java.assign(&s.topic, partition, &[2, 3, 1]).unwrap());
+    until_eq(|| leadership(s), [(2, 3); 2]);
+    (0..2).for_each(|partition| s.fill(partition, 3));
+
+    let link = &setup.cluster.links[0];
+    link.set(LinkState::Delayed(ms(650)));
+    let start = |partition| {
+        let member = s.bare_member().with(|b| b.partitions(&s.topic, [partition]));
+        member.with(|b| b.startup_timeout(ms(90_000)).set("fetch.wait.max.ms", 45_000)).run(succeed)
+    };
+    let native = start(0);
+    s.use_fallback();
+    let fallback = start(1);
+    until_eq(|| [0, 1].map(|partition| s.calls(partition)), [all(0..6), all(0..6)]);
+    link.set(LinkState::Up);
+    (0..2).for_each(|partition| s.until_commit(partition, 6));
+    native.stop();
+    fallback.stop();
 }
 
 /// Node 2 misses offsets 6 to 9, and then becomes the leader. Before the member can reach it,

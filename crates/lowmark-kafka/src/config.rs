@@ -265,6 +265,8 @@ impl ConsumerConfig {
     pub(crate) fn for_probe(&self) -> Self {
         let mut all = self.for_fetcher().0;
         all.set("auto.offset.reset", "earliest").set("queued.min.messages", 1);
+        // The probe fetches at the log's end, where the broker answers only after this wait.
+        all.set("fetch.wait.max.ms", 20);
         Self(all)
     }
 }

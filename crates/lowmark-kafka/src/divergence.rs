@@ -38,6 +38,9 @@ pub(crate) fn find_truncations(
     // (`rd_kafka_offset_validate` in rdkafka_offset.c), so each first reads at its end.
     consumer.assign(Some(&List::at_end(partitions())))?;
     let ends = next_offsets(&mut queues, timeout);
+    if ends.iter().all(Option::is_none) {
+        return Ok(partitions().map(|partition| (partition.clone(), Err(unanswered()))).collect());
+    }
 
     let fetching = positions.iter().zip(&ends).filter(|(_, end)| end.is_some());
     consumer.seek(List::of(fetching.map(|(&position, _)| position)), timeout)?;

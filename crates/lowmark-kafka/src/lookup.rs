@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use lowmark_core::fetch::FirstOffsets;
 use lowmark_core::{
     ClientError as Error, LogBounds, LogState, LookupResult, NO_EPOCH, Position, Query, StartFacts,
     TopicPartition, first_new_partition,
 };
+use parking_lot::Mutex;
 
 use crate::admin::{Admin, Answers, GroupState, Point};
 use crate::config::ConsumerConfig;
@@ -19,6 +20,8 @@ use crate::group::GroupClient;
 
 /// How long one request may take.
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// The most time that a search for truncations is given. Other lookups wait for it.
+const LONGEST_SEARCH: Duration = Duration::from_secs(40);
 
 /// Checks positions against their logs within a timeout, or gives `None` to leave it to librdkafka.
 pub type TruncationSearch =
@@ -30,6 +33,8 @@ pub struct LookupClient {
     connector: Arc<Connector>,
     probe: ConsumerConfig,
     search: TruncationSearch,
+    /// How long the last search for truncations took.
+    last_search: Mutex<Duration>,
     pub(crate) reads_committed: bool,
     is_subscribed: bool,
 }
@@ -49,6 +54,7 @@ impl LookupClient {
             connector,
             probe: config.for_probe(),
             search,
+            last_search: Mutex::default(),
             reads_committed: config.reads_committed(),
             is_subscribed,
         }
@@ -197,6 +203,8 @@ impl LookupClient {
         Ok(partitions.iter().map(|partition| (partition.clone(), log(partition))).collect())
     }
 
+    /// A search connects and logs in anew, so on a slow network or machine a fixed time limit would
+    /// end every attempt. It therefore gets twice the time that the last one took.
     fn find_truncations(
         &self,
         positions: &[(&TopicPartition, Position)],
@@ -204,10 +212,14 @@ impl LookupClient {
         if positions.is_empty() {
             return Ok(Vec::new());
         }
-        match (self.search)(positions, TIMEOUT) {
+        let timeout = (2 * *self.last_search.lock()).clamp(TIMEOUT, LONGEST_SEARCH);
+        let began = Instant::now();
+        let found = match (self.search)(positions, timeout) {
             Some(found) => Ok(found),
-            None => find_truncations(&self.connector, &self.probe, positions, TIMEOUT),
-        }
+            None => find_truncations(&self.connector, &self.probe, positions, timeout),
+        };
+        *self.last_search.lock() = began.elapsed();
+        found
     }
 }
 
