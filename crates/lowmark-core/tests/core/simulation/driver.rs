@@ -414,6 +414,8 @@ impl World {
         let is_whole = self.settings.checkpoint_limit.min(self.metadata_limit) == 4096;
         node.leaving.retain(|partition| !partitions.contains(partition));
         node.lost.retain(|partition| !partitions.contains(partition));
+        // The next ownership starts from its lookup, and another member may have committed by then.
+        node.in_flight.iter_mut().for_each(|sent| sent.retain(|it| !partitions.contains(&it.0)));
         for partition in partitions {
             let known = node.known.remove(partition);
             let Some(reader) = node.readers.remove(partition) else { continue };
