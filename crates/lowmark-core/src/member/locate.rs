@@ -119,10 +119,12 @@ impl Member {
             claim.bounds = Some(log.bounds);
             claim.topic_id = claim.topic_id.or(log.topic_id);
             claim.owner().into_iter().for_each(|it| self.pipeline.note_log_end(it, log.bounds.end));
-            // A parked lane may not be read for days, and its loss must not wait for that.
+            // A parked lane may not be read for days, and its loss must not wait for that. After a
+            // truncation, its fetch would wait at the log's end, and the first fetch may have no room.
             let first_parked = claim.owner().and_then(|owner| self.pipeline.first_parked(owner));
-            let has_expired = first_parked.is_some_and(|offset| offset < log.bounds.start);
-            if has_expired || differ(claim.topic_id, log.topic_id) {
+            let offsets = log.bounds.start..log.bounds.end;
+            let is_gone = first_parked.is_some_and(|offset| !offsets.contains(&offset));
+            if is_gone || differ(claim.topic_id, log.topic_id) {
                 self.verify(&partition, now);
             }
         }

@@ -256,6 +256,20 @@ fn a_record_of_another_epoch_on_the_second_read_is_a_truncation() {
     assert_eq!(finished.len(), 1 + 29_997);
 }
 
+/// Neither fetch can notice this: the first may have no room, and the second waits at the log's end.
+#[test]
+fn a_log_that_ends_before_a_parked_lane_is_looked_up() {
+    for (end, is_looked_up) in [(4, false), (3, true), (2, true)] {
+        let mut reading = Reading::new(every_third_is_dead);
+        reading.run(30_000, is_dead);
+        let TestMember { member, now, .. } = &mut reading.test;
+        member.handle(Event::LogsDescribed(vec![(name(0), log_end(end))]), *now);
+        member.tick(*now + ms(1000));
+        let mut actions = std::iter::from_fn(|| member.poll());
+        assert_eq!(actions.any(|it| matches!(it, Action::Locate(_))), is_looked_up, "{end}");
+    }
+}
+
 #[test]
 fn the_hash_of_a_key_never_changes() {
     // The first is XXH3's published value for no bytes.
