@@ -1,13 +1,13 @@
 //! Exactly once through rebalances, lost answers and members that have been replaced.
 
-use lowmark::Builder;
+use lowmark::{Builder, Revoked};
 use lowmark_testkit::{
-    CountedKafka, Guarantee, LinkState, Request, Step, Traffic, on_counted_kafka, on_kafka, until,
-    until_eq,
+    CountedKafka, Gate, Guarantee, LinkState, Request, Step, Traffic, on_counted_kafka, on_kafka,
+    until, until_eq,
 };
 
 use super::*;
-use crate::helpers::{HOUR, ms};
+use crate::helpers::{HOUR, SharedList, ms};
 
 on_kafka!(
     through_eager_rebalances,
@@ -19,6 +19,7 @@ on_counted_kafka!(
     an_answer_that_never_comes_at_each_step,
     the_generation_fences_a_member_that_was_replaced,
     a_new_owner_waits_for_the_open_transaction,
+    a_transaction_that_outlasts_a_revoke_is_aborted,
 );
 
 async fn slowly(record: Record, out: &mut Outbox) -> Result<(), Failure> {
@@ -154,4 +155,43 @@ fn a_new_owner_waits_for_the_open_transaction(s: &Scenario, traffic: &Traffic) {
     drop(hold);
     until(|| second.partitions() == [0]);
     finish(s, [second], (1, 50)).assert_exactly_once();
+}
+
+/// The broker does not raise the epoch of a member that has a second revoke ahead, and so accepts its
+/// offsets for the partition that it gave up in the first.
+fn a_transaction_that_outlasts_a_revoke_is_aborted(s: &Scenario, traffic: &Traffic) {
+    prepare(s, 3, 20);
+    let hold = traffic.hold(Step::Before(Request::TxnOffsetCommit));
+    let member = || s.bare_member().with(|b| b.topic(&s.topic).set("group.protocol", "consumer"));
+    let first = member().timeouts(ms(100), ms(2000));
+    let (gates, (revoked, revokes)) = ([Gate::default(), Gate::default()], SharedList::new());
+    let (recorder, hook_gates, seen) = (first.recorder.clone(), gates.clone(), revoked.clone());
+    let on_revoke = async move |event: Revoked| {
+        let gate = hook_gates[seen.all().len().min(1)].clone();
+        revokes.push(event.partitions[0].partition());
+        gate.pass().await;
+        recorder.revoked(&event)
+    };
+    let first =
+        first.with(|b| b.commit_interval(HOUR).hook_timeout(HOUR / 20).on_revoke(on_revoke));
+    let first = run(first, Output::exactly_once().set("transaction.timeout.ms", 180_000), forward);
+    (0..3).for_each(|number| until_eq(|| first.partition(number, |it| Some(it.queued)), Some(20)));
+    drop(first.control.commit());
+    until(|| hold.is_reached());
+
+    let second = run(member(), Output::exactly_once(), forward);
+    until_eq(|| revoked.all().len(), 1);
+    let third = run(member(), Output::exactly_once(), forward);
+    until(|| third.control.status().is_ready());
+    gates[0].open();
+    s.until_commit(revoked.all()[0], 20);
+    until_eq(|| revoked.all().len(), 2);
+
+    drop(hold);
+    let output = || first.control.status().output.unwrap();
+    until(|| output().aborted_transactions + output().committed_transactions > 0);
+    gates[1].open();
+    until(|| first.partitions().len() == 1);
+    first.stop();
+    finish(s, [second, third], (3, 20)).assert_exactly_once();
 }

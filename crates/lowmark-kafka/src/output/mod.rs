@@ -34,6 +34,9 @@ const PROBE_TRIES: usize = 10;
 /// While a write waits, this gets the client's last error. It returns whether to go on waiting.
 type GoesOn<'a> = &'a mut dyn FnMut(Option<&Error>) -> bool;
 
+/// Whether the member has given up or lost a partition of the transaction since that was planned.
+type IsOutdated<'a> = &'a dyn Fn() -> bool;
+
 /// The producer of a consumer's outputs. Its calls block.
 pub struct OutputProducer {
     connector: Arc<Connector>,
@@ -77,13 +80,15 @@ impl OutputProducer {
         &mut self,
         write: &Write,
         generation: Option<&Generation>,
+        is_outdated: IsOutdated<'_>,
         goes_on: GoesOn<'_>,
     ) -> Written {
         let mut deliveries = Vec::new();
         let result =
             self.prepare().and_then(|()| self.client()).map_err(failed).and_then(|producer| {
                 if self.config.transactional_id().is_some() {
-                    return self.transact(&producer, (write, generation), &mut deliveries, goes_on);
+                    let transaction = (write, generation, is_outdated);
+                    return self.transact(&producer, transaction, &mut deliveries, goes_on);
                 }
                 let sent = send(&producer, &write.outputs, &mut self.batch_ends, goes_on);
                 let result = self.judge(&sent);
@@ -99,7 +104,7 @@ impl OutputProducer {
     fn transact(
         &mut self,
         producer: &Arc<Producer>,
-        (write, generation): (&Write, Option<&Generation>),
+        (write, generation, is_outdated): (&Write, Option<&Generation>, IsOutdated<'_>),
         deliveries: &mut Vec<Delivery>,
         goes_on: GoesOn<'_>,
     ) -> Result<(), CommitError> {
@@ -116,6 +121,13 @@ impl OutputProducer {
         let mut result = self.judge(&sent);
         *deliveries = sent.deliveries;
         result = result.and_then(|()| self.send_offsets(producer, write, generation));
+        // Under `group.protocol=consumer`, a member can give up a partition and keep its epoch
+        // (KAFKA-19974), so the broker may have accepted offsets of another member's partition. A
+        // partition that is given up after this check is safe: its next owner waits for the offsets.
+        if result.is_ok() && generation.is_some() && is_outdated() {
+            let why = "a partition was given up during the transaction";
+            result = Err(CommitError::Other(why.to_owned()));
+        }
         if result.is_err() {
             self.abort(producer);
             return result;

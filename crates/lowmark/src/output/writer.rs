@@ -139,7 +139,9 @@ impl WriterThread {
             }
             !state.is_closed.load(Ordering::Relaxed)
         };
-        let mut written = span.in_scope(|| self.producer.write(write, generation, &mut goes_on));
+        let is_outdated = || shared.core.lock().member.is_transaction_outdated();
+        let mut written =
+            span.in_scope(|| self.producer.write(write, generation, &is_outdated, &mut goes_on));
         if self.transactional_id.is_some() && self.has_fixed_partitions && !self.producer.is_ready()
         {
             // Another process may have had the id since. Its commits are final once it is fenced.

@@ -131,6 +131,8 @@ impl World {
         self.answer_write(&writing, deliveries, result);
     }
 
+    /// In this model each revoke raises the generation. Where Kafka does not raise it, the writer makes up
+    /// for that, and aborts a transaction that is outdated once its offsets are sent.
     fn send_offsets(&mut self, writing: Writing) {
         let longest = writing.commits.iter().map(|(_, it)| it.metadata.len()).max().unwrap_or(0);
         let sender = (writing.node, writing.client, writing.generation);
