@@ -37,7 +37,7 @@ pub(super) struct Node {
     /// What the store has taken of the commit that is in flight.
     pub(super) saved: Vec<Commit>,
     /// What is on its way to the coordinator. It is empty while a save is.
-    in_flight: Option<Vec<(usize, StoredCommit)>>,
+    pub(super) in_flight: Option<Vec<(usize, StoredCommit)>>,
     pub(super) is_writing: bool,
     /// The commits in the last transaction.
     pub(super) transaction: Vec<(usize, StoredCommit)>,
