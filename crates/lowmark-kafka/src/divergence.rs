@@ -38,6 +38,7 @@ pub(crate) fn find_truncations(
     // (`rd_kafka_offset_validate` in rdkafka_offset.c), so each first reads at its end.
     consumer.assign(Some(&List::at_end(partitions())))?;
     let ends = next_offsets(&mut queues, timeout);
+    // librdkafka refuses a seek of no partitions, and that error would hide the timeout.
     if ends.iter().all(Option::is_none) {
         return Ok(partitions().map(|partition| (partition.clone(), Err(unanswered()))).collect());
     }

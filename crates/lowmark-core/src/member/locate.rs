@@ -120,7 +120,7 @@ impl Member {
             claim.topic_id = claim.topic_id.or(log.topic_id);
             claim.owner().into_iter().for_each(|it| self.pipeline.note_log_end(it, log.bounds.end));
             // A parked lane may not be read for days, and its loss must not wait for that. After a
-            // truncation, its fetch would wait at the log's end, and the first fetch may have no room.
+            // truncation, the second fetch waits at the log's end, and the first may have no room.
             let first_parked = claim.owner().and_then(|owner| self.pipeline.first_parked(owner));
             let offsets = log.bounds.start..log.bounds.end;
             let is_gone = first_parked.is_some_and(|offset| !offsets.contains(&offset));

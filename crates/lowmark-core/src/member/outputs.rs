@@ -65,8 +65,8 @@ impl Member {
             Some(Writes { mode, in_flight, bytes, most_bytes, failures, only_tried, retry_at });
     }
 
-    /// Whether an ownership in the last transaction has ended since that was planned. It must then
-    /// not begin, because the client may be in a generation that the group would accept.
+    /// Whether an ownership in the last transaction has ended since that was planned. The transaction
+    /// must then neither begin nor commit, because the group may accept the client's generation.
     pub fn is_transaction_outdated(&self) -> bool {
         let mut commits = self.in_flight.iter().flat_map(|commit| &commit.commits);
         commits.any(|(owner, commit)| !self.holds(&commit.partition, *owner))

@@ -72,7 +72,7 @@ impl World {
         {
             reader.is_stopped = true;
             reader.may_repeat_work = node.may_repeat_work || sought.contains(partition);
-            // The lookup after the seek may read the group's commit before that one arrives.
+            // The lookup after the seek may read the group's commit before the overdue one arrives.
             if sought.contains(partition) {
                 node.in_flight.iter_mut().for_each(|sent| sent.retain(|it| it.0 != *partition));
             }
