@@ -59,12 +59,12 @@ bench-core:
 
 # `lowmark groups` beside Kafka's tool, and the exporter's memory.
 bench-lag:
-    cargo build --release --bins
+    cargo build --release --bin lowmark --bin lag-bench
     target/release/lag-bench
 
 # `lowmark relay` beside its HTTP client alone.
 bench-relay:
-    cargo build --release --bins
+    cargo build --release --bin lowmark --bin relay-bench
     target/release/relay-bench
 
 # Kill workers and brokers on a three-broker cluster.
