@@ -123,7 +123,7 @@ impl<'a> WorkloadRunner<'a> {
             if is_live {
                 case.topic_spec.feed(admin, &config.topic, config.records)?;
             }
-            let output = child.wait_with_output()?;
+            let output = launch::wait_within(child, launch::RUN_LIMIT)?;
             let is_killed = output.status.signal() == Some(Signal::KILL.as_raw());
             let is_planned = is_killed && contender == Contender::LowmarkDeadKey;
             ensure!(output.status.success() || is_planned, "it failed ({})", output.status);
