@@ -23,6 +23,8 @@ pub(crate) enum Source {
     Leases,
     Marker,
     Transaction,
+    Unreadable,
+    Goal,
 }
 
 pub(crate) struct Problems {
