@@ -16,6 +16,7 @@ on_embedded!(
     a_handler_can_await_a_commit,
     an_outage_is_visible_and_waited_out,
     an_idle_partition_is_committed_again,
+    the_test_kit_waits_for_a_slow_brokers_commit,
 );
 
 fn on_request_awaited_or_not(s: &Scenario) {
@@ -108,6 +109,16 @@ fn an_idle_partition_is_committed_again(s: &Scenario) {
     until(|| member.control.status().last_commit > last_commit);
     assert_eq!(s.committed(0), Some(10));
     member.stop();
+}
+
+/// Other tests assert on `committed`, so it must never give what the observer saw earlier.
+fn the_test_kit_waits_for_a_slow_brokers_commit(s: &Scenario) {
+    s.create(1);
+    s.seed_commit(0, 1, "");
+    s.until_commit(0, 1);
+    s.embedded().set_delay(ms(1500)).unwrap();
+    s.seed_commit(0, 2, "");
+    assert_eq!(s.committed(0), Some(2));
 }
 
 fn an_error_code_from_the_future_is_a_failure(s: &Scenario) {

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use futures::executor::block_on;
+use lowmark_kafka::Properties;
+use lowmark_kafka::admin::Group;
 use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::config::RDKafkaLogLevel;
@@ -194,11 +196,27 @@ impl Admin {
         Ok(offsets.map(|offset| offset.filter(|&offset| offset >= 0)).collect())
     }
 
+    /// Describes a group on Apache Kafka, unless its coordinator does not answer.
+    pub fn group(&self, name: &str) -> Option<Group> {
+        let mut properties = Properties::default();
+        let brokers = self.0.get("bootstrap.servers")?;
+        let admin =
+            lowmark_kafka::admin::Admin::new(brokers, properties.set("log_level", 2), TIMEOUT);
+        admin.ok()?.group(name).ok()
+    }
+
     /// A consumer that has not joined `group`.
     pub fn consumer(&self, group: &str) -> Result<BaseConsumer> {
         let mut config = self.0.clone();
         config.set("group.id", group).set("enable.auto.commit", "false");
         Ok(config.set("enable.partition.eof", "true").set("fetch.wait.max.ms", "10").create()?)
+    }
+
+    /// A consumer that reads the group's last commits, and does not wait for an open transaction's.
+    pub(crate) fn commit_reader(&self, group: &str) -> Result<BaseConsumer> {
+        let mut config = self.0.clone();
+        config.set("isolation.level", "read_uncommitted");
+        Self(config).consumer(group)
     }
 
     fn commit_list(&self, group: &str, list: &TopicPartitionList) -> Result<()> {

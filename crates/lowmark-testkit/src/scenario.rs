@@ -93,7 +93,7 @@ impl Scenario {
         let admin = Admin::new(&brokers);
         let group = format!("lowmark-test-{id}group");
         let this = Self {
-            observer: Observer::start(admin.consumer(&group).unwrap(), ledger.clone()),
+            observer: Observer::start(admin.clone(), group.clone(), ledger.clone()),
             topic: format!("lowmark-test-{id}topic"),
             runtime: runtime.handle().clone(),
             order: Cell::default(),
@@ -302,16 +302,30 @@ impl Scenario {
         self.members.replace(self.members.get() + 1)
     }
 
-    /// The group's committed offset, as the broker has it now.
+    /// Waits until the group on Apache Kafka has members with exactly these values of `client.id`.
+    #[track_caller]
+    pub fn until_members(&self, client_ids: &[&str]) {
+        let present = || {
+            let members = self.admin.group(&self.group)?.members.into_iter();
+            let mut present = Vec::from_iter(members.map(|member| member.client_id));
+            present.sort();
+            Some(present)
+        };
+        let mut expected = Vec::from_iter(client_ids.iter().map(|&id| id.to_owned()));
+        expected.sort();
+        until_eq(present, Some(expected));
+    }
+
+    /// The group's committed offset, as the broker has it now. It waits for a broker that is away.
+    #[track_caller]
     pub fn committed(&self, partition: i32) -> Option<i64> {
-        self.observer.poll();
-        self.observer.seen(&self.topic, partition).map(|(offset, ..)| offset)
+        self.observer.current(&self.topic, partition).map(|(offset, ..)| offset)
     }
 
     /// The number of lane entries in the checkpoint that the broker has now.
+    #[track_caller]
     pub fn committed_lanes(&self, partition: i32) -> usize {
-        self.observer.poll();
-        self.observer.seen(&self.topic, partition).map_or(0, |(.., lanes)| lanes.len())
+        self.observer.current(&self.topic, partition).map_or(0, |(.., lanes)| lanes.len())
     }
 
     /// The sum of the committed offsets that were last seen in the topic's first partitions.
