@@ -36,9 +36,8 @@ impl Step {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct PlannedHold {
-    pub(crate) step: Step,
     pub(crate) reached: Gate,
     pub(crate) released: Gate,
 }

@@ -10,9 +10,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::watch;
 
+use crate::Traffic;
 use crate::hold::PlannedHold;
 use crate::traffic::{ConnectionCounter, Watched};
-use crate::{Step, Traffic};
 
 /// What a [`Link`] does to its connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,15 +88,13 @@ async fn connect(
     client.set_nodelay(true).and(broker.set_nodelay(true))?;
     let ((requests, to_client), (answers, to_broker)) = (client.split(), broker.split());
     let (mut changes, counter) = (state.clone(), Mutex::new(counter));
-    let take_hold =
-        |is_due: fn(Step) -> bool| counter.lock().hold.take_if(|hold| is_due(hold.step));
     let count_requests = |bytes: &[u8]| {
         counter.lock().client_sent(bytes);
-        take_hold(|step| matches!(step, Step::Before(_)))
+        counter.lock().request_hold.take()
     };
     let count_answers = |bytes: &[u8]| {
         counter.lock().broker_sent(bytes);
-        take_hold(|step| matches!(step, Step::After(_)))
+        counter.lock().answer_hold.take()
     };
     tokio::select! {
         biased;

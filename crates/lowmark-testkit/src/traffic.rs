@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::hold::PlannedHold;
-use crate::{Gate, Hold, Step};
+use crate::{Hold, Step};
 
 const FETCH: i16 = 1;
 const SASL_HANDSHAKE: i16 = 17;
+const CONSUMER_GROUP_HEARTBEAT: i16 = 68;
 /// The first byte of a TLS connection. No request is so large that its length starts with it.
 const TLS_HANDSHAKE: u8 = 0x16;
 /// Enough of a frame for its length, its header, and the first fields of a Fetch request.
@@ -41,7 +42,8 @@ pub struct Fetch {
 #[derive(Clone, Debug, Default)]
 pub struct Traffic {
     fetches: Arc<Mutex<Vec<Fetch>>>,
-    hold: Arc<Mutex<Option<PlannedHold>>>,
+    hold: Arc<Mutex<Option<(Step, PlannedHold)>>>,
+    assignment_hold: Arc<Mutex<Option<PlannedHold>>>,
 }
 
 impl Traffic {
@@ -52,8 +54,14 @@ impl Traffic {
 
     /// Holds the next connection that comes to this step.
     pub fn hold(&self, step: Step) -> Hold {
-        let planned = PlannedHold { step, reached: Gate::default(), released: Gate::default() };
-        Hold(self.hold.lock().insert(planned).clone())
+        let planned = PlannedHold::default();
+        *self.hold.lock() = Some((step, planned.clone()));
+        Hold(planned)
+    }
+
+    /// Under `group.protocol=consumer`, holds the next answer to a heartbeat that has an assignment.
+    pub fn hold_assignment(&self) -> Hold {
+        Hold(self.assignment_hold.lock().insert(PlannedHold::default()).clone())
     }
 
     /// The bytes of all replies to them.
@@ -73,7 +81,11 @@ pub(crate) struct ConnectionCounter {
     logins: usize,
     is_encrypted: Option<bool>,
     /// The hold that the last request has come to.
-    pub(crate) hold: Option<PlannedHold>,
+    pub(crate) request_hold: Option<PlannedHold>,
+    /// The hold for the next bytes from the broker.
+    pub(crate) answer_hold: Option<PlannedHold>,
+    /// The correlation id of the last heartbeat under `group.protocol=consumer`.
+    heartbeat: Option<([u8; 4], Traffic)>,
     requests: Frames,
     replies: Frames,
     /// Where each Fetch request without a reply is recorded, by its correlation id.
@@ -84,14 +96,16 @@ impl ConnectionCounter {
     pub(crate) fn new(watched: Watched, port: u16) -> Self {
         static CONNECTIONS: AtomicUsize = AtomicUsize::new(0);
         let connection = CONNECTIONS.fetch_add(1, Ordering::Relaxed);
-        let (logins, is_encrypted, hold, requests, replies, unanswered) = Default::default();
+        let (logins, is_encrypted, requests, replies, unanswered) = Default::default();
         Self {
             watched,
             port,
             connection,
             logins,
             is_encrypted,
-            hold,
+            request_hold: None,
+            answer_hold: None,
+            heartbeat: None,
             requests,
             replies,
             unanswered,
@@ -113,6 +127,10 @@ impl ConnectionCounter {
                 if let Some((traffic, index)) = request {
                     traffic.fetches.lock()[index].reply_bytes = Some(size);
                 }
+                let heartbeat = self.heartbeat.take_if(|(id, _)| Some(*id) == field(&head, 4));
+                if let Some((_, traffic)) = heartbeat.filter(|_| has_assignment(&head)) {
+                    self.answer_hold = traffic.assignment_hold.lock().take();
+                }
             }
         }
     }
@@ -123,8 +141,13 @@ impl ConnectionCounter {
         self.logins += usize::from(api_key == SASL_HANDSHAKE);
         let client_id = head.get(14..14 + usize::try_from(short(12)?).ok()?)?;
         let traffic = self.watched.lock().get(str::from_utf8(client_id).ok()?)?.clone();
-        if let Some(hold) = traffic.hold.lock().take_if(|hold| hold.step.api_key() == api_key) {
-            self.hold = Some(hold);
+        match traffic.hold.lock().take_if(|(step, _)| step.api_key() == api_key) {
+            Some((Step::Before(_), hold)) => self.request_hold = Some(hold),
+            Some((Step::After(_), hold)) => self.answer_hold = Some(hold),
+            None => {}
+        }
+        if api_key == CONSUMER_GROUP_HEARTBEAT {
+            self.heartbeat = Some((correlation_id, traffic.clone()));
         }
         if api_key != FETCH {
             return None;
@@ -149,6 +172,13 @@ impl ConnectionCounter {
         });
         Some(())
     }
+}
+
+/// Whether the answer to a ConsumerGroupHeartbeat has an assignment. Before that come the header,
+/// the throttle time, the error and its text, the member id, the epoch and the interval.
+fn has_assignment(head: &[u8]) -> bool {
+    let after_text = |at: usize| Some(at + usize::from(*head.get(at)?).max(1));
+    after_text(15).and_then(after_text).and_then(|at| head.get(at + 8)) == Some(&1)
 }
 
 fn field<const N: usize>(head: &[u8], at: usize) -> Option<[u8; N]> {
