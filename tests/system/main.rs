@@ -39,6 +39,7 @@ mod seeking;
 mod shutdown;
 mod sources;
 mod spans;
+mod stalls;
 mod starts;
 mod startup;
 mod static_members;

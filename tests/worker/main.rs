@@ -65,6 +65,7 @@ async fn main() -> anyhow::Result<ExitCode> {
     };
     let bound = MemoryBound { budget, largest_batch, fallback: config.fallback };
     let _memory = MemoryWatcher::start(recorder.clone(), consumer.control(), bound);
+    tokio::spawn(recorder.clone().tick(consumer.control()));
     let released = Gate::default();
     let stdin_released = released.clone();
     std::thread::spawn(move || {
@@ -78,8 +79,8 @@ async fn main() -> anyhow::Result<ExitCode> {
     });
 
     let fails = move || fastrand::u32(..if quick { 1000 } else { 30 }) == 0;
-    let result = if let Some(bytes @ 1..) = config.workload.map(|it| it.output_bytes) {
-        outputs::run_measured(consumer, bytes).await
+    let result = if let Some(workload) = config.workload.filter(|it| it.output_bytes > 0) {
+        outputs::run_measured(consumer, workload).await
     } else if config.variant.outputs {
         outputs::run(consumer, batches).await
     } else if let Some(workload) = config.workload {

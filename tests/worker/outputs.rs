@@ -4,7 +4,7 @@ use lowmark::{
     BatchOutbox, Batching, Consumer, Error, FailedRecords, Failure, Message, Outbox, Output, Record,
 };
 use lowmark_testkit::{output_topic, send_outputs};
-use lowmark_tests::OUTPUT_LIMIT;
+use lowmark_tests::{OUTPUT_LIMIT, Workload};
 
 use crate::{is_dead, ms, work};
 
@@ -50,10 +50,13 @@ pub(crate) async fn run(consumer: Consumer, batches: bool) -> Result<(), Error> 
     consumer.run_batch_with_output(output, Batching::new(20, ms(20)), handler).await
 }
 
-/// Gives each record one output of this size.
-pub(crate) async fn run_measured(consumer: Consumer, bytes: usize) -> Result<(), Error> {
+/// Gives each record one output of the workload's size.
+pub(crate) async fn run_measured(consumer: Consumer, workload: Workload) -> Result<(), Error> {
     let handler = async move |record: Record, out: &mut Outbox| {
-        out.send(Message::to(output_topic(record.topic())).payload(vec![7; bytes]));
+        if !workload.handler_time.is_zero() {
+            tokio::time::sleep(workload.handler_time).await;
+        }
+        out.send(Message::to(output_topic(record.topic())).payload(vec![7; workload.output_bytes]));
         Ok(())
     };
     consumer.run_with_output(Output::exactly_once(), handler).await

@@ -71,6 +71,11 @@ pub enum Entry {
     Ended { member: u32, log: Log, offset: i64, call: u64, finished: bool },
     /// The policy skips a record, or sends it to the dead-letter topic.
     GivenUp { member: u32, log: Log, offset: i64 },
+    /// A member has run for another [`TICK`](crate::TICK), in which its status gave no reason to hold
+    /// this partition's records back. `unfinished` is from its watermark to the log's end.
+    Tick { member: u32, log: Log, unfinished: Range<i64>, has_free_slot: bool, is_parking: bool },
+    /// The scenario's settings make a record wait for up to this many more ticks.
+    MayWait { ticks: u64 },
     /// The broker was seen to have this commit. `lanes` has the lanes that are unfinished within
     /// `finished`, each with its first unfinished offset.
     Committed { log: Log, offset: i64, finished: Vec<Range<i64>>, lanes: Vec<(u64, i64)> },

@@ -57,7 +57,7 @@ pub use outputs::{
 };
 pub use producer::Producer;
 pub use prometheus::{Prometheus, http_get};
-pub use recorder::{Recorded, Recorder};
+pub use recorder::{Recorded, Recorder, TICK};
 pub use scenario::{Broker, Scenario};
 pub use secure::{SecureKafka, certificate};
 pub use segments::{StoredBatch, stored_batches};

@@ -98,6 +98,7 @@ impl Member {
         if paused {
             control.pause();
         }
+        runtime.spawn(recorder.clone().tick(control.clone()));
         let (watched, memory_recorder) = (control.clone(), recorder.clone());
         runtime.spawn(async move {
             let mut peak = 0;

@@ -3,14 +3,18 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use lowmark::{
-    Assigned, BatchHandler, Builder, Decision, FailedRecords, Failure, Handler, Order, Record,
-    Revoked, TopicPartition,
+    Assigned, BatchHandler, Builder, Control, Decision, FailedRecords, Failure, Handler, Order,
+    Record, Revoked, State, Status, TopicPartition,
 };
 
 use crate::ledger::lane;
 use crate::{Entry, Ledger, Log, Resource};
+
+/// The least time between a member's [ticks](Entry::Tick).
+pub const TICK: Duration = Duration::from_millis(250);
 
 /// Writes one member's entries to the ledger. A test that sets a hook of its own replaces the
 /// recording hook, so it must call the matching method here.
@@ -79,6 +83,37 @@ impl Recorder {
     /// Records how much of something the member has used. The `Bounded` checker compares the two.
     pub fn used(&self, what: Resource, used: u64, allowed: u64) {
         self.ledger.add([Entry::Used { member: self.member, what, used, allowed }]);
+    }
+
+    /// Records the member's ticks until it stops. Spawn it on the runtime of the member's handlers: a
+    /// frozen process or a starved runtime then has no ticks, so that time does not count as a wait.
+    pub async fn tick(self, control: Control) {
+        while tokio::time::timeout(TICK, control.stopped()).await.is_err() {
+            self.ledger.add(self.ticks(&control.status()));
+        }
+    }
+
+    fn ticks(&self, status: &Status) -> Vec<Entry> {
+        let are_outputs_full = status.output.as_ref().is_some_and(|output| output.is_full);
+        if status.state != State::Running || !status.problems.is_empty() || are_outputs_full {
+            return Vec::new();
+        }
+        // Queued outputs can keep later records from starting.
+        let free = status
+            .partitions
+            .iter()
+            .filter(|it| !it.paused && !it.waits_for_room && it.queued == 0);
+        let ticks = free.filter_map(|it| {
+            let (watermark, lag) = (it.watermark?, it.lag.filter(|&lag| lag > 0)?);
+            Some(Entry::Tick {
+                member: self.member,
+                log: Log::new(it.partition.topic(), it.partition.partition()),
+                unfinished: watermark..watermark + lag as i64,
+                has_free_slot: status.busy_slots < status.concurrency,
+                is_parking: it.parked_lanes > 0,
+            })
+        });
+        ticks.collect()
     }
 
     fn start(&self, records: Vec<Record>) -> Call<'_> {

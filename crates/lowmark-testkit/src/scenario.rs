@@ -13,7 +13,7 @@ use tokio::runtime::{self, Handle};
 use crate::ledger::lane;
 use crate::observer::{ObservedCommit, Observer};
 use crate::{
-    Admin, Entry, Guarantee, Input, Ledger, Link, Log, Member, Recorder, Traffic, check,
+    Admin, Entry, Guarantee, Input, Ledger, Link, Log, Member, Recorder, TICK, Traffic, check,
     fallback_notices, shared_brokers, until_eq,
 };
 
@@ -129,6 +129,12 @@ impl Scenario {
     /// Turns a checker off, for the reason given.
     pub fn disable_checker(&self, guarantee: Guarantee, _reason: &str) {
         self.disabled_checkers.borrow_mut().push(guarantee);
+    }
+
+    /// Tells the no-stall checker that the members' settings hold a record back for up to this long: a
+    /// delay, a batch's linger, or a rate of less than one record a second.
+    pub fn allow_wait(&self, wait: Duration) {
+        self.ledger.add([Entry::MayWait { ticks: wait.div_duration_f64(TICK).ceil() as u64 }]);
     }
 
     /// Sets the order, in place of key order. Call it before writing.

@@ -4,6 +4,7 @@ mod members;
 mod partition;
 #[cfg(test)]
 mod tests;
+mod waits;
 
 use std::collections::BTreeMap;
 
@@ -18,7 +19,7 @@ pub enum Guarantee {
     NoSkip,
     /// Within an ownership, a lane's records start in order and never overlap.
     Order,
-    /// By the end, the first unfinished record of every lane was started.
+    /// The first unfinished record of every lane starts by the end, and soon after its turn has come.
     NoStall,
     /// Nothing runs again that was committed, or that finished before a clean revoke.
     NoNeedlessReplay,
@@ -41,6 +42,7 @@ pub struct Violation {
 /// Every violation in a history.
 pub fn check(history: &[Entry]) -> Vec<Violation> {
     let mut violations = Vec::new();
+    let mut allowed_ticks = 0;
     let mut logs: BTreeMap<Log, Vec<(usize, &Entry)>> = BTreeMap::new();
     for (time, entry) in history.iter().enumerate() {
         match entry {
@@ -53,7 +55,9 @@ pub fn check(history: &[Entry]) -> Vec<Violation> {
             | Entry::Started { log, .. }
             | Entry::Ended { log, .. }
             | Entry::GivenUp { log, .. }
+            | Entry::Tick { log, .. }
             | Entry::Committed { log, .. } => logs.entry(*log).or_default().push((time, entry)),
+            Entry::MayWait { ticks } => allowed_ticks = allowed_ticks.max(*ticks),
             Entry::Used { member, what, used, allowed } if used > allowed => {
                 let details = format!("member {member} used {used} {what:?}, of {allowed} allowed");
                 violations.push(Violation { guarantee: Guarantee::Bounded, details });
@@ -63,7 +67,7 @@ pub fn check(history: &[Entry]) -> Vec<Violation> {
     }
     let members = Members::new(history);
     for (log, entries) in logs {
-        violations.extend(Partition::new(log, &members).check(&entries));
+        violations.extend(Partition::new(log, &members, allowed_ticks).check(&entries));
     }
     violations
 }

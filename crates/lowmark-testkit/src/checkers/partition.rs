@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
 use super::members::Members;
+use super::waits::{Tick, Wait};
 use super::{Guarantee, Violation};
 use crate::{Entry, Log};
 
@@ -27,11 +28,16 @@ struct Ownership {
     open_lanes: HashMap<u64, u64>,
     last_finished: HashMap<u64, i64>,
     finished: HashSet<i64>,
+    wait: Wait,
 }
 
 pub(super) struct Partition<'a> {
     log: Log,
     members: &'a Members,
+    /// What the scenario adds to the bound of a wait.
+    allowed_ticks: u64,
+    /// The offsets that need not run, also those that the history says so of only later.
+    exempt: Vec<Range<i64>>,
     now: usize,
     latest_only: bool,
     records: BTreeMap<i64, Record>,
@@ -46,12 +52,14 @@ pub(super) struct Partition<'a> {
 }
 
 impl<'a> Partition<'a> {
-    pub(super) fn new(log: Log, members: &'a Members) -> Self {
+    pub(super) fn new(log: Log, members: &'a Members, allowed_ticks: u64) -> Self {
         let (records, unfinished, unclaimed, owners, violations) = Default::default();
         let (committed, stale_commit) = (None, None);
         Self {
             log,
             members,
+            allowed_ticks,
+            exempt: Vec::new(),
             now: 0,
             latest_only: false,
             records,
@@ -91,7 +99,11 @@ impl<'a> Partition<'a> {
     }
 
     fn learn_records(&mut self, period: &[(usize, &Entry)]) {
+        self.exempt.clear();
         for (_, entry) in period {
+            if let Entry::Exempt { offsets, .. } = entry {
+                self.exempt.push(offsets.clone());
+            }
             if let Entry::Written { offset, lane, .. } = **entry {
                 self.records.insert(offset, Record { lane, ..Record::default() });
                 self.unfinished.insert(offset);
@@ -131,7 +143,13 @@ impl<'a> Partition<'a> {
             Entry::Ended { member, offset, call, finished, .. } => {
                 self.end(member, offset, call, finished)
             }
-            Entry::GivenUp { member, offset, .. } => self.finish(member, offset),
+            Entry::GivenUp { member, offset, .. } => {
+                self.owners.entry(member).and_modify(|owner| owner.wait.given_up(offset));
+                self.finish(member, offset);
+            }
+            Entry::Tick { member, ref unfinished, has_free_slot, is_parking, .. } => {
+                self.tick(member, unfinished, has_free_slot, is_parking)
+            }
             Entry::Committed { offset, ref finished, ref lanes, .. } => {
                 self.commit(offset, finished, lanes)
             }
@@ -148,6 +166,7 @@ impl<'a> Partition<'a> {
             return self.violate(Guarantee::Fenced, details);
         };
         record.started = true;
+        owner.wait.started(offset, record.lane);
         let replayed = owner.finished.contains(&offset)
             || record.handed_over.is_some_and(|at| at < owner.began);
         let mut overlaps = owner.open.insert(offset, call).is_some();
@@ -187,6 +206,7 @@ impl<'a> Partition<'a> {
             (self.records.get(&offset), self.owners.get_mut(&member))
         {
             owner.last_finished.extend(record.lane.map(|lane| (lane, offset)));
+            owner.wait.finished(offset, record.lane);
             let mut next = Some(offset);
             while let Some(offset) = next {
                 owner.finished.insert(offset);
@@ -195,6 +215,25 @@ impl<'a> Partition<'a> {
                     .previous
                     .filter(|it| self.latest_only && self.unfinished.contains(it));
             }
+        }
+    }
+
+    /// Finds the record whose turn it is, and counts the tick as part of its wait.
+    fn tick(&mut self, member: u32, range: &Range<i64>, has_free_slot: bool, is_parking: bool) {
+        let Some(Ownership { wait, .. }) = self.owners.get_mut(&member) else { return };
+        let is_next = |&&offset: &&i64| {
+            let record = &self.records[&offset];
+            !wait.has_started(offset, record.lane)
+                && record.previous.is_none_or(|previous| !self.unfinished.contains(&previous))
+                && !self.exempt.iter().any(|exempt| exempt.contains(&offset))
+        };
+        let from = wait.search_from().clamp(range.start, range.end);
+        let next = self.unfinished.range(from..range.end).find(is_next).copied();
+        wait.set_next(next, range.end);
+        let Some(offset) = next else { return };
+        let tick = Tick { has_free_slot, is_parking, previous: self.records[&offset].previous };
+        if let Some(how) = wait.tick(tick, self.allowed_ticks) {
+            self.violate(Guarantee::NoStall, format!("member {member} let {offset} wait {how}"));
         }
     }
 

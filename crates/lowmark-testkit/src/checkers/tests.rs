@@ -29,6 +29,13 @@ fn broken(steps: &[&str]) -> Vec<Guarantee> {
             "fail" => vec![start(), end(false)],
             "assign" => vec![Entry::Assigned { member, log }],
             "revoke" | "lose" => vec![Entry::Revoked { member, log, lost: words[0] == "lose" }],
+            "idle" | "full" | "parked" => {
+                let (has_free_slot, is_parking) = (words[0] != "full", words[0] == "parked");
+                let tick = Entry::Tick { member, log, unfinished: 0..3, has_free_slot, is_parking };
+                vec![tick; number(2) as usize]
+            }
+            "skip" => vec![Entry::GivenUp { member, log, offset: number(2) }],
+            "allow" => vec![Entry::MayWait { ticks: number(1) as u64 }],
             "latest" => vec![Entry::LatestOnly { log }],
             "kill" => vec![Entry::Killed { member }],
             "acknowledge" => vec![Entry::CommitAcknowledged { member }],
@@ -82,6 +89,38 @@ fn no_stall() {
     assert_eq!(broken(&["start 0 0", "run 0 2"]), []);
     assert_eq!(broken(&["start 0 0"]), [NoStall]);
     assert_eq!(broken(&["run 0 0", "run 0 2"]), [NoStall]);
+}
+
+/// In each history every record has run by the end.
+#[test]
+fn a_record_that_waits_too_long_is_a_stall_even_if_it_runs_in_the_end() {
+    let behind_a_slow_lane =
+        |wait| broken(&["start 0 0", wait, "finish 0 0", "run 0 1", "run 0 2"]);
+    assert_eq!(behind_a_slow_lane("idle 0 120"), []);
+    assert_eq!(behind_a_slow_lane("idle 0 121"), [NoStall]);
+    let overtaken = |wait| broken(&["run 0 0", "run 0 2", wait, "run 0 1"]);
+    assert_eq!(overtaken("idle 0 20"), []);
+    assert_eq!(overtaken("idle 0 21"), [NoStall]);
+    assert_eq!(overtaken("parked 0 120"), []);
+    assert_eq!(overtaken("parked 0 121"), [NoStall]);
+
+    // The only slot always goes to a later record's retry.
+    let starved = ["fail 0 2", "full 0 1"].repeat(21);
+    assert_eq!(broken(&[&starved[..], &["run 0 0", "run 0 1"]].concat()), [NoStall]);
+}
+
+#[test]
+fn a_wait_with_a_reason_is_no_stall() {
+    let passes = |steps: &[&str]| assert_eq!(broken(steps), [], "{steps:?}");
+    passes(&["start 0 0", "full 0 500", "finish 0 0", "run 0 1", "run 0 2"]);
+    passes(&["fail 0 0", "fail 0 2", "idle 0 500", "run 0 0", "run 0 1"]);
+    passes(&["idle 0 100", "run 0 0", "idle 0 100", "run 0 1", "idle 0 100", "run 0 2"]);
+    passes(&["run 0 2", "idle 0 500", "run 0 0", "run 0 1", "allow 480"]);
+    passes(&["run 0 2", "fail 0 0", "skip 0 0", "idle 0 100", "run 0 1"]);
+    passes(&["run 0 2", "idle 0 15", "revoke 0", "assign 1", "idle 1 110", "run 1 0", "run 1 1"]);
+    // The next owner repeats a record that was not committed, and that holds its lane.
+    let crashed = ["run 0 0", "lose 0", "assign 1", "fail 1 0", "run 1 2", "idle 1 500"];
+    passes(&[&crashed[..], &["run 1 0", "run 1 1"]].concat());
 }
 
 #[test]
