@@ -167,7 +167,8 @@ fn cdc_sink_takes_its_settings_from_the_environment(s: &Scenario) {
         let output = command.envs(variables.iter().copied()).current_dir(&folder).output().unwrap();
         (output.status.success(), String::from_utf8(output.stderr).unwrap())
     };
-    for variable in ["KAFKA_SASL_PASWORD", "KAFKA_LOWMARK_CONCURRENCY", "KAFKA_SESSION_TIMEOUT_MS"]
+    for variable in
+        ["KAFKA_LOWMARK_CONCURENCY", "KAFKA_LOWMARK_CONCURRENCY", "KAFKA_SESSION_TIMEOUT_MS"]
     {
         let (succeeded, log) = run(&[(variable, "hunter2")]);
         assert!(
@@ -183,8 +184,14 @@ fn cdc_sink_takes_its_settings_from_the_environment(s: &Scenario) {
         ("KAFKA_MAX_POLL_RECORDS", "5"),
         ("KAFKA_PORT", "tcp://kafka:9092"),
         ("KAFKA_HEAP_OPTS", "-Xmx1g"),
+        ("KAFKA_DEBUG", "1"),
+        ("KAFKA_TOPIC", "x"),
+        ("KAFKA_SASL_PASWORD", "hunter2"),
     ]);
-    assert!(succeeded && log.contains("KAFKA_MAX_POLL_RECORDS has no effect"), "{log}");
+    assert!(succeeded && !log.contains("hunter2"), "{log}");
+    for name in ["MAX_POLL_RECORDS", "DEBUG", "TOPIC", "SASL_PASWORD"] {
+        assert!(log.contains(&format!("KAFKA_{name} has no effect")), "{log}");
+    }
     until_commit(s, "cdc", "customers", 1);
 }
 

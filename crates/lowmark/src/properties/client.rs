@@ -41,9 +41,18 @@ pub(super) fn translate(all: &mut JavaSettings) -> Result<(), String> {
     translate_tls(all)
 }
 
+/// Whether [`apply`] knows a property of this name.
+pub(super) fn is_known(name: &str) -> bool {
+    Properties::is_known(usual_name(name))
+}
+
+fn usual_name(name: &str) -> &str {
+    ALIASES.iter().find(|alias| alias.0 == name).map_or(name, |alias| alias.1)
+}
+
 /// The error says what was expected.
 pub(super) fn apply(builder: Builder, name: &str, value: &str) -> Result<Builder, String> {
-    let name = ALIASES.iter().find(|alias| alias.0 == name).map_or(name, |alias| alias.1);
+    let name = usual_name(name);
     let value = match (name, value) {
         ("auto.offset.reset", _) => return Ok(builder.start(start(value)?)),
         ("auto.commit.interval.ms", _) => return Ok(builder.commit_interval(millis(value, 1)?)),

@@ -12,12 +12,15 @@ use std::fmt::Display;
 
 use lowmark_kafka::java::JavaSettings;
 
-use self::unused::warn_if_unused;
 pub(crate) use self::unused::warn_if_unused_in_set;
+use self::unused::{warn_if_unused, warn_of_foreign};
 use crate::{Builder, Consumer, Error, ErrorKind};
 
 /// How the user writes a property's name.
 type Spelling<'a> = &'a dyn Fn(&str) -> String;
+
+/// Whether a client's property, with this name and value, was meant for something else.
+type IsForeign = fn(&str, &str) -> bool;
 
 /// # Settings from outside
 impl Builder {
@@ -49,7 +52,7 @@ impl Builder {
         let trim = |text: &str| text.trim().to_owned();
         let all =
             properties.into_iter().map(|(name, value)| (trim(name.as_ref()), trim(value.as_ref())));
-        read(all.collect(), &str::to_owned)
+        read(all.collect(), &str::to_owned, |_, _| false)
     }
 
     /// The same, from the variables that start with `prefix` and `_`. With the prefix `KAFKA`,
@@ -57,7 +60,9 @@ impl Builder {
     /// `lowmark.concurrency`. Two underscores stand for one.
     ///
     /// It leaves out the variables of Kafka's own scripts, such as `KAFKA_OPTS`, and those that Kubernetes
-    /// sets for a service, such as `KAFKA_PORT`.
+    /// sets for a service, such as `KAFKA_PORT`. Other programs use the prefix too, so a variable that
+    /// names no setting, such as `KAFKA_TOPIC`, gets only a warning. One that starts with `KAFKA_LOWMARK_`
+    /// must be right.
     ///
     /// # Errors
     ///
@@ -67,7 +72,11 @@ impl Builder {
     }
 }
 
-fn read(mut all: JavaSettings, spell: Spelling<'_>) -> Result<Builder, Error> {
+fn read(
+    mut all: JavaSettings,
+    spell: Spelling<'_>,
+    is_foreign: IsForeign,
+) -> Result<Builder, Error> {
     client::translate(&mut all).map_err(|why| Error::new(ErrorKind::Config, why))?;
     all.retain(|_, value| !value.is_empty());
     let mut need = |name: &str, expected: &str| {
@@ -80,10 +89,14 @@ fn read(mut all: JavaSettings, spell: Spelling<'_>) -> Result<Builder, Error> {
     let (own, others): (BTreeMap<_, _>, BTreeMap<_, _>) =
         all.into_iter().partition(|it| it.0.starts_with("lowmark."));
     for (name, value) in others {
-        if !warn_if_unused(&name, &spell(&name)) {
-            builder =
-                client::apply(builder, &name, &value).map_err(|why| refuse(spell(&name), why))?;
+        if warn_if_unused(&name, &spell(&name)) {
+            continue;
         }
+        if is_foreign(&name, &value) {
+            warn_of_foreign(&spell(&name));
+            continue;
+        }
+        builder = client::apply(builder, &name, &value).map_err(|why| refuse(spell(&name), why))?;
     }
     for (name, value) in own {
         builder =
@@ -93,10 +106,11 @@ fn read(mut all: JavaSettings, spell: Spelling<'_>) -> Result<Builder, Error> {
 }
 
 fn refuse(name: String, why: impl Display) -> Error {
-    // A whole line of a file may have been taken for a name, with its value.
+    Error::new(ErrorKind::Config, format!("{}: {why}", shown(&name)))
+}
+
+/// A name for a message. A whole line of a file may have been taken for one, with its value.
+fn shown(name: &str) -> impl Display {
     let name = name.split(['=', ' ', ':']).next().unwrap_or_default();
-    Error::new(
-        ErrorKind::Config,
-        format!("{}: {why}", name[..name.floor_char_boundary(200)].escape_debug()),
-    )
+    name[..name.floor_char_boundary(200)].escape_debug()
 }

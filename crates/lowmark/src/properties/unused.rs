@@ -69,6 +69,14 @@ pub(crate) fn warn_if_unused_in_set(name: &str) {
     }
 }
 
+/// Logs that a variable is left to whatever else it was set for.
+pub(super) fn warn_of_foreign(variable: &str) {
+    warn(
+        variable,
+        "it is not a consumer's setting; check its spelling, unless it is for something else",
+    );
+}
+
 fn warn(name: &str, instead: &str) {
-    tracing::warn!(target: "lowmark", "{} has no effect: {instead}", name.escape_debug());
+    tracing::warn!(target: "lowmark", "{} has no effect: {instead}", super::shown(name));
 }
