@@ -44,7 +44,8 @@ async fn run(builder: Builder, pool: SqlitePool) -> anyhow::Result<()> {
 
 async fn apply(records: Vec<Record>, tx: &mut SqliteConnection) -> Result<(), Failure> {
     for record in records {
-        let id = str::from_utf8(record.key().unwrap_or_default()).map_err(Failure::permanent)?;
+        let key = record.key().ok_or_else(|| Failure::permanent("a change has no key"))?;
+        let id = str::from_utf8(key).map_err(Failure::permanent)?;
         let statement = match record.json()? {
             Some(Customer { name }) => {
                 sqlx::query("REPLACE INTO customers VALUES (?, ?)").bind(id).bind(name)

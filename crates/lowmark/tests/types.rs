@@ -71,3 +71,14 @@ fn a_class_survives_a_trip_through_anyhow_or_a_box() {
         assert_eq!(permanent.to_string().matches("refused").count(), 1, "{permanent}");
     }
 }
+
+#[test]
+fn a_copy_keeps_null_apart_from_empty() {
+    for bytes in [None, Some(&b""[..]), Some(b"a")] {
+        let message = lowmark::Message::to("copy").key("earlier").key(bytes);
+        let mut out = lowmark::Outbox::new();
+        out.send(message.payload(bytes.map(Vec::from)).header("name", bytes));
+        let copy = out.sent().remove(0);
+        assert_eq!([copy.key(), copy.payload(), copy.headers().next().unwrap().value], [bytes; 3]);
+    }
+}

@@ -60,9 +60,7 @@ pub(crate) async fn run(options: RelayArgs) -> Result<()> {
     let handler = async move |record: Record, out: &mut Outbox| {
         let body = service.post(&record).await?;
         if !body.is_empty() {
-            out.send(
-                record.key().into_iter().fold(Message::to(&topic), Message::key).payload(body),
-            );
+            out.send(Message::to(&topic).key(record.key()).payload(body));
         }
         Ok(())
     };

@@ -14,9 +14,38 @@ use crate::{Record, TopicPartition};
 /// ```
 /// let message = lowmark::Message::to("enriched").key("customer-7").payload(vec![1, 2]).header("v", "1");
 /// ```
+///
+/// A key, a value or a header's value is anything with `AsRef<[u8]>`, or an `Option` of that. `None`
+/// is null, so a copy keeps a null key or a tombstone:
+///
+/// ```
+/// # let record = lowmark::Record::builder().build();
+/// let copy = lowmark::Message::to("copy").key(record.key()).payload(record.payload());
+/// ```
 #[derive(Clone, PartialEq, Eq)]
 #[must_use = "a message does nothing until it is sent"]
 pub struct Message(pub(crate) OutputRecord);
+
+/// Bytes, or an `Option` of them.
+///
+/// One implementation could not cover both, because the standard library may give `Option` an `AsRef`.
+/// The parameter keeps the two apart, and the compiler infers it.
+#[diagnostic::on_unimplemented(message = "`{Self}` is neither bytes nor an `Option` of bytes")]
+pub trait NullableBytes<const IS_OPTION: bool> {
+    fn bytes(&self) -> Option<&[u8]>;
+}
+
+impl<T: AsRef<[u8]>> NullableBytes<false> for T {
+    fn bytes(&self) -> Option<&[u8]> {
+        Some(self.as_ref())
+    }
+}
+
+impl<T: AsRef<[u8]>> NullableBytes<true> for Option<T> {
+    fn bytes(&self) -> Option<&[u8]> {
+        self.as_ref().map(T::as_ref)
+    }
+}
 
 impl Message {
     /// A message for this topic, with neither a key nor a value.
@@ -24,19 +53,23 @@ impl Message {
         Self(OutputRecord { topic: topic.as_ref().into(), ..OutputRecord::default() })
     }
 
-    /// Sets the key, which also chooses the partition.
-    pub fn key(self, key: impl AsRef<[u8]>) -> Self {
-        Self(OutputRecord { key: Some(key.as_ref().into()), ..self.0 })
+    /// Sets the key, which also chooses the partition. `None` is no key, and an empty one is a key.
+    pub fn key<const IS_OPTION: bool>(self, key: impl NullableBytes<IS_OPTION>) -> Self {
+        Self(OutputRecord { key: key.bytes().map(Box::from), ..self.0 })
     }
 
-    /// Sets the value. A message without one is a tombstone.
-    pub fn payload(self, payload: impl AsRef<[u8]>) -> Self {
-        Self(OutputRecord { payload: Some(payload.as_ref().into()), ..self.0 })
+    /// Sets the value. A message without one, or with `None`, is a tombstone.
+    pub fn payload<const IS_OPTION: bool>(self, payload: impl NullableBytes<IS_OPTION>) -> Self {
+        Self(OutputRecord { payload: payload.bytes().map(Box::from), ..self.0 })
     }
 
-    /// Adds a header. A name can repeat.
-    pub fn header(mut self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
-        encode_header(&mut self.0.headers, name.as_ref(), Some(value.as_ref()));
+    /// Adds a header. A name can repeat, and a value can be `None`.
+    pub fn header<const IS_OPTION: bool>(
+        mut self,
+        name: impl AsRef<[u8]>,
+        value: impl NullableBytes<IS_OPTION>,
+    ) -> Self {
+        encode_header(&mut self.0.headers, name.as_ref(), value.bytes());
         self
     }
 
@@ -72,7 +105,7 @@ impl fmt::Debug for Message {
 /// use lowmark::{Failure, Message, Outbox, Record};
 ///
 /// async fn shout(record: Record, out: &mut Outbox) -> Result<(), Failure> {
-///     out.send(Message::to("loud").payload(record.payload().unwrap_or_default().to_ascii_uppercase()));
+///     out.send(Message::to("loud").payload(record.payload().map(<[u8]>::to_ascii_uppercase)));
 ///     Ok(())
 /// }
 ///
