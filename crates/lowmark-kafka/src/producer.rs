@@ -1,5 +1,6 @@
 //! Writes dead letters, byte for byte, and reports each acknowledgement.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
@@ -16,7 +17,11 @@ use crate::connector::Connector;
 use crate::ffi::error::check;
 use crate::ffi::{self, ProducerEvent, Role, c_string};
 
-type Callbacks = Mutex<Arena<Box<dyn FnOnce(Result<(), Error>) + Send>>>;
+type Callback = Box<dyn FnOnce(Result<(), Error>) + Send>;
+
+/// Those of the writes that wait for their reports. It is `None` once the thread that delivers the
+/// reports has panicked.
+type Callbacks = Mutex<Option<Arena<Callback>>>;
 
 /// A producer that reports each write by itself. Dropping it fails those that are not acknowledged yet.
 pub struct Producer {
@@ -30,7 +35,7 @@ pub struct Producer {
 impl Producer {
     /// Starts connecting.
     pub fn new(connector: &Connector, config: &ProducerConfig) -> Result<Self, Error> {
-        let callbacks = Arc::<Callbacks>::default();
+        let callbacks = Arc::new(Callbacks::new(Some(Arena::new())));
         let certificates = Certificates::read(&config.0, Role::Producer);
         let (producer, stop) =
             (Arc::new(connector.producer(&config.0)?), Arc::<AtomicBool>::default());
@@ -38,7 +43,14 @@ impl Producer {
             let (producer, callbacks, stop) = (producer.clone(), callbacks.clone(), stop.clone());
             thread::Builder::new()
                 .name("lowmark-letters".to_owned())
-                .spawn(move || deliver_reports(&producer, &callbacks, &stop))
+                .spawn(move || {
+                    let deliver =
+                        AssertUnwindSafe(|| deliver_reports(&producer, &callbacks, &stop));
+                    if catch_unwind(deliver).is_err() {
+                        let waiting = callbacks.lock().take();
+                        waiting.into_iter().flatten().for_each(|(_, done)| done(Err(panicked())));
+                    }
+                })
                 .map_err(|error| Error::new(Cause::Fatal, error.to_string()))?
         };
         Ok(Self { callbacks, certificates, stop, report_thread: Some(report_thread), producer })
@@ -55,12 +67,17 @@ impl Producer {
         record: &OutputRecord,
         done: impl FnOnce(Result<(), Error>) + Send + 'static,
     ) {
-        let number = self.callbacks.lock().insert(Box::new(done));
+        let mut callbacks = self.callbacks.lock();
+        let Some(waiting) = &mut *callbacks else {
+            drop(callbacks);
+            return done(Err(panicked()));
+        };
+        let number = waiting.insert(Box::new(done));
+        drop(callbacks);
         let sent = c_string(&record.topic, "the topic")
             .and_then(|topic| self.producer.produce(&topic, record, number).map_err(|it| it.error));
         if sent.is_err() {
-            let done = self.callbacks.lock().remove(number);
-            done(sent);
+            report(&self.callbacks, number, sent);
         }
     }
 }
@@ -70,10 +87,20 @@ impl Drop for Producer {
         self.producer.purge();
         self.stop.store(true, Ordering::Release);
         self.producer.interrupt();
-        if let Some(Err(panic)) = self.report_thread.take().map(JoinHandle::join) {
-            std::panic::resume_unwind(panic);
-        }
+        // The thread reports a panic through the callbacks.
+        let _ = self.report_thread.take().map(JoinHandle::join);
     }
+}
+
+fn report(callbacks: &Callbacks, number: usize, result: Result<(), Error>) {
+    let done = callbacks.lock().as_mut().map(|waiting| waiting.remove(number));
+    if let Some(done) = done {
+        done(result);
+    }
+}
+
+fn panicked() -> Error {
+    Error::new(Cause::Fatal, "the producer's thread has panicked")
 }
 
 /// Says what to do about an error that no repeat of the write can pass.
@@ -109,8 +136,7 @@ fn deliver_reports(producer: &ffi::Producer, callbacks: &Callbacks, stop: &Atomi
                         _ => with_cure(code, error),
                     });
                     last_error.take_if(|_| result.is_ok());
-                    let done = callbacks.lock().remove(number);
-                    done(result);
+                    report(callbacks, number, result);
                 }
             }
         }

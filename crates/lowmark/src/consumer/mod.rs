@@ -1,5 +1,6 @@
 //! The consumer.
 
+pub(crate) mod panics;
 mod run;
 
 use std::fmt;
@@ -161,7 +162,7 @@ impl Consumer {
     /// consumer
     ///     .run_with_output(Output::exactly_once(), async |record: Record, out: &mut Outbox| {
     ///         let enriched = enrich(record.payload()).await?;
-    ///         out.send(Message::to("enriched").key(record.key().unwrap_or_default()).payload(enriched));
+    ///         out.send(Message::to("enriched").key(record.key()).payload(enriched));
     ///         Ok(())
     ///     })
     ///     .await
@@ -190,7 +191,7 @@ impl Consumer {
     /// # async fn example(consumer: lowmark::Consumer, batching: Batching) -> Result<(), lowmark::Error> {
     /// let copy = async |records: Vec<Record>, out: &mut BatchOutbox| {
     ///     for record in &records {
-    ///         out.of(record).send(Message::to("copy").payload(record.payload().unwrap_or_default()));
+    ///         out.of(record).send(Message::to("copy").key(record.key()).payload(record.payload()));
     ///     }
     ///     Ok(())
     /// };

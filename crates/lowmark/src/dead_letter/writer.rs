@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 use lowmark_core::{Outcome, Settlement, Started};
-use lowmark_kafka::{Connector, Producer, ProducerConfig};
+use lowmark_kafka::{Cause, Connector, Producer, ProducerConfig};
 use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::{RETRY, letter, report_refusal};
 
+use crate::consumer::panics::stop_on_panic;
 use crate::problems::Source;
 use crate::shared::Shared;
 use crate::store::GivenUp;
@@ -40,7 +41,7 @@ pub(crate) struct DeadLetterWriter {
 }
 
 impl DeadLetterWriter {
-    /// Also returns the future that delivers the letters, which never ends.
+    /// Also returns the future that delivers the letters, which ends only if it panics.
     pub(crate) fn new(
         connector: Arc<Connector>,
         config: ProducerConfig,
@@ -55,8 +56,11 @@ impl DeadLetterWriter {
             Arc::new(Self { topic, producer, connector, config, queue, permits, given_up, shared });
         let deliver = {
             let writer = writer.clone();
-            futures::stream::poll_fn(move |context| letters.poll_recv(context))
-                .for_each_concurrent(None, move |letter| writer.clone().deliver(letter))
+            async move {
+                let all = futures::stream::poll_fn(|context| letters.poll_recv(context))
+                    .for_each_concurrent(None, |letter| writer.clone().deliver(letter));
+                stop_on_panic(&writer.shared, "the dead-letter task", all).await;
+            }
         };
         Ok((writer, deliver))
     }
@@ -105,6 +109,10 @@ impl DeadLetterWriter {
                     self.shared.problems.clear(Source::DeadLetter);
                 }
                 self.given_up.finish(letter.record, Outcome::DeadLettered);
+            }
+            // This producer will write nothing more.
+            Ok(Err(error)) if error.cause == Cause::Fatal => {
+                self.shared.fail(Error::client(error.context("dead letters")));
             }
             Ok(Err(error)) => {
                 report_refusal(&self.shared, &self.topic, attempt, &error);

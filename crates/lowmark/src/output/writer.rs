@@ -1,5 +1,6 @@
 //! The thread that carries out the member's writes, because the producer's calls block.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -10,6 +11,7 @@ use lowmark_kafka::{Connector, Error as ClientError, OutputConfig, OutputProduce
 use parking_lot::Mutex;
 use tracing::field;
 
+use crate::consumer::panics::stop_after_panic;
 use crate::problems::Source;
 use crate::shared::Shared;
 use crate::{Error, ErrorKind, OutputStatus};
@@ -80,23 +82,38 @@ impl OutputWriter {
     /// The result comes as an [`Event::Written`].
     pub(crate) fn write(&self, write: Write, generation: Option<Generation>) {
         self.state.is_writing.store(true, Ordering::Relaxed);
-        self.writes.send((write, generation)).expect("the writer outlives the driver");
+        // It fails only if the thread has panicked twice, and the consumer is stopping by then.
+        let _ = self.writes.send((write, generation));
     }
 
     /// Waits for the thread, unless it is in a write. It then ends by itself after that.
     pub(crate) fn close(self) {
         self.state.is_closed.store(true, Ordering::Relaxed);
         drop(self.writes);
-        if !self.state.is_writing.load(Ordering::Relaxed)
-            && let Err(panic) = self.thread.join()
-        {
-            std::panic::resume_unwind(panic);
+        if !self.state.is_writing.load(Ordering::Relaxed) {
+            // The thread reports a panic by itself.
+            let _ = self.thread.join();
         }
     }
 }
 
 impl WriterThread {
-    fn run(mut self, inbox: &mpsc::Receiver<(Write, Option<Generation>)>) {
+    fn run(self, inbox: &mpsc::Receiver<(Write, Option<Generation>)>) {
+        let (shared, state) = (self.shared.clone(), self.state.clone());
+        let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.serve(inbox))) else { return };
+        stop_after_panic(&shared, "the output thread", panic);
+        // The member waits for an answer to each write, and the one that was under way may have ended
+        // either way.
+        let answer = |error| {
+            state.is_writing.store(false, Ordering::Relaxed);
+            shared.send(Event::Written(Written { deliveries: Vec::new(), result: Err(error) }));
+        };
+        let why = || "the output thread has panicked".to_owned();
+        answer(CommitError::InDoubt(why()));
+        inbox.iter().for_each(|_| answer(CommitError::Other(why())));
+    }
+
+    fn serve(mut self, inbox: &mpsc::Receiver<(Write, Option<Generation>)>) {
         self.prepare();
         loop {
             match inbox.recv_timeout(PAUSE) {

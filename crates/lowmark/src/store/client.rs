@@ -11,10 +11,13 @@ use lowmark_core::{Backoff, Commit, CommitError, Lease, Marker, Query, StoreKind
 use tokio::time::{self, sleep};
 
 use super::backend::{Answer, LeasedStore, Store};
+use crate::consumer::panics::stop_on_panic;
 use crate::problems::{Source, printable};
 use crate::shared::Shared;
 use crate::{Error, ErrorKind, Failure};
 
+/// What an error about a panic calls the tasks that use the store.
+const TASK: &str = "a call to the offset store";
 /// How often the leases are checked, and how long a check or a load may take before it shows as a problem.
 const WATCH_PERIOD: Duration = Duration::from_secs(3);
 
@@ -46,6 +49,10 @@ impl StoreClient {
 
     /// Fills in what the store has, and returns whether it answered.
     pub(crate) async fn load(&self, queries: &mut [Query]) -> bool {
+        stop_on_panic(&self.shared, TASK, self.fill_in(queries)).await.unwrap_or(false)
+    }
+
+    async fn fill_in(&self, queries: &mut [Query]) -> bool {
         let loaded = {
             let mut load =
                 pin!(self.ask(self.timeout, self.store.load(&self.shared.group, queries)));
@@ -71,12 +78,14 @@ impl StoreClient {
             let leases = Vec::from_iter(commits.iter().filter_map(|commit| commit.lease));
             self.check(&leases, self.timeout).await.map(drop)
         };
-        saving.await.map_err(|why| CommitError::Other(format!("the offset store: {why}")))
+        self.guarded(saving)
+            .await
+            .map_err(|why| CommitError::Other(format!("the offset store: {why}")))
     }
 
     /// Whether all the leases hold. The partitions of those that have ended are loaded again.
     pub(crate) async fn holds(&self, leases: &[Lease]) -> Result<bool, Failure> {
-        self.check(leases, self.timeout).await
+        self.guarded(self.check(leases, self.timeout)).await
     }
 
     /// Drops the ownerships with these leases, before any other record of theirs can start.
@@ -87,17 +96,25 @@ impl StoreClient {
     /// Writes markers outside a handler's transaction.
     pub(crate) async fn mark(&self, markers: &[Marker]) -> Result<(), Failure> {
         match self.leased.as_ref().filter(|_| !markers.is_empty()) {
-            Some(store) => self.ask(self.timeout, store.mark(&self.shared.group, markers)).await,
+            Some(store) => {
+                self.guarded(async {
+                    self.ask(self.timeout, store.mark(&self.shared.group, markers)).await
+                })
+                .await
+            }
             None => Ok(()),
         }
     }
 
-    /// Notices a rewind or an outage while no record runs. It never ends.
+    /// Notices a rewind or an outage while no record runs. It ends only if it panics.
     pub(crate) async fn watch(self: Arc<Self>) {
-        loop {
-            sleep(WATCH_PERIOD).await;
-            self.check_all_leases().await;
-        }
+        let watch = async {
+            loop {
+                sleep(WATCH_PERIOD).await;
+                self.check_all_leases().await;
+            }
+        };
+        stop_on_panic::<()>(&self.shared, TASK, watch).await;
     }
 
     /// Makes a failure visible as the problem of `source`, which a success clears.
@@ -144,6 +161,14 @@ impl StoreClient {
             self.reload(&ended);
         }
         Ok(ended.is_empty())
+    }
+
+    /// Stops the consumer after a panic that is not within the store's own future.
+    async fn guarded<T>(
+        &self,
+        call: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        stop_on_panic(&self.shared, TASK, call).await.unwrap_or_else(|| Err("it panicked".into()))
     }
 
     async fn ask<T>(&self, timeout: Duration, call: Answer<'_, T>) -> Result<T, Failure> {
