@@ -96,7 +96,8 @@ impl Record {
     }
 
     /// If it is a [dead letter](crate::DeadLetter), where it first came from, however often it has
-    /// failed since.
+    /// failed since. It reads the headers, which a replayed record has too, and so has an output to which
+    /// a service has copied them.
     pub fn origin(&self) -> Option<Origin<'_>> {
         // Release 0.1.0 adds the headers again with each failure, so the first ones count.
         let first = |name: &str| {

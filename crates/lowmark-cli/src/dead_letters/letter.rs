@@ -8,6 +8,9 @@ use crate::options::point_in_time;
 
 /// The headers about the last failure. A replayed record keeps only those about its origin.
 const FAILURE_HEADERS: [&[u8]; 3] = [b"lowmark.group", b"lowmark.attempts", b"lowmark.error"];
+/// It names the topic of a replay that does not go to the origin. A record that fails there keeps its
+/// origin, and a copy of it in any other topic does not.
+const REPLAYED_TO: &[u8] = b"lowmark.replayed.to";
 /// No topic has a longer name.
 const LONGEST_TOPIC: usize = 249;
 
@@ -27,15 +30,20 @@ impl Letter {
         self.values(name).last()
     }
 
-    /// The record to write to its origin's partition, or else to `topic`.
-    pub(super) fn to_replay(&self, topic: Option<&str>) -> Option<OutputRecord> {
-        let (topic, partition) = match topic {
+    /// The record to write to its origin's partition, or else to the topic `to`.
+    pub(super) fn to_replay(&self, to: Option<&str>) -> Option<OutputRecord> {
+        let (topic, partition) = match to {
             Some(topic) => (topic.into(), None),
             None => self.origin().map(|(it, _)| (it.topic().into(), Some(it.partition())))?,
         };
         let (record, mut headers) = (self.0.record(), Vec::new());
-        for (name, value) in record.headers.filter(|it| !FAILURE_HEADERS.contains(&it.0)) {
-            encode_header(&mut headers, name, value);
+        for (name, value) in record.headers {
+            if !FAILURE_HEADERS.contains(&name) && name != REPLAYED_TO {
+                encode_header(&mut headers, name, value);
+            }
+        }
+        if let Some(to) = to.filter(|_| self.origin().is_some()) {
+            encode_header(&mut headers, REPLAYED_TO, Some(to.as_bytes()));
         }
         let (key, payload) = (record.key.map(Box::from), record.payload.map(Box::from));
         Some(OutputRecord { topic, partition, timestamp: None, key, payload, headers })

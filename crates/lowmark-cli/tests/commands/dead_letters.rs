@@ -3,18 +3,22 @@
 use std::collections::BTreeSet;
 use std::process::Stdio;
 
-use lowmark::{End, Failure, Record};
-use lowmark_testkit::{Input, Scenario, letter_topic, on_kafka, until};
+use lowmark::{End, Failure, Message as NewMessage, Outbox, Output, Record};
+use lowmark_testkit::{
+    Input, Request, Scenario, Step, Traffic, letter_topic, on_counted_kafka, on_kafka, until,
+};
 use rdkafka::Message;
 
 use crate::helpers::*;
 
 on_kafka!(
     letters_are_chosen_by_origin_error_and_time,
-    a_killed_replay_loses_nothing_and_does_not_loop,
     letters_that_are_too_young_wait_for_a_later_replay,
     a_recreated_topic_is_replayed_from_its_start,
+    an_output_with_a_replayed_records_headers_is_replayed_to_its_own_topic,
+    a_letter_that_is_replayed_elsewhere_keeps_its_origin,
 );
+on_counted_kafka!(a_killed_replay_loses_nothing_and_does_not_loop);
 
 /// Writes records whose values are their numbers, and dead-letters each.
 fn fail_all(s: &Scenario, count: i32) {
@@ -81,23 +85,80 @@ fn a_recreated_topic_is_replayed_from_its_start(s: &Scenario) {
     assert!(replay(s, "").ends_with("Replayed 6 letters.\n"));
 }
 
-fn a_killed_replay_loses_nothing_and_does_not_loop(s: &Scenario) {
-    const COUNT: i32 = 20_000;
+/// A consumer of partition 0 of another topic than the scenario's, which runs up to the present end.
+fn consumer_of(s: &Scenario, topic: &str) -> lowmark::Builder {
+    let group = format!("{}.{}", s.group, s.next_member());
+    lowmark::Consumer::builder(&s.brokers, group).partitions(topic, [0]).until(End::AtStart)
+}
+
+/// Dead-letters a topic's records, and returns the plan for a replay of those letters.
+fn fail_and_plan(s: &Scenario, topic: &str) -> String {
+    let letters = letter_topic(topic);
+    s.create_topic(&letters, 1, &[]);
+    let consumer = consumer_of(s, topic).dead_letter(&*letters).build().unwrap();
+    s.runtime().block_on(consumer.run(async |_: Record| Err(Failure::permanent("bad")))).unwrap();
+    lowmark(&s.brokers, &format!("dead-letters replay --topic {letters}")).expect(0, "").out
+}
+
+/// Copies a topic's records, with their headers, to a new topic, and returns that one's name.
+fn copy(s: &Scenario, topic: &str) -> String {
+    let output = format!("{topic}.copy");
+    s.create_topic(&output, 1, &[]);
+    let to = output.clone();
+    let copy = async move |record: Record, out: &mut Outbox| {
+        let add = |message: NewMessage, it: lowmark::Header<'_>| message.header(it.name, it.value);
+        out.send(record.headers().fold(NewMessage::to(&to), add));
+        Ok(())
+    };
+    let consumer = consumer_of(s, topic).build().unwrap();
+    s.runtime().block_on(consumer.run_with_output(Output::at_least_once(), copy)).unwrap();
+    output
+}
+
+fn an_output_with_a_replayed_records_headers_is_replayed_to_its_own_topic(s: &Scenario) {
+    fail_all(s, 2);
+    replay(s, "");
+    // The partition has the record that failed, and its replay.
+    let output = copy(s, &s.topic);
+    let plan = fail_and_plan(s, &output);
+    assert!(plan.contains(&format!("2 to {output:?}")), "{plan}");
+
+    // The replayed record itself still names the place where it first failed.
+    fail_again(s);
+    let list = lowmark(&s.brokers, &line(s, "list")).expect(0, "").out;
+    assert_eq!(list.matches(&format!("{}[0] 0 ", s.topic)).count(), 2, "{list}");
+}
+
+fn a_letter_that_is_replayed_elsewhere_keeps_its_origin(s: &Scenario) {
+    fail_all(s, 2);
+    let elsewhere = format!("{}.retry", s.topic);
+    s.create_topic(&elsewhere, 1, &[]);
+    replay(s, &format!("--to {elsewhere}"));
+    let output = copy(s, &elsewhere);
+    for (topic, origin) in [(&elsewhere, &s.topic), (&output, &output)] {
+        let plan = fail_and_plan(s, topic);
+        assert!(plan.contains(&format!("2 to {origin:?}")), "{plan}");
+    }
+}
+
+fn a_killed_replay_loses_nothing_and_does_not_loop(s: &Scenario, traffic: &Traffic) {
+    const COUNT: i32 = 4000;
     fail_all(s, COUNT);
     let replay = line(s, "replay --execute");
     let total = || [0, 1].iter().map(|&it| s.admin.log_end(&s.topic, it).unwrap()).sum::<i64>();
-    let watcher = s.admin.consumer("watcher").unwrap();
-    let mut killed = command(&s.brokers, &replay).stdout(Stdio::null()).spawn().unwrap();
-    until(|| {
-        let ends = rdkafka::consumer::Consumer::fetch_watermarks(
-            &watcher,
-            &s.topic,
-            0,
-            std::time::Duration::from_secs(9),
-        );
-        ends.unwrap().1 > i64::from(COUNT / 2)
-    });
+    let watched = format!("{replay} -X client.id={}", s.group);
+    let mut hold = traffic.hold(Step::After(Request::Produce));
+    let mut killed = command(&s.member_brokers(), &watched).stdout(Stdio::null()).spawn().unwrap();
+    // It gets one write further at a time, until it is past the letters that it may repeat.
+    loop {
+        until(|| hold.is_reached());
+        if total() > i64::from(COUNT) + 1000 {
+            break;
+        }
+        hold = traffic.hold(Step::After(Request::Produce));
+    }
     killed.kill().and_then(|()| killed.wait()).unwrap();
+    drop(hold);
     assert!(total() < i64::from(COUNT) * 2, "the kill came too late");
 
     // What was replayed so far fails again, and is behind the end of the replay.
