@@ -15,12 +15,12 @@ on!(every_database:
     a_drain_that_times_out_rolls_back,
 );
 on!([sqlite postgres]: a_swallowed_error_loses_nothing, a_deferred_constraint_is_the_handlers_fault);
-on!([mysql mariadb]: a_swallowed_deadlock_applies_nothing_twice);
-on!([postgres]:
+on!([mysql mariadb]: a_swallowed_deadlock_applies_nothing_twice, ddl_that_commits_stops_the_consumer);
+on!(servers:
     a_handler_that_commits_stops_the_consumer,
     a_handler_that_commits_and_fails_stops_the_consumer,
-    late_and_deferred_errors_of_any_kind_count,
 );
+on!([postgres]: late_and_deferred_errors_of_any_kind_count);
 on!([postgres]: a_mistake_with_the_code_of_an_outage_is_the_handlers_failure);
 on!([sqlite]: a_handler_cannot_commit);
 
@@ -127,7 +127,8 @@ async fn commit_by_itself<DB: Sql>(record: Record, tx: &mut DB::Connection) -> R
 
 fn a_handler_that_commits_stops_the_consumer<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 3);
-    let error = run(member(s), &db.store(4), commit_by_itself::<DB>).result().unwrap_err();
+    let member = member(s).with(|builder| builder.max_attempts(3));
+    let error = run(member, &db.store(4), commit_by_itself::<DB>).result().unwrap_err();
     assert_eq!((error.kind(), error.offset()), (ErrorKind::Handler, Some(0)));
     assert!(error.to_string().contains("the handler ended lowmark's transaction"), "{error}");
 }
@@ -141,6 +142,25 @@ fn a_handler_that_commits_and_fails_stops_the_consumer<DB: Sql>(s: &Scenario, db
         run(member(s).with(|b| b.max_attempts(3)), &db.store(4), handler).result().unwrap_err();
     assert!(error.to_string().contains("the handler ended lowmark's transaction"), "{error}");
     db.audit(records(1, 0..1));
+}
+
+/// The connection has had a rollback before, which must not make this look like a deadlock.
+fn ddl_that_commits_stops_the_consumer<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
+    create(s, 1, 3);
+    let handler = async |record: Record, tx: &mut DB::Connection| {
+        apply_record::<DB>(&record, tx).await?;
+        match (record.offset(), record.attempt()) {
+            (0, 1) => Err("a passing fault".into()),
+            (1, _) => {
+                Ok(DB::run(tx, "CREATE TABLE IF NOT EXISTS notes (n BIGINT)").await.map(drop)?)
+            }
+            _ => Ok(()),
+        }
+    };
+    let error =
+        run(member(s).with(|b| b.max_attempts(3)), &db.store(1), handler).result().unwrap_err();
+    assert!(error.to_string().contains("the handler ended lowmark's transaction"), "{error}");
+    db.audit(records(1, 0..2));
 }
 
 fn late_and_deferred_errors_of_any_kind_count<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {

@@ -8,8 +8,10 @@ use std::time::Duration;
 use lowmark::{Batching, Failure, Record, TopicPartition};
 use lowmark_sql::{SqlBatchHandler, SqlHandler, SqlStore};
 use lowmark_testkit::{
-    AccountsDb, Gate, Input, Member, Running, Scenario, Sql, apply_record, block_on, until,
+    AccountsDb, DatabaseProxy, Gate, Input, Member, Running, Scenario, Sql, apply_record, block_on,
+    until,
 };
+use sqlx::Pool;
 use tokio::runtime::{self, Runtime};
 
 pub(crate) const fn ms(milliseconds: u64) -> Duration {
@@ -60,6 +62,15 @@ pub(crate) fn member_without_commits(s: &Scenario) -> Member {
 
 pub(crate) fn drop_tables<DB: Sql>(db: &AccountsDb<DB>) {
     db.query("DROP TABLE lowmark_schema; DROP TABLE lowmark_done; DROP TABLE lowmark_offsets");
+}
+
+pub(crate) fn store_behind_proxy<DB: Sql>(
+    s: &Scenario,
+    db: &AccountsDb<DB>,
+) -> (DatabaseProxy, SqlStore<DB>) {
+    let (proxy, _runtime) = (DatabaseProxy::to(&db.url).unwrap(), s.runtime().enter());
+    let store = SqlStore::new(Pool::connect_lazy(&proxy.url).unwrap());
+    (proxy, store)
 }
 
 pub(crate) fn run<DB: Sql>(

@@ -34,6 +34,7 @@ macro_rules! on {
     };
 }
 
+mod broken_connections;
 mod failures;
 mod fencing;
 mod helpers;
@@ -46,4 +47,6 @@ mod parking;
 mod positions;
 mod rewinds;
 mod schema;
+mod servers;
 mod sessions;
+mod skips;

@@ -5,10 +5,9 @@ use std::cell::RefCell;
 use lowmark::{ErrorKind, Failure, Record};
 use lowmark_sql::SqlStore;
 use lowmark_testkit::{
-    AccountsDb, Broker, DatabaseProxy, DatabaseServer, Delivery, Engine, Gate, Scenario, Sql,
-    apply_record, block_on, logged, until, until_eq,
+    AccountsDb, Broker, DatabaseServer, Delivery, Engine, Gate, Scenario, Sql, apply_record,
+    block_on, logged, until, until_eq,
 };
-use sqlx::Pool;
 
 use crate::helpers::*;
 
@@ -19,12 +18,6 @@ on!(servers:
     a_marker_without_an_answer_is_written_again,
 );
 on!(every_database: a_closed_pool_stops_the_consumer);
-
-fn store_behind_proxy<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) -> (DatabaseProxy, SqlStore<DB>) {
-    let (proxy, _runtime) = (DatabaseProxy::to(&db.url).unwrap(), s.runtime().enter());
-    let store = SqlStore::new(Pool::connect_lazy(&proxy.url).unwrap());
-    (proxy, store)
-}
 
 fn a_commit_without_an_answer_is_applied_once<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     create(s, 1, 10);

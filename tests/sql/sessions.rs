@@ -169,7 +169,8 @@ fn a_nested_transaction_that_ends_all_leaves_none_open<DB: Sql>(s: &Scenario, db
     member.stop();
 }
 
-/// The pool hands its connections out in turn: to the check of the schema, the claim and the read.
+/// The pool hands its connections out in turn: to the checks of the server and the schema, the claim
+/// and the read.
 fn a_load_does_not_use_an_old_snapshot<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
     let finish = |store: &SqlStore<DB>, end| {
         let member = run(member(s), store, TestHandler::new());
@@ -178,10 +179,10 @@ fn a_load_does_not_use_an_old_snapshot<DB: Sql>(s: &Scenario, db: &AccountsDb<DB
     };
     create(s, 1, 3);
     finish(&db.store(4), 3);
-    let pool = db.pool(3);
-    let mut connections = [(); 3].map(|()| block_on(pool.acquire()).unwrap());
+    let pool = db.pool(4);
+    let mut connections = [(); 4].map(|()| block_on(pool.acquire()).unwrap());
     let stale = "SET autocommit = 0; SELECT count(*) FROM lowmark_offsets";
-    block_on(DB::run(&mut connections[2], stale)).unwrap();
+    block_on(DB::run(&mut connections[3], stale)).unwrap();
     for (connection, idle) in connections.into_iter().zip(1..) {
         block_on(async { drop(connection) });
         until_eq(|| pool.num_idle(), idle);

@@ -26,6 +26,8 @@ const LINGER: Duration = Duration::from_millis(2);
 #[self_referencing]
 pub(crate) struct HandlerConnection<DB: Dialect> {
     acquired_at: Instant,
+    /// The session's [count of rollbacks](Dialect::COUNT_ROLLBACKS) at that time.
+    rollbacks: Option<String>,
     guard: ConnectionGuard<DB>,
     /// sqlx makes a savepoint for a handler's own `begin` only if it knows of an open transaction.
     /// So this one stays open across all the handlers' transactions on the connection.
@@ -50,6 +52,16 @@ impl<DB: Dialect> HandlerConnection<DB> {
         self.with_transaction_mut(|transaction| &mut **transaction)
     }
 
+    /// Whether the handler's transaction is gone although the server has rolled nothing back, so that
+    /// the handler must have committed it. Call it only before a rollback.
+    pub(crate) async fn has_committed(&mut self, pool: &StorePool<DB>) -> bool {
+        let Some(before) = self.borrow_rollbacks().clone() else { return false };
+        let released =
+            pool.send(self.raw_mut(), statements::RELEASE_SAVEPOINT.to_owned()).await.map(drop);
+        matches!(released, Err(Error::Database(sqlx::Error::Database(why))) if DB::is_missing_savepoint(&*why))
+            && count_rollbacks(pool, self.raw_mut()).await.is_ok_and(|now| now == Some(before))
+    }
+
     /// Returns the connection to the pool. The caller must have sent [`Dialect::AFTER_HANDLERS`].
     pub(crate) fn release(self) {
         self.into_heads().guard.release();
@@ -72,11 +84,14 @@ impl<DB: Dialect> ConnectionCache<DB> {
                 connection
             }
             None => {
-                let (guard, sql) = (pool.acquire().await?, AssertSqlSafe(begin()));
-                let connection =
-                    HandlerConnection::try_new_async_send(Instant::now(), guard, |guard| {
-                        Box::pin(guard.connection().begin_with(sql))
-                    });
+                let (mut guard, sql) = (pool.acquire().await?, AssertSqlSafe(begin()));
+                let rollbacks = count_rollbacks(pool, guard.connection()).await?;
+                let connection = HandlerConnection::try_new_async_send(
+                    Instant::now(),
+                    rollbacks,
+                    guard,
+                    |guard| Box::pin(guard.connection().begin_with(sql)),
+                );
                 pool.with_timeout(connection).await?
             }
         };
@@ -107,4 +122,13 @@ impl<DB: Dialect> ConnectionCache<DB> {
         let mut idle = self.idle.lock();
         std::iter::from_fn(|| idle.pop()).find_map(|entry| entry.upgrade()?.lock().take())
     }
+}
+
+async fn count_rollbacks<DB: Dialect>(
+    pool: &StorePool<DB>,
+    connection: &mut DB::Connection,
+) -> Result<Option<String>, Error> {
+    let Some(query) = DB::COUNT_ROLLBACKS else { return Ok(None) };
+    let rows = pool.send(connection, query.to_owned()).await?;
+    Ok(rows.first().map(|row| DB::string(row, 1)).transpose()?.flatten())
 }

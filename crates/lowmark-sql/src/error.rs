@@ -23,7 +23,8 @@ pub enum Error {
     /// A group's name has this many bytes, which is over 255.
     #[error("the group's name has {0} bytes, and a SQL store takes at most 255")]
     GroupTooLong(usize),
-    /// A partition was read back without the claim that was just made on it.
+    /// A partition was read back without the claim that was just made on it, or consumers kept
+    /// claiming it during a rewind or a skip.
     #[error("another consumer has claimed {0} too, or the database's reads lag behind its writes")]
     Contested(TopicPartition),
     /// There is nothing to rewind or skip for this group and partition.
@@ -38,6 +39,23 @@ pub enum Error {
     /// The offset of a rewind is negative.
     #[error("cannot rewind to the negative offset {0}")]
     NegativeOffset(i64),
+    /// The record to skip is not known to exist. Its offset may be at or beyond the log's end, and a
+    /// later record would then be skipped in its place.
+    #[error(
+        "offset {offset} of {partition} may have no record yet: the log is only known to reach {end}"
+    )]
+    #[non_exhaustive]
+    BeyondLog {
+        /// The partition.
+        partition: TopicPartition,
+        /// The offset that was to be skipped.
+        offset: i64,
+        /// The offset after the last one that is known to exist.
+        end: i64,
+    },
+    /// The server could let two owners of a partition both commit. The text names its version.
+    #[error("lowmark-sql cannot keep records exactly once on {0}")]
+    UnsupportedServer(String),
     /// A row of lowmark's tables has a value that lowmark did not write.
     #[error("a row of lowmark's tables is damaged: {0}")]
     Damaged(String),

@@ -22,6 +22,14 @@ pub(crate) fn check_group(group: &str) -> Result<(), Error> {
 }
 
 impl<DB: Dialect> StorePool<DB> {
+    /// Refuses a server on which the leases would fence nothing.
+    pub(crate) async fn check_server(&self) -> Result<(), Error> {
+        let rows = self.read(DB::DESCRIBE_SERVER.to_owned()).await?;
+        let text = |column| rows.first().map_or(Ok(None), |row| DB::string(row, column));
+        DB::check_server(&text(0)?.unwrap_or_default(), text(1)?.as_deref())
+            .map_err(Error::UnsupportedServer)
+    }
+
     /// Returns the schema's version, which is 0 without tables. A version that is newer than this
     /// release knows is an error.
     pub(crate) async fn version(&self) -> Result<usize, Error> {
@@ -82,6 +90,7 @@ impl<DB: Dialect> StorePool<DB> {
         group: &str,
         queries: &[Query],
     ) -> Result<Vec<(TopicPartition, Stored)>, Error> {
+        self.check_server().await?;
         let schema = self.schema().await?;
         let mut claims = Vec::from_iter(queries.iter().map(|q| (q, statements::random_id())));
         claims.sort_by_key(|(query, _)| &query.partition);

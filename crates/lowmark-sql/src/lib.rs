@@ -27,11 +27,12 @@
 //! # Features
 //!
 //! - `postgres`: PostgreSQL 12 and later.
-//! - `mysql`: MySQL 8.0.16 and later, and MariaDB.
+//! - `mysql`: MySQL 8.0.16 and later, and MariaDB 10.2.1 and later.
 //! - `sqlite`: a local file, with SQLite built in.
 //!
 //! For TLS to the database, turn on one of sqlx's `tls-*` features.
 
+mod broken_connections;
 mod connection_cache;
 mod dialect;
 mod error;
@@ -39,6 +40,7 @@ mod handler;
 #[cfg(test)]
 mod late_saves;
 mod leases;
+mod operator;
 mod pool;
 mod statements;
 mod store;

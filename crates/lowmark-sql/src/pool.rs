@@ -39,8 +39,12 @@ impl<DB: Dialect> StorePool<DB> {
     }
 
     pub(crate) async fn write(&self, sql: String) -> Result<(), Error> {
+        self.write_and_read(sql).await.map(drop)
+    }
+
+    pub(crate) async fn write_and_read(&self, sql: String) -> Result<Vec<DB::Row>, Error> {
         let _write_lock = self.lock_for_writing().await;
-        self.acquire_and_send(sql).await.map(drop)
+        self.acquire_and_send(sql).await
     }
 
     pub(crate) async fn read(&self, sql: String) -> Result<Vec<DB::Row>, Error> {

@@ -32,6 +32,8 @@ pub(crate) enum Schema {
 }
 
 pub(crate) const VERSION: &str = "SELECT max(version) FROM lowmark_schema;";
+/// It fails if a handler's transaction has failed, or is no longer the one that lowmark began.
+pub(crate) const RELEASE_SAVEPOINT: &str = "RELEASE SAVEPOINT lowmark;";
 
 /// Returns a random number that no other row has or has had. A counter could repeat a value after a
 /// row is deleted or a backup is restored, which would make an ended lease valid again.
@@ -44,15 +46,15 @@ pub(crate) fn begin_handler<DB: Dialect>(idle: std::time::Duration) -> String {
 }
 
 /// Returns the message that commits a handler's transaction, and the number of its statements
-/// before the COMMIT. The RELEASE fails if the transaction has failed, or is no longer the one that
-/// lowmark began.
+/// before the COMMIT.
 pub(crate) fn commit_handler<DB: Dialect>(group: &str, markers: &[Marker]) -> (String, usize) {
     let lock = DB::lock(group, GroupLockMode::Shared);
-    let before_commit = 2 + usize::from(lock.is_some());
-    let (lock, insert) = (lock.unwrap_or_default(), insert_markers::<DB>(markers));
+    let inserts = insert_markers::<DB>(markers);
+    let before_commit = 1 + usize::from(lock.is_some()) + inserts.len();
+    let (lock, insert) = (lock.unwrap_or_default(), inserts.concat());
     let commit =
         if DB::CHAINS_TRANSACTIONS { "COMMIT AND CHAIN; SAVEPOINT lowmark;" } else { "COMMIT;" };
-    (format!("RELEASE SAVEPOINT lowmark; {lock} {insert} {commit}"), before_commit)
+    (format!("{RELEASE_SAVEPOINT} {lock} {insert} {commit}"), before_commit)
 }
 
 /// Rolls a handler's transaction back. The DELETE matches no row: it is there to fail if the
@@ -66,14 +68,18 @@ pub(crate) fn roll_back_handler<DB: Dialect>() -> String {
 /// they are deleted first. If a lease has ended, the deletions are rolled back too.
 pub(crate) fn mark<DB: Dialect>(group: &str, markers: &[Marker]) -> String {
     let delete = |Marker { lease, span, .. }: &Marker| delete_within(lease.id, span, "");
-    let body = String::from_iter(markers.iter().map(delete)) + &insert_markers::<DB>(markers);
+    let body =
+        String::from_iter(markers.iter().map(delete)) + &insert_markers::<DB>(markers).concat();
     transaction::<DB>(group, GroupLockMode::Shared, &body)
 }
 
-/// Inserts markers, and fails unless every lease still holds. An error is the only way to stop a
-/// message before its COMMIT, so an ended lease makes the first row's id NULL, which the table
-/// refuses.
-fn insert_markers<DB: Dialect>(markers: &[Marker]) -> String {
+/// The statements that insert markers, and fail unless every lease still holds. An error is the only
+/// way to stop a message before its COMMIT, so an ended lease makes the first row's id NULL, which
+/// the table refuses.
+///
+/// That row has a statement of its own. Outside strict mode, MySQL stores a NULL as 0 in an INSERT of
+/// several rows, and tables that MySQL 5.7 created have no CHECK to refuse the 0.
+fn insert_markers<DB: Dialect>(markers: &[Marker]) -> Vec<String> {
     let (leases, (index, lock)) = (Marker::leases(markers), DB::AROUND_FENCE);
     let (count, generations) = (leases.len(), list(leases.iter().map(|lease| lease.generation)));
     // Every serial is 0 on tables of version 1, which lack the column.
@@ -95,7 +101,9 @@ fn insert_markers<DB: Dialect>(markers: &[Marker]) -> String {
         format!("({id}, {}{serial})", columns(span))
     });
     let into = if has_serials { MARKER_COLUMNS_WITH_SERIAL } else { MARKER_COLUMNS };
-    format!("INSERT INTO {into} VALUES {};", list(rows))
+    let rows = Vec::from_iter(rows);
+    let parts = [&rows[..1], &rows[1..]].into_iter().filter(|part| !part.is_empty());
+    parts.map(|part| format!("INSERT INTO {into} VALUES {};", part.join(", "))).collect()
 }
 
 /// Applies each partition's store change, and sets its generation to the number that is paired with
@@ -108,7 +116,8 @@ pub(crate) fn claim<DB: Dialect>(schema: Schema, group: &str, claims: &[(&Query,
             Some(StoreChange::Seed(saved)) => seed::<DB>(group, partition, saved),
             Some(StoreChange::Rewind(lease, to)) => rewind_row::<DB>(
                 schema,
-                &lease_condition(lease),
+                lease,
+                random_id(),
                 to.keep_below,
                 to.to,
                 &topic_id(to.topic_id),
@@ -159,41 +168,55 @@ fn adopt(lease: &Lease, progress: &StoredProgress) -> String {
 
 /// An operator's rewind. Offset 0 is valid in any topic of that name, so a rewind to 0 also clears
 /// the topic's id.
-pub(crate) fn rewind<DB: Dialect>(
-    schema: Schema,
-    group: &str,
-    partition: &TopicPartition,
-    to: i64,
-) -> String {
-    let topic_id = if to == 0 { "NULL" } else { "topic_id" };
-    let row = partition_condition::<DB>(group, partition);
-    let body = rewind_row::<DB>(schema, &row, to, Position::at(to), topic_id);
-    transaction::<DB>(group, GroupLockMode::Exclusive, &body)
+pub(crate) fn rewind<DB: Dialect>(schema: Schema, group: &str, lease: &Lease, to: i64) -> String {
+    let (generation, topic_id) = (random_id(), if to == 0 { "NULL" } else { "topic_id" });
+    let body = rewind_row::<DB>(schema, lease, generation, to, Position::at(to), topic_id);
+    operators_change::<DB>(group, generation, &body)
 }
 
 /// An operator's skip. It ends the lease, so that the owner loads the marker. The record's leader epoch is
 /// not known, and a marker without one fits any record.
-pub(crate) fn skip<DB: Dialect>(group: &str, partition: &TopicPartition, offset: i64) -> String {
+pub(crate) fn skip<DB: Dialect>(group: &str, lease: &Lease, offset: i64) -> String {
     let (generation, (insert, if_absent)) = (random_id(), DB::AROUND_INSERT);
     let body = format!(
-        "UPDATE lowmark_offsets SET generation = {generation} WHERE {}; \
-         {insert} INTO {MARKER_COLUMNS} SELECT id, {offset}, {offset}, {NO_EPOCH} \
+        "{} {insert} INTO {MARKER_COLUMNS} SELECT id, {offset}, {offset}, {NO_EPOCH} \
          FROM lowmark_offsets WHERE generation = {generation} {if_absent};",
-        partition_condition::<DB>(group, partition),
+        replace_generation(lease, generation),
     );
+    operators_change::<DB>(group, generation, &body)
+}
+
+/// Ends a lease, unless it has ended.
+pub(crate) fn end_lease<DB: Dialect>(group: &str, lease: &Lease) -> String {
+    transaction::<DB>(group, GroupLockMode::Exclusive, &replace_generation(lease, random_id()))
+}
+
+/// Runs a change that gives a row this generation. The last row of the reply is 1 if it did, and 0 if
+/// the change's lease had ended.
+fn operators_change<DB: Dialect>(group: &str, generation: i64, change: &str) -> String {
+    let body =
+        format!("{change} SELECT count(*) FROM lowmark_offsets WHERE generation = {generation};");
     transaction::<DB>(group, GroupLockMode::Exclusive, &body)
 }
 
-/// Ends the lease of the row that the condition `chosen` selects, and voids its markers and its
+fn replace_generation(lease: &Lease, generation: i64) -> String {
+    format!(
+        "UPDATE lowmark_offsets SET generation = {generation} WHERE {};",
+        lease_condition(lease)
+    )
+}
+
+/// Unless the lease has ended, gives its row this generation, and voids its markers and its
 /// checkpoint from `keep_below` on.
 fn rewind_row<DB: Dialect>(
     schema: Schema,
-    chosen: &str,
+    lease: &Lease,
+    generation: i64,
     keep_below: i64,
     to: Position,
     topic_id: &str,
 ) -> String {
-    let (generation, (insert, if_absent)) = (random_id(), DB::AROUND_INSERT);
+    let (chosen, (insert, if_absent)) = (lease_condition(lease), DB::AROUND_INSERT);
     let discarded = format!(
         "id = (SELECT id FROM lowmark_offsets WHERE generation = {generation}) \
          AND last_offset >= {keep_below}"

@@ -7,7 +7,6 @@ use std::time::Duration;
 use lowmark::{Batching, Consumer, TopicPartition};
 use sqlx::Pool;
 
-use crate::connection_cache::ConnectionCache;
 use crate::handler::SingleRecordHandler;
 use crate::leases::check_group;
 use crate::pool::StorePool;
@@ -52,8 +51,9 @@ impl<DB: SqlDatabase> SqlStore<DB> {
     ///
     /// # Errors
     ///
-    /// The database's, or [`Error::NewerSchema`].
+    /// The database's, [`Error::NewerSchema`], or [`Error::UnsupportedServer`].
     pub async fn migrate(&self) -> Result<(), Error> {
+        self.0.check_server().await?;
         let (before, after) = DB::AROUND_MIGRATION;
         for (from, script) in DB::MIGRATIONS.iter().enumerate().skip(self.0.version().await?) {
             // SQLite cannot add a column only if it is missing, so a script fails if another process
@@ -91,7 +91,7 @@ impl<DB: SqlDatabase> SqlStore<DB> {
     ///
     /// # Errors
     ///
-    /// As for [`Consumer::run`]. Missing tables and a closed pool are
+    /// As for [`Consumer::run`]. Missing tables, an unsupported server and a closed pool are
     /// [`ErrorKind::Store`](lowmark::ErrorKind::Store). A consumer with an `offset_store`, and a
     /// group's name of over 255 bytes, are [`ErrorKind::Config`](lowmark::ErrorKind::Config).
     pub fn run<H: SqlHandler<DB>>(
@@ -152,46 +152,55 @@ impl<DB: SqlDatabase> SqlStore<DB> {
     /// # Errors
     ///
     /// As for [`offsets`](Self::offsets); [`Error::NegativeOffset`]; and [`Error::NotStored`] if the
-    /// group has never had the partition. After [`Error::TimedOut`] the rewind may still take effect.
+    /// group has never had the partition. If the database did not answer, the rewind may have been
+    /// made. It is never made after a consumer has next loaded the partition.
     pub async fn rewind(
         &self,
         group: &str,
         partition: &TopicPartition,
         offset: i64,
     ) -> Result<(), Error> {
-        if offset < 0 {
-            return Err(Error::NegativeOffset(offset));
-        }
-        if !self.offsets(group).await?.contains_key(partition) {
-            return Err(Error::NotStored { group: group.to_owned(), partition: partition.clone() });
-        }
-        self.0
-            .write(statements::rewind::<DB>(self.0.schema().await?, group, partition, offset))
-            .await
+        self.0.rewind(group, partition, offset).await
     }
 
     /// Marks one record as finished, so that it never runs. Returns `false`, and changes nothing, if the
     /// offset is below the partition's watermark. The group may be running, and then follows within seconds.
     ///
-    /// The store does not know the log, so an offset that has no record yet skips the one that gets it.
+    /// The store does not see the log, so it knows that the record exists only if a later one has
+    /// finished. For any other, use [`skip_in_log`](Self::skip_in_log).
     ///
     /// # Errors
     ///
-    /// As for [`offsets`](Self::offsets), and [`Error::NotStored`] if the group has never had the partition.
+    /// As for [`rewind`](Self::rewind), and [`Error::BeyondLog`] if the record is not known to exist.
     pub async fn skip(
         &self,
         group: &str,
         partition: &TopicPartition,
         offset: i64,
     ) -> Result<bool, Error> {
-        let not_stored =
-            || Error::NotStored { group: group.to_owned(), partition: partition.clone() };
-        let is_ahead =
-            offset >= *self.offsets(group).await?.get(partition).ok_or_else(not_stored)?;
-        if is_ahead {
-            self.0.write(statements::skip::<DB>(group, partition, offset)).await?;
-        }
-        Ok(is_ahead)
+        self.0.skip(group, partition, offset, None).await
+    }
+
+    /// Like [`skip`](Self::skip), for any record before `log_end`, which is the partition's end offset
+    /// as Kafka gives it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`skip`](Self::skip).
+    pub async fn skip_in_log(
+        &self,
+        group: &str,
+        partition: &TopicPartition,
+        offset: i64,
+        log_end: i64,
+    ) -> Result<bool, Error> {
+        self.0.skip(group, partition, offset, Some(log_end)).await
+    }
+
+    /// The first offset that [`skip`](Self::skip) refuses. It is for the command's plan.
+    #[doc(hidden)]
+    pub async fn known_end(&self, group: &str, partition: &TopicPartition) -> Result<i64, Error> {
+        Ok(self.0.find(group, partition).await?.known_end())
     }
 
     fn start<H: SqlBatchHandler<DB>>(
@@ -203,8 +212,7 @@ impl<DB: SqlDatabase> SqlStore<DB> {
         // One connection is left for loads and saves.
         let spare = self.0.pool.options().get_max_connections().saturating_sub(1) as usize;
         let slots = if DB::HAS_ONE_WRITER { 1 } else { spare.max(1) };
-        let transactor =
-            SqlTransactor { connections: ConnectionCache::new(self.0.clone()), handler };
+        let transactor = SqlTransactor::new(self.0.clone(), handler);
         lowmark::__transactional::run(
             consumer,
             Arc::new(self.0.clone()),

@@ -8,13 +8,16 @@ use lowmark::__transactional::{Called, Ending, TransactionScope, Transactor};
 use lowmark::Failure;
 use sqlx::error::DatabaseError;
 
-use crate::connection_cache::ConnectionCache;
+use crate::broken_connections::{ConnectionState, Suspects, Witness};
+use crate::connection_cache::{ConnectionCache, HandlerConnection};
 use crate::dialect::Dialect;
+use crate::pool::StorePool;
 use crate::{Error, SqlBatchHandler, statements};
 
 pub(crate) struct SqlTransactor<DB: Dialect, H> {
-    pub(crate) connections: ConnectionCache<DB>,
-    pub(crate) handler: H,
+    connections: ConnectionCache<DB>,
+    suspects: Suspects,
+    handler: H,
 }
 
 /// How a transaction ended, and whether its connection may be used again.
@@ -24,17 +27,27 @@ enum TransactionEnd {
 }
 
 impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactor for SqlTransactor<DB, H> {
-    async fn transact(&self, attempt: TransactionScope<'_>) -> Ending {
+    async fn transact(&self, mut attempt: TransactionScope<'_>) -> Ending {
+        let pool = &self.connections.pool;
+        let is_suspect = self.suspects.has_any(attempt.markers());
         let begin = async {
-            let write_lock = self.connections.pool.lock_for_writing().await;
-            self.connections.begin_transaction().await.map(|connection| (write_lock, connection))
+            let witness = if is_suspect { Witness::connect(pool).await } else { None };
+            let write_lock = pool.lock_for_writing().await;
+            self.connections
+                .begin_transaction()
+                .await
+                .map(|connection| (witness, write_lock, connection))
         };
-        let (_write_lock, mut connection) = match attempt.unless_aborted(begin).await {
+        let (witness, _write_lock, mut connection) = match attempt.unless_aborted(begin).await {
             Some(Ok(begun)) => begun,
             Some(Err(error)) => return refused(error),
             None => return Ending::Aborted,
         };
-        match self.run(attempt, connection.raw_mut()).await {
+        let end = self.run(&mut attempt, &mut connection, witness).await;
+        if is_suspect && matches!(end, TransactionEnd::Reusable(_)) {
+            self.suspects.remove(attempt.markers());
+        }
+        match end {
             TransactionEnd::Reusable(Ending::Committed) => {
                 self.connections.keep_for_reuse(connection);
                 Ending::Committed
@@ -43,26 +56,68 @@ impl<DB: Dialect, H: SqlBatchHandler<DB>> Transactor for SqlTransactor<DB, H> {
                 connection.release();
                 ending
             }
-            TransactionEnd::MustClose(ending) => ending,
+            TransactionEnd::MustClose(ending) => {
+                if matches!(ending, Ending::Refused(_) | Ending::InDoubt(_)) {
+                    self.suspects.add(attempt.markers());
+                }
+                ending
+            }
         }
     }
 }
 
 impl<DB: Dialect, H: SqlBatchHandler<DB>> SqlTransactor<DB, H> {
+    pub(crate) fn new(pool: StorePool<DB>, handler: H) -> Self {
+        Self { connections: ConnectionCache::new(pool), suspects: Suspects::default(), handler }
+    }
+
     async fn run(
         &self,
-        mut attempt: TransactionScope<'_>,
-        connection: &mut DB::Connection,
+        attempt: &mut TransactionScope<'_>,
+        connection: &mut HandlerConnection<DB>,
+        witness: Option<Witness<DB>>,
     ) -> TransactionEnd {
-        let ending = match attempt.call(|records| self.handler.handle(records, connection)).await {
-            Called::Succeeded => match self.commit(&attempt, connection).await {
+        let raw = connection.raw_mut();
+        let failure = match attempt.call(|records| self.handler.handle(records, raw)).await {
+            Called::Succeeded => None,
+            Called::Failed(failure) => Some(failure),
+            Called::Dropped(ending) => return TransactionEnd::MustClose(ending),
+        };
+        if let Some(witness) = witness.filter(|_| !failure.as_ref().is_some_and(Failure::is_fatal))
+        {
+            match witness.judge(&self.connections.pool, connection.raw_mut()).await {
+                ConnectionState::Sound => {}
+                ConnectionState::BrokenAlone(error) => {
+                    let failure = failure.unwrap_or_else(|| lost_connection(&error));
+                    return TransactionEnd::MustClose(Ending::Failed(failure));
+                }
+                ConnectionState::BrokenWithOthers(error) => {
+                    return TransactionEnd::MustClose(refused(error));
+                }
+            }
+        }
+        let ending = match failure {
+            Some(failure) => Ending::Failed(failure),
+            None => match self.commit(attempt, connection.raw_mut()).await {
                 ControlFlow::Break(end) => return end,
                 ControlFlow::Continue(ending) => ending,
             },
-            Called::Failed(failure) => Ending::Failed(failure),
-            Called::Dropped(ending) => return TransactionEnd::MustClose(ending),
         };
-        let (_, rolled_back) = self.end(connection, statements::roll_back_handler::<DB>()).await;
+        self.roll_back(connection, ending).await
+    }
+
+    async fn roll_back(
+        &self,
+        connection: &mut HandlerConnection<DB>,
+        mut ending: Ending,
+    ) -> TransactionEnd {
+        if matches!(&ending, Ending::Failed(failure) if !failure.is_fatal())
+            && connection.has_committed(&self.connections.pool).await
+        {
+            ending = Ending::Failed(ended_by_handler());
+        }
+        let (_, rolled_back) =
+            self.end(connection.raw_mut(), statements::roll_back_handler::<DB>()).await;
         let is_clean = rolled_back.is_ok();
         let ending = match ending {
             Ending::Failed(failure) if !failure.is_fatal() => {
@@ -153,8 +208,17 @@ fn classify_failure<DB: Dialect>(failure: Failure, rolled_back: Result<(), Error
 /// The failure of a handler whose transaction cannot commit.
 fn uncommittable<DB: Dialect>(error: &dyn DatabaseError) -> Failure {
     if DB::is_ended_by_handler(error) {
-        Failure::fatal("the handler ended lowmark's transaction, and may have committed its writes")
+        ended_by_handler()
     } else {
         format!("the handler returned Ok, but its transaction had failed or ended: {error}").into()
     }
+}
+
+fn ended_by_handler() -> Failure {
+    Failure::fatal("the handler ended lowmark's transaction, and may have committed its writes")
+}
+
+/// The failure of a handler that returned `Ok` on a connection which only it has lost.
+fn lost_connection(error: &Error) -> Failure {
+    format!("the handler lost its connection, as after a pause of over the store's idle_timeout: {error}").into()
 }

@@ -46,9 +46,7 @@ impl Engine {
                 let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
                 versions.map(|version| version.path().join("bin")).collect()
             }
-            Self::MySql => {
-                vec![Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/mysql/bin")]
-            }
+            Self::MySql => vec![installed("mysql")],
             Self::MariaDb => vec![PathBuf::from("/usr/sbin")],
         };
         let found = folders.iter().map(|folder| folder.join(name)).filter(|p| p.exists()).max();
@@ -56,11 +54,19 @@ impl Engine {
     }
 }
 
+/// The programs of a package that `.ci/run` has installed from conda-forge.
+fn installed(package: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target").join(package).join("bin")
+}
+
 /// A running server, with its default durability. Dropping it stops it and removes its files, and
 /// so does this process's death.
 pub struct DatabaseServer {
     engine: Engine,
     port: u16,
+    /// Where its programs are, unless it is the engine's usual release.
+    programs: Option<PathBuf>,
+    pgbouncer: Option<Daemon>,
     daemon: Option<Daemon>,
     folder: TempDir,
 }
@@ -68,8 +74,18 @@ pub struct DatabaseServer {
 impl DatabaseServer {
     /// Starts one, and waits until it serves.
     pub fn start(engine: Engine) -> Result<Self> {
+        Self::start_from(engine, None)
+    }
+
+    /// Starts MySQL 5.7, which the store refuses.
+    pub fn start_old_mysql() -> Result<Self> {
+        Self::start_from(Engine::MySql, Some(installed("mysql-5.7")))
+    }
+
+    fn start_from(engine: Engine, programs: Option<PathBuf>) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("lowmark-database-").tempdir()?;
-        let mut server = Self { engine, port: free_port()?, daemon: None, folder };
+        let mut server =
+            Self { engine, port: free_port()?, programs, pgbouncer: None, daemon: None, folder };
         let mut create = match engine {
             Engine::Postgres => {
                 let mut initdb = engine.program("initdb");
@@ -118,6 +134,27 @@ impl DatabaseServer {
         }
     }
 
+    /// Puts PgBouncer in front of PostgreSQL, and returns the administrator's URL through that. Its
+    /// clients take turns on `connections` server connections, one transaction at a time.
+    pub fn start_pgbouncer(&mut self, connections: u32) -> Result<String> {
+        let (folder, port) = (&self.folder.path().join("pgbouncer"), free_port()?);
+        let settings = format!(
+            "[databases]\n* = host=127.0.0.1 port={} user=postgres\n\
+             [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n\
+             auth_type = any\npool_mode = transaction\ndefault_pool_size = {connections}\n\
+             ignore_startup_parameters = extra_float_digits\n",
+            self.port
+        );
+        fs::create_dir(folder)?;
+        fs::write(folder.join("pgbouncer.ini"), settings)?;
+        let mut command = Command::new("/usr/sbin/pgbouncer");
+        command.arg("pgbouncer.ini");
+        let (name, ready, signal, user) = ("PgBouncer", "process up", Signal::KILL, self.user());
+        self.pgbouncer =
+            Some(Daemon::start(Launch { name, command, folder, ready, signal, user })?);
+        Ok(format!("postgres://postgres@127.0.0.1:{port}/postgres?sslmode=disable"))
+    }
+
     /// Makes it crash, and keeps its files.
     pub fn kill(&mut self) {
         self.daemon = None;
@@ -137,7 +174,7 @@ impl DatabaseServer {
                 (postgres, "ready to accept connections", Signal::QUIT)
             }
             Engine::MySql => {
-                let arguments = [&usual[..], &["--mysqlx=OFF", "--skip-log-bin"]].concat();
+                let arguments = [&usual[..], &["--loose-mysqlx=OFF", "--skip-log-bin"]].concat();
                 (self.mysql("mysqld", &arguments), "ready for connections", Signal::KILL)
             }
             Engine::MariaDb => {
@@ -150,11 +187,19 @@ impl DatabaseServer {
     }
 
     fn mysql(&self, program: &str, arguments: &[&str]) -> Command {
-        let (mut command, folder) = (self.engine.program(program), self.folder.path().display());
+        let mut command = match &self.programs {
+            Some(programs) => Command::new(programs.join(program)),
+            None => self.engine.program(program),
+        };
+        let folder = self.folder.path().display();
         command.arg("--no-defaults").arg(format!("--datadir={folder}/data"));
         command
             .arg(format!("--tmpdir={folder}"))
             .args(geteuid().is_root().then_some("--user=root"));
+        if let Some(programs) = &self.programs {
+            // conda-forge's build of MySQL 5.7 looks for its messages in the wrong folder.
+            command.arg(format!("--lc-messages-dir={}/../share/mysql", programs.display()));
+        }
         command.args(arguments);
         command
     }

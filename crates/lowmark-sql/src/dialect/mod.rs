@@ -32,6 +32,8 @@ pub trait Dialect: Database {
     /// The SQL before and after a migration script, which makes it safe to run from several
     /// processes at once.
     const AROUND_MIGRATION: (&'static str, &'static str);
+    /// A query for one row of two texts, for [`check_server`](Self::check_server).
+    const DESCRIBE_SERVER: &'static str;
     /// Whether only one transaction can write at a time.
     const HAS_ONE_WRITER: bool = false;
     /// Begins a transaction in which each statement sees all that was committed before it.
@@ -41,6 +43,9 @@ pub trait Dialect: Database {
     /// Undoes what a handler wrote, and leaves a transaction open. It also works if the database
     /// has already rolled back.
     const UNDO: &'static str;
+    /// A query whose second column changes whenever the server rolls back some of the session's work.
+    /// It is for a database on which a missing savepoint can mean a rollback as well as a commit.
+    const COUNT_ROLLBACKS: Option<&'static str> = None;
     /// Whether a handler's commit also begins the next handler's transaction.
     const CHAINS_TRANSACTIONS: bool = false;
     /// Is sent after the last handler's transaction on a connection. sqlx does not know that the
@@ -51,6 +56,9 @@ pub trait Dialect: Database {
     const AROUND_FENCE: (&'static str, &'static str) = ("", "");
     /// The words before and after the body of an INSERT that leaves out the rows which exist.
     const AROUND_INSERT: (&'static str, &'static str) = ("INSERT", "ON CONFLICT DO NOTHING");
+
+    /// Judges the server's version, and a setting. The error names the server, and says what it lacks.
+    fn check_server(version: &str, setting: Option<&str>) -> Result<(), String>;
 
     /// Begins a handler's transaction, which the server ends if the client is silent for `idle`.
     fn begin_handler(idle: Duration) -> String;
@@ -87,6 +95,12 @@ pub trait Dialect: Database {
         false
     }
 
+    /// Whether an error says that a savepoint does not exist. Only a database with
+    /// [`COUNT_ROLLBACKS`](Self::COUNT_ROLLBACKS) is asked.
+    fn is_missing_savepoint(_error: &dyn DatabaseError) -> bool {
+        false
+    }
+
     /// Turns every commit into a rollback, or stops doing so, if the database can.
     fn refuse_commits(
         _connection: &mut Self::Connection,
@@ -106,6 +120,12 @@ pub trait Dialect: Database {
 
     /// Reads a column of text.
     fn string(row: &Self::Row, column: usize) -> sqlx::Result<Option<String>>;
+}
+
+/// The numbers at the start of a version, such as those of `8.0.16-log`.
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+fn version_numbers(version: &str) -> Vec<u32> {
+    version.split(|c: char| !c.is_ascii_digit()).map_while(|part| part.parse().ok()).collect()
 }
 
 /// Implements the methods whose code is the same for each database. sqlx has their traits only for

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sqlx::error::DatabaseError;
 
-use super::{Dialect, GroupLockMode};
+use super::{Dialect, GroupLockMode, version_numbers};
 
 /// The first key of lowmark's advisory locks: "lowm" in ASCII. Migrations use the next number.
 const LOCK_CLASS: i32 = 1_819_244_397;
@@ -18,6 +18,7 @@ impl Dialect for sqlx::Postgres {
         "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(1819244398, 0);",
         "COMMIT;",
     );
+    const DESCRIBE_SERVER: &'static str = "SELECT version(), NULL;";
     const BEGIN: &'static str = "BEGIN ISOLATION LEVEL READ COMMITTED;";
     const UNDO: &'static str = "ROLLBACK TO SAVEPOINT lowmark;";
     // In a chained transaction `now()` is the time at which the previous commit was sent, so it
@@ -26,6 +27,16 @@ impl Dialect for sqlx::Postgres {
     // PostgreSQL logs a warning for a ROLLBACK outside a transaction, so this opens one for the
     // ROLLBACK that sqlx sends.
     const AFTER_HANDLERS: &'static str = "BEGIN;";
+
+    /// Other databases speak the protocol too, but need not have the advisory locks that the fence is
+    /// made of. Version 12 added `tcp_user_timeout`.
+    fn check_server(version: &str, _: Option<&str>) -> Result<(), String> {
+        let numbers = version.strip_prefix("PostgreSQL ").map(version_numbers).unwrap_or_default();
+        if numbers.first().is_some_and(|&major| major >= 12) {
+            return Ok(());
+        }
+        Err(format!("{version}: it needs PostgreSQL 12 or later"))
+    }
 
     fn begin_handler(idle: Duration) -> String {
         let (begin, ms) = (Self::BEGIN, idle.as_millis());

@@ -13,12 +13,23 @@ impl Dialect for sqlx::Sqlite {
         include_str!("../../migrations/sqlite/2.sql"),
     ];
     const AROUND_MIGRATION: (&'static str, &'static str) = (Self::BEGIN, "COMMIT;");
+    const DESCRIBE_SERVER: &'static str =
+        "SELECT sqlite_version(), journal_mode FROM pragma_journal_mode;";
     const HAS_ONE_WRITER: bool = true;
     const BEGIN: &'static str = "BEGIN IMMEDIATE;";
     // A savepoint begins a transaction if there is none.
     const UNDO: &'static str = "SAVEPOINT lowmark; ROLLBACK; BEGIN;";
     // sqlx skips its ROLLBACK if no transaction is open (sqlx-sqlite's `src/connection/worker.rs`).
     const AFTER_HANDLERS: &'static str = "";
+
+    fn check_server(version: &str, journal_mode: Option<&str>) -> Result<(), String> {
+        match journal_mode {
+            Some("off") => {
+                Err(format!("SQLite {version} with journal_mode=OFF: it cannot roll back"))
+            }
+            _ => Ok(()),
+        }
+    }
 
     fn begin_handler(_: Duration) -> String {
         Self::BEGIN.to_owned()
