@@ -1,5 +1,8 @@
 //! `lowmark skip`: marks one record as finished in a stopped group's commit.
 
+use std::thread;
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use lowmark_core::{
@@ -10,6 +13,10 @@ use lowmark_kafka::{ConsumerConfig, LogReader};
 
 use crate::options::{ConnectionArgs, RecordArgs, confirm};
 use crate::records::readable_from;
+
+/// A running consumer commits an idle partition again within 40 s.
+const WATCH_TIME: Duration = Duration::from_secs(45);
+const WATCH_PERIOD: Duration = Duration::from_millis(500);
 
 /// Mark one record as finished for a stopped group. All else that has finished stays finished.
 #[derive(Args)]
@@ -38,13 +45,13 @@ pub(crate) async fn run(options: SkipArgs) -> Result<()> {
 fn skip(admin: &Admin, config: &ConsumerConfig, options: &SkipArgs) -> Result<()> {
     let (group, partition, offset) =
         (&options.group, options.record.partition(), options.record.offset);
-    let state = admin.group(group).context(format!("group {group:?}"))?.state;
+    let described = admin.group(group).context(format!("group {group:?}"))?;
+    let state = described.state;
     ensure!(
         state == GroupState::Empty,
         "the group {group:?} has members (it is {state}): stop them, or use `lowmark ctl skip`"
     );
-    let commit = admin.commits(&[(group, None)]).remove(0)?.remove(&partition);
-    let commit = commit.context(format!("the group {group:?} has no commit for {partition}"))?;
+    let commit = read_commit(admin, group, &partition)?;
     let mut checkpoint = read_checkpoint(admin, &partition, &commit)?;
     ensure!(
         offset >= checkpoint.offset,
@@ -94,10 +101,43 @@ fn skip(admin: &Admin, config: &ConsumerConfig, options: &SkipArgs) -> Result<()
         let position = Position { offset: checkpoint.offset, epoch };
         let commit = StoredCommit { position, metadata: checkpoint.encode(usize::MAX).text.into() };
         admin
-            .set_whole_commits(group, &[(partition, commit)].into())
+            .set_whole_commits(group, &[(partition.clone(), commit)].into())
             .context("nothing was changed")?;
+        if described.is_standalone {
+            let has_skip = |it: &Checkpoint| {
+                it.claims(lane, offset) && it.lanes.iter().all(|entry| entry.from != offset)
+            };
+            watch(admin, group, &partition, has_skip)?;
+        }
     }
     Ok(())
+}
+
+/// A consumer with fixed partitions is no member, so only its next commit shows that it runs.
+fn watch(
+    admin: &Admin,
+    group: &str,
+    partition: &TopicPartition,
+    has_skip: impl Fn(&Checkpoint) -> bool,
+) -> Result<()> {
+    tell!(
+        "The group's consumers have fixed partitions. Watching for {WATCH_TIME:?} that none undoes the skip."
+    );
+    let began = Instant::now();
+    while began.elapsed() < WATCH_TIME {
+        thread::sleep(WATCH_PERIOD);
+        let commit = read_commit(admin, group, partition)?;
+        ensure!(
+            has_skip(&read_checkpoint(admin, partition, &commit)?),
+            "a running consumer has undone the skip: stop it first, or use `lowmark ctl skip`"
+        );
+    }
+    Ok(())
+}
+
+fn read_commit(admin: &Admin, group: &str, partition: &TopicPartition) -> Result<StoredCommit> {
+    let commit = admin.commits(&[(group, None)]).remove(0)?.remove(partition);
+    commit.context(format!("the group {group:?} has no commit for {partition}"))
 }
 
 fn read_checkpoint(

@@ -13,7 +13,7 @@ use sqlx::pool::PoolOptions;
 use sqlx::{ConnectOptions, Connection};
 
 use crate::options::{ConnectionArgs, RecordArgs, confirm, point_in_time};
-use crate::records::readable;
+use crate::records::{readable, readable_from};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -27,7 +27,8 @@ Examples:
   lowmark store rewind --group ledger --topic transfers --partition 3 --to 1200
   lowmark store rewind --group ledger --topic transfers --all-partitions --to-time 2h \\
       --bootstrap-server localhost:9092 --execute
-  lowmark store skip --group ledger --topic transfers --partition 3 --offset 1200 --execute")]
+  lowmark store skip --group ledger --topic transfers --partition 3 --offset 1200 \\
+      --bootstrap-server localhost:9092 --execute")]
 pub(crate) struct StoreArgs {
     /// A postgres://, mysql:// or sqlite:// URL. Give one with a password in the environment.
     #[arg(long, env = "DATABASE_URL", hide_env_values = true, global = true, value_name = "URL")]
@@ -51,16 +52,24 @@ enum StoreCommand {
     /// One partition and an offset are rewound at once. Any other rewind shows its plan, and needs --execute.
     Rewind(RewindArgs),
     /// Mark one record as finished. The group may be running.
-    Skip {
-        /// The consumer group.
-        #[arg(long)]
-        group: String,
-        #[command(flatten)]
-        record: RecordArgs,
-        /// Do it. Without this, only the plan is shown.
-        #[arg(long)]
-        execute: bool,
-    },
+    ///
+    /// Unless a later record has finished, it needs --bootstrap-server to see that the record exists.
+    Skip(SkipArgs),
+}
+
+#[derive(Args)]
+#[command(mut_arg("bootstrap_server", |it| it.required(false)))]
+struct SkipArgs {
+    /// The consumer group.
+    #[arg(long)]
+    group: String,
+    #[command(flatten)]
+    record: RecordArgs,
+    /// Do it. Without this, only the plan is shown.
+    #[arg(long)]
+    execute: bool,
+    #[command(flatten)]
+    connection: Option<ConnectionArgs>,
 }
 
 #[derive(Args)]
@@ -138,9 +147,7 @@ async fn execute<DB: SqlDatabase>(store: &SqlStore<DB>, command: StoreCommand) -
         StoreCommand::Offsets { group } => group,
         StoreCommand::Rewind(options) if rewind(store, &options).await? => options.group,
         StoreCommand::Rewind(_) => return Ok(()),
-        StoreCommand::Skip { group, record, execute } => {
-            return skip(store, &group, &record, execute).await;
-        }
+        StoreCommand::Skip(options) => return skip(store, &options).await,
     };
     let offsets = store.offsets(&group).await?;
     if offsets.is_empty() {
@@ -216,29 +223,38 @@ async fn offsets_at(
         .await
 }
 
-async fn skip<DB: SqlDatabase>(
-    store: &SqlStore<DB>,
-    group: &str,
-    record: &RecordArgs,
-    execute: bool,
-) -> Result<()> {
+async fn skip<DB: SqlDatabase>(store: &SqlStore<DB>, options: &SkipArgs) -> Result<()> {
+    let SkipArgs { group, record, execute, connection } = options;
     let (partition, offset) = (record.partition(), record.offset);
     let watermark = store.offsets(group).await?.remove(&partition);
     let watermark = watermark
         .context(format!("the store has nothing for {partition} in the group {group:?}"))?;
     let finished = format!("offset {offset} is finished already");
     ensure!(offset >= watermark, "{finished}: the watermark is at {watermark}");
+    let log_end = match connection {
+        Some(connection) => {
+            let partition = partition.clone();
+            connection
+                .with_admin(move |admin, config| readable_from(admin, config, &partition, offset))
+                .await?
+                .end
+        }
+        None => store.known_end(group, &partition).await?,
+    };
+    ensure!(
+        offset < log_end,
+        "the store cannot tell whether {partition} has offset {offset}, because no later record has \
+         finished: add --bootstrap-server"
+    );
     let place = match offset - watermark {
         0 => "It holds the watermark.".to_owned(),
-        ahead => format!(
-            "It is {ahead} offsets past the watermark, and the store cannot tell whether it exists."
-        ),
+        ahead => format!("It is {ahead} offsets past the watermark."),
     };
     if confirm(
         &format!("Mark {partition} offset {offset} as finished for the group {group:?}.\n{place}"),
-        execute,
+        *execute,
     )? {
-        ensure!(store.skip(group, &partition, offset).await?, finished);
+        ensure!(store.skip_in_log(group, &partition, offset, log_end).await?, finished);
     }
     Ok(())
 }

@@ -165,7 +165,9 @@ fn with_the_sql_store() {
         let db = accounts();
         let (incident, member) = Incident::begin(s, Some(&db));
         incident.plan("Offsets in SQL");
-        incident.prints(Incident::commands("Offsets in SQL"), &["It holds the watermark"]);
+        // Later records have finished, so the store knows by itself that this one exists.
+        let skip = Incident::commands("Offsets in SQL").replace(" --bootstrap-server $BROKERS", "");
+        incident.prints(&skip, &["It holds the watermark"]);
         incident.until_no_lag();
         db.audit(applied(0..12));
         member.stop();
