@@ -1,5 +1,5 @@
 //! lowmark's own fetcher. It speaks Kafka's protocol for Metadata and Fetch, and knows nothing of
-//! groups.
+//! groups. [`Coordinator`] uses its connections for a member that waits in a rebalance.
 //!
 //! This crate is internal. Depend on `lowmark`; anything here may change in any release.
 //!
@@ -19,7 +19,7 @@ mod truncation;
 
 pub use config::{Address, Config};
 pub use fetcher::NativeFetcher;
-pub use net::decode_fetch_reply;
+pub use net::{Coordinator, decode_fetch_reply};
 pub use properties::{NeedsFallback, UnusedProperty};
 pub use token::{Token, TokenHandle};
 pub use truncation::find_truncations;

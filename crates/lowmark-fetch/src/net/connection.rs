@@ -16,6 +16,7 @@ use super::shape::{self, Field};
 use super::socket::{Connector, Stream};
 use super::{Error, sasl, wire};
 use crate::Address;
+use crate::config::TlsConfig;
 use crate::plan::describe;
 
 /// A login is repeated after this part of its lifetime, as in the Java client.
@@ -33,8 +34,34 @@ pub(super) struct Connection {
 }
 
 impl Connection {
+    /// Connects and logs in. `on_socket` is shown each new socket before it is used.
+    pub(super) fn establish(
+        connector: &Arc<Connector>,
+        address: Address,
+        timeout: Duration,
+        on_socket: impl Fn(&TcpStream) -> Result<(), Error>,
+    ) -> Result<Self, Error> {
+        let open = |socket: TcpStream, sends_certificate| {
+            on_socket(&socket)?;
+            Self::open(connector.clone(), address.clone(), socket, sends_certificate)
+        };
+        let config = &connector.config;
+        let may_withhold =
+            config.sasl.is_some() && config.tls.as_ref().is_some_and(TlsConfig::has_certificate);
+        let mut connection = match open(connector.connect(&address, timeout)?, true) {
+            // librdkafka withholds a certificate whose issuer the broker does not list
+            // (`rd_kafka_ssl_cert_callback` in rdkafka_ssl.c), and the SASL login then still works.
+            Err(refused @ Error::Failed(_)) if may_withhold => {
+                open(connector.connect(&address, timeout)?, false).or(Err(refused))?
+            }
+            opened => opened?,
+        };
+        connection.log_in()?;
+        Ok(connection)
+    }
+
     /// Makes the TLS handshake on a new socket, and asks for the broker's versions.
-    pub(super) fn open(
+    fn open(
         connector: Arc<Connector>,
         address: Address,
         socket: TcpStream,
@@ -123,7 +150,7 @@ impl Connection {
         Ok(reply.into())
     }
 
-    pub(super) fn log_in(&mut self) -> Result<(), Error> {
+    fn log_in(&mut self) -> Result<(), Error> {
         let (connector, began) = (self.connector.clone(), Instant::now());
         if let Some(sasl) = &connector.config.sasl {
             let lifetime = sasl::log_in(self, sasl, &connector.token)?;

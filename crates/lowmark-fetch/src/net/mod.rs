@@ -1,6 +1,7 @@
 //! The connections. Each has a thread of its own, which blocks on its socket and decides nothing.
 
 mod connection;
+mod coordinator;
 mod sasl;
 mod shape;
 mod socket;
@@ -9,6 +10,7 @@ mod thread;
 mod tls;
 mod wire;
 
+pub use self::coordinator::Coordinator;
 pub(crate) use self::socket::Connector;
 pub(crate) use self::thread::ConnectionThread;
 pub use self::wire::decode_fetch_reply;

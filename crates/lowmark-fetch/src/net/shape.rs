@@ -29,8 +29,10 @@ const TAGS: Field = Tags(&[]);
 
 pub(super) const API_VERSIONS: &[Field] = &[Fixed(2), Array(&[Fixed(6)])];
 pub(super) const SASL_HANDSHAKE: &[Field] = &[Fixed(2), Array(&[String])];
-/// It has no array.
-pub(super) const SASL_AUTHENTICATE: &[Field] = &[];
+/// A reply without an array needs no check.
+pub(super) const NO_ARRAY: &[Field] = &[];
+pub(super) const SASL_AUTHENTICATE: &[Field] = NO_ARRAY;
+pub(super) const OFFSET_COMMIT: &[Field] = &[Fixed(4), Array(&[String, Array(&[Fixed(6)])])];
 
 const FETCH_PARTITIONS: Field = CompactArray(&[
     Fixed(30),

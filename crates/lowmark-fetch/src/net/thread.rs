@@ -14,7 +14,6 @@ use super::connection::Connection;
 use super::socket::Connector;
 use super::{Error, shape, wire};
 use crate::Address;
-use crate::config::TlsConfig;
 use crate::plan::{Command, FetchRequest, Report, Request};
 
 /// Any broker can give metadata, so a slow one is soon given up for another.
@@ -165,25 +164,12 @@ impl Worker {
     }
 
     fn connect(&self, address: Address, timeout: Duration) -> Result<Connection, Error> {
-        let open = |socket: TcpStream, sends_certificate| {
+        Connection::establish(&self.connector, address, timeout, |socket| {
             let shared = self.shared_socket.upgrade();
             let shared = shared.ok_or_else(|| Error::failed("the connection was closed"))?;
             *shared.lock() = Some(socket.try_clone()?);
-            Connection::open(self.connector.clone(), address.clone(), socket, sends_certificate)
-        };
-        let config = &self.connector.config;
-        let may_withhold =
-            config.sasl.is_some() && config.tls.as_ref().is_some_and(TlsConfig::has_certificate);
-        let mut connection = match open(self.connector.connect(&address, timeout)?, true) {
-            // librdkafka withholds a certificate whose issuer the broker does not list
-            // (`rd_kafka_ssl_cert_callback` in rdkafka_ssl.c), and the SASL login then still works.
-            Err(refused @ Error::Failed(_)) if may_withhold => {
-                open(self.connector.connect(&address, timeout)?, false).or(Err(refused))?
-            }
-            opened => opened?,
-        };
-        connection.log_in()?;
-        Ok(connection)
+            Ok(())
+        })
     }
 
     fn close(&self, connection: &mut Option<Connection>) {
