@@ -13,7 +13,7 @@
 //! let consumer = broker.builder("shouter").topic("words").build()?;
 //! let control = consumer.control();
 //! let shout = async |record: Record, out: &mut Outbox| {
-//!     out.send(Message::to("loud").payload(record.payload().unwrap_or_default().to_ascii_uppercase()));
+//!     out.send(Message::to("loud").payload(record.payload().map(<[u8]>::to_ascii_uppercase)));
 //!     Ok(())
 //! };
 //! tokio::spawn(consumer.run_with_output(Output::at_least_once(), shout));

@@ -10,6 +10,7 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 
 use super::Consumer;
+use super::panics::stop_on_panic;
 use crate::dead_letter::{DeadLetterWriter, DeadLetters};
 use crate::driver::{self, DriverSetup};
 use crate::output::OutputWriter;
@@ -33,7 +34,8 @@ impl Consumer {
             tasks.spawn(store.clone().watch());
         }
         let given_up = GivenUp::new(store.clone(), shared.clone());
-        tasks.spawn(given_up.clone().write_markers());
+        let (markers, watched) = (given_up.clone().write_markers(), shared.clone());
+        tasks.spawn(async move { _ = stop_on_panic(&watched, "the marker task", markers).await });
         let has_transactions =
             clients.output.as_ref().is_some_and(|it| it.transactional_id().is_some());
         let mut letter_writer = None;
@@ -55,7 +57,9 @@ impl Consumer {
         if let Some(source) = callbacks.oauth_token {
             let timeout = settings.member.hook_timeout;
             let receivers = (connector.clone(), clients.fetcher.token.clone());
-            tasks.spawn(oauth::refresh(source, timeout, receivers, shared.clone()));
+            let tokens = oauth::refresh(source, timeout, receivers, shared.clone());
+            let watched = shared.clone();
+            tasks.spawn(async move { _ = stop_on_panic(&watched, "the token task", tokens).await });
         }
         let settler = Settler::new(
             settings.policy,

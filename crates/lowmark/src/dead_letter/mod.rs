@@ -65,8 +65,9 @@ fn report_refusal(shared: &Shared, topic: &str, attempt: &Attempt, why: impl Dis
 /// A dead letter has the record's key, payload and headers, and then these headers as text:
 /// `lowmark.origin.topic`, `lowmark.origin.partition`, `lowmark.origin.offset`,
 /// `lowmark.origin.timestamp` (milliseconds), `lowmark.group`, `lowmark.attempts` and
-/// `lowmark.error` (cut to 1,024 bytes). A record that has these headers already keeps its first
-/// origin, and gets the other three anew. It is written with gzip and `acks=all`, again and again until it is
+/// `lowmark.error` (cut to 1,024 bytes). A letter or a replayed record that fails again keeps its
+/// first origin, and gets the other three anew. An output to which a service has copied a replayed
+/// record's headers gets its own origin. A letter is written with gzip and `acks=all`, again and again until it is
 /// acknowledged. lowmark does not create the topic. With
 /// [`Output::exactly_once`](crate::Output::exactly_once), it is written in that output's transactions.
 #[derive(Clone, Debug)]
