@@ -22,6 +22,11 @@ fn follow_the_matching_topics(s: &Scenario, (name, value): (&str, &str)) {
     let consumer = lowmark::Consumer::builder(&s.brokers, &s.group);
     let settings = |_| {
         let builder = consumer.set(name, value).set("topic.metadata.refresh.interval.ms", 200);
+        // A classic member that only falls silent must not pass for one that has left.
+        let builder = match name {
+            "group.protocol" => builder,
+            _ => builder.set("session.timeout.ms", 290_000),
+        };
         builder.topic_pattern(pattern).commit_interval(ms(50))
     };
     let member = s.bare_member().with(settings).start(|consumer| consumer.run(succeed));
@@ -33,6 +38,14 @@ fn follow_the_matching_topics(s: &Scenario, (name, value): (&str, &str)) {
     s.admin.delete_topic(&format!("{}_1", s.topic)).unwrap();
     until_eq(|| member.control.status().partitions.len(), 1);
     until_eq(|| topics(&member), vec!["_22".to_owned()]);
+
+    s.admin.delete_topic(&format!("{}_22", s.topic)).unwrap();
+    s.until_members(&[]);
+    let status = || member.control.status();
+    until_eq(|| (status().partitions.len(), status().problems), (0, vec![]));
+    assert!(status().is_ready());
+    create("_3");
+    until_eq(|| topics(&member), vec!["_3".to_owned()]);
     member.stop();
 }
 

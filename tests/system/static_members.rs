@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lowmark::{ErrorKind, State};
+use lowmark::{Builder, ErrorKind, State};
 use lowmark_testkit::{Member, Scenario, logged, on_embedded, on_kafka, until, until_eq};
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr as Code};
 
@@ -14,6 +14,8 @@ on_kafka!(
     an_eager_group_reads_what_was_added_while_its_leader_was_away,
     a_cooperative_group_reads_what_was_added_while_its_leader_was_away,
     a_restart_with_another_topic_reads_it,
+    a_restart_with_a_topic_that_has_commits_reads_it,
+    a_restart_with_a_pattern_reads_its_topic,
     a_partition_in_a_long_drain_is_not_taken_for_unassigned
 );
 on_embedded!(
@@ -92,15 +94,33 @@ fn grows_during_a_restart(s: &Scenario, assignor: &'static str) {
 }
 
 fn a_restart_with_another_topic_reads_it(s: &Scenario) {
+    s.create(1);
+    restarts_with_more(s, |b| b.topic(&s.topic));
+}
+
+fn a_restart_with_a_topic_that_has_commits_reads_it(s: &Scenario) {
+    s.create(1);
+    s.seed_commit(0, 0, "");
+    restarts_with_more(s, |b| b.topic(&s.topic));
+}
+
+fn a_restart_with_a_pattern_reads_its_topic(s: &Scenario) {
+    s.create(1);
+    restarts_with_more(s, |b| b.topic_pattern(&s.topic));
+}
+
+fn restarts_with_more(s: &Scenario, more: impl FnOnce(Builder) -> Builder) {
     let first = format!("{}-first", s.topic);
     s.create_topic(&first, 1, &[]);
-    s.create(1);
     s.fill(0, 3);
-    let member = || with_long_session(s.bare_member()).with(|b| b.topic(&first));
+    let member = || {
+        let member = with_long_session(s.bare_member()).timeouts(ms(1000), ms(5000));
+        member.with(|b| b.topic(&first))
+    };
     let old = member().run(succeed);
     until(|| old.control.status().is_ready());
     old.stop();
-    let new = member().with(|b| b.topic(&s.topic)).run(succeed);
+    let new = member().with(more).run(succeed);
     s.until_commit(0, 3);
     new.stop();
 }

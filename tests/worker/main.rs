@@ -193,8 +193,6 @@ fn builder(config: &WorkerConfig) -> Builder {
         .drain_timeout(ms(3000))
         .close_timeout(ms(3000))
         .startup_timeout(ms(120_000))
-        // It ends a stall of the consumer protocol, which `docs/guarantees.md` describes.
-        .set("max.poll.interval.ms", 25_000)
         .backoff(ms(5), ms(if config.variant.dead_keys { 500 } else { 50 }));
     let builder = match config.variant.outputs {
         true => builder.dead_letter(letter_topic(&config.topic)),

@@ -40,10 +40,10 @@ impl CommitSender {
         }
     }
 
-    pub(crate) fn send<'a>(
+    pub(crate) fn send(
         &mut self,
         consumer: &Consumer,
-        commits: impl IntoIterator<Item = (&'a TopicPartition, Position, String)>,
+        commits: &[(TopicPartition, Position, String)],
     ) -> Result<(), CommitError> {
         let mut requests = BTreeMap::<_, (Vec<List>, usize)>::new();
         (self.pending, self.failure, self.longest_metadata) = (0, None, 0);
@@ -57,7 +57,7 @@ impl CommitSender {
             }
             *bytes += size;
             self.longest_metadata = self.longest_metadata.max(metadata.len());
-            lists.last_mut().expect("there is one").add(partition, position, metadata.as_bytes());
+            lists.last_mut().expect("there is one").add(partition, *position, metadata.as_bytes());
         }
         for list in requests.into_values().flat_map(|(lists, _)| lists) {
             match consumer.commit(&list) {

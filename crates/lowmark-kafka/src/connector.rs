@@ -65,7 +65,7 @@ impl Connector {
         clients.all.retain(|client| client.strong_count() > 0);
         clients.all.push(Arc::downgrade(client));
         if let Some(Err(error)) = clients.token.as_ref().map(|token| set_token(client, token)) {
-            tracing::warn!(%error, "a client waits for the next token");
+            tracing::warn!(target: "lowmark", %error, "a client waits for the next token");
         }
     }
 }

@@ -3,6 +3,7 @@
 //! records.
 
 use std::thread;
+use std::time::Instant;
 
 use lowmark_core::{ClientError as Error, ClientState, CommitError, Position, TopicPartition};
 use rdkafka::types::RDKafkaRespErr as Code;
@@ -22,6 +23,9 @@ pub enum GroupEvent {
     Revoked(Vec<TopicPartition>),
     /// The result of [`GroupClient::commit`].
     Committed(Result<(), CommitError>),
+    /// The broker has taken a commit after it was [withdrawn](GroupClient::withdraw_commit), perhaps
+    /// over a newer one.
+    WithdrawnCommitTaken,
     /// The client has a problem.
     Error(Error),
 }
@@ -32,7 +36,19 @@ pub struct GroupClient {
     consumer: Consumer,
     is_subscribed: bool,
     commits: CommitSender,
+    open_commit: Option<OpenCommit>,
+    /// Whether librdkafka still has a commit that was withdrawn.
+    has_withdrawn_commit: bool,
     certificates: Certificates,
+}
+
+/// The commit whose result has not been reported.
+struct OpenCommit {
+    offsets: Vec<(TopicPartition, Position, String)>,
+    /// Whether it was kept from librdkafka, which cannot take a commit back.
+    is_held: bool,
+    /// When the JoinGroup that it is held for was sent.
+    join_sent: Option<Instant>,
 }
 
 impl GroupClient {
@@ -43,7 +59,14 @@ impl GroupClient {
         let mut consumer = connector.consumer(&config.0)?;
         let thread = thread::current();
         consumer.on_readable(move || thread.unpark());
-        Ok(Self { consumer, is_subscribed: false, commits, certificates })
+        Ok(Self {
+            consumer,
+            is_subscribed: false,
+            commits,
+            open_commit: None,
+            has_withdrawn_commit: false,
+            certificates,
+        })
     }
 
     /// Joins the group, or changes the topics that it reads.
@@ -53,10 +76,15 @@ impl GroupClient {
         self.consumer.subscribe(&List::without_offsets(&topics))
     }
 
+    /// Leaves the group, after a revoke of all partitions.
+    pub fn unsubscribe(&mut self) -> Result<(), Error> {
+        self.consumer.unsubscribe()
+    }
+
     /// Leaves the group and joins it again, which makes it rebalance. librdkafka sends no heartbeat
     /// until the revoke is answered.
     pub fn rejoin(&mut self, topics: &[String]) -> Result<(), Error> {
-        self.consumer.unsubscribe()?;
+        self.unsubscribe()?;
         self.subscribe(topics)
     }
 
@@ -72,6 +100,18 @@ impl GroupClient {
         }
     }
 
+    /// Since when it waits for the answer to a JoinGroup or a SyncGroup. The broker serves nothing
+    /// else on that connection meanwhile.
+    pub fn waiting_since(&self) -> Option<Instant> {
+        let requests = self.consumer.client().group_requests();
+        requests.join_sent.or(requests.sync_sent)
+    }
+
+    /// How many of its heartbeats under `group.protocol=consumer` have got no answer.
+    pub fn unanswered_heartbeats(&self) -> u64 {
+        self.consumer.client().group_requests().unanswered_heartbeats
+    }
+
     /// Whether the client has had a fatal error.
     pub fn is_dead(&self) -> bool {
         self.consumer.client().fatal_error().is_some()
@@ -84,11 +124,25 @@ impl GroupClient {
 
     /// The next event, without waiting. Calling this keeps the membership alive.
     pub fn poll(&mut self) -> Option<GroupEvent> {
-        std::iter::from_fn(|| self.consumer.poll()).find_map(|event| match event.kind() {
-            EventKind::Commit => {
-                self.commits.answered(&event, self.is_subscribed).map(GroupEvent::Committed)
+        if self
+            .open_commit
+            .take_if(|it| it.is_void(&self.consumer, self.has_withdrawn_commit))
+            .is_some()
+        {
+            let error = CommitError::Other("the group was rebalancing".to_owned());
+            return Some(GroupEvent::Committed(Err(error)));
+        }
+        std::iter::from_fn(|| self.consumer.poll()).find_map(|event| {
+            if event.kind() != EventKind::Commit {
+                return Self::translate(&event);
             }
-            _ => Self::translate(&event),
+            let result = self.commits.answered(&event, self.is_subscribed)?;
+            if std::mem::take(&mut self.has_withdrawn_commit) {
+                let is_taken = matches!(result, Ok(()) | Err(CommitError::Refused(_)));
+                return is_taken.then_some(GroupEvent::WithdrawnCommitTaken);
+            }
+            self.open_commit = None;
+            Some(GroupEvent::Committed(result))
         })
     }
 
@@ -119,11 +173,44 @@ impl GroupClient {
 
     /// Sends a commit, even if the assignment is lost. Unless this fails, its result comes from
     /// [`poll`](Self::poll).
+    ///
+    /// While a JoinGroup has no answer, the commit is held. It fails when that answer comes, as it
+    /// would at the broker, unless it has been [withdrawn](Self::withdraw_commit).
     pub fn commit<'a>(
         &mut self,
         commits: impl IntoIterator<Item = (&'a TopicPartition, Position, String)>,
     ) -> Result<(), CommitError> {
-        self.commits.send(&self.consumer, commits)
+        let owned = |(partition, position, metadata)| (Clone::clone(partition), position, metadata);
+        let offsets = Vec::from_iter(commits.into_iter().map(owned));
+        let join_sent = self.consumer.client().group_requests().join_sent;
+        let is_held = join_sent.is_some() || self.has_withdrawn_commit;
+        if !is_held {
+            self.commits.send(&self.consumer, &offsets)?;
+        }
+        self.open_commit = Some(OpenCommit { offsets, is_held, join_sent });
+        Ok(())
+    }
+
+    /// If the commit is held for a JoinGroup, or was sent just after one: when that was sent.
+    pub fn commit_blocked_since(&self) -> Option<Instant> {
+        let (commit, requests) =
+            (self.open_commit.as_ref()?, self.consumer.client().group_requests());
+        match commit.is_held {
+            true => commit.join_sent,
+            false => requests.join_sent.filter(|_| requests.is_commit_behind_join),
+        }
+    }
+
+    /// Whether librdkafka has been given the commit.
+    pub fn is_commit_sent(&self) -> bool {
+        self.open_commit.as_ref().is_some_and(|commit| !commit.is_held)
+    }
+
+    /// Returns the commit's offsets, for the caller to send in another way. No result comes for it.
+    pub fn withdraw_commit(&mut self) -> Vec<(TopicPartition, Position, String)> {
+        let Some(commit) = self.open_commit.take() else { return Vec::new() };
+        self.has_withdrawn_commit |= !commit.is_held;
+        commit.offsets
     }
 
     /// Starts to leave the group. Go on polling, and answer each rebalance, until
@@ -160,5 +247,15 @@ impl GroupClient {
             ) => None,
             _ => event.error_to_report().map(GroupEvent::Error),
         }
+    }
+}
+
+impl OpenCommit {
+    /// Whether it is held for a request that has ended. It is not sent then, because the member may
+    /// have lost its partitions in that rebalance.
+    fn is_void(&self, consumer: &Consumer, has_withdrawn_commit: bool) -> bool {
+        let join_sent = consumer.client().group_requests().join_sent;
+        self.is_held
+            && (join_sent != self.join_sent || join_sent.is_none() && !has_withdrawn_commit)
     }
 }

@@ -1,8 +1,11 @@
 //! Consumer groups, as brokers list and describe them.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
-use lowmark_core::TopicPartition;
+use lowmark_core::{ClientError as Error, TopicPartition};
+
+use crate::LookupClient;
 
 /// What a group is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -91,4 +94,34 @@ pub struct GroupMember {
     pub host: String,
     /// What it is assigned.
     pub partitions: Vec<TopicPartition>,
+}
+
+impl LookupClient {
+    /// The partitions without a member, among those of `topics` and of the topics that the group reads,
+    /// and whether all of them have commits. It is `None` while the group rebalances.
+    pub fn partitions_without_member(
+        &self,
+        group: &str,
+        topics: &BTreeSet<String>,
+    ) -> Result<Option<(Vec<TopicPartition>, bool)>, Error> {
+        let group = self.admin.group(group)?;
+        if group.state != GroupState::Stable {
+            return Ok(None);
+        }
+        let assigned =
+            BTreeSet::from_iter(group.members.iter().flat_map(|member| &member.partitions));
+        let read = assigned.iter().map(|partition| partition.topic());
+        let names = BTreeSet::from_iter(read.chain(topics.iter().map(String::as_str)));
+        let topics = self.admin.topics(names.iter().copied())?;
+        let all = names.iter().filter_map(|name| topics.partitions(name).ok()).flatten();
+        let unassigned = Vec::from_iter(all.filter(|partition| !assigned.contains(partition)));
+        let commits = self.admin.own_commits(unassigned.iter())?;
+        let have_commits = !commits.values().any(|commit| matches!(commit, Ok(None)));
+        Ok(Some((unassigned, have_commits)))
+    }
+
+    /// Describes a group.
+    pub fn describe_group(&self, group: &str) -> Result<Group, Error> {
+        self.admin.group(group)
+    }
 }

@@ -2,6 +2,7 @@
 //! the log.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -14,6 +15,7 @@ pub(crate) enum Source {
     Fetch,
     Room,
     Group,
+    Coordinator,
     Lookup,
     Commit,
     Output,
@@ -27,23 +29,66 @@ pub(crate) enum Source {
     Goal,
 }
 
+impl Source {
+    /// How long its problem must last before it is logged. The status shows it at once. Only a
+    /// source that reports a lasting problem again and again may have such a time.
+    fn patience(self, has_started: bool) -> Duration {
+        match self {
+            // The broker refuses the commits that meet a rebalance, and they are repeated.
+            Self::Commit => Duration::from_secs(5),
+            // A new cluster creates its internal topics for the first request that needs them.
+            Self::Lookup => Duration::from_secs(5),
+            Self::Output if !has_started => Duration::from_secs(10),
+            // A healthy rebalance waits for its slowest member's drain.
+            Self::Coordinator => Duration::from_secs(15),
+            _ => Duration::ZERO,
+        }
+    }
+}
+
+struct Problem {
+    text: String,
+    /// When it is to be logged, until it has been.
+    log_at: Option<Instant>,
+}
+
 pub(crate) struct Problems {
     group: String,
-    current: Mutex<BTreeMap<Source, String>>,
+    current: Mutex<BTreeMap<Source, Problem>>,
+    has_started: AtomicBool,
     log: Throttle,
 }
 
 impl Problems {
     pub(crate) fn new(group: &str) -> Self {
-        Self { group: group.to_owned(), current: Mutex::default(), log: Throttle::default() }
+        let (current, has_started, log) = Default::default();
+        Self { group: group.to_owned(), current, has_started, log }
+    }
+
+    /// The cluster has answered, and the outputs are ready.
+    pub(crate) fn note_started(&self) {
+        self.has_started.store(true, Ordering::Relaxed);
     }
 
     pub(crate) fn set(&self, source: Source, problem: String) {
-        let problem = printable(&problem);
-        let is_new = self.current.lock().insert(source, problem.clone()).is_none();
-        if self.log.admit(Instant::now()).is_some() || is_new && source != Source::DeadLetter {
-            tracing::warn!(target: "lowmark", group = self.group, "{problem}");
+        let text = printable(&problem);
+        if self.note(source, text.clone(), Instant::now()) {
+            tracing::warn!(target: "lowmark", group = self.group, "{text}");
         }
+    }
+
+    /// Stores a problem, and returns whether to log it.
+    fn note(&self, source: Source, text: String, now: Instant) -> bool {
+        let patience = source.patience(self.has_started.load(Ordering::Relaxed));
+        let mut current = self.current.lock();
+        let new = || Problem { text: String::new(), log_at: Some(now + patience) };
+        let problem = current.entry(source).or_insert_with(new);
+        problem.text = text;
+        if problem.log_at.is_some_and(|at| now < at) {
+            return false;
+        }
+        let is_new = problem.log_at.take().is_some();
+        self.log.admit(now).is_some() || is_new && source != Source::DeadLetter
     }
 
     pub(crate) fn clear(&self, source: Source) {
@@ -55,7 +100,7 @@ impl Problems {
     }
 
     pub(crate) fn list(&self) -> Vec<String> {
-        self.current.lock().values().cloned().collect()
+        self.current.lock().values().map(|problem| problem.text.clone()).collect()
     }
 }
 
@@ -88,6 +133,20 @@ pub(crate) fn printable(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_failed_commit_shows_at_once_and_is_logged_if_it_lasts() {
+        let (problems, start) = (Problems::new("group"), Instant::now());
+        let is_logged_after = |source, seconds| {
+            problems.note(source, "refused".to_owned(), start + Duration::from_secs(seconds))
+        };
+        assert!(!is_logged_after(Source::Commit, 0));
+        assert_eq!(problems.list(), ["refused"]);
+        problems.clear(Source::Commit);
+        let logged = [4, 8, 9].map(|seconds| is_logged_after(Source::Commit, seconds));
+        assert_eq!(logged, [false, false, true]);
+        assert!(is_logged_after(Source::Token, 9));
+    }
 
     #[test]
     fn a_flood_is_cut_to_a_burst_and_then_counted() {

@@ -91,6 +91,15 @@ impl Member {
         self.claims.keys().any(|partition| self.has_uncommitted(partition))
     }
 
+    /// Repeats each partition's last commit at once, because an older one may have replaced it.
+    pub fn repeat_commits(&mut self, now: Instant) {
+        for ownership in self.claims.values_mut().filter_map(Claim::ownership_mut) {
+            let last = ownership.acknowledged.take().map(|(commit, _)| commit);
+            ownership.unsent = ownership.unsent.take().or(last);
+        }
+        self.commits.retry_at = Some(now);
+    }
+
     /// Sends a commit if one is due. None may be in flight.
     pub(super) fn plan_commit(&mut self, now: Instant) {
         let is_transaction = self.is_transactional();

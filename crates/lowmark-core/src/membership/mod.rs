@@ -4,21 +4,27 @@
 //! The broker checks a commit's generation, but not whether its sender owns the partitions. So a
 //! member that overlooks a loss can overwrite the next owner's commits.
 
+mod missed;
 mod session;
 mod unanswered;
 mod unconfirmed;
+mod unowned;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use self::missed::Doubt;
 use self::session::GroupSession;
 pub use self::unanswered::Answer;
 use self::unanswered::Unanswered;
 use self::unconfirmed::Unconfirmed;
+use self::unowned::Unowned;
 use crate::{Cause, ClientError, ClientState, CommitError, Event, Member, State, TopicPartition};
 
 /// The wait before a dead client is replaced, so that a lasting refusal causes no busy loop.
 const REPLACEMENT_DELAY: Duration = Duration::from_secs(1);
+/// Most rebalances end sooner, and a commit that waits for them needs no second connection.
+const BYPASS_AFTER: Duration = Duration::from_millis(500);
 
 /// What to do about a client's error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +64,9 @@ pub struct Membership {
     /// Whether it has kept partitions from a session that has ended.
     has_outlived_session: bool,
     unconfirmed: Option<Unconfirmed>,
+    /// Set while the broker's description suggests that an assignment was lost on its way.
+    doubt: Option<Doubt>,
+    unowned: Unowned,
     session: GroupSession,
     /// Set while the client is dead or stuck: the earliest time to replace it.
     replace_at: Option<Instant>,
@@ -87,6 +96,7 @@ impl Membership {
     ) {
         self.session.observe(client, now);
         self.session.joined(now);
+        self.unowned.assigned();
         self.held.retain(|_| !client.is_eager);
         self.note_rebalance(client, now);
         self.held.extend(partitions.iter().cloned());
@@ -167,6 +177,43 @@ impl Membership {
         (!self.is_lost(client)).then_some(Generation { member_id, number })
     }
 
+    /// A commit waits for a JoinGroup that was sent at `join_sent`. Returns the generation with which
+    /// to send it on a second connection, once that is due.
+    ///
+    /// The broker answers a JoinGroup when every member has joined or timed out, and takes the old
+    /// generation's commits until then. It refuses them once any partition can have a new owner.
+    ///
+    /// A commit that `is_sent` already is repeated by the client if its connection breaks, and could then
+    /// replace a newer one. So it is passed only in a shutdown, which would otherwise commit nothing.
+    pub fn bypass_commit(
+        &self,
+        client: &ClientState,
+        join_sent: Instant,
+        is_sent: bool,
+        state: State,
+        now: Instant,
+    ) -> Option<Generation> {
+        let is_due = join_sent + BYPASS_AFTER <= now && (!is_sent || state == State::Stopping);
+        self.generation(client, now).filter(|_| is_due)
+    }
+
+    /// A static member has found these partitions without a member in its stable classic group. Returns
+    /// whether to make the group rebalance, or `None` if the group must be described again.
+    ///
+    /// A cooperative group is stable while a partition's old owner drains (KIP-429). Such a partition
+    /// has a commit, so those with commits are given `longest_revoke` to get their next owner.
+    pub fn needs_rebalance(
+        &mut self,
+        without_member: &[TopicPartition],
+        have_commits: bool,
+        longest_revoke: Duration,
+        now: Instant,
+    ) -> Option<bool> {
+        let may_be_draining = have_commits && !self.reported.is_eager;
+        let wait = if may_be_draining { longest_revoke } else { Duration::ZERO };
+        self.unowned.need_rebalance(without_member, wait, now)
+    }
+
     /// The client reports a commit's result.
     pub fn committed(&mut self, result: Result<(), CommitError>) {
         self.commit_in_flight = false;
@@ -208,7 +255,7 @@ impl Membership {
         recovery
     }
 
-    /// Gives up a client that cannot connect, because a new one can. Its partitions are drained, and
+    /// Gives up a client that is stuck where a new one would not be. Its partitions are drained, and
     /// their commit is tried.
     pub fn replace(&mut self, now: Instant) {
         if self.replace_at.is_none() {
@@ -262,6 +309,7 @@ impl Membership {
     ///
     /// Returns whether the session has changed since the last rebalance.
     fn note_rebalance(&mut self, client: &ClientState, now: Instant) -> bool {
+        self.doubt = None;
         let before = std::mem::replace(&mut self.reported, client.clone());
         let is_new_session = before.generation.is_some() && before.member_id != client.member_id;
         if is_new_session && !self.held.is_empty() {

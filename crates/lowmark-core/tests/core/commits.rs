@@ -23,6 +23,17 @@ fn the_timer_commits_a_snapshot_and_only_news() {
 }
 
 #[test]
+fn a_commit_that_an_older_one_may_have_replaced_is_repeated_as_it_was() {
+    let (mut test, started) = TestMember::running(MANUAL, 2);
+    test.finish(&started[0]);
+    assert_eq!(test.tell(Event::CommitRequested(1)), "commit 1");
+    test.answer(Ok(()));
+    test.finish(&started[1]);
+    test.member.repeat_commits(test.now);
+    assert_eq!(test.wait(), "0: commit 1");
+}
+
+#[test]
 fn a_long_interval_is_kept_through_the_refreshes() {
     let settings = Settings { commit_interval: Some(ms(40_000)), ..SETTINGS };
     let (mut test, started) = TestMember::running(settings, 1);

@@ -1,14 +1,19 @@
 //! A librdkafka instance.
 
+mod requests;
+
 use std::ffi::{CString, c_char, c_int};
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 use std::{env, fs};
 
 use lowmark_core::{Cause, ClientError as Error};
+use parking_lot::Mutex;
 use rdkafka::bindings as sys;
 use rdkafka::types::{RDKafkaConfRes, RDKafkaRespErr as Code, RDKafkaType};
 
+use self::requests::GroupRequests;
 use super::codes;
 use super::raw::{ErrorText, c_string, text};
 
@@ -18,7 +23,11 @@ pub(crate) enum Role {
     Producer,
 }
 
-pub(crate) struct Client(NonNull<sys::rd_kafka_t>);
+pub(crate) struct Client {
+    pointer: NonNull<sys::rd_kafka_t>,
+    /// The instance has its address.
+    requests: Arc<Mutex<GroupRequests>>,
+}
 
 // SAFETY: librdkafka's calls on an instance are thread-safe.
 unsafe impl Send for Client {}
@@ -47,18 +56,22 @@ impl Client {
             Role::Consumer => (RDKafkaType::RD_KAFKA_CONSUMER, sys::RD_KAFKA_EVENT_REBALANCE),
             Role::Producer => (RDKafkaType::RD_KAFKA_PRODUCER, sys::RD_KAFKA_EVENT_DR),
         };
-        let mut error = ErrorText::new();
+        let (requests, mut error) = (Arc::default(), ErrorText::new());
+        if role == Role::Consumer {
+            // SAFETY: the configuration is live, and a field is dropped after `drop` has run.
+            unsafe { requests::follow(conf.0, Arc::as_ref(&requests)) };
+        }
         // SAFETY: the configuration is live, and the buffer has the stated length.
         let client = unsafe {
             sys::rd_kafka_conf_set_events(conf.0, events | sys::RD_KAFKA_EVENT_ERROR);
             sys::rd_kafka_conf_set_log_cb(conf.0, Some(log));
             sys::rd_kafka_new(kind, conf.0, error.as_mut_ptr(), ErrorText::LENGTH)
         };
-        let client =
+        let pointer =
             NonNull::new(client).ok_or_else(|| explain(error.into_error(Cause::Config)))?;
         // The instance owns the configuration now.
         std::mem::forget(conf);
-        Ok(Self(client))
+        Ok(Self { pointer, requests })
     }
 
     pub(crate) fn has_property(name: &str) -> bool {
@@ -73,7 +86,12 @@ impl Client {
     }
 
     pub(super) fn ptr(&self) -> *mut sys::rd_kafka_t {
-        self.0.as_ptr()
+        self.pointer.as_ptr()
+    }
+
+    /// What a consumer has asked of its coordinator, as of now.
+    pub(crate) fn group_requests(&self) -> GroupRequests {
+        *self.requests.lock()
     }
 
     /// Sets the OAUTHBEARER token.
@@ -186,6 +204,11 @@ unsafe extern "C" fn log(
         // while no broker answers. lowmark learns of an outage from error events and its own
         // requests, and logs it less often. FATAL comes as an event too, and lowmark may recover.
         _ if facility == "FAIL" || facility == "FATAL" => {
+            tracing::debug!(target: "librdkafka", facility, "{line}")
+        }
+        // A transaction that meets a rebalance is aborted and repeated, and a new cluster gives no
+        // producer id at first. lowmark gets these errors too, and logs them if they last.
+        _ if facility == "TXNERR" || facility == "GETPID" => {
             tracing::debug!(target: "librdkafka", facility, "{line}")
         }
         ..=3 => tracing::error!(target: "librdkafka", facility, "{line}"),

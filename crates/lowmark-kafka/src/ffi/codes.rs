@@ -4,7 +4,7 @@
 //! an enum with gaps. Reading a newer broker's code as that enum would be undefined behaviour, so
 //! the calls that return one are declared again with plain integers.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
 
 use rdkafka::bindings as sys;
 use rdkafka::types::RDKafkaRespErr as Code;
@@ -32,6 +32,21 @@ impl RawCode {
     }
 }
 
+/// `rd_kafka_interceptor_f_on_response_received_t`.
+type OnResponse = unsafe extern "C" fn(
+    client: *mut sys::rd_kafka_t,
+    socket: c_int,
+    broker_name: *const c_char,
+    broker_id: i32,
+    api_key: i16,
+    version: i16,
+    correlation_id: i32,
+    size: usize,
+    round_trip: i64,
+    error: RawCode,
+    opaque: *mut c_void,
+) -> Code;
+
 // SAFETY: these are the bindings' signatures, but for the type that stands for the same `int`.
 unsafe extern "C" {
     pub(super) fn rd_kafka_event_error(event: *mut sys::rd_kafka_event_t) -> RawCode;
@@ -49,6 +64,12 @@ unsafe extern "C" {
         partitions: *mut sys::rd_kafka_topic_partition_list_t,
         timeout_ms: c_int,
     ) -> RawCode;
+    pub(super) fn rd_kafka_interceptor_add_on_response_received(
+        client: *mut sys::rd_kafka_t,
+        name: *const c_char,
+        on_response: OnResponse,
+        opaque: *mut c_void,
+    ) -> Code;
     pub(super) fn rd_kafka_metadata(
         client: *mut sys::rd_kafka_t,
         all_topics: c_int,

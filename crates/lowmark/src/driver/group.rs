@@ -4,17 +4,19 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use lowmark_core::{Answer, Cause, ClientError, Event, LONGEST_WAIT, Recovery, State};
+use lowmark_core::{Answer, Cause, ClientError, CommitError, Event, LONGEST_WAIT, Recovery, State};
 use lowmark_kafka::GroupEvent;
 
+use super::bypass::Bypass;
 use super::trace::names;
+use super::unassigned::{Found, Search};
 use super::{Driver, DriverSetup, connect};
 use crate::fetcher::Fetchers;
 use crate::metrics::Count;
 use crate::output::OutputWriter;
 use crate::problems::Source;
 use crate::settings::Settings;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, TopicPartition};
 
 /// How often a closing client is asked whether it has left. It sends no event when it has.
 const CLOSE_POLL: Duration = Duration::from_millis(10);
@@ -55,6 +57,7 @@ impl Driver<'_> {
             }
         }
         self.start_by = None;
+        self.shared.problems.note_started();
     }
 
     /// Changes the subscription when the patterns match other topics.
@@ -68,12 +71,19 @@ impl Driver<'_> {
     fn subscribe(&mut self) {
         let topics =
             Vec::from_iter(&self.lookups.matching.found() | &self.setup.settings.sources.topics);
-        if topics.is_empty() || topics == self.subscribed {
+        if topics == self.subscribed {
             return;
         }
-        tracing::debug!(target: "lowmark", "subscribing to {topics:?}");
-        if let Some(error) = self.client.subscribe(&topics).err().filter(|_| !self.client.is_dead())
-        {
+        let changed = if topics.is_empty() {
+            let group = &self.shared.group;
+            tracing::info!(target: "lowmark", group, "leaving the group until a topic matches");
+            self.lookups.unassigned.set_search(None);
+            self.client.unsubscribe()
+        } else {
+            tracing::debug!(target: "lowmark", "subscribing to {topics:?}");
+            self.client.subscribe(&topics)
+        };
+        if let Some(error) = changed.err().filter(|_| !self.client.is_dead()) {
             let message = format!("cannot subscribe to {topics:?}: {error}");
             self.shared.fail(Error::new(ErrorKind::Config, message));
         }
@@ -101,6 +111,9 @@ impl Driver<'_> {
         while let Some(error) = self.poll_group() {
             self.client_failed(error);
         }
+        if let Some(result) = self.bypass.as_mut().and_then(Bypass::poll) {
+            self.commit_ended(result);
+        }
         self.take_membership_events();
     }
 
@@ -114,15 +127,20 @@ impl Driver<'_> {
                 GroupEvent::Revoked(partitions) => {
                     self.membership.revoked(partitions, &self.client.state(), Instant::now());
                 }
-                GroupEvent::Committed(result) => {
-                    if let Some(sent) = self.commit_sent.take() {
-                        self.shared.meters.time_commit(sent.elapsed());
-                    }
-                    self.membership.committed(result);
+                GroupEvent::Committed(result) => self.commit_ended(result),
+                GroupEvent::WithdrawnCommitTaken => {
+                    self.shared.core.lock().member.repeat_commits(Instant::now());
                 }
                 GroupEvent::Error(error) => return Some(error),
             }
         }
+    }
+
+    fn commit_ended(&mut self, result: Result<(), CommitError>) {
+        if let Some(sent) = self.commit_sent.take() {
+            self.shared.meters.time_commit(sent.elapsed());
+        }
+        self.membership.committed(result);
     }
 
     /// Queues the membership's events for the member, and makes the rebalances visible.
@@ -132,20 +150,37 @@ impl Driver<'_> {
             match &event {
                 Event::Joined => shared.problems.clear(Source::Group),
                 Event::Assigned(partitions) => {
-                    self.lookups.unassigned.search_again();
+                    if self.setup.config.is_classic_and_static() {
+                        let topics = self.subscribed.iter().cloned().collect();
+                        self.lookups.unassigned.set_search(Some(Search::WithoutMember(topics)));
+                    }
                     shared.problems.clear(Source::Group);
-                    tracing::info!(target: "lowmark", group, "assigned: {}", names(partitions));
+                    self.log_rebalance(partitions);
                     shared.meters.count(Count::Rebalances, 1);
                 }
                 Event::Revoked { partitions, lost: true } => {
                     tracing::warn!(target: "lowmark", group, "lost: {}", names(partitions));
                 }
                 Event::Revoked { partitions, lost: false } => {
-                    tracing::info!(target: "lowmark", group, "revoked: {}", names(partitions));
+                    tracing::debug!(target: "lowmark", "the group revokes {}", names(partitions));
+                    self.revoked.extend(partitions.iter().cloned());
                 }
                 _ => {}
             }
             self.events.push(event);
+        }
+    }
+
+    /// Under every protocol a rebalance ends with an assignment, which may be empty. The line for it
+    /// also has what the member has given up.
+    fn log_rebalance(&mut self, assigned: &[TopicPartition]) {
+        assigned.iter().for_each(|partition| _ = self.revoked.remove(partition));
+        let revoked = Vec::from_iter(std::mem::take(&mut self.revoked));
+        let changes = [("revoked", &revoked[..]), ("assigned", assigned)];
+        let changes = changes.iter().filter(|(_, partitions)| !partitions.is_empty());
+        let line = Vec::from_iter(changes.map(|(how, which)| format!("{how}: {}", names(which))));
+        if !line.is_empty() {
+            tracing::info!(target: "lowmark", group = self.shared.group, "{}", line.join("; "));
         }
     }
 
@@ -187,24 +222,51 @@ impl Driver<'_> {
             // The fallback has the old client's certificates too. The member has no partitions now.
             let DriverSetup { fetcher, connector, config, .. } = self.setup;
             self.fetcher = Fetchers::new(fetcher, connector, config).map_err(Error::client)?;
+            (self.bypass, self.unanswered_heartbeats) = (None, 0);
             (self.commit_sent, self.start_by) = (None, Some(Instant::now() + LONGEST_WAIT));
         }
         Ok(())
     }
 
-    /// Makes the group rebalance if it has left partitions without a member. It does so only once
-    /// for the same partitions, because an assignor may leave them out on purpose.
-    pub(super) fn rejoin_for_unassigned(&mut self) {
-        if !self.is_settled() {
+    /// Compares what the clients know with the group as the broker describes it, when there is a
+    /// reason to. See [`unassigned`](super::unassigned).
+    pub(super) fn check_assignments(&mut self) {
+        let unanswered = self.client.unanswered_heartbeats();
+        if std::mem::replace(&mut self.unanswered_heartbeats, unanswered) < unanswered {
+            self.lookups.unassigned.set_search(self.client.state().member_id.map(Search::OfMember));
+        }
+        if !self.is_settled() || self.membership.is_replacing() {
             return;
         }
-        let found = self.lookups.unassigned.take_found();
-        if found.is_empty() || found == self.rejoined_for {
-            return;
+        let (member, now) = (&self.setup.settings.member, Instant::now());
+        let longest_revoke = member.drain_timeout + member.hook_timeout + member.close_timeout;
+        let is_undecided = match self.lookups.unassigned.take_found() {
+            None => return,
+            Some(Found::NoSuchMember) => false,
+            Some(Found::OfMember { listed, is_stable }) => {
+                self.membership.compare_assignment(&listed, is_stable, longest_revoke, now)
+            }
+            Some(Found::WithoutMember { partitions, have_commits }) => {
+                let is_needed =
+                    self.membership.needs_rebalance(&partitions, have_commits, longest_revoke, now);
+                if is_needed == Some(true) {
+                    self.rejoin_for(&partitions);
+                }
+                is_needed.is_none()
+            }
+        };
+        if !is_undecided {
+            self.lookups.unassigned.set_search(None);
         }
-        let group = &self.shared.group;
-        tracing::warn!(target: "lowmark", group, "no member has {}: rebalancing", names(&found));
-        self.rejoined_for = found;
+        if self.membership.is_replacing() {
+            let why = "joining again with a new client, because an assignment seems lost";
+            self.shared.problems.set(Source::Group, why.to_owned());
+        }
+    }
+
+    fn rejoin_for(&mut self, without_member: &[TopicPartition]) {
+        let (group, names) = (&self.shared.group, names(without_member));
+        tracing::warn!(target: "lowmark", group, "no member has {names}: rebalancing");
         let rejoined = self.client.rejoin(&self.subscribed);
         if let Some(error) = rejoined.err().filter(|_| !self.client.is_dead()) {
             self.shared.fail(Error::new(ErrorKind::Client, format!("cannot rejoin: {error}")));
@@ -214,8 +276,18 @@ impl Driver<'_> {
     /// Leaves the group, and waits until the deadline, or for `SHORTEST_CLOSE`. Returns whether it has left.
     pub(super) fn leave_group(&mut self, deadline: Instant) -> bool {
         let deadline = deadline.max(Instant::now() + SHORTEST_CLOSE);
+        // The client forgets its member id as it closes. A static member stays in the group (KIP-345).
+        let is_static = self.setup.config.is_classic_and_static();
+        let mut member_id = self.client.state().member_id.filter(|_| !is_static);
         let closing = self.client.begin_close();
         while closing.is_ok() {
+            // The client's own LeaveGroup would wait for the end of the rebalance. The group would then
+            // give the member partitions, and wait a whole session for it.
+            if let Some(id) = member_id.take_if(|_| self.client.waiting_since().is_some())
+                && let Some(bypass) = self.bypass()
+            {
+                bypass.leave(id);
+            }
             while self.poll_group().is_some() {}
             // The member has closed, so its rebalances are answered here. After a failed answer
             // there is nothing to do but wait for the deadline.
@@ -226,7 +298,8 @@ impl Driver<'_> {
                     Answer::Skip => Ok(()),
                 };
             }
-            if self.client.is_closed() || deadline <= Instant::now() {
+            let is_leaving = self.bypass.as_mut().is_some_and(Bypass::is_leaving);
+            if self.client.is_closed() && !is_leaving || deadline <= Instant::now() {
                 return self.client.is_closed();
             }
             thread::park_timeout(CLOSE_POLL);
@@ -238,7 +311,7 @@ impl Driver<'_> {
         !self.membership.is_rebalancing() && self.shared.core.lock().member.is_settled()
     }
 
-    fn state(&self) -> State {
+    pub(super) fn state(&self) -> State {
         self.shared.core.lock().member.state()
     }
 }

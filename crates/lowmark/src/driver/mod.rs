@@ -3,6 +3,7 @@
 //! the core, and carries out the core's actions.
 
 mod actions;
+mod bypass;
 mod group;
 mod lookups;
 mod matching;
@@ -12,6 +13,7 @@ mod stalls;
 mod store_tasks;
 mod trace;
 mod unassigned;
+mod waits;
 
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -26,6 +28,7 @@ use lowmark_kafka::{Connector, ConsumerConfig, GroupClient, LookupClient};
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
 
+use self::bypass::Bypass;
 use self::lookups::Lookups;
 use self::matching::MatchingTopics;
 use self::stalls::StallReporter;
@@ -40,7 +43,7 @@ use crate::metrics::{self, Publisher};
 use crate::output::OutputWriter;
 use crate::patterns::TopicPatterns;
 use crate::problems::Source;
-use crate::settings::Settings;
+use crate::settings::{Settings, Sources};
 use crate::shared::Shared;
 use crate::store::StoreClient;
 use crate::{Assigned, Error, ErrorKind, Failure, Revoked, TopicPartition};
@@ -77,8 +80,12 @@ struct Driver<'a> {
     start_by: Option<Instant>,
     /// The topics that the client is subscribed to.
     subscribed: Vec<String>,
-    /// The unassigned partitions for which it last made the group rebalance.
-    rejoined_for: Vec<TopicPartition>,
+    /// The partitions that were revoked since the last assignment, for that one's line in the log.
+    revoked: BTreeSet<TopicPartition>,
+    /// The client's unanswered heartbeats, when the group was last asked about them.
+    unanswered_heartbeats: u64,
+    /// Present while a rebalance blocks the client's connection.
+    bypass: Option<Bypass>,
     /// The events that the member has not been given yet.
     events: Vec<Event>,
     /// The fetches that may have both records and room.
@@ -109,6 +116,7 @@ pub(crate) fn spawn(shared: Arc<Shared>, mut setup: DriverSetup) -> Result<(), E
         }
         setup.outputs.take().into_iter().for_each(OutputWriter::close);
         drop(setup);
+        tracing::info!(target: "lowmark", group = shared.group, "stopped");
         shared.mark_stopped();
     };
     let thread = thread::Builder::new().name("lowmark-driver".to_owned()).spawn(run);
@@ -133,7 +141,7 @@ fn connect(
     );
     let period = config.metadata_refresh_interval().unwrap_or(LONGEST_WAIT);
     let matching = MatchingTopics::new(setup.patterns.clone(), period);
-    let unassigned = UnassignedPartitions::new(config, settings.sources.topics.clone());
+    let unassigned = UnassignedPartitions::default();
     Ok((client, Lookups::spawn(lookup, required, (unassigned, matching), shared.clone())?))
 }
 
@@ -156,7 +164,9 @@ fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
         lookups,
         store_tasks: StoreTasks::default(),
         subscribed: Vec::new(),
-        rejoined_for: Vec::new(),
+        revoked: BTreeSet::new(),
+        unanswered_heartbeats: 0,
+        bypass: None,
         start_by: Some(Instant::now() + setup.settings.startup_timeout),
         events: Vec::new(),
         readable: BTreeSet::new(),
@@ -167,9 +177,13 @@ fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
         stalls: StallReporter::default(),
         close_by: None,
     };
+    let (group, version) = (&shared.group, env!("CARGO_PKG_VERSION"));
+    let sources = describe(&setup.settings.sources);
+    tracing::info!(target: "lowmark", group, version, "started: reading {sources}");
     let close_by = driver.run()?;
     shared.fetcher_memory.store(0, Ordering::Relaxed);
     shared.problems.clear(Source::Fetch);
+    shared.problems.clear(Source::Coordinator);
     driver.publish();
     driver.store_tasks = StoreTasks::default();
     // If the cluster is out of reach, a lookup may be stuck. It is then left to end by itself.
@@ -177,6 +191,12 @@ fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
         driver.lookups.join();
     }
     Ok(())
+}
+
+fn describe(Sources { topics, patterns, fixed }: &Sources) -> String {
+    let patterns = patterns.iter().map(|pattern| format!("the topics that match {pattern:?}"));
+    let all = topics.iter().cloned().chain(patterns).chain(fixed.iter().map(ToString::to_string));
+    Vec::from_iter(all).join(", ")
 }
 
 impl Driver<'_> {
@@ -192,6 +212,7 @@ impl Driver<'_> {
             if let Some(close_by) = self.close_by {
                 return Ok(close_by);
             }
+            let bypass_at = self.bypass_blocked_commit();
             self.replace_client_if_due()?;
             self.read()?;
 
@@ -203,11 +224,12 @@ impl Driver<'_> {
                 self.observe_session();
                 self.follow_patterns();
                 self.renew_certificates();
-                self.rejoin_for_unassigned();
+                self.check_assignments();
+                self.show_waits();
             }
             self.take_membership_events();
             if self.events.is_empty() && self.readable.is_empty() {
-                let timeouts = [timeout, self.fetcher.timeout(), self.start_by];
+                let timeouts = [timeout, self.fetcher.timeout(), self.start_by, bypass_at];
                 let wake_at = timeouts.into_iter().flatten().fold(publish_at, Instant::min);
                 thread::park_timeout(wake_at.saturating_duration_since(now).min(longest_park));
             }
