@@ -212,13 +212,6 @@ impl Admin {
         Ok(config.set("enable.partition.eof", "true").set("fetch.wait.max.ms", "10").create()?)
     }
 
-    /// A consumer that reads the group's last commits, and does not wait for an open transaction's.
-    pub(crate) fn commit_reader(&self, group: &str) -> Result<BaseConsumer> {
-        let mut config = self.0.clone();
-        config.set("isolation.level", "read_uncommitted");
-        Self(config).consumer(group)
-    }
-
     fn commit_list(&self, group: &str, list: &TopicPartitionList) -> Result<()> {
         let consumer = self.consumer(group)?;
         // A new broker's coordinator takes a moment to load.

@@ -85,7 +85,9 @@ impl CommitPoller {
         if list.count() == 0 {
             return Vec::new();
         }
-        let client = client.get_or_insert_with(|| self.admin.commit_reader(&self.group).unwrap());
+        // It asks for stable offsets, as `read_committed` does. Without that, a new coordinator can
+        // answer from before the last commits, until its high watermark has caught up.
+        let client = client.get_or_insert_with(|| self.admin.consumer(&self.group).unwrap());
         let Ok(commits) = client.committed_offsets(list, timeout) else { return Vec::new() };
         let mut answered = Vec::new();
         for commit in commits.elements().iter().filter(|commit| commit.error().is_ok()) {

@@ -269,7 +269,8 @@ impl Scenario {
 
     /// Tells the checkers that a partition is about to be truncated at an offset.
     pub fn expect_truncation(&self, partition: i32, from: i64) {
-        self.observer.poll();
+        // The checkers must know the commit that the broker keeps through the truncation.
+        self.observer.current(&self.topic, partition);
         self.ledger.add([Entry::Truncated { log: Log::new(&self.topic, partition), from }]);
     }
 
@@ -322,7 +323,8 @@ impl Scenario {
         until_eq(present, Some(expected));
     }
 
-    /// The group's committed offset, as the broker has it now. It waits for a broker that is away.
+    /// The group's committed offset, as the broker has it now. It waits for a broker that is away, and
+    /// for the end of an open transaction that has an offset of the group.
     #[track_caller]
     pub fn committed(&self, partition: i32) -> Option<i64> {
         self.observer.current(&self.topic, partition).map(|(offset, ..)| offset)
