@@ -11,6 +11,7 @@ on_kafka!(
     by_default_the_consumer_stops_at_the_record,
     a_retry_waits_for_the_topic_and_only_its_lane_waits,
     a_missing_dead_letter_topic_holds_only_its_lane,
+    a_partition_that_was_just_added_takes_outputs,
     small_outputs_are_not_refused_for_the_size_of_their_batch,
 );
 
@@ -102,6 +103,24 @@ fn a_retry_waits_for_the_topic_and_only_its_lane_waits(s: &Scenario) {
     until_eq(|| visible(s), beside_record_8());
     s.create_topic(&format!("{}.late", s.topic), 1, &[]);
     finish(s, [member], (1, 70)).assert_exactly_once();
+}
+
+fn a_partition_that_was_just_added_takes_outputs(s: &Scenario) {
+    prepare(s, 1, 1);
+    let first_new = lowmark_testkit::OUTPUT_PARTITIONS;
+    let handler = async move |record: Record, out: &mut Outbox| {
+        let partition = first_new - 1 + record.offset() as i32;
+        out.send(Message::to(output_topic(record.topic())).partition(partition));
+        Ok(())
+    };
+    let output = Output::at_least_once().set("topic.metadata.refresh.interval.ms", 600_000);
+    let member = run(with_letters(s), output, handler);
+    s.until_commit(0, 1);
+    s.admin.grow_topic(&output_topic(&s.topic), first_new + 1).unwrap();
+    write(s, 1, 1);
+    s.until_commit(0, 2);
+    member.stop();
+    assert_eq!(s.admin.read(&output_topic(&s.topic), first_new).unwrap().len(), 1);
 }
 
 fn a_missing_dead_letter_topic_holds_only_its_lane(s: &Scenario) {

@@ -12,10 +12,10 @@ use rdkafka::bindings::{
 use rdkafka::types::RDKafkaRespErr as Code;
 
 use super::client::{Client, Role};
-use super::codes::RawCode;
+use super::codes::{RawCode, rd_kafka_metadata};
 use super::error::{CodedError, check_coded};
 use super::queue::{EventKind, Queue};
-use super::raw::raw_parts;
+use super::raw::{millis, raw_parts};
 
 pub(crate) enum ProducerEvent {
     /// The number and the result of each message of one batch.
@@ -37,6 +37,20 @@ impl Producer {
 
     pub(crate) fn client(&self) -> &Arc<Client> {
         self.queue.client()
+    }
+
+    /// Asks the brokers about the topics that it has been given, and waits for the answer.
+    pub(crate) fn refresh_metadata(&self, timeout: Duration) -> Result<(), Code> {
+        let (mut answer, no_topic) = (std::ptr::null(), std::ptr::null_mut());
+        // SAFETY: the instance is live, and the answer is ours if the call succeeds.
+        unsafe {
+            let client = self.client().ptr();
+            match rd_kafka_metadata(client, 0, no_topic, &mut answer, millis(timeout)).known() {
+                Code::RD_KAFKA_RESP_ERR_NO_ERROR => sys::rd_kafka_metadata_destroy(answer),
+                code => return Err(code),
+            }
+        }
+        Ok(())
     }
 
     /// Queues a record for `topic`. Unless that fails, [`poll`](Self::poll) gives its result.

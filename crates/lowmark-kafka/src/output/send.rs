@@ -12,6 +12,7 @@ use crate::ffi::{Producer, ProducerEvent};
 
 /// How often a write that waits for its acknowledgements says so.
 const PROGRESS_PERIOD: Duration = Duration::from_millis(250);
+const METADATA_TIMEOUT: Duration = Duration::from_secs(1);
 /// About what a record adds to a batch besides its own bytes.
 const RECORD_OVERHEAD: usize = 12;
 /// A batch with an invalid record is split into so many parts.
@@ -124,7 +125,7 @@ pub(super) fn send(
 ) -> Sent {
     let mut sent = Sent::new(outputs.len());
     let (mut queued, mut topic) = (Vec::with_capacity(outputs.len()), CString::default());
-    let mut is_stopped = false;
+    let (mut is_stopped, mut refreshed) = (false, None);
     for (index, outputs) in outputs.iter().enumerate() {
         for output in outputs.records() {
             if is_stopped {
@@ -135,9 +136,21 @@ pub(super) fn send(
                 // librdkafka refuses the empty name that stands in for one with a NUL.
                 topic = CString::new(&*output.topic).unwrap_or_default();
             }
-            match producer.produce(&topic, output, queued.len()) {
+            let produce = || producer.produce(&topic, output, queued.len()).map_err(|it| it.code);
+            let result = match produce() {
+                // librdkafka answers from its last metadata, which lacks what was created since.
+                Err(
+                    Code::RD_KAFKA_RESP_ERR__UNKNOWN_PARTITION
+                    | Code::RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC,
+                ) => {
+                    let refresh = || producer.refresh_metadata(METADATA_TIMEOUT);
+                    refreshed.get_or_insert_with(refresh).and_then(|()| produce())
+                }
+                result => result,
+            };
+            match result {
                 Ok(()) => queued.push((index, output)),
-                Err(error) => sent.note(index, output, error.code),
+                Err(code) => sent.note(index, output, code),
             }
             if !batch_ends.0.is_empty() && batch_ends.0.contains(&address(output)) {
                 wait(producer, &std::mem::take(&mut queued), &mut sent, batch_ends, goes_on);
