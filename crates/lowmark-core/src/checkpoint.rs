@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bitstream_io::{BigEndian, BitRead, BitReader, BitWrite, BitWriter};
 
-use crate::{NO_EPOCH, Order, TopicId};
+use crate::{NO_EPOCH, Order, TopicId, TopicSet};
 
 const FAMILY: &str = "lowmark";
 /// Format 2 is format 1 with lane entries. Format 1 is written whenever there are none.
@@ -58,6 +58,12 @@ pub struct Notes {
     pub first_partitions: i32,
     /// See [`LaneRules::name`](crate::LaneRules::name). It needs [`Order::Key`].
     pub lane_name: Option<u64>,
+    /// Whether `lane_by` is known to have panicked for no record from the offset on.
+    pub has_all_lanes: bool,
+    /// A hash of the cluster's id.
+    pub cluster: Option<u32>,
+    /// If the group starts at `Latest`, the topics that it had when it began its present subscription.
+    pub first_topics: Option<TopicSet>,
 }
 
 /// A partition's progress at one moment.
@@ -98,6 +104,8 @@ pub enum Unusable {
     Damaged,
     #[error("it was made for another offset")]
     OtherOffset,
+    #[error("it was made on another cluster")]
+    OtherCluster,
     #[error("it was made under a looser order")]
     LooserOrder,
     #[error("it was made under another lane_by")]
@@ -215,8 +223,13 @@ impl Checkpoint {
 
     /// The numbers that stand for the notes. There are none if those say nothing.
     fn note_numbers(&self) -> Vec<u64> {
-        let Notes { has_store, first_partitions, lane_name } = self.notes;
-        let flags = u64::from(has_store) | u64::from(lane_name.is_some()) << 1;
+        let Notes { has_store, first_partitions, lane_name, has_all_lanes, cluster, first_topics } =
+            self.notes;
+        let flags = u64::from(has_store)
+            | u64::from(lane_name.is_some()) << 1
+            | u64::from(has_all_lanes) << 2
+            | u64::from(cluster.is_some()) << 3
+            | u64::from(first_topics.is_some()) << 4;
         let numbers = [flags + 1, first_partitions as u64 + 1];
         if self.notes == Notes::default() { Vec::new() } else { numbers.into() }
     }
@@ -232,8 +245,11 @@ impl Checkpoint {
     }
 
     fn text_length(&self) -> usize {
-        let hashes = self.lanes.len() + usize::from(self.notes.lane_name.is_some());
-        let fixed = 3 + self.topic_id.map_or(0, |_| 128) + 64 * hashes;
+        let Notes { lane_name, cluster, first_topics, .. } = self.notes;
+        let notes = lane_name.map_or(0, |_| 64)
+            + cluster.map_or(0, |_| 32)
+            + first_topics.map_or(0, |_| 64);
+        let fixed = 3 + self.topic_id.map_or(0, |_| 128) + 64 * self.lanes.len() + notes;
         let numbers: usize = [self.numbers(), self.note_numbers()]
             .iter()
             .flatten()
@@ -258,6 +274,13 @@ impl Checkpoint {
         write_numbers(&mut bits, self.note_numbers())?;
         if let Some(name) = self.notes.lane_name {
             bits.write::<64, u64>(name)?;
+        }
+        if let Some(cluster) = self.notes.cluster {
+            bits.write::<32, u32>(cluster)?;
+        }
+        if let Some(TopicSet { subscription, topics }) = self.notes.first_topics {
+            bits.write::<32, u32>(subscription)?;
+            bits.write::<32, u32>(topics)?;
         }
         bits.byte_align()?;
         Ok(bits.into_writer())
@@ -296,6 +319,14 @@ impl Checkpoint {
             has_store: flags & 1 != 0,
             first_partitions: read_less_one(bits).and_then(|n| n.try_into().ok()).unwrap_or(0),
             lane_name: if flags & 2 != 0 { Some(bits.read::<64, u64>().ok()?) } else { None },
+            has_all_lanes: flags & 4 != 0,
+            cluster: if flags & 8 != 0 { Some(bits.read::<32, u32>().ok()?) } else { None },
+            first_topics: if flags & 16 != 0 {
+                let subscription = bits.read::<32, u32>().ok()?;
+                Some(TopicSet { subscription, topics: bits.read::<32, u32>().ok()? })
+            } else {
+                None
+            },
         };
         let order = if notes.lane_name.is_some() { Order::Key } else { order };
         let checkpoint = Self { offset, order, topic_id, finished, lanes, notes };

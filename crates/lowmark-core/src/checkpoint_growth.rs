@@ -7,6 +7,7 @@
 use std::collections::HashSet;
 
 use crate::checkpoint::{append_span, spans_below};
+use crate::marks::{Mark, mark};
 use crate::{Checkpoint, LaneEntry, Span};
 
 /// The bytes that are left free, so that the offset can always move. It takes two more bits each
@@ -26,6 +27,7 @@ impl Checkpoint {
         if self.fits(limit) {
             return (self, i64::MAX);
         }
+        mark(Mark::CheckpointGrowsInPart);
         let span_ends = self.finished.iter().map(|span| span.end);
         let mut ends = Vec::from_iter(span_ends.chain(self.lanes.iter().map(|lane| lane.from)));
         ends.sort_unstable();

@@ -33,8 +33,14 @@ impl Order {
 pub enum LaneKey {
     /// It is a lane of its own.
     Own,
-    /// It is in the lane with this [hash](hash_key).
-    Hash(u64),
+    /// It is in a lane that others can share.
+    Shared {
+        /// The [hash](hash_key) of the function's result.
+        hash: u64,
+        /// Under `latest_only`, a second hash with a secret seed. Anyone can make two results with one
+        /// `hash`, and those must not supersede each other.
+        secret_hash: u64,
+    },
     /// The function has panicked. The record is a lane of its own, and alone in its batch.
     Failed,
 }

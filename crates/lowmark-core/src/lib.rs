@@ -5,7 +5,7 @@
 //!
 //! There is no I/O, clock or thread here. [`Membership`] decides what the group client's reports
 //! mean, and turns them into [`Event`]s. A [`Member`] turns events and the time into [`Action`]s,
-//! and its [`Pipeline`] decides which record runs next.
+//! and its [`Pipeline`] decides which record runs next. [`decide`] says what becomes of that record.
 
 mod backoff;
 mod checkpoint;
@@ -13,10 +13,12 @@ mod checkpoint_growth;
 mod checkpoint_skip;
 mod client;
 mod clock;
+mod decide;
 pub mod fetch;
 pub mod lag;
 mod lane;
 mod log;
+pub mod marks;
 mod member;
 mod membership;
 mod output;
@@ -29,25 +31,26 @@ mod store;
 pub use backoff::Backoff;
 pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Notes, Span, Unusable};
 pub use client::{Cause, ClientError, ClientState};
+pub use decide::{Circumstances, Classify, Decided, Ended, Verdict, decide};
 pub use lane::{LaneKey, LaneRules, Order, hash_key};
 pub use log::{LONGEST_WAIT, LogBounds, NO_EPOCH, Position, TopicId, TopicPartition};
 pub use member::{
-    Action, Assignment, Commit, CommitError, Destination, End, EndOffsets, Event, Fault,
-    GroupProgress, Hook, LogState, LookupResult, Member, Notice, OutOfRange, PartitionView, Query,
-    Refusal, Reset, SeekError, SeekTo, Settings, Start, StartFacts, State, Usage,
-    first_new_partition,
+    Action, Assignment, Commit, CommitError, Compaction, Destination, End, EndOffsets, Event,
+    Fault, GroupProgress, Hook, LogEnd, LogState, LookupResult, Member, Notice, OutOfRange,
+    PartitionView, Query, Refusal, Reset, SeekError, SeekTo, Settings, Start, StartFacts, State,
+    TopicSet, Usage, first_new_partition,
 };
 pub use membership::{Answer, Generation, Membership, Recovery};
 pub use output::{Delivery, OutputMode, OutputRecord, Outputs, RefusedRecord, Write, Written};
 pub use parse::{ParseSettingError, parse_choice};
 pub use pipeline::{
-    Admitted, BatchLimits, Continued, Counters, Limits, Oldest, Outcome, Owner, ParkingLimits,
-    PartitionHandle, PartitionTable, Pipeline, Progress, RecordId, Resolution, ResolveStep,
-    Restored, Room, Settlement, Started, Stuck,
+    Admitted, BatchLimits, Continued, Counters, LaneFault, Limits, Oldest, Outcome, Owner,
+    ParkingLimits, PartitionHandle, PartitionTable, Pipeline, Progress, RecordId, Resolution,
+    ResolveStep, Restored, Room, Settlement, Started, Stuck,
 };
 pub use policy::{Class, Decision, Policy};
 pub use slab::{Attempt, RawHeaders, RawRecord, Slab, SlabBuilder, encode_header};
 pub use store::{
     Lease, Marker, Rewind, SavedCheckpoint, StoreChange, StoreKind, Stored, StoredCommit,
-    StoredProgress, unaffected,
+    StoredProgress,
 };

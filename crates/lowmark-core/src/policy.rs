@@ -1,4 +1,4 @@
-//! What becomes of a record whose attempt failed.
+//! The settings about failures, and the words that [`decide`](crate::decide) uses for them.
 
 use std::time::Duration;
 
@@ -45,17 +45,8 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// Decides about the failure of attempt number `attempt`.
-    pub fn decide(&self, class: Class, attempt: u32) -> Decision {
-        match class {
-            Class::Fatal => Decision::Stop,
-            _ if self.gives_up(class, attempt) => self.give_up,
-            _ => Decision::Retry,
-        }
-    }
-
     /// Whether the failure counts as permanent. A batch that fails like this is halved.
-    pub fn gives_up(&self, class: Class, attempt: u32) -> bool {
+    pub(crate) fn gives_up(&self, class: Class, attempt: u32) -> bool {
         match class {
             Class::Fatal | Class::Defer(_) => false,
             Class::Permanent => true,
@@ -66,7 +57,7 @@ impl Policy {
     }
 
     /// The wait before the attempt after `attempt`.
-    pub fn delay(&self, class: Class, attempt: u32, jitter: f64) -> Duration {
+    pub(crate) fn delay(&self, class: Class, attempt: u32, jitter: f64) -> Duration {
         match class {
             Class::RetryAfter(delay) | Class::Defer(delay) => delay.min(LONGEST_WAIT),
             _ => self.backoff.delay(attempt, jitter),

@@ -104,6 +104,9 @@ pub struct Slab {
     epoch: i32,
     entries: Box<[Entry]>,
     bytes: Box<[u8]>,
+    /// Each record's `secret_hash`, if `lane_by` has given the lanes.
+    secret_hashes: Box<[u64]>,
+    has_failed_lanes: bool,
     cancelled: AtomicBool,
 }
 
@@ -141,15 +144,13 @@ impl Slab {
         self.entries[index].offset
     }
 
-    /// Its records before the first one for which `ends` holds, and that one's offset.
-    pub(crate) fn cut(
-        self: Arc<Self>,
-        ends: impl Fn(&RawRecord<'_>) -> bool,
-    ) -> (Option<Arc<Self>>, Option<i64>) {
-        let Some(end) = (0..self.len()).find(|&index| ends(&self.record(index))) else {
-            return (Some(self), None);
-        };
-        ((end > 0).then(|| self.select(&Vec::from_iter(0..end))), Some(self.offset(end)))
+    /// Its records before offset `end`, if it has any.
+    pub(crate) fn below(self: Arc<Self>, end: i64) -> Option<Arc<Self>> {
+        match self.entries.partition_point(|entry| entry.offset < end) {
+            0 => None,
+            all if all == self.len() => Some(self),
+            some => Some(self.select(&Vec::from_iter(0..some))),
+        }
     }
 
     /// From its first offset to one past its last.
@@ -169,6 +170,19 @@ impl Slab {
         self.entries[index].lane == LaneKind::Failed
     }
 
+    #[inline]
+    pub(crate) fn has_failed_lanes(&self) -> bool {
+        self.has_failed_lanes
+    }
+
+    /// Whether a record has the same key as one of another slab, or `lane_by` the same result for both.
+    pub(crate) fn has_key_of(&self, index: usize, other: &Self, other_index: usize) -> bool {
+        match self.secret_hashes.get(index) {
+            Some(secret_hash) => other.secret_hashes.get(other_index) == Some(secret_hash),
+            None => self.record(index).key == other.record(other_index).key,
+        }
+    }
+
     /// A first attempt at each of its records.
     pub fn attempts(self: &Arc<Self>) -> impl Iterator<Item = Attempt> {
         (0..self.len()).map(|index| Attempt::new(self.clone(), index as u8, 1))
@@ -182,11 +196,13 @@ impl Slab {
             self = self.select(&Vec::from_iter(0..self.len()));
         }
         let slab = Arc::get_mut(&mut self).expect("nothing else has it");
-        for (entry, lane) in slab.entries.iter_mut().zip(lanes) {
-            (entry.lane, entry.lane_hash) = match lane {
-                LaneKey::Own => (LaneKind::Own, 0),
-                LaneKey::Hash(hash) => (LaneKind::Hashed, hash),
-                LaneKey::Failed => (LaneKind::Failed, 0),
+        slab.has_failed_lanes = lanes.contains(&LaneKey::Failed);
+        slab.secret_hashes = vec![0; lanes.len()].into();
+        for (index, (entry, lane)) in slab.entries.iter_mut().zip(lanes).enumerate() {
+            (entry.lane, entry.lane_hash, slab.secret_hashes[index]) = match lane {
+                LaneKey::Own => (LaneKind::Own, 0, 0),
+                LaneKey::Shared { hash, secret_hash } => (LaneKind::Hashed, hash, secret_hash),
+                LaneKey::Failed => (LaneKind::Failed, 0, 0),
             };
         }
         self
@@ -214,7 +230,12 @@ impl Slab {
             let Entry { lane, lane_hash, .. } = self.entries[index];
             copy.push_in_lane(self.record(index), lane, lane_hash);
         }
-        copy.build(self.partition.clone(), self.epoch)
+        let mut copy = copy.build(self.partition.clone(), self.epoch);
+        let slab = Arc::get_mut(&mut copy).expect("nothing else has it");
+        let secret_hashes = indexes.iter().filter_map(|&index| self.secret_hashes.get(index));
+        slab.secret_hashes = secret_hashes.copied().collect();
+        slab.has_failed_lanes = indexes.iter().any(|&index| self.has_failed_lane(index));
+        copy
     }
 
     pub(crate) fn cancel(&self) {
@@ -274,6 +295,8 @@ impl SlabBuilder {
             epoch,
             entries: self.entries.into(),
             bytes: self.bytes.into(),
+            secret_hashes: Box::default(),
+            has_failed_lanes: false,
             cancelled: AtomicBool::new(false),
         })
     }
@@ -346,9 +369,9 @@ impl Attempt {
         self.number
     }
 
-    /// Gives an attempt that is not going to run the number of the one before it.
-    pub fn name_last_failed(&mut self) {
-        self.number = (self.number - 1).max(1);
+    /// The same attempt under another number.
+    pub fn numbered(&self, number: u32) -> Self {
+        Self { number, ..self.clone() }
     }
 
     /// Whether the record's ownership was aborted.

@@ -2,10 +2,7 @@
 //!
 //! `docs/architecture.md` has the protocol.
 
-use std::collections::HashSet;
-
-use crate::lane::lane_of;
-use crate::{Checkpoint, Order, Position, Restored, Span, Started, TopicId};
+use crate::{Checkpoint, Position, Restored, Span, TopicId};
 
 /// The kinds of store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,12 +135,14 @@ impl StoredProgress {
         let markers = self.finished.clone();
         let Some(checkpoint) = self.saved.as_ref().and_then(|saved| saved.checkpoint.as_ref())
         else {
-            return Restored { spans: markers.clone(), lanes: Vec::new(), markers };
+            let (spans, lanes) = (markers.clone(), Vec::new());
+            return Restored { spans, lanes, markers, has_all_lanes: true };
         };
         // No span starts before this position, so it stays, and the spans are only merged.
         let all = [&markers[..], &checkpoint.finished].concat();
         let spans = Self::new(Position::at(-1), None, all).finished;
-        Restored { spans, lanes: checkpoint.lanes.clone(), markers }
+        let has_all_lanes = checkpoint.notes.has_all_lanes;
+        Restored { spans, lanes: checkpoint.lanes.clone(), markers, has_all_lanes }
     }
 }
 
@@ -170,25 +169,4 @@ pub struct Rewind {
     pub to: Position,
     /// The topic that the offsets belong to from then on.
     pub topic_id: Option<TopicId>,
-}
-
-/// The records of a batch that neither failed nor follow a failed one in their lane. They can be
-/// applied in a transaction without the others.
-pub fn unaffected(
-    order: Order,
-    batch: &[Started],
-    failed: impl Fn(&Started) -> bool,
-) -> Vec<Started> {
-    let mut stopped = HashSet::new();
-    let mut rest = Vec::new();
-    for record in batch {
-        let (slab, index) = record.attempt.place();
-        let lane = lane_of(order, slab, index).map(|lane| (record.attempt.partition(), lane));
-        if failed(record) {
-            stopped.extend(lane);
-        } else if lane.is_none_or(|lane| !stopped.contains(&lane)) {
-            rest.push(record.clone());
-        }
-    }
-    rest
 }

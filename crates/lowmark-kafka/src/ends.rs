@@ -1,17 +1,27 @@
 //! Where logs end, and how far the group has come towards that.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
-use lowmark_core::{Cause, ClientError as Error, EndOffsets, GroupProgress, TopicPartition};
+use lowmark_core::{
+    Cause, ClientError as Error, EndOffsets, GroupProgress, LogEnd, NO_EPOCH, Position, Query,
+    TopicPartition,
+};
 
 use crate::admin::{Answers, Point};
 use crate::ffi::error::unanswered;
 use crate::lookup::LookupClient;
+use crate::{ConsumerConfig, LogReader};
+
+/// Timestamps need not rise, and the broker finds only the first record from a time on. The search for
+/// earlier ones behind it ends at so many later records in a row.
+const LATER_IN_A_ROW: usize = 1000;
 
 impl LookupClient {
-    /// The readable end of each of these partitions and of each partition of these topics, or the first
-    /// offset from `time` on if that is lower. A topic that does not exist has no partitions.
+    /// The end of each of these partitions and of each partition of these topics. With a `time`, that is
+    /// after the last record before it. A topic that does not exist has no partitions.
+    ///
+    /// An end includes open transactions, because records that are not theirs can lie behind them.
     pub fn find_ends(
         &self,
         names: &BTreeSet<String>,
@@ -27,30 +37,55 @@ impl LookupClient {
                 partitions.extend(found?);
             }
         }
+        let mut ids = Vec::new();
         for partition in &partitions {
-            topics.require_leader(partition).map_err(|error| error.context(partition))?;
+            ids.push(topics.require_leader(partition).map_err(|error| error.context(partition))?);
         }
+        // The ends come first, so that a record that is written during the search by time is not before them.
+        let mut goals = self.find_point(&partitions, Point::End)?;
+        let mut stops = self.find_point(&partitions, Point::End)?;
+        if goals.iter().chain(&stops).any(|end| end.offset < 0) {
+            return Err(unanswered());
+        }
+        if let Some(time) = time {
+            self.lower_to_time(&partitions, Point::at(time), &mut goals, &mut stops)?;
+        }
+        let goals =
+            goals.into_iter().zip(ids).map(|(position, topic_id)| LogEnd { position, topic_id });
         Ok(EndOffsets {
-            goals: self.ends(&partitions, time)?,
-            stops: self.ends(&partitions, time)?,
+            goals: partitions.iter().cloned().zip(goals).collect(),
+            stops: partitions.into_iter().zip(stops.iter().map(|it| it.offset)).collect(),
         })
     }
 
-    /// The group's progress in each partition.
+    /// The group's progress in each partition. A position is an end to check against the log.
     pub fn describe_progress(
         &self,
-        partitions: &[TopicPartition],
+        ends: &[(TopicPartition, Option<Position>)],
     ) -> Result<Answers<GroupProgress>, Error> {
-        let mut commits = self.admin.own_commits(partitions.iter())?;
-        let logs = self.describe_logs(partitions)?.into_iter();
-        let progress = logs.map(|(partition, log)| {
-            let progress = match log {
-                Err(error) if error.cause == Cause::Missing => Ok(GroupProgress::default()),
-                log => log.and_then(|log| {
-                    let commit = commits.remove(&partition).ok_or_else(unanswered)??;
-                    let finished_below =
-                        commit.map_or(0, |it| it.position.offset).max(log.bounds.start);
-                    Ok(GroupProgress { finished_below, log_end: log.bounds.end })
+        let queries =
+            Vec::from_iter(ends.iter().map(|(partition, _)| Query::of_commit(partition.clone())));
+        let answers = self.locate(&queries, None)?;
+        let found = |partition| answers.get(partition)?.as_ref().ok();
+        // A log is truncated only when its leader changes.
+        let to_verify = ends.iter().filter_map(|(partition, end)| {
+            let (end, found) = ((*end)?, found(partition)?);
+            let is_safe = [NO_EPOCH, found.leader_epoch].contains(&end.epoch);
+            (!is_safe && end.offset > found.log.bounds.start).then_some((partition, end))
+        });
+        let mut cuts = BTreeMap::from_iter(self.find_truncations(&Vec::from_iter(to_verify))?);
+        let existing =
+            answers.iter().filter(|(_, answer)| answer.is_ok()).map(|it| (it.0, Point::End));
+        let mut readable = self.admin.offsets(existing, self.reads_committed)?;
+
+        let progress = answers.into_iter().map(|(partition, answer)| {
+            let progress = match answer {
+                Err(error) if error.cause == Cause::Missing => Ok(GroupProgress::Deleted),
+                answer => answer.and_then(|found| {
+                    let readable_end =
+                        readable.remove(&partition).ok_or_else(unanswered)??.position.offset;
+                    let end_diverged_at = cuts.remove(&partition).transpose()?;
+                    Ok(GroupProgress::Found { found: found.into(), end_diverged_at, readable_end })
                 }),
             };
             (partition, progress)
@@ -58,31 +93,50 @@ impl LookupClient {
         Ok(progress.collect())
     }
 
-    /// The ends come first, so that a record that is written during the search by time is not before them.
-    fn ends(
+    fn find_point(
         &self,
         partitions: &[TopicPartition],
-        time: Option<SystemTime>,
-    ) -> Result<BTreeMap<TopicPartition, i64>, Error> {
-        let find = |point: Point| {
-            let mut found = self
-                .admin
-                .offsets(partitions.iter().map(|it| (it, point)), self.reads_committed)?;
-            let offset = |it| Ok(found.remove(it).ok_or_else(unanswered)??.position.offset);
-            partitions.iter().map(offset).collect::<Result<Vec<i64>, Error>>()
-        };
-        let mut ends = find(Point::End)?;
-        if ends.iter().any(|&end| end < 0) {
-            return Err(unanswered());
+        point: Point,
+    ) -> Result<Vec<Position>, Error> {
+        let mut found = self.admin.offsets(partitions.iter().map(|it| (it, point)), false)?;
+        partitions.iter().map(|it| Ok(found.remove(it).ok_or_else(unanswered)??.position)).collect()
+    }
+
+    /// Moves both ends of each partition back to just after its last record before the time.
+    fn lower_to_time(
+        &self,
+        partitions: &[TopicPartition],
+        time: Point,
+        goals: &mut [Position],
+        stops: &mut [Position],
+    ) -> Result<(), Error> {
+        let Point::Time(millis) = time else { unreachable!("it is a time") };
+        let mut uncommitted = self.probe.0.clone();
+        uncommitted.set("isolation.level", "read_uncommitted");
+        let mut reader = LogReader::connect(&self.connector, &ConsumerConfig(uncommitted))?;
+        for (index, first_later) in self.find_point(partitions, time)?.into_iter().enumerate() {
+            let (first_later, goal, stop) =
+                (first_later.offset, goals[index].offset, stops[index].offset);
+            if !(0..stop).contains(&first_later) {
+                continue;
+            }
+            (goals[index].offset, stops[index].offset) = (first_later.min(goal), first_later);
+            let mut later_in_a_row = 0;
+            for record in reader.seek(partitions[index].clone(), first_later..stop)? {
+                let record = record?;
+                if record.record().timestamp >= millis {
+                    later_in_a_row += 1;
+                } else {
+                    (later_in_a_row, stops[index].offset) = (0, record.offset() + 1);
+                    if record.offset() < goal {
+                        goals[index].offset = record.offset() + 1;
+                    }
+                }
+                if later_in_a_row == LATER_IN_A_ROW {
+                    break;
+                }
+            }
         }
-        if let Some(time) = time {
-            let millis = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
-            let at_time = find(Point::Time(millis.try_into().unwrap_or(i64::MAX)))?;
-            ends.iter_mut()
-                .zip(at_time)
-                .filter(|it| it.1 >= 0)
-                .for_each(|(end, at)| *end = at.min(*end));
-        }
-        Ok(partitions.iter().cloned().zip(ends).collect())
+        Ok(())
     }
 }

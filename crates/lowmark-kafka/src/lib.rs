@@ -10,6 +10,7 @@
 pub mod admin;
 mod certificates;
 mod commit;
+mod compaction;
 mod config;
 mod connector;
 mod divergence;
@@ -23,6 +24,7 @@ mod lookup;
 mod output;
 mod producer;
 mod reader;
+mod subscription;
 
 pub use admin::Answers;
 pub use config::{ConsumerConfig, ProducerConfig, Properties};
@@ -35,3 +37,4 @@ pub use lowmark_core::{Cause, ClientError as Error};
 pub use output::{OutputConfig, OutputProducer};
 pub use producer::Producer;
 pub use reader::LogReader;
+pub use subscription::Subscription;

@@ -2,21 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime};
 
 use lowmark_core::fetch::FirstOffsets;
 use lowmark_core::{
     ClientError as Error, LogBounds, LogState, LookupResult, NO_EPOCH, Position, Query, StartFacts,
-    TopicPartition, first_new_partition,
+    TopicPartition, first_new_partition, hash_key,
 };
 use parking_lot::Mutex;
 
-use crate::admin::{Admin, Answers, GroupState, Point};
+use crate::admin::{Admin, Answers, Point};
+use crate::compaction::CompactionLookup;
 use crate::config::ConsumerConfig;
 use crate::connector::Connector;
 use crate::divergence::find_truncations;
 use crate::ffi::error::unanswered;
 use crate::group::GroupClient;
+use crate::subscription::{SubscribedTopics, Subscription};
 
 /// How long one request may take.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,11 +32,12 @@ pub type TruncationSearch =
 /// Asks through a group client's connections, from any thread.
 pub struct LookupClient {
     pub(crate) admin: Admin,
-    connector: Arc<Connector>,
-    probe: ConsumerConfig,
+    pub(crate) connector: Arc<Connector>,
+    pub(crate) probe: ConsumerConfig,
     search: TruncationSearch,
     /// How long the last search for truncations took.
     last_search: Mutex<Duration>,
+    compaction: Mutex<CompactionLookup>,
     pub(crate) reads_committed: bool,
     is_subscribed: bool,
 }
@@ -55,6 +58,7 @@ impl LookupClient {
             probe: config.for_probe(),
             search,
             last_search: Mutex::default(),
+            compaction: Mutex::default(),
             reads_committed: config.reads_committed(),
             is_subscribed,
         }
@@ -76,46 +80,38 @@ impl LookupClient {
         partitions.iter().try_for_each(|partition| topics.find(partition).map(drop))
     }
 
-    /// Each partition's bounds and topic id.
-    pub fn describe_logs(&self, partitions: &[TopicPartition]) -> Result<Answers<LogState>, Error> {
-        let logs = self.logs(partitions)?.into_iter();
+    /// Each partition's bounds and topic id, and for those with parked lanes the compaction.
+    pub fn describe_logs(
+        &self,
+        partitions: &[TopicPartition],
+        parked: &[TopicPartition],
+    ) -> Result<Answers<LogState>, Error> {
+        let mut logs = self.logs(partitions)?;
+        self.compaction.lock().fill_in(&self.admin, &Vec::from_iter(parked), &mut logs);
+        let logs = logs.into_iter();
         Ok(logs.map(|(partition, log)| (partition, log.map(|(state, _)| state))).collect())
     }
 
-    /// The partitions that have neither a member nor a commit, among those of `topics` and of the
-    /// topics that the group reads. It is `None` while the group rebalances.
-    ///
-    /// A cooperative group is stable while a partition's old owner drains (KIP-429), so a partition
-    /// without a member may be about to get one. Such a partition has a commit, and is left out.
-    pub fn unassigned_partitions(
+    /// Answers each query. A consumer that starts at `Latest` gives its subscription.
+    pub fn locate(
         &self,
-        group: &str,
-        topics: &BTreeSet<String>,
-    ) -> Result<Option<Vec<TopicPartition>>, Error> {
-        let group = self.admin.group(group)?;
-        if group.state != GroupState::Stable {
-            return Ok(None);
-        }
-        let assigned =
-            BTreeSet::from_iter(group.members.iter().flat_map(|member| &member.partitions));
-        let read = assigned.iter().map(|partition| partition.topic());
-        let names = BTreeSet::from_iter(read.chain(topics.iter().map(String::as_str)));
-        let topics = self.admin.topics(names.iter().copied())?;
-        let all = names.iter().filter_map(|name| topics.partitions(name).ok()).flatten();
-        let unassigned = Vec::from_iter(all.filter(|partition| !assigned.contains(partition)));
-        let commits = self.admin.own_commits(unassigned.iter())?.into_iter();
-        let uncommitted = commits.filter(|(_, commit)| matches!(commit, Ok(None)));
-        Ok(Some(uncommitted.map(|(partition, _)| partition).collect()))
-    }
-
-    /// Answers each query.
-    pub fn locate(&self, queries: &[Query]) -> Result<Answers<LookupResult>, Error> {
+        queries: &[Query],
+        subscription: Option<&Subscription>,
+    ) -> Result<Answers<LookupResult>, Error> {
         // A commit that was read after the log's end could lie beyond it, so the commits come
         // first.
         let starting = queries.iter().filter(|query| query.position.is_none());
         let mut commits = self.admin.own_commits(starting.map(|query| &query.partition))?;
         let mut logs =
             self.logs(&queries.iter().map(|q| q.partition.clone()).collect::<Vec<_>>())?;
+
+        let verified = queries.iter().filter(|query| query.position.is_some());
+        let verified = Vec::from_iter(verified.map(|query| &query.partition));
+        self.compaction.lock().fill_in(&self.admin, &verified, &mut logs);
+        let subscribed =
+            subscription.map(|it| SubscribedTopics::find(&self.admin, it)).transpose()?;
+        let topics = subscribed.as_ref().map(|it| it.set);
+        let cluster = self.admin.client.cluster_id().map(|id| hash_key(id.as_bytes()) as u32);
 
         let mut answers = Answers::new();
         let (mut to_verify, mut to_start) = (Vec::new(), Vec::new());
@@ -134,12 +130,20 @@ impl LookupClient {
                     (None, true) => to_start.push(query),
                     (None, false) => {}
                 }
-                Ok(LookupResult { commit, log, leader_epoch, diverged_at: None, start: None })
+                Ok(LookupResult {
+                    commit,
+                    log,
+                    leader_epoch,
+                    diverged_at: None,
+                    start: None,
+                    cluster,
+                    topics,
+                })
             });
             answers.insert(partition.clone(), result);
         }
 
-        for (partition, facts) in self.start_facts(&to_start)? {
+        for (partition, facts) in self.start_facts(&to_start, subscribed.as_ref())? {
             fill_in(&mut answers, &partition, facts, |result, facts| result.start = Some(facts));
         }
         for (partition, found) in self.find_truncations(&to_verify)? {
@@ -148,7 +152,11 @@ impl LookupClient {
         Ok(answers)
     }
 
-    fn start_facts(&self, queries: &[&Query]) -> Result<Answers<StartFacts>, Error> {
+    fn start_facts(
+        &self,
+        queries: &[&Query],
+        subscribed: Option<&SubscribedTopics<'_>>,
+    ) -> Result<Answers<StartFacts>, Error> {
         let names = BTreeSet::from_iter(queries.iter().map(|query| query.partition.topic()));
         let (described, mut topics) = (self.admin.topics(names.iter().copied())?, BTreeMap::new());
         for name in names {
@@ -162,13 +170,14 @@ impl LookupClient {
                 (partitions.len() as i32, first_new_partition(commits.iter().flatten())),
             );
         }
+        let uncommitted = topics.iter().filter(|(_, (_, first_new))| first_new.is_none());
+        let uncommitted = Vec::from_iter(uncommitted.map(|(&name, _)| name));
+        let new_topics =
+            subscribed.map(|it| it.new_topics(&self.admin, &uncommitted)).transpose()?;
         // A record that is written during the search by time must not lie before the end.
         let (now, ends) = (SystemTime::now(), queries.iter().map(|it| (&it.partition, Point::End)));
         let mut ends = self.admin.offsets(ends, self.reads_committed)?;
-        let by_time = queries.iter().filter_map(|query| {
-            let millis = query.time?.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
-            Some((&query.partition, Point::Time(millis.try_into().unwrap_or(i64::MAX))))
-        });
+        let by_time = queries.iter().filter_map(|it| Some((&it.partition, Point::at(it.time?))));
         let mut at_times = self.admin.offsets(by_time, false)?;
         let mut facts = |Query { partition, time, .. }: &Query| {
             let readable_end = ends.remove(partition).ok_or_else(unanswered)??.position.offset;
@@ -177,7 +186,9 @@ impl LookupClient {
             let at_time = at_time.map(|found| found.position.offset).filter(|&offset| offset >= 0);
             let (is_early, (partitions, first_new)) =
                 (*time > Some(now), topics[partition.topic()]);
-            let facts = StartFacts { readable_end, at_time, is_early, partitions, first_new };
+            let is_new_topic = new_topics.iter().flatten().any(|&name| name == partition.topic());
+            let facts =
+                StartFacts { readable_end, at_time, is_early, partitions, first_new, is_new_topic };
             (readable_end >= 0).then_some(facts).ok_or_else(unanswered)
         };
         Ok(queries.iter().map(|query| (query.partition.clone(), facts(query))).collect())
@@ -198,14 +209,14 @@ impl LookupClient {
                 return Err(unanswered());
             }
             let bounds = LogBounds { start: start.offset, end: end.offset };
-            Ok((LogState { bounds, topic_id }, end.epoch))
+            Ok((LogState { bounds, topic_id, compaction: None }, end.epoch))
         };
         Ok(partitions.iter().map(|partition| (partition.clone(), log(partition))).collect())
     }
 
     /// A search connects and logs in anew, so on a slow network or machine a fixed time limit would
     /// end every attempt. It therefore gets twice the time that the last one took.
-    fn find_truncations(
+    pub(crate) fn find_truncations(
         &self,
         positions: &[(&TopicPartition, Position)],
     ) -> Result<FirstOffsets, Error> {

@@ -29,7 +29,12 @@ pub struct LogReader {
 impl LogReader {
     /// Reads nothing until it is told to [`seek`](Self::seek).
     pub fn new(config: &ConsumerConfig) -> Result<Self, Error> {
-        let fetcher = RdKafkaFetcher::new(&Connector::default(), config)?;
+        Self::connect(&Connector::default(), config)
+    }
+
+    /// The same, with the tokens that `connector` gets.
+    pub(crate) fn connect(connector: &Connector, config: &ConsumerConfig) -> Result<Self, Error> {
+        let fetcher = RdKafkaFetcher::new(connector, config)?;
         Ok(Self {
             fetcher,
             owner: Owner::outside_pipeline(0),

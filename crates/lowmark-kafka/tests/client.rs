@@ -240,7 +240,7 @@ fn each_classic_protocol_refetches_and_looks_up() {
                 stored: None,
             }
         };
-        let found = fixture.lookup.locate(&["left", "right"].map(query)).unwrap();
+        let found = fixture.lookup.locate(&["left", "right"].map(query), None).unwrap();
         let [left, right] = [0, 1].map(|n| found[&query(TOPICS[n]).partition].clone().unwrap());
         assert_eq!((left.commit.unwrap().metadata, right.commit), (b"note".into(), None));
         assert_eq!(right.log.bounds.end, RECORDS as i64);

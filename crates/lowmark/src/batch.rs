@@ -6,6 +6,7 @@ use std::time::Duration;
 use lowmark_core::{Attempt, BatchLimits, Started};
 
 use crate::settings::{bounded, require};
+use crate::worker::Ended;
 use crate::{Error, Failure, Record, TopicPartition};
 
 /// When a batch goes out; see [`Consumer::run_batch`](crate::Consumer::run_batch).
@@ -32,7 +33,7 @@ impl Batching {
 }
 
 /// The records of a batch that failed. The others are finished, except that those which follow a
-/// failed record in its lane run again after it.
+/// failed record in its lane run again after it, whether they are named here or not.
 ///
 /// ```
 /// use lowmark::{FailedRecords, Failure, Record};
@@ -72,31 +73,24 @@ impl FailedRecords {
         Self::within(failure)?.of(&record.0)
     }
 
-    pub(crate) fn of(&self, attempt: &Attempt) -> Option<&Failure> {
+    fn of(&self, attempt: &Attempt) -> Option<&Failure> {
         self.0.get(&(attempt.partition().clone(), attempt.record().offset))
     }
 
-    /// Each record's own failure, if the handler failed single records. If it named a record that
-    /// is not in `part`, its list cannot be trusted, and the failure counts for all.
-    pub(crate) fn per_record<'a>(
-        part: &[Started],
-        failure: &'a Failure,
-    ) -> Option<Vec<Option<&'a Failure>>> {
-        let failed = Self::within(failure).filter(|_| !failure.is_fatal())?;
-        let failures: Vec<_> = part.iter().map(|record| failed.of(&record.attempt)).collect();
-        (failures.iter().flatten().count() == failed.0.len()).then_some(failures)
-    }
-
-    /// Adds the single records that a failure names. Returns whether it names any.
-    pub(crate) fn adopt(&mut self, part: &[Started], failure: &Failure) -> bool {
-        let failed = Self::per_record(part, failure).and(Self::within(failure));
-        failed.map(|failed| self.0.extend(failed.0.clone())).is_some()
-    }
-
-    /// The same failure, in a form that names no single record.
-    pub(crate) fn of_all(failure: Failure) -> Failure {
-        let is_partial = Self::within(&failure).is_some() && !failure.is_fatal();
-        if is_partial { failure.to_string().into() } else { failure }
+    /// Gives each record its own failure, if the handler failed single records. If it named a record
+    /// that is not in the job, its list cannot be trusted, and the job has failed as a whole.
+    #[inline]
+    pub(crate) fn split(job: &[Started], ended: Ended) -> Ended {
+        let Ended::Failed(failure) = &ended else { return ended };
+        let Some(failed) = Self::within(failure).filter(|_| !failure.is_fatal()) else {
+            return ended;
+        };
+        let failures = Box::from_iter(job.iter().map(|record| failed.of(&record.attempt).cloned()));
+        if failures.iter().flatten().count() == failed.0.len() {
+            Ended::SomeFailed(failures)
+        } else {
+            ended
+        }
     }
 
     fn within(failure: &Failure) -> Option<&Self> {

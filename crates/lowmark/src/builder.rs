@@ -11,9 +11,10 @@ use crate::hooks::callback;
 use crate::lanes::LaneBy;
 use crate::settings::{Callbacks, Settings, bounded};
 use crate::store::Plain;
+use crate::worker::SpanLevels;
 use crate::{
-    Assigned, Committed, Consumer, DeadLetter, Decision, End, Error, Failure, Fetcher, OAuthToken,
-    OffsetStore, Order, OutOfRange, Record, Revoked, Start, TopicPartition,
+    Assigned, Committed, Consumer, DeadLetter, Decision, End, Error, Failure, Fetcher, Level,
+    OAuthToken, OffsetStore, Order, OutOfRange, Record, Revoked, Start, TopicPartition,
 };
 
 /// A consumer's settings; see [`Consumer::builder`]. [`build`](Self::build) checks them.
@@ -154,7 +155,8 @@ impl Builder {
     /// ```
     ///
     /// The function runs on the thread that reads, so it must be quick. If it panics, that is a permanent
-    /// failure of the record.
+    /// failure of the record. The consumer stops if it panics for 100 records in a row, or if a parked record
+    /// gets no lane or another one when it is read again.
     ///
     /// It must always give a record the same lane, because checkpoints describe stuck lanes by its
     /// results. **Change `name` whenever the function changes**, or records can be skipped. What had
@@ -209,6 +211,20 @@ impl Builder {
         self.settings.limits.memory_budget = bytes;
         self
     }
+
+    /// The level of each attempt's `process` span. By default a first attempt's is DEBUG, because a span
+    /// costs more than the rest of a record's way. A retry's is INFO, and with the feature `opentelemetry`
+    /// every attempt's is.
+    ///
+    /// ```
+    /// # lowmark::Consumer::builder("localhost:9092", "billing")
+    /// .span_level(lowmark::Level::INFO)
+    /// # ;
+    /// ```
+    pub fn span_level(mut self, level: Level) -> Self {
+        self.settings.span_levels = SpanLevels { first_attempt: level, retry: level };
+        self
+    }
 }
 
 /// # Failures
@@ -222,7 +238,8 @@ impl Builder {
         self
     }
 
-    /// Treats the failure of this attempt, and of any later one, as permanent.
+    /// Treats a record's failure as permanent once it has failed so often. The failure of a whole batch
+    /// is no record's own: at this limit the batch is halved.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
         self.settings.policy.max_attempts = Some(attempts);
         self
@@ -252,6 +269,10 @@ impl Builder {
 
     /// Decides about each failure that is neither fatal nor a deferral. The third argument is what the other settings
     /// would decide. It must be quick.
+    ///
+    /// When a batch fails as a whole, it is asked about each record, and an answer that would give one up
+    /// halves the batch instead. Once a record is alone, or is named in
+    /// [`FailedRecords`](crate::FailedRecords), `attempt()` here counts only its own failures.
     ///
     /// ```
     /// # use lowmark::{Consumer, Decision};
@@ -348,6 +369,9 @@ impl Builder {
 
     /// Runs when partitions go, also at shutdown: after their drain and before their last commit.
     /// If it fails, that commit is left out and the consumer stops.
+    ///
+    /// It also runs when a partition stays and its records may run again: after a seek, a truncation, or a
+    /// transaction whose result is unknown. `on_assign` then follows.
     pub fn on_revoke<F, Fut>(mut self, hook: F) -> Self
     where
         F: AsyncFn(Revoked) -> Result<(), Failure> + FnOnce(Revoked) -> Fut,
@@ -359,9 +383,10 @@ impl Builder {
     }
 
     /// How long `on_assign`, `on_revoke`, `oauth_token` and a store's load or save may take. The
-    /// default is 10 s. In a shutdown, `on_revoke` must also end within the drain timeout plus half
+    /// default is 30 s, or what `max.poll.interval.ms` leaves. In a shutdown, `on_revoke` must also end within the drain timeout plus half
     /// the close timeout.
     pub fn hook_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.has_hook_timeout = true;
         self.settings.member.hook_timeout = bounded(timeout);
         self
     }
@@ -397,7 +422,7 @@ impl Builder {
     /// # Errors
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the setting and the reason.
-    pub fn build(self) -> Result<Consumer, Error> {
+    pub fn build(mut self) -> Result<Consumer, Error> {
         let clients = self.settings.check(&self.callbacks)?;
         Ok(Consumer::new(self.settings, self.callbacks, clients))
     }

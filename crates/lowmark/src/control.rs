@@ -69,15 +69,17 @@ impl Control {
     /// Waits until the group has finished every record that is in the consumer's topics at this call,
     /// and has committed that. Under [`manual_commits`](crate::Builder::manual_commits) it commits nothing.
     ///
-    /// It works before `run`, too. A record that keeps failing keeps it waiting.
+    /// It works before `run`, too. A record that keeps failing keeps it waiting, and so does an open transaction.
     ///
     /// # Errors
     ///
     /// [`ErrorKind::Stopped`] if the consumer stops first, with the cause, or [`ErrorKind::Commit`].
     pub fn caught_up(&self) -> impl Future<Output = Result<(), Error>> + Send + 'static + use<> {
-        let (control, answer) =
-            (self.clone(), self.0.catch_ups.send(&self.0, Event::CatchUpRequested));
+        let (request, answer) = self.0.catch_ups.add();
+        self.0.send(Event::CatchUpRequested(request));
+        let wait = CatchUpWait { control: self.clone(), request };
         async move {
+            let CatchUpWait { control, .. } = &wait;
             answer.await.map_err(|_| control.stopped_error())?;
             let commits = control.0.with(|core| core.member.has_commit_timer());
             if commits { control.commit().await.map(drop) } else { Ok(()) }
@@ -176,7 +178,9 @@ impl Control {
         )
         .and(require(can_do, "the consumer has no dead-letter topic"))
         .map(|()| {
-            self.0.resolutions.send(&self.0, |it| Event::Resolve(it, partition, offset, decision))
+            let (request, answer) = self.0.resolutions.add();
+            self.0.send(Event::Resolve(request, partition, offset, decision));
+            answer
         });
         async move { answer?.await.map_err(|_| control.stopped_error()) }
     }
@@ -191,12 +195,13 @@ impl Control {
     /// position, also in an offset store. The result has those positions, once they are committed.
     ///
     /// Every record from there on runs, even if it had finished. With a SQL store or exactly-once outputs,
-    /// it is applied again. Records before the position never run.
+    /// it is applied again. Records before the position never run. `on_revoke` and `on_assign` run first,
+    /// unless no record has run since the assignment.
     ///
     /// # Errors
     ///
     /// [`ErrorKind::Seek`] names the first partition that could not be moved. If one is not assigned at the
-    /// call, none is moved. [`ErrorKind::Stopped`] if the consumer stops first.
+    /// call, or its log lacks the offset, none is changed. [`ErrorKind::Stopped`] if the consumer stops first.
     pub fn seek<I: IntoIterator<Item = TopicPartition>>(
         &self,
         partitions: I,
@@ -205,11 +210,15 @@ impl Control {
         let (control, partitions) = (self.clone(), BTreeSet::from_iter(partitions));
         let assigned = self.0.with(|core| core.member.assignment());
         let unassigned = partitions.iter().find(|it| assigned.binary_search(it).is_err()).cloned();
-        let send = |it: TopicPartition| {
-            (it.clone(), self.0.seeks.send(&self.0, |request| Event::Seek(request, it, to)))
-        };
-        let answers =
-            Vec::from_iter(partitions.into_iter().filter(|_| unassigned.is_none()).map(send));
+        let (mut sought, mut answers) = (Vec::new(), Vec::new());
+        for partition in partitions.into_iter().filter(|_| unassigned.is_none()) {
+            let (request, answer) = self.0.seeks.add();
+            sought.push((request, partition.clone()));
+            answers.push((partition, answer));
+        }
+        if !sought.is_empty() {
+            self.0.send(Event::Seek(sought, to));
+        }
         let refuse = |partition: TopicPartition, why: SeekError| {
             let message = format!("cannot seek {partition}: {why}");
             Error::about(ErrorKind::Seek, Some(partition), None, None, message)
@@ -220,10 +229,25 @@ impl Control {
             for (partition, answer) in answers {
                 match answer.await.map_err(|_| control.stopped_error())? {
                     Ok(offset) => _ = offsets.insert(partition, offset),
+                    Err(SeekError::OtherPartition) => {}
                     Err(why) => _ = first_error.get_or_insert(refuse(partition, why)),
                 }
             }
             first_error.map_or(Ok(Committed { offsets }), Err)
+        }
+    }
+}
+
+/// Ends the member's wait when the future of [`Control::caught_up`] is dropped.
+struct CatchUpWait {
+    control: Control,
+    request: u64,
+}
+
+impl Drop for CatchUpWait {
+    fn drop(&mut self) {
+        if self.control.0.catch_ups.remove(self.request).is_some() {
+            self.control.0.send(Event::CatchUpDropped(self.request));
         }
     }
 }

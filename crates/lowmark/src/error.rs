@@ -18,13 +18,13 @@ pub enum ErrorKind {
     Refused,
     /// A topic or partition did not exist within the start-up timeout.
     MissingTopic,
-    /// A record failed, and the decision was to stop.
+    /// A record failed, and the decision was to stop. Or `lane_by` cannot be trusted.
     Handler,
     /// `on_assign` or `on_revoke` failed, or missed its deadline.
     Hook,
     /// A position is no longer in the log, and the policy is to stop.
     OutOfRange,
-    /// The client could not decode a partition's records.
+    /// A bounded run cannot reach its end, because some records cannot be decoded.
     Unreadable,
     /// A commit was not acknowledged. What it held may run again.
     Commit,

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use lowmark_core::Class;
+use lowmark_core::{Class, Classify};
 
 const SHORT_TEXT_BYTES: usize = 1024;
 
@@ -175,10 +175,6 @@ impl Failure {
         }
     }
 
-    pub(crate) fn class(&self) -> Class {
-        self.0.class
-    }
-
     fn new(class: Class, error: BoxError) -> Self {
         Self(Arc::new(Classified { class, error }))
     }
@@ -186,6 +182,13 @@ impl Failure {
     /// The error and its sources, with each earlier failure replaced by its error.
     fn errors(&self) -> impl Iterator<Item = &(dyn StdError + 'static)> {
         sources(&*self.0.error).map(|e| e.downcast_ref::<Classified>().map_or(e, |c| &*c.error))
+    }
+}
+
+#[doc(hidden)]
+impl Classify for Failure {
+    fn class(&self) -> Class {
+        self.0.class
     }
 }
 

@@ -87,6 +87,7 @@ pub use lowmark_core::{
     Decision, End, Order, OutOfRange, ParseSettingError, Resolution, SeekTo, Start, State,
     TopicPartition,
 };
+pub use tracing::Level;
 
 pub use crate::batch::{Batching, FailedRecords};
 pub use crate::builder::Builder;

@@ -88,7 +88,7 @@ const COUNTS: [(&str, &str); 9] = [
     ("lowmark_consumer_cut_checkpoints_total", "Checkpoints that did not fit whole"),
     ("lowmark_consumer_rebalances_total", "Assignments received from the group"),
     ("lowmark_consumer_resets_total", "Positions that were no longer in the log"),
-    ("lowmark_consumer_lost_records_total", "Offsets that retention deleted unread"),
+    ("lowmark_consumer_lost_records_total", "Offsets that retention or compaction deleted unread"),
     ("lowmark_consumer_dead_letter_failures_total", "Dead-letter writes that failed"),
     ("lowmark_consumer_refused_outputs_total", "Records with an output that cannot be written"),
     (

@@ -1,41 +1,45 @@
 //! The user's requests that the member answers later.
 
-use lowmark_core::Event;
+use std::collections::HashMap;
+
 use parking_lot::Mutex;
-use slab::Slab as Arena;
 use tokio::sync::oneshot;
 
-use crate::shared::Shared;
-
 /// Who waits for each answer of one kind. It is `None` once the consumer has stopped.
-pub(crate) struct Requests<T>(Mutex<Option<Arena<oneshot::Sender<T>>>>);
+pub(crate) struct Requests<T>(Mutex<Option<Waiting<T>>>);
+
+struct Waiting<T> {
+    answers: HashMap<u64, oneshot::Sender<T>>,
+    /// No number is used twice, so that the answer to a dropped request reaches no other.
+    last_request: u64,
+}
 
 impl<T> Default for Requests<T> {
     fn default() -> Self {
-        Self(Mutex::new(Some(Arena::new())))
+        Self(Mutex::new(Some(Waiting { answers: HashMap::new(), last_request: 0 })))
     }
 }
 
 impl<T> Requests<T> {
-    /// Sends the event that `event` makes from the request's number.
-    pub(crate) fn send(
-        &self,
-        shared: &Shared,
-        event: impl FnOnce(u64) -> Event,
-    ) -> oneshot::Receiver<T> {
+    /// A new request's number, and its answer.
+    pub(crate) fn add(&self) -> (u64, oneshot::Receiver<T>) {
         let (answer, receiver) = oneshot::channel();
-        let request = self.0.lock().as_mut().map(|waiting| waiting.insert(answer));
-        if let Some(request) = request {
-            shared.send(event(request as u64));
-        }
-        receiver
+        let request = self.0.lock().as_mut().map_or(0, |waiting| {
+            waiting.last_request += 1;
+            waiting.answers.insert(waiting.last_request, answer);
+            waiting.last_request
+        });
+        (request, receiver)
     }
 
     pub(crate) fn answer(&self, request: u64, answer: T) {
-        let waiting =
-            self.0.lock().as_mut().and_then(|waiting| waiting.try_remove(request as usize));
         // The caller may have chosen not to wait.
-        let _ = waiting.map(|waiting| waiting.send(answer));
+        let _ = self.remove(request).map(|waiting| waiting.send(answer));
+    }
+
+    /// Takes a request out, unless it has been answered.
+    pub(crate) fn remove(&self, request: u64) -> Option<oneshot::Sender<T>> {
+        self.0.lock().as_mut()?.answers.remove(&request)
     }
 
     /// Fails all requests, now and from now on.

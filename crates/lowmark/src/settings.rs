@@ -14,6 +14,7 @@ use crate::lanes::LaneBy;
 use crate::patterns::TopicPatterns;
 use crate::properties::warn_if_unused_in_set;
 use crate::store::backend::Store;
+use crate::worker::SpanLevels;
 use crate::{
     Assigned, Committed, DeadLetter, Decision, Error, ErrorKind, Failure, Fetcher, OAuthToken,
     Order, OutOfRange, Record, Revoked, Start, TopicPartition,
@@ -24,6 +25,11 @@ pub(crate) type OnFailure = Box<dyn Fn(&Record, &Failure, Decision) -> Decision 
 
 /// The time that a rebalance needs besides its three deadlines.
 const REBALANCE_SLACK: Duration = Duration::from_secs(1);
+/// A hook or a store that reads from Kafka may have to wait for a dead owner's transaction. The broker
+/// aborts that after the outputs' `transaction.timeout.ms` of 10 s, and up to 10 s more.
+const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
+/// A short `max.poll.interval.ms` cuts that default down to no less than this.
+const SHORTEST_HOOK_TIMEOUT: Duration = Duration::from_secs(10);
 /// The longest string in Kafka's protocol.
 const LONGEST_STRING: usize = i16::MAX as usize;
 
@@ -60,9 +66,12 @@ pub(crate) struct Settings {
     pub(crate) member: lowmark_core::Settings,
     /// Whether the user has set it.
     pub(crate) has_commit_interval: bool,
+    /// The same.
+    pub(crate) has_hook_timeout: bool,
     pub(crate) policy: Policy,
     pub(crate) dead_letter: Option<DeadLetter>,
     pub(crate) handler_timeout: Option<Duration>,
+    pub(crate) span_levels: SpanLevels,
     pub(crate) startup_timeout: Duration,
 }
 
@@ -101,10 +110,11 @@ impl Settings {
                 commit_interval: Some(Duration::from_secs(1)),
                 checkpoint_limit: 4096,
                 drain_timeout: Duration::from_secs(10),
-                hook_timeout: Duration::from_secs(10),
+                hook_timeout: HOOK_TIMEOUT,
                 close_timeout: Duration::from_secs(5),
             },
             has_commit_interval: false,
+            has_hook_timeout: false,
             policy: Policy {
                 backoff: Backoff {
                     first: Duration::from_millis(100),
@@ -115,12 +125,13 @@ impl Settings {
             },
             dead_letter: None,
             handler_timeout: None,
+            span_levels: SpanLevels::DEFAULT,
             startup_timeout: Duration::from_secs(30),
         }
     }
 
-    pub(crate) fn check(&self, callbacks: &Callbacks) -> Result<Clients, Error> {
-        let Self { limits, member, policy, .. } = self;
+    pub(crate) fn check(&mut self, callbacks: &Callbacks) -> Result<Clients, Error> {
+        let (limits, member, policy) = (self.limits, self.member, self.policy);
         require(
             self.brokers.split(',').any(|b| !b.trim().is_empty()),
             "the list of brokers is empty",
@@ -152,8 +163,14 @@ impl Settings {
             ConsumerConfig::new(&self.brokers, &self.group, &self.properties, limits.memory_budget)
                 .map_err(Error::client)?;
         let has_hook = callbacks.on_assign.is_some() || callbacks.on_revoke.is_some();
-        let hook = if has_hook { member.hook_timeout } else { Duration::ZERO };
-        let needed = member.drain_timeout + hook + member.close_timeout + REBALANCE_SLACK;
+        let mut needed = member.drain_timeout + member.close_timeout + REBALANCE_SLACK;
+        if has_hook {
+            if !self.has_hook_timeout {
+                let left = consumer.max_poll_interval().saturating_sub(needed);
+                self.member.hook_timeout = left.clamp(SHORTEST_HOOK_TIMEOUT, HOOK_TIMEOUT);
+            }
+            needed += self.member.hook_timeout;
+        }
         require(
             !self.sources.fixed.is_empty() || needed <= consumer.max_poll_interval(),
             format!(

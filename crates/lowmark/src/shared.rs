@@ -39,6 +39,9 @@ pub(crate) trait SpawnWorkers: Send + Sync {
     /// Skips or dead-letters a held record, at an operator's request.
     fn give_up(&self, record: Started, decision: Decision, last_error: Option<Arc<str>>);
 
+    /// Finishes a held record that a later one of its key stands for.
+    fn supersede(&self, record: Started);
+
     fn has_dead_letters(&self) -> bool;
 }
 

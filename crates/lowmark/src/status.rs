@@ -94,7 +94,8 @@ pub struct PartitionStatus {
     pub committed: Option<i64>,
     /// Log end − watermark.
     pub lag: Option<u64>,
-    /// Watermark − log start. Near zero, retention is about to delete unfinished records.
+    /// Watermark − log start. Near zero, retention is about to delete unfinished records. While lanes are
+    /// parked, a compacted log counts as starting at its first record within `delete.retention.ms`.
     pub lead: Option<u64>,
     /// The unfinished records in memory.
     pub buffered: usize,
@@ -137,7 +138,9 @@ pub struct OldestUnfinished {
 
 impl PartitionStatus {
     pub(crate) fn new(view: PartitionView, now: SystemTime) -> Self {
-        let PartitionView { partition, progress, committed, lag, lead, paused, cut_offsets } = view;
+        let PartitionView {
+            partition, progress, committed, lag, lead, paused, cut_offsets, ..
+        } = view;
         let oldest_unfinished = progress.and_then(|progress| {
             let oldest = progress.oldest?;
             let age =

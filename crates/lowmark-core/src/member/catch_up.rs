@@ -40,7 +40,9 @@ impl Member {
             _ => (None, None),
         };
         let admitted = self.pipeline.admit_again(owner, slabs, end, needed);
-        if admitted == Admitted::Diverged || next == Next::OutOfRange {
+        if let Admitted::Untrusted(why) = admitted {
+            self.distrust_lanes(partition, why, now);
+        } else if admitted == Admitted::Diverged || next == Next::OutOfRange {
             self.verify(partition, now);
         }
     }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Commit;
-use crate::{Checkpoint, Lease, LogBounds, NO_EPOCH, Owner, StoreChange, TopicId};
+use crate::{Checkpoint, Lease, LogBounds, NO_EPOCH, Notes, Owner, StoreChange, TopicId};
 
 /// An assigned partition. Each reset of its position gives it a new [`Ownership`].
 pub(super) struct Claim {
@@ -24,8 +24,10 @@ pub(super) struct Claim {
     pub(super) leader_epoch: i32,
     /// The group's committed offset.
     pub(super) committed: Option<i64>,
-    /// See [`Notes::first_partitions`](crate::Notes::first_partitions).
-    pub(super) first_partitions: i32,
+    /// What its checkpoints say of the cluster, and of where the group began.
+    pub(super) notes: Notes,
+    /// See [`Compaction::On`](super::Compaction::On). It is known while lanes are parked.
+    pub(super) tombstones_from: Option<i64>,
     /// Where the log was truncated, until the next ownership has dropped its checkpoint from there on.
     pub(super) truncated_at: Option<i64>,
     /// The finished offsets that the last checkpoint had no room for.
@@ -71,6 +73,15 @@ pub(super) struct Ownership {
     pub(super) is_deleted: bool,
     /// Whether reading has come to the end of a bounded run, and has dropped the records past it.
     pub(super) is_at_end: bool,
+    pub(super) unreadable: Option<Unreadable>,
+}
+
+/// A batch that a fetch cannot decode. That fetch waits there.
+pub(super) struct Unreadable {
+    pub(super) why: Arc<str>,
+    pub(super) is_catch_up: bool,
+    /// When it is fetched again, because the damage may be one reply's or one replica's.
+    pub(super) retry_at: Instant,
 }
 
 impl Ownership {
@@ -104,7 +115,8 @@ impl Claim {
             bounds: None,
             leader_epoch: NO_EPOCH,
             committed: None,
-            first_partitions: 0,
+            notes: Notes::default(),
+            tombstones_from: None,
             truncated_at: None,
             cut_offsets: 0,
             reloads: None,
@@ -129,6 +141,10 @@ impl Claim {
 
     pub(super) fn owner(&self) -> Option<Owner> {
         Some(self.ownership()?.owner)
+    }
+
+    pub(super) fn unreadable(&self) -> Option<&Unreadable> {
+        self.ownership()?.unreadable.as_ref()
     }
 
     pub(super) fn lease(&self) -> Option<Lease> {
@@ -188,6 +204,7 @@ impl Claim {
             unsent: None,
             is_deleted: false,
             is_at_end: false,
+            unreadable: None,
         });
     }
 

@@ -327,11 +327,8 @@ impl Member {
         selection: &mut Selection,
     ) -> Option<(&'a Ownership, Commit)> {
         let ownership = claim.ownership().filter(|_| !claim.is_lost())?;
-        let notes = Notes {
-            has_store: self.store.is_some(),
-            first_partitions: claim.first_partitions,
-            lane_name: self.lane_name(),
-        };
+        let notes =
+            Notes { has_store: self.store.is_some(), lane_name: self.lane_name(), ..claim.notes };
         let purpose = match (ownership.lease, ownership.serial) {
             (None, _) => SnapshotFor::Metadata(self.commits.limit),
             (Some(_), None) => SnapshotFor::Markers(self.commits.limit),

@@ -35,12 +35,14 @@ pub struct PartitionView {
     pub committed: Option<i64>,
     /// Log end − watermark.
     pub lag: Option<u64>,
-    /// Watermark − log start.
+    /// Watermark − log start. While lanes are parked, a compacted log starts where tombstones are safe.
     pub lead: Option<u64>,
     /// Whether the user paused it.
     pub paused: bool,
     /// The finished offsets that the last checkpoint had no room for.
     pub cut_offsets: u64,
+    /// Why a batch cannot be decoded, if reading waits at one.
+    pub unreadable: Option<Arc<str>>,
 }
 
 /// The assigned partitions. Their progress is added without the member, so that a long list does
@@ -172,6 +174,13 @@ impl Member {
         self.claims.keys().cloned().collect()
     }
 
+    /// The assigned partitions that have parked lanes.
+    pub fn with_parked_lanes(&self) -> Vec<TopicPartition> {
+        let is_parked = |claim: &Claim| claim.owner().and_then(|it| self.pipeline.first_parked(it));
+        let parked = self.claims.iter().filter(|(_, claim)| is_parked(claim).is_some());
+        parked.map(|(partition, _)| partition.clone()).collect()
+    }
+
     /// The assigned partitions, for the status and the metrics.
     pub fn partitions(&self) -> Assignment {
         let view = |(partition, claim): (&TopicPartition, &Claim)| {
@@ -183,8 +192,10 @@ impl Member {
                 lead: None,
                 paused: self.pipeline.is_paused(partition),
                 cut_offsets: claim.cut_offsets,
+                unreadable: claim.unreadable().map(|it| it.why.clone()),
             };
-            (view, claim.owner(), claim.bounds)
+            let start = |log: LogBounds| log.start.max(claim.tombstones_from.unwrap_or(0));
+            (view, claim.owner(), claim.bounds.map(|log| LogBounds { start: start(log), ..log }))
         };
         Assignment {
             table: self.table().clone(),

@@ -4,7 +4,7 @@ use std::time::UNIX_EPOCH;
 
 use super::{Claim, Member};
 use crate::fetch::{Next, Read};
-use crate::{Owner, RawRecord, TopicPartition};
+use crate::{Attempt, Owner, Slab, TopicPartition};
 
 impl Member {
     pub(super) fn is_at_end(&self, owner: Owner) -> bool {
@@ -12,8 +12,7 @@ impl Member {
         claim.and_then(Claim::ownership).is_some_and(|it| it.is_at_end)
     }
 
-    /// The part of a read that is before the end, and whether it reaches that. An end in the future has
-    /// no offsets yet, so the records' timestamps count too.
+    /// The part of a read that is before the end, and whether it reaches that.
     pub(super) fn cut_at_end(
         &self,
         owner: Owner,
@@ -23,26 +22,36 @@ impl Member {
         if self.settings.end.is_none() {
             return (read, false);
         }
-        let (mut slabs, stop) = (Vec::new(), self.goals.stop(partition));
         if self.is_at_end(owner) {
-            return (Read { slabs, next: Next::Empty }, false);
+            return (Read { slabs: Vec::new(), next: Next::Empty }, false);
         }
-        let millis =
-            self.end_time().map(|it| it.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis());
         let from = self.pipeline.progress(owner).map_or(0, |progress| progress.read.offset);
-        let is_past = |record: &RawRecord<'_>| {
-            let is_late = millis
-                .is_some_and(|end| record.timestamp.try_into().is_ok_and(|it: u128| it >= end));
-            record.offset >= from && (record.offset >= stop || is_late)
-        };
-        for slab in read.slabs {
-            let (before, end) = slab.cut(is_past);
-            slabs.extend(before);
-            if let Some(end) = end {
-                return (Read { slabs, next: Next::End(end) }, true);
-            }
-        }
-        (Read { slabs, next: read.next }, false)
+        let stop = self.goals.stop(partition).unwrap_or_else(|| self.stop_by_time(&read));
+        let stop = stop.max(from);
+        let reaching = read.slabs.iter().filter(|slab| slab.offsets().end > stop);
+        let end = reaching.flat_map(Slab::attempts).map(|it| it.offset()).find(|&it| it >= stop);
+        let Some(end) = end else { return (read, false) };
+        let slabs = read.slabs.into_iter().filter_map(|slab| slab.below(end)).collect();
+        (Read { slabs, next: Next::End(end) }, true)
+    }
+
+    /// An end in the future has no offsets yet. So a read counts up to its last record before that time,
+    /// and the rest is read again later: an earlier record may still follow it.
+    fn stop_by_time(&self, read: &Read) -> i64 {
+        let end = self.end_time().and_then(|it| it.duration_since(UNIX_EPOCH).ok());
+        let millis = end.unwrap_or_default().as_millis();
+        let is_early =
+            |it: &Attempt| !it.record().timestamp.try_into().is_ok_and(|it: u128| it >= millis);
+        let early = read.slabs.iter().flat_map(Slab::attempts).filter(is_early);
+        early.map(|it| it.offset() + 1).max().unwrap_or(0)
+    }
+
+    /// Whether reading has stopped at a record that may be before the end after all.
+    pub(super) fn has_stopped_early(&self, partition: &TopicPartition) -> bool {
+        let claim = &self.claims[partition];
+        let is_before = |stop| self.progress(claim).is_some_and(|it| it.read.offset < stop);
+        claim.ownership().is_some_and(|it| it.is_at_end)
+            && self.goals.stop(partition).is_none_or(is_before)
     }
 
     /// The fetcher has delivered a record past the end, which was dropped.

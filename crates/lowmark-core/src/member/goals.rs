@@ -4,11 +4,13 @@
 //! The member judges its own partitions by their watermarks, and the others by the group's commits. So
 //! it stays in the group, and can take over from a member that dies, until all the work is done.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use super::{Action, End, Member, State};
-use crate::TopicPartition;
+use super::locate::differ;
+use super::{Action, Claim, End, Fault, LookupResult, Member, State};
+use crate::marks::{Mark, mark};
+use crate::{Position, Progress, TopicId, TopicPartition};
 
 /// How often the member's own partitions are compared with the goals.
 const CHECK_PERIOD: Duration = Duration::from_millis(50);
@@ -27,18 +29,34 @@ type Offsets = BTreeMap<TopicPartition, i64>;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct EndOffsets {
     /// The first result: what the member waits for.
-    pub goals: Offsets,
+    pub goals: BTreeMap<TopicPartition, LogEnd>,
     /// The second: where it stops reading.
     pub stops: Offsets,
 }
 
-/// How far a group has come in a partition. Both are 0 if the partition has been deleted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct GroupProgress {
-    /// The group's commit, or the log's start if that is higher.
-    pub finished_below: i64,
-    /// The log's end.
-    pub log_end: i64,
+/// A log's end at one moment, with what shows a later truncation or recreation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LogEnd {
+    /// It has the leader's epoch.
+    pub position: Position,
+    /// The topic's id.
+    pub topic_id: Option<TopicId>,
+}
+
+/// How far a group has come in a partition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum GroupProgress {
+    /// The partition no longer exists.
+    Deleted,
+    /// It does.
+    Found {
+        /// The log, and the group's commit as checked against it.
+        found: Box<LookupResult>,
+        /// If the log was truncated below the end that was asked about, the first offset that may differ.
+        end_diverged_at: Option<i64>,
+        /// The log's end, or under `read_committed` the first offset of an open transaction.
+        readable_end: i64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,8 +67,13 @@ enum Purpose {
 
 struct Goal {
     purposes: Vec<Purpose>,
-    /// Each partition's offset, and whether the group's commit has been seen to reach it.
-    offsets: BTreeMap<TopicPartition, (i64, bool)>,
+    targets: BTreeMap<TopicPartition, Target>,
+}
+
+struct Target {
+    end: LogEnd,
+    /// Whether the group's commit has been seen to reach it.
+    is_committed: bool,
 }
 
 #[derive(Default)]
@@ -63,6 +86,8 @@ pub(super) struct Goals {
     found: Vec<Goal>,
     /// Where a bounded run stops reading, once that is known.
     stops: Option<Offsets>,
+    /// The open transaction that a goal was last seen to lie behind.
+    open_transaction: Option<(TopicPartition, i64)>,
     pub(super) check_at: Option<Instant>,
     /// Set when other members may wait for this one's commit.
     pub(super) is_commit_due: bool,
@@ -73,10 +98,18 @@ impl Goals {
         Self { unasked: Vec::from_iter(end.map(|_| Purpose::End)), ..Self::default() }
     }
 
-    /// The offset at which a partition's reading stops. One that was added after the end has no record
-    /// before it.
-    pub(super) fn stop(&self, partition: &TopicPartition) -> i64 {
-        self.stops.as_ref().map_or(i64::MAX, |stops| stops.get(partition).copied().unwrap_or(0))
+    /// The offset at which a partition's reading stops, once that is known. One that was added after the
+    /// end has no record before it.
+    pub(super) fn stop(&self, partition: &TopicPartition) -> Option<i64> {
+        Some(self.stops.as_ref()?.get(partition).copied().unwrap_or(0))
+    }
+
+    pub(super) fn forget_catch_up(&mut self, request: u64) {
+        let found = self.found.iter_mut().map(|goal| &mut goal.purposes);
+        for purposes in found.chain(&mut self.asked).chain([&mut self.unasked]) {
+            purposes.retain(|&purpose| purpose != Purpose::CatchUp(request));
+        }
+        self.found.retain(|goal| !goal.purposes.is_empty());
     }
 
     pub(super) fn request_catch_up(&mut self, request: u64) {
@@ -110,9 +143,12 @@ impl Member {
             self.goals.stops = Some(stops);
             self.locate_by(now);
         }
-        let offsets =
-            goals.into_iter().map(|(partition, goal)| (partition, (goal, false))).collect();
-        self.goals.found.push(Goal { purposes, offsets });
+        let target = |(partition, end)| (partition, Target { end, is_committed: false });
+        if !purposes.is_empty() {
+            self.goals
+                .found
+                .push(Goal { purposes, targets: goals.into_iter().map(target).collect() });
+        }
         (self.goals.answered_at, self.goals.check_at) = (None, Some(now));
     }
 
@@ -123,14 +159,33 @@ impl Member {
     ) {
         (self.goals.asked, self.goals.answered_at, self.goals.check_at) =
             (None, Some(now), Some(now));
+        let mut open_transaction = None;
         for (partition, progress) in all {
-            let offsets =
-                self.goals.found.iter_mut().filter_map(|it| it.offsets.get_mut(&partition));
-            for (goal, is_committed) in offsets {
-                // The log may have been truncated or recreated.
-                *goal = progress.log_end.min(*goal);
-                *is_committed = progress.finished_below >= *goal;
+            let GroupProgress::Found { found, end_diverged_at, readable_end } = progress else {
+                self.goals.found.iter_mut().for_each(|goal| _ = goal.targets.remove(&partition));
+                continue;
+            };
+            let finished_below = self.committed_below(&found);
+            for Goal { purposes, targets } in &mut self.goals.found {
+                let Some(target) = targets.get_mut(&partition) else { continue };
+                target.follow_log(
+                    &found,
+                    purposes.contains(&Purpose::End).then_some(end_diverged_at),
+                );
+                let offset = target.end.position.offset;
+                target.is_committed = finished_below >= offset;
+                if readable_end < offset {
+                    open_transaction.get_or_insert((partition.clone(), readable_end));
+                }
             }
+        }
+        self.show_open_transaction(open_transaction);
+    }
+
+    fn show_open_transaction(&mut self, open: Option<(TopicPartition, i64)>) {
+        if open != self.goals.open_transaction {
+            self.goals.open_transaction.clone_from(&open);
+            self.actions.push_back(Action::ShowOpenTransaction(open));
         }
     }
 
@@ -142,14 +197,18 @@ impl Member {
         let is_idle = unasked.is_empty() && asked.is_none() && found.is_empty();
         self.goals.check_at = (!is_idle && self.drain_by.is_none()).then_some(now + CHECK_PERIOD);
         if self.goals.check_at.is_none() {
-            return;
+            return self.show_open_transaction(None);
         }
         let mut waits_for_others = false;
         for goal in std::mem::take(&mut self.goals.found) {
-            let is_known =
-                |(partition, it): (_, &(i64, bool))| it.1 || self.claims.contains_key(partition);
+            let is_known = |(partition, it): (_, &Target)| {
+                it.is_committed || self.claims.contains_key(partition)
+            };
             let has_finished = self.has_finished_own_part(&goal);
-            if has_finished && goal.offsets.iter().all(is_known) {
+            if let Some(fault) = self.find_unreadable_end(&goal) {
+                return self.fail(fault, now);
+            }
+            if has_finished && goal.targets.iter().all(is_known) {
                 goal.purposes.into_iter().for_each(|purpose| self.reach(purpose, now));
                 continue;
             }
@@ -165,20 +224,42 @@ impl Member {
     /// With a store, a group's commit can be ahead of the truth until its partition is loaded. So a
     /// member first takes its assignment, and then trusts only its watermarks for that.
     fn has_finished_own_part(&self, goal: &Goal) -> bool {
-        let is_finished = |(partition, &(offset, _)): (_, &(i64, bool))| {
-            self.claims.get(partition).is_none_or(|claim| {
-                offset == 0
-                    || !claim.is_lost()
-                        && self.progress(claim).is_some_and(|it| it.watermark.offset >= offset)
-            })
-        };
-        self.state() == State::Running && goal.offsets.iter().all(is_finished)
+        self.state() == State::Running && self.unfinished_claims(goal).next().is_none()
+    }
+
+    fn unfinished_claims(&self, goal: &Goal) -> impl Iterator<Item = (&TopicPartition, &Claim)> {
+        self.claims.iter().filter(|(partition, claim)| {
+            goal.targets.get(*partition).is_some_and(|target| !self.has_reached(claim, &target.end))
+        })
+    }
+
+    fn has_reached(&self, claim: &Claim, end: &LogEnd) -> bool {
+        let is_past = |it: Progress| it.watermark.offset >= end.position.offset;
+        end.position.offset == 0
+            || !claim.is_lost()
+                && !differ(claim.topic_id, end.topic_id)
+                && self.progress(claim).is_some_and(is_past)
+    }
+
+    /// A bounded run cannot end behind a batch that cannot be decoded. It stops once nothing else is left.
+    fn find_unreadable_end(&self, goal: &Goal) -> Option<Fault> {
+        let mut fault = None;
+        for (partition, claim) in self.unfinished_claims(goal) {
+            let is_idle = |_: &_| self.progress(claim).is_some_and(|it| it.buffered == 0);
+            let unreadable = claim.unreadable().filter(is_idle)?;
+            fault.get_or_insert(Fault::Unreadable(partition.clone(), unreadable.why.clone()));
+        }
+        fault.filter(|_| goal.purposes.contains(&Purpose::End))
     }
 
     fn reach(&mut self, purpose: Purpose, now: Instant) {
         match purpose {
-            Purpose::CatchUp(request) => self.actions.push_back(Action::CaughtUp(request)),
+            Purpose::CatchUp(request) => {
+                mark(Mark::CaughtUp);
+                self.actions.push_back(Action::CaughtUp(request));
+            }
             Purpose::End => {
+                mark(Mark::EndReached);
                 self.actions.push_back(Action::EndReached);
                 self.shut_down(now + self.settings.drain_timeout);
             }
@@ -197,14 +278,45 @@ impl Member {
         if !purposes.is_empty() {
             self.actions.push_back(Action::FindEnds(time.filter(|_| is_end_missing)));
         } else if !goals.found.is_empty() && (waits_for_others || has_waited(BUSY_LOOKUP_PERIOD)) {
-            let mut partitions =
-                Vec::from_iter(goals.found.iter().flat_map(|it| it.offsets.keys().cloned()));
-            partitions.sort();
-            partitions.dedup();
-            self.actions.push_back(Action::DescribeGroup(partitions));
+            self.actions.push_back(Action::DescribeGroup(self.unfinished_targets()));
         } else {
             return;
         }
-        goals.asked = Some(purposes);
+        self.goals.asked = Some(purposes);
+    }
+
+    /// The partitions that a goal waits for, each with its end if the run is bounded.
+    fn unfinished_targets(&self) -> Vec<(TopicPartition, Option<Position>)> {
+        let mut unfinished = BTreeSet::new();
+        for Goal { targets, .. } in &self.goals.found {
+            for (partition, Target { end, is_committed }) in targets {
+                let claim = self.claims.get(partition);
+                if !is_committed || claim.is_some_and(|claim| !self.has_reached(claim, end)) {
+                    unfinished.insert(partition);
+                }
+            }
+        }
+        let end = self.goals.found.iter().find(|goal| goal.purposes.contains(&Purpose::End));
+        let position = |partition| Some(end?.targets.get(partition)?.end.position);
+        unfinished.into_iter().map(|partition| (partition.clone(), position(partition))).collect()
+    }
+}
+
+impl Target {
+    /// Lowers the end to what is left of the records before it. A member that has started since a
+    /// truncation stops there, so waiting for the old offset could last for ever. `checked` is present if
+    /// the lookup was asked about this end.
+    fn follow_log(&mut self, found: &LookupResult, checked: Option<Option<i64>>) {
+        let (position, log) = (&mut self.end.position, found.log);
+        let kept =
+            if differ(self.end.topic_id, log.topic_id) { Some(0) } else { checked.flatten() };
+        if let Some(kept) = kept.filter(|&kept| kept < position.offset) {
+            mark(Mark::EndLowered);
+            position.offset = kept;
+        }
+        position.offset = position.offset.min(log.bounds.end);
+        if checked.is_some() {
+            position.epoch = found.leader_epoch;
+        }
     }
 }

@@ -3,15 +3,18 @@
 use std::time::{Duration, Instant};
 
 use super::seek::{Seek, SeekStart};
-use super::start::{first_new_partition, forget_epochs, furthest};
+use super::start::{forget_epochs, furthest};
+use super::stored::{adopted, checkpoint_of, is_other_cluster};
 use super::{
-    Action, Claim, Fault, LogState, LookupResult, Member, Notice, OutOfRange, Query, Reset, Start,
+    Action, Claim, Compaction, Fault, LogState, LookupResult, Member, Notice, OutOfRange, Query,
+    Reset, Start,
 };
 use crate::fetch::Fetch;
+use crate::marks::{Mark, mark};
 use crate::pipeline::SnapshotFor;
 use crate::{
-    Checkpoint, Lease, NO_EPOCH, Notes, Order, Position, Restored, StoreChange, StoreKind, Stored,
-    StoredCommit, StoredProgress, TopicId, TopicPartition, Unusable,
+    Lease, NO_EPOCH, Notes, Position, Restored, StoreChange, StoreKind, Stored, StoredProgress,
+    TopicId, TopicPartition, Unusable,
 };
 
 /// The wait before a lookup that repeats a failed one, or verifies a read position.
@@ -66,9 +69,14 @@ impl Member {
     }
 
     /// Gives the fetcher the positions that were located for these partitions. A partition that is
-    /// part of a rebalance waits for the end of that, so that no record runs before `on_assign`.
+    /// part of a rebalance or a restart waits for the end of that, so that no record runs before
+    /// `on_assign`. One that is about to be moved waits too.
     pub(super) fn start_fetching(&mut self, partitions: &[TopicPartition]) {
-        let is_changing = |p| self.rebalance.as_ref().is_some_and(|r| r.changes(p));
+        let is_changing = |partition| {
+            self.rebalance.as_ref().is_some_and(|rebalance| rebalance.changes(partition))
+                || self.restarts.contains(partition)
+                || self.seek_checks.contains(partition)
+        };
         let fetch = |partition: &TopicPartition| {
             let claim = self.claims.get_mut(partition)?;
             let owner = claim.start_fetching()?;
@@ -107,7 +115,10 @@ impl Member {
     pub(super) fn skip_restored_span(&mut self, partition: &TopicPartition, now: Instant) {
         let claim = self.claims.get(partition).filter(|claim| claim.is_fetching());
         if let Some((owner, log)) = claim.and_then(|claim| claim.owner().zip(claim.bounds))
-            && self.pipeline.skip_restored_span(owner, log.end.min(self.goals.stop(partition)))
+            && self.pipeline.skip_restored_span(
+                owner,
+                log.end.min(self.goals.stop(partition).unwrap_or(i64::MAX)),
+            )
         {
             self.verify_at(partition, now);
         }
@@ -118,13 +129,19 @@ impl Member {
             let Some(claim) = self.claims.get_mut(&partition) else { continue };
             claim.bounds = Some(log.bounds);
             claim.topic_id = claim.topic_id.or(log.topic_id);
+            claim.tombstones_from = match log.compaction {
+                Some(Compaction::On { tombstones_from }) => Some(tombstones_from),
+                Some(Compaction::Off) | None => None,
+            };
+            let retries_batch = claim.unreadable().is_some_and(|it| it.retry_at <= now);
             claim.owner().into_iter().for_each(|it| self.pipeline.note_log_end(it, log.bounds.end));
             // A parked lane may not be read for days, and its loss must not wait for that. After a
             // truncation, the second fetch waits at the log's end, and the first may have no room.
             let first_parked = claim.owner().and_then(|owner| self.pipeline.first_parked(owner));
             let offsets = log.bounds.start..log.bounds.end;
             let is_gone = first_parked.is_some_and(|offset| !offsets.contains(&offset));
-            if is_gone || differ(claim.topic_id, log.topic_id) {
+            let is_other_topic = differ(claim.topic_id, log.topic_id);
+            if is_gone || is_other_topic || retries_batch || self.has_stopped_early(&partition) {
                 self.verify(&partition, now);
             }
         }
@@ -160,7 +177,7 @@ impl Member {
     /// Begins the first ownership of a claim, from the store or else from the group's commit.
     /// Returns what the store must change first, if anything.
     fn begin(&mut self, query: &Query, found: &LookupResult, now: Instant) -> Option<StoreChange> {
-        let (partition, LogState { bounds, topic_id: log_id }) = (&query.partition, found.log);
+        let (partition, LogState { bounds, topic_id: log_id, .. }) = (&query.partition, found.log);
         let leased = match &query.stored {
             Some(Stored::Leased(lease, saved)) => Some((*lease, saved)),
             _ => None,
@@ -179,7 +196,8 @@ impl Member {
                 return None;
             }
         }
-        let (lease, mut stored, (topic_id, mut restored)) = match (&query.stored, &found.commit) {
+        let (lease, mut stored, (mut topic_id, mut restored)) = match (&query.stored, &found.commit)
+        {
             (Some(Stored::Leased(lease, saved)), _) => {
                 (Some(*lease), Some(saved.position), (saved.topic_id, Ok(saved.restored())))
             }
@@ -189,6 +207,7 @@ impl Member {
             (None, None) => (None, None, (None, Ok(Restored::default()))),
         };
         let is_mirror = self.is_mirror(topic_id, found);
+        let is_copied = query.stored.is_none() && self.has_copied_commit(found);
         if let Some(position) = stored.filter(|_| is_mirror) {
             let end = restored.as_ref().map_or(position.offset, |it| furthest(position.offset, it));
             if end > bounds.end {
@@ -201,9 +220,20 @@ impl Member {
             restored.iter_mut().for_each(|restored| forget_epochs(&mut restored.spans));
             stored = Some(Position::at(position.offset));
         }
+        if is_copied {
+            // Only the offset was translated.
+            let has_claims = found
+                .commit
+                .as_ref()
+                .and_then(checkpoint_of)
+                .is_some_and(|it| !it.finished.is_empty());
+            restored =
+                if has_claims { Err(Unusable::OtherCluster) } else { Ok(Restored::default()) };
+            (stored, topic_id) = (stored.map(|it| Position::at(it.offset)), None);
+        }
         // The lookup has checked the first topic's leader epoch against the mirror.
         let found = &LookupResult {
-            diverged_at: found.diverged_at.filter(|_| !is_mirror),
+            diverged_at: found.diverged_at.filter(|_| !is_mirror && !is_copied),
             ..found.clone()
         };
         let reset =
@@ -218,6 +248,7 @@ impl Member {
             (None, Some(stored)) => (stored, restored),
             (None, None) => (self.choose_start(query, found, now)?, restored),
             (Some(Reset::Expired { to, .. }), _) => (Position::at(to), restored),
+            (Some(Reset::Compacted { .. }), _) => unreachable!("only reading shows that"),
             (Some(Reset::Truncated { to, .. } | Reset::Recreated { to, .. }), _) => {
                 (Position::at(to), Ok(Restored::default()))
             }
@@ -250,52 +281,19 @@ impl Member {
         self.own(partition, (start, restored), (lease, serial), found);
         let is_committed = reset.is_none()
             && !is_mirror
+            && !is_copied
             && found.commit.as_ref().is_some_and(|commit| commit.position.offset == start.offset);
         if is_committed && (self.store.is_none() || query.stored.is_some() && topic_id == log_id) {
             self.assume_start_committed(partition, now);
         } else if self.store.is_some()
             || is_mirror
+            || is_copied
             || stored.is_none() && self.settings.start != Start::Earliest
         {
             // The store and Kafka differ, the commit is of another topic id, or a restart without a commit would start later.
             self.commit_soon(partition, now);
         }
         None
-    }
-
-    /// Whether a store has replaced markers beyond `start` with the entries of another `lane_by`. No
-    /// record there can then be told from those that were applied.
-    fn has_other_lanes(&self, stored: Option<&Stored>, start: Position) -> bool {
-        let Some(Stored::Leased(_, progress)) = stored else { return false };
-        progress.saved.as_ref().and_then(|saved| saved.checkpoint.as_ref()).is_some_and(|saved| {
-            saved.notes.lane_name != self.lane_name()
-                && saved.finished.last().is_some_and(|last| last.end > start.offset)
-        })
-    }
-
-    /// Why exactly-once outputs cannot start from what was restored. Other metadata that cannot be
-    /// used means that the offset was set from outside, or the log was truncated. That is reported.
-    fn find_transaction_fault(
-        &self,
-        partition: &TopicPartition,
-        restored: &Result<Restored, Unusable>,
-        found: &LookupResult,
-    ) -> Option<Fault> {
-        let why = match restored {
-            _ if !self.is_transactional() => return None,
-            // librdkafka leaves the generation out before Kafka 2.5 (KIP-447), and does not say so.
-            // A topic id shows Kafka 2.8 or later.
-            _ if found.log.topic_id.is_none() => return Some(Fault::OldBroker),
-            Ok(it) if !it.lanes.is_empty() && self.order() != Order::Key => Unusable::NeedsKeyOrder,
-            Err(
-                why @ (Unusable::UnknownVersion
-                | Unusable::Damaged
-                | Unusable::LooserOrder
-                | Unusable::OtherLanes),
-            ) => *why,
-            _ => return None,
-        };
-        Some(Fault::CheckpointNeeded(partition.clone(), why))
     }
 
     /// The start of a partition for which nothing is stored. If there is none yet, it is looked up again.
@@ -311,7 +309,8 @@ impl Member {
             self.locate_by(now + START_TIME_DELAY);
             return None;
         };
-        claim.first_partitions = chosen.first_partitions;
+        claim.notes.first_partitions = chosen.first_partitions;
+        claim.notes.first_topics = chosen.first_topics;
         Some(Position::at(chosen.offset))
     }
 
@@ -326,7 +325,9 @@ impl Member {
     ) -> Option<StoreChange> {
         let claim = &self.claims[partition];
         let (owner, lease) = (claim.owner()?, claim.lease());
-        if self.is_mirror(claim.topic_id, found) {
+        if self.is_mirror(claim.topic_id, found)
+            || is_other_cluster(claim.topic_id, &claim.notes, found)
+        {
             // The address now leads to the mirror. The partition starts there as after a restart.
             self.end_for_reload(partition, None);
             self.locate_by(now);
@@ -354,7 +355,9 @@ impl Member {
             None | Some(Reset::Expired { .. }) => {
                 // The buffered records may be the last copies, so the ownership goes on.
                 self.pipeline.expire(owner, log_start);
-                self.note_log(partition, found).verified();
+                if self.report_missing(partition, owner, &found.log, now) {
+                    self.note_log(partition, found).verified();
+                }
                 return None;
             }
             // A transaction may be in flight, so only the group's commit can tell what is finished.
@@ -373,51 +376,29 @@ impl Member {
                     SnapshotFor::Metadata(usize::MAX),
                 )?;
                 match kept.checkpoint.offset {
-                    offset if offset < to => {
-                        (Position { offset, epoch: kept.epoch }, kept.checkpoint.below(to).into())
-                    }
+                    offset if offset < to => (
+                        Position { offset, epoch: kept.epoch },
+                        Restored::from(kept.checkpoint).below(to),
+                    ),
                     _ => (Position::at(to), Restored::default()),
                 }
             }
             Some(Reset::Recreated { to, .. }) => (Position::at(to), Restored::default()),
+            Some(Reset::Compacted { .. }) => unreachable!("only reading shows that"),
         };
-        self.end_ownerships(vec![owner]);
-        self.actions.push_back(Action::Interrupt);
+        mark(Mark::RewrittenUnderOwner);
+        self.restart(partition, owner, true);
         self.own(partition, (start, restored), (None, None), found);
         None
     }
 
-    /// The topic id and what is finished in a commit's metadata.
-    fn read_checkpoint(
-        &self,
-        commit: &StoredCommit,
-        found: &LookupResult,
-    ) -> (Option<TopicId>, Result<Restored, Unusable>) {
-        if commit.metadata.is_empty() {
-            return (None, Ok(Restored::default()));
-        }
-        let order = (self.order(), self.lane_name());
-        let checkpoint = match Checkpoint::decode(&commit.metadata) {
-            Ok(checkpoint) => checkpoint,
-            Err(why) => return (None, Err(why)),
-        };
-        // A mirror may be behind, which says nothing against the checkpoint.
-        let is_mirror = self.is_mirror(checkpoint.topic_id, found);
-        let log_end = if is_mirror { i64::MAX } else { found.log.bounds.end };
-        match checkpoint.check(commit.position.offset, order, log_end) {
-            Err(Unusable::OtherOffset) => (None, Err(Unusable::OtherOffset)),
-            checked => (checkpoint.topic_id, checked.map(|()| checkpoint.into())),
-        }
-    }
-
-    /// Whether the log that was found is a mirror of the topic with this id.
-    fn is_mirror(&self, topic_id: Option<TopicId>, found: &LookupResult) -> bool {
-        differ(topic_id, found.log.topic_id)
-            && topic_id.is_some_and(|id| self.mirrored.contains(&id))
-    }
-
     /// Applies the out-of-range policy, and returns whether to go on.
-    fn accept(&mut self, partition: &TopicPartition, reset: Reset, now: Instant) -> bool {
+    pub(super) fn accept(
+        &mut self,
+        partition: &TopicPartition,
+        reset: Reset,
+        now: Instant,
+    ) -> bool {
         match self.settings.out_of_range {
             OutOfRange::Continue => self.notify(Notice::Reset(partition.clone(), reset)),
             OutOfRange::Stop => self.fail(Fault::OutOfRange(partition.clone(), reset), now),
@@ -444,8 +425,11 @@ impl Member {
         let claim = self.note_log(partition, found);
         claim.own(owner, lease, serial, restored.map(|it| it.checkpoint.into()));
         claim.committed = found.commit.as_ref().map(|c| c.position.offset).or(claim.committed);
-        claim.first_partitions =
-            first_new_partition(&found.commit).unwrap_or(claim.first_partitions);
+        if let Some(committed) = found.commit.as_ref().and_then(checkpoint_of).map(|it| it.notes) {
+            claim.notes.first_partitions = committed.first_partitions;
+            let first_topics = found.topics.map(|it| it.after(committed.first_topics));
+            claim.notes.first_topics = first_topics.or(committed.first_topics);
+        }
     }
 
     fn note_log(&mut self, partition: &TopicPartition, found: &LookupResult) -> &mut Claim {
@@ -453,6 +437,7 @@ impl Member {
         claim.bounds = Some(found.log.bounds);
         claim.leader_epoch = found.leader_epoch;
         claim.topic_id = found.log.topic_id.or(claim.topic_id);
+        claim.notes.cluster = found.cluster.or(claim.notes.cluster);
         claim
     }
 }
@@ -466,22 +451,16 @@ fn with_epoch(start: Position, found: &LookupResult) -> Position {
     }
 }
 
-/// A store's progress in a topic, for the mirror of that topic.
-fn adopted(mut progress: StoredProgress, found: &LookupResult) -> StoredProgress {
-    (progress.topic_id, progress.position.epoch) = (found.log.topic_id, found.leader_epoch);
-    forget_epochs(&mut progress.finished);
-    if let Some(checkpoint) = progress.saved.as_mut().and_then(|saved| saved.checkpoint.as_mut()) {
-        forget_epochs(&mut checkpoint.finished);
-    }
-    progress
-}
-
 fn rewind(lease: Option<Lease>, reset: Option<Reset>, found: &LookupResult) -> Option<StoreChange> {
     Some(StoreChange::Rewind(lease?, reset?.rewind(found)?))
 }
 
 /// The reset that is needed, if offset `from` of the topic `topic_id` is no longer in the log.
-fn find_reset(from: i64, topic_id: Option<TopicId>, found: &LookupResult) -> Option<Reset> {
+pub(super) fn find_reset(
+    from: i64,
+    topic_id: Option<TopicId>,
+    found: &LookupResult,
+) -> Option<Reset> {
     let bounds = found.log.bounds;
     if differ(topic_id, found.log.topic_id) {
         Some(Reset::Recreated { from, to: bounds.start })
@@ -497,6 +476,7 @@ fn find_reset(from: i64, topic_id: Option<TopicId>, found: &LookupResult) -> Opt
     }
 }
 
-fn differ(a: Option<TopicId>, b: Option<TopicId>) -> bool {
+/// Whether both are known, and they differ.
+pub(super) fn differ<T: PartialEq>(a: Option<T>, b: Option<T>) -> bool {
     a.zip(b).is_some_and(|(a, b)| a != b)
 }

@@ -1,14 +1,15 @@
 //! What goes into a [`Member`](super::Member), and what comes out.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use super::{Destination, EndOffsets, GroupProgress, SeekError, SeekTo, StartFacts};
+use super::{Destination, EndOffsets, GroupProgress, SeekError, SeekTo, StartFacts, TopicSet};
 use crate::fetch::Fetch;
 use crate::{
-    Checkpoint, Decision, Lease, LogBounds, Owner, Position, RefusedRecord, ResolveStep,
+    Checkpoint, Decision, LaneFault, Lease, LogBounds, Owner, Position, RefusedRecord, ResolveStep,
     StoreChange, Stored, StoredCommit, TopicId, TopicPartition, Unusable, Write, Written,
 };
 
@@ -48,10 +49,14 @@ pub enum Event {
     /// The user waits until all that is in the logs now has finished. The number comes back in
     /// [`Action::CaughtUp`].
     CatchUpRequested(u64),
+    /// The user no longer waits for that.
+    CatchUpDropped(u64),
     /// The user decides about the record at this offset. The number comes back in a [`ResolveStep`].
     Resolve(u64, TopicPartition, i64, Decision),
-    /// The user moves a partition. The number comes back in [`Action::SeekEnded`].
-    Seek(u64, TopicPartition, SeekTo),
+    /// The user moves partitions. Each one's number comes back in [`Action::SeekEnded`].
+    Seek(Vec<(u64, TopicPartition)>, SeekTo),
+    /// The answer to [`Action::FindBounds`], without the partitions that could not be looked up.
+    BoundsFound(u64, BTreeMap<TopicPartition, LogBounds>),
     /// The answer to [`Action::FindEnds`], unless that has failed.
     EndsFound(Option<EndOffsets>),
     /// The answer to [`Action::DescribeGroup`], without the partitions that could not be looked up.
@@ -116,7 +121,13 @@ pub enum Action {
     /// [`Event::EndsFound`].
     FindEnds(Option<SystemTime>),
     /// Look up how far the group has come in these partitions, and answer with [`Event::GroupDescribed`].
-    DescribeGroup(Vec<TopicPartition>),
+    /// A position is an end to check against its log.
+    DescribeGroup(Vec<(TopicPartition, Option<Position>)>),
+    /// Look up these partitions' offsets for a seek, and answer with [`Event::BoundsFound`] and the number.
+    FindBounds(u64, Vec<TopicPartition>),
+    /// Show that a bounded run or `caught_up` waits for the transaction that is open at this offset, or
+    /// that it no longer does.
+    ShowOpenTransaction(Option<(TopicPartition, i64)>),
     /// Answer an [`Event::CatchUpRequested`].
     CaughtUp(u64),
     /// Do what an [`Event::Resolve`] needs.
@@ -238,6 +249,20 @@ pub struct Query {
 }
 
 impl Query {
+    /// Asks for the group's commit and the log, outside any ownership.
+    pub fn of_commit(partition: TopicPartition) -> Self {
+        Self {
+            serial: 0,
+            partition,
+            position: None,
+            needs_start: false,
+            is_seek: false,
+            time: None,
+            store_change: None,
+            stored: None,
+        }
+    }
+
     /// The position to verify, unless it is that of the group's commit.
     pub fn known_position(&self) -> Option<Position> {
         self.position.or(self.stored.as_ref().map(Stored::position))
@@ -257,6 +282,10 @@ pub struct LookupResult {
     pub diverged_at: Option<i64>,
     /// What the query needs to choose a start.
     pub start: Option<StartFacts>,
+    /// A hash of the cluster's id, if it has one.
+    pub cluster: Option<u32>,
+    /// The topics that the consumer is subscribed to, if it starts at `Latest`.
+    pub topics: Option<TopicSet>,
 }
 
 /// A partition's log at one moment.
@@ -266,6 +295,21 @@ pub struct LogState {
     pub bounds: LogBounds,
     /// Its topic's id, if the broker gives one.
     pub topic_id: Option<TopicId>,
+    /// It is looked up with a position that is verified, and while lanes are parked. The user may not be
+    /// allowed to see it.
+    pub compaction: Option<Compaction>,
+}
+
+/// Whether a log is compacted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compaction {
+    /// It is not.
+    Off,
+    /// It is.
+    On {
+        /// The first record that is younger than `delete.retention.ms`. An older tombstone can be removed.
+        tombstones_from: i64,
+    },
 }
 
 /// How a position came to lie outside the log.
@@ -278,6 +322,8 @@ pub enum Reset {
     Truncated { from: i64, to: i64 },
     /// The topic is another one of the same name.
     Recreated { from: i64, to: i64 },
+    /// Compaction removed at least so many parked tombstones, at this offset or later.
+    Compacted { from: i64, records: u64 },
 }
 
 impl fmt::Display for Reset {
@@ -286,6 +332,12 @@ impl fmt::Display for Reset {
             Self::Expired { from, to } => {
                 write!(f, "offsets {from} to {} were deleted before they were read", to - 1)
             }
+            Self::Compacted { from, records } => write!(
+                f,
+                "at least {records} of a stuck lane's records from offset {from} on never ran, and are \
+                 gone: compaction removes a tombstone after delete.retention.ms (or lane_by has changed \
+                 under the same name)"
+            ),
             Self::Truncated { from, to } => {
                 write!(f, "the log was cut below offset {from}, and may differ from offset {to} on")
             }
@@ -331,6 +383,10 @@ pub enum Fault {
     CheckpointNeeded(TopicPartition, Unusable),
     /// The store's checkpoint has lane entries that were made under another `lane_by`.
     StoredUnderOtherLanes(TopicPartition),
+    /// The lanes that `lane_by` gives cannot be trusted.
+    Lanes(TopicPartition, LaneFault),
+    /// A bounded run has finished all that it can, and this partition has a batch that cannot be decoded.
+    Unreadable(TopicPartition, Arc<str>),
     /// Outputs are exactly once, and the broker is not known to fence transactions by generation.
     OldBroker,
     /// A hook returned an error.

@@ -9,13 +9,17 @@ mod end;
 mod goals;
 mod locate;
 mod messages;
+mod missing;
 mod outputs;
 mod rebalance;
 mod records;
+mod restarts;
 mod seek;
+mod seek_checks;
 mod settings;
 mod start;
 mod store;
+mod stored;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
@@ -26,17 +30,19 @@ pub use self::controls::{Assignment, PartitionView, State, Usage};
 pub use self::destination::Destination;
 use self::destination::InFlight;
 use self::goals::Goals;
-pub use self::goals::{EndOffsets, GroupProgress};
+pub use self::goals::{EndOffsets, GroupProgress, LogEnd};
 pub use self::messages::{
-    Action, Commit, CommitError, Event, Fault, Hook, LogState, LookupResult, Notice, Query,
-    Refusal, Reset,
+    Action, Commit, CommitError, Compaction, Event, Fault, Hook, LogState, LookupResult, Notice,
+    Query, Refusal, Reset,
 };
 use self::outputs::Writes;
 use self::rebalance::{QueuedChange, Rebalance};
+use self::restarts::Restarts;
 use self::seek::{Seek, Seeks};
 pub use self::seek::{SeekError, SeekTo};
+use self::seek_checks::SeekChecks;
 pub use self::settings::{End, OutOfRange, Settings, Start};
-pub use self::start::{StartFacts, first_new_partition};
+pub use self::start::{StartFacts, TopicSet, first_new_partition};
 use crate::{Limits, Owner, Pipeline, Progress, StoreKind, TopicId, TopicPartition};
 
 /// One member of a group. Give it every [`Event`], call [`tick`](Self::tick) at its
@@ -53,11 +59,13 @@ pub struct Member {
     rebalance: Option<Rebalance>,
     /// The assignments and revokes that wait for the present one to end.
     queued: VecDeque<QueuedChange>,
+    restarts: Restarts,
     commits: Commits,
     in_flight: Option<InFlight>,
     /// Present if the handler has outputs.
     writes: Option<Writes>,
     goals: Goals,
+    seek_checks: SeekChecks,
     seeks: Seeks,
     /// When the partitions that want a lookup are next looked up.
     locate_at: Option<Instant>,
@@ -81,10 +89,12 @@ impl Member {
             claims: BTreeMap::new(),
             rebalance: None,
             queued: VecDeque::new(),
+            restarts: Restarts::default(),
             commits: Commits::new(settings.checkpoint_limit),
             in_flight: None,
             writes: None,
             goals: Goals::new(settings.end),
+            seek_checks: SeekChecks::default(),
             seeks: Seeks::new(),
             locate_at: None,
             serial: 0,
@@ -119,11 +129,13 @@ impl Member {
             Event::Committed(result) => self.destination_answered(result, now),
             Event::Written(written) => self.written(written, now),
             Event::CatchUpRequested(request) => self.goals.request_catch_up(request),
+            Event::CatchUpDropped(request) => self.goals.forget_catch_up(request),
             Event::Resolve(request, partition, offset, decision) => {
                 let owner = self.claims.get(&partition).and_then(Claim::owner);
                 self.pipeline.resolve(owner, offset, decision, request);
             }
-            Event::Seek(request, partition, to) => self.seek(request, partition, to, now),
+            Event::Seek(sought, to) => self.seek_checks.add(sought, to, now),
+            Event::BoundsFound(serial, logs) => self.seek_checks.found(serial, logs, now),
             Event::EndsFound(found) => self.ends_found(found, now),
             Event::GroupDescribed(progress) => self.group_described(progress, now),
             Event::Shutdown => self.shut_down(now + self.settings.drain_timeout),
@@ -144,6 +156,11 @@ impl Member {
             return;
         }
         self.advance_seeks(now);
+        // A seek may have begun a restart.
+        self.advance_rebalance(now);
+        if self.closed {
+            return;
+        }
         self.plan_catch_ups();
         if self.locate_at.is_some_and(|at| at <= now) {
             self.locate();
@@ -170,6 +187,7 @@ impl Member {
             .into_iter()
             .flatten()
             .chain(self.seeks.values().filter_map(Seek::timeout))
+            .chain(self.seek_checks.timeout())
             .min()
     }
 
@@ -182,11 +200,10 @@ impl Member {
         self.pipeline.progress(claim.owner()?)
     }
 
-    /// Frees the records of these ownerships, and stops their fetches.
-    fn end_ownerships(&mut self, owners: Vec<Owner>) {
+    /// Stops both fetches of these ownerships.
+    fn stop_fetching(&mut self, owners: Vec<Owner>) {
         let catch_ups =
             Vec::from_iter(owners.iter().filter_map(|&it| self.pipeline.catch_up_of(it)));
-        owners.iter().for_each(|&owner| self.pipeline.release(owner));
         if !owners.is_empty() {
             self.actions.push_back(Action::StopFetching([owners, catch_ups].concat()));
         }

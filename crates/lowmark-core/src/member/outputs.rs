@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::commits::RETRY;
 use super::{Action, Claim, Commit, CommitError, Member};
+use crate::marks::{Mark, mark, mark_if};
 use crate::pipeline::Selection;
 use crate::{Delivery, OutputMode, Owner, Position, StoredCommit, TopicPartition, Write, Written};
 
@@ -154,6 +155,7 @@ impl Member {
         let Some(write) = writes.in_flight.take() else { return };
         // A checkpoint that is too long shrinks when more of its gaps close, so the write must grow.
         let may_grow = matches!(result, Ok(()) | Err(CommitError::TooLarge(_)));
+        mark_if(may_grow && result.is_err(), Mark::TransactionTooLarge);
         writes.note_result(&write, may_grow, now);
         if is_transaction {
             writes.only_tried = result == Err(CommitError::OutputRefused);
@@ -189,6 +191,7 @@ impl Member {
 
     /// Ends every ownership, because only the group's commits can tell which records are finished.
     fn reload_all(&mut self, why: CommitError, now: Instant) {
+        mark(Mark::TransactionInDoubt);
         let partitions = self.assignment();
         self.report_uncommitted(&partitions, why);
         partitions.iter().for_each(|partition| self.end_for_reload(partition, None));

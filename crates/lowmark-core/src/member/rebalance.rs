@@ -2,10 +2,14 @@
 //!
 //! An assignment goes: look up, `on_assign`, answer. A revoke goes: drain, abort, `on_revoke`,
 //! commit, answer. A shutdown is a revoke of everything. Every stage has a deadline.
+//!
+//! A [restart](super::restarts) is two changes that the group does not hear of: abort and `on_revoke`,
+//! and later `on_assign`.
 
 use std::time::{Duration, Instant};
 
 use super::{Action, Claim, CommitError, Fault, Hook, Member, Notice};
+use crate::marks::{Mark, mark};
 use crate::{Owner, TopicPartition};
 
 /// How long an assignment waits for its lookup. A partition that is found later is fetched then.
@@ -18,6 +22,18 @@ enum Change {
     Assign,
     Revoke,
     Close,
+    BeginRestart,
+    EndRestart,
+}
+
+impl Change {
+    fn runs_on_assign(self) -> bool {
+        matches!(self, Self::Assign | Self::EndRestart)
+    }
+
+    fn takes_away(self) -> bool {
+        matches!(self, Self::Revoke | Self::Close)
+    }
 }
 
 /// An assignment or a revoke that has not begun.
@@ -56,7 +72,7 @@ impl Rebalance {
     }
 
     pub(super) fn takes_away(&self, partition: &TopicPartition) -> bool {
-        self.change != Change::Assign && self.changes(partition)
+        self.change.takes_away() && self.changes(partition)
     }
 
     fn uncommitted(&self, error: CommitError) -> Action {
@@ -97,6 +113,9 @@ impl Member {
             Some(Rebalance { change: Change::Assign, partitions, .. }) => {
                 self.actions.push_back(Action::CancelHook);
                 self.release(&partitions);
+            }
+            Some(Rebalance { change: Change::EndRestart, .. }) => {
+                self.actions.push_back(Action::CancelHook);
             }
             Some(rebalance) => {
                 let deadline = self.within_shutdown(rebalance.stage, rebalance.deadline);
@@ -139,6 +158,7 @@ impl Member {
                     self.enter(Stage::Aborting, now + ABORT_GRACE);
                 }
                 Stage::Aborting if overdue => {
+                    mark(Mark::HandlerBlocks);
                     self.notify(Notice::Blocked(self.running()));
                     self.run_hook(now);
                 }
@@ -178,7 +198,7 @@ impl Member {
                 partitions: self.assignment(),
                 lost: false,
             }),
-            None => self.queued.pop_front(),
+            None => self.queued.pop_front().or_else(|| self.next_restart()),
         };
         let Some(QueuedChange { change, mut partitions, .. }) = next else { return false };
         partitions.sort();
@@ -193,6 +213,10 @@ impl Member {
             }
             let serial = if partitions.is_empty() { None } else { self.locate() };
             (Stage::Locating(serial), if serial.is_some() { now + LOOKUP_TIMEOUT } else { now })
+        } else if change == Change::BeginRestart {
+            (Stage::Aborting, now + ABORT_GRACE)
+        } else if change == Change::EndRestart {
+            (Stage::Locating(None), now)
         } else {
             // A shutdown has drained everything already, except for the short batch that goes out.
             if change == Change::Revoke {
@@ -217,6 +241,35 @@ impl Member {
         true
     }
 
+    /// Ends an ownership whose partition stays assigned. The hooks run unless none of its records has.
+    pub(super) fn restart(&mut self, partition: &TopicPartition, owner: Owner, is_lost: bool) {
+        self.stop_fetching(vec![owner]);
+        self.pipeline.abort(owner);
+        self.actions.push_back(Action::Interrupt);
+        let aborted = self.pipeline.progress(owner).filter(|it| it.running > 0).map(|_| owner);
+        if self.pipeline.has_started(owner) {
+            self.restarts.begin(partition.clone(), aborted, is_lost);
+            self.pipeline.request_wakeup();
+        }
+        if aborted.is_none() {
+            self.pipeline.release(owner);
+        }
+    }
+
+    /// A lost partition gets its `on_revoke` with the loss.
+    fn next_restart(&self) -> Option<QueuedChange> {
+        let is_kept = |partition: &&TopicPartition| !self.claims[*partition].is_lost();
+        let is_located = |partition: &&TopicPartition| self.claims[*partition].owner().is_some();
+        let ended = Vec::from_iter(self.restarts.before_revoke().filter(is_kept).cloned());
+        let (change, partitions) = if ended.is_empty() {
+            let located = self.restarts.before_assign().filter(is_kept).filter(is_located);
+            (Change::EndRestart, located.cloned().collect())
+        } else {
+            (Change::BeginRestart, ended)
+        };
+        (!partitions.is_empty()).then_some(QueuedChange { change, partitions, lost: false })
+    }
+
     fn run_hook(&mut self, now: Instant) {
         self.run_hook_until(now + self.settings.hook_timeout, now);
     }
@@ -224,35 +277,54 @@ impl Member {
     /// If only some partitions are lost, `on_revoke` runs twice: for those, and then for the others.
     fn run_hook_until(&mut self, deadline: Instant, now: Instant) {
         let Some(Rebalance { change, before_hook, .. }) = &mut self.rebalance else { return };
-        before_hook.retain(|partition| self.claims.contains_key(partition));
+        let (change, restarts) = (*change, &mut self.restarts);
+        let has_claims = before_hook.iter().any(|partition| self.claims.contains_key(partition));
+        before_hook.retain(|partition| {
+            self.claims.contains_key(partition)
+                && (change.runs_on_assign() || !restarts.is_revoked(partition))
+        });
         let is_lost = |partition: &TopicPartition| {
-            *change != Change::Assign && self.claims[partition].is_lost()
+            !change.runs_on_assign()
+                && (self.claims[partition].is_lost() || restarts.is_lost(partition))
         };
         let lost = before_hook.iter().any(is_lost);
         let partitions = Vec::from_iter(before_hook.extract_if(.., |it| is_lost(it) == lost));
-        if partitions.is_empty() {
+        if partitions.is_empty() && has_claims && change.takes_away() {
+            return self.begin_last_commit(now);
+        } else if partitions.is_empty() {
             return self.enter(Stage::Done, now);
         }
-        let hook = if *change == Change::Assign { Hook::Assign } else { Hook::Revoke { lost } };
+        let hook = if change.runs_on_assign() { Hook::Assign } else { Hook::Revoke { lost } };
+        for partition in partitions.iter().filter(|_| hook != Hook::Assign) {
+            restarts.revoke(partition).into_iter().for_each(|owner| self.pipeline.release(owner));
+        }
         let serial = self.next_serial();
         self.actions.push_back(Action::RunHook { serial, hook, partitions });
         self.enter(Stage::Hook(serial, hook), deadline);
     }
 
     fn leave_hook(&mut self, hook: Hook, fault: Option<Fault>, now: Instant) {
-        let Some(rebalance) = &mut self.rebalance else { return };
-        rebalance.last_request = self.commits.last_request;
+        let Some(rebalance) = &self.rebalance else { return };
         let (deadline, has_more) = (rebalance.deadline, !rebalance.before_hook.is_empty());
         if hook == Hook::Assign || fault.is_some() {
             self.enter(Stage::Done, now);
         } else if has_more {
             self.run_hook_until(deadline, now);
+        } else if rebalance.change.takes_away() {
+            self.begin_last_commit(now);
         } else {
-            self.enter(Stage::Committing, now + self.settings.close_timeout);
+            self.enter(Stage::Done, now);
         }
         if let Some(fault) = fault {
             self.fail(fault, now);
         }
+    }
+
+    fn begin_last_commit(&mut self, now: Instant) {
+        if let Some(rebalance) = &mut self.rebalance {
+            rebalance.last_request = self.commits.last_request;
+        }
+        self.enter(Stage::Committing, now + self.settings.close_timeout);
     }
 
     fn end_rebalance(&mut self) {
@@ -261,6 +333,14 @@ impl Member {
             self.joined = true;
             self.actions.push_back(Action::Assign(partitions.clone()));
             return self.start_fetching(&partitions);
+        }
+        if change == Change::EndRestart {
+            mark(Mark::Restarted);
+            partitions.iter().for_each(|partition| self.end_restart(partition));
+            return self.start_fetching(&partitions);
+        }
+        if change == Change::BeginRestart {
+            return;
         }
         self.release(&partitions);
         self.closed = change == Change::Close;
@@ -301,7 +381,7 @@ impl Member {
     /// These ownerships end at once. If `on_revoke` was told that a commit follows, the user must
     /// hear that none does.
     pub(super) fn report_uncommitted(&mut self, partitions: &[TopicPartition], why: CommitError) {
-        if let Some(rebalance) = &self.rebalance
+        if let Some(rebalance) = self.rebalance.as_ref().filter(|it| it.change.takes_away())
             && let Stage::Hook(_, Hook::Revoke { lost: false }) | Stage::Committing =
                 rebalance.stage
             && partitions.iter().any(|p| rebalance.changes(p) && self.has_uncommitted(p))
@@ -318,8 +398,15 @@ impl Member {
 
     fn release(&mut self, partitions: &[TopicPartition]) {
         partitions.iter().for_each(|partition| self.abandon_seek(partition));
-        let owners = partitions.iter().filter_map(|p| self.claims.remove(p)?.owner()).collect();
-        self.end_ownerships(owners);
+        partitions.iter().for_each(|partition| self.end_restart(partition));
+        let owners =
+            Vec::from_iter(partitions.iter().filter_map(|p| self.claims.remove(p)?.owner()));
+        self.stop_fetching(owners.clone());
+        owners.into_iter().for_each(|owner| self.pipeline.release(owner));
+    }
+
+    fn end_restart(&mut self, partition: &TopicPartition) {
+        self.restarts.end(partition).into_iter().for_each(|owner| self.pipeline.release(owner));
     }
 
     fn any_lost(&self, partitions: &[TopicPartition]) -> bool {
@@ -333,6 +420,7 @@ impl Member {
     /// The running records of the partitions that are changing.
     fn running(&self) -> usize {
         let partitions = self.rebalance.iter().flat_map(|rebalance| &rebalance.partitions);
-        partitions.filter_map(|p| self.progress(self.claims.get(p)?)).map(|p| p.running).sum()
+        let owner = |it| self.restarts.aborted(it).or_else(|| self.claims.get(it)?.owner());
+        partitions.filter_map(|it| self.pipeline.progress(owner(it)?)).map(|it| it.running).sum()
     }
 }

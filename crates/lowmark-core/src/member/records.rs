@@ -1,13 +1,18 @@
 //! The member's interface for records: the driver puts them in, and the workers run them.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use super::claim::Unreadable;
 use super::{Claim, Member, Notice};
 use crate::fetch::{Next, Read};
+use crate::marks::{Mark, mark};
 use crate::{
     Admitted, BatchLimits, Owner, PartitionTable, RecordId, Room, Settlement, Started,
     TopicPartition,
 };
+
+/// The wait before a batch that could not be decoded is fetched again.
+const UNREADABLE_RETRY: Duration = Duration::from_secs(10);
 
 /// # For the driver
 impl Member {
@@ -24,9 +29,9 @@ impl Member {
 
     /// The room for an ownership's records that the fetcher would otherwise throw away.
     pub fn spare_room(&self, owner: Owner) -> Option<Room> {
-        self.pipeline
-            .spare_room(owner)
-            .filter(|_| self.is_fetching(owner) && !self.is_at_end(owner))
+        let is_read =
+            self.is_fetching(owner) && !self.is_at_end(owner) && !self.pipeline.is_closed();
+        self.pipeline.spare_room(owner).filter(|_| is_read)
     }
 
     /// Whether an ownership must give up its fetched bytes, when another lacks memory for a fetch.
@@ -41,33 +46,68 @@ impl Member {
         else {
             return;
         };
-        self.pipeline.note_time(now);
-        if fetch != owner {
-            return self.admit_again(owner, &partition, read, now);
+        if self.claims.get(&partition).and_then(Claim::owner) != Some(owner) {
+            return;
         }
-        let (read, reaches_end) = self.cut_at_end(owner, &partition, read);
+        self.pipeline.note_time(now);
+        self.note_readability(fetch, &partition, &read, now);
+        if fetch == owner {
+            self.admit_first(owner, &partition, read, now);
+        } else {
+            self.admit_again(owner, &partition, read, now);
+        }
+        if !self.pipeline.missing(owner).is_empty() {
+            mark(Mark::RecordsMissing);
+            self.verify(&partition, now);
+        }
+    }
+
+    fn note_readability(
+        &mut self,
+        fetch: Owner,
+        partition: &TopicPartition,
+        read: &Read,
+        now: Instant,
+    ) {
+        let Some(ownership) = self.claims.get_mut(partition).and_then(Claim::ownership_mut) else {
+            return;
+        };
+        let is_catch_up = fetch.is_catch_up();
+        if let Next::Unreadable(why) = &read.next {
+            mark(Mark::Unreadable);
+            let (why, retry_at) = (why.as_str().into(), now + UNREADABLE_RETRY);
+            ownership.unreadable = Some(Unreadable { why, is_catch_up, retry_at });
+        } else if !read.slabs.is_empty() || matches!(read.next, Next::End(_)) {
+            ownership.unreadable.take_if(|it| it.is_catch_up == is_catch_up);
+        }
+    }
+
+    fn admit_first(&mut self, owner: Owner, partition: &TopicPartition, read: Read, now: Instant) {
+        let (read, reaches_end) = self.cut_at_end(owner, partition, read);
         let has_records = !read.slabs.is_empty();
         for slab in read.slabs {
             match self.pipeline.admit(owner, slab) {
                 Admitted::Yes => {}
                 Admitted::CheckpointDisproved(offset) => {
                     self.notify(Notice::CheckpointDisproved(partition.clone()));
-                    self.void_markers(&partition, offset, now);
+                    mark(Mark::CheckpointDisproved);
+                    self.void_markers(partition, offset, now);
                     self.pipeline.request_wakeup();
                 }
-                Admitted::Diverged => return self.verify(&partition, now),
+                Admitted::Diverged => return self.verify(partition, now),
+                Admitted::Untrusted(why) => return self.distrust_lanes(partition, why, now),
             }
         }
         match read.next {
             Next::End(offset) => self.pipeline.advance(owner, offset),
             Next::NeedsRoom(bytes) => self.pipeline.want_room(owner, bytes),
-            Next::OutOfRange if self.partition(owner).is_some() => self.verify(&partition, now),
+            Next::OutOfRange => self.verify(partition, now),
             _ => {}
         }
         if reaches_end {
-            self.stop_at_end(owner, &partition);
+            self.stop_at_end(owner, partition);
         } else if has_records {
-            self.skip_restored_span(&partition, now);
+            self.skip_restored_span(partition, now);
         }
     }
 
@@ -83,7 +123,7 @@ impl Member {
 
     fn is_fetching(&self, owner: Owner) -> bool {
         let claim = self.partition(owner).and_then(|partition| self.claims.get(partition));
-        claim.is_some_and(Claim::is_fetching)
+        claim.is_some_and(|claim| claim.is_fetching() && claim.owner() == Some(owner))
     }
 }
 
@@ -127,11 +167,6 @@ impl Member {
     /// Does the same for each record of a batch.
     pub fn settle_batch(&mut self, batch: &[Started], settlements: &[Settlement]) -> Vec<bool> {
         self.pipeline.settle_batch(batch, settlements)
-    }
-
-    /// Takes a batch back, to run again from `at` on in two halves. Its attempt does not count.
-    pub fn halve_batch(&mut self, batch: &[Started], at: Instant) {
-        self.pipeline.halve_batch(batch, at);
     }
 
     /// The partitions, through which a worker can go from one record to the next.

@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
+use super::seek_checks::SeekStep;
 use super::{Action, Claim, LookupResult, Member, Query};
+use crate::marks::{Mark, mark};
 use crate::{
     Lease, Owner, Position, Rewind, StoreChange, StoreKind, StoredProgress, TopicPartition,
 };
@@ -36,6 +38,10 @@ pub enum SeekError {
     NotOwned,
     #[error("the offset is outside the log, which has {0} to {1}")]
     OutsideLog(i64, i64),
+    #[error("its log could not be looked up")]
+    LogNotFound,
+    #[error("the seek was refused for another of its partitions")]
+    OtherPartition,
     #[error("a later seek, or a change to the store, has replaced this one")]
     Replaced,
     #[error("the new position was not committed in time; it may still take effect")]
@@ -85,13 +91,7 @@ impl Seek {
 }
 
 impl Member {
-    pub(super) fn seek(
-        &mut self,
-        request: u64,
-        partition: TopicPartition,
-        to: SeekTo,
-        now: Instant,
-    ) {
+    fn begin_seek(&mut self, request: u64, partition: TopicPartition, to: SeekTo, now: Instant) {
         let owner = self.claims.get(&partition).and_then(Claim::owner);
         let Some(owner) =
             owner.filter(|&it| self.holds(&partition, it) && !self.is_leaving(&partition))
@@ -105,6 +105,26 @@ impl Member {
     }
 
     pub(super) fn advance_seeks(&mut self, now: Instant) {
+        while let Some(step) = self.seek_checks.poll(now) {
+            match step {
+                SeekStep::LookUp(serial, partitions) => {
+                    self.actions.push_back(Action::FindBounds(serial, partitions));
+                }
+                SeekStep::Begin(sought, to) => {
+                    for (request, partition) in sought {
+                        self.begin_seek(request, partition.clone(), to, now);
+                        self.start_fetching(&[partition]);
+                    }
+                }
+                SeekStep::Refuse(refused) => {
+                    mark(Mark::SeekRefused);
+                    for (request, partition, why) in refused {
+                        self.actions.push_back(Action::SeekEnded(request, Err(why)));
+                        self.start_fetching(&[partition]);
+                    }
+                }
+            }
+        }
         for partition in Vec::from_iter(self.seeks.keys().cloned()) {
             while self.advance_seek(&partition, now) {}
         }
@@ -143,7 +163,8 @@ impl Member {
                     || !self.has_uncommitted(partition) =>
             {
                 let change = claim.store_change().cloned();
-                self.end_for_reload(partition, change);
+                let is_lost = !is_drained || self.has_uncommitted(partition);
+                self.end_to_restart(partition, change, is_lost);
                 self.locate_by(now);
                 (Stage::Locating, MOVE_TIMEOUT)
             }
@@ -202,6 +223,7 @@ impl Member {
         };
         match (offset, stored) {
             (Ok(offset), None) => {
+                mark(Mark::Sought);
                 seek.stage = Stage::Committing(offset);
                 SeekStart::At(offset)
             }

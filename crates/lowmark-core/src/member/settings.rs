@@ -11,23 +11,24 @@ pub enum Start {
     Earliest,
     /// At the log's end, or under `read_committed` at the first record of an open transaction.
     ///
-    /// A partition that was added after the group began to read its topic starts at its oldest
-    /// record. Any other that comes after the first assignment, such as one of a new topic, starts
-    /// at the time the consumer was built.
+    /// A partition or a topic that was created after the group began starts at its oldest record. Any
+    /// other that comes after the first assignment starts at the time the consumer was built.
     Latest,
     /// At the first record whose timestamp is not before this time. Until that time has come, a
     /// partition without such a record has no position, and nothing is committed for it.
     At(SystemTime),
 }
 
-/// Where a bounded run ends. Under `read_committed`, a log ends at its first open transaction.
+/// Where a bounded run ends. Under `read_committed`, the run waits for a transaction that is open before
+/// the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum End {
     /// Where each partition's log ends when the consumer starts to run.
     AtStart,
-    /// In each partition, at the first record whose timestamp is not before this time. Without such a
-    /// record it is the log's end, once the time has come.
+    /// In each partition, after the last record whose timestamp is before this time, once the time has
+    /// come. A record with a later timestamp runs if it lies before that one. The search for it ends at
+    /// 1,000 later records in a row.
     At(SystemTime),
 }
 

@@ -17,6 +17,53 @@ pub struct StartFacts {
     pub partitions: i32,
     /// See [`first_new_partition`].
     pub first_new: Option<i32>,
+    /// See [`TopicSet::has_new_topic`].
+    pub is_new_topic: bool,
+}
+
+/// A subscription, and the topics that it had at one moment. Checkpoints keep the set with which the
+/// group began, to tell a topic that was created since from one that is still to get its first commit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TopicSet {
+    /// A hash of the names and patterns that were subscribed to.
+    pub subscription: u32,
+    /// A hash of the topics' names and ids, or 0 if those are not known.
+    pub topics: u32,
+}
+
+impl TopicSet {
+    /// Whether a topic of this set that has no commit is newer than the group, by the commits of the
+    /// others. A topic that the subscription has just begun to name or match is not.
+    pub fn has_new_topic<'a>(
+        self,
+        is_named: bool,
+        commits: impl IntoIterator<Item = &'a StoredCommit>,
+    ) -> bool {
+        let mut is_new = false;
+        for commit in commits {
+            let Ok(checkpoint) = Checkpoint::decode(&commit.metadata) else { continue };
+            match checkpoint.notes.first_topics.unwrap_or(self.without_topics()) {
+                // The members of a new group commit side by side.
+                first if first == self => return false,
+                first if first.subscription != self.subscription => {}
+                first => is_new |= first.topics != 0 || !is_named,
+            }
+        }
+        is_new
+    }
+
+    /// What a partition's next checkpoints say, if its last one had `committed`.
+    pub(super) fn after(self, committed: Option<Self>) -> Self {
+        match committed {
+            None => self.without_topics(),
+            Some(first) if first.subscription == self.subscription => first,
+            Some(_) => self,
+        }
+    }
+
+    fn without_topics(self) -> Self {
+        Self { topics: 0, ..self }
+    }
 }
 
 /// From the group's commits for a topic: the number from which a partition without a commit was added
@@ -36,12 +83,15 @@ pub(super) struct ChosenStart {
     pub(super) offset: i64,
     /// See [`Notes::first_partitions`](crate::Notes::first_partitions).
     pub(super) first_partitions: i32,
+    /// See [`Notes::first_topics`](crate::Notes::first_topics).
+    pub(super) first_topics: Option<TopicSet>,
 }
 
 impl Start {
     /// It is `None` while the start time has not come, and no record has reached it.
     pub(super) fn choose(self, partition: i32, found: &LookupResult) -> Option<ChosenStart> {
-        let (log, at) = (found.log.bounds, |offset| ChosenStart { offset, first_partitions: 0 });
+        let log = found.log.bounds;
+        let at = |offset| ChosenStart { offset, first_partitions: 0, first_topics: None };
         let Some(facts) = found.start.filter(|_| self != Self::Earliest) else {
             return (self == Self::Earliest).then_some(at(log.start));
         };
@@ -50,10 +100,14 @@ impl Start {
             (Self::At(_), None) if facts.is_early => None,
             (Self::At(_), at_time) => Some(at(at_time.unwrap_or(end))),
             (_, at_time) => {
-                let first_partitions = facts.first_new.unwrap_or(facts.partitions);
-                let is_new = facts.first_new.is_some_and(|first| first <= partition);
-                let offset = if is_new { log.start } else { at_time.map_or(end, |at| at.min(end)) };
-                Some(ChosenStart { offset, first_partitions })
+                let first_new = facts.first_new.or(facts.is_new_topic.then_some(0));
+                let first_partitions = first_new.unwrap_or(facts.partitions);
+                if first_new.is_some_and(|first| first <= partition) {
+                    let first_topics = found.topics.map(TopicSet::without_topics);
+                    return Some(ChosenStart { offset: log.start, first_partitions, first_topics });
+                }
+                let offset = at_time.map_or(end, |at| at.min(end));
+                Some(ChosenStart { offset, first_partitions, first_topics: found.topics })
             }
         }
     }

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Action, Claim, LookupResult, Member, Notice, Reset};
+use super::{Claim, LookupResult, Member, Notice, Reset};
+use crate::marks::{Mark, mark};
 use crate::{
     Backoff, Lease, Marker, Position, Rewind, Span, Started, StoreChange, StoreKind, TopicPartition,
 };
@@ -42,6 +43,7 @@ impl Member {
         let has_one = |claim: &Claim| claim.lease().is_some_and(|lease| leases.contains(&lease));
         let leased = self.claims.iter().filter(|(_, claim)| has_one(claim));
         for partition in Vec::from_iter(leased.map(|(partition, _)| partition.clone())) {
+            mark(Mark::Reloaded);
             self.end_for_reload(&partition, None);
             let reloads = &mut self.claims.get_mut(&partition).expect("it is assigned").reloads;
             let recent = reloads.filter(|&(last, _)| now < last + RELOAD_RESET);
@@ -76,14 +78,24 @@ impl Member {
         self.locate_by(now);
     }
 
+    /// Ends a partition's ownership at once. The partition is then looked up again.
     pub(super) fn end_for_reload(
         &mut self,
         partition: &TopicPartition,
         change: Option<StoreChange>,
     ) {
+        self.end_to_restart(partition, change, true);
+    }
+
+    /// The same. `is_lost` says whether some of its work is not committed.
+    pub(super) fn end_to_restart(
+        &mut self,
+        partition: &TopicPartition,
+        change: Option<StoreChange>,
+        is_lost: bool,
+    ) {
         if let Some(owner) = self.claims.get_mut(partition).and_then(|claim| claim.reload(change)) {
-            self.end_ownerships(vec![owner]);
-            self.actions.push_back(Action::Interrupt);
+            self.restart(partition, owner, is_lost);
         }
     }
 }
@@ -92,7 +104,7 @@ impl Reset {
     /// What a store must forget, because other records now have those offsets.
     pub(super) fn rewind(self, found: &LookupResult) -> Option<Rewind> {
         let (keep_below, offset) = match self {
-            Self::Expired { .. } => return None,
+            Self::Expired { .. } | Self::Compacted { .. } => return None,
             Self::Truncated { to, .. } => (to, to),
             Self::Recreated { to, .. } => (-1, to),
         };

@@ -1,6 +1,6 @@
 //! Gathering records into batches, and halving a batch that fails.
 
-use std::num::NonZeroU32;
+use std::num::NonZeroU16;
 use std::time::{Duration, Instant};
 
 use super::chunk::Place;
@@ -29,7 +29,7 @@ pub(super) struct OpenBatch {
     records: Vec<Started>,
     kind: AttemptKind,
     /// The least limit of its records whose batches were halved.
-    limit: Option<NonZeroU32>,
+    limit: Option<NonZeroU16>,
     bytes: usize,
     deadline: Option<Instant>,
     due: bool,
@@ -58,7 +58,7 @@ impl OpenBatch {
 
     /// How many more records it takes.
     fn space(&self, limits: &BatchLimits) -> usize {
-        let most = self.limit.map_or(limits.records, |limit| limit.get() as usize);
+        let most = self.limit.map_or(limits.records, |limit| usize::from(limit.get()));
         most.saturating_sub(self.records.len())
     }
 
@@ -74,7 +74,7 @@ impl OpenBatch {
             let size = partition.window.record(id).size();
             let limit = self.limit.into_iter().chain(partition.window.cell(id).batch_limit).min();
             if !self.records.is_empty() && self.bytes + size > limits.bytes
-                || limit.is_some_and(|limit| self.records.len() >= limit.get() as usize)
+                || limit.is_some_and(|limit| self.records.len() >= usize::from(limit.get()))
             {
                 partition.put_back(id);
                 return false;
@@ -117,8 +117,10 @@ impl Pipeline {
     /// Settles a batch, with one settlement for each record. Returns for each whether it counted.
     pub fn settle_batch(&mut self, batch: &[Started], settlements: &[Settlement]) -> Vec<bool> {
         assert_eq!(batch.len(), settlements.len());
-        let has_failed = settlements.iter().all(|it| matches!(it, Settlement::Retry(_)));
-        let limit = (has_failed && self.keeps_failing(batch)).then(|| half(batch)).flatten();
+        let has_failed = matches!(settlements[0], Settlement::RetryBatch(_) | Settlement::Halve(_));
+        let is_halved = matches!(settlements[0], Settlement::Halve(_))
+            || has_failed && self.keeps_failing(batch);
+        let limit = half(batch).filter(|_| is_halved);
         let (mut counted, successes) = (Vec::with_capacity(batch.len()), self.successes);
         for run in batch.chunk_by(same_owner) {
             let Some(index) = self.index(run[0].id.owner) else {
@@ -139,20 +141,6 @@ impl Pipeline {
             });
         }
         counted
-    }
-
-    /// Takes a batch back without counting its attempt. Its records run again from `at` on, in
-    /// batches of half its size, which wait for slots, pauses and the rate limit as any others do.
-    pub fn halve_batch(&mut self, batch: &[Started], at: Instant) {
-        for run in batch.chunk_by(same_owner) {
-            let Some(index) = self.index(run[0].id.owner) else { continue };
-            self.update(index, |partition| {
-                run.iter().for_each(|record| partition.postpone(record.id.index, at));
-                for record in run {
-                    partition.window.cell_mut(record.id.index).batch_limit = half(batch);
-                }
-            });
-        }
     }
 
     /// Whether a batch that has failed as a whole seems to fail for a record of its own: it has failed
@@ -236,8 +224,8 @@ impl Pipeline {
     }
 }
 
-fn half(batch: &[Started]) -> Option<NonZeroU32> {
-    NonZeroU32::new(batch.len().div_ceil(2).try_into().unwrap_or(u32::MAX))
+fn half(batch: &[Started]) -> Option<NonZeroU16> {
+    NonZeroU16::new(batch.len().div_ceil(2).try_into().unwrap_or(u16::MAX))
 }
 
 fn same_owner(a: &Started, b: &Started) -> bool {

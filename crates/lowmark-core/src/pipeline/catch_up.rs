@@ -9,7 +9,8 @@ use foldhash::HashSet;
 
 use super::chunk::{Chunk, Id, bits};
 use super::partition::{Partition, RunState};
-use super::{Admitted, Owner, Pipeline, Room};
+use super::{Admitted, LaneFault, Missing, Owner, Pipeline, Room};
+use crate::marks::{Mark, mark};
 use crate::{Position, Slab};
 
 /// A fetch reads on to a lane that is at most so many offsets ahead. A new fetch would throw away
@@ -113,8 +114,8 @@ impl Partition {
         for slab in slabs {
             let next = slab.offsets().end;
             self.note_log_end(next);
-            if let Err(offset) = self.admit_lanes(slab, &lanes, reached) {
-                (self.catch_up.diverged_at, admitted) = (Some(offset), Admitted::Diverged);
+            admitted = self.admit_lanes(slab, &lanes, reached);
+            if admitted != Admitted::Yes {
                 break;
             }
             reached = reached.max(next);
@@ -123,27 +124,19 @@ impl Partition {
             reached = reached.max(end);
         }
 
-        let read = self.window.read();
-        self.window.parked.retain(|hash, lane| {
-            if lanes.contains(hash) {
-                lane.from = lane.from.max(reached);
-            }
-            lane.from < read
-        });
+        for hash in &lanes {
+            self.window.parked.entry(*hash).and_modify(|lane| lane.from = lane.from.max(reached));
+        }
+        self.unpark();
         // The next plan says whether more is wanted.
         let moved = |cursor| Cursor { offset: reached, is_wanted: false, needed: 0, ..cursor };
         (self.catch_up.cursor, self.catch_up.is_due) = (self.catch_up.cursor.map(moved), true);
         admitted
     }
 
-    /// Queues a slab's parked records of `lanes`, from offset `least` on. It fails with the offset of
-    /// a record that has another leader epoch than the first read found there.
-    fn admit_lanes(
-        &mut self,
-        slab: Arc<Slab>,
-        lanes: &HashSet<u64>,
-        least: i64,
-    ) -> Result<(), i64> {
+    /// Queues a slab's parked records of `lanes`, from offset `least` on. It refuses the slab if one has
+    /// another leader epoch than the first read found there, or if a record has lost its lane.
+    fn admit_lanes(&mut self, slab: Arc<Slab>, lanes: &HashSet<u64>, least: i64) -> Admitted {
         let window = &self.window;
         let is_parked = |&index: &usize| {
             let (offset, hash) = (slab.offset(index), slab.lane_hash(index));
@@ -151,29 +144,43 @@ impl Partition {
             lane.is_some_and(|lane| (lane.from.max(least)..window.read()).contains(&offset))
                 && !window.restored.is_marked(offset, slab.epoch())
         };
+        let has_lost_lane = |&index: &usize| {
+            let offset = slab.offset(index);
+            slab.has_failed_lane(index)
+                && (least..window.read()).contains(&offset)
+                && lanes.iter().any(|hash| window.parked[hash].from <= offset)
+                && !window.laneless.may_contain(offset)
+                && !window.restored.is_marked(offset, slab.epoch())
+        };
         let mut chosen: u128 = 0;
-        for index in (0..slab.len()).filter(is_parked) {
-            if window.position(slab.offset(index) + 1).epoch != slab.epoch() {
-                return Err(slab.offset(index));
+        for index in (0..slab.len()).filter(|index| is_parked(index) || has_lost_lane(index)) {
+            let offset = slab.offset(index);
+            if window.position(offset + 1).epoch != slab.epoch() {
+                mark(Mark::SecondFetchDiverged);
+                self.catch_up.diverged_at = Some(offset);
+                return Admitted::Diverged;
+            }
+            if slab.has_failed_lane(index) {
+                return Admitted::Untrusted(LaneFault::PanickedLater(offset));
             }
             chosen |= 1 << index;
         }
         if chosen == 0 {
-            return Ok(());
+            return Admitted::Yes;
+        }
+        mark(Mark::SecondFetch);
+        for index in bits(chosen).map(|bit| bit as usize) {
+            let hash = slab.lane_hash(index).expect("a parked record has a lane");
+            self.window.parked.entry(hash).and_modify(|lane| lane.found(&slab.record(index)));
+            self.window.restored.unseen.remove(&hash);
         }
         let mut chunk = Chunk::new(slab, chosen, 0);
         if chunk.is_worth_compacting() {
             chunk.compact();
         }
         let key = self.window.insert(chunk);
-        for id in bits(chosen).map(|bit| Id::new(key, bit)) {
-            let hash = self.window.lane(self.lanes.order, id);
-            if let Some(lane) = hash.and_then(|hash| self.window.parked.get_mut(&hash)) {
-                lane.records = lane.records.saturating_sub(1);
-            }
-            self.join_lane(id);
-        }
-        Ok(())
+        bits(chosen).for_each(|bit| self.join_lane(Id::new(key, bit)));
+        Admitted::Yes
     }
 }
 
@@ -202,6 +209,18 @@ impl Pipeline {
     pub(crate) fn request_catch_up(&mut self, owner: Owner) {
         if let Some(index) = self.index(owner) {
             self.update(index, |it| it.catch_up.is_due |= !it.window.parked.is_empty());
+        }
+    }
+
+    /// The unfinished records that an ownership's reading has passed without finding them.
+    pub(crate) fn missing(&self, owner: Owner) -> Vec<Missing> {
+        self.lock(owner).map_or_else(Vec::new, |partition| partition.missing())
+    }
+
+    /// Lets an ownership's watermark pass those.
+    pub(crate) fn give_up_missing(&mut self, owner: Owner) {
+        if let Some(index) = self.index(owner) {
+            self.update(index, Partition::give_up_missing);
         }
     }
 

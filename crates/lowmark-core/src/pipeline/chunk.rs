@@ -1,6 +1,6 @@
 //! A slab that has unfinished records, with the state of each.
 
-use std::num::NonZeroU32;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -67,8 +67,10 @@ pub(super) struct Cell {
     pub(super) place: Place,
     pub(super) history: History,
     pub(super) failures: u32,
+    /// Those of them in which its batch failed as a whole.
+    pub(super) batch_failures: u16,
     /// After its batch was halved, the most records of any batch that it is in.
-    pub(super) batch_limit: Option<NonZeroU32>,
+    pub(super) batch_limit: Option<NonZeroU16>,
     /// The pipeline's count of successes when its batch last failed.
     pub(super) successes_seen: u8,
 }
@@ -100,7 +102,7 @@ pub(super) struct Chunk {
 impl Chunk {
     pub(super) fn new(slab: Arc<Slab>, unfinished: u128, fresh: u128) -> Self {
         let cell = |index| Cell {
-            batch_limit: NonZeroU32::new(slab.has_failed_lane(index).into()),
+            batch_limit: NonZeroU16::new(slab.has_failed_lane(index).into()),
             ..Cell::default()
         };
         let cells = (0..slab.len()).map(cell).collect();

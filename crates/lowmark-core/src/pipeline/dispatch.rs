@@ -18,16 +18,23 @@ pub enum Outcome {
     Skipped,
     /// The dead-letter topic acknowledged it.
     DeadLettered,
+    /// A later record of its key stands for it, under `latest_only`.
+    Superseded,
 }
 
-/// What becomes of a started record. Unless it is finished, the later records of its lane in the
-/// same batch are taken back too, and their settlements are ignored.
+/// What becomes of a started record, as [`decide`](crate::decide) says it. Unless it is finished, the
+/// later records of its lane in the same batch are taken back with it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Settlement {
     /// It is finished.
     Finished(Outcome),
     /// It failed, and runs again from this time on.
     Retry(Instant),
+    /// Its batch failed as a whole, and runs again from this time on. That is not its own failure.
+    RetryBatch(Instant),
+    /// Its batch runs again from this time on in two halves, which wait for slots, pauses and the rate
+    /// limit as any others do. The attempt does not count.
+    Halve(Instant),
     /// It runs again from this time on, and its attempt does not count.
     Defer(Instant),
     /// It failed, and keeps its lane until it is settled again: after its dead letter or its
@@ -35,8 +42,13 @@ pub enum Settlement {
     Hold,
     /// It failed, and does not run again in this ownership.
     Stop,
-    /// Its attempt was cancelled, and does not count.
+    /// It runs again when it is its turn, and its attempt does not count.
     PutBack,
+}
+
+impl Settlement {
+    /// Its handler returned `Ok`.
+    pub const SUCCEEDED: Self = Self::Finished(Outcome::Succeeded);
 }
 
 /// Totals since the pipeline was made.

@@ -90,8 +90,11 @@ impl Pipeline {
 
     /// Notes that the records below `end` are in an ownership's log by now.
     pub(crate) fn note_log_end(&mut self, owner: Owner, end: i64) {
-        if let Some(index) = self.index(owner).filter(|_| self.limits.lanes.delay.is_some()) {
-            self.update(index, |partition| partition.note_log_end(end));
+        if let Some(index) = self.index(owner) {
+            self.update(index, |partition| {
+                partition.window.restored.log_end.get_or_insert(end);
+                partition.note_log_end(end);
+            });
         }
     }
 

@@ -12,6 +12,7 @@ use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 
 use super::chunk::{Id, Place};
+use super::parked_lane::ParkedLane;
 use super::ready::AttemptKind;
 use super::window::Window;
 use crate::Order;
@@ -144,18 +145,23 @@ impl Lanes {
         }
     }
 
-    /// Takes the records after `last` out of its lane and out of memory. Returns how many they were.
+    /// Parks the records after `last` in its lane. Returns how many they were.
     pub(super) fn drop_after(&mut self, window: &mut Window, hash: u64, last: Id) -> u64 {
         let lane = self.busy.find_mut(self.hasher.hash_one(hash), |lane| lane.hash == hash);
         let lane = lane.expect("the lane has records in memory");
         lane.tail = last;
         let (mut next, mut dropped) = (window.cell_mut(last).next.take(), 0);
+        let Some(first) = next else { return 0 };
+        let mut parked =
+            window.parked.remove(&hash).unwrap_or(ParkedLane::new(window.offset(first)));
         while let Some(id) = next {
+            parked.add(&window.record(id));
             next = window.cell(id).next;
             lane.queued_bytes -= window.footprint(id);
             window.remove(id);
             dropped += 1;
         }
+        window.parked.insert(hash, parked);
         dropped
     }
 

@@ -11,9 +11,11 @@ mod delay;
 mod dispatch;
 mod intake;
 mod lane_rate;
+mod laneless;
 mod lanes;
 mod output_queue;
 mod outputs;
+mod parked_lane;
 mod parking;
 mod partition;
 mod pool;
@@ -42,8 +44,10 @@ pub(crate) use self::catch_up::CatchUpChange;
 use self::chunk::Id;
 pub use self::dispatch::{Counters, Outcome, Settlement};
 pub use self::intake::Room;
+pub use self::laneless::LaneFault;
 pub(crate) use self::output_queue::Selection;
 use self::outputs::OutputMemory;
+pub(crate) use self::parked_lane::Missing;
 pub use self::parking::ParkingLimits;
 pub use self::partition::Started;
 use self::partition::{Partition, RunState};
@@ -415,6 +419,11 @@ impl Pipeline {
         Some(self.lock(owner)?.progress())
     }
 
+    /// Whether any record of an ownership has been given to a handler.
+    pub(crate) fn has_started(&self, owner: Owner) -> bool {
+        self.lock(owner).is_some_and(|partition| partition.has_started)
+    }
+
     /// The partition of an ownership, unless that has ended.
     pub fn partition(&self, owner: Owner) -> Option<&TopicPartition> {
         Some(&self.partitions[self.index(owner)?].name)
@@ -485,6 +494,10 @@ impl Pipeline {
         if !partition.resolving.is_empty() {
             partition.advance_resolutions(&mut self.resolve_steps);
             self.wakeup |= !self.resolve_steps.is_empty();
+        }
+        while let Some(record) = partition.take_overflow() {
+            self.resolve_steps.push(ResolveStep::Supersede(record));
+            self.wakeup = true;
         }
         let has_work = AttemptKind::ALL.map(|kind| partition.has_work(kind));
         let (running, succeeded) = (partition.running, partition.counters.succeeded);

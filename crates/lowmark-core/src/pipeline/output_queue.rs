@@ -12,6 +12,7 @@ use foldhash::{HashMap, HashSet};
 use super::chunk::{Id, Place};
 use super::partition::{Partition, RunState};
 use super::{Outcome, Settlement};
+use crate::marks::{Mark, mark, mark_if};
 use crate::{Delivery, Outputs, RefusedRecord};
 
 /// The allowance for a record's place in the queue and in a write.
@@ -96,6 +97,7 @@ impl Selection {
         let kept = self.records.partition_point(|&(at, _)| at < offset);
         if kept < self.records.len() {
             self.records.truncate(kept);
+            mark_if(self.only_tried && kept == 0 && self.has_more, Mark::RetriedWriteCutToNothing);
             (self.cut_at, self.has_more) = (Some(offset), self.has_more && self.only_tried);
         }
     }
@@ -157,6 +159,7 @@ impl OutputQueue {
     }
 
     pub(super) fn end_backoff(&mut self, offset: i64) {
+        mark(Mark::RefusedOutputRetried);
         self.entry(offset).state = State::Retrying;
         self.forget_held_back();
     }
@@ -176,6 +179,7 @@ impl Partition {
     pub(super) fn queue_outputs(&mut self, id: Id, outcome: Outcome, outputs: &Outputs) {
         let lane = self.window.lane(self.lanes.order, id);
         if lane.is_some_and(|lane| self.outputs.blocked.contains_key(&lane)) {
+            mark(Mark::BehindRefusedOutput);
             self.recall(id);
         } else {
             self.vacate(id);
@@ -242,6 +246,7 @@ impl Partition {
                 return true;
             }
             Settlement::Hold | Settlement::Stop => {}
+            Settlement::RetryBatch(_) | Settlement::Halve(_) => unreachable!("it is settled alone"),
         }
         self.count_failure(id);
         let entry = self.outputs.entry(offset);

@@ -8,6 +8,7 @@ use super::output_queue::Selection;
 use super::partition::Partition;
 use super::pool::MemoryPool;
 use super::{Owner, Pipeline};
+use crate::marks::{Mark, mark, mark_if};
 use crate::{Delivery, Outputs, RefusedRecord};
 
 /// The queued outputs of all partitions.
@@ -69,7 +70,10 @@ impl Pipeline {
     pub(crate) fn is_write_due(&self, owners: impl Iterator<Item = Owner>) -> bool {
         let OutputMemory { writable, due_at, .. } = self.outputs;
         let entries = owners.filter_map(|owner| Some(&self.partitions[self.index(owner)?]));
-        writable >= due_at && entries.map(|entry| entry.output_bytes.0).sum::<usize>() >= due_at
+        let is_due = writable >= due_at
+            && entries.map(|entry| entry.output_bytes.0).sum::<usize>() >= due_at;
+        mark_if(writable >= due_at && !is_due, Mark::OutputsOfOtherPartitions);
+        is_due
     }
 
     /// Whether records wait because outputs are not written fast enough.
@@ -120,6 +124,7 @@ impl Pipeline {
                 partition.outputs.start_below = from.filter(|_| is_limited);
                 // Records that were read again can be ready ahead of earlier ones that have joined no lane.
                 if partition.outputs.start_below.is_some() {
+                    mark(Mark::HeldOutputs);
                     partition.lanes.join_fresh(&mut partition.window);
                 }
                 // The held-back records may be what fills the memory that a parked lane waits for.

@@ -5,9 +5,10 @@ use std::cmp::Reverse;
 
 use super::chunk::Id;
 use super::lanes::Lane;
+use super::parked_lane::{Missing, ParkedLane};
 use super::partition::Partition;
-use super::window::ParkedLane;
 use crate::Order;
+use crate::marks::{Mark, mark};
 
 /// The most bytes that a parked lane is refilled to.
 const MOST_LANE_BYTES: usize = 4 << 20;
@@ -59,8 +60,9 @@ impl Partition {
         self.lanes.order == Order::Key && !self.parking.is_forbidden
     }
 
+    /// Under `latest_only` no lane is, because the records behind its first one can replace that.
     pub(super) fn is_stuck(&self, lane: &Lane) -> bool {
-        self.window.cell(lane.head).failures >= STUCK_AFTER_FAILURES
+        self.superseded().is_none() && self.window.cell(lane.head).failures >= STUCK_AFTER_FAILURES
     }
 
     /// Parks the lanes that hold the partition's memory, if that frees a good part of it. `share` is
@@ -121,17 +123,7 @@ impl Partition {
         {
             (last, wanted) = (id, wanted.saturating_sub(self.window.footprint(id)));
         }
-        let Some(from) = next(self, last).map(|id| self.window.offset(id)) else { return 0 };
-        let dropped = self.lanes.drop_after(&mut self.window, lane.hash, last);
-        self.park_from(lane.hash, from, dropped);
-        dropped
-    }
-
-    /// Notes that a lane has `records` more records that are not in memory, from `from` on.
-    fn park_from(&mut self, hash: u64, from: i64, records: u64) {
-        let new = ParkedLane { from, records: 0, is_low: false };
-        let lane = self.window.parked.entry(hash).or_insert(new);
-        (lane.from, lane.records) = (lane.from.min(from), lane.records.saturating_add(records));
+        self.lanes.drop_after(&mut self.window, lane.hash, last)
     }
 
     /// Moves the read position to the end of the long restored span that it is in, so that a restart
@@ -147,16 +139,15 @@ impl Partition {
         }
         // Records that are read again join their lanes at once, and must not pass these.
         self.lanes.join_fresh(&mut self.window);
-        let mut lanes = std::mem::take(&mut self.window.restored.lanes);
-        for lane in lanes.values_mut().filter(|lane| lane.from < span.end) {
-            self.park_from(
-                lane.hash,
-                lane.from.max(read.offset),
-                std::mem::take(&mut lane.records),
-            );
+        let (restored, parked) = (&mut self.window.restored, &mut self.window.parked);
+        for lane in restored.lanes.values_mut().filter(|lane| lane.from < span.end) {
+            let (from, records) = (lane.from.max(read.offset), std::mem::take(&mut lane.records));
+            let new = ParkedLane::new(from);
+            parked.entry(lane.hash).or_insert(new).add_unread(from, records);
             self.catch_up.is_due = true;
         }
-        self.window.restored.lanes = lanes;
+        mark(Mark::SkippedSpan);
+        self.window.laneless.skip_to(span.end);
         self.window.advance(span.end);
         true
     }
@@ -170,10 +161,42 @@ impl Partition {
     /// Retention has deleted the log before `start`, and with it the parked records there.
     pub(super) fn expire(&mut self, start: i64) {
         self.window.advance(start);
+        self.window.restored.unseen.retain(|_, from| *from >= start);
+        self.window.parked.values_mut().for_each(|lane| lane.expire(start));
+        self.unpark();
+    }
+
+    /// Forgets the parked lanes whose records have all been read again.
+    pub(super) fn unpark(&mut self) {
         let read = self.window.read();
-        self.window.parked.retain(|_, lane| {
-            lane.from = lane.from.max(start);
-            lane.from < read
-        });
+        self.window.parked.retain(|_, lane| lane.from < read || lane.missing().is_some());
+    }
+
+    /// What reading has passed without finding it. A parked lane with such records holds the watermark.
+    pub(super) fn missing(&self) -> Vec<Missing> {
+        let (window, read) = (&self.window, self.window.read());
+        let passed = window.parked.values().filter(|lane| lane.from >= read);
+        let mut missing = Vec::from_iter(passed.filter_map(ParkedLane::missing));
+        let entry = |(_, from)| Missing { from, is_whole_entry: true, ..Missing::default() };
+        missing.extend(self.entries_not_found().map(entry));
+        missing.sort_by_key(|it| (it.from, it.records, it.tombstones));
+        missing
+    }
+
+    /// Goes on without the [`missing`](Self::missing) records.
+    pub(super) fn give_up_missing(&mut self) {
+        let read = self.window.read();
+        self.window.parked.retain(|_, lane| lane.from < read);
+        for (hash, _) in Vec::from_iter(self.entries_not_found()) {
+            self.window.restored.unseen.remove(&hash);
+        }
+    }
+
+    /// The restored entries of which neither fetch has found a record, as hashes and first offsets.
+    fn entries_not_found(&self) -> impl Iterator<Item = (u64, i64)> {
+        let (window, restored) = (&self.window, &self.window.restored);
+        let is_read = restored.log_end.is_some_and(|end| window.read() >= end);
+        let unseen = is_read.then_some(&restored.unseen).into_iter().flatten();
+        unseen.map(|(&hash, &from)| (hash, from)).filter(|it| !window.parked.contains_key(&it.0))
     }
 }

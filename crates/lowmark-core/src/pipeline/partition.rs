@@ -41,6 +41,8 @@ pub(super) struct Partition {
     pub(super) owner: Owner,
     pub(super) state: RunState,
     pub(super) paused: bool,
+    /// Whether any record has been given to a slot or a batch.
+    pub(super) has_started: bool,
     pub(super) window: Window,
     pub(super) lanes: Lanes,
     /// The records that are batched, running or held.
@@ -71,6 +73,8 @@ pub struct Started {
     pub id: RecordId,
     /// The record.
     pub attempt: Attempt,
+    /// The attempt's number, without the attempts in which its batch failed as a whole.
+    pub own_attempt: u32,
     /// What must be written before it is finished.
     pub outputs: Outputs,
 }
@@ -81,6 +85,7 @@ impl Partition {
             owner,
             state: RunState::Open,
             paused: false,
+            has_started: false,
             window: Window::new(start, restored),
             lanes: Lanes::new(limits.order),
             running: 0,
@@ -169,7 +174,7 @@ impl Partition {
     pub(super) fn occupy(&mut self, id: Id, place: Place) {
         let cell = self.window.cell_mut(id);
         (cell.place, cell.history) = (place, cell.history.max(History::Started));
-        self.running += 1;
+        (self.running, self.has_started) = (self.running + 1, true);
         match place {
             Place::Held => self.held += 1,
             _ => self.in_slots[AttemptKind::of(cell) as usize] += 1,
@@ -189,17 +194,17 @@ impl Partition {
     #[inline]
     pub(super) fn started(&self, id: Id) -> Started {
         let (attempt, outputs) = (self.window.attempt(id), Outputs::default());
-        Started { id: RecordId { owner: self.owner, index: id }, attempt, outputs }
+        let own_attempt = attempt.number() - u32::from(self.window.cell(id).batch_failures);
+        Started { id: RecordId { owner: self.owner, index: id }, attempt, own_attempt, outputs }
     }
 
     /// See [`Pipeline::settle`](super::Pipeline::settle).
     #[inline]
     pub(super) fn settle(&mut self, id: Id, settlement: Settlement, outputs: &Outputs) -> bool {
         match self.window.cell(id).place {
-            // An earlier record of its lane failed in the same batch, so this one was taken back. Its
-            // own attempt failed too, and counts.
-            Place::Waiting if matches!(settlement, Settlement::Retry(_)) => {
-                self.count_failure(id);
+            // It was taken back with an earlier record of its lane. The batch's failure still counts.
+            Place::Waiting if matches!(settlement, Settlement::RetryBatch(_)) => {
+                self.count_batch_failure(id);
                 return false;
             }
             Place::Waiting | Place::Batched | Place::Queued => return false,
@@ -218,6 +223,12 @@ impl Partition {
                 self.postpone(id, at);
                 self.window.cell_mut(id).history = History::Deferred;
                 self.counters.deferrals += 1;
+            }
+            Settlement::Halve(at) => self.postpone(id, at),
+            Settlement::RetryBatch(at) => {
+                self.postpone(id, at);
+                self.count_batch_failure(id);
+                self.counters.retries += 1;
             }
             Settlement::Retry(_) | Settlement::Hold | Settlement::Stop => self.fail(id, settlement),
         }
@@ -291,6 +302,7 @@ impl Partition {
             Outcome::Succeeded => &mut self.counters.succeeded,
             Outcome::Skipped => &mut self.counters.skipped,
             Outcome::DeadLettered => &mut self.counters.dead_lettered,
+            Outcome::Superseded => &mut self.counters.superseded,
         } += 1;
     }
 
@@ -314,11 +326,16 @@ impl Partition {
         }
     }
 
-    /// Takes a record back, and lets it start again at `at`. Its attempt does not count.
-    pub(super) fn postpone(&mut self, id: Id, at: Instant) {
-        if self.window.cell(id).place == Place::Running {
-            self.recall(id);
-            self.retries.push(Reverse((at, id)));
+    /// Takes a record back, and lets it start again at `at`.
+    fn postpone(&mut self, id: Id, at: Instant) {
+        self.recall(id);
+        self.retries.push(Reverse((at, id)));
+    }
+
+    fn count_batch_failure(&mut self, id: Id) {
+        if let Some(failures) = self.window.cell(id).batch_failures.checked_add(1) {
+            self.window.cell_mut(id).batch_failures = failures;
+            self.count_failure(id);
         }
     }
 

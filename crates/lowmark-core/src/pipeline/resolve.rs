@@ -9,6 +9,7 @@ use super::chunk::{Id, Place};
 use super::partition::{Partition, RunState};
 use super::{Owner, Pipeline, Started};
 use crate::Decision;
+use crate::marks::{Mark, mark};
 
 /// What came of a decision about a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +34,9 @@ pub enum ResolveStep {
     Interrupt,
     /// Skip or dead-letter this record, whose last failure had this text. It is held until it is settled.
     GiveUp(Started, Decision, Option<Arc<str>>),
+    /// Finish this record as [`Outcome::Superseded`](super::Outcome::Superseded), without a run. It is
+    /// held until it is settled.
+    Supersede(Started),
     /// Answer the request with this number.
     Answer(u64, Resolution),
 }
@@ -44,6 +48,7 @@ impl std::fmt::Debug for ResolveStep {
             Self::GiveUp(it, decision, _) => {
                 write!(f, "{decision:?} offset {}", it.attempt.offset())
             }
+            Self::Supersede(it) => write!(f, "Supersede offset {}", it.attempt.offset()),
             Self::Answer(request, resolution) => write!(f, "{request}: {resolution:?}"),
         }
     }
@@ -114,6 +119,7 @@ impl Partition {
             (_, Place::Queued) => self.window.cell_mut(id).place = Place::Refused,
             _ => self.occupy(id, Place::Held),
         }
+        mark(Mark::Resolved);
         resolving.stage = Stage::GivenUp;
         let error = self.stuck.error(resolving.offset);
         steps.push(ResolveStep::GiveUp(self.started(id), resolving.decision, error));
@@ -128,7 +134,7 @@ impl Partition {
     /// Why no decision can be made about an offset.
     fn refuse_resolution(&mut self, offset: i64) -> Option<Resolution> {
         self.lanes.join_fresh(&mut self.window);
-        let may_be_parked = self.window.first_parked().is_some_and(|first| first <= offset);
+        let may_be_parked = self.window.parked.values().any(|lane| lane.unfinished_from <= offset);
         Some(match self.window.find_offset(offset) {
             _ if self.state != RunState::Open => Resolution::NotOwned,
             Some(id) if self.is_behind(id) => Resolution::NotReached,

@@ -17,12 +17,18 @@ pub struct Restored {
     /// A store's markers: the parts of the spans that are finished whatever `lanes` say. They may
     /// have been written under a looser order, so they need not be the first records of their lanes.
     pub markers: Vec<Span>,
+    /// See [`Notes::has_all_lanes`](crate::Notes::has_all_lanes). It says nothing of the markers.
+    pub has_all_lanes: bool,
 }
 
 impl Restored {
     /// The same, without any claim from offset `end` on.
     pub(crate) fn below(mut self, end: i64) -> Self {
         self.lanes.retain(|lane| lane.from < end);
+        if self.spans.last().is_some_and(|last| last.end > end) {
+            // Any of the records that an entry has counted may have been beyond the cut.
+            self.lanes.iter_mut().for_each(|lane| lane.records = 0);
+        }
         Self {
             spans: spans_below(&self.spans, end),
             markers: spans_below(&self.markers, end),
@@ -38,7 +44,8 @@ impl Restored {
 
 impl From<Checkpoint> for Restored {
     fn from(checkpoint: Checkpoint) -> Self {
-        Self { spans: checkpoint.finished, lanes: checkpoint.lanes, markers: Vec::new() }
+        let Checkpoint { finished: spans, lanes, notes, .. } = checkpoint;
+        Self { spans, lanes, markers: Vec::new(), has_all_lanes: notes.has_all_lanes }
     }
 }
 
@@ -67,16 +74,30 @@ pub(super) struct Remaining {
     pub(super) spans: VecDeque<Span>,
     /// Each entry counts the records that reading has not passed.
     pub(super) lanes: HashMap<u64, LaneEntry>,
+    /// The entries of which reading has found no record yet, with their first offsets.
+    pub(super) unseen: HashMap<u64, i64>,
+    /// Where the log ended as the ownership began. A checkpoint that was cut to its size limit counts
+    /// records beyond its spans, so an entry's records can be anywhere up to here.
+    pub(super) log_end: Option<i64>,
     /// They are kept after reading has passed them, because a parked lane is read again.
     markers: Vec<Span>,
 }
 
 impl Remaining {
-    pub(super) fn new(Restored { spans, mut lanes, markers }: Restored) -> Self {
+    pub(super) fn new(Restored { spans, mut lanes, markers, .. }: Restored, start: i64) -> Self {
         // Of two entries for one lane, the earlier one is inserted last, and counts.
         lanes.sort_by_key(|lane| std::cmp::Reverse(lane.from));
+        // Retention or later markers may have taken all of an entry's records.
+        let has_records = |lane: &&LaneEntry| {
+            lane.records > 0
+                && lane.from >= start
+                && markers.last().is_none_or(|it| it.end <= lane.from)
+        };
+        let unseen = lanes.iter().filter(has_records).map(|lane| (lane.hash, lane.from)).collect();
         let lanes = lanes.into_iter().map(|lane| (lane.hash, lane)).collect();
-        Self { spans: spans.into(), lanes, markers }
+        let mut remaining = Self { spans: spans.into(), lanes, unseen, log_end: None, markers };
+        remaining.advance(start);
+        remaining
     }
 
     pub(super) fn advance(&mut self, read: i64) {
@@ -86,13 +107,23 @@ impl Remaining {
         }
     }
 
+    /// Whether it has nothing to say of the records ahead, and looks for none of them.
+    pub(super) fn is_used_up(&self) -> bool {
+        self.spans.is_empty() && self.unseen.is_empty()
+    }
+
     /// Looks up the record at the read position.
     pub(super) fn pass(&mut self, offset: i64, epoch: i32, lane_hash: Option<u64>) -> Known {
+        if let Some(hash) =
+            lane_hash.filter(|it| self.unseen.get(it).is_some_and(|&from| from <= offset))
+        {
+            self.unseen.remove(&hash);
+        }
         let Some(span) = self.spans.front().filter(|span| span.start <= offset) else {
             return Known::Nothing;
         };
         if !span.has_epoch(epoch) {
-            (self.spans, self.lanes) = Default::default();
+            (self.spans, self.lanes, self.unseen) = Default::default();
             return Known::Disproved;
         }
         let lane = lane_hash.and_then(|hash| self.lanes.get_mut(&hash));
@@ -100,6 +131,14 @@ impl Remaining {
         let was_counted = lane.records > 0;
         lane.records -= u64::from(was_counted);
         if self.is_marked(offset, epoch) { Known::Finished } else { Known::Excepted(was_counted) }
+    }
+
+    /// Whether only its lane can tell if the record at an offset that reading has not passed is finished.
+    pub(super) fn may_except(&self, offset: i64, epoch: i32) -> bool {
+        let span = self.spans.get(self.spans.partition_point(|span| span.end <= offset));
+        span.is_some_and(|span| span.start <= offset && span.has_epoch(epoch))
+            && self.lanes.values().any(|lane| lane.from <= offset)
+            && !self.is_marked(offset, epoch)
     }
 
     pub(super) fn is_marked(&self, offset: i64, epoch: i32) -> bool {

@@ -50,7 +50,11 @@ impl Partition {
         while self.is_within_limit(kind) {
             let id = self.lanes.take(kind, &mut self.window)?;
             match self.wait_ends_at(id) {
-                None => return Some(self.supersede(id)),
+                None => {
+                    if let Some(id) = self.supersede(id) {
+                        return Some(id);
+                    }
+                }
                 // It is looked at again when the batch with its predecessor has ended.
                 Some(_) if self.window.cell(id).follows => {}
                 Some(at) => self.retries.push(Reverse((at, id))),

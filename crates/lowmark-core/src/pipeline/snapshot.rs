@@ -9,6 +9,7 @@ use super::lanes::Lane;
 use super::partition::Partition;
 use super::{Owner, Pipeline, Selection};
 use crate::checkpoint::spans_below;
+use crate::marks::{Mark, mark_if};
 use crate::{Checkpoint, LaneEntry, Notes, Order, Span, TopicId};
 
 /// The most ranges that one save deletes markers from. The markers in shorter ranges stay.
@@ -62,6 +63,9 @@ impl Pipeline {
         | SnapshotFor::Markers(limit)
         | SnapshotFor::MarkersAndLanes(limit)) = purpose;
         let watermark = partition.window.position(partition.window.watermark());
+        let has_all_lanes = self.limits.lanes.name.is_some()
+            && partition.window.laneless.has_none_from(watermark.offset, partition.window.read());
+        let notes = Notes { has_all_lanes, ..notes };
         let checkpoint = |(finished, lanes)| {
             let (offset, order) = (watermark.offset, self.limits.order);
             Checkpoint { offset, order, topic_id, finished, lanes, notes }.below(i64::MAX)
@@ -86,6 +90,8 @@ impl Pipeline {
             true => covered(&checkpoint, partition.window.restored.markers_from(watermark.offset)),
             false => Vec::new(),
         };
+        mark_if(!covered.is_empty(), Mark::ReplacesMarkers);
+        mark_if(!checkpoint.lanes.is_empty(), Mark::LaneEntries);
         let finished_offsets = partition.finished_offsets(watermark.offset);
         partition.window.toggle_claimed(selected());
         Some(Snapshot { epoch: watermark.epoch, checkpoint, covered, finished_offsets })
@@ -115,8 +121,11 @@ impl Partition {
     fn lanes_out_of_memory(&self) -> impl Iterator<Item = LaneEntry> {
         let (window, read) = (&self.window, self.window.read());
         let parked = window.parked.iter();
-        let parked =
-            parked.map(|(&hash, it)| LaneEntry { hash, from: it.from, records: it.records });
+        let parked = parked.map(|(&hash, it)| LaneEntry {
+            hash,
+            from: it.unfinished_from,
+            records: it.records,
+        });
         let restored = window.restored.lanes.values();
         parked.chain(restored.map(move |lane| LaneEntry { from: lane.from.max(read), ..*lane }))
     }

@@ -103,20 +103,22 @@ impl PartitionTable {
         Continued::Started
     }
 
-    /// Finishes a batch whose handler has succeeded, and returns the ownerships that the pipeline
-    /// must be told of with [`refresh`](super::Pipeline::refresh).
-    pub fn finish_batch(&self, records: &[Started]) -> Vec<Owner> {
-        let finish = |run: &[Started]| {
-            let owner = run[0].id.owner;
-            let partition = self.0.partitions.get(&owner)?;
+    /// Finishes a batch whose handler has succeeded. Returns the ownerships that the pipeline must be told
+    /// of with [`refresh`](super::Pipeline::refresh), and for each record whether it counted.
+    pub fn finish_batch(&self, records: &[Started]) -> (Vec<Owner>, Vec<bool>) {
+        let (mut owners, mut counted) = (Vec::new(), Vec::with_capacity(records.len()));
+        for run in records.chunk_by(|a, b| a.id.owner == b.id.owner) {
+            let Some(partition) = self.0.partitions.get(&run[0].id.owner) else {
+                counted.resize(counted.len() + run.len(), false);
+                continue;
+            };
             let mut partition = partition.0.lock();
-            for record in run {
-                let succeeded = Settlement::Finished(Outcome::Succeeded);
-                partition.settle(record.id.index, succeeded, &record.outputs);
-            }
-            Some(owner)
-        };
-        records.chunk_by(|a, b| a.id.owner == b.id.owner).filter_map(finish).collect()
+            let settle =
+                |it: &Started| partition.settle(it.id.index, Settlement::SUCCEEDED, &it.outputs);
+            counted.extend(run.iter().map(settle));
+            owners.push(run[0].id.owner);
+        }
+        (owners, counted)
     }
 
     pub(super) fn insert(&self, partition: Partition) -> PartitionHandle {

@@ -9,6 +9,8 @@ use ::slab::Slab as Arena;
 use foldhash::HashMap;
 
 use super::chunk::{Cell, Chunk, Id, bits};
+use super::laneless::{LaneFault, Laneless};
+use super::parked_lane::ParkedLane;
 use super::restored::{Known, Remaining, Restored};
 use crate::checkpoint::append_span;
 use crate::lane::lane_of;
@@ -24,16 +26,8 @@ pub enum Admitted {
     CheckpointDisproved(i64),
     /// It was refused: it has new records at offsets that were read before.
     Diverged,
-}
-
-/// A parked lane's records from `from` up to the read position are unfinished, and not in memory.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct ParkedLane {
-    pub(super) from: i64,
-    /// How many they are. Compaction, retention and restarts can make it wrong, so it only informs.
-    pub(super) records: u64,
-    /// Whether it had few records in memory at the last look.
-    pub(super) is_low: bool,
+    /// It was refused, because its records' lanes cannot be trusted.
+    Untrusted(LaneFault),
 }
 
 /// The unfinished records and the read position. Memory follows the unfinished records, not the
@@ -55,12 +49,13 @@ pub(super) struct Window {
     pub(super) restored: Remaining,
     /// The parked lanes, by their hashes.
     pub(super) parked: HashMap<u64, ParkedLane>,
+    pub(super) laneless: Laneless,
 }
 
 impl Window {
     pub(super) fn new(start: Position, restored: Restored) -> Self {
-        let mut restored = Remaining::new(restored);
-        restored.advance(start.offset);
+        let laneless = Laneless::new(&restored);
+        let restored = Remaining::new(restored, start.offset);
         Self {
             chunks: Arena::new(),
             by_offset: BTreeSet::new(),
@@ -73,6 +68,7 @@ impl Window {
             epochs: VecDeque::from([(i64::MIN, start.epoch)]),
             restored,
             parked: HashMap::default(),
+            laneless,
         }
     }
 
@@ -85,6 +81,10 @@ impl Window {
         if offsets.end <= self.read {
             return Admitted::Yes;
         }
+        let was_parked = |offset| self.restored.may_except(offset, slab.epoch());
+        if let Err(fault) = self.laneless.first_read(&slab, self.read, was_parked) {
+            return Admitted::Untrusted(fault);
+        }
         if slab.epoch() != last_epoch {
             let watermark = self.watermark();
             while self.epochs.get(1).is_some_and(|&(start, _)| start < watermark) {
@@ -94,7 +94,7 @@ impl Window {
         }
 
         let takes_all =
-            offsets.start >= self.read && self.restored.spans.is_empty() && self.parked.is_empty();
+            offsets.start >= self.read && self.restored.is_used_up() && self.parked.is_empty();
         let (unfinished, admitted) = match takes_all {
             true => (u128::MAX >> (Slab::MAX_RECORDS - slab.len()), Admitted::Yes),
             false => self.choose(&slab),
@@ -121,7 +121,11 @@ impl Window {
             }
             match hash.and_then(|hash| self.parked.get_mut(&hash)) {
                 _ if known == Known::Finished => {}
-                Some(lane) => lane.records += u64::from(known != Known::Excepted(false)),
+                Some(lane) => {
+                    lane.add(&slab.record(index));
+                    // The lane has taken over its entry's count, which includes this record.
+                    lane.records -= u64::from(known == Known::Excepted(false));
+                }
                 None => chosen |= 1 << index,
             }
         }
@@ -238,7 +242,7 @@ impl Window {
         })
     }
 
-    /// The first offset that may hold a parked record.
+    /// The first offset that the second fetch must read.
     pub(super) fn first_parked(&self) -> Option<i64> {
         self.parked.values().map(|lane| lane.from).min()
     }
@@ -249,7 +253,8 @@ impl Window {
 
     pub(super) fn watermark(&self) -> i64 {
         let in_memory = self.oldest().map(|id| self.offset(id));
-        in_memory.into_iter().chain(self.first_parked()).fold(self.read, i64::min)
+        let parked = self.parked.values().map(|lane| lane.unfinished_from);
+        in_memory.into_iter().chain(parked).fold(self.read, i64::min)
     }
 
     pub(super) fn position(&self, offset: i64) -> Position {
@@ -325,6 +330,12 @@ impl Window {
     #[inline]
     pub(super) fn offset(&self, id: Id) -> i64 {
         self.chunks[id.chunk()].offset(id.bit())
+    }
+
+    /// Whether two records of a lane have the same key, or `lane_by` the same result, and not only its hash.
+    pub(super) fn have_one_key(&self, a: Id, b: Id) -> bool {
+        let [(a, a_index), (b, b_index)] = [a, b].map(|id| self.find(id));
+        a.slab.has_key_of(a_index, &b.slab, b_index)
     }
 
     /// A record's offset and leader epoch.

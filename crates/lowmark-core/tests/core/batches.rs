@@ -73,8 +73,8 @@ fn a_failure_takes_back_the_rest_of_its_lane() {
     let (mut pipeline, now) = (Pipeline::new(LIMITS), Instant::now());
     fill(&mut pipeline, 0, Some("key"), 6);
     let batch = pipeline.start_batch(&BatchLimits { records: 3, ..BATCH }, now).unwrap();
-    let counted =
-        pipeline.settle_batch(&batch, &[Settlement::Retry(now), Settlement::Retry(now), DONE]);
+    let counted = pipeline
+        .settle_batch(&batch, &[Settlement::RetryBatch(now), Settlement::RetryBatch(now), DONE]);
     assert_eq!(counted, [true, false, false]);
 
     pipeline.handle_timeout(now);

@@ -153,7 +153,12 @@ fn the_notes_and_the_hashes_stay_as_they_are() {
         topic_id: None,
         finished: vec![Span { start: 1, end: 8, epoch: 0 }],
         lanes: vec![LaneEntry { hash: lowmark_core::hash_key(b"1"), from: 0, records: 2 }],
-        notes: lowmark_core::Notes { has_store: true, first_partitions: 12, lane_name },
+        notes: lowmark_core::Notes {
+            has_store: true,
+            first_partitions: 12,
+            lane_name,
+            ..Default::default()
+        },
     };
     assert_eq!(checkpoint.encode(4096).text, text);
     assert_eq!(Checkpoint::decode(text.as_bytes()), Ok(checkpoint));
@@ -162,12 +167,34 @@ fn the_notes_and_the_hashes_stay_as_they_are() {
 /// A reader that knows no notes stops before them, so they only follow what it reads.
 #[test]
 fn notes_come_after_all_else() {
-    let notes = lowmark_core::Notes { has_store: true, first_partitions: 12, lane_name: None };
+    let notes = lowmark_core::Notes { has_store: true, first_partitions: 12, ..Default::default() };
     for plain in [example(), example_with_lanes()] {
         let noted = Checkpoint { notes, ..plain.clone() };
         let [without, with] = [&plain, &noted].map(|checkpoint| checkpoint.encode(4096).text);
         assert!(with.len() > without.len() && with.starts_with(&without[..without.len() - 8]));
         assert_eq!(Checkpoint::decode(with.as_bytes()), Ok(noted));
+    }
+}
+
+#[test]
+fn each_note_comes_back_alone_and_with_the_others() {
+    let topics = lowmark_core::TopicSet { subscription: u32::MAX, topics: 5 };
+    for (plain, bits) in
+        [example(), example_with_lanes()].iter().flat_map(|it| (0..32).map(move |bits| (it, bits)))
+    {
+        let has = |bit: u8| bits & 1 << bit != 0;
+        let notes = lowmark_core::Notes {
+            has_store: has(0),
+            lane_name: has(1).then_some(7),
+            has_all_lanes: has(2),
+            cluster: has(3).then_some(0),
+            first_topics: has(4).then_some(topics),
+            first_partitions: 0,
+        };
+        let noted = Checkpoint { notes, ..plain.clone() };
+        let text = noted.encode(4096).text;
+        assert!(!noted.encode(text.len()).cut && noted.encode(text.len() - 1).cut);
+        assert_eq!(Checkpoint::decode(text.as_bytes()), Ok(noted));
     }
 }
 

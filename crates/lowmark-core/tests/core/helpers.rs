@@ -99,8 +99,20 @@ pub(crate) fn found(commit: Option<(i64, &str)>) -> LookupResult {
         position: Position { offset, epoch: 0 },
         metadata: metadata.into(),
     });
-    let log = LogState { bounds: LogBounds { start: 0, end: 100 }, topic_id: Some(TopicId(1)) };
-    LookupResult { commit, log, leader_epoch: 0, diverged_at: None, start: None }
+    let log = LogState {
+        bounds: LogBounds { start: 0, end: 100 },
+        topic_id: Some(TopicId(1)),
+        compaction: None,
+    };
+    LookupResult {
+        commit,
+        log,
+        leader_epoch: 0,
+        diverged_at: None,
+        start: None,
+        cluster: None,
+        topics: None,
+    }
 }
 
 pub(crate) struct TestMember {
@@ -171,6 +183,16 @@ impl TestMember {
         self.member.settle(started.id, DONE);
         self.member.tick(self.now);
         self.actions()
+    }
+
+    /// Seeks in partition 0, whose log has the offset.
+    pub(crate) fn seek(&mut self, request: u64, offset: i64) -> String {
+        self.member.handle(Event::Seek(vec![(request, name(0))], SeekTo::Offset(offset)), self.now);
+        let Some(Action::FindBounds(serial, _)) = self.member.poll() else { panic!("no lookup") };
+        self.tell(Event::BoundsFound(
+            serial,
+            [(name(0), LogBounds { start: 0, end: offset })].into(),
+        ))
     }
 
     pub(crate) fn tell(&mut self, event: Event) -> String {

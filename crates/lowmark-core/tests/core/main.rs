@@ -3,6 +3,7 @@
 mod batches;
 mod checkpoint;
 mod commits;
+mod decisions;
 mod dispatch;
 mod helpers;
 mod intake;

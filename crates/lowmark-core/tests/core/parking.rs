@@ -24,7 +24,7 @@ struct Reading {
 }
 
 fn log_end(end: i64) -> LogState {
-    LogState { bounds: LogBounds { start: 0, end }, topic_id: Some(TopicId(1)) }
+    LogState { bounds: LogBounds { start: 0, end }, topic_id: Some(TopicId(1)), compaction: None }
 }
 
 impl Reading {
@@ -88,6 +88,7 @@ impl Reading {
                     let found = LookupResult { log: log_end(END), ..found(None) };
                     Event::Located(vec![(queries.remove(0), Some(found))])
                 }
+                Action::RunHook { serial, .. } => Event::HookDone { serial, ok: true },
                 Action::Notify(notice) => {
                     self.notices.push(notice);
                     continue;

@@ -76,13 +76,15 @@ fn a_commit_is_checked_against_the_log() {
     let spans = [span(12, 20)];
     let commit = |metadata: &str| found(Some((10, metadata)));
     let ours = || commit(&metadata(10, 1, &spans));
+    let no_epoch = Span { epoch: NO_EPOCH, ..span(12, 20) };
     for (found, notice, start, keeps_spans) in [
         (ours(), "", 10, true),
         (within(10, 20, ours()), "", 10, true),
         (LookupResult { diverged_at: Some(10), ..ours() }, "", 10, true),
         (commit("hello"), "Foreign, ", 10, false),
         (commit(&metadata(9, 2, &spans)), "OtherOffset, ", 10, false),
-        (within(0, 10, ours()), "BeyondEnd, ", 10, false),
+        (within(0, 10, ours()), "", 10, false),
+        (within(0, 15, commit(&metadata(10, 1, &[no_epoch]))), "BeyondEnd, ", 10, false),
         (within(11, 50, ours()), "Expired { from: 10, to: 11 }, ", 11, true),
         (within(2, 9, ours()), "Truncated { from: 10, to: 2 }, ", 2, false),
         (
@@ -99,6 +101,14 @@ fn a_commit_is_checked_against_the_log() {
         let finished = if keeps_spans { "+12..20" } else { "" };
         assert_eq!(test.wait(), format!("{after}: commit {start}{finished}"), "{notice}");
     }
+}
+
+#[test]
+fn a_checkpoint_counts_as_far_as_a_truncated_log_goes() {
+    let mut test = TestMember::new(SETTINGS);
+    let found = within(0, 15, found(Some((10, &metadata(10, 1, &[span(12, 20)])))));
+    assert_eq!(test.assign(0, found), "Assign hook; assign, fetch [10]");
+    assert_eq!(test.wait(), "20000: commit 10+12..15");
 }
 
 #[test]
@@ -121,15 +131,23 @@ fn a_running_ownership_keeps_what_the_log_still_has() {
     for (found, actions, commit) in [
         (found(None), "fetch [8]", "1+2..4+5..8"),
         (within(20, 99, found(None)), "Expired { from: 8, to: 20 }, fetch [20]", "1+2..4+5..20"),
-        (cut(6), "Truncated { from: 8, to: 6 }, Interrupt, fetch [1]", "1+2..4+5..6"),
-        (cut(5), "Truncated { from: 8, to: 5 }, Interrupt, fetch [1]", "1+2..4"),
-        (cut(0), "Truncated { from: 8, to: 0 }, Interrupt, fetch [0]", "0"),
+        (cut(6), "Truncated { from: 8, to: 6 }, Interrupt; fetch [1]", "1+2..4+5..6"),
+        (cut(5), "Truncated { from: 8, to: 5 }, Interrupt; fetch [1]", "1+2..4"),
+        (cut(0), "Truncated { from: 8, to: 0 }, Interrupt; fetch [0]", "0"),
     ] {
         let (mut test, started) = TestMember::running(SETTINGS, 8);
         [0, 2, 3, 5, 6, 7].into_iter().for_each(|index| _ = test.finish(&started[index]));
         test.read(Vec::new(), Next::OutOfRange);
         assert_eq!(test.wait(), "250: locate");
-        assert_eq!(test.find(Some(found)), actions);
+        let is_cut = found.diverged_at.is_some();
+        let mut taken = test.find(Some(found));
+        if is_cut {
+            test.finish(&started[1]);
+            assert_eq!(test.finish(&started[4]), "Revoke { lost: true } hook");
+            assert_eq!(test.end_hook(true), "Assign hook");
+            taken = format!("{taken}; {}", test.end_hook(true));
+        }
+        assert_eq!(taken, actions);
         assert_eq!(test.wait(), format!("750: commit {commit}"));
     }
 }
@@ -150,7 +168,11 @@ fn a_logs_description_gives_lag_and_lead_and_notices_a_new_topic() {
     test.assign(0, found(Some((30, ""))));
     test.run(30..40);
     let mut describe = |start, end, id: Option<u128>| {
-        let log = LogState { bounds: LogBounds { start, end }, topic_id: id.map(TopicId) };
+        let log = LogState {
+            bounds: LogBounds { start, end },
+            topic_id: id.map(TopicId),
+            compaction: None,
+        };
         test.tell(Event::LogsDescribed(vec![(name(0), log)]));
         let view = test.member.partitions().views().remove(0);
         (view.lag, view.lead, test.member.timeout().map(|at| at - test.now))

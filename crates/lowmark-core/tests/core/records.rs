@@ -43,21 +43,6 @@ fn a_cancellation_reaches_the_clones_of_one_attempt() {
 }
 
 #[test]
-fn the_policy_gives_up_on_permanent_failures_and_used_up_attempts() {
-    let backoff = Backoff { first: ms(10), cap: ms(100) };
-    let policy = Policy { backoff, max_attempts: Some(3), give_up: Decision::Skip };
-    let later = Class::RetryAfter(ms(7));
-    let decisions = |attempt| {
-        [Class::Retry, later, Class::Permanent, Class::Fatal].map(|c| policy.decide(c, attempt))
-    };
-    assert_eq!(decisions(2), [Decision::Retry, Decision::Retry, Decision::Skip, Decision::Stop]);
-    assert_eq!(decisions(3), [Decision::Skip, Decision::Skip, Decision::Skip, Decision::Stop]);
-    assert_eq!([Class::Retry, later].map(|class| policy.delay(class, 2, 0.0)), [ms(20), ms(7)]);
-    let never = Class::RetryAfter(std::time::Duration::MAX);
-    assert_eq!(policy.delay(never, 1, 0.0).as_secs(), 315_360_000);
-}
-
-#[test]
 fn names_and_resets_read_well() {
     let partition = TopicPartition::new("a\nb", 3);
     assert_eq!((partition.topic(), partition.partition()), ("a\nb", 3));

@@ -58,7 +58,7 @@ fn the_halves_of_a_batch_wait_for_their_back_off_and_a_pause() {
     let (mut pipeline, now) = (Pipeline::new(LIMITS), Instant::now());
     fill(&mut pipeline, 0, None, 500);
     let batch = pipeline.start_batch(&BATCH, now).unwrap();
-    pipeline.halve_batch(&batch, now + ms(100));
+    pipeline.settle_batch(&batch, &[Settlement::Halve(now + ms(100)); 500]);
     pipeline.free_slot();
     pipeline.handle_timeout(now + ms(99));
     assert_eq!(pipeline.startable(), 0);
@@ -84,7 +84,7 @@ fn run_batches(pipeline: &mut Pipeline, fails: fn(&Started) -> bool) -> (Vec<usi
             sizes.extend((step >= 9900).then_some(batch.len()));
             records += batch.len();
             let result =
-                if batch.iter().any(fails) { Settlement::Retry(now + ms(1000)) } else { DONE };
+                if batch.iter().any(fails) { Settlement::RetryBatch(now + ms(1000)) } else { DONE };
             pipeline.settle_batch(&batch, &vec![result; batch.len()]);
             pipeline.free_slot();
         }

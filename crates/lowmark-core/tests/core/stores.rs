@@ -155,15 +155,21 @@ fn a_reload_ends_only_the_ownership_with_that_lease() {
     );
     test.member.reload(&[LEASE], test.now);
     assert_eq!(test.finish(&started[0]), "Interrupt, reloading");
-    assert_eq!(test.wait(), "250: locate");
-    assert_eq!(load(&mut test, leased(0, ID, &[span(1, 2)]), found(Some((0, "")))), "fetch [0]");
     assert!(test.member.markers(&started[1]).is_none());
+    let ends = Vec::from_iter(started[1..].iter().map(|it| test.finish(it)));
+    assert_eq!(ends, ["", "", "", "Revoke { lost: true } hook"]);
+    test.end_hook(true);
+    assert_eq!(test.wait(), "250: locate");
+    assert_eq!(load(&mut test, leased(0, ID, &[span(1, 2)]), found(Some((0, "")))), "Assign hook");
+    assert_eq!(test.end_hook(true), "fetch [0]");
     assert_eq!(offsets(&test.run(0..3)), [0, 2]);
 }
 
 #[test]
 fn reloads_in_a_row_wait_longer_each_time() {
-    let (mut test, _) = running();
+    let mut test = assigned(StoreKind::Leased, SETTINGS);
+    load(&mut test, leased(0, ID, &[]), found(Some((0, ""))));
+    test.end_hook(true);
     for (quiet, wait) in [(0, 250), (0, 500), (0, 1000), (0, 2000), (0, 4000), (0, 4000), (6, 250)]
     {
         test.now += ms(quiet * 1000);
@@ -176,10 +182,13 @@ fn reloads_in_a_row_wait_longer_each_time() {
 
 #[test]
 fn a_partition_that_is_going_is_not_loaded_again() {
-    let (mut test, _) = running();
+    let (mut test, started) = running();
     test.revoke(0, false);
     test.member.reload(&[LEASE], test.now);
-    assert_eq!(test.wait(), "250: Interrupt, reloading, Revoke { lost: false } hook");
+    assert_eq!(test.wait(), "250: Interrupt, reloading");
+    let ends = Vec::from_iter(started.iter().map(|it| test.finish(it)));
+    assert_eq!(ends, ["", "", "", "", "Revoke { lost: true } hook"]);
+    assert_eq!(test.end_hook(true), "unassign");
 }
 
 /// The store is at 0, and has a checkpoint of serial 4 in which 10 to 19 are finished.
@@ -203,7 +212,7 @@ fn the_save_before_a_seek_has_a_serial_of_its_own() {
     let first = test.commits[0].serial;
     test.answer(Err(CommitError::Other("timed out".into())));
     test.finish(&started[0]);
-    test.tell(Event::Seek(2, name(0), SeekTo::Offset(500)));
+    test.seek(2, 500);
     assert_eq!(test.wait(), "50: save 1+10..20");
     assert_eq!((first, test.commits[0].serial), (5, 6));
 }
@@ -221,7 +230,7 @@ fn seeking() -> TestMember {
     let mut test = assigned(StoreKind::Leased, MANUAL);
     load(&mut test, leased(0, ID, &[]), found(Some((0, ""))));
     test.end_hook(true);
-    test.tell(Event::Seek(1, name(0), SeekTo::Offset(50)));
+    test.seek(1, 50);
     let start = Some(StartFacts { readable_end: 100, ..StartFacts::default() });
     assert_eq!(
         load(&mut test, leased(0, ID, &[]), LookupResult { start, ..found(None) }),
@@ -282,19 +291,6 @@ fn a_batch_has_one_marker_for_each_run_of_one_lease_and_epoch() {
     let spans = [span(0, 2), span(3, 4), span(5, 6), Span { epoch: 1, ..span(6, 8) }, span(2, 3)];
     assert_eq!(Vec::from_iter(markers.iter().map(|marker| marker.span)), spans);
     assert_eq!(Marker::leases(&markers), [LEASE, other]);
-}
-
-#[test]
-fn a_failed_record_takes_the_rest_of_its_lane_out_of_a_batch() {
-    let mut pipeline = Pipeline::new(Limits { order: Order::Unordered, ..LIMITS });
-    let owner = fill(&mut pipeline, 0, Some("a"), 3);
-    pipeline.admit(owner, slab(0, 0, Some("b"), 3..4));
-    pipeline.admit(owner, slab(0, 0, None, 4..6));
-    let batch = start_all(&mut pipeline);
-    let failed = |record: &Started| [1, 4].contains(&record.attempt.record().offset);
-    assert_eq!(offsets(&unaffected(Order::Key, &batch, failed)), [0, 3, 5]);
-    assert_eq!(offsets(&unaffected(Order::Partition, &batch, failed)), [0]);
-    assert_eq!(offsets(&unaffected(Order::Unordered, &batch, failed)), [0, 2, 3, 5]);
 }
 
 #[test]

@@ -102,8 +102,10 @@ impl Reader {
                 Ok(None) => {}
                 Ok(Some(stop)) => break stop,
                 Err(why) => {
-                    let offset = self.position.offset;
-                    break Stop::Unreadable(format!("the batch at offset {offset}: {why}"));
+                    break Stop::Unreadable(format!(
+                        "the batch at {}: {why}",
+                        self.batch_offsets()
+                    ));
                 }
             }
         };
@@ -158,6 +160,18 @@ impl Reader {
     pub fn clear(&mut self) {
         let empty = Self::new(self.partition.clone(), self.position);
         *self = Self { reported: self.reported, needed: self.needed, ..empty };
+    }
+
+    /// The offsets that are left of the current or next batch, for a message.
+    fn batch_offsets(&self) -> String {
+        let (first, bytes) =
+            (self.position.offset, self.segments.front().map(|it| &it.bytes[self.at..]));
+        match bytes.and_then(|bytes| Header::parse(bytes).ok().flatten()) {
+            Some(header) if header.last_offset > first => {
+                format!("offsets {first} to {}", header.last_offset)
+            }
+            _ => format!("offset {first}"),
+        }
     }
 
     /// Enters a batch, or reads records of the current one.

@@ -1,5 +1,7 @@
 //! Offsets in logs.
 
+use std::time::{SystemTime, UNIX_EPOCH};
+
 use lowmark_core::{ClientError as Error, Position, TopicPartition};
 
 use super::client::{Admin, Answers};
@@ -18,6 +20,14 @@ pub enum Point {
     End,
     /// The first record from this time on, in milliseconds since the Unix epoch.
     Time(i64),
+}
+
+impl Point {
+    /// The first record from this time on.
+    pub fn at(time: SystemTime) -> Self {
+        let millis = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
+        Self::Time(millis.try_into().unwrap_or(i64::MAX))
+    }
 }
 
 /// Where a [`Point`] is.

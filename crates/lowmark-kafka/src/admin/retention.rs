@@ -14,6 +14,8 @@ pub struct Retention {
     pub age: Option<Duration>,
     /// Whether it deletes a record for a newer one with its key.
     pub compacts: bool,
+    /// If it does, the least time for which it keeps a tombstone.
+    pub tombstone_age: Duration,
 }
 
 impl Admin {
@@ -31,5 +33,7 @@ fn parse(config: &BTreeMap<String, String>) -> Option<Retention> {
     let (policy, age) = (config.get("cleanup.policy")?, config.get("retention.ms")?);
     // An age of -1 means no limit, and does not parse.
     let age = age.parse().ok().map(Duration::from_millis).filter(|_| policy.contains("delete"));
-    Some(Retention { age, compacts: policy.contains("compact") })
+    let tombstone_age = config.get("delete.retention.ms").and_then(|it| it.parse().ok());
+    let tombstone_age = tombstone_age.map_or(Duration::ZERO, Duration::from_millis);
+    Some(Retention { age, compacts: policy.contains("compact"), tombstone_age })
 }

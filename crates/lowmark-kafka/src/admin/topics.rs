@@ -67,6 +67,11 @@ impl Topics {
         Ok((topic.id, leader.is_some()))
     }
 
+    /// A topic's id, if the topic exists and the broker gives one.
+    pub(crate) fn id(&self, name: &str) -> Option<TopicId> {
+        self.topic(name).ok()?.id
+    }
+
     pub(super) fn leader(&self, partition: &TopicPartition) -> Option<i32> {
         *self.topic(partition.topic()).ok()?.partitions.get(&partition.partition())?
     }

@@ -237,6 +237,14 @@ impl<'a> Partition<'a> {
         }
     }
 
+    /// Under `latest_only`, each lane's last record that has been tried and has a newer one behind it. It
+    /// may finish ahead of that one, with the records that it has superseded.
+    fn outdated_failures(&self) -> HashMap<Option<u64>, i64> {
+        let records = self.records.values().take_while(|_| self.latest_only);
+        let with_newer = records.filter_map(|newer| Some((newer.lane, newer.previous?)));
+        with_newer.filter(|(_, offset)| self.records[offset].started).collect()
+    }
+
     fn commit(&mut self, offset: i64, finished: &[Range<i64>], lanes: &[(u64, i64)]) {
         if self.stale_commit == Some(offset) {
             return;
@@ -245,12 +253,18 @@ impl<'a> Partition<'a> {
         if let Some(before) = self.committed.replace(offset).filter(|&before| offset < before) {
             self.violate(Guarantee::Fenced, format!("the commit fell from {before} to {offset}"));
         }
+        let outdated = self.outdated_failures();
         for range in std::iter::once(0..offset).chain(finished.iter().cloned()) {
             let is_claimed = |records: &BTreeMap<i64, Record>, at: i64| {
                 let excepts =
                     |&(lane, from): &(u64, i64)| records[&at].lane == Some(lane) && from <= at;
                 at < offset || !lanes.iter().any(excepts)
             };
+            let is_outdated = |&at: &i64| {
+                let lane = self.records[&at].lane;
+                is_claimed(&self.records, at) && outdated.get(&lane).is_some_and(|&last| at <= last)
+            };
+            self.unfinished.extract_if(range.clone(), is_outdated).for_each(drop);
             let mut unfinished = self.unfinished.range(range.clone());
             if let Some(&claimed) = unfinished.find(|&&at| is_claimed(&self.records, at)) {
                 let late = self.records[&claimed].finished_late;

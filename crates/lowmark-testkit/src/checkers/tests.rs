@@ -77,10 +77,12 @@ fn order() {
 }
 
 #[test]
-fn a_superseded_record_is_finished_only_with_its_successor() {
+fn a_superseded_record_is_finished_only_with_its_successor_or_after_a_failure() {
     assert_eq!(broken(&["latest 0", "run 0 2", "run 0 1", "commit 3"]), []);
     assert_eq!(broken(&["latest 0", "run 0 2", "fail 0 1", "commit 0 2"]), []);
     assert_eq!(broken(&["latest 0", "run 0 2", "fail 0 1", "commit 1"]), [NoSkip]);
+    assert_eq!(broken(&["latest 0", "run 0 2", "fail 0 0", "commit 1", "run 0 1"]), []);
+    assert_eq!(broken(&["latest 0", "run 0 2", "commit 1", "run 0 1"]), [NoSkip]);
     assert_eq!(broken(&["latest 0", "run 0 2", "run 0 1", "run 0 0"]), [NoNeedlessReplay, Order]);
 }
 

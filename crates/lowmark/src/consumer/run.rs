@@ -69,14 +69,7 @@ impl Consumer {
             shared.clone(),
         );
         let lane_by = callbacks.lane_by;
-        WorkerPool::start(
-            work,
-            settler,
-            lane_by.clone(),
-            settings.handler_timeout,
-            &shared,
-            &runtime,
-        );
+        WorkerPool::start(work, settler, lane_by.clone(), &settings, &shared, &runtime);
 
         let shutdown_time = settings.member.drain_timeout + settings.member.close_timeout;
         let is_bounded = settings.member.end.is_some();

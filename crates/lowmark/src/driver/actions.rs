@@ -1,5 +1,6 @@
 //! Carries out what the member decides.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use lowmark_core::fetch::Fetcher;
@@ -52,6 +53,13 @@ impl Driver<'_> {
             Action::DescribeGroup(_) if self.start_by.is_some() => {
                 return self.events.push(Event::GroupDescribed(Vec::new()));
             }
+            Action::FindBounds(serial, _) if self.start_by.is_some() => {
+                return self.events.push(Event::BoundsFound(serial, BTreeMap::new()));
+            }
+            Action::FindBounds(serial, partitions) => {
+                return self.lookups.ask(Question::Bounds(serial, partitions));
+            }
+            Action::ShowOpenTransaction(open) => return self.show_open_transaction(open),
             Action::FindEnds(time) => {
                 return self.lookups.ask(Question::Ends(self.setup.settings.sources.clone(), time));
             }
@@ -65,6 +73,10 @@ impl Driver<'_> {
                 self.report_resolved(&record.attempt, decision);
                 let pool = self.shared.core.lock().pool.clone();
                 return pool.map_or((), |pool| pool.give_up(record, decision, last_error));
+            }
+            Action::Resolve(ResolveStep::Supersede(record)) => {
+                let pool = self.shared.core.lock().pool.clone();
+                return pool.map_or((), |pool| pool.supersede(record));
             }
             Action::Resolve(ResolveStep::Answer(request, resolution)) => {
                 return self.shared.resolutions.answer(request, resolution);

@@ -8,8 +8,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
-use lowmark_core::{Event, Query, State, TopicPartition};
-use lowmark_kafka::{Answers, Error as ClientError, LookupClient};
+use lowmark_core::{Event, Position, Query, State, TopicPartition};
+use lowmark_kafka::{Answers, Error as ClientError, LookupClient, Subscription};
 use parking_lot::Mutex;
 
 use super::matching::MatchingTopics;
@@ -28,9 +28,11 @@ type Readiness = Result<(), Option<ClientError>>;
 
 /// What the thread is asked. Each has an event as its answer.
 pub(super) enum Question {
-    Locate(Vec<Query>),
+    /// With the sources, if the consumer starts at `Latest`.
+    Locate(Vec<Query>, Option<Sources>),
+    Bounds(u64, Vec<TopicPartition>),
     Ends(Sources, Option<SystemTime>),
-    Progress(Vec<TopicPartition>),
+    Progress(Vec<(TopicPartition, Option<Position>)>),
 }
 
 pub(super) struct Lookups {
@@ -68,10 +70,6 @@ impl Lookups {
 
     pub(super) fn readiness(&self) -> Readiness {
         self.readiness.lock().clone()
-    }
-
-    pub(super) fn locate(&self, queries: Vec<Query>) {
-        self.ask(Question::Locate(queries));
     }
 
     pub(super) fn ask(&self, question: Question) {
@@ -116,7 +114,12 @@ impl LookupThread {
         loop {
             let wake_at = self.matching.due_at().map_or(describe_at, |at| at.min(describe_at));
             match self.inbox.recv_timeout(wake_at.saturating_duration_since(Instant::now())) {
-                Ok(Question::Locate(queries)) => self.locate(queries),
+                Ok(Question::Locate(queries, sources)) => self.locate(queries, sources),
+                Ok(Question::Bounds(serial, partitions)) => {
+                    let logs = self.keep_answers(self.lookup.describe_logs(&partitions, &[]));
+                    let bounds = logs.into_iter().map(|(partition, log)| (partition, log.bounds));
+                    self.shared.send(Event::BoundsFound(serial, bounds.collect()));
+                }
                 Ok(Question::Ends(sources, time)) => self.find_ends(&sources, time),
                 Ok(Question::Progress(partitions)) => {
                     let progress = self.keep_answers(self.lookup.describe_progress(&partitions));
@@ -137,8 +140,14 @@ impl LookupThread {
         }
     }
 
-    fn locate(&self, queries: Vec<Query>) {
-        let mut found = self.keep_answers(self.lookup.locate(&queries));
+    fn locate(&self, queries: Vec<Query>, sources: Option<Sources>) {
+        let subscription = sources.map(|Sources { topics: named, patterns, .. }| {
+            self.matching.search(&self.lookup)?;
+            Ok(Subscription { named, patterns, matched: self.matching.found() })
+        });
+        let answers =
+            subscription.transpose().and_then(|it| self.lookup.locate(&queries, it.as_ref()));
+        let mut found = self.keep_answers(answers);
         let answers = queries.into_iter().map(|query| {
             let result = found.remove(&query.partition);
             (query, result)
@@ -159,7 +168,8 @@ impl LookupThread {
         if partitions.is_empty() {
             return self.show(self.ping().err().as_ref());
         }
-        let logs = self.keep_answers(self.lookup.describe_logs(&partitions));
+        let parked = self.shared.core.lock().member.with_parked_lanes();
+        let logs = self.keep_answers(self.lookup.describe_logs(&partitions, &parked));
         self.shared.send(Event::LogsDescribed(logs.into_iter().collect()));
     }
 

@@ -9,7 +9,7 @@ use lowmark_core::{Owner, Room, TopicPartition};
 
 use super::Driver;
 use crate::problems::Source;
-use crate::{Error, ErrorKind, fetcher};
+use crate::{Error, fetcher};
 
 /// The fetcher is polled after so many bytes were read, so that its next request goes out meanwhile.
 const BYTES_PER_POLL: usize = 1 << 20;
@@ -56,7 +56,8 @@ impl Driver<'_> {
     fn read_into(&mut self, owner: Owner, room: Room) -> (usize, bool) {
         let mut read = self.fetcher.read(owner, room);
         if let Some(lane_by) = &self.setup.lane_by {
-            read.slabs = read.slabs.into_iter().map(|slab| lane_by.apply(slab)).collect();
+            let latest_only = self.setup.settings.limits.lanes.latest_only;
+            read.slabs = read.slabs.into_iter().map(|it| lane_by.apply(it, latest_only)).collect();
         }
         let (next, bytes) = (read.next.clone(), read.slabs.iter().map(|slab| slab.size()).sum());
         if next != Next::Empty || !read.slabs.is_empty() {
@@ -97,7 +98,7 @@ impl Driver<'_> {
 
     fn continue_after(&mut self, owner: Owner, next: Next) {
         match next {
-            Next::Empty | Next::NeedsRoom(_) => {}
+            Next::Empty | Next::NeedsRoom(_) | Next::Unreadable(_) => {}
             Next::More | Next::End(_) => _ = self.readable.insert(owner),
             Next::Failed(error) => {
                 self.readable.insert(owner);
@@ -108,13 +109,6 @@ impl Driver<'_> {
             Next::OutOfRange => {
                 if let Some(partition) = self.partition(owner) {
                     tracing::debug!(target: "lowmark", "the position in {partition} is to be checked");
-                }
-            }
-            Next::Unreadable(why) => {
-                if let Some(partition) = self.partition(owner) {
-                    let message = format!("{partition} has records that cannot be read: {why}");
-                    let kind = ErrorKind::Unreadable;
-                    self.shared.fail(Error::about(kind, Some(partition), None, None, message));
                 }
             }
         }

@@ -2,7 +2,9 @@
 
 use std::time::Instant;
 
-use lowmark_core::{Attempt, CommitError, Decision, Fault, Hook, Notice, Reset, Unusable};
+use lowmark_core::{
+    Attempt, CommitError, Decision, Fault, Hook, LaneFault, Notice, Reset, Unusable,
+};
 
 use super::Driver;
 use crate::metrics::Count;
@@ -62,6 +64,19 @@ impl Driver<'_> {
         );
     }
 
+    pub(super) fn show_open_transaction(&self, open: Option<(TopicPartition, i64)>) {
+        match open {
+            None => self.shared.problems.clear(Source::Goal),
+            Some((partition, offset)) => self.shared.problems.set(
+                Source::Goal,
+                format!(
+                    "the end of {partition} lies behind an open transaction at offset {offset}: waiting \
+                     until its producer ends it, or the broker aborts it"
+                ),
+            ),
+        }
+    }
+
     fn cost_of_lost_commit(&self) -> &'static str {
         match &self.setup.store {
             Some(store) if store.has_leases() => "lag tools see old offsets",
@@ -83,13 +98,13 @@ impl Driver<'_> {
         let text = match notice {
             Notice::Reset(partition, reset) => {
                 self.shared.meters.count(Count::Resets, 1);
-                if let Reset::Expired { from, to } = reset {
-                    self.shared.meters.count(Count::LostRecords, to.abs_diff(from));
-                }
-                format!(
-                    "{partition}: {reset}{}",
-                    self.output_repeat(!matches!(reset, Reset::Expired { .. }))
-                )
+                let lost = match reset {
+                    Reset::Expired { from, to } => to.abs_diff(from),
+                    Reset::Compacted { records, .. } => records,
+                    Reset::Truncated { .. } | Reset::Recreated { .. } => 0,
+                };
+                self.shared.meters.count(Count::LostRecords, lost);
+                format!("{partition}: {reset}{}", self.output_repeat(lost == 0))
             }
             Notice::CheckpointIgnored(partition, why) => {
                 let repeat = self.output_repeat(why != Unusable::Foreign);
@@ -156,6 +171,35 @@ fn explain(fault: Fault, cost_of_lost_commit: &str) -> Error {
                  twice. Run with that one until the lag is 0"
             );
             Error::about(ErrorKind::Store, Some(partition), None, None, message)
+        }
+        Fault::Lanes(partition, why) => {
+            let (offset, what) = match why {
+                LaneFault::KeepsPanicking(records, offset) => (
+                    offset,
+                    format!("has panicked for {records} records in a row, up to offset {offset}"),
+                ),
+                LaneFault::PanickedLater(offset) => (
+                    offset,
+                    format!(
+                        "has panicked for offset {offset}, which had a lane when it was first read"
+                    ),
+                ),
+                LaneFault::Changed(records, offset) => (
+                    offset,
+                    format!(
+                        "did not give {records} parked records their lane when they were read again, so they \
+                         have not run. The last one that it found is before offset {offset}. (If the topic is \
+                         compacted, let the consumer describe its configs.)"
+                    ),
+                ),
+            };
+            let message = format!("{partition}: lane_by {what}");
+            Error::about(ErrorKind::Handler, Some(partition), Some(offset), None, message)
+        }
+        Fault::Unreadable(partition, why) => {
+            let message =
+                format!("{partition} has records before the end that cannot be read: {why}");
+            Error::about(ErrorKind::Unreadable, Some(partition), None, None, message)
         }
         Fault::OldBroker => Error::new(
             ErrorKind::Output,

@@ -1,4 +1,4 @@
-//! Reports what holds records back: a partition that waits for room, parked lanes, and a checkpoint
+//! Reports what holds records back: a partition that waits for room or at an unreadable batch, parked lanes, and a checkpoint
 //! that is cut.
 
 use std::collections::BTreeMap;
@@ -20,6 +20,7 @@ pub(super) struct StallReporter {
     /// The partitions that wait for room: their read offsets, and since when those have not moved.
     waiting: BTreeMap<TopicPartition, (i64, Instant)>,
     problem: Option<String>,
+    unreadable: Option<String>,
     /// The number of parked lanes that was last logged for each partition.
     parked: BTreeMap<TopicPartition, usize>,
     parked_log: Throttle,
@@ -32,6 +33,7 @@ impl StallReporter {
         let owned = || views.iter().filter_map(|view| Some((&view.partition, view.progress?)));
         self.report_waits(shared, owned(), now);
         report_held_outputs(shared, owned());
+        self.report_unreadable(shared, views);
         let logged = std::mem::take(&mut self.parked);
         for (partition, progress) in owned() {
             let before = logged.get(partition).copied().unwrap_or(0);
@@ -84,6 +86,19 @@ impl StallReporter {
         }
     }
 
+    fn report_unreadable(&mut self, shared: &Shared, views: &[PartitionView]) {
+        let unreadable =
+            views.iter().filter_map(|it| Some((&it.partition, it.unreadable.as_ref()?)));
+        let unreadable = Vec::from_iter(unreadable);
+        let problem = unreadable.first().map(|(partition, why)| {
+            format!(
+                "{} waits at records that cannot be read, and a seek past them goes on without them: {why}",
+                and_others(partition, unreadable.len()),
+            )
+        });
+        show_change(shared, Source::Unreadable, &mut self.unreadable, problem);
+    }
+
     fn report_waits<'a>(
         &mut self,
         shared: &Shared,
@@ -109,13 +124,7 @@ impl StallReporter {
                 and_others(partition, stalled.len()),
             )
         });
-        if problem != self.problem {
-            match problem.clone() {
-                Some(problem) => shared.problems.set(Source::Room, problem),
-                None => shared.problems.clear(Source::Room),
-            }
-            self.problem = problem;
-        }
+        show_change(shared, Source::Room, &mut self.problem, problem);
     }
 
     /// Logs a partition's parked lanes when they have doubled, or are gone. Returns the number that
@@ -144,6 +153,22 @@ impl StallReporter {
             return logged;
         }
         lanes
+    }
+}
+
+/// Sets or clears a source's problem, if it is not the one that is shown.
+fn show_change(
+    shared: &Shared,
+    source: Source,
+    shown: &mut Option<String>,
+    problem: Option<String>,
+) {
+    if problem != *shown {
+        match problem.clone() {
+            Some(problem) => shared.problems.set(source, problem),
+            None => shared.problems.clear(source),
+        }
+        *shown = problem;
     }
 }
 

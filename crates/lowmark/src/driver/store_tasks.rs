@@ -7,6 +7,9 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use super::Driver;
+use super::lookups::Question;
+use crate::Start;
+use crate::settings::Settings;
 use crate::shared::Shared;
 
 /// The calls that are under way. Dropping it stops them.
@@ -21,10 +24,10 @@ impl Driver<'_> {
     /// The store is read before Kafka. Otherwise a stored position could lie beyond the log's end
     /// as it was read, and look like a truncation.
     pub(super) fn locate(&mut self, mut queries: Vec<Query>) {
-        let Some(store) = self.setup.store.clone() else { return self.lookups.locate(queries) };
+        let Some(store) = self.setup.store.clone() else { return self.look_up(queries) };
         let mut unowned = Vec::from_iter(queries.extract_if(.., |query| query.position.is_none()));
         if !queries.is_empty() {
-            self.lookups.locate(queries);
+            self.look_up(queries);
         }
         if unowned.is_empty() {
             return;
@@ -42,7 +45,13 @@ impl Driver<'_> {
     }
 
     pub(super) fn locate_loaded(&self) {
-        self.store_tasks.loaded.lock().drain(..).for_each(|queries| self.lookups.locate(queries));
+        self.store_tasks.loaded.lock().drain(..).for_each(|queries| self.look_up(queries));
+    }
+
+    fn look_up(&self, queries: Vec<Query>) {
+        let Settings { sources, member, .. } = &self.setup.settings;
+        let needs_topics = member.start == Start::Latest && sources.fixed.is_empty();
+        self.lookups.ask(Question::Locate(queries, needs_topics.then(|| sources.clone())));
     }
 
     pub(super) fn save(&mut self, commits: Vec<Commit>, limit: usize) {

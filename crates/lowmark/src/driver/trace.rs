@@ -9,7 +9,7 @@ macro_rules! debug {
     ($($arguments:tt)*) => { tracing::debug!(target: "lowmark", $($arguments)*) };
 }
 
-/// Rebalances are left out, because they are logged at INFO.
+/// Rebalances are left out, because `group.rs` logs them.
 pub(super) fn event(event: &Event) {
     match event {
         Event::Joined => debug!("joined the group"),
@@ -37,15 +37,18 @@ pub(super) fn event(event: &Event) {
         Event::Written(Written { result: Ok(()), .. }) => debug!("the outputs are written"),
         Event::Written(Written { result: Err(error), .. }) => debug!("the write failed: {error}"),
         Event::EndsFound(Some(ends)) => {
-            let goals =
-                ends.goals.iter().map(|(partition, offset)| format!("{partition}={offset}"));
+            let goals = ends
+                .goals
+                .iter()
+                .map(|(partition, end)| format!("{partition}={}", end.position.offset));
             debug!("waiting for the group to reach {}", list(goals));
         }
         Event::Resolve(_, partition, offset, decision) => {
             tracing::info!(target: "lowmark", "{decision:?} is requested for {partition} offset {offset}");
         }
-        Event::Seek(_, partition, to) => {
-            tracing::warn!(target: "lowmark", "seeking {partition} to {to:?}")
+        Event::Seek(sought, to) => {
+            let partitions = list(sought.iter().map(|(_, partition)| partition.to_string()));
+            tracing::warn!(target: "lowmark", "seeking {partitions} to {to:?}")
         }
         Event::Shutdown => debug!("shutting down"),
         Event::Abandon => debug!("shutting down without a drain"),
@@ -53,6 +56,8 @@ pub(super) fn event(event: &Event) {
         | Event::Revoked { .. }
         | Event::LogsDescribed(_)
         | Event::CatchUpRequested(_)
+        | Event::CatchUpDropped(_)
+        | Event::BoundsFound(..)
         | Event::EndsFound(None)
         | Event::GroupDescribed(_)
         | Event::Committed(_) => {}
@@ -108,6 +113,8 @@ pub(super) fn action(action: &Action) {
         | Action::Fail(_)
         | Action::SettleRefused(_)
         | Action::DescribeGroup(_)
+        | Action::FindBounds(..)
+        | Action::ShowOpenTransaction(_)
         | Action::EndReached => {}
     }
 }

@@ -113,17 +113,17 @@ impl<H: BatchOutputHandler> Runner for ManyWithOutput<H> {
             self.0.handle(Record::all(batch), &mut outboxes)
         })
         .await;
-        let failures = match &ended {
-            Ended::Succeeded => Some(vec![None; records.len()]),
-            Ended::Failed(failure) => FailedRecords::per_record(records, failure),
-            Ended::Aborted => None,
+        let ended = FailedRecords::split(records, ended);
+        let has_failed = |index: usize| match &ended {
+            Ended::Succeeded => false,
+            Ended::SomeFailed(failures) => failures[index].is_some(),
+            _ => true,
         };
-        let Some(failures) = failures else { return ended };
-        for (record, failure) in records.iter_mut().zip(failures) {
+        for (index, record) in records.iter_mut().enumerate() {
             let outbox =
                 outboxes.0.remove(&(record.attempt.partition().clone(), record.attempt.offset()));
             // The batch's span is in none of its records' traces.
-            let outbox = outbox.filter(|_| failure.is_none()).unwrap_or_default();
+            let outbox = outbox.filter(|_| !has_failed(index)).unwrap_or_default();
             record.outputs = outbox.into_outputs(&Span::none(), &record.attempt);
         }
         match outboxes.0.keys().next() {

@@ -7,13 +7,13 @@ use std::time::Duration;
 use lowmark_core::{ParseSettingError, parse_choice};
 
 use super::Spelling;
-use crate::Builder;
+use crate::{Builder, Level};
 
 /// Changes a builder, or says what was expected.
 type Setter = fn(Builder, &str) -> Result<Builder, String>;
 
 /// Each name follows `lowmark.`.
-const SETTINGS: [(&str, Setter); 27] = [
+const SETTINGS: [(&str, Setter); 28] = [
     ("topics", |b, v| Ok(list(v).fold(b, Builder::topic))),
     ("topic.pattern", |b, v| Ok(b.topic_pattern(v))),
     ("start", |b, v| Ok(b.start(choice(v)?))),
@@ -28,6 +28,7 @@ const SETTINGS: [(&str, Setter); 27] = [
     ("latest.only", |b, v| Ok(if switch(v)? { b.latest_only() } else { b })),
     ("delay.ms", |b, v| Ok(b.delay(millis(v, 0)?))),
     ("memory.budget.bytes", |b, v| Ok(b.memory_budget(number(v, 1)?))),
+    ("span.level", |b, v| Ok(b.span_level(level(v)?))),
     ("backoff.ms", |b, v| {
         let (first, cap) = (millis(v, 0)?, b.settings.policy.backoff.cap);
         Ok(b.backoff(first, cap))
@@ -75,6 +76,10 @@ fn list(value: &str) -> impl Iterator<Item = &str> {
 
 fn choice<T: FromStr<Err = ParseSettingError>>(value: &str) -> Result<T, String> {
     value.parse().map_err(|why: ParseSettingError| why.to_string())
+}
+
+fn level(value: &str) -> Result<Level, String> {
+    value.parse().map_err(|_| "expected error, warn, info, debug or trace".to_owned())
 }
 
 fn number<T: FromStr + PartialOrd + Display>(value: &str, least: T) -> Result<T, String> {

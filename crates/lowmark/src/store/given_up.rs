@@ -1,4 +1,4 @@
-//! Finishes the records that were skipped or dead-lettered.
+//! Finishes the records that were skipped or dead-lettered, or are superseded ahead of their successors.
 //!
 //! With a leased store such a record first gets a marker. Without the marker, a later owner could
 //! run the record after the next record of its lane.
@@ -33,13 +33,9 @@ impl GivenUp {
         Arc::new(Self { store, unmarked, has_unmarked, shared })
     }
 
-    pub(crate) fn needs_markers(&self) -> bool {
-        self.store.is_some()
-    }
-
     /// Finishes a record at once, or when its marker is written.
     pub(crate) fn finish(&self, record: Started, outcome: Outcome) {
-        if self.needs_markers() {
+        if self.store.is_some() {
             self.unmarked.lock().push((record, outcome));
             self.has_unmarked.notify_one();
         } else {

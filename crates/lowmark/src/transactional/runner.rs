@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 
-use lowmark_core::{Marker, Started, unaffected};
+use lowmark_core::{Lease, Marker, Started};
 
 use super::transactor::{Ending, TransactionScope, Transactor, unless_aborted};
 use crate::problems::Source;
@@ -21,38 +21,15 @@ pub(super) struct Transactions<T> {
 }
 
 impl<T: Transactor> Runner for Transactions<T> {
-    /// A batch in which single records fail is rolled back, and runs again without them.
     async fn run(
         &self,
         context: &AttemptContext,
         clock: &mut WorkerClock,
-        part: &mut [Started],
+        records: &mut [Started],
     ) -> Ended {
-        let mut failed = FailedRecords::new();
-        let mut rest = part.to_vec();
-        let ended = loop {
-            let failure = match self.transact(context, &mut rest).await {
-                Ended::Succeeded => break None,
-                Ended::Aborted => break Some(Ended::Aborted),
-                Ended::Failed(failure) => failure,
-            };
-            if !failed.adopt(&rest, &failure) {
-                break Some(Ended::Failed(FailedRecords::of_all(failure)));
-            }
-            let order = context.shared.core.lock().member.order();
-            rest = unaffected(order, &rest, |record| failed.of(&record.attempt).is_some());
-            if rest.is_empty() {
-                break None;
-            }
-        };
-        if matches!(&ended, Some(Ended::Failed(failure)) if failure.is_timeout()) {
-            // The halves of a batch that timed out must not look cancelled too.
-            part.iter_mut().for_each(|record| record.attempt.cancel_clones());
-        }
+        let ended = self.transact(context, records).await;
         *clock = WorkerClock::new(Instant::now());
-        ended.unwrap_or_else(|| {
-            failed.into_result().map_or_else(Ended::Failed, |()| Ended::Succeeded)
-        })
+        ended
     }
 }
 
@@ -72,39 +49,53 @@ impl<T: Transactor> Transactions<T> {
             TransactionScope { context, records, markers: &markers, is_batch: self.is_batch };
         let ending = self.transactor.transact(scope).await;
 
-        let (store, leases) = (&self.store, Marker::leases(&markers));
-        let (failure, handler_failed) = match ending {
+        let leases = Marker::leases(&markers);
+        match ending {
             Ending::Committed => {
                 if self.store_failures.swap(0, Ordering::Relaxed) > 0 {
                     context.shared.problems.clear(Source::Transaction);
                 }
                 return Ended::Succeeded;
             }
-            Ending::Aborted => return Ended::Aborted,
-            Ending::Failed(failure) if failure.is_fatal() => return Ended::Failed(failure),
-            Ending::Failed(failure) => (failure, true),
+            Ending::Failed(failure) => {
+                let leases_hold = !failure.is_fatal() && self.check_leases(records, &leases).await;
+                let ended = FailedRecords::split(records, Ended::Failed(failure));
+                return ended.in_transaction(leases_hold);
+            }
             Ending::Refused(failure) => {
-                store.stop_if_permanent(&failure);
-                (failure, false)
+                self.store.stop_if_permanent(&failure);
+                // The end of a lease is no trouble of the store's.
+                let leases_hold = unless_aborted(records, self.store.holds(&leases)).await;
+                if matches!(leases_hold, Some(Ok(true) | Err(_))) {
+                    self.back_off(records, failure).await;
+                }
             }
             Ending::InDoubt(failure) => {
-                store.reload(&leases);
+                self.store.reload(&leases);
                 self.count_store_failure(failure);
-                return Ended::Aborted;
             }
-        };
-        // A handler can also fail because the database is down, or because the next owner has
-        // already applied its records. Its failure counts only if the leases still hold.
-        let store_failure = match unless_aborted(records, store.holds(&leases)).await {
-            None | Some(Ok(false)) => return Ended::Aborted,
-            Some(Ok(true)) if handler_failed => return Ended::Failed(failure),
-            Some(Err(store_failure)) if handler_failed => store_failure,
-            Some(_) => failure,
-        };
-        let wait =
-            StoreClient::RETRY.delay(self.count_store_failure(store_failure), fastrand::f64());
-        unless_aborted(records, tokio::time::sleep(wait)).await;
+            Ending::Aborted => {}
+        }
         Ended::Aborted
+    }
+
+    /// Whether the store confirms that the leases hold.
+    async fn check_leases(&self, records: &[Started], leases: &[Lease]) -> bool {
+        match unless_aborted(records, self.store.holds(leases)).await {
+            Some(Ok(holds)) => holds,
+            Some(Err(store_failure)) => {
+                self.back_off(records, store_failure).await;
+                false
+            }
+            None => false,
+        }
+    }
+
+    /// The job keeps its slot meanwhile, so that a store in trouble gets no more calls than there are slots.
+    async fn back_off(&self, records: &[Started], store_failure: Failure) {
+        let failures = self.count_store_failure(store_failure);
+        let wait = StoreClient::RETRY.delay(failures, fastrand::f64());
+        unless_aborted(records, tokio::time::sleep(wait)).await;
     }
 
     fn count_store_failure(&self, store_failure: Failure) -> u32 {

@@ -79,6 +79,9 @@ impl TransactionScope<'_> {
             }
             Ended::Failed(failure) => Called::Failed(failure),
             Ended::Aborted => Called::Dropped(Ending::Aborted),
+            Ended::SomeFailed(_) | Ended::RolledBack(_) => {
+                unreachable!("the runner splits failures")
+            }
         }
     }
 }

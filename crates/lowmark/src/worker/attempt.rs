@@ -8,11 +8,11 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use lowmark_core::Started;
-use tracing::level_filters::LevelFilter;
-use tracing::{Span, field};
+use tracing::Span;
 
+use super::span::SpanLevels;
+use crate::Failure;
 use crate::shared::Shared;
-use crate::{Failure, TopicPartition};
 
 /// A worker whose handler never waits stays with one partition for this long, and then gives its
 /// thread back to the runtime.
@@ -22,6 +22,7 @@ const TIME_SLICE: Duration = Duration::from_micros(100);
 pub(crate) struct AttemptContext {
     pub(crate) shared: Arc<Shared>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) span_levels: SpanLevels,
 }
 
 /// The time as a worker last read it, which is once for each attempt.
@@ -35,6 +36,11 @@ pub(crate) struct WorkerClock {
 impl WorkerClock {
     pub(crate) fn new(now: Instant) -> Self {
         Self { now, yielded_at: now, was_quick: false }
+    }
+
+    /// Reads the time after an attempt that called no handler.
+    pub(super) fn read(&mut self) {
+        self.now = Instant::now();
     }
 
     #[inline]
@@ -54,12 +60,7 @@ impl WorkerClock {
     }
 }
 
-pub(crate) enum Ended {
-    Succeeded,
-    Failed(Failure),
-    /// It does not count, as when the ownership of one of its records was aborted.
-    Aborted,
-}
+pub(crate) type Ended = lowmark_core::Ended<Failure>;
 
 /// Runs the handler on `records`. Its future has been dropped when this returns.
 pub(crate) async fn attempt<F: Future<Output = Result<(), Failure>>>(
@@ -125,48 +126,4 @@ pub(crate) async fn attempt<F: Future<Output = Result<(), Failure>>>(
 fn cancel(records: &mut [Started], ended: Ended) -> Ended {
     records.iter_mut().for_each(|record| record.attempt.cancel_clones());
     ended
-}
-
-/// The span of one attempt, with OpenTelemetry's messaging attributes. A batch has those that all
-/// of its records share.
-#[inline]
-pub(crate) fn span(context: &AttemptContext, records: &[Started], is_batch: bool) -> Span {
-    // With tracing's feature `log`, which sqlx and axum turn on, the macro would format its fields
-    // even without a subscriber (`if_log_enabled!` in tracing's macros.rs).
-    if LevelFilter::current() < LevelFilter::INFO {
-        return Span::none();
-    }
-    let span = new_span(context, records, is_batch);
-    #[cfg(feature = "opentelemetry")]
-    if !span.is_none() {
-        crate::trace_context::continue_traces(&span, records, is_batch);
-    }
-    span
-}
-
-fn new_span(context: &AttemptContext, records: &[Started], is_batch: bool) -> Span {
-    let first = &records[0].attempt;
-    let all = |same: fn(&TopicPartition, &TopicPartition) -> bool| {
-        records.iter().all(|record| same(record.attempt.partition(), first.partition()))
-    };
-    let topic = || all(|a, b| a.topic() == b.topic()).then(|| first.partition().topic());
-    tracing::info_span!(
-        target: "lowmark",
-        parent: None,
-        "process",
-        otel.name = topic().map(|topic| format!("process {topic}")),
-        otel.kind = "consumer",
-        otel.status_code = field::Empty,
-        error.type = field::Empty,
-        messaging.system = "kafka",
-        messaging.operation.name = "process",
-        messaging.operation.type = "process",
-        messaging.consumer.group.name = context.shared.group,
-        messaging.destination.name = topic(),
-        messaging.destination.partition.id =
-            all(TopicPartition::eq).then(|| first.partition().partition().to_string()),
-        messaging.kafka.offset = (!is_batch).then(|| first.record().offset),
-        messaging.batch.message_count = is_batch.then_some(records.len() as i64),
-        lowmark.attempt = (!is_batch).then_some(i64::from(first.number())),
-    )
 }

@@ -3,16 +3,20 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use lowmark_core::{Continued, Decision, PartitionTable, RefusedRecord, Started};
+use lowmark_core::{
+    Continued, Decided, Decision, PartitionTable, RefusedRecord, Settlement, Started,
+};
 use parking_lot::MutexGuard;
 use tokio::runtime::Handle;
 
 use super::attempt::{AttemptContext, Ended, WorkerClock};
 use super::settle::Settler;
 use super::work::{Job, Runner, Work};
+use crate::FailedRecords;
 use crate::lanes::LaneBy;
+use crate::settings::Settings;
 use crate::shared::{Core, Shared, SpawnWorkers};
 
 pub(crate) struct WorkerPool<W> {
@@ -38,11 +42,12 @@ impl<W: Work> WorkerPool<W> {
         work: W,
         settler: Settler,
         lane_by: Option<LaneBy>,
-        timeout: Option<Duration>,
+        settings: &Settings,
         shared: &Arc<Shared>,
         runtime: &Handle,
     ) {
-        let context = AttemptContext { shared: shared.clone(), timeout };
+        let (timeout, span_levels) = (settings.handler_timeout, settings.span_levels);
+        let context = AttemptContext { shared: shared.clone(), timeout, span_levels };
         let partitions = shared.core.lock().member.table().clone();
         let pool = Arc::new(Self {
             work,
@@ -76,10 +81,26 @@ impl<W: Work> WorkerPool<W> {
                         self.lane_by.as_ref().and_then(|it| it.failure(&job.records()[0].attempt));
                     let ended = match no_lane {
                         None => runner.run(&self.context, &mut clock, job.records()).await,
-                        Some(failure) => Ended::Failed(failure),
+                        Some(failure) => {
+                            clock.read();
+                            Ended::Failed(failure)
+                        }
                     };
-                    let continued = match ended {
-                        Ended::Succeeded if clock.may_stay() => {
+                    let mut ended = FailedRecords::split(job.records(), ended);
+                    let decided = loop {
+                        match self.settler.decide(job.records(), &ended, clock.now()) {
+                            Decided::RunAgain(mut rest) => {
+                                // The box keeps a second copy of the handler's future out of every worker.
+                                let again =
+                                    Box::pin(runner.run(&self.context, &mut clock, &mut rest))
+                                        .await;
+                                ended = ended.then(job.records(), rest, again);
+                            }
+                            decided => break decided,
+                        }
+                    };
+                    let continued = match decided {
+                        Decided::All(Settlement::SUCCEEDED) if clock.may_stay() => {
                             job.finish_and_continue(&self.partitions, &mut last_partition)
                         }
                         _ => Continued::Refused,
@@ -87,7 +108,7 @@ impl<W: Work> WorkerPool<W> {
                     let core = match continued {
                         Continued::Started => continue,
                         Continued::Refused => {
-                            self.settler.settle(&mut job, ended, &self.partitions)
+                            self.settler.settle(&mut job, &ended, decided, &self.partitions)
                         }
                         Continued::Finished => {
                             let mut core = self.context.shared.core.lock();
@@ -178,7 +199,11 @@ impl<W: Work> SpawnWorkers for WorkerPool<W> {
     }
 
     fn give_up(&self, record: Started, decision: Decision, last_error: Option<Arc<str>>) {
-        self.settler.give_up(record, decision, last_error.as_deref());
+        self.settler.resolve(record, decision, last_error.as_deref());
+    }
+
+    fn supersede(&self, record: Started) {
+        self.settler.supersede(record);
     }
 
     fn has_dead_letters(&self) -> bool {

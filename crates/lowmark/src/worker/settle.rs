@@ -1,34 +1,35 @@
-//! Settles every attempt, whether it succeeded, failed or was aborted, and carries out the failure
-//! policy.
+//! Carries out what the core [decides](lowmark_core::decide) about an attempt: tells the member, logs
+//! the failures, and sends on the records that are given up.
 
-use std::cell::LazyCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use lowmark_core::{Class, Outcome, PartitionTable, Policy, RefusedRecord, Settlement, Started};
+use lowmark_core::{
+    Attempt, Circumstances, Decided, Order, Outcome, PartitionTable, Policy, RefusedRecord,
+    Settlement, Started, Verdict, decide,
+};
 use parking_lot::MutexGuard;
 
 use super::attempt::Ended;
+use super::failure_log::FailureLog;
 use super::work::Job;
 use crate::dead_letter::DeadLetters;
 use crate::metrics::Count;
-use crate::problems::{Throttle, printable};
+use crate::problems::printable;
 use crate::settings::OnFailure;
 use crate::shared::{Core, Shared};
 use crate::store::GivenUp;
-use crate::{Decision, Error, ErrorKind, FailedRecords, Failure, Record};
+use crate::{Decision, Error, ErrorKind, Failure, Record};
 
 pub(crate) struct Settler {
     policy: Policy,
+    order: Order,
     on_failure: Option<OnFailure>,
     dead_letters: Option<DeadLetters>,
     given_up: Arc<GivenUp>,
+    log: FailureLog,
     shared: Arc<Shared>,
-    /// There are three, so that a flood of one kind does not hide the single records.
-    batch_log: Throttle,
-    retry_log: Throttle,
-    give_up_log: Throttle,
 }
 
 impl Settler {
@@ -39,46 +40,47 @@ impl Settler {
         given_up: Arc<GivenUp>,
         shared: Arc<Shared>,
     ) -> Self {
-        let (batch_log, retry_log, give_up_log) = Default::default();
-        Self {
-            policy,
-            on_failure,
-            dead_letters,
-            given_up,
-            shared,
-            batch_log,
-            retry_log,
-            give_up_log,
-        }
+        let (order, log) = (shared.core.lock().member.order(), FailureLog::new(&shared.group));
+        Self { policy, order, on_failure, dead_letters, given_up, log, shared }
     }
 
-    /// Tells the member what became of the records of a job's attempt. It returns the core still
-    /// locked, so that the worker takes the lock only once for a record that succeeds.
+    #[inline]
+    pub(super) fn decide(&self, job: &[Started], ended: &Ended, now: Instant) -> Decided<Failure> {
+        let jitter = if matches!(ended, Ended::Succeeded) { 0.0 } else { fastrand::f64() };
+        let circumstances = Circumstances { policy: &self.policy, order: self.order, now, jitter };
+        decide(job, ended, circumstances, |attempt, failure, proposed| {
+            self.call_on_failure(attempt, failure, proposed)
+        })
+    }
+
+    /// Tells the member what was decided. It returns the core still locked, so that the worker takes
+    /// the lock only once for a record that succeeds.
     #[inline]
     pub(super) fn settle(
         &self,
         job: &mut impl Job,
-        ended: Ended,
+        ended: &Ended,
+        decided: Decided<Failure>,
         partitions: &PartitionTable,
     ) -> MutexGuard<'_, Core> {
-        let settlement = match ended {
-            Ended::Succeeded => match job.finish(partitions) {
-                Some(owners) => {
-                    let mut core = self.shared.core.lock();
-                    owners.into_iter().for_each(|owner| core.member.refresh(owner));
-                    return core;
-                }
-                None => Settlement::Finished(Outcome::Succeeded),
-            },
-            Ended::Aborted => Settlement::PutBack,
-            Ended::Failed(failure) => {
-                self.settle_failure(job, &failure);
-                return self.shared.core.lock();
+        match (decided, ended) {
+            (Decided::All(settlement), Ended::Failed(failure)) => {
+                self.settle_whole_batch(job, settlement, failure);
             }
-        };
-        let mut core = self.shared.core.lock();
-        job.settle_all(&mut core.member, settlement);
-        core
+            (Decided::All(settlement), _) => {
+                let finished =
+                    (settlement == Settlement::SUCCEEDED).then(|| job.finish(partitions));
+                let mut core = self.shared.core.lock();
+                match finished.flatten() {
+                    Some(owners) => owners.into_iter().for_each(|it| core.member.refresh(it)),
+                    None => job.settle_all(&mut core.member, settlement),
+                }
+                return core;
+            }
+            (Decided::Each(verdicts), _) => self.settle_each(job, verdicts),
+            (Decided::RunAgain(_), _) => unreachable!("the worker runs those first"),
+        }
+        self.shared.core.lock()
     }
 
     /// A refused output is a permanent failure of its record. A refused dead letter is tried again.
@@ -89,7 +91,12 @@ impl Settler {
             }
             _ => {
                 self.shared.meters.count(Count::RefusedOutputs, 1);
-                self.settle_failure(&mut record, &Failure::permanent(why.to_string()));
+                let ended = Ended::Failed(Failure::permanent(why.to_string()));
+                let Decided::Each(verdicts) = self.decide(record.records(), &ended, Instant::now())
+                else {
+                    unreachable!("a record that fails alone gets a verdict");
+                };
+                self.settle_each(&mut record, verdicts);
             }
         }
     }
@@ -99,171 +106,121 @@ impl Settler {
     }
 
     /// Skips or dead-letters a held record, at an operator's request.
-    pub(super) fn give_up(
+    pub(super) fn resolve(
         &self,
         mut record: Started,
         decision: Decision,
         last_error: Option<&str>,
     ) {
-        match self.dead_letters.as_ref().filter(|_| decision == Decision::DeadLetter) {
-            Some(dead_letters) => {
-                record.attempt.name_last_failed();
-                let why = last_error.map_or_else(String::new, |error| format!(" after: {error}"));
-                dead_letters.send(
-                    &self.shared,
-                    record,
-                    &format!("resolved by an operator{why}").into(),
-                );
-            }
-            None => self.given_up.finish(record, Outcome::Skipped),
+        // The attempt that it was taken for is not going to run.
+        record.attempt = record.attempt.numbered((record.attempt.number() - 1).max(1));
+        let why = last_error.map_or_else(String::new, |error| format!(" after: {error}"));
+        self.give_up(record, decision, &format!("resolved by an operator{why}").into());
+    }
+
+    pub(super) fn supersede(&self, record: Started) {
+        self.given_up.finish(record, Outcome::Superseded);
+    }
+
+    fn settle_whole_batch(&self, job: &mut impl Job, settlement: Settlement, failure: &Failure) {
+        let settlements = vec![settlement; job.records().len()];
+        let is_retried = matches!(settlement, Settlement::RetryBatch(_));
+        let text = is_retried.then(|| Arc::from(failure.short_text()));
+        let counted = self.tell_member(job, &settlements, |_| text.as_ref());
+        if is_retried {
+            counted
+                .iter()
+                .filter(|&&it| it)
+                .for_each(|_| self.shared.meters.count_failure(failure));
+            self.log.batch(job.records(), "will be retried", failure);
+        } else if matches!(settlement, Settlement::Halve(_)) {
+            self.log.batch(job.records(), "is halved", failure);
         }
     }
 
-    fn settle_failure(&self, job: &mut impl Job, failure: &Failure) {
-        let records = job.records().to_vec();
-        let failures = FailedRecords::per_record(&records, failure);
-        // All records get the same jitter, so that those of a batch are retried together.
-        let (now, jitter) = (Instant::now(), fastrand::f64());
-        let is_whole_batch = failures.is_none() && records.len() > 1;
-        // A batch that fails as a whole is halved, so that no record is given up for another's fault.
-        let gives_up = |r: &Started| self.policy.gives_up(failure.class(), r.attempt.number());
-        if is_whole_batch && let Some(record) = records.iter().find(|record| gives_up(record)) {
-            let wait = match failure.class() {
-                Class::Permanent => Duration::ZERO,
-                class => self.policy.delay(class, record.attempt.number(), jitter),
-            };
-            self.shared.with(|core| core.member.halve_batch(&records, now + wait));
-            return self.log_batch(&records, "is halved", failure, now);
-        }
-        let failures = failures.unwrap_or_else(|| vec![Some(failure); records.len()]);
-        let decide = |(record, failure): (_, Option<_>)| Some(self.decide(record, failure?));
-        let decisions = Vec::from_iter(records.iter().zip(failures).map(decide));
-        let settlement = |(record, decided): (&Started, &Option<(Decision, Failure)>)| match decided
-        {
-            None => Settlement::Finished(Outcome::Succeeded),
-            Some((Decision::Retry, failure)) => {
-                let at = now + self.policy.delay(failure.class(), record.attempt.number(), jitter);
-                if failure.is_deferred() { Settlement::Defer(at) } else { Settlement::Retry(at) }
-            }
-            Some((Decision::DeadLetter, _)) => Settlement::Hold,
-            Some((Decision::Skip, _)) if self.given_up.needs_markers() => Settlement::Hold,
-            Some((Decision::Skip, _)) => Settlement::Finished(Outcome::Skipped),
-            Some(_) => Settlement::Stop,
-        };
-        let settlements = Vec::from_iter(records.iter().zip(&decisions).map(settlement));
-        let shared_text = LazyCell::new(|| Arc::from(failure.short_text()));
-        let texts =
-            Vec::from_iter(decisions.iter().zip(&settlements).map(|(decided, settlement)| {
-                let (_, own) = decided
-                    .as_ref()
-                    .filter(|_| matches!(settlement, Settlement::Retry(_) | Settlement::Hold))?;
-                Some(if is_whole_batch {
-                    Arc::clone(&shared_text)
-                } else {
-                    own.short_text().into()
-                })
-            }));
-        let counted = self.shared.with(|core| {
-            let counted = job.settle_each(&mut core.member, &settlements);
-            for ((record, text), _) in records.iter().zip(&texts).zip(&counted).filter(|it| *it.1) {
-                text.iter().for_each(|text| core.member.note_error(record.id, text));
-            }
-            counted
-        });
-        for ((record, decided), counted) in records.iter().zip(decisions).zip(counted) {
-            let has_failed = |(_, f): &(_, Failure)| counted && !f.is_deferred() || f.is_fatal();
-            if let Some((decision, failure)) = decided.filter(has_failed) {
+    fn settle_each(&self, job: &mut impl Job, verdicts: Vec<Verdict<Failure>>) {
+        let settlements = Vec::from_iter(verdicts.iter().map(|verdict| verdict.settlement));
+        let text = |verdict: &Verdict<Failure>| Some(verdict.blame.as_ref()?.0.short_text().into());
+        let texts: Vec<Option<Arc<str>>> = verdicts.iter().map(text).collect();
+        let counted = self.tell_member(job, &settlements, |index| texts[index].as_ref());
+        for (index, verdict) in verdicts.into_iter().enumerate() {
+            let Some((failure, decision)) = verdict.blame else { continue };
+            // A record whose ownership has ended is the next owner's to decide about.
+            let is_stop = decision == Decision::Stop && !job.records()[index].attempt.is_aborted();
+            if counted[index] || is_stop || failure.is_fatal() {
                 self.shared.meters.count_failure(&failure);
-                if !(is_whole_batch && decision == Decision::Retry) {
-                    self.follow_up(record, decision, failure, now);
+                self.follow_up(&job.records()[index], decision, failure);
+            }
+        }
+    }
+
+    /// Settles a job, and keeps the texts of its failures. Returns for each record whether that counted.
+    fn tell_member<'a>(
+        &self,
+        job: &mut impl Job,
+        settlements: &[Settlement],
+        text_of: impl Fn(usize) -> Option<&'a Arc<str>>,
+    ) -> Vec<bool> {
+        self.shared.with(|core| {
+            let counted = job.settle_each(&mut core.member, settlements);
+            for (index, record) in job.records().iter().enumerate() {
+                if let Some(text) = text_of(index).filter(|_| counted[index]) {
+                    core.member.note_error(record.id, text);
                 }
             }
-        }
-        if is_whole_batch && matches!(settlements[0], Settlement::Retry(_)) {
-            self.log_batch(&records, "will be retried", failure, now);
-        }
+            counted
+        })
     }
 
-    /// Logs the failure of a whole batch. Any of its records may be the cause, so none is blamed.
-    fn log_batch(&self, records: &[Started], consequence: &str, failure: &Failure, now: Instant) {
-        if let Some(not_logged) = self.batch_log.admit(now) {
-            let first = &records[0].attempt;
-            tracing::warn!(
-                target: "lowmark",
-                group = self.shared.group,
-                topic = first.partition().topic(),
-                partition = first.partition().partition(),
-                first_offset = first.offset(),
-                attempt = first.number(),
-                not_logged,
-                "a batch of {} records failed and {consequence}: {}",
-                records.len(),
-                printable(&failure.to_string()),
-            );
-        }
-    }
-
-    /// The decision, and the failure to report with it.
-    fn decide(&self, record: &Started, failure: &Failure) -> (Decision, Failure) {
-        let decision = self.policy.decide(failure.class(), record.attempt.number());
-        let is_decided = failure.is_fatal() || failure.is_deferred();
-        let Some(on_failure) = self.on_failure.as_ref().filter(|_| !is_decided) else {
-            return (decision, failure.clone());
-        };
-        let record = Record(record.attempt.clone());
-        let misuse = match catch_unwind(AssertUnwindSafe(|| on_failure(&record, failure, decision)))
+    fn call_on_failure(
+        &self,
+        attempt: Attempt,
+        failure: &Failure,
+        proposed: Decision,
+    ) -> Result<Decision, Failure> {
+        let Some(on_failure) = &self.on_failure else { return Ok(proposed) };
+        let record = Record(attempt);
+        let misuse = match catch_unwind(AssertUnwindSafe(|| on_failure(&record, failure, proposed)))
         {
             Ok(Decision::DeadLetter) if self.dead_letters.is_none() => {
                 "chose to dead-letter it, but no dead-letter topic is set".to_owned()
             }
-            Ok(decision) => return (decision, failure.clone()),
+            Ok(decision) => return Ok(decision),
             Err(panic) => Failure::panicked(panic).to_string(),
         };
-        (Decision::Stop, Failure::fatal(format!("{failure}; on_failure {misuse}")))
+        Err(Failure::fatal(format!("{failure}; on_failure {misuse}")))
     }
 
-    /// Logs a failure, and sends its record where the decision says.
-    fn follow_up(&self, record: &Started, decision: Decision, failure: Failure, now: Instant) {
-        let (partition, attempt) = (record.attempt.partition(), record.attempt.number());
-        let offset = record.attempt.record().offset;
-        let (log, consequence) = match (decision, &self.dead_letters) {
-            (Decision::Retry, _) => (&self.retry_log, "will be retried"),
-            (Decision::Skip, _) => {
-                if self.given_up.needs_markers() {
-                    self.given_up.finish(record.clone(), Outcome::Skipped);
-                }
-                (&self.give_up_log, "is skipped")
-            }
-            (Decision::DeadLetter, Some(dead_letters)) => {
-                dead_letters.send(&self.shared, record.clone(), &failure);
-                (&self.give_up_log, "goes to the dead-letter topic")
+    fn follow_up(&self, record: &Started, decision: Decision, failure: Failure) {
+        let attempt = &record.attempt;
+        match decision {
+            Decision::Retry => self.log.record(attempt, decision, &failure),
+            Decision::Skip | Decision::DeadLetter => {
+                self.log.record(attempt, decision, &failure);
+                self.give_up(record.clone(), decision, &failure);
             }
             _ => {
-                let why = printable(&failure.to_string());
+                let (partition, offset) = (attempt.partition().clone(), attempt.offset());
+                let (number, why) = (attempt.number(), printable(&failure.to_string()));
                 let message =
-                    format!("{partition} offset {offset} failed on attempt {attempt}: {why}");
-                let (partition, offset) = (Some(partition.clone()), Some(offset));
-                return self.shared.fail(Error::about(
-                    ErrorKind::Handler,
-                    partition,
-                    offset,
-                    Some(failure),
+                    format!("{partition} offset {offset} failed on attempt {number}: {why}");
+                let (kind, failure) = (ErrorKind::Handler, Some(failure));
+                self.shared.fail(Error::about(
+                    kind,
+                    Some(partition),
+                    Some(offset),
+                    failure,
                     message,
                 ));
             }
-        };
-        if let Some(not_logged) = log.admit(now) {
-            tracing::warn!(
-                target: "lowmark",
-                group = self.shared.group,
-                topic = partition.topic(),
-                partition = partition.partition(),
-                offset,
-                attempt,
-                not_logged,
-                "a record failed and {consequence}: {}",
-                printable(&failure.to_string()),
-            );
+        }
+    }
+
+    /// Finishes a held record: after its dead letter, if it gets one, and after its marker, if it needs one.
+    fn give_up(&self, record: Started, decision: Decision, failure: &Failure) {
+        match self.dead_letters.as_ref().filter(|_| decision == Decision::DeadLetter) {
+            Some(dead_letters) => dead_letters.send(&self.shared, record, failure),
+            None => self.given_up.finish(record, Outcome::Skipped),
         }
     }
 }

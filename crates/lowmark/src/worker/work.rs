@@ -6,7 +6,8 @@ use lowmark_core::{
     BatchLimits, Continued, Member, Owner, PartitionHandle, PartitionTable, Settlement, Started,
 };
 
-use super::attempt::{AttemptContext, Ended, WorkerClock, attempt, span};
+use super::attempt::{AttemptContext, Ended, WorkerClock, attempt};
+use super::span::span;
 use crate::{BatchHandler, Handler, Record};
 
 /// Makes one attempt at a record or a batch.
@@ -107,7 +108,7 @@ impl Job for Vec<Started> {
     }
 
     fn finish(&mut self, table: &PartitionTable) -> Option<Vec<Owner>> {
-        Some(table.finish_batch(self))
+        Some(table.finish_batch(self).0)
     }
 
     fn settle_all(&mut self, member: &mut Member, settlement: Settlement) {

@@ -1,8 +1,10 @@
 //! The model of a partition in Kafka: its log, its leader epochs and the group's commit.
 
+use std::ops::Range;
+
 use lowmark_core::{
-    Checkpoint, LaneEntry, LogBounds, LogState, LookupResult, Position, Query, Span, StartFacts,
-    StoredCommit, TopicId,
+    Checkpoint, Compaction, LaneEntry, LogBounds, LogState, LookupResult, Position, Query, Span,
+    StartFacts, StoredCommit, TopicId,
 };
 
 use super::keys::Keys;
@@ -24,6 +26,10 @@ impl Record {
         self.written as i64 + if self.id.is_multiple_of(13) { 3_600_000 } else { 0 }
     }
 
+    pub(super) fn is_tombstone(&self) -> bool {
+        self.id.is_multiple_of(3)
+    }
+
     pub(super) fn is_within(&self, spans: &[Span]) -> bool {
         spans.iter().any(|it| (it.start..it.end).contains(&self.offset) && it.epoch == self.epoch)
     }
@@ -31,8 +37,7 @@ impl Record {
     /// Whether a checkpoint claims it beyond its offset.
     pub(super) fn is_in(&self, checkpoint: &Checkpoint, keys: Keys) -> bool {
         let keys = keys.named(checkpoint.notes.lane_name);
-        let excepts =
-            |it: &LaneEntry| keys.hash(self.key) == Some(it.hash) && it.from <= self.offset;
+        let excepts = |it: &LaneEntry| keys.lane(self) == Some(it.hash) && it.from <= self.offset;
         self.is_within(&checkpoint.finished) && !checkpoint.lanes.iter().any(excepts)
     }
 }
@@ -43,22 +48,27 @@ pub(super) struct Log {
     pub(super) topic_id: TopicId,
     /// Where each leader epoch begins; the index is the epoch.
     epochs: Vec<i64>,
-    /// Whether it has ever been cut or recreated.
-    pub(super) rewritten: bool,
+    /// For each truncation and recreation, the offsets that have come to stand for other records.
+    pub(super) rewrites: Vec<Range<i64>>,
+    pub(super) may_compact: bool,
+    /// Whether compaction or a truncation has removed a record that was not the oldest.
+    pub(super) has_lost_records: bool,
     pub(super) commit: Option<StoredCommit>,
     /// The transactions that have sent an offset for it, and have not ended.
     pub(super) open_transactions: usize,
 }
 
 impl Log {
-    pub(super) fn new(start: i64, topic_id: TopicId) -> Self {
+    pub(super) fn new(start: i64, topic_id: TopicId, may_compact: bool) -> Self {
         let (records, bounds, epochs) = (Vec::new(), LogBounds { start, end: start }, vec![start]);
         Self {
             records,
             bounds,
             topic_id,
             epochs,
-            rewritten: false,
+            rewrites: Vec::new(),
+            may_compact,
+            has_lost_records: false,
             commit: None,
             open_transactions: 0,
         }
@@ -77,8 +87,18 @@ impl Log {
     pub(super) fn cut(&mut self, offset: i64) {
         self.records.retain(|record| record.offset < offset);
         self.epochs.iter_mut().for_each(|start| *start = offset.min(*start));
-        (self.bounds.end, self.rewritten) = (offset, true);
+        self.rewrites.push(offset..self.bounds.end);
+        (self.bounds.end, self.has_lost_records) = (offset, true);
         self.elect();
+    }
+
+    pub(super) fn compact(&mut self, offset: i64) {
+        self.records.retain(|record| record.offset != offset);
+        self.has_lost_records = true;
+    }
+
+    pub(super) fn contains(&self, record: &Record) -> bool {
+        self.from(record.offset).first().is_some_and(|first| first.id == record.id)
     }
 
     pub(super) fn expire(&mut self, before: i64) {
@@ -89,7 +109,9 @@ impl Log {
     /// The commit stays, as one that was on its way would.
     pub(super) fn recreate(&mut self, topic_id: TopicId) {
         let (commit, open_transactions) = (self.commit.take(), self.open_transactions);
-        *self = Self { rewritten: true, commit, open_transactions, ..Self::new(0, topic_id) };
+        let rewrites = [std::mem::take(&mut self.rewrites), vec![i64::MIN..i64::MAX]].concat();
+        let new = Self::new(0, topic_id, self.may_compact);
+        *self = Self { rewrites, has_lost_records: true, commit, open_transactions, ..new };
     }
 
     pub(super) fn from(&self, offset: i64) -> &[Record] {
@@ -105,16 +127,30 @@ impl Log {
     }
 
     pub(super) fn state(&self) -> LogState {
-        LogState { bounds: self.bounds, topic_id: Some(self.topic_id) }
+        let on = Compaction::On { tombstones_from: self.bounds.start };
+        let compaction = Some(if self.may_compact { on } else { Compaction::Off });
+        LogState { bounds: self.bounds, topic_id: Some(self.topic_id), compaction }
+    }
+
+    pub(super) fn end(&self) -> Position {
+        Position { offset: self.bounds.end, epoch: self.epochs.len() as i32 - 1 }
     }
 
     pub(super) fn locate(&self, query: &Query) -> LookupResult {
         let commit = self.commit.clone().filter(|_| query.position.is_none());
         let position = query.known_position().or(commit.as_ref().map(|commit| commit.position));
         let diverged_at = position.and_then(|position| self.diverged_at(position));
-        let leader_epoch = self.epochs.len() as i32 - 1;
+        let (leader_epoch, cluster, topics) = (self.end().epoch, None, None);
         let start = query.is_seek.then(StartFacts::default);
-        LookupResult { commit, log: self.state(), leader_epoch, diverged_at, start }
+        LookupResult {
+            commit,
+            log: self.state(),
+            leader_epoch,
+            diverged_at,
+            start,
+            cluster,
+            topics,
+        }
     }
 
     /// The records that a consumer starting from `commit` would not run.

@@ -6,16 +6,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Instant, UNIX_EPOCH};
 
 use lowmark_core::{
-    Action, Answer, Commit, CommitError, Destination, EndOffsets, Event, Hook, LaneRules, Member,
-    Membership, Notice, Order, Position, Query, Stored, StoredCommit, TopicPartition,
+    Action, Answer, Commit, CommitError, Destination, EndOffsets, Event, Fault, Hook, LaneRules,
+    Member, Membership, Notice, Query, Reset, Stored, StoredCommit, TopicPartition,
 };
 
 use super::client::{Client, Protocol};
 use super::fetcher::Reader;
-use super::group::CommitRequest;
+use super::hooks::Hooks;
+use super::oracle::Sight;
 use super::requests::Asked;
 use super::workers::Job;
-use super::world::{Reached, Step, World, ms};
+use super::world::{Step, World, ms};
 
 pub(super) struct Node {
     pub(super) number: usize,
@@ -25,6 +26,13 @@ pub(super) struct Node {
     /// Where a bounded run ends, and how many records had been written by then.
     pub(super) end: Option<(usize, EndOffsets)>,
     pub(super) asked: BTreeMap<u64, Asked>,
+    pub(super) hooks: Hooks,
+    /// Whether its `lane_by` has panicked for a record that had a lane before.
+    pub(super) has_lost_lane: bool,
+    /// For each partition, the log as the last lookup that was answered saw it.
+    pub(super) looked_up: BTreeMap<usize, Sight>,
+    /// The same for the lookups on their way, by their serials.
+    looking_up: BTreeMap<(u64, usize), Sight>,
     pub(super) membership: Membership,
     pub(super) client: Client,
     pub(super) readers: BTreeMap<usize, Reader>,
@@ -44,16 +52,16 @@ pub(super) struct Node {
     /// For each partition, the commit that it started from or that was last acknowledged.
     pub(super) known: BTreeMap<usize, StoredCommit>,
     /// The partitions that the member was told are lost, until it has given them up.
-    lost: Vec<usize>,
+    pub(super) lost: Vec<usize>,
     /// The partitions whose `on_revoke` has begun, until the member has given them up.
-    leaving: Vec<usize>,
+    pub(super) leaving: Vec<usize>,
     /// The partitions whose stored position differs from Kafka's, until a commit is sent for them
     /// or their ownership ends.
     differing: BTreeSet<usize>,
     /// Where the commit that has not been reported was last sent.
     committing_to: Option<Destination>,
     /// The partitions whose ownership has ended since the last save was sent.
-    ended_since_save: Vec<usize>,
+    pub(super) ended_since_save: Vec<usize>,
     /// The jobs whose records were aborted at the last interrupt.
     interrupted: Vec<u64>,
     /// Whether the last commit failed, so that the next one may wait.
@@ -82,6 +90,10 @@ impl Node {
             is_bounded: settings.end.is_some(),
             end: None,
             asked: BTreeMap::new(),
+            hooks: Hooks::default(),
+            has_lost_lane: false,
+            looked_up: BTreeMap::new(),
+            looking_up: BTreeMap::new(),
             membership: Membership::new(world.protocol == Protocol::Consumer),
             client: Client::new(0, world.protocol),
             readers: BTreeMap::new(),
@@ -110,9 +122,9 @@ impl Node {
         }
     }
 
-    /// The jobs that have one record, if that is aborted.
+    /// The jobs that have an aborted record.
     fn aborted_jobs(&self) -> Vec<u64> {
-        let is_aborted = |job: &Job| matches!(job, Job::One(it) if it.attempt.is_aborted());
+        let is_aborted = |job: &Job| job.records.iter().any(|it| it.attempt.is_aborted());
         self.jobs.iter().filter(|(_, job)| is_aborted(job)).map(|(&serial, _)| serial).collect()
     }
 
@@ -222,6 +234,15 @@ impl World {
             }
             Event::Located(answers) => {
                 for (query, found) in answers {
+                    let partition = number(&query.partition);
+                    let sight = node.looking_up.remove(&(query.serial, partition));
+                    node.looked_up
+                        .extend(sight.filter(|_| found.is_some()).map(|it| (partition, it)));
+                    if query.is_seek && query.position.is_none() && found.is_some() {
+                        self.oracle.allow_repeats(&self.logs[partition]);
+                        node.known.remove(&partition);
+                        continue;
+                    }
                     let start = match &query.stored {
                         Some(Stored::Commit(commit)) => Some(commit.clone()),
                         // The oracle checks each of its transactions.
@@ -296,12 +317,20 @@ impl World {
                         node.leaving.contains(&partition) || node.lost.contains(&partition);
                     assert!(!is_going, "a load could take the lease from the next owner");
                 }
+                for query in &queries {
+                    let partition = number(&query.partition);
+                    node.looking_up
+                        .insert((query.serial, partition), Sight::of(&self.logs[partition]));
+                }
                 let answers = queries.into_iter().map(|query| self.locate(query)).collect();
                 self.answer_lookup(node, Event::Located(answers));
             }
             Action::RunHook { serial, hook, partitions } => {
+                partitions.iter().for_each(|partition| node.hooks.run(hook, number(partition)));
+                // A restart runs `on_revoke` too, once the partition's fetch has stopped.
+                let is_read = |it: &usize| node.readers.get(it).is_some_and(|it| !it.is_stopped);
                 if hook != Hook::Assign {
-                    node.leaving.extend(partitions.iter().map(number));
+                    node.leaving.extend(partitions.iter().map(number).filter(is_read));
                 }
                 let (wait, ok) = (self.delay(), !self.happens(40));
                 self.after(wait, Step::Tell(node.number, Event::HookDone { serial, ok }));
@@ -342,9 +371,15 @@ impl World {
             Action::SeekEnded(request, result) => self.seek_ended(node, request, result),
             Action::FindEnds(_) => self.find_ends(node),
             Action::DescribeGroup(partitions) => self.describe_group(node, partitions),
+            Action::FindBounds(serial, partitions) => {
+                let bounds = |it: TopicPartition| (it.clone(), self.logs[number(&it)].bounds);
+                let mut found = BTreeMap::from_iter(partitions.into_iter().map(bounds));
+                found.retain(|_, _| !self.happens(10));
+                self.answer_lookup(node, Event::BoundsFound(serial, found));
+            }
             Action::CaughtUp(request) => self.caught_up(node, request),
             Action::EndReached => {
-                self.check_finished(node.end.as_ref().expect("it was found").0, Reached::End);
+                self.check_finished(node, node.end.as_ref().expect("it was found").0);
                 self.begin_stop(node);
             }
             Action::Write(write) => self.write(node, write),
@@ -360,7 +395,16 @@ impl World {
             Action::Notify(Notice::Uncommitted(_) | Notice::Reloading(_)) => {
                 node.may_repeat_work = true;
             }
-            Action::Fail(_) => {
+            Action::Fail(fault) => {
+                match fault {
+                    Fault::Lanes(..) => {
+                        assert!(node.has_lost_lane, "a sound lane_by is distrusted")
+                    }
+                    Fault::CheckpointNeeded(it, _) | Fault::StoredUnderOtherLanes(it) => {
+                        self.reset_to_watermark(number(&it));
+                    }
+                    _ => {}
+                }
                 node.may_repeat_work = true;
                 self.begin_stop(node);
             }
@@ -369,10 +413,16 @@ impl World {
                 node.closed = true;
                 self.check_handed_over(node, &Vec::from_iter(node.readers.keys().copied()));
             }
-            Action::Notify(Notice::Reset(partition, lowmark_core::Reset::Truncated { .. })) => {
+            Action::Notify(Notice::Reset(partition, Reset::Truncated { .. })) => {
                 node.asked.values_mut().for_each(|it| it.note_truncation(number(&partition)));
             }
-            Action::Notify(_) | Action::CancelHook => {}
+            Action::Notify(Notice::Reset(partition, Reset::Compacted { .. })) => {
+                assert!(
+                    self.logs[number(&partition)].has_lost_records,
+                    "a loss is reported for nothing"
+                );
+            }
+            Action::Notify(_) | Action::CancelHook | Action::ShowOpenTransaction(_) => {}
         }
     }
 
@@ -389,6 +439,12 @@ impl World {
         }
         let log = &self.logs[number(&query.partition)];
         let (found, is_stable) = (log.locate(&query), log.open_transactions == 0);
+        let start = match &query.stored {
+            Some(Stored::Commit(commit)) => Some(commit),
+            Some(Stored::Leased(..)) => None,
+            None => found.commit.as_ref(),
+        };
+        start.into_iter().for_each(|commit| self.oracle.excuse_blind_commit(log, commit));
         let is_found = (is_stable || query.position.is_some()) && !self.happens(10);
         (query, Some(found).filter(|_| is_found))
     }
@@ -409,88 +465,6 @@ impl World {
         node.member.tick(self.now);
         self.drive(node);
     }
-
-    fn check_handed_over(&mut self, node: &mut Node, partitions: &[usize]) {
-        let is_whole = self.settings.checkpoint_limit.min(self.metadata_limit) == 4096;
-        node.leaving.retain(|partition| !partitions.contains(partition));
-        node.lost.retain(|partition| !partitions.contains(partition));
-        // The next ownership starts from its lookup, and another member may have committed by then.
-        node.in_flight.iter_mut().for_each(|sent| sent.retain(|it| !partitions.contains(&it.0)));
-        for partition in partitions {
-            let known = node.known.remove(partition);
-            let Some(reader) = node.readers.remove(partition) else { continue };
-            assert!(reader.is_stopped, "a partition is fetched after its revoke");
-            // A store with leases has each record's marker, whatever was committed.
-            // Only key order has lane entries, so another cannot pass on those that it restored.
-            let is_whole = is_whole && (!self.changes_order || node.member.order() == Order::Key);
-            let may_repeat_work = node.may_repeat_work || reader.may_repeat_work;
-            if is_whole && !may_repeat_work && !node.client.is_evicted && !self.has_leases() {
-                self.oracle.check_handed_over(reader.ownership, &self.logs[*partition], known);
-            }
-        }
-    }
-
-    fn commit(&mut self, node: &mut Node, commits: &[Commit], limit: usize) {
-        let is_saved = self.store.is_none() || commits.iter().all(|it| node.saved.contains(it));
-        assert!(is_saved, "Kafka gets a commit that the store does not have");
-        self.reach(
-            Reached::CommittedLanes,
-            commits.iter().any(|it| !it.checkpoint.lanes.is_empty()),
-        );
-        let commits =
-            Vec::from_iter(commits.iter().map(|it| (number(&it.partition), encode(it, limit))));
-        for (partition, commit) in &commits {
-            let log = &self.logs[*partition];
-            self.oracle.check_commit(log, commit);
-            if let Some(reader) = node.readers.get(partition).filter(|it| !it.is_stopped) {
-                self.oracle.check_after_seek(reader.ownership, &log.claimed_by(commit, self.keys));
-            }
-            assert!(!node.lost.contains(partition), "a commit after a loss");
-            let has_ended = self.store.is_some() && node.ended_since_save.contains(partition);
-            assert!(!has_ended, "a commit goes on to Kafka after its ownership");
-        }
-        let client = &node.client;
-        if !node.membership.begin_commit(&client.state) {
-            assert!(
-                client.is_evicted || client.is_rejoining || client.has_outlived_session,
-                "a member's commit is held back"
-            );
-            return;
-        }
-        assert!(!client.state.assignment_lost, "a commit after the client knows of a loss");
-        let owns_all = commits.iter().all(|(partition, _)| client.owns.contains(partition));
-        assert!(owns_all, "a commit for another member's partition");
-        node.in_flight = Some(commits.clone());
-        // A commit that fails may be lost, or be stored before or after its failure is known.
-        let (fails, generation) = (self.happens(5), client.state.generation.unwrap_or(-1));
-        let (node, client) = (node.number, client.number);
-        if fails {
-            let (wait, result) = (self.delay(), Err(CommitError::Other("timed out".into())));
-            self.after(wait, Step::CommitResult { node, client, result });
-        }
-        if !fails || self.random.bool() {
-            let request = CommitRequest { node, client, generation, commits, answers: !fails };
-            let wait = self.delay();
-            self.after(wait, Step::Commit(request));
-        }
-    }
-
-    pub(super) fn commit_result(
-        &mut self,
-        node: &mut Node,
-        client: u64,
-        result: Result<(), CommitError>,
-    ) {
-        if node.client.number == client && !node.client.is_dead {
-            node.membership.committed(result);
-            self.drive(node);
-        }
-    }
-}
-
-pub(super) fn encode(Commit { epoch, checkpoint, .. }: &Commit, limit: usize) -> StoredCommit {
-    let position = Position { offset: checkpoint.offset, epoch: *epoch };
-    StoredCommit { position, metadata: checkpoint.encode(limit).text.into() }
 }
 
 pub(super) fn name(partition: usize) -> TopicPartition {

@@ -1,6 +1,6 @@
 //! What happens to the logs and the nodes during the faults, and how those end.
 
-use lowmark_core::{Event, TopicId};
+use lowmark_core::{Checkpoint, Event, TopicId};
 
 use super::driver::{Node, name};
 use super::world::{Step, World, ms};
@@ -21,12 +21,10 @@ impl World {
         let partition = self.random.usize(..self.logs.len());
         let running_nodes = self.running_nodes();
         let node = self.random.choice(&running_nodes).copied().unwrap_or(0);
-        // A commit without a checkpoint does not say which topic it is for.
-        let commits_have_ids = self.settings.checkpoint_limit.min(self.metadata_limit) == 4096;
         let written = self.elapsed().as_millis() as u64;
         let log = &mut self.logs[partition];
         let somewhere = self.random.i64(log.bounds.start..=log.bounds.end);
-        let fault = self.random.u8(..140);
+        let (fault, rewrites) = (self.random.u8(..140), log.rewrites.len());
         match fault {
             0..50 => {
                 for _ in 0..self.random.u8(1..if self.keys.has_stuck() { 16 } else { 8 }) {
@@ -39,9 +37,8 @@ impl World {
             58..62 => log.elect(),
             62..64 => log.cut(somewhere),
             64 => log.expire(somewhere),
-            65 if commits_have_ids => log.recreate(TopicId(u128::from(self.serial) + 2)),
-            // Compaction.
-            66..68 => log.records.retain(|record| record.offset != somewhere),
+            65 => log.recreate(TopicId(u128::from(self.serial) + 2)),
+            66..68 if log.may_compact => log.compact(somewhere),
             68..74 if running_nodes.len() < 3 => self.start_node(),
             74..78 => self.remove_node(node),
             78..81 => self.visit(node, |world, node| world.tell(node, Event::Shutdown)),
@@ -65,6 +62,11 @@ impl World {
             }),
             _ => {}
         }
+        if let Some(offsets) = self.logs[partition].rewrites.get(rewrites) {
+            for reader in self.nodes.iter().flatten().filter_map(|it| it.readers.get(&partition)) {
+                self.oracle.note_rewrite(reader.ownership, offsets, reader.position.offset);
+            }
+        }
         let log = self.logs[partition].state();
         self.print(format_args!("fault {fault}: node {node}, or partition {partition} {log:?}"));
         for node in self.running_nodes() {
@@ -78,15 +80,27 @@ impl World {
         for node in self.running_nodes() {
             self.visit(node, |world, node| {
                 node.paused.clear();
-                // Members that found their ends before and after a log shrank can wait for each other.
-                if node.is_bounded && world.logs.iter().any(|log| log.rewritten) {
-                    world.tell(node, Event::Shutdown);
-                }
                 node.member.set_all_paused(false);
                 if world.settings.commit_interval.is_none() {
                     world.request_commit(node);
                 }
             });
+        }
+    }
+
+    /// A member has stopped at a checkpoint of another order or other lanes. The operator accepts the
+    /// repeat, as its error says.
+    pub(super) fn reset_to_watermark(&mut self, partition: usize) {
+        let log = &mut self.logs[partition];
+        self.oracle.allow_repeats(log);
+        match (&mut self.store, &mut log.commit) {
+            (Some(store), _) => store.rewind_to_watermark(partition),
+            (None, Some(commit)) => {
+                let checkpoint =
+                    Checkpoint::decode(&commit.metadata).expect("it has stopped a member");
+                commit.metadata = checkpoint.below(checkpoint.offset).encode(4096).text.into();
+            }
+            (None, None) => unreachable!("only a commit can stop a member"),
         }
     }
 

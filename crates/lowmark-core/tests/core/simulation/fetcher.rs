@@ -2,17 +2,20 @@
 //! point without reporting it.
 
 use lowmark_core::fetch::{Fetch, Next, Read};
-use lowmark_core::{Attempt, LaneKey, Member, Owner, Position, RawRecord, Room, Slab, SlabBuilder};
+use lowmark_core::{
+    Attempt, LaneKey, Member, Owner, Position, RawHeaders, RawRecord, Room, Slab, SlabBuilder,
+};
 
 use super::driver::{Node, name, number};
+use super::keys::Panics;
 use super::workers::tag;
-use super::world::{Reached, Step, World, ms};
+use super::world::{Step, World, ms};
 
 pub(super) struct Reader {
     pub(super) owner: Owner,
     /// The oracle's number for the ownership.
     pub(super) ownership: usize,
-    position: Position,
+    pub(super) position: Position,
     /// Whether it waits for room or for a new fetch.
     pub(super) waits: bool,
     pub(super) is_stopped: bool,
@@ -39,16 +42,13 @@ impl World {
                 continue;
             }
             let ownership = match node.readers.get(&partition) {
-                Some(reader) if reader.owner == owner => {
-                    let end = reader.position.offset.max(self.logs[partition].bounds.start);
-                    self.reach(Reached::SkippedSpan, position.offset > end);
-                    reader.ownership
-                }
+                Some(reader) if reader.owner == owner => reader.ownership,
                 earlier => {
                     assert!(earlier.is_none_or(|it| it.is_stopped), "an old fetch was not stopped");
                     assert!(!node.catch_ups.contains_key(&partition), "a second fetch goes on");
                     let lanes = (node.member.order(), node.rules);
-                    self.oracle.own(&self.logs[partition], node.known.get(&partition), lanes)
+                    let start = (node.known.get(&partition), node.looked_up[&partition]);
+                    self.oracle.own(&self.logs[partition], start, lanes)
                 }
             };
             let reader = Reader {
@@ -98,10 +98,16 @@ impl World {
                 reader.waits = true;
                 continue;
             };
-            let read = self.read((&node.member, node.rules.name), reader, partition, room);
-            reader.waits = matches!(read.next, Next::NeedsRoom(_) | Next::OutOfRange);
+            let loses_lanes = self.keys.panics == Panics::OnLaterReads
+                && node.rules.name.is_some()
+                && reader.owner.is_catch_up()
+                && self.happens(30);
+            node.has_lost_lane |= loses_lanes;
+            let read =
+                self.read((&node.member, node.rules.name, loses_lanes), reader, partition, room);
+            reader.waits =
+                matches!(read.next, Next::NeedsRoom(_) | Next::OutOfRange | Next::Unreadable(_));
             has_more |= read.next == Next::More;
-            self.reach(Reached::SecondFetch, reader.owner.is_catch_up() && !read.slabs.is_empty());
             node.member.admit(reader.owner, read, self.now);
         }
         if has_more {
@@ -112,12 +118,15 @@ impl World {
     /// Reads one slab.
     fn read(
         &mut self,
-        (member, lane_name): (&Member, Option<u64>),
+        (member, lane_name, loses_lanes): (&Member, Option<u64>, bool),
         reader: &mut Reader,
         partition: usize,
         room: Room,
     ) -> Read {
         let (repeats, seeks_back) = (self.happens(15), self.happens(2));
+        if self.happens(1500) {
+            return Read { slabs: Vec::new(), next: Next::Unreadable("a damaged reply".into()) };
+        }
         let (log, nothing) = (&self.logs[partition], |next| Read { slabs: Vec::new(), next });
         let mut offset = reader.position.offset;
         match log.diverged_at(reader.position) {
@@ -147,16 +156,14 @@ impl World {
         }
         let mut slab = SlabBuilder::new(count, count * 17);
         for record in &records[..count] {
-            let (key, payload) = (record.key.as_slice(), tag(reader.ownership, record.id));
-            let (key, payload) = (record.key.map(|_| key), Some(&payload[..]));
             let raw = RawRecord {
                 offset: record.offset,
                 timestamp: record.timestamp(),
-                key,
-                payload,
-                ..RawRecord::default()
+                key: record.key.map(|_| record.key.as_slice()),
+                payload: (!record.is_tombstone()).then_some(&[]),
+                headers: RawHeaders(&tag(reader.ownership, record.id)),
             };
-            slab.push_hashed(raw, self.keys.hash(record.key).unwrap_or(0));
+            slab.push_hashed(raw, self.keys.lane(record).unwrap_or(0));
         }
         // The member must refuse a new leader's records at offsets that it has already read.
         let diverges = first.offset < reader.position.offset && first.epoch > reader.position.epoch;
@@ -169,14 +176,20 @@ impl World {
             };
             let read = reader.owner.is_catch_up().then(|| read()?.progress).flatten();
             let end = read.map_or(i64::MAX, |progress| progress.read.offset);
-            self.oracle.deliver(reader.ownership, log, new.filter(|record| record.offset < end));
+            self.oracle.deliver(reader.ownership, new.filter(|record| record.offset < end));
             reader.position = Position { offset: last.offset + 1, epoch: last.epoch };
         }
         let mut slab = slab.build(name(partition), first.epoch);
         if lane_name.is_some() {
-            let hash =
-                |it: Attempt| self.keys.named(lane_name).hash(it.record().key.map(|key| key[0]));
-            slab = slab.with_lanes(|it| hash(it).map_or(LaneKey::Own, LaneKey::Hash));
+            let keys = self.keys.named(lane_name);
+            slab = slab.with_lanes(|attempt: Attempt| {
+                let record = &log.from(attempt.offset())[0];
+                match keys.lane(record).zip(keys.lane_key(record)) {
+                    _ if loses_lanes || keys.panics_for(record) => LaneKey::Failed,
+                    Some((hash, key)) => LaneKey::Shared { hash, secret_hash: key.into() },
+                    None => LaneKey::Own,
+                }
+            });
         }
         Read { slabs: vec![slab], next: Next::More }
     }

@@ -4,13 +4,15 @@
 //! those partitions then fails until the transaction has ended.
 
 use lowmark_core::{
-    CommitError, Delivery, Event, Outcome, OutputMode, OutputRecord, Outputs, RefusedRecord,
-    Settlement, Started, StoredCommit, Write, Written,
+    Class, CommitError, Decided, Decision, Delivery, Ended, Event, Outcome, OutputMode,
+    OutputRecord, Outputs, RefusedRecord, Settlement, Started, StoredCommit, Verdict, Write,
+    Written,
 };
 
 use super::driver::{Node, number};
-use super::workers::{tag, untag, untag_payload};
-use super::world::{Reached, Step, World, ms};
+use super::handler::Failure;
+use super::workers::{tag, untag, untag_bytes};
+use super::world::{Step, World};
 
 /// A write on its way.
 pub(super) struct Writing {
@@ -45,9 +47,13 @@ impl World {
     pub(super) fn write(&mut self, node: &mut Node, Write { outputs, commits }: Write) {
         assert!(!std::mem::replace(&mut node.is_writing, true), "two writes in flight");
         assert_eq!(commits.is_empty(), !self.is_exactly_once());
-        let payload = |it: &Outputs| untag_payload(it.records()[0].payload.as_deref());
+        let payload =
+            |it: &Outputs| untag_bytes(it.records()[0].payload.as_deref().expect("it has one"));
         let commits = Vec::from_iter(commits.into_iter().map(|(name, it)| (number(&name), it)));
         node.transaction.clone_from(&commits);
+        for (partition, commit) in &commits {
+            self.oracle.note_commit(node.looked_up.get(partition).map(|it| it.topic_id), commit);
+        }
         let generation = node.membership.generation(&node.client.state, self.now);
         let writing = Writing {
             node: node.number,
@@ -79,29 +85,46 @@ impl World {
     /// The failure policy decides about records whose outputs were refused.
     pub(super) fn settle_refused(&mut self, node: &mut Node, refused: Vec<RefusedRecord>) {
         for RefusedRecord { record, .. } in refused {
-            self.oracle.note_refusal(untag(&record).0);
+            self.oracle.note_refusal(untag(&record));
             let wait = self.delay();
             self.after(wait, Step::DecideRefused { node: node.number, record });
         }
     }
 
-    pub(super) fn decide_refused(&mut self, node: &mut Node, mut record: Started) {
-        record.outputs = outputs_of(&record);
-        let settlement = match self.random.u8(..4) {
-            0 => Settlement::Finished(Outcome::DeadLettered),
-            _ if record.attempt.is_cancelled() => Settlement::PutBack,
-            1 => Settlement::Hold,
-            _ => Settlement::Retry(self.now + self.delay() + ms(self.random.u64(..100))),
+    pub(super) fn decide_refused(&mut self, node: &mut Node, record: Started) {
+        let failure = Failure { class: Class::Permanent, culprit: untag(&record).1 };
+        let job = std::slice::from_ref(&record);
+        let Decided::Each(verdicts) =
+            self.decide(node.member.order(), job, &Ended::Failed(failure))
+        else {
+            panic!("a record that fails alone gets no verdict");
         };
+        let Verdict { settlement, blame } = verdicts[0];
         self.print(format_args!(
             "node {}: refused {:?} {settlement:?}",
             node.number,
             untag(&record)
         ));
-        if node.member.settle_with_outputs(&record, settlement) && settlement == Settlement::Hold {
-            let wait = self.delay();
-            self.after(wait, Step::DecideRefused { node: node.number, record });
+        match blame.filter(|_| node.member.settle(record.id, settlement)) {
+            Some((_, Decision::Stop)) => self.tell(node, Event::Shutdown),
+            Some((_, Decision::Skip | Decision::DeadLetter)) => {
+                let wait = self.delay();
+                self.after(wait, Step::GiveUpRefused { node: node.number, record });
+            }
+            _ => {}
         }
+    }
+
+    /// Its dead letter takes the place of its outputs, unless an operator has decided otherwise.
+    pub(super) fn give_up_refused(&mut self, node: &mut Node, mut record: Started) {
+        record.outputs = outputs_of(&record);
+        let is_cancelled = record.attempt.is_cancelled() && self.random.bool();
+        let settlement = if is_cancelled {
+            Settlement::PutBack
+        } else {
+            Settlement::Finished(Outcome::DeadLettered)
+        };
+        node.member.settle_with_outputs(&record, settlement);
     }
 
     fn produce(&mut self, writing: Writing) {
@@ -158,7 +181,6 @@ impl World {
             }
             for (partition, commit) in &writing.commits {
                 self.oracle.check_claims_exactly(&self.logs[*partition], commit);
-                self.reach(Reached::CommittedLanes, commit.metadata.starts_with(b"lowmark2"));
                 self.logs[*partition].commit = Some(commit.clone());
             }
         }

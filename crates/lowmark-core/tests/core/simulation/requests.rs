@@ -3,13 +3,13 @@
 
 use fastrand::Rng;
 use lowmark_core::{
-    Decision, End, EndOffsets, Event, GroupProgress, Resolution, ResolveStep, SeekError, SeekTo,
-    Settings, TopicPartition,
+    Decision, End, EndOffsets, Event, GroupProgress, LogEnd, Outcome, Position, Query, Resolution,
+    ResolveStep, SeekError, SeekTo, Settings, TopicPartition,
 };
 
 use super::driver::{Node, name, number};
 use super::workers::untag;
-use super::world::{Reached, Step, World, pick};
+use super::world::{Step, World, pick};
 
 /// The kinds of request that a run has.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +26,8 @@ pub(super) enum Asked {
     Resolve(Option<(usize, usize)>),
     /// A truncation before the answer ends the ownership that began at the target.
     Seek { partition: usize, is_truncated: bool },
+    /// A seek that must be refused, and change nothing.
+    SeekOutsideLog,
     /// With the number of records that had been written.
     CatchUp(usize),
 }
@@ -63,16 +65,19 @@ impl World {
         let request = self.serial;
         let (asked, event) = match self.random.u8(..12) {
             0 => (Asked::CatchUp(self.oracle.records()), Event::CatchUpRequested(request)),
-            // This one is refused, so nothing may run again.
             2 if self.requests.seeks && request.is_multiple_of(2) => {
-                let asked = Asked::Seek { partition, is_truncated: false };
-                (asked, Event::Seek(request, name(partition), SeekTo::Offset(i64::MAX)))
+                let sought = vec![(request, name(partition))];
+                (Asked::SeekOutsideLog, Event::Seek(sought, SeekTo::Offset(i64::MAX)))
             }
             1 | 2 if self.requests.seeks => {
-                // Its records may now run again, as those of a log that was rewritten may.
-                self.logs[partition].rewritten = true;
                 let asked = Asked::Seek { partition, is_truncated: false };
-                (asked, Event::Seek(request, name(partition), SeekTo::Earliest))
+                (asked, Event::Seek(vec![(request, name(partition))], SeekTo::Earliest))
+            }
+            4 if request.is_multiple_of(2) => {
+                let mut waits = node.asked.extract_if(.., |_, it| matches!(it, Asked::CatchUp(_)));
+                let Some((dropped, _)) = waits.next() else { return };
+                drop(waits);
+                return self.tell(node, Event::CatchUpDropped(dropped));
             }
             3 if self.requests.resolves => {
                 node.readers.values().for_each(|it| self.oracle.end_backoffs(it.ownership));
@@ -98,40 +103,50 @@ impl World {
             ResolveStep::Interrupt => self.interrupt(node),
             ResolveStep::GiveUp(record, ..) => {
                 let (tag, log) = (untag(&record), &self.logs[number(record.attempt.partition())]);
-                let step = match self.oracle.give_up(tag, log) {
-                    true => Step::Acknowledge { node: node.number, record },
-                    false => Step::DecideRefused { node: node.number, record },
-                };
+                if self.oracle.give_up(tag, log) {
+                    return self.finish_later(node, record, Outcome::DeadLettered);
+                }
                 let wait = self.delay();
-                self.after(wait, step);
+                self.after(wait, Step::GiveUpRefused { node: node.number, record });
+            }
+            ResolveStep::Supersede(record) => {
+                self.oracle
+                    .supersede(untag(&record), &self.logs[number(record.attempt.partition())]);
+                self.finish_later(node, record, Outcome::Superseded);
             }
             ResolveStep::Answer(request, resolution) => {
                 let Some(Asked::Resolve(tag)) = node.asked.remove(&request) else {
                     panic!("request {request} is answered twice");
                 };
                 if let Some((_, id)) = tag.filter(|_| resolution == Resolution::AlreadyFinished) {
-                    assert!(self.is_finished_or_gone(id), "record {id} is said to be finished");
+                    assert!(
+                        self.is_finished_or_gone(node, id),
+                        "record {id} is said to be finished"
+                    );
                 }
-                self.reach(Reached::Resolved, resolution == Resolution::Done);
             }
         }
     }
 
     pub(super) fn seek_ended(&mut self, node: &mut Node, request: u64, to: Result<i64, SeekError>) {
-        let Some(Asked::Seek { partition, is_truncated }) = node.asked.remove(&request) else {
-            panic!("request {request} is answered twice");
+        let (partition, is_truncated) = match node.asked.remove(&request) {
+            Some(Asked::Seek { partition, is_truncated }) => (partition, is_truncated),
+            Some(Asked::SeekOutsideLog) => return assert!(to.is_err(), "a seek leaves the log"),
+            _ => panic!("request {request} is answered twice"),
         };
         if let Some(reader) =
             node.readers.get(&partition).filter(|it| !it.is_stopped && to.is_ok() && !is_truncated)
         {
             self.oracle.note_seek(reader.ownership);
-            self.reach(Reached::Sought, true);
         }
     }
 
     pub(super) fn find_ends(&mut self, node: &mut Node) {
-        let ends = self.logs.iter().enumerate().map(|(at, log)| (name(at), log.bounds.end));
-        let found = EndOffsets { goals: ends.clone().collect(), stops: ends.collect() };
+        let logs = || self.logs.iter().enumerate().map(|(at, log)| (name(at), log));
+        let goals = logs()
+            .map(|(it, log)| (it, LogEnd { position: log.end(), topic_id: Some(log.topic_id) }));
+        let stops = logs().map(|(partition, log)| (partition, log.bounds.end));
+        let found = EndOffsets { goals: goals.collect(), stops: stops.collect() };
         let found = Some(found).filter(|_| !self.happens(10));
         if let Some(found) = found.as_ref().filter(|_| node.is_bounded) {
             node.end.get_or_insert_with(|| (self.oracle.records(), found.clone()));
@@ -139,12 +154,18 @@ impl World {
         self.answer_lookup(node, Event::EndsFound(found));
     }
 
-    pub(super) fn describe_group(&mut self, node: &mut Node, partitions: Vec<TopicPartition>) {
-        let describe = |partition: TopicPartition| {
+    pub(super) fn describe_group(
+        &mut self,
+        node: &mut Node,
+        partitions: Vec<(TopicPartition, Option<Position>)>,
+    ) {
+        let describe = |(partition, end): (TopicPartition, Option<Position>)| {
             let log = &self.logs[number(&partition)];
-            let committed = log.commit.as_ref().map_or(0, |commit| commit.position.offset);
-            let finished_below = committed.max(log.bounds.start);
-            (partition, GroupProgress { finished_below, log_end: log.bounds.end })
+            log.commit.iter().for_each(|commit| self.oracle.excuse_blind_commit(log, commit));
+            let found = log.locate(&Query::of_commit(partition.clone())).into();
+            let (end_diverged_at, readable_end) =
+                (end.and_then(|end| log.diverged_at(end)), log.bounds.end);
+            (partition, GroupProgress::Found { found, end_diverged_at, readable_end })
         };
         let event = Event::GroupDescribed(partitions.into_iter().map(describe).collect());
         self.answer_lookup(node, event);
@@ -154,19 +175,23 @@ impl World {
         let Some(Asked::CatchUp(records)) = node.asked.remove(&request) else {
             panic!("request {request} is answered twice");
         };
-        self.check_finished(records, Reached::CaughtUp);
+        self.check_finished(node, records);
     }
 
     /// All of the first so many records have finished.
-    pub(super) fn check_finished(&mut self, records: usize, part: Reached) {
-        let unfinished = (0..records).find(|&id| !self.is_finished_or_gone(id));
-        assert_eq!(unfinished, None, "{part:?} comes too soon");
-        self.reach(part, records > 0);
+    pub(super) fn check_finished(&self, node: &Node, records: usize) {
+        let unfinished = (0..records).find(|&id| !self.is_finished_or_gone(node, id));
+        assert_eq!(unfinished, None, "the end is said to be reached too soon");
     }
 
-    fn is_finished_or_gone(&self, id: usize) -> bool {
-        let mut records =
-            self.logs.iter().filter(|log| !log.rewritten).flat_map(|log| &log.records);
-        self.oracle.is_finished(id) || records.all(|record| record.id != id)
+    /// A node cannot know of a record that has replaced one that it has read, until it notices the rewrite.
+    fn is_finished_or_gone(&self, node: &Node, id: usize) -> bool {
+        self.oracle.is_finished(id)
+            || self.logs.iter().enumerate().all(|(partition, log)| {
+                let reader = node.readers.get(&partition);
+                let is_hidden =
+                    |record| reader.is_some_and(|it| self.oracle.is_misled(it.ownership, record));
+                log.records.iter().find(|record| record.id == id).is_none_or(is_hidden)
+            })
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use lowmark_core::{LaneRules, Limits, Order, Started};
 
-use super::driver::{Node, number};
+use super::driver::Node;
 use super::workers::untag;
 use super::world::{World, ms, pick};
 
@@ -31,10 +31,7 @@ impl World {
         if self.changes_order && self.happens(2) {
             order = pick(&mut self.random, [Order::Key, Order::Partition, Order::Unordered]);
         }
-        // A store with leases stops at lane entries of other lanes.
-        if self.has_leases() {
-            lanes.name.take_if(|_| self.changes_order);
-        } else if self.changes_order && self.happens(2) {
+        if self.changes_order && self.happens(2) {
             lanes.name = lanes.name.xor(Some(1));
         }
         lanes.name.take_if(|_| order != Order::Key);
@@ -45,10 +42,12 @@ impl World {
     }
 
     pub(super) fn check_rules(&mut self, node: &Node, started: &Started) {
-        let (log, tag) = (&self.logs[number(started.attempt.partition())], untag(started));
+        let tag = untag(started);
         let record = self.oracle.record(tag);
         let is_early = |delay| self.elapsed() < ms(record.written) + delay;
-        assert!(log.rewritten || !node.rules.delay.is_some_and(is_early), "{record:?} is early");
+        // A delay also counts from when the offset was first seen, which may have been another record's.
+        let is_excused = self.oracle.has_seen_replaced(tag.0, &record);
+        assert!(is_excused || !node.rules.delay.is_some_and(is_early), "{record:?} is early");
         // The records of a batch count from when they are gathered.
         if let Some(rate) = node.rules.rate.filter(|_| self.batching.is_none()) {
             let interval = Duration::from_secs(1) / rate;

@@ -5,15 +5,16 @@ use std::collections::BTreeMap;
 
 use lowmark_core::{
     Checkpoint, Commit, CommitError, Event, Lease, Marker, NO_EPOCH, Position, Query, Rewind,
-    SavedCheckpoint, Settlement, Span, Started, StoreChange, StoreKind, Stored, StoredCommit,
-    StoredProgress, TopicId, unaffected,
+    SavedCheckpoint, Span, Started, StoreChange, StoreKind, Stored, StoredCommit, StoredProgress,
+    TopicId,
 };
 
-use super::broker::Record;
-use super::driver::{Node, encode, number};
+use super::broker::{Log, Record};
+use super::commits::encode;
+use super::driver::{Node, number};
 use super::keys::Keys;
 use super::workers::untag;
-use super::world::{Reached, Step, World};
+use super::world::{Step, World};
 
 pub(super) enum Store {
     Plain(BTreeMap<usize, StoredCommit>),
@@ -75,6 +76,20 @@ impl Store {
         Some(Stored::Leased(lease, progress))
     }
 
+    /// What `lowmark store rewind` does for the watermark's offset.
+    pub(super) fn rewind_to_watermark(&mut self, partition: usize) {
+        if let Self::Leased(rows, _) = self
+            && let Some(row) = rows.get_mut(&partition)
+        {
+            row.lease.generation = -1;
+            row.rewind(Rewind {
+                keep_below: row.position.offset,
+                to: row.position,
+                topic_id: row.topic_id,
+            });
+        }
+    }
+
     /// The row of a lease, unless the lease has ended.
     fn row(&mut self, lease: Lease) -> Option<&mut Row> {
         let Self::Leased(rows, _) = self else { return None };
@@ -87,10 +102,17 @@ impl Row {
         self.markers.iter().map(|marker| marker.0).collect()
     }
 
-    fn claims(&self, record: &Record, keys: Keys) -> bool {
-        record.offset < self.position.offset
-            || record.is_within(&self.spans())
-            || self.saved.checkpoint.as_ref().is_some_and(|it| record.is_in(it, keys))
+    /// Whether a consumer that loads it would not run a record of this log.
+    fn claims(&self, log: &Log, record: &Record, keys: Keys) -> bool {
+        let is_claimed = match log.diverged_at(self.position) {
+            Some(cut) => record.offset < cut,
+            None => {
+                record.offset < self.position.offset
+                    || record.is_within(&self.spans())
+                    || self.saved.checkpoint.as_ref().is_some_and(|it| record.is_in(it, keys))
+            }
+        };
+        is_claimed && self.topic_id == Some(log.topic_id)
     }
 
     fn rewind(&mut self, Rewind { keep_below, to, topic_id }: Rewind) {
@@ -103,8 +125,7 @@ impl Row {
         self.saved.checkpoint = self.saved.checkpoint.as_ref().map(|it| it.below(keep_below));
     }
 
-    /// Returns whether the checkpoint has replaced a marker.
-    fn save(&mut self, Commit { epoch, checkpoint, serial, covered, .. }: &Commit) -> bool {
+    fn save(&mut self, Commit { epoch, checkpoint, serial, covered, .. }: &Commit) {
         self.topic_id = checkpoint.topic_id.or(self.topic_id);
         if self.position.offset <= checkpoint.offset {
             self.position = Position { offset: checkpoint.offset, epoch: *epoch };
@@ -118,7 +139,7 @@ impl Row {
                 self.markers.retain(|(span, _)| span.start < merged.start || merged.end < span.end);
                 self.markers.push((*merged, *serial));
             }
-            return false;
+            return;
         }
         if self.saved.serial <= *serial {
             let text = checkpoint.encode(usize::MAX).text;
@@ -128,8 +149,7 @@ impl Row {
         }
         let is_covered =
             |span: &Span| covered.iter().any(|it| it.start <= span.start && span.end <= it.end);
-        self.markers.extract_if(.., |(span, since)| *since < *serial && is_covered(span)).count()
-            > 0
+        self.markers.retain(|(span, since)| since >= serial || !is_covered(span));
     }
 }
 
@@ -140,6 +160,9 @@ impl World {
 
     pub(super) fn save(&mut self, node: &mut Node, commits: Vec<Commit>, limit: usize) {
         node.saved = Vec::new();
+        commits
+            .iter()
+            .for_each(|it| self.oracle.note_commit(it.checkpoint.topic_id, &encode(it, limit)));
         // A save that fails may be lost, or arrive before or after its failure is known.
         let fails = self.happens(6);
         if fails {
@@ -167,10 +190,10 @@ impl World {
                     let Some(row) = leased.row(lease) else { continue };
                     let (log, keys) = (&self.logs[partition], self.keys);
                     let claimed =
-                        Vec::from_iter(log.records.iter().filter(|it| row.claims(it, keys)));
-                    self.reached.extend(row.save(commit).then_some(Reached::ReplacedMarkers));
-                    for record in log.records.iter().filter(|_| !log.rewritten) {
-                        let is_claimed = row.claims(record, keys);
+                        Vec::from_iter(log.records.iter().filter(|it| row.claims(log, it, keys)));
+                    row.save(commit);
+                    for record in &log.records {
+                        let is_claimed = row.claims(log, record, keys);
                         assert!(
                             !is_claimed || self.oracle.is_finished(record.id),
                             "{record:?} is claimed"
@@ -191,19 +214,12 @@ impl World {
         }
     }
 
-    /// Runs the transaction of the records that succeeded. Returns whether it is known to have
-    /// committed.
-    pub(super) fn transact(
-        &mut self,
-        node: &mut Node,
-        part: &[Started],
-        settlements: &[Settlement],
-    ) -> bool {
-        let failed = |record: &Started| {
-            let index = part.iter().position(|other| other.id == record.id).expect("it is there");
-            !matches!(settlements[index], Settlement::Finished(_))
-        };
-        self.write_markers(node, &unaffected(node.member.order(), part, failed))
+    /// Whether the store confirms, after a rollback, that the records' leases hold.
+    pub(super) fn confirm_leases(&mut self, node: &mut Node, records: &[Started]) -> bool {
+        let markers: Option<Vec<_>> = records.iter().map(|it| node.member.markers(it)).collect();
+        let Some(markers) = markers else { return false };
+        let leases = Marker::leases(&Marker::merge(markers.into_iter().flatten().collect()));
+        !self.happens(25) && self.check_leases(node, &leases)
     }
 
     /// Writes the records' markers in one transaction, which fails if a lease has ended.
@@ -222,7 +238,7 @@ impl World {
                 store.row(lease).expect("the lease holds").markers.push((span, serial));
             }
             for record in records {
-                self.oracle.apply(untag(record), &self.logs[number(record.attempt.partition())]);
+                self.oracle.apply(untag(record));
             }
         }
         if is_in_doubt {

@@ -1,37 +1,33 @@
-//! Model workers: they take what the pipeline offers, and return in any order with any result.
+//! Model workers: they take what the pipeline offers, and return in any order. The real
+//! [`decide`](lowmark_core::decide) says what becomes of the records.
 
-use lowmark_core::{Continued, Outcome, Settlement, Started};
+use lowmark_core::{
+    Continued, Decided, Decision, Ended, Event, Outcome, Settlement, Started, Verdict,
+};
 
-use super::driver::{Node, number};
+use super::driver::{Node, name, number};
+use super::handler::{Call, Failure};
 use super::outputs::outputs_of;
-use super::world::{Reached, Step, World, ms};
+use super::world::{Step, World, ms};
 
-pub(super) enum Job {
-    One(Started),
-    Many(Vec<Started>),
+/// The records in one slot.
+pub(super) struct Job {
+    pub(super) records: Vec<Started>,
+    /// After a rollback, how the job has ended so far, and the records that run again.
+    again: Option<(Ended<Failure>, Vec<Started>)>,
 }
 
-impl Job {
-    fn part(&self) -> &[Started] {
-        match self {
-            Self::One(started) => std::slice::from_ref(started),
-            Self::Many(batch) => batch,
-        }
-    }
-}
-
-/// A payload that names the ownership and the record to the oracle.
+/// Bytes that name the ownership and the record to the oracle. A record has them as its headers.
 pub(super) fn tag(ownership: usize, id: usize) -> [u8; 16] {
     ((ownership as u128) << 64 | id as u128).to_be_bytes()
 }
 
 pub(super) fn untag(started: &Started) -> (usize, usize) {
-    untag_payload(started.attempt.record().payload)
+    untag_bytes(started.attempt.record().headers.0)
 }
 
-pub(super) fn untag_payload(payload: Option<&[u8]>) -> (usize, usize) {
-    let payload = payload.expect("every record has one");
-    let tag = u128::from_be_bytes(payload.try_into().expect("it is a tag"));
+pub(super) fn untag_bytes(bytes: &[u8]) -> (usize, usize) {
+    let tag = u128::from_be_bytes(bytes.try_into().expect("it is a tag"));
     ((tag >> 64) as usize, tag as u64 as usize)
 }
 
@@ -41,163 +37,161 @@ impl World {
         while node.member.startable() > 0 {
             let member = &mut node.member;
             let job = match &self.batching {
-                Some(limits) => member.start_batch(limits, self.now).map(Job::Many),
-                None => member.start().map(Job::One),
+                Some(limits) => member.start_batch(limits, self.now),
+                None => member.start().map(|record| vec![record]),
             };
             let Some(job) = job else { return };
             self.begin_job(node, job);
         }
     }
 
-    fn begin_job(&mut self, node: &mut Node, job: Job) {
+    fn begin_job(&mut self, node: &mut Node, job: Vec<Started>) {
         let usage = node.member.usage();
         assert_eq!(usage.busy_slots, node.jobs.len() + 1);
         assert!(usage.busy_slots <= usage.concurrency, "no slot is free");
-        for started in job.part() {
+        for started in &job {
             assert!(!node.paused.contains(&number(started.attempt.partition())), "it is paused");
             self.oracle.check_may_begin(untag(started).0);
+            node.hooks.check_start(number(started.attempt.partition()), untag(started).0);
             self.check_rules(node, started);
             let stop = node.end.as_ref().map(|(_, end)| end.stops[started.attempt.partition()]);
             assert!(stop.is_none_or(|stop| started.attempt.offset() < stop), "it is past the end");
         }
         if let Some(limits) = &self.batching {
-            let bytes: usize = job.part().iter().map(|s| s.attempt.record().size()).sum();
-            assert!(job.part().len() <= limits.records && bytes <= limits.bytes);
+            let bytes: usize = job.iter().map(|s| s.attempt.record().size()).sum();
+            assert!(job.len() <= limits.records && bytes <= limits.bytes);
         } else {
             assert!(node.stop_by.is_none(), "a record starts in a shutdown");
         }
         let log = |started: &Started| &self.logs[number(started.attempt.partition())];
-        let part = job.part().iter().map(|it| (untag(it), it.attempt.number(), log(it)));
+        let part = job.iter().map(|it| (untag(it), it.attempt.number(), log(it)));
         self.oracle.start(&Vec::from_iter(part), self.now);
-        let is_slow = self.keys.are_slow && job.part().iter().any(|it| self.is_stuck(it));
+        let is_slow = self.keys.are_slow && job.iter().any(|it| self.is_stuck(it));
         let wait = self.delay() * 2 + if is_slow { ms(80) } else { ms(0) };
         self.after(wait, Step::Return { node: node.number, job: self.serial + 1 });
-        node.jobs.insert(self.serial, job);
-    }
-
-    fn is_stuck(&self, started: &Started) -> bool {
-        self.now < self.faults_end_at && self.keys.is_stuck(started.attempt.record().key)
+        node.jobs.insert(self.serial, Job { records: job, again: None });
     }
 
     /// Aborted handlers are dropped at once, unless they block.
     pub(super) fn interrupt(&mut self, node: &mut Node) {
         for (&serial, job) in &node.jobs {
-            if job.part().iter().any(|started| started.attempt.is_cancelled()) && !self.happens(4) {
+            if job.records.iter().any(|started| started.attempt.is_cancelled()) && !self.happens(4)
+            {
                 self.after(ms(0), Step::Return { node: node.number, job: serial });
             }
         }
     }
 
     pub(super) fn end_job(&mut self, node: &mut Node, serial: u64) {
-        let Some(mut job) = node.jobs.remove(&serial) else { return };
-        let records = match &mut job {
-            Job::One(started) => std::slice::from_mut(started),
-            Job::Many(batch) => batch,
-        };
-        if self.output.is_some() {
-            records.iter_mut().for_each(|started| started.outputs = outputs_of(started));
-        }
-        let part = records.to_vec();
-        // A handler that blocks does not see its abort, and reports its result anyway.
-        let aborted =
-            part.iter().any(|started| started.attempt.is_cancelled()) && self.random.bool();
-        if !aborted && part.len() > 1 && self.happens(5) {
-            node.member.halve_batch(&part, self.now);
-            for started in &part {
-                self.oracle.end(untag(started), Settlement::PutBack, None);
-            }
-            return node.member.free_slot();
-        }
-        let settlement = |started| match self.random.u8(..20) {
-            _ if aborted => Settlement::PutBack,
-            _ if self.now >= self.faults_end_at => Settlement::Finished(Outcome::Succeeded),
-            // A stuck key succeeds now and then, so that its lane moves while it is parked.
-            1.. if !self.keys.are_slow && self.is_stuck(started) => {
-                Settlement::Retry(self.now + ms(20) + self.lull.map_or(ms(0), |lull| lull.1 / 50))
-            }
-            _ if self.is_stuck(started) => Settlement::Finished(Outcome::Succeeded),
-            0..3 => Settlement::Retry(self.now + self.delay()),
-            3 => Settlement::Hold,
-            5 => Settlement::Defer(self.now + self.delay()),
-            4 if !self.has_leases() => Settlement::Finished(Outcome::Skipped),
-            _ => Settlement::Finished(Outcome::Succeeded),
-        };
-        let mut settlements: Vec<_> = part.iter().map(settlement).collect();
-        if self.has_leases() && !self.transact(node, &part, &settlements) {
-            settlements.fill(Settlement::PutBack);
-        }
-        let member = &mut node.member;
-        let continued = match (&mut job, &settlements[..]) {
-            (Job::One(started), [Settlement::Finished(Outcome::Succeeded)])
-                if self.random.bool() =>
-            {
-                member.table().finish_and_continue(&mut None, started)
-            }
-            _ => Continued::Refused,
-        };
-        let counted = match &mut job {
-            _ if continued == Continued::Started => vec![true],
-            Job::One(started) if continued == Continued::Finished => {
-                member.refresh(started.id.owner());
-                vec![true]
-            }
-            Job::One(started) => vec![member.settle_with_outputs(started, settlements[0])],
-            Job::Many(batch) => {
-                let succeeded = Settlement::Finished(Outcome::Succeeded);
-                // The oracle must know which records a lane with refused outputs takes back.
-                let is_blocked = part.iter().any(|it| self.oracle.has_refusals(untag(it).0));
-                let tries = settlements.iter().all(|&it| it == succeeded)
-                    && !is_blocked
-                    && self.random.bool();
-                match tries.then(|| member.table().finish_batch(batch)) {
-                    Some(owners) => {
-                        owners.into_iter().for_each(|owner| member.refresh(owner));
-                        part.iter().map(|started| !started.attempt.is_aborted()).collect()
-                    }
-                    None => member.settle_batch(batch, &settlements),
-                }
+        let Some(Job { mut records, again }) = node.jobs.remove(&serial) else { return };
+        let (ended, done) = match again {
+            None => self.attempt(node, &records),
+            Some((so_far, rest)) => {
+                let (ended, done) = self.attempt(node, &rest);
+                (so_far.then(&mut records, rest, ended), done)
             }
         };
-        for ((started, settlement), counted) in part.iter().zip(settlements).zip(counted) {
-            let (at, offset) = (started.attempt.partition(), started.attempt.record().offset);
-            self.print(format_args!(
-                "node {}: {at} {offset} {settlement:?} {counted}",
-                node.number
-            ));
-            assert!(!(counted && started.attempt.is_aborted()), "an aborted result counts");
-            self.oracle.end(untag(started), settlement, Some(counted));
-            if counted && settlement == Settlement::Hold {
+        let verdicts = match self.decide(node.member.order(), &records, &ended) {
+            Decided::All(settlement) => vec![Verdict { settlement, blame: None }; records.len()],
+            Decided::Each(verdicts) => verdicts,
+            Decided::RunAgain(rest) => {
                 let wait = self.delay();
-                self.after(wait, Step::Acknowledge { node: node.number, record: started.clone() });
+                self.after(wait, Step::Return { node: node.number, job: serial });
+                node.jobs.insert(serial, Job { records, again: Some((ended, rest)) });
+                return;
+            }
+        };
+        for (record, verdict) in records.iter_mut().zip(&verdicts) {
+            let is_done = done.iter().any(|it| it.id == record.id);
+            self.oracle.check_verdict(untag(record), verdict, is_done, &self.failures);
+            if is_done && self.output.is_some() {
+                record.outputs = outputs_of(record);
             }
         }
-        self.reach(
-            Reached::Superseded,
-            node.rules.latest_only && node.member.counters().superseded > 0,
-        );
-        match job {
-            Job::One(_) if continued == Continued::Started => self.begin_job(node, job),
-            _ => node.member.free_slot(),
+        self.settle(node, records, verdicts);
+    }
+
+    /// Runs the handler, in a transaction if the store has leases. Returns the records whose work stays.
+    fn attempt(&mut self, node: &mut Node, records: &[Started]) -> (Ended<Failure>, Vec<Started>) {
+        // A handler that blocks does not see its abort, and reports its result anyway.
+        if records.iter().any(|started| started.attempt.is_cancelled()) && self.random.bool() {
+            return (Ended::Aborted, Vec::new());
+        }
+        let Call { ended, done } = self.call_handler(records);
+        match ended {
+            _ if !self.has_leases() => (ended, done),
+            Ended::Succeeded if self.write_markers(node, records) => (ended, done),
+            Ended::Succeeded => (Ended::Aborted, Vec::new()),
+            _ => (ended.in_transaction(self.confirm_leases(node, records)), Vec::new()),
         }
     }
 
-    pub(super) fn acknowledge(&mut self, node: &mut Node, record: &Started) {
-        if record.attempt.is_cancelled() && self.random.bool() {
-            let counted = node.member.settle(record.id, Settlement::PutBack);
-            return self.oracle.end(untag(record), Settlement::PutBack, Some(counted));
-        }
-        let outputs = self.output.map(|_| outputs_of(record)).unwrap_or_default();
-        let record = &Started { outputs, ..record.clone() };
-        if self.has_leases() && !self.write_markers(node, std::slice::from_ref(record)) {
-            let wait = self.delay();
-            let again = Step::Acknowledge { node: node.number, record: record.clone() };
-            if !record.attempt.is_aborted() {
-                return self.after(wait, again);
+    fn settle(&mut self, node: &mut Node, records: Vec<Started>, verdicts: Vec<Verdict<Failure>>) {
+        let settlements = Vec::from_iter(verdicts.iter().map(|verdict| verdict.settlement));
+        let takes_shortcut =
+            settlements.iter().all(|&it| it == Settlement::SUCCEEDED) && self.random.bool();
+        let (member, mut next) = (&mut node.member, None);
+        let counted = if self.batching.is_none() {
+            let mut record = records[0].clone();
+            let continued =
+                takes_shortcut.then(|| member.table().finish_and_continue(&mut None, &mut record));
+            match continued {
+                Some(Continued::Started) => next = Some(record),
+                Some(Continued::Finished) => member.refresh(record.id.owner()),
+                Some(Continued::Refused) | None => {}
+            }
+            let is_finished = matches!(continued, Some(Continued::Started | Continued::Finished));
+            vec![is_finished || member.settle_with_outputs(&records[0], settlements[0])]
+        } else if takes_shortcut {
+            let (owners, counted) = member.table().finish_batch(&records);
+            owners.into_iter().for_each(|owner| member.refresh(owner));
+            counted
+        } else {
+            member.settle_batch(&records, &settlements)
+        };
+        let mut must_stop = false;
+        for ((record, verdict), counted) in records.into_iter().zip(verdicts).zip(counted) {
+            let (at, offset) = (record.attempt.partition(), record.attempt.offset());
+            self.print(format_args!("node {}: {at} {offset} {verdict:?} {counted}", node.number));
+            assert!(!(counted && record.attempt.is_aborted()), "an aborted result counts");
+            self.oracle.end(untag(&record), verdict.settlement, counted);
+            match verdict.blame.filter(|_| counted) {
+                Some((_, Decision::Skip)) => self.finish_later(node, record, Outcome::Skipped),
+                Some((_, Decision::DeadLetter)) => {
+                    self.finish_later(node, record, Outcome::DeadLettered)
+                }
+                _ => must_stop |= counted && verdict.settlement == Settlement::Stop,
             }
         }
-        let settlement = Settlement::Finished(Outcome::DeadLettered);
-        let counted = node.member.settle_with_outputs(record, settlement);
-        self.oracle.end(untag(record), settlement, Some(counted));
+        match next {
+            Some(record) => self.begin_job(node, vec![record]),
+            None => node.member.free_slot(),
+        }
+        if must_stop {
+            self.tell(node, Event::Shutdown);
+        }
+    }
+
+    /// A held record finishes once its dead letter and its marker are written.
+    pub(super) fn finish_later(&mut self, node: &Node, record: Started, outcome: Outcome) {
+        let wait = self.delay();
+        self.after(wait, Step::Finish { node: node.number, record, outcome });
+    }
+
+    pub(super) fn finish_held(&mut self, node: &mut Node, mut record: Started, outcome: Outcome) {
+        if record.attempt.is_cancelled() && self.random.bool() {
+            let counted = node.member.settle(record.id, Settlement::PutBack);
+            return self.oracle.end(untag(&record), Settlement::PutBack, counted);
+        }
+        let is_marked =
+            !self.has_leases() || self.write_markers(node, std::slice::from_ref(&record));
+        if !is_marked && !record.attempt.is_aborted() {
+            return self.finish_later(node, record, outcome);
+        }
+        // The oracle knows a record in a write by its output, so a skipped one gets one too.
+        record.outputs = self.output.map(|_| outputs_of(&record)).unwrap_or_default();
+        let counted = node.member.settle_with_outputs(&record, Settlement::Finished(outcome));
+        self.oracle.end(untag(&record), Settlement::Finished(outcome), counted);
     }
 
     pub(super) fn check_no_stall(&mut self, node: &Node) {
@@ -205,8 +199,7 @@ impl World {
         let is_free = usage.busy_slots < usage.concurrency && !usage.are_outputs_full;
         let waits = self.batching.is_some()
             || self.limits.rate.or(node.rules.rate).is_some()
-            || node.rules.delay.is_some()
-            || node.is_bounded;
+            || node.rules.delay.is_some();
         if is_free && !waits && node.client.is_settled() && node.stop_by.is_none() {
             let is_open =
                 |partition| !node.paused.contains(&partition) && !node.is_seeking(partition);
@@ -214,12 +207,12 @@ impl World {
             for (&partition, reader) in readers {
                 let progress = node.member.table().progress(reader.owner);
                 if progress.is_some_and(|it| it.waits_for_outputs) {
-                    self.reach(Reached::HeldOutputs, true);
                     continue;
                 }
                 let (log, parked) =
                     (&self.logs[partition], progress.map_or(0, |it| it.parked_lanes));
-                self.oracle.check_no_stall(reader.ownership, log, parked, self.now);
+                let stop = node.end.as_ref().map_or(i64::MAX, |end| end.1.stops[&name(partition)]);
+                self.oracle.check_no_stall(reader.ownership, log, (parked, stop), self.now);
             }
         }
     }

@@ -1,18 +1,20 @@
 //! Virtual time, the settings of a run, and the steps that are planned.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use fastrand::Rng;
+use lowmark_core::marks::{self, Mark};
 use lowmark_core::{
-    BatchLimits, Commit, CommitError, Event, LaneRules, Limits, Order, OutOfRange, OutputMode,
-    ParkingLimits, Settings, Start, Started, State, StoreKind, TopicId,
+    BatchLimits, Commit, CommitError, Event, LaneRules, Limits, Order, OutOfRange, Outcome,
+    OutputMode, ParkingLimits, Settings, Start, Started, State, StoreKind, TopicId,
 };
 
 use super::broker::Log;
 use super::client::Protocol;
 use super::driver::Node;
 use super::group::CommitRequest;
+use super::handler::FailureSettings;
 use super::keys::Keys;
 use super::oracle::Oracle;
 use super::outputs::Writing;
@@ -42,13 +44,19 @@ pub(super) enum Step {
         node: usize,
         job: u64,
     },
-    Acknowledge {
+    /// A held record's dead letter and marker are written.
+    Finish {
         node: usize,
         record: Started,
+        outcome: Outcome,
     },
     /// A write's next request reaches the brokers.
     Write(Writing),
     DecideRefused {
+        node: usize,
+        record: Started,
+    },
+    GiveUpRefused {
         node: usize,
         record: Started,
     },
@@ -69,30 +77,11 @@ pub(super) enum Step {
     },
 }
 
-/// The rarer parts of the core, which some runs must reach.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Reached {
-    SecondFetch,
-    CommittedLanes,
-    ReplacedMarkers,
-    SkippedSpan,
-    HeldOutputs,
-    Superseded,
-    Resolved,
-    Sought,
-    CaughtUp,
-    End,
-}
-
-impl Reached {
-    pub(super) const COUNT: usize = Self::End as usize + 1;
-}
-
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Summary {
     pub(super) steps: u64,
     pub(super) records: usize,
-    pub(super) reached: BTreeSet<Reached>,
+    pub(super) reached: Vec<Mark>,
     took: Duration,
     last_random: u64,
 }
@@ -106,6 +95,7 @@ pub(super) struct World {
     pub(super) settings: Settings,
     pub(super) limits: Limits,
     pub(super) keys: Keys,
+    pub(super) failures: FailureSettings,
     pub(super) requests: Requests,
     /// Whether a new process may have another order or other lanes than the others.
     pub(super) changes_order: bool,
@@ -126,7 +116,6 @@ pub(super) struct World {
     pub(super) targets: Vec<Option<usize>>,
     pub(super) nodes: Vec<Option<Box<Node>>>,
     pub(super) oracle: Oracle,
-    pub(super) reached: BTreeSet<Reached>,
     prints: bool,
 }
 
@@ -167,7 +156,7 @@ impl World {
         let (bytes, linger) = (pick(r, [usize::MAX, 60]), pick(r, [ms(0), ms(15)]));
         let batching =
             (r.u8(..3) == 0).then(|| BatchLimits { records: r.usize(1..8), bytes, linger });
-        let log = |_| Log::new(pick(r, [0, 1 << 40]), TopicId(1));
+        let log = |_| Log::new(pick(r, [0, 1 << 40]), TopicId(1), r.bool());
         let logs: Vec<_> = (0..1 + seed % 3).map(log).collect();
         let static_members = r.u8(..3) == 0;
         let lull =
@@ -191,12 +180,12 @@ impl World {
         let limits = Limits { lanes: rules::choose(r, output == exactly), ..limits };
         Self {
             output,
+            failures: FailureSettings::choose(r, keys),
             requests: Requests::choose(r),
             protocol: pick(r, [Protocol::Eager, Protocol::Cooperative, Protocol::Consumer]),
             static_members,
             store: store.map(|kind| Store::new(kind, r.u8(..4) > 0)),
-            // A transaction stops at a checkpoint of another order.
-            changes_order: r.u8(..5) == 0 && output != exactly,
+            changes_order: r.u8(..5) == 0,
             lull: lull.map(|length| (now + FAULT_PHASE / 2, length)),
             lull_is_outage: r.u8(..3) == 0,
             began: now,
@@ -214,7 +203,6 @@ impl World {
             keys,
             batching,
             logs,
-            reached: BTreeSet::new(),
             prints,
         }
     }
@@ -226,6 +214,8 @@ impl World {
                 self.settings,
                 self.limits,
                 self.keys,
+                self.failures,
+                self.changes_order,
                 self.requests,
                 self.batching,
                 self.protocol,
@@ -233,6 +223,8 @@ impl World {
                 self.store.as_ref().map(Store::kind)
             )
         ));
+        // An earlier schedule on this thread may have failed.
+        marks::take();
         self.after(ms(0), Step::Start);
         self.after(ms(0), Step::Fault);
         self.after(self.faults_end_at - self.now, Step::Check);
@@ -247,7 +239,7 @@ impl World {
                 return Summary {
                     steps,
                     records,
-                    reached: self.reached,
+                    reached: marks::take(),
                     took: at - self.began,
                     last_random,
                 };
@@ -268,10 +260,6 @@ impl World {
     /// The wall clock, which starts at the Unix epoch.
     pub(super) fn elapsed(&self) -> Duration {
         self.now - self.began
-    }
-
-    pub(super) fn reach(&mut self, part: Reached, has_reached: bool) {
-        self.reached.extend(has_reached.then_some(part));
     }
 
     pub(super) fn print(&self, what: std::fmt::Arguments<'_>) {
@@ -319,8 +307,11 @@ impl World {
             Step::Observe(node) => self.visit(node, Self::observe),
             Step::Tell(node, event) => self.visit(node, |world, node| world.tell(node, event)),
             Step::Return { node, job } => self.visit(node, |world, node| world.end_job(node, job)),
-            Step::Acknowledge { node, record } => {
-                self.visit(node, |world, node| world.acknowledge(node, &record));
+            Step::Finish { node, record, outcome } => {
+                self.visit(node, |world, node| world.finish_held(node, record, outcome));
+            }
+            Step::GiveUpRefused { node, record } => {
+                self.visit(node, |world, node| world.give_up_refused(node, record));
             }
             Step::Write(writing) => self.continue_write(writing),
             Step::DecideRefused { node, record } => {

@@ -54,6 +54,19 @@ impl AdminClient {
         }
     }
 
+    /// The cluster's id, as the last Metadata reply had it.
+    pub(crate) fn cluster_id(&self) -> Option<String> {
+        // SAFETY: the instance is live. The call returns null, or a string that is ours to free.
+        unsafe {
+            let id = sys::rd_kafka_clusterid(self.ptr(), 0);
+            (!id.is_null()).then(|| {
+                let copy = text(id);
+                sys::rd_kafka_mem_free(self.ptr(), id.cast());
+                copy
+            })
+        }
+    }
+
     pub(crate) fn describe_topics(
         &self,
         broker: i32,

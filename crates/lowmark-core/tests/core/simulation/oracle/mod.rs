@@ -1,51 +1,34 @@
 //! What has really happened to each record, and the guarantees that follow from it.
+//!
+//! A truncation or recreation excuses only the ownerships that had read past it without knowing, and only
+//! for the records at the offsets that it has given to others. A seek allows each record one more run.
+
+mod claims;
+mod ownership;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::Instant;
 
-use lowmark_core::{Checkpoint, LaneRules, Order, Settlement, StoredCommit};
+use lowmark_core::{Checkpoint, LaneRules, Order, Settlement, StoredCommit, TopicId, Verdict};
 
+use self::ownership::{Delivered, Ownership, State};
 use super::broker::{Log, Record};
+use super::handler::{Failure, FailureSettings};
 use super::keys::Keys;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum State {
-    Waiting(Option<Instant>),
-    Running,
-    /// Its lane goes on. With outputs, it counts as finished only once those are written.
-    Finished,
+/// A log as a lookup saw it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sight {
+    pub(super) topic_id: TopicId,
+    rewrites: usize,
+    end: i64,
 }
 
-#[derive(Debug)]
-struct Delivered {
-    record: Record,
-    state: State,
-    failures: u32,
-    has_started: bool,
-    /// Whether an operator has decided about it, which may end a back-off.
-    is_resolved: bool,
-    /// The ids that finish with it, under `latest_only`.
-    supersedes: Vec<usize>,
-}
-
-struct Ownership {
-    order: Order,
-    keys: Keys,
-    latest_only: bool,
-    /// Each lane's starts, if it has a rate limit.
-    starts: BTreeMap<u64, Vec<Instant>>,
-    /// Whether it began with a seek to the log's start.
-    is_sought: bool,
-    /// By offset, unless the log was rewritten.
-    delivered: Vec<Delivered>,
-    /// The ids that the commit which it started from had recorded as finished.
-    recorded: Vec<usize>,
-    /// Whether its log was rewritten. Until it notices, it may trust what it should not.
-    unsure: bool,
-    /// Whether one of its outputs was refused, which holds up a lane.
-    has_refusals: bool,
-    revoked: bool,
-    ended: bool,
+impl Sight {
+    pub(super) fn of(log: &Log) -> Self {
+        Self { topic_id: log.topic_id, rewrites: log.rewrites.len(), end: log.bounds.end }
+    }
 }
 
 pub(super) struct Oracle {
@@ -55,13 +38,17 @@ pub(super) struct Oracle {
     finished: Vec<bool>,
     /// The ids that a store with leases has applied, or whose outputs a transaction has committed.
     applied: BTreeSet<usize>,
+    /// Those of them that may be applied once more.
+    repeatable: BTreeSet<usize>,
+    /// The commits that had no room for their topics' ids, as offset, epoch and that id.
+    blind_commits: BTreeSet<(i64, i32, u128)>,
     ownerships: Vec<Ownership>,
 }
 
 impl Oracle {
     pub(super) fn new(keys: Keys, has_outputs: bool) -> Self {
-        let (finished, applied, ownerships) = Default::default();
-        Self { keys, has_outputs, finished, applied, ownerships }
+        let (finished, applied, repeatable, blind_commits, ownerships) = Default::default();
+        Self { keys, has_outputs, finished, applied, repeatable, blind_commits, ownerships }
     }
 
     pub(super) fn write(&mut self) -> usize {
@@ -80,7 +67,7 @@ impl Oracle {
     pub(super) fn own(
         &mut self,
         log: &Log,
-        commit: Option<&StoredCommit>,
+        (commit, sight): (Option<&StoredCommit>, Sight),
         (order, rules): (Order, LaneRules),
     ) -> usize {
         // A checkpoint that was made under another order or other lanes may be ignored.
@@ -88,7 +75,7 @@ impl Oracle {
             Checkpoint::decode(&it.metadata)
                 .is_ok_and(|it| (it.order, it.notes.lane_name) != (order, rules.name))
         };
-        let commit = commit.filter(|commit| !log.rewritten && !is_other(commit));
+        let commit = commit.filter(|commit| !is_other(commit) && !self.is_blind(log, commit));
         let claimed = commit.map(|commit| log.claimed_by(commit, self.keys));
         let recorded = claimed.into_iter().flatten().map(|record| record.id).collect();
         self.ownerships.push(Ownership {
@@ -99,12 +86,35 @@ impl Oracle {
             is_sought: false,
             delivered: Vec::new(),
             recorded,
-            unsure: false,
-            has_refusals: false,
+            restored_below: sight.end,
+            replaced: Vec::new(),
+            misled: Vec::new(),
             revoked: false,
             ended: false,
         });
-        self.ownerships.len() - 1
+        let number = self.ownerships.len() - 1;
+        for offsets in &log.rewrites[sight.rewrites..] {
+            self.note_rewrite(number, offsets, sight.end);
+        }
+        number
+    }
+
+    /// These offsets now stand for other records, and an ownership has read up to `read`.
+    pub(super) fn note_rewrite(&mut self, ownership: usize, offsets: &Range<i64>, read: i64) {
+        let ownership = &mut self.ownerships[ownership];
+        // Only the topic's id shows a recreation, and the model fetcher does not know that.
+        let is_recreation = offsets.end == i64::MAX;
+        let known_below = if is_recreation { i64::MAX } else { read.max(ownership.restored_below) };
+        ownership.replaced.push(offsets.clone());
+        ownership.misled.push(offsets.start..offsets.end.min(known_below));
+    }
+
+    pub(super) fn is_misled(&self, ownership: usize, record: &Record) -> bool {
+        self.ownerships[ownership].is_misled(record)
+    }
+
+    pub(super) fn has_seen_replaced(&self, ownership: usize, record: &Record) -> bool {
+        self.ownerships[ownership].replaced.iter().any(|offsets| offsets.contains(&record.offset))
     }
 
     pub(super) fn revoke(&mut self, ownership: usize, at_once: bool) {
@@ -115,11 +125,9 @@ impl Oracle {
     pub(super) fn deliver<'a>(
         &mut self,
         ownership: usize,
-        log: &Log,
         records: impl Iterator<Item = &'a Record>,
     ) {
         let ownership = &mut self.ownerships[ownership];
-        ownership.unsure |= log.topic_id.0 != 1;
         for &record in records {
             let delivered = &mut ownership.delivered;
             if delivered.iter().all(|other| other.record.id != record.id) {
@@ -131,6 +139,8 @@ impl Oracle {
                         record,
                         state,
                         failures: 0,
+                        own_failures: 0,
+                        is_refused: false,
                         has_started: false,
                         is_resolved: false,
                         supersedes: Vec::new(),
@@ -146,6 +156,11 @@ impl Oracle {
 
     pub(super) fn record(&self, (number, id): (usize, usize)) -> Record {
         self.ownerships[number].delivered[self.ownerships[number].find(id)].record
+    }
+
+    /// A record's ownership and lane, unless it is a lane of its own.
+    pub(super) fn lane(&self, tag: (usize, usize)) -> Option<(usize, u64)> {
+        Some((tag.0, self.ownerships[tag.0].lane(&self.record(tag))?))
     }
 
     /// Returns when the record's lane has started its records, this one included.
@@ -177,22 +192,30 @@ impl Oracle {
         for (at, other) in ownership.delivered.iter().enumerate() {
             let fits = match other.state {
                 _ if at == index || !ownership.is_one_lane(&this.record, &other.record) => true,
-                State::Running => at < index && before(other.record.id),
-                // A parked lane can get records of a rewritten log until that is noticed.
-                State::Finished => at < index || log.rewritten,
-                State::Waiting(_) if ownership.latest_only && at < index => {
+                State::Waiting(_)
+                    if at < index && ownership.supersedes(&this.record, &other.record) =>
+                {
                     supersedes.push(other.record.id);
                     true
                 }
-                State::Waiting(_) if ownership.latest_only => !other.has_started || log.rewritten,
+                // A second fetch can bring records of a rewritten log until that is noticed.
+                _ if ownership.is_misled(&other.record)
+                    && !other.has_started
+                    && log.contains(&other.record) =>
+                {
+                    true
+                }
+                State::Running => at < index && before(other.record.id),
+                State::Finished => at < index || ownership.is_misled(&this.record),
+                State::Waiting(_) if ownership.latest_only && at > index => {
+                    !other.has_started || ownership.is_misled(&this.record)
+                }
                 // An earlier ownership may have finished it.
                 State::Waiting(_) => {
                     at > index
                         || self.finished[other.record.id]
-                        || ownership.unsure
                         || other.may_be_gone(log)
-                        // A second fetch has brought it from the log that replaced this one's.
-                        || other.record.epoch > this.record.epoch
+                        || ownership.is_misled(&this.record) && !log.contains(&other.record)
                 }
             };
             assert!(fits, "{this:?} starts out of order with {other:?}");
@@ -204,7 +227,10 @@ impl Oracle {
                 && !ownership.has_run(earlier.id)
                 && !supersedes.contains(&earlier.id)
                 && !before(earlier.id);
-            assert!(!is_ahead || log.rewritten, "{this:?} starts before {earlier:?}");
+            assert!(
+                !is_ahead || ownership.is_misled(earlier),
+                "{this:?} starts before {earlier:?}"
+            );
         }
         let this = &mut ownership.delivered[index];
         (this.state, this.has_started, this.supersedes) = (State::Running, true, supersedes);
@@ -227,11 +253,48 @@ impl Oracle {
     pub(super) fn give_up(&mut self, (number, id): (usize, usize), log: &Log) -> bool {
         let ownership = &self.ownerships[number];
         let (this, has_run) = (&ownership.delivered[ownership.find(id)], ownership.has_run(id));
-        assert!(this.is_resolved || log.rewritten, "{this:?} was not named");
+        assert!(this.is_resolved || ownership.is_misled(&this.record), "{this:?} was not named");
         if !has_run {
             self.occupy((number, id), log, |_| false);
         }
         !has_run
+    }
+
+    /// A record is to finish without a run, which a later record of its key must stand for.
+    pub(super) fn supersede(&mut self, (number, id): (usize, usize), log: &Log) {
+        let ownership = &self.ownerships[number];
+        let (this, later) =
+            ownership.delivered[ownership.find(id)..].split_first().expect("it is there");
+        let stands_for_it = |it: &Delivered| {
+            it.state != State::Finished && ownership.supersedes(&it.record, &this.record)
+        };
+        assert!(later.iter().any(stands_for_it), "nothing supersedes {this:?}");
+        self.occupy((number, id), log, |_| false);
+    }
+
+    /// A record succeeds only if the handler has done its work. It is given up only for its own fault, and
+    /// only if the user's settings say so for its own failures.
+    pub(super) fn check_verdict(
+        &self,
+        (number, id): (usize, usize),
+        Verdict { settlement, blame }: &Verdict<Failure>,
+        is_done: bool,
+        settings: &FailureSettings,
+    ) {
+        let this = &self.ownerships[number].delivered[self.ownerships[number].find(id)];
+        match (settlement, blame) {
+            (Settlement::Finished(_), _) => assert!(is_done, "{this:?} succeeds without its work"),
+            (Settlement::Retry(_) | Settlement::Hold, Some((failure, _))) => {
+                assert_eq!(failure.culprit, id, "{this:?} is blamed for another's fault");
+                let is_wanted = settings.wants_given_up(failure, this.own_failures + 1);
+                assert!(
+                    is_wanted || *settlement != Settlement::Hold,
+                    "{this:?} is given up too soon"
+                );
+            }
+            (Settlement::Retry(_) | Settlement::Hold, None) => panic!("{this:?} fails for nothing"),
+            _ => {}
+        }
     }
 
     pub(super) fn end_backoffs(&mut self, ownership: usize) {
@@ -246,14 +309,6 @@ impl Oracle {
         self.ownerships[ownership].is_sought = true;
     }
 
-    /// No result from before a seek moves the new position.
-    pub(super) fn check_after_seek(&self, ownership: usize, claimed: &[Record]) {
-        let ownership = &self.ownerships[ownership];
-        for record in claimed.iter().filter(|_| ownership.is_sought) {
-            assert!(ownership.has_run(record.id), "{record:?} is claimed after a seek");
-        }
-    }
-
     /// Marks a record as finished, and those that it supersedes. Returns those.
     fn finish(&mut self, (number, id): (usize, usize)) -> Vec<usize> {
         let ownership = &self.ownerships[number];
@@ -262,24 +317,27 @@ impl Oracle {
         superseded
     }
 
-    /// `counted` is the member's answer to the settlement, if it was given one.
-    pub(super) fn end(
-        &mut self,
-        tag: (usize, usize),
-        settlement: Settlement,
-        counted: Option<bool>,
-    ) {
-        let (ownership, counted) = (&mut self.ownerships[tag.0], counted == Some(true));
+    /// `counted` is the member's answer to the settlement.
+    pub(super) fn end(&mut self, tag: (usize, usize), settlement: Settlement, counted: bool) {
+        let ownership = &mut self.ownerships[tag.0];
         assert!(!(counted && ownership.ended), "a result counts after its ownership");
         let index = ownership.find(tag.1);
         let this = &mut ownership.delivered[index];
-        let failed =
-            matches!(settlement, Settlement::Retry(_)) || counted && settlement == Settlement::Hold;
-        this.failures += u32::from(failed);
+        let is_blamed = counted
+            && matches!(settlement, Settlement::Retry(_) | Settlement::Hold | Settlement::Stop);
+        this.own_failures += u32::from(is_blamed);
+        this.failures += u32::from(is_blamed || matches!(settlement, Settlement::RetryBatch(_)));
         this.state = match settlement {
             Settlement::Finished(_) if counted => State::Finished,
             Settlement::Hold if counted => State::Running,
-            Settlement::Retry(at) | Settlement::Defer(at) if counted => State::Waiting(Some(at)),
+            Settlement::Retry(at)
+            | Settlement::RetryBatch(at)
+            | Settlement::Halve(at)
+            | Settlement::Defer(at)
+                if counted =>
+            {
+                State::Waiting(Some(at))
+            }
             _ => State::Waiting(None),
         };
         if this.state == State::Finished {
@@ -293,12 +351,9 @@ impl Oracle {
         }
     }
 
-    pub(super) fn note_refusal(&mut self, ownership: usize) {
-        self.ownerships[ownership].has_refusals = true;
-    }
-
-    pub(super) fn has_refusals(&self, ownership: usize) -> bool {
-        self.ownerships[ownership].has_refusals
+    pub(super) fn note_refusal(&mut self, (number, id): (usize, usize)) {
+        let index = self.ownerships[number].find(id);
+        self.ownerships[number].delivered[index].is_refused = true;
     }
 
     pub(super) fn output_written(&mut self, (ownership, id): (usize, usize)) {
@@ -306,109 +361,35 @@ impl Oracle {
         self.finish((ownership, id));
     }
 
-    /// A transaction has committed a record's output, which must be its first, and in its lane's order.
-    pub(super) fn output_committed(&mut self, (number, id): (usize, usize), logs: &[Log]) {
-        self.output_written((number, id));
-        let is_first = self.applied.insert(id);
-        let is_in = |log: &&Log| log.records.iter().any(|record| record.id == id);
-        let Some(log) = logs.iter().find(is_in).filter(|log| !log.rewritten) else { return };
-        assert!(is_first, "the output of record {id} is committed twice");
-        let ownership = &self.ownerships[number];
-        let this = ownership.delivered[ownership.find(id)].record;
-        for earlier in log.records.iter().take_while(|it| it.id != id) {
-            let is_ahead = ownership.is_one_lane(earlier, &this) && !self.finished[earlier.id];
-            assert!(!is_ahead, "the output of {this:?} comes before that of {earlier:?}");
-        }
-    }
-
-    /// A transaction's commit claims the records whose outputs are committed, and no others.
-    pub(super) fn check_claims_exactly(&self, log: &Log, commit: &StoredCommit) {
-        self.check_commit(log, commit);
-        let claimed = log.claimed_by(commit, self.keys);
-        let written = log.records.iter().filter(|record| self.applied.contains(&record.id));
-        assert!(log.rewritten || written.count() == claimed.len(), "an output is not claimed");
-    }
-
-    /// A store with leases has committed a record's transaction. After a truncation whose place is
-    /// unknown, or a recreation, the whole log may run again.
-    pub(super) fn apply(&mut self, tag @ (_, id): (usize, usize), log: &Log) {
-        assert!(self.applied.insert(id) || log.rewritten, "record {id} is applied twice");
-        let superseded = self.finish(tag);
-        self.applied.extend(superseded);
-    }
-
-    pub(super) fn check_commit(&self, log: &Log, commit: &StoredCommit) {
-        for record in log.claimed_by(commit, self.keys) {
-            assert!(self.finished[record.id], "{:?} claims {record:?}", commit.position);
-        }
-    }
-
-    /// After a clean revoke, the broker knows of all that finished.
-    pub(super) fn check_handed_over(&self, number: usize, log: &Log, known: Option<StoredCommit>) {
-        let claimed = known.map_or_else(Vec::new, |commit| log.claimed_by(&commit, self.keys));
-        for Delivered { record, state, .. } in &self.ownerships[number].delivered {
-            let is_gone = self.ownerships[number].has_refusals
-                || log.rewritten
-                || log.records.iter().all(|r| r.id != record.id);
-            let is_known = is_gone || claimed.iter().any(|claimed| claimed.id == record.id);
-            assert!(*state != State::Finished || is_known, "{record:?} was not handed over");
-        }
-    }
-
     /// With a slot free, no record that heads its lane is waiting, except in the parked lanes.
-    pub(super) fn check_no_stall(&self, ownership: usize, log: &Log, parked: usize, now: Instant) {
+    pub(super) fn check_no_stall(
+        &self,
+        ownership: usize,
+        log: &Log,
+        (parked, stop): (usize, i64),
+        now: Instant,
+    ) {
         let ownership @ Ownership { delivered, revoked, .. } = &self.ownerships[ownership];
         let mut waiting_lanes = BTreeSet::new();
-        let is_checked = !revoked && !log.rewritten && !ownership.has_refusals;
-        for (index, this) in delivered.iter().enumerate().filter(|_| is_checked) {
+        for (index, this) in delivered.iter().enumerate().filter(|_| !revoked) {
             let is_ahead = |other: &Delivered| {
                 other.state != State::Finished && ownership.is_one_lane(&this.record, &other.record)
             };
             let may_wait = !this.state_is_due(now)
                 || self.finished[this.record.id]
-                || this.may_be_gone(log)
+                || this.record.offset >= stop
                 || delivered[..index].iter().any(is_ahead)
+                || this.may_be_gone(log)
+                || ownership.is_misled(&this.record) && !this.has_started
+                || ownership.is_behind_refusal(&this.record)
                 || delivered[index + 1..]
                     .iter()
                     .any(|it| ownership.latest_only && it.has_started && is_ahead(it));
             if !may_wait {
-                waiting_lanes.insert(ownership.keys.hash(this.record.key));
+                waiting_lanes.insert(ownership.keys.lane(&this.record));
                 let is_parked = !this.has_started && waiting_lanes.len() <= parked;
                 assert!(is_parked, "{this:?} waits for nothing");
             }
         }
-    }
-}
-
-impl Ownership {
-    fn find(&self, id: usize) -> usize {
-        self.delivered.iter().rposition(|d| d.record.id == id).expect("it was delivered")
-    }
-
-    fn has_run(&self, id: usize) -> bool {
-        self.delivered.iter().any(|it| it.record.id == id && it.state == State::Finished)
-    }
-
-    fn lane(&self, record: &Record) -> Option<u64> {
-        match self.order {
-            Order::Partition => Some(0),
-            Order::Key => self.keys.hash(record.key),
-            _ => None,
-        }
-    }
-
-    fn is_one_lane(&self, a: &Record, b: &Record) -> bool {
-        self.lane(a).is_some() && self.lane(a) == self.lane(b)
-    }
-}
-
-impl Delivered {
-    /// Whether it may have been parked, and then removed from the log before it was read again.
-    fn may_be_gone(&self, log: &Log) -> bool {
-        !self.has_started && log.records.iter().all(|record| record.id != self.record.id)
-    }
-
-    fn state_is_due(&self, now: Instant) -> bool {
-        matches!(self.state, State::Waiting(until) if until.is_none_or(|until| until <= now))
     }
 }

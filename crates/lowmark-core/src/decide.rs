@@ -1,0 +1,258 @@
+//! What becomes of each record of an attempt. Every attempt ends in [`decide`].
+//!
+//! A record is *blamed* for a failure only if the handler names it, or fails with that record alone,
+//! and no earlier record of its lane has failed in the same attempt. Only a blamed record can be given up.
+
+use std::collections::HashSet;
+use std::time::Instant;
+
+use crate::lane::lane_of;
+use crate::marks::{Mark, mark};
+use crate::{Attempt, Class, Decision, Order, Policy, Settlement, Started};
+
+/// A handler's failure, as far as the decision goes.
+pub trait Classify: Clone {
+    /// What the handler said about it.
+    fn class(&self) -> Class;
+}
+
+/// How an attempt at a job ended. A job is one record, or a batch.
+#[derive(Clone, Debug)]
+pub enum Ended<F> {
+    /// The handler returned `Ok`, and its transaction, if it has one, is committed.
+    Succeeded,
+    /// It says nothing about its records: it was cancelled, or the store was at fault.
+    Aborted,
+    /// It failed, and named no record.
+    Failed(F),
+    /// It named the records that failed. This has an entry for each record of the job.
+    SomeFailed(Box<[Option<F>]>),
+    /// The same, and its work for the other records was rolled back.
+    RolledBack(Box<[Option<F>]>),
+}
+
+/// What [`decide`] needs besides the attempt.
+#[derive(Clone, Copy, Debug)]
+pub struct Circumstances<'a> {
+    /// The failure settings.
+    pub policy: &'a Policy,
+    /// What a lane is.
+    pub order: Order,
+    /// When the attempt ended.
+    pub now: Instant,
+    /// From 0 to 1. All records get the same, so that those of a batch are retried together.
+    pub jitter: f64,
+}
+
+/// What [`decide`] answers.
+#[must_use]
+pub enum Decided<F> {
+    /// All records are settled alike, and none is blamed.
+    All(Settlement),
+    /// Each record has a verdict of its own.
+    Each(Vec<Verdict<F>>),
+    /// Nothing is settled yet. Run these records again in the same slot, and give the result to
+    /// [`Ended::then`]. They must be applied before a later record of their lanes can be given up.
+    RunAgain(Vec<Started>),
+}
+
+/// What becomes of one record.
+#[derive(Clone, Debug)]
+pub struct Verdict<F> {
+    /// What to tell the member.
+    pub settlement: Settlement,
+    /// The failure that it is blamed for, and what follows. After [`Settlement::Hold`], the caller
+    /// skips or dead-letters the record, and then settles it as finished.
+    pub blame: Option<(F, Decision)>,
+}
+
+/// Decides what becomes of each record of a job. `on_failure` is the user's function: it gets what the
+/// policy would decide, and its error stops the consumer.
+#[inline]
+pub fn decide<F: Classify>(
+    job: &[Started],
+    ended: &Ended<F>,
+    circumstances: Circumstances<'_>,
+    mut on_failure: impl FnMut(Attempt, &F, Decision) -> Result<Decision, F>,
+) -> Decided<F> {
+    let mut judge = Judge { circumstances, on_failure: &mut on_failure };
+    match ended {
+        Ended::Succeeded => Decided::All(Settlement::SUCCEEDED),
+        Ended::Aborted => Decided::All(Settlement::PutBack),
+        Ended::Failed(failure) => match job {
+            [alone] => Decided::Each(vec![judge.blame(alone, failure)]),
+            batch => judge.whole_batch(batch, failure),
+        },
+        Ended::SomeFailed(failures) => judge.each_record(job, failures),
+        Ended::RolledBack(failures) => judge.after_rollback(job, failures),
+    }
+}
+
+impl<F: Classify> Ended<F> {
+    /// The same end, of an attempt in a store's transaction. A handler can also fail because the
+    /// database is down, or because the next owner has applied its records. So a failure counts only
+    /// if the store has confirmed since that the leases hold.
+    pub fn in_transaction(self, leases_hold: bool) -> Self {
+        match self {
+            Self::Failed(failure) if failure.class() == Class::Fatal => Self::Failed(failure),
+            Self::Failed(_) | Self::SomeFailed(_) if !leases_hold => {
+                mark(Mark::FailureWithoutLease);
+                Self::Aborted
+            }
+            Self::SomeFailed(failures) => Self::RolledBack(failures),
+            other => other,
+        }
+    }
+
+    /// How a job has ended, now that the records of [`Decided::RunAgain`] have ended as `again`.
+    pub fn then(self, job: &mut [Started], rest: Vec<Started>, again: Self) -> Self {
+        let Self::RolledBack(mut failures) = self else { panic!("nothing was to run again") };
+        let (is_alone, mut indexes, mut index) = (rest.len() == 1, Vec::new(), 0);
+        for record in rest {
+            while job[index].id != record.id {
+                index += 1;
+            }
+            // A timeout has cancelled the clones of this attempt, and so the job's.
+            job[index] = record;
+            indexes.push(index);
+        }
+        let more = match again {
+            Self::Succeeded => return Self::SomeFailed(failures),
+            Self::Failed(failure) if is_alone => Box::new([Some(failure)]),
+            Self::SomeFailed(more) | Self::RolledBack(more) => more,
+            Self::Aborted | Self::Failed(_) => return again,
+        };
+        for (index, failure) in indexes.into_iter().zip(more) {
+            failures[index] = failure;
+        }
+        Self::RolledBack(failures)
+    }
+}
+
+struct Judge<'a, F> {
+    circumstances: Circumstances<'a>,
+    on_failure: &'a mut dyn FnMut(Attempt, &F, Decision) -> Result<Decision, F>,
+}
+
+/// What an attempt that named its failures says of one record.
+enum Finding<'a, F> {
+    Succeeded,
+    Failed(&'a F),
+    /// An earlier record of its lane has failed. The handler may have left it out, or failed it for that.
+    Behind,
+}
+
+impl<F: Classify> Judge<'_, F> {
+    fn each_record(&mut self, job: &[Started], failures: &[Option<F>]) -> Decided<F> {
+        let findings = findings(self.circumstances.order, job, failures);
+        let verdict = |(record, finding)| match finding {
+            Finding::Succeeded => Verdict { settlement: Settlement::SUCCEEDED, blame: None },
+            Finding::Failed(failure) => self.blame(record, failure),
+            Finding::Behind => {
+                mark(Mark::BehindFailedRecord);
+                Verdict { settlement: Settlement::PutBack, blame: None }
+            }
+        };
+        Decided::Each(job.iter().zip(findings).map(verdict).collect())
+    }
+
+    fn after_rollback(&mut self, job: &[Started], failures: &[Option<F>]) -> Decided<F> {
+        let mut rest = Vec::new();
+        for (record, finding) in job.iter().zip(findings(self.circumstances.order, job, failures)) {
+            if matches!(finding, Finding::Succeeded) {
+                rest.push(record.clone());
+            }
+        }
+        if rest.is_empty() {
+            return self.each_record(job, failures);
+        }
+        mark(Mark::RunAgainAfterRollback);
+        Decided::RunAgain(rest)
+    }
+
+    /// Any of the records may be the cause. Where one would be given up, the batch is halved instead.
+    fn whole_batch(&mut self, batch: &[Started], failure: &F) -> Decided<F> {
+        let (class, policy) = (failure.class(), self.circumstances.policy);
+        let attempt = batch.iter().map(|record| record.attempt.number()).max().unwrap_or(1);
+        let at = self.next_attempt_at(class, attempt);
+        if matches!(class, Class::Defer(_)) {
+            return Decided::All(Settlement::Defer(at));
+        }
+        if policy.gives_up(class, attempt) {
+            // Waiting cannot help a permanent failure.
+            let at = if class == Class::Permanent { self.circumstances.now } else { at };
+            return Decided::All(Settlement::Halve(at));
+        }
+        for (index, record) in batch.iter().enumerate() {
+            match self.ask(record.attempt.clone(), failure) {
+                (_, Decision::Retry) => {}
+                (_, Decision::Skip | Decision::DeadLetter) => {
+                    mark(Mark::HalvedForOnFailure);
+                    return Decided::All(Settlement::Halve(at));
+                }
+                stop @ (_, Decision::Stop) => {
+                    let unblamed = Verdict { settlement: Settlement::Stop, blame: None };
+                    let mut verdicts = vec![unblamed; batch.len()];
+                    verdicts[index].blame = Some(stop);
+                    return Decided::Each(verdicts);
+                }
+            }
+        }
+        Decided::All(Settlement::RetryBatch(at))
+    }
+
+    /// Only the record's own failures count here, so the others of its batches use up none of its attempts.
+    fn blame(&mut self, record: &Started, failure: &F) -> Verdict<F> {
+        let at = self.next_attempt_at(failure.class(), record.own_attempt);
+        if matches!(failure.class(), Class::Defer(_)) {
+            return Verdict { settlement: Settlement::Defer(at), blame: None };
+        }
+        let (failure, decision) = self.ask(record.attempt.numbered(record.own_attempt), failure);
+        let settlement = match decision {
+            Decision::Retry => Settlement::Retry(at),
+            Decision::Skip | Decision::DeadLetter => Settlement::Hold,
+            Decision::Stop => Settlement::Stop,
+        };
+        Verdict { settlement, blame: Some((failure, decision)) }
+    }
+
+    /// The decision of the policy and of `on_failure`, and the failure to report with it.
+    fn ask(&mut self, attempt: Attempt, failure: &F) -> (F, Decision) {
+        let (class, policy) = (failure.class(), self.circumstances.policy);
+        if class == Class::Fatal {
+            return (failure.clone(), Decision::Stop);
+        }
+        let gives_up = policy.gives_up(class, attempt.number());
+        let proposed = if gives_up { policy.give_up } else { Decision::Retry };
+        match (self.on_failure)(attempt, failure, proposed) {
+            Ok(decision) => (failure.clone(), decision),
+            Err(misuse) => (misuse, Decision::Stop),
+        }
+    }
+
+    fn next_attempt_at(&self, class: Class, attempt: u32) -> Instant {
+        let Circumstances { policy, now, jitter, .. } = self.circumstances;
+        now + policy.delay(class, attempt, jitter)
+    }
+}
+
+fn findings<'a, F>(
+    order: Order,
+    job: &[Started],
+    failures: &'a [Option<F>],
+) -> Vec<Finding<'a, F>> {
+    assert_eq!(job.len(), failures.len());
+    let mut stopped_lanes = HashSet::new();
+    let mut findings = Vec::with_capacity(job.len());
+    for (record, failure) in job.iter().zip(failures) {
+        let (slab, index) = record.attempt.place();
+        let lane = lane_of(order, slab, index).map(|lane| (record.id.owner(), lane));
+        findings.push(match failure {
+            _ if lane.is_some_and(|lane| stopped_lanes.contains(&lane)) => Finding::Behind,
+            Some(failure) => Finding::Failed(failure),
+            None => Finding::Succeeded,
+        });
+        stopped_lanes.extend(lane.filter(|_| failure.is_some()));
+    }
+    findings
+}
