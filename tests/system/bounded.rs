@@ -18,14 +18,16 @@ on_both!(
 );
 on_kafka!(
     members_wait_for_each_other_and_take_over,
-    a_run_ends_at_transaction_markers_and_before_an_open_transaction,
+    a_run_passes_transaction_markers_and_waits_for_an_open_transaction,
     a_run_ends_at_a_time,
     a_run_ends_at_a_time_that_has_not_come,
+    a_timestamp_far_ahead_does_not_end_a_run,
+    nor_does_it_end_a_run_whose_end_has_not_come,
     a_run_ends_with_its_outputs_committed,
 );
 on_fallback!(
     a_run_ends_though_a_producer_goes_on,
-    a_run_ends_at_transaction_markers_and_before_an_open_transaction
+    a_run_passes_transaction_markers_and_waits_for_an_open_transaction
 );
 
 fn bounded(s: &Scenario, end: End) -> Member {
@@ -75,7 +77,7 @@ fn members_wait_for_each_other_and_take_over(s: &Scenario) {
     assert_eq!([0, 1, 2].map(|partition| s.committed(partition)), [Some(50); 3]);
 }
 
-fn a_run_ends_at_transaction_markers_and_before_an_open_transaction(s: &Scenario) {
+fn a_run_passes_transaction_markers_and_waits_for_an_open_transaction(s: &Scenario) {
     s.create(2);
     s.write_to(&s.topic, vec![Input::to(0); 3], &[], Some(true));
     s.write_to(&s.topic, [Input::to(0), Input::to(1)], &[], Some(false));
@@ -83,8 +85,15 @@ fn a_run_ends_at_transaction_markers_and_before_an_open_transaction(s: &Scenario
     let open = s.admin.producer(&s.topic, &[("transactional.id", &s.group)]).unwrap();
     open.begin_transaction().unwrap();
     open.write(&s.topic, [Input::to(0)]).unwrap();
-    bounded(s, End::AtStart).run(succeed).result().unwrap();
-    assert_eq!((s.calls(0), s.committed(0), s.committed(1)), (all(0..3), Some(6), Some(2)));
+    s.fill(0, 100);
+    let member = bounded(s, End::AtStart).run(succeed);
+    let has_stopped = || member.control.stopped().now_or_never().is_some();
+    until(|| member.has_problem("an open transaction at offset 6") || has_stopped());
+    assert!(!has_stopped());
+    open.end_transaction(false).unwrap();
+    member.result().unwrap();
+    assert_eq!((s.calls(0), s.committed(1)), (all((0..3).chain(7..107)), Some(2)));
+    assert!(s.committed(0) >= Some(107));
 }
 
 fn at(time: SystemTime) -> Input {
@@ -108,6 +117,23 @@ fn a_run_ends_at_a_time_that_has_not_come(s: &Scenario) {
     write_past_the_end(s, [at(end + ms(1))]);
     bounded(s, End::At(end)).run(succeed).result().unwrap();
     assert!(SystemTime::now() >= end && s.committed(0) == Some(2));
+}
+
+/// The 11th of 1,000 records is months ahead. It runs too, because it lies before the end.
+fn run_past_a_timestamp_far_ahead(s: &Scenario, end: SystemTime) {
+    s.create_topic(&s.topic, 1, &[("message.timestamp.after.max.ms", &i64::MAX.to_string())]);
+    s.write((0..1000).map(|n| at(if n == 10 { end + HOUR * 2000 } else { end - HOUR })));
+    write_past_the_end(s, vec![at(end + ms(1)); 1500]);
+    bounded(s, End::At(end)).run(succeed).result().unwrap();
+    assert_eq!((s.calls(0).len(), s.committed(0)), (1000, Some(1000)));
+}
+
+fn a_timestamp_far_ahead_does_not_end_a_run(s: &Scenario) {
+    run_past_a_timestamp_far_ahead(s, SystemTime::now() - HOUR);
+}
+
+fn nor_does_it_end_a_run_whose_end_has_not_come(s: &Scenario) {
+    run_past_a_timestamp_far_ahead(s, SystemTime::now() + ms(4000));
 }
 
 fn a_run_ends_with_its_outputs_committed(s: &Scenario) {

@@ -5,7 +5,8 @@ use std::fs;
 use std::path::PathBuf;
 
 use lowmark::ErrorKind;
-use lowmark_testkit::{Broker, Guarantee, Input, Kafka, KafkaOptions, Scenario, until, until_eq};
+use lowmark::{End, SeekTo, TopicPartition};
+use lowmark_testkit::{Broker, Input, Kafka, KafkaOptions, Scenario, until, until_eq};
 
 use crate::helpers::*;
 
@@ -74,8 +75,7 @@ fn a_static_member_outlasts_an_outage(s: &Scenario, kafka: &mut Kafka) {
 }
 
 fn a_damaged_batch_is_no_gap(s: &Scenario, kafka: &mut Kafka) {
-    s.disable_checker(Guarantee::NoStall, "it stops");
-    s.create(1);
+    s.create(2);
     for value in ["before", "damaged", "after"] {
         s.write([Input::to(0).payload(value)]);
     }
@@ -85,9 +85,23 @@ fn a_damaged_batch_is_no_gap(s: &Scenario, kafka: &mut Kafka) {
     bytes[at] = b'D';
     fs::write(path, bytes).unwrap();
 
-    let error = s.member().run(succeed).result().unwrap_err();
+    let bounded = s.member().with(|builder| builder.until(End::AtStart)).run(succeed);
+    let error = bounded.result().unwrap_err();
     assert!(error.kind() == ErrorKind::Unreadable && error.to_string().contains("CRC"), "{error}");
+
+    let member = s.member().run(succeed);
+    until(|| member.has_problem("CRC") && member.has_problem("offset"));
+    s.fill(1, 5);
+    s.until_commit(1, 5);
     assert!(s.committed(0) <= Some(1) && s.calls(0).len() <= 1);
+    println!("{:?}", member.control.status().problems);
+
+    s.exempt(0, 0..2);
+    let partition = TopicPartition::new(&*s.topic, 0);
+    answer(s, member.control.seek([partition], SeekTo::Offset(2))).unwrap();
+    s.until_commit(0, 3);
+    until(|| member.control.status().problems.is_empty());
+    member.stop();
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
-use lowmark::{Batching, Builder, Failure, Handler, Record};
+use lowmark::{Batching, Builder, End, Failure, Handler, Record};
 use lowmark_testkit::{
     Gate, Guarantee, Input, Scenario, letter_topic, logged, on_both, on_embedded, on_fallback,
     until, until_eq,
@@ -23,6 +23,7 @@ on_both!(
 );
 on_embedded!(
     a_panic_in_lane_by_fails_that_record_alone,
+    a_lane_by_that_panics_on_every_record_stops_the_consumer,
     a_lane_keeps_to_its_rate_without_failing,
     a_tenant_that_waits_for_its_rate_takes_no_slot_and_little_memory,
     a_tenant_that_is_deferred_takes_no_slot_and_little_memory,
@@ -125,6 +126,16 @@ fn a_panic_in_lane_by_fails_that_record_alone(s: &Scenario) {
     assert_eq!((ran, letters.len()), (vec![0, 2, 3], 1));
     let mut headers = letters[0].headers().unwrap().iter();
     assert!(headers.any(|it| it.value == Some(b"lane_by panicked: no tenant")));
+}
+
+fn a_lane_by_that_panics_on_every_record_stops_the_consumer(s: &Scenario) {
+    s.create(1);
+    s.admin.write(&s.topic, keyed(0..1000), &[], None).unwrap();
+    let lane = |_: &Record| -> Option<Vec<u8>> { panic!("no table of tenants") };
+    let member = s.member().with(|b| b.lane_by("key", lane).skip_failed().until(End::AtStart));
+    let error = member.start(|consumer| consumer.run(succeed)).result().unwrap_err();
+    assert!(error.to_string().contains("lane_by"), "{error}");
+    assert!(s.committed(0) < Some(100));
 }
 
 fn a_lane_keeps_to_its_rate_without_failing(s: &Scenario) {
@@ -231,6 +242,7 @@ fn superseded_records_are_not_committed_before_their_successor(s: &Scenario) {
 
 fn a_delay_counts_from_the_timestamp_or_else_from_now(s: &Scenario) {
     s.create(1);
+    s.allow_wait(HOUR / 2);
     let (began, delay) = (SystemTime::now(), ms(1500));
     let at = |time: SystemTime| {
         let timestamp = Some(time.duration_since(UNIX_EPOCH).unwrap().as_millis() as i64);

@@ -2,9 +2,11 @@
 //! both, and then through the guarantee checkers.
 
 mod batches;
+mod blame;
 mod bounded;
 mod brokers;
 mod checkpoints;
+mod combinations;
 mod commits;
 mod control;
 mod crash;
@@ -15,9 +17,11 @@ mod failures;
 mod fallback;
 mod fetch_requests;
 mod helpers;
+mod hooks;
 mod interrupted_rebalances;
 mod lane_rules;
 mod lanes;
+mod latest_only;
 mod logs;
 mod long_rebalances;
 mod lost_assignments;
@@ -37,6 +41,7 @@ mod replicas;
 mod resets;
 mod resident_memory;
 mod resolving;
+mod second_reads;
 mod secure;
 mod seeking;
 mod shutdown;

@@ -1,7 +1,6 @@
 //! Logs that are hard on the memory bound. Each is read by a worker process, which records its
 //! resident memory for the `Bounded` checker.
 
-use lowmark::ErrorKind;
 use lowmark_testkit::{
     CountedKafka, Guarantee, Input, Scenario, Traffic, on_counted_kafka, stored_batches, until,
 };
@@ -125,10 +124,10 @@ fn a_small_batch_that_opens_to_60_mb_is_read(s: &Scenario, _: &Traffic) {
 fn a_batch_that_opens_past_the_limit_names_the_setting(s: &Scenario, _: &Traffic) {
     const SETTING: &str = "receive.message.max.bytes";
     write_one_batch(s, 1100);
-    let error = s.member().run(succeed).result().unwrap_err();
-    let text = error.to_string();
-    let names_both = text.contains(SETTING) && text.replace(',', "").contains("100000000");
-    assert!(error.kind() == ErrorKind::Unreadable && names_both, "{error:?}");
+    let member = s.member().run(succeed);
+    until(|| member.has_problem(SETTING));
+    assert!(member.control.status().problems.concat().replace(',', "").contains("100000000"));
+    member.stop();
     assert!(s.committed(0) < Some(1100));
 
     let member = s.member().with(|b| b.set(SETTING, 120_000_000)).run(succeed);

@@ -11,7 +11,7 @@ use lowmark_testkit::{
 use crate::helpers::*;
 
 on_both!(a_seek_goes_back_and_forward, a_result_from_before_a_seek_does_not_move_the_position);
-on_embedded!(a_seek_drains_first, a_refused_seek_repeats_nothing);
+on_embedded!(a_seek_drains_first, a_refused_seek_repeats_nothing, a_refused_seek_changes_nothing);
 on_kafka!(
     a_seek_moves_the_offset_store,
     a_seek_finds_a_time,
@@ -118,6 +118,24 @@ fn a_refused_seek_repeats_nothing(s: &Scenario) {
     until(|| calls.all().contains(&3));
     member.stop();
     assert_eq!(calls.all(), all(0..4));
+}
+
+/// A drain would abort the running record at once, and it would then start again.
+fn a_refused_seek_changes_nothing(s: &Scenario) {
+    s.create(2);
+    s.admin.write(&s.topic, [0, 0, 0, 1].map(|it| Input::to(it).key("a")), &[], None).unwrap();
+    let (member, calls, gate) = start(s.member().timeouts(ms(0), ms(10_000)), 1);
+    until_eq(|| calls.all().len(), 3);
+    // Only the second partition lacks this offset.
+    let both = [0, 1].map(|number| TopicPartition::new(&s.topic, number));
+    let error = answer(s, member.control.seek(both.clone(), SeekTo::Offset(3))).unwrap_err();
+    assert_eq!(error.partition(), Some(&both[1]), "{error}");
+    gate.open();
+    s.until_commit(0, 3);
+    member.stop();
+    let mut calls = calls.all();
+    calls.sort();
+    assert_eq!(calls, [0, 0, 1, 2]);
 }
 
 fn a_seek_moves_the_offset_store(s: &Scenario) {

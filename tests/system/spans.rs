@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use lowmark::{Batching, Message, Outbox, Output, Record};
+use lowmark::{Batching, Failure, Level, Message, Outbox, Output, Record};
 use lowmark_testkit::{Input, Member, Running, Scenario, logged, on_embedded, output_topic, until};
 use opentelemetry::trace::TracerProvider;
 use rdkafka::Message as _;
@@ -16,6 +16,8 @@ use crate::helpers::*;
 on_embedded!(
     each_attempt_has_a_span,
     a_batch_has_one_span,
+    a_span_below_the_subscribers_level_is_not_made,
+    a_span_has_the_level_that_is_set,
     the_clients_log_goes_to_tracing,
     a_trace_goes_from_a_record_to_its_output
 );
@@ -93,6 +95,21 @@ fn a_batch_has_one_span(s: &Scenario) {
         "{lines:#?}"
     );
     assert_eq!(count(&lines, &["messaging.kafka.offset"]), 0);
+}
+
+async fn fail_once(record: Record) -> Result<(), Failure> {
+    if (record.offset(), record.attempt()) == (1, 1) { Err("once".into()) } else { Ok(()) }
+}
+
+fn a_span_below_the_subscribers_level_is_not_made(s: &Scenario) {
+    let lines = trace(s, |member| member.with(|b| b.span_level(Level::DEBUG)).run(fail_once));
+    let failure = ["a record failed", &s.topic, "partition=0 offset=1"];
+    assert_eq!((count(&lines, &["process{"]), count(&lines, &failure)), (0, 1), "{lines:#?}");
+}
+
+fn a_span_has_the_level_that_is_set(s: &Scenario) {
+    let lines = trace(s, |member| member.with(|b| b.span_level(Level::WARN)).run(fail_once));
+    assert_eq!(count(&lines, &["WARN process{", "close"]), 3, "{lines:#?}");
 }
 
 fn the_clients_log_goes_to_tracing(s: &Scenario) {

@@ -2,15 +2,21 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use lowmark::{ErrorKind, Order, Start};
+use lowmark::{ErrorKind, Order, Record, Start};
 use lowmark_core::{Checkpoint, Notes, Span, TopicId};
-use lowmark_testkit::{Guarantee, Input, Member, Scenario, logged, on_kafka, until, until_eq};
+use lowmark_testkit::{
+    Broker, Guarantee, Input, Member, Scenario, logged, on_kafka, until, until_eq,
+};
+use rdkafka::consumer::Consumer as _;
 
 use crate::helpers::*;
 
 on_kafka!(
     latest_reads_a_partition_that_was_added_while_the_group_was_stopped,
     latest_does_the_same_under_the_consumer_protocol,
+    latest_reads_a_matching_topic_that_is_newer_than_the_group,
+    latest_starts_an_old_topic_that_is_newly_named_at_its_end,
+    a_commit_that_was_copied_from_another_cluster_counts,
     latest_reads_an_open_transaction_whole,
     latest_without_isolation_starts_at_the_end,
     a_start_time_in_the_future_is_waited_for,
@@ -42,6 +48,64 @@ fn latest_reads_a_partition_that_was_added_while_the_group_was_stopped(s: &Scena
 fn latest_does_the_same_under_the_consumer_protocol(s: &Scenario) {
     let member = || s.bare_member().with(|b| b.topic(&s.topic).set("group.protocol", "consumer"));
     add_a_partition_while_stopped(s, member);
+}
+
+/// Runs a group at `Latest` on a topic with three old records, and then makes another with five.
+fn add_a_topic_while_stopped(s: &Scenario, first: Member, second: Member) -> Vec<i64> {
+    s.create(1);
+    s.admin.write(&s.topic, vec![Input::to(0); 3], &[], None).unwrap();
+    let first = first.with(|b| s.classic(b).start(Start::Latest)).start(|it| it.run(succeed));
+    s.until_commit(0, 3);
+    first.stop();
+
+    let other = format!("{}2", s.topic);
+    s.create_topic(&other, 1, &[]);
+    s.admin.write(&other, vec![Input::to(0); 5], &[], None).unwrap();
+    let (calls, inner) = SharedList::new();
+    let handler = async move |record: Record| {
+        inner.push(record.offset());
+        Ok(())
+    };
+    let second = second.with(|b| s.classic(b).start(Start::Latest).concurrency(1));
+    let second = second.start(|consumer| consumer.run(handler));
+    until_eq(|| s.admin.committed(&s.group, &other, 1).unwrap(), [Some(5)]);
+    second.stop();
+    calls.all()
+}
+
+fn latest_reads_a_matching_topic_that_is_newer_than_the_group(s: &Scenario) {
+    let member = || s.bare_member().with(|b| b.topic_pattern(format!("{}.*", s.topic)));
+    assert_eq!(add_a_topic_while_stopped(s, member(), member()), all(0..5));
+}
+
+fn latest_starts_an_old_topic_that_is_newly_named_at_its_end(s: &Scenario) {
+    let second = s.member().with(|b| b.topic(format!("{}2", s.topic)));
+    assert_eq!(add_a_topic_while_stopped(s, s.member(), second), [0; 0]);
+}
+
+/// MirrorMaker 2 translates the offset, and copies the metadata as it is.
+fn a_commit_that_was_copied_from_another_cluster_counts(s: &Scenario) {
+    let mut metadata = String::new();
+    Scenario::run(Broker::embedded(), |first| {
+        first.create(1);
+        first.fill(0, 500);
+        let member = first.member().run(succeed);
+        first.until_commit(0, 500);
+        member.stop();
+        let mut partitions = rdkafka::TopicPartitionList::new();
+        partitions.add_partition(&first.topic, 0);
+        let commits =
+            first.admin.consumer(&first.group).unwrap().committed_offsets(partitions, HOUR);
+        metadata = commits.unwrap().elements()[0].metadata().to_owned();
+    });
+    assert!(Checkpoint::decode(metadata.as_bytes()).unwrap().topic_id.is_some());
+    s.create(1);
+    s.fill(0, 503);
+    s.seed_commit(0, 500, &metadata);
+    let member = s.member().run(succeed);
+    s.until_commit(0, 503);
+    member.stop();
+    assert_eq!((s.calls(0), logged(&[&s.group])), (all(500..503), vec![]));
 }
 
 /// Starts at `Latest` while a transaction has two of its three records, and returns the calls.
