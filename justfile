@@ -49,9 +49,10 @@ upgrade:
     cd target/release-0.1.0 && cargo build --locked -p lowmark-examples --bin minimal
     LOWMARK_OLD_MEMBER="$PWD/target/release-0.1.0/target/debug/minimal" cargo test --test upgrade -- --nocapture
 
-# The benchmarks, or the workloads named.
+# Without `-p`, the examples would turn lowmark's feature `opentelemetry` on, and with it a span for each record.
+[doc('The benchmarks, or the workloads named.')]
 bench *arguments:
-    cargo run --release --bin lowmark-bench -- {{ arguments }}
+    cargo run --release -p lowmark-bench --bin lowmark-bench -- {{ arguments }}
 
 # The core's cost per record.
 bench-core:
@@ -59,12 +60,12 @@ bench-core:
 
 # `lowmark groups` beside Kafka's tool, and the exporter's memory.
 bench-lag:
-    cargo build --release --bin lowmark --bin lag-bench
+    cargo build --release -p lowmark-cli -p lowmark-bench --bin lowmark --bin lag-bench
     target/release/lag-bench
 
 # `lowmark relay` beside its HTTP client alone.
 bench-relay:
-    cargo build --release --bin lowmark --bin relay-bench
+    cargo build --release -p lowmark-cli -p lowmark-bench --bin lowmark --bin relay-bench
     target/release/relay-bench
 
 # Kill workers and brokers on a three-broker cluster.
@@ -82,6 +83,10 @@ chaos-outputs minutes="2" seed="":
 # Kill relays, their service and brokers.
 chaos-relay minutes="2" seed="":
     LOWMARK_CHAOS_SECONDS=$(({{ minutes }} * 60)) LOWMARK_CHAOS_SEED={{ seed }} cargo test --test relay chaos -- --ignored --nocapture
+
+# Features in combination on Apache Kafka and the embedded broker. Each seed draws every pair of features.
+combine from="0" to="20":
+    for seed in $(seq {{ from }} $(({{ to }} - 1))); do LOWMARK_SEED=$seed cargo test --test system every_pair -- --include-ignored || exit; done
 
 # Run the core on virtual time, one schedule for each seed.
 simulate seeds="0..1000000":

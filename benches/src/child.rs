@@ -31,8 +31,14 @@ impl ChildSpec {
         if self.contender != LowmarkWithoutMetrics {
             PrometheusBuilder::new().install_recorder()?;
         }
+        if self.contender != LowmarkWithoutSubscriber {
+            // It is the README's, but the standard output is for the sample.
+            tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+        }
         match self.contender {
-            Lowmark | LowmarkWithoutMetrics => runtime.block_on(lowmark_runs::plain(meter))?,
+            Lowmark | LowmarkWithoutMetrics | LowmarkWithoutSubscriber => {
+                runtime.block_on(lowmark_runs::plain(meter))?
+            }
             LowmarkBatch => runtime.block_on(lowmark_runs::batches(meter))?,
             LowmarkHealthyKey => return runtime.block_on(busy_keys::healthy(meter)),
             LowmarkHotKey => return runtime.block_on(busy_keys::hot(meter)),

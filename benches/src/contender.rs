@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) enum Contender {
     Lowmark,
     LowmarkWithoutMetrics,
+    LowmarkWithoutSubscriber,
     LowmarkBatch,
     LowmarkHealthyKey,
     LowmarkHotKey,
@@ -59,6 +60,7 @@ impl Contender {
         match self {
             Lowmark
             | LowmarkWithoutMetrics
+            | LowmarkWithoutSubscriber
             | LowmarkBatch
             | LowmarkHealthyKey
             | LowmarkHotKey

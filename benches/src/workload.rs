@@ -92,6 +92,7 @@ impl Workload {
                     noop,
                     &[
                         Lowmark,
+                        LowmarkWithoutSubscriber,
                         LowmarkWithoutMetrics,
                         BareLoop,
                         FranzGo,
