@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::fs;
 use std::path::PathBuf;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use lowmark::ErrorKind;
 use lowmark::{End, SeekTo, TopicPartition};
@@ -76,8 +77,10 @@ fn a_static_member_outlasts_an_outage(s: &Scenario, kafka: &mut Kafka) {
 
 fn a_damaged_batch_is_no_gap(s: &Scenario, kafka: &mut Kafka) {
     s.create(2);
-    for value in ["before", "damaged", "after"] {
-        s.write([Input::to(0).payload(value)]);
+    let now = SystemTime::now();
+    for (value, time) in [("before", now - HOUR), ("damaged", now), ("after", now)] {
+        let timestamp = Some(time.duration_since(UNIX_EPOCH).unwrap().as_millis() as i64);
+        s.write([Input { timestamp, ..Input::to(0).payload(value) }]);
     }
     let path = segment(s, kafka, 0);
     let mut bytes = fs::read(&path).unwrap();
@@ -85,6 +88,9 @@ fn a_damaged_batch_is_no_gap(s: &Scenario, kafka: &mut Kafka) {
     bytes[at] = b'D';
     fs::write(path, bytes).unwrap();
 
+    let before_it = End::At(now - ms(1000));
+    s.member().with(|builder| builder.until(before_it)).run(succeed).result().unwrap();
+    assert_eq!(s.committed(0), Some(1));
     let bounded = s.member().with(|builder| builder.until(End::AtStart)).run(succeed);
     let error = bounded.result().unwrap_err();
     assert!(error.kind() == ErrorKind::Unreadable && error.to_string().contains("CRC"), "{error}");
@@ -94,9 +100,8 @@ fn a_damaged_batch_is_no_gap(s: &Scenario, kafka: &mut Kafka) {
     s.fill(1, 5);
     s.until_commit(1, 5);
     assert!(s.committed(0) <= Some(1) && s.calls(0).len() <= 1);
-    println!("{:?}", member.control.status().problems);
 
-    s.exempt(0, 0..2);
+    s.exempt(0, 1..2);
     let partition = TopicPartition::new(&*s.topic, 0);
     answer(s, member.control.seek([partition], SeekTo::Offset(2))).unwrap();
     s.until_commit(0, 3);

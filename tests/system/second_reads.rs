@@ -183,6 +183,5 @@ fn a_tombstone_that_is_removed_during_a_restart_is_reported(s: &Scenario) {
     first.stop();
     until_compacted(s);
     let second = key.run(s.member().with(|builder| builder.out_of_range(OutOfRange::Stop)));
-    until(|| s.committed(0) > Some(5000) || has_stopped(&second));
-    assert!(second.shut_down().unwrap_err().to_string().contains("tombstone"));
+    assert!(second.result().unwrap_err().to_string().contains("tombstone"));
 }

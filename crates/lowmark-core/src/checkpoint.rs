@@ -60,6 +60,9 @@ pub struct Notes {
     pub lane_name: Option<u64>,
     /// Whether `lane_by` is known to have panicked for no record from the offset on.
     pub has_all_lanes: bool,
+    /// Whether each lane entry that counts records is known to have one in the log. A count that comes
+    /// from an earlier checkpoint may include records that compaction has replaced.
+    pub has_sure_entries: bool,
     /// A hash of the cluster's id.
     pub cluster: Option<u32>,
     /// If the group starts at `Latest`, the topics that it had when it began its present subscription.
@@ -131,8 +134,10 @@ impl Checkpoint {
     pub fn below(&self, end: i64) -> Self {
         let finished = spans_below(&self.finished, end);
         let claimed_end = finished.last().map_or(i64::MIN, |last| last.end);
-        let lanes = self.lanes.iter().filter(|lane| lane.from < claimed_end).copied().collect();
-        Self { finished, lanes, ..*self }
+        let lanes =
+            Vec::from_iter(self.lanes.iter().filter(|lane| lane.from < claimed_end).copied());
+        let has_sure_entries = self.notes.has_sure_entries && !lanes.is_empty();
+        Self { finished, lanes, notes: Notes { has_sure_entries, ..self.notes }, ..*self }
     }
 
     /// The number of offsets from `from` on that it claims. With lane entries it is an estimate.
@@ -223,13 +228,21 @@ impl Checkpoint {
 
     /// The numbers that stand for the notes. There are none if those say nothing.
     fn note_numbers(&self) -> Vec<u64> {
-        let Notes { has_store, first_partitions, lane_name, has_all_lanes, cluster, first_topics } =
-            self.notes;
+        let Notes {
+            has_store,
+            first_partitions,
+            lane_name,
+            has_all_lanes,
+            has_sure_entries,
+            cluster,
+            first_topics,
+        } = self.notes;
         let flags = u64::from(has_store)
             | u64::from(lane_name.is_some()) << 1
             | u64::from(has_all_lanes) << 2
             | u64::from(cluster.is_some()) << 3
-            | u64::from(first_topics.is_some()) << 4;
+            | u64::from(first_topics.is_some()) << 4
+            | u64::from(has_sure_entries) << 5;
         let numbers = [flags + 1, first_partitions as u64 + 1];
         if self.notes == Notes::default() { Vec::new() } else { numbers.into() }
     }
@@ -320,6 +333,7 @@ impl Checkpoint {
             first_partitions: read_less_one(bits).and_then(|n| n.try_into().ok()).unwrap_or(0),
             lane_name: if flags & 2 != 0 { Some(bits.read::<64, u64>().ok()?) } else { None },
             has_all_lanes: flags & 4 != 0,
+            has_sure_entries: flags & 32 != 0,
             cluster: if flags & 8 != 0 { Some(bits.read::<32, u32>().ok()?) } else { None },
             first_topics: if flags & 16 != 0 {
                 let subscription = bits.read::<32, u32>().ok()?;

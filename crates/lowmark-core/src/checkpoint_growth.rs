@@ -8,7 +8,7 @@ use std::collections::HashSet;
 
 use crate::checkpoint::{append_span, spans_below};
 use crate::marks::{Mark, mark};
-use crate::{Checkpoint, LaneEntry, Span};
+use crate::{Checkpoint, LaneEntry, Notes, Span};
 
 /// The bytes that are left free, so that the offset can always move. It takes two more bits each
 /// time it doubles.
@@ -50,6 +50,9 @@ impl Checkpoint {
         let named: HashSet<u64> = lanes.iter().map(|lane| lane.hash).collect();
         let kept = older.lanes.iter().filter(|lane| !named.contains(&lane.hash));
         lanes.extend(kept.map(|lane| LaneEntry { from: lane.from.max(at), ..*lane }));
-        Self { finished, lanes, ..*self }.below(i64::MAX)
+        // The records of an entry that is kept may all lie before `at`.
+        let has_sure_entries = self.notes.has_sure_entries && lanes.len() == named.len();
+        let notes = Notes { has_sure_entries, ..self.notes };
+        Self { finished, lanes, notes, ..*self }.below(i64::MAX)
     }
 }

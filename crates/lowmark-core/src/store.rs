@@ -136,13 +136,25 @@ impl StoredProgress {
         let Some(checkpoint) = self.saved.as_ref().and_then(|saved| saved.checkpoint.as_ref())
         else {
             let (spans, lanes) = (markers.clone(), Vec::new());
-            return Restored { spans, lanes, markers, has_all_lanes: true };
+            return Restored {
+                spans,
+                lanes,
+                markers,
+                has_all_lanes: true,
+                has_sure_entries: false,
+            };
         };
         // No span starts before this position, so it stays, and the spans are only merged.
         let all = [&markers[..], &checkpoint.finished].concat();
         let spans = Self::new(Position::at(-1), None, all).finished;
-        let has_all_lanes = checkpoint.notes.has_all_lanes;
-        Restored { spans, lanes: checkpoint.lanes.clone(), markers, has_all_lanes }
+        let crate::Notes { has_all_lanes, has_sure_entries, .. } = checkpoint.notes;
+        Restored {
+            spans,
+            lanes: checkpoint.lanes.clone(),
+            markers,
+            has_all_lanes,
+            has_sure_entries,
+        }
     }
 }
 

@@ -46,12 +46,16 @@ impl CompactionLookup {
 
     fn read_settings(&mut self, admin: &Admin, topics: BTreeSet<&str>) {
         let now = Instant::now();
-        self.0.retain(|_, (read_at, _)| now < *read_at + SETTINGS_PERIOD);
-        let unknown = Vec::from_iter(topics.into_iter().filter(|it| !self.0.contains_key(*it)));
-        if !unknown.is_empty()
-            && let Ok(mut found) = admin.retention(&unknown)
+        let is_due =
+            |topic: &&str| self.0.get(*topic).is_none_or(|it| now >= it.0 + SETTINGS_PERIOD);
+        let due = Vec::from_iter(topics.into_iter().filter(is_due));
+        if !due.is_empty()
+            && let Ok(mut found) = admin.retention(&due)
         {
-            self.0.extend(unknown.into_iter().map(|it| (it.to_owned(), (now, found.remove(it)))));
+            for topic in due {
+                let (read_at, settings) = self.0.entry(topic.to_owned()).or_insert((now, None));
+                (*read_at, *settings) = (now, found.remove(topic).or(*settings));
+            }
         }
     }
 }

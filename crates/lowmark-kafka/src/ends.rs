@@ -123,7 +123,11 @@ impl LookupClient {
             (goals[index].offset, stops[index].offset) = (first_later.min(goal), first_later);
             let mut later_in_a_row = 0;
             for record in reader.seek(partitions[index].clone(), first_later..stop)? {
-                let record = record?;
+                let record = match record {
+                    // A batch that cannot be decoded ends the search, or no partition would ever start.
+                    Err(error) if error.cause == Cause::Fatal => break,
+                    record => record?,
+                };
                 if record.record().timestamp >= millis {
                     later_in_a_row += 1;
                 } else {

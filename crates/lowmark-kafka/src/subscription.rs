@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use lowmark_core::{ClientError as Error, TopicPartition, TopicSet, hash_key};
+use lowmark_core::{Cause, ClientError as Error, TopicPartition, TopicSet, hash_key};
 
 use crate::admin::Admin;
 
@@ -30,8 +30,10 @@ impl<'a> SubscribedTopics<'a> {
         let topics = admin.topics(names.iter().map(String::as_str))?;
         let (mut partitions, mut ids) = (Vec::new(), Vec::new());
         for name in &names {
-            let Ok(own) = topics.partitions(name) else { continue };
-            partitions.extend(own);
+            match topics.partitions(name) {
+                Err(error) if matches!(error.cause, Cause::Missing | Cause::Refused) => continue,
+                found => partitions.extend(found?),
+            }
             ids.push(format!("{name} {:x}", topics.id(name).map_or(0, |id| id.0)));
         }
         let wanted =

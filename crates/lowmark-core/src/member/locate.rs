@@ -231,6 +231,10 @@ impl Member {
                 if has_claims { Err(Unusable::OtherCluster) } else { Ok(Restored::default()) };
             (stored, topic_id) = (stored.map(|it| Position::at(it.offset)), None);
         }
+        if topic_id.is_none() && found.leader_epoch != NO_EPOCH {
+            // An epoch that this log has never had is another topic's, and would hide the next truncation.
+            stored.iter_mut().for_each(|it| it.epoch = it.epoch.min(found.leader_epoch));
+        }
         // The lookup has checked the first topic's leader epoch against the mirror.
         let found = &LookupResult {
             diverged_at: found.diverged_at.filter(|_| !is_mirror && !is_copied),

@@ -18,6 +18,7 @@ impl Member {
         log: &LogState,
         now: Instant,
     ) -> bool {
+        // If the topic's settings are unknown, stopping is the safe answer to records that `lane_by` has lost.
         let is_compacted = matches!(log.compaction, Some(Compaction::On { .. }));
         let has_own_lanes = self.lane_name().is_some();
         for missing in self.pipeline.missing(owner) {
@@ -29,7 +30,7 @@ impl Member {
             // Compaction removes a key's older records for its newest, which has run. A lane that
             // `lane_by` gives can have many keys.
             let lost = if is_whole_entry {
-                u64::from(is_compacted || has_own_lanes)
+                1
             } else if has_newest || has_own_lanes {
                 tombstones
             } else {

@@ -42,11 +42,12 @@ impl TopicSet {
         let mut is_new = false;
         for commit in commits {
             let Ok(checkpoint) = Checkpoint::decode(&commit.metadata) else { continue };
-            match checkpoint.notes.first_topics.unwrap_or(self.without_topics()) {
+            match checkpoint.notes.first_topics {
                 // The members of a new group commit side by side.
-                first if first == self => return false,
-                first if first.subscription != self.subscription => {}
-                first => is_new |= first.topics != 0 || !is_named,
+                Some(first) if first == self => return false,
+                Some(first) => is_new |= first.subscription == self.subscription,
+                // Releases up to 0.2.0 do not say what they subscribed to.
+                None => is_new |= !is_named,
             }
         }
         is_new

@@ -84,6 +84,11 @@ impl ParkedLane {
         self.unfinished_from = self.unfinished_from.max(start);
     }
 
+    /// Whether a record that was parked is still to be found, and not only counted.
+    pub(super) fn awaits_record(&self) -> bool {
+        self.newest.is_some()
+    }
+
     /// What was not found. Ask once the second fetch has reached the first.
     pub(super) fn missing(&self) -> Option<Missing> {
         let missing = Missing {

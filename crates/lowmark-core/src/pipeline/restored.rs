@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 use crate::checkpoint::spans_below;
-use crate::{Checkpoint, LaneEntry, Span};
+use crate::{Checkpoint, LaneEntry, Notes, Span};
 
 /// What an ownership starts from, besides its position.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -17,18 +17,18 @@ pub struct Restored {
     /// A store's markers: the parts of the spans that are finished whatever `lanes` say. They may
     /// have been written under a looser order, so they need not be the first records of their lanes.
     pub markers: Vec<Span>,
-    /// See [`Notes::has_all_lanes`](crate::Notes::has_all_lanes). It says nothing of the markers.
+    /// See [`Notes::has_all_lanes`]. It says nothing of the markers.
     pub has_all_lanes: bool,
+    /// See [`Notes::has_sure_entries`].
+    pub has_sure_entries: bool,
 }
 
 impl Restored {
     /// The same, without any claim from offset `end` on.
     pub(crate) fn below(mut self, end: i64) -> Self {
         self.lanes.retain(|lane| lane.from < end);
-        if self.spans.last().is_some_and(|last| last.end > end) {
-            // Any of the records that an entry has counted may have been beyond the cut.
-            self.lanes.iter_mut().for_each(|lane| lane.records = 0);
-        }
+        // Any of the records that an entry has counted may have been beyond the cut.
+        self.has_sure_entries &= self.spans.last().is_none_or(|last| last.end <= end);
         Self {
             spans: spans_below(&self.spans, end),
             markers: spans_below(&self.markers, end),
@@ -45,7 +45,8 @@ impl Restored {
 impl From<Checkpoint> for Restored {
     fn from(checkpoint: Checkpoint) -> Self {
         let Checkpoint { finished: spans, lanes, notes, .. } = checkpoint;
-        Self { spans, lanes, markers: Vec::new(), has_all_lanes: notes.has_all_lanes }
+        let Notes { has_all_lanes, has_sure_entries, .. } = notes;
+        Self { spans, lanes, markers: Vec::new(), has_all_lanes, has_sure_entries }
     }
 }
 
@@ -84,12 +85,14 @@ pub(super) struct Remaining {
 }
 
 impl Remaining {
-    pub(super) fn new(Restored { spans, mut lanes, markers, .. }: Restored, start: i64) -> Self {
+    pub(super) fn new(restored: Restored, start: i64) -> Self {
+        let Restored { spans, mut lanes, markers, has_sure_entries, .. } = restored;
         // Of two entries for one lane, the earlier one is inserted last, and counts.
         lanes.sort_by_key(|lane| std::cmp::Reverse(lane.from));
         // Retention or later markers may have taken all of an entry's records.
         let has_records = |lane: &&LaneEntry| {
-            lane.records > 0
+            has_sure_entries
+                && lane.records > 0
                 && lane.from >= start
                 && markers.last().is_none_or(|it| it.end <= lane.from)
         };

@@ -6,6 +6,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 
 use super::lanes::Lane;
+use super::parked_lane::ParkedLane;
 use super::partition::Partition;
 use super::{Owner, Pipeline, Selection};
 use crate::checkpoint::spans_below;
@@ -81,11 +82,13 @@ impl Pipeline {
             }
         };
         let replaces_markers = matches!(purpose, SnapshotFor::MarkersAndLanes(_));
-        let checkpoint = plain.filter(is_enough).unwrap_or_else(|| {
+        let mut checkpoint = plain.filter(is_enough).unwrap_or_else(|| {
             // A checkpoint that replaces markers must be whole.
             let most = if replaces_markers { usize::MAX } else { most };
             checkpoint(partition.spans_and_lanes(most, limits.long_lane, replaces_markers))
         });
+        checkpoint.notes.has_sure_entries =
+            !checkpoint.lanes.is_empty() && partition.has_sure_entries();
         let covered = match replaces_markers && !checkpoint.lanes.is_empty() {
             true => covered(&checkpoint, partition.window.restored.markers_from(watermark.offset)),
             false => Vec::new(),
@@ -128,6 +131,16 @@ impl Partition {
         });
         let restored = window.restored.lanes.values();
         parked.chain(restored.map(move |lane| LaneEntry { from: lane.from.max(read), ..*lane }))
+    }
+
+    /// See [`Notes::has_sure_entries`].
+    fn has_sure_entries(&self) -> bool {
+        let window = &self.window;
+        self.lanes_out_of_memory().all(|LaneEntry { hash, records, .. }| {
+            records == 0
+                || window.restored.unseen.contains_key(&hash)
+                || window.parked.get(&hash).is_some_and(ParkedLane::awaits_record)
+        })
     }
 
     /// With `spares_started`, no entry stands for a record that has ever started. Such a record may

@@ -180,7 +180,7 @@ fn notes_come_after_all_else() {
 fn each_note_comes_back_alone_and_with_the_others() {
     let topics = lowmark_core::TopicSet { subscription: u32::MAX, topics: 5 };
     for (plain, bits) in
-        [example(), example_with_lanes()].iter().flat_map(|it| (0..32).map(move |bits| (it, bits)))
+        [example(), example_with_lanes()].iter().flat_map(|it| (0..64).map(move |bits| (it, bits)))
     {
         let has = |bit: u8| bits & 1 << bit != 0;
         let notes = lowmark_core::Notes {
@@ -189,6 +189,7 @@ fn each_note_comes_back_alone_and_with_the_others() {
             has_all_lanes: has(2),
             cluster: has(3).then_some(0),
             first_topics: has(4).then_some(topics),
+            has_sure_entries: has(5),
             first_partitions: 0,
         };
         let noted = Checkpoint { notes, ..plain.clone() };

@@ -112,6 +112,15 @@ fn a_checkpoint_counts_as_far_as_a_truncated_log_goes() {
 }
 
 #[test]
+fn a_commit_without_a_topic_id_keeps_no_epoch_from_the_future() {
+    let mut found = found(Some((10, "")));
+    found.commit.as_mut().unwrap().position.epoch = 5;
+    let mut test = TestMember::new(SETTINGS);
+    test.assign(0, found);
+    assert_eq!(test.fetches[0].from, Position { offset: 10, epoch: 0 });
+}
+
+#[test]
 fn the_policy_can_stop_the_member() {
     let settings = Settings { out_of_range: OutOfRange::Stop, ..SETTINGS };
     let mut test = TestMember::new(settings);
@@ -240,4 +249,35 @@ fn a_running_member_that_finds_the_mirror_starts_from_its_commit() {
     mirror.log.topic_id = Some(TopicId(2));
     assert_eq!(test.find(Some(mirror.clone())), "Interrupt, locate");
     assert_eq!(test.find(Some(mirror)), "fetch [5], commit 5");
+}
+
+#[test]
+fn a_topic_without_a_commit_is_new_if_the_subscription_is_the_same() {
+    let set = |subscription, topics| TopicSet { subscription, topics };
+    for (committed, is_new) in [
+        (Some(set(1, 7)), [false, false]),
+        (Some(set(1, 8)), [true, true]),
+        (Some(set(1, 0)), [true, true]),
+        (Some(set(2, 8)), [false, false]),
+        (None, [true, false]),
+    ] {
+        let mut checkpoint = Checkpoint::decode(metadata(0, 1, &[]).as_bytes()).unwrap();
+        checkpoint.notes.first_topics = committed;
+        let commit = found(Some((0, &checkpoint.encode(4096).text))).commit;
+        let matched_and_named = [false, true].map(|it| set(1, 7).has_new_topic(it, &commit));
+        assert_eq!(matched_and_named, is_new, "{committed:?}");
+    }
+}
+
+#[test]
+fn a_wait_that_is_dropped_asks_nothing_more() {
+    let (mut test, _) = TestMember::running(Settings { commit_interval: None, ..SETTINGS }, 1);
+    for request in 0..3 {
+        assert_eq!(test.tell(Event::CatchUpRequested(request)), "FindEnds(None)");
+        let end = LogEnd { position: Position::at(1), topic_id: None };
+        let ends = EndOffsets { goals: [(name(0), end)].into(), stops: [(name(0), 1)].into() };
+        test.tell(Event::CatchUpDropped(request));
+        assert_eq!(test.tell(Event::EndsFound(Some(ends))), "");
+    }
+    assert_eq!(test.wait(), "20000: commit 0");
 }

@@ -51,8 +51,10 @@ pub(super) struct Log {
     /// For each truncation and recreation, the offsets that have come to stand for other records.
     pub(super) rewrites: Vec<Range<i64>>,
     pub(super) may_compact: bool,
-    /// Whether compaction or a truncation has removed a record that was not the oldest.
-    pub(super) has_lost_records: bool,
+    /// Whether the members may read its topic's settings.
+    pub(super) shows_settings: bool,
+    /// One past the highest offset from which compaction or a truncation has removed a record.
+    pub(super) lost_below: i64,
     pub(super) commit: Option<StoredCommit>,
     /// The transactions that have sent an offset for it, and have not ended.
     pub(super) open_transactions: usize,
@@ -68,7 +70,8 @@ impl Log {
             epochs,
             rewrites: Vec::new(),
             may_compact,
-            has_lost_records: false,
+            shows_settings: true,
+            lost_below: 0,
             commit: None,
             open_transactions: 0,
         }
@@ -88,13 +91,13 @@ impl Log {
         self.records.retain(|record| record.offset < offset);
         self.epochs.iter_mut().for_each(|start| *start = offset.min(*start));
         self.rewrites.push(offset..self.bounds.end);
-        (self.bounds.end, self.has_lost_records) = (offset, true);
+        (self.bounds.end, self.lost_below) = (offset, self.lost_below.max(self.bounds.end));
         self.elect();
     }
 
     pub(super) fn compact(&mut self, offset: i64) {
         self.records.retain(|record| record.offset != offset);
-        self.has_lost_records = true;
+        self.lost_below = self.lost_below.max(offset + 1);
     }
 
     pub(super) fn contains(&self, record: &Record) -> bool {
@@ -111,7 +114,14 @@ impl Log {
         let (commit, open_transactions) = (self.commit.take(), self.open_transactions);
         let rewrites = [std::mem::take(&mut self.rewrites), vec![i64::MIN..i64::MAX]].concat();
         let new = Self::new(0, topic_id, self.may_compact);
-        *self = Self { rewrites, has_lost_records: true, commit, open_transactions, ..new };
+        *self = Self {
+            rewrites,
+            lost_below: i64::MAX,
+            shows_settings: self.shows_settings,
+            commit,
+            open_transactions,
+            ..new
+        };
     }
 
     pub(super) fn from(&self, offset: i64) -> &[Record] {
@@ -128,7 +138,8 @@ impl Log {
 
     pub(super) fn state(&self) -> LogState {
         let on = Compaction::On { tombstones_from: self.bounds.start };
-        let compaction = Some(if self.may_compact { on } else { Compaction::Off });
+        let compaction =
+            self.shows_settings.then_some(if self.may_compact { on } else { Compaction::Off });
         LogState { bounds: self.bounds, topic_id: Some(self.topic_id), compaction }
     }
 

@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Instant, UNIX_EPOCH};
 
 use lowmark_core::{
-    Action, Answer, Commit, CommitError, Destination, EndOffsets, Event, Fault, Hook, LaneRules,
-    Member, Membership, Notice, Query, Reset, Stored, StoredCommit, TopicPartition,
+    Action, Answer, Commit, CommitError, Destination, EndOffsets, Event, Fault, Hook, LaneFault,
+    LaneRules, Member, Membership, Notice, Query, Reset, Stored, StoredCommit, TopicPartition,
 };
 
 use super::client::{Client, Protocol};
@@ -397,8 +397,14 @@ impl World {
             }
             Action::Fail(fault) => {
                 match fault {
-                    Fault::Lanes(..) => {
-                        assert!(node.has_lost_lane, "a sound lane_by is distrusted")
+                    Fault::Lanes(partition, why) => {
+                        let log = &self.logs[number(&partition)];
+                        let is_ambiguous = !log.shows_settings
+                            && matches!(why, LaneFault::Changed(_, from) if from < log.lost_below);
+                        assert!(
+                            node.has_lost_lane || is_ambiguous,
+                            "a sound lane_by is distrusted"
+                        );
                     }
                     Fault::CheckpointNeeded(it, _) | Fault::StoredUnderOtherLanes(it) => {
                         self.reset_to_watermark(number(&it));
@@ -416,11 +422,12 @@ impl World {
             Action::Notify(Notice::Reset(partition, Reset::Truncated { .. })) => {
                 node.asked.values_mut().for_each(|it| it.note_truncation(number(&partition)));
             }
-            Action::Notify(Notice::Reset(partition, Reset::Compacted { .. })) => {
+            Action::Notify(Notice::Reset(partition, Reset::Compacted { from, .. })) => {
                 assert!(
-                    self.logs[number(&partition)].has_lost_records,
+                    from < self.logs[number(&partition)].lost_below,
                     "a loss is reported for nothing"
                 );
+                self.oracle.note_loss_report(node.readers[&number(&partition)].ownership);
             }
             Action::Notify(_) | Action::CancelHook | Action::ShowOpenTransaction(_) => {}
         }

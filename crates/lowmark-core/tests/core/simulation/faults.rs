@@ -76,6 +76,14 @@ impl World {
 
     /// Ends the pauses. Under manual commits, the user now asks for commits.
     pub(super) fn end_faults(&mut self) {
+        // A new `lane_by` adds its name to a transaction's checkpoint, which can then be too long for the
+        // broker. An operator raises the limit, as the manual says.
+        if self.changes_order
+            && self.is_exactly_once()
+            && self.now > self.faults_end_at + ms(30_000)
+        {
+            self.metadata_limit = 4096;
+        }
         self.after(ms(250), Step::Check);
         for node in self.running_nodes() {
             self.visit(node, |world, node| {

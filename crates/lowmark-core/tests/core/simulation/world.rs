@@ -156,7 +156,11 @@ impl World {
         let (bytes, linger) = (pick(r, [usize::MAX, 60]), pick(r, [ms(0), ms(15)]));
         let batching =
             (r.u8(..3) == 0).then(|| BatchLimits { records: r.usize(1..8), bytes, linger });
-        let log = |_| Log::new(pick(r, [0, 1 << 40]), TopicId(1), r.bool());
+        let log = |_| {
+            let mut log = Log::new(pick(r, [0, 1 << 40]), TopicId(1), r.bool());
+            log.shows_settings = r.u8(..4) > 0;
+            log
+        };
         let logs: Vec<_> = (0..1 + seed % 3).map(log).collect();
         let static_members = r.u8(..3) == 0;
         let lull =

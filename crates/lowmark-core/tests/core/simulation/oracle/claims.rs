@@ -37,6 +37,28 @@ impl Oracle {
         commit.metadata.is_empty() && earlier.next().is_some()
     }
 
+    pub(crate) fn note_loss_report(&mut self, ownership: usize) {
+        self.ownerships[ownership].has_reported_loss = true;
+    }
+
+    /// A commit does not pass in silence a lane's last tombstone, which was read and then compacted away.
+    pub(crate) fn check_tombstones(&self, ownership: usize, log: &Log, commit: &StoredCommit) {
+        let ownership = &self.ownerships[ownership];
+        for (index, this @ Delivered { record, .. }) in ownership.delivered.iter().enumerate() {
+            let later = &ownership.delivered[index + 1..];
+            let is_lost = (log.bounds.start..commit.position.offset).contains(&record.offset)
+                && record.is_tombstone()
+                && !self.finished[record.id]
+                && this.may_be_gone(log)
+                && !ownership.is_misled(record)
+                && !later.iter().any(|it| ownership.is_one_lane(record, &it.record));
+            assert!(
+                !is_lost || ownership.has_reported_loss,
+                "the loss of {record:?} is not reported"
+            );
+        }
+    }
+
     /// No result from before a seek moves the new position.
     pub(crate) fn check_after_seek(&self, ownership: usize, log: &Log, commit: &StoredCommit) {
         let ownership = &self.ownerships[ownership];
@@ -117,7 +139,10 @@ impl Oracle {
                 || ownership.successor(record).is_some_and(|it| ownership.is_behind_refusal(it))
                 // A rewrite ends the ownership at once, with the outputs that are not written.
                 || !ownership.misled.is_empty() && !self.finished[record.id];
-            let is_known = is_gone || claimed.iter().any(|claimed| claimed.id == record.id);
+            // A transaction may have committed without its answer, and `check_claims_exactly` has seen it.
+            let is_known = is_gone
+                || self.applied.contains(&record.id)
+                || claimed.iter().any(|claimed| claimed.id == record.id);
             assert!(*state != State::Finished || is_known, "{record:?} was not handed over");
         }
     }

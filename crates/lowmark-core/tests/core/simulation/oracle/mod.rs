@@ -89,6 +89,7 @@ impl Oracle {
             restored_below: sight.end,
             replaced: Vec::new(),
             misled: Vec::new(),
+            has_reported_loss: false,
             revoked: false,
             ended: false,
         });

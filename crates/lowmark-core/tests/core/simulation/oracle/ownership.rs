@@ -51,6 +51,8 @@ pub(super) struct Ownership {
     pub(super) replaced: Vec<Range<i64>>,
     /// Those of them that it had read or restored by then. Until it notices, it takes them for the old ones.
     pub(super) misled: Vec<Range<i64>>,
+    /// Whether it has reported that compaction took records from it.
+    pub(super) has_reported_loss: bool,
     pub(super) revoked: bool,
     pub(super) ended: bool,
 }
