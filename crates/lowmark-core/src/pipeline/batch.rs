@@ -153,8 +153,9 @@ impl Pipeline {
             let oldest = partition.window.oldest();
             run.iter().map(|record| record.id.index).any(|id| {
                 let cell = partition.window.cell(id);
+                let first = partition.superseded_by(id).first().unwrap_or(&id);
                 cell.failures >= HALVE_AFTER_FAILURES - 1
-                    && (cell.successes_seen != self.successes || oldest == Some(id))
+                    && (cell.successes_seen != self.successes || oldest == Some(*first))
             })
         })
     }

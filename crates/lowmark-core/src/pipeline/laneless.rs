@@ -29,7 +29,7 @@ pub enum LaneFault {
     KeepsPanicking(u32, i64),
     /// It has panicked for the record at this offset, which had a lane when it was first read.
     PanickedLater(i64),
-    /// So many records of a parked lane, around this offset, were not in it when they were read again.
+    /// So many records of a parked lane, at this offset or later, were not in it when they were read again.
     Changed(u64, i64),
 }
 

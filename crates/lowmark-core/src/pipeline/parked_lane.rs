@@ -15,12 +15,14 @@ pub(super) struct ParkedLane {
     pub(super) records: u64,
     /// Whether it had few records in memory at the last look.
     pub(super) is_low: bool,
+    /// Where it was first parked. A record that is missing can lie anywhere after that.
+    since: i64,
     /// Exactly how many are parked, unless some come from a checkpoint, or retention has deleted some.
     counted: Option<u64>,
     /// At least so many of them are tombstones.
     tombstones: u64,
-    /// The offset of the newest, until it is found. A checkpoint does not tell it.
-    newest: Option<i64>,
+    /// The newest one's offset, and whether it is a tombstone, until it is found. A checkpoint tells neither.
+    newest: Option<(i64, bool)>,
 }
 
 /// What a lane has lost between two reads.
@@ -45,6 +47,7 @@ impl ParkedLane {
             unfinished_from: from,
             records: 0,
             is_low: false,
+            since: from,
             counted: Some(0),
             tombstones: 0,
             newest: None,
@@ -58,7 +61,7 @@ impl ParkedLane {
         self.records = self.records.saturating_add(1);
         self.counted = self.counted.map(|counted| counted + 1);
         self.tombstones += u64::from(record.payload.is_none());
-        self.newest = self.newest.max(Some(record.offset));
+        self.newest = self.newest.max(Some((record.offset, record.payload.is_none())));
     }
 
     /// Adds about so many records, which a checkpoint has from `from` on.
@@ -73,7 +76,7 @@ impl ParkedLane {
         self.records = self.records.saturating_sub(1);
         self.counted = self.counted.map(|counted| counted.saturating_sub(1));
         self.tombstones = self.tombstones.saturating_sub(record.payload.is_none().into());
-        self.newest = self.newest.filter(|&newest| newest > record.offset);
+        self.newest = self.newest.filter(|&(newest, _)| newest > record.offset);
     }
 
     /// Retention has deleted the log before `start`. That loss is reported by itself.
@@ -92,9 +95,9 @@ impl ParkedLane {
     /// What was not found. Ask once the second fetch has reached the first.
     pub(super) fn missing(&self) -> Option<Missing> {
         let missing = Missing {
-            from: self.unfinished_from,
+            from: self.since,
             records: self.counted.unwrap_or(0),
-            tombstones: self.tombstones,
+            tombstones: self.tombstones.max(self.newest.map_or(0, |newest| newest.1.into())),
             has_newest: self.newest.is_some(),
             is_whole_entry: false,
         };
@@ -102,7 +105,7 @@ impl ParkedLane {
     }
 
     fn begin_at(&mut self, offset: i64) {
-        self.from = self.from.min(offset);
+        (self.from, self.since) = (self.from.min(offset), self.since.min(offset));
         self.unfinished_from = self.unfinished_from.min(offset);
     }
 }

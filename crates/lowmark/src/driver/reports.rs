@@ -188,7 +188,7 @@ fn explain(fault: Fault, cost_of_lost_commit: &str) -> Error {
                     offset,
                     format!(
                         "did not give {records} parked records their lane when they were read again, so they \
-                         have not run. The last one that it found is before offset {offset}. (If the topic is \
+                         have not run. They are at offset {offset} or later. (If the topic is \
                          compacted, let the consumer describe its configs.)"
                     ),
                 ),

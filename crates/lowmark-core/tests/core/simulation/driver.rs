@@ -398,9 +398,17 @@ impl World {
             Action::Fail(fault) => {
                 match fault {
                     Fault::Lanes(partition, why) => {
-                        let log = &self.logs[number(&partition)];
-                        let is_ambiguous = !log.shows_settings
-                            && matches!(why, LaneFault::Changed(_, from) if from < log.lost_below);
+                        let (log, reader) =
+                            (&self.logs[number(&partition)], &node.readers[&number(&partition)]);
+                        let is_ambiguous = match why {
+                            LaneFault::Changed(_, from) => {
+                                !log.shows_settings && from < log.lost_below
+                            }
+                            LaneFault::PanickedLater(at) => {
+                                self.oracle.is_misled(reader.ownership, &log.from(at)[0])
+                            }
+                            LaneFault::KeepsPanicking(..) => false,
+                        };
                         assert!(
                             node.has_lost_lane || is_ambiguous,
                             "a sound lane_by is distrusted"

@@ -24,9 +24,17 @@ impl World {
         let written = self.elapsed().as_millis() as u64;
         let log = &mut self.logs[partition];
         let somewhere = self.random.i64(log.bounds.start..=log.bounds.end);
-        let (fault, rewrites) = (self.random.u8(..140), log.rewrites.len());
+        let (fault, rewrites) = (self.random.u8(..142), log.rewrites.len());
         match fault {
-            0..50 => {
+            // In the last of these, an unclean election brings a leader whose log is as long.
+            0..50 | 141 => {
+                let end = log.bounds.end;
+                if fault == 141 {
+                    log.cut(self.random.i64(somewhere..=end));
+                }
+                while log.bounds.end < end {
+                    log.append(self.oracle.write(), self.keys.choose(&mut self.random), written);
+                }
                 for _ in 0..self.random.u8(1..if self.keys.has_stuck() { 16 } else { 8 }) {
                     let key = self.keys.choose(&mut self.random);
                     log.append(self.oracle.write(), key, written);
@@ -38,7 +46,12 @@ impl World {
             62..64 => log.cut(somewhere),
             64 => log.expire(somewhere),
             65 => log.recreate(TopicId(u128::from(self.serial) + 2)),
-            66..68 if log.may_compact => log.compact(somewhere),
+            66 if log.may_compact => log.compact(somewhere),
+            // A stuck key's newest record is the one whose loss matters.
+            67 | 140 if log.may_compact => {
+                let newest = log.records.iter().rfind(|record| record.key == Some(0));
+                log.compact(newest.map_or(somewhere, |record| record.offset));
+            }
             68..74 if running_nodes.len() < 3 => self.start_node(),
             74..78 => self.remove_node(node),
             78..81 => self.visit(node, |world, node| world.tell(node, Event::Shutdown)),
@@ -55,7 +68,7 @@ impl World {
             100..108 => self.visit(node, Self::move_on_without),
             108..112 if self.static_members => self.visit(node, Self::fence),
             112..114 => self.end_lease(partition),
-            116.. => self.visit(node, |world, node| world.ask(node, partition)),
+            116..140 => self.visit(node, |world, node| world.ask(node, partition)),
             114..116 => self.visit(node, Self::refuse),
             98..100 => self.visit(node, |world, node| {
                 node.member.set_concurrency(world.random.usize(1..10));

@@ -9,6 +9,7 @@ use lowmark_core::{
     Started,
 };
 
+use super::driver::number;
 use super::keys::{Keys, Panics};
 use super::workers::untag;
 use super::world::{World, ms, pick};
@@ -145,6 +146,7 @@ impl World {
             return Some(Failure { class: Class::Permanent, culprit: untag(record).1 });
         }
         let class = match self.random.u16(..400) {
+            _ if self.is_outdated_for_good(record) => Class::RetryAfter(ms(20)),
             _ if self.now >= self.faults_end_at => return None,
             // A stuck key succeeds now and then, so that its lane moves while it is parked.
             20.. if !self.keys.are_slow && self.is_stuck(record) => {
@@ -159,6 +161,29 @@ impl World {
             _ => return None,
         };
         Some(Failure { class, culprit: untag(record).1 })
+    }
+
+    /// Under `latest_only`, a stuck key's old states never succeed, so only superseding ends its wait.
+    fn is_outdated_for_good(&self, started: &Started) -> bool {
+        let (rules, this) = (self.limits.lanes, self.oracle.record(untag(started)));
+        let (keys, log) =
+            (self.keys.named(rules.name), &self.logs[number(started.attempt.partition())]);
+        // A bounded run may end before the next state, and another process may have other rules.
+        let is_always_superseded = rules.latest_only && !self.requests.ends && !self.changes_order;
+        let mut later = log.from(this.offset + 1).iter();
+        // Failing keys keep their first records in memory, and the next state needs room beside those.
+        let parts = self.logs.len() * if self.output.is_some() { 2 } else { 1 };
+        let has_room = self.limits.memory_budget / parts >= 3000;
+        is_always_superseded
+            && has_room
+            && self.failures.on_failure != OnFailure::FromThirdAttempt(Decision::Stop)
+            && (self.failures.policy.max_attempts.is_none()
+                || self.failures.policy.give_up != Decision::Stop)
+            && keys.is_stuck(this.key.as_slice().get(..1))
+            && log.contains(&this)
+            && later
+                .find(|it| keys.lane(it) == keys.lane(&this))
+                .is_some_and(|next| keys.lane_key(next) == keys.lane_key(&this))
     }
 
     pub(super) fn is_stuck(&self, started: &Started) -> bool {

@@ -52,7 +52,11 @@ impl World {
         let commits = Vec::from_iter(commits.into_iter().map(|(name, it)| (number(&name), it)));
         node.transaction.clone_from(&commits);
         for (partition, commit) in &commits {
-            self.oracle.note_commit(node.looked_up.get(partition).map(|it| it.topic_id), commit);
+            // A member that is draining ignores the answer to a lookup.
+            let reader = node.readers.get(partition).filter(|it| !it.is_stopped);
+            let read = reader.map(|it| self.oracle.topic_id(it.ownership));
+            self.oracle
+                .note_commit(read.or(node.looked_up.get(partition).map(|it| it.topic_id)), commit);
         }
         let generation = node.membership.generation(&node.client.state, self.now);
         let writing = Writing {

@@ -16,7 +16,7 @@ use super::world::{Step, World, pick};
 pub(super) struct Requests {
     resolves: bool,
     seeks: bool,
-    ends: bool,
+    pub(super) ends: bool,
 }
 
 /// A request that has no answer yet.

@@ -79,6 +79,7 @@ impl Oracle {
         let claimed = commit.map(|commit| log.claimed_by(commit, self.keys));
         let recorded = claimed.into_iter().flatten().map(|record| record.id).collect();
         self.ownerships.push(Ownership {
+            topic_id: sight.topic_id,
             order,
             keys: self.keys.named(rules.name),
             latest_only: rules.latest_only,
@@ -108,6 +109,10 @@ impl Oracle {
         let known_below = if is_recreation { i64::MAX } else { read.max(ownership.restored_below) };
         ownership.replaced.push(offsets.clone());
         ownership.misled.push(offsets.start..offsets.end.min(known_below));
+    }
+
+    pub(super) fn topic_id(&self, ownership: usize) -> TopicId {
+        self.ownerships[ownership].topic_id
     }
 
     pub(super) fn is_misled(&self, ownership: usize, record: &Record) -> bool {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Instant;
 
-use lowmark_core::Order;
+use lowmark_core::{Order, TopicId};
 
 use crate::simulation::broker::{Log, Record};
 use crate::simulation::keys::Keys;
@@ -34,6 +34,7 @@ pub(super) struct Delivered {
 }
 
 pub(super) struct Ownership {
+    pub(super) topic_id: TopicId,
     pub(super) order: Order,
     pub(super) keys: Keys,
     pub(super) latest_only: bool,
@@ -86,9 +87,9 @@ impl Ownership {
         self.delivered.iter().any(|it| it.is_refused && is_ahead(&it.record))
     }
 
-    /// The record that has superseded this one.
+    /// The last record that has superseded this one.
     pub(super) fn successor(&self, record: &Record) -> Option<&Record> {
-        self.delivered.iter().find(|it| it.supersedes.contains(&record.id)).map(|it| &it.record)
+        self.delivered.iter().rfind(|it| it.supersedes.contains(&record.id)).map(|it| &it.record)
     }
 
     /// Whether a later record can stand for an earlier one. It is not enough that their keys have one hash.
