@@ -18,6 +18,7 @@ on_embedded!(
 );
 on_kafka!(
     a_tombstone_that_compaction_removes_is_reported,
+    a_tombstone_that_is_removed_after_a_restart_is_reported,
     a_tombstone_that_is_removed_during_a_restart_is_reported
 );
 
@@ -184,4 +185,17 @@ fn a_tombstone_that_is_removed_during_a_restart_is_reported(s: &Scenario) {
     until_compacted(s);
     let second = key.run(s.member().with(|builder| builder.out_of_range(OutOfRange::Stop)));
     assert!(second.result().unwrap_err().to_string().contains("tombstone"));
+}
+
+/// If the second member skipped to where the first had read, it would never see the tombstone.
+fn a_tombstone_that_is_removed_after_a_restart_is_reported(s: &Scenario) {
+    let (key, first) = park_a_tombstone(s);
+    first.stop();
+    let second = key.run(s.member());
+    until(|| second.partition(0, |it| Some(it.parked_records)) > Some(4900));
+    until_compacted(s);
+    key.mended.open();
+    s.until_commit(0, s.admin.log_end(&s.topic, 0).unwrap());
+    until_eq(|| logged(&[&s.group, "compaction", "tombstone"]).len(), 1);
+    second.stop();
 }

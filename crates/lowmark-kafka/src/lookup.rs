@@ -6,8 +6,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use lowmark_core::fetch::FirstOffsets;
 use lowmark_core::{
-    ClientError as Error, LogBounds, LogState, LookupResult, NO_EPOCH, Position, Query, StartFacts,
-    TopicPartition, first_new_partition, hash_key,
+    Checkpoint, ClientError as Error, LogBounds, LogState, LookupResult, NO_EPOCH, Position, Query,
+    StartFacts, TopicPartition, first_new_partition, hash_key,
 };
 use parking_lot::Mutex;
 
@@ -105,9 +105,16 @@ impl LookupClient {
         let mut logs =
             self.logs(&queries.iter().map(|q| q.partition.clone()).collect::<Vec<_>>())?;
 
-        let verified = queries.iter().filter(|query| query.position.is_some());
-        let verified = Vec::from_iter(verified.map(|query| &query.partition));
-        self.compaction.lock().fill_in(&self.admin, &verified, &mut logs);
+        let has_stuck_lanes = |partition| {
+            let commit = commits.get(partition).and_then(|it| it.as_ref().ok()?.as_ref());
+            commit.is_some_and(|it| {
+                Checkpoint::decode(&it.metadata).is_ok_and(|it| !it.lanes.is_empty())
+            })
+        };
+        let may_park =
+            queries.iter().filter(|it| it.position.is_some() || has_stuck_lanes(&it.partition));
+        let may_park = Vec::from_iter(may_park.map(|query| &query.partition));
+        self.compaction.lock().fill_in(&self.admin, &may_park, &mut logs);
         let subscribed =
             subscription.map(|it| SubscribedTopics::find(&self.admin, it)).transpose()?;
         let topics = subscribed.as_ref().map(|it| it.set);

@@ -28,6 +28,8 @@ pub(super) struct Claim {
     pub(super) notes: Notes,
     /// See [`Compaction::On`](super::Compaction::On). It is known while lanes are parked.
     pub(super) tombstones_from: Option<i64>,
+    /// Whether a lookup has found its log compacted.
+    pub(super) is_compacted: bool,
     /// Where the log was truncated, until the next ownership has dropped its checkpoint from there on.
     pub(super) truncated_at: Option<i64>,
     /// The finished offsets that the last checkpoint had no room for.
@@ -117,6 +119,7 @@ impl Claim {
             committed: None,
             notes: Notes::default(),
             tombstones_from: None,
+            is_compacted: false,
             truncated_at: None,
             cut_offsets: 0,
             reloads: None,
@@ -160,6 +163,10 @@ impl Claim {
 
     pub(super) fn is_lost(&self) -> bool {
         matches!(self.state, ClaimState::Lost(_))
+    }
+
+    pub(super) fn is_verifying(&self) -> bool {
+        matches!(self.state, ClaimState::Verifying(..))
     }
 
     pub(super) fn is_fetching(&self) -> bool {

@@ -237,6 +237,8 @@ impl Member {
         let is_past = |it: Progress| it.watermark.offset >= end.position.offset;
         end.position.offset == 0
             || !claim.is_lost()
+                // It may have skipped a restored span that a truncation has taken.
+                && !claim.is_verifying()
                 && !differ(claim.topic_id, end.topic_id)
                 && self.progress(claim).is_some_and(is_past)
     }

@@ -112,8 +112,10 @@ impl Member {
 
     /// Goes on after the restored span that is being read, if that is long. The lookup checks the new
     /// position's leader epoch, and so shows whether the log still has the span's records.
+    ///
+    /// A compacted log is read through, because only a tombstone that was seen can be missed later.
     pub(super) fn skip_restored_span(&mut self, partition: &TopicPartition, now: Instant) {
-        let claim = self.claims.get(partition).filter(|claim| claim.is_fetching());
+        let claim = self.claims.get(partition).filter(|it| it.is_fetching() && !it.is_compacted);
         if let Some((owner, log)) = claim.and_then(|claim| claim.owner().zip(claim.bounds))
             && self.pipeline.skip_restored_span(
                 owner,
@@ -439,6 +441,7 @@ impl Member {
     fn note_log(&mut self, partition: &TopicPartition, found: &LookupResult) -> &mut Claim {
         let claim = self.claims.get_mut(partition).expect("only an assigned partition is located");
         claim.bounds = Some(found.log.bounds);
+        claim.is_compacted = matches!(found.log.compaction, Some(Compaction::On { .. }));
         claim.leader_epoch = found.leader_epoch;
         claim.topic_id = found.log.topic_id.or(claim.topic_id);
         claim.notes.cluster = found.cluster.or(claim.notes.cluster);

@@ -295,7 +295,7 @@ pub struct LogState {
     pub bounds: LogBounds,
     /// Its topic's id, if the broker gives one.
     pub topic_id: Option<TopicId>,
-    /// It is looked up with a position that is verified, and while lanes are parked. The user may not be
+    /// It is looked up with a position that is verified, and while lanes are parked or stuck in the commit. The user may not be
     /// allowed to see it.
     pub compaction: Option<Compaction>,
 }

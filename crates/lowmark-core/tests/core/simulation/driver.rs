@@ -427,8 +427,16 @@ impl World {
                 node.closed = true;
                 self.check_handed_over(node, &Vec::from_iter(node.readers.keys().copied()));
             }
-            Action::Notify(Notice::Reset(partition, Reset::Truncated { .. })) => {
-                node.asked.values_mut().for_each(|it| it.note_truncation(number(&partition)));
+            Action::Notify(Notice::Reset(
+                partition,
+                reset @ (Reset::Truncated { .. } | Reset::Recreated { .. }),
+            )) => {
+                if matches!(reset, Reset::Truncated { .. }) {
+                    node.asked.values_mut().for_each(|it| it.note_truncation(number(&partition)));
+                }
+                if let Some(reader) = node.readers.get(&number(&partition)) {
+                    self.oracle.note_reset(reader.ownership);
+                }
             }
             Action::Notify(Notice::Reset(partition, Reset::Compacted { from, .. })) => {
                 assert!(

@@ -176,7 +176,11 @@ impl World {
             };
             let read = reader.owner.is_catch_up().then(|| read()?.progress).flatten();
             let end = read.map_or(i64::MAX, |progress| progress.read.offset);
-            self.oracle.deliver(reader.ownership, new.filter(|record| record.offset < end));
+            self.oracle.deliver(
+                reader.ownership,
+                !reader.owner.is_catch_up(),
+                new.filter(|record| record.offset < end),
+            );
             reader.position = Position { offset: last.offset + 1, epoch: last.epoch };
         }
         let mut slab = slab.build(name(partition), first.epoch);

@@ -37,6 +37,10 @@ impl Oracle {
         commit.metadata.is_empty() && earlier.next().is_some()
     }
 
+    pub(crate) fn note_reset(&mut self, ownership: usize) {
+        self.ownerships[ownership].is_reset = true;
+    }
+
     pub(crate) fn note_loss_report(&mut self, ownership: usize) {
         self.ownerships[ownership].has_reported_loss = true;
     }
@@ -48,6 +52,7 @@ impl Oracle {
             let later = &ownership.delivered[index + 1..];
             let is_lost = (log.bounds.start..commit.position.offset).contains(&record.offset)
                 && record.is_tombstone()
+                && this.is_first_fetched
                 && !self.finished[record.id]
                 && this.may_be_gone(log)
                 && !ownership.is_misled(record)
@@ -138,7 +143,7 @@ impl Oracle {
                 || ownership.is_behind_refusal(record)
                 || ownership.successor(record).is_some_and(|it| ownership.is_behind_refusal(it))
                 // A rewrite ends the ownership at once, with the outputs that are not written.
-                || !ownership.misled.is_empty() && !self.finished[record.id];
+                || ownership.is_reset && !self.finished[record.id];
             // A transaction may have committed without its answer, and `check_claims_exactly` has seen it.
             let is_known = is_gone
                 || self.applied.contains(&record.id)

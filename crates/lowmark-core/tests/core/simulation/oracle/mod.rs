@@ -91,6 +91,7 @@ impl Oracle {
             replaced: Vec::new(),
             misled: Vec::new(),
             has_reported_loss: false,
+            is_reset: false,
             revoked: false,
             ended: false,
         });
@@ -131,6 +132,7 @@ impl Oracle {
     pub(super) fn deliver<'a>(
         &mut self,
         ownership: usize,
+        is_first_fetched: bool,
         records: impl Iterator<Item = &'a Record>,
     ) {
         let ownership = &mut self.ownerships[ownership];
@@ -148,6 +150,7 @@ impl Oracle {
                         own_failures: 0,
                         is_refused: false,
                         has_started: false,
+                        is_first_fetched,
                         is_resolved: false,
                         supersedes: Vec::new(),
                     },

@@ -27,6 +27,8 @@ pub(super) struct Delivered {
     /// Whether its output was refused, which holds up its lane.
     pub(super) is_refused: bool,
     pub(super) has_started: bool,
+    /// Whether the first fetch brought it. A second one passes the records of the lanes that it does not serve.
+    pub(super) is_first_fetched: bool,
     /// Whether an operator has decided about it, which may end a back-off.
     pub(super) is_resolved: bool,
     /// The ids that finish with it, under `latest_only`.
@@ -54,6 +56,8 @@ pub(super) struct Ownership {
     pub(super) misled: Vec<Range<i64>>,
     /// Whether it has reported that compaction took records from it.
     pub(super) has_reported_loss: bool,
+    /// Whether it has noticed a rewrite.
+    pub(super) is_reset: bool,
     pub(super) revoked: bool,
     pub(super) ended: bool,
 }
