@@ -260,7 +260,7 @@ impl Member {
             }
         };
         // Otherwise the ownership would skip to the same lost offset as the last one, and end in the same way.
-        let end = self.claims.get_mut(partition)?.truncated_at.take();
+        let end = self.claims.get(partition)?.truncated_at;
         let restored = restored.map(|it| end.into_iter().fold(it, Restored::below));
         if self.has_other_lanes(query.stored.as_ref(), start) {
             self.fail(Fault::StoredUnderOtherLanes(partition.clone()), now);
@@ -429,6 +429,8 @@ impl Member {
             .then(|| self.pipeline.snapshot(owner, (None, Notes::default()), whole))
             .flatten();
         let claim = self.note_log(partition, found);
+        // A seek does not use it, and it must not cut the checkpoint of a later ownership.
+        claim.truncated_at = None;
         claim.own(owner, lease, serial, restored.map(|it| it.checkpoint.into()));
         claim.committed = found.commit.as_ref().map(|c| c.position.offset).or(claim.committed);
         if let Some(committed) = found.commit.as_ref().and_then(checkpoint_of).map(|it| it.notes) {

@@ -82,7 +82,8 @@ impl ParkedLane {
     /// Retention has deleted the log before `start`. That loss is reported by itself.
     pub(super) fn expire(&mut self, start: i64) {
         if self.from < start {
-            *self = Self { records: self.records, counted: None, ..Self::new(start) };
+            let newest = self.newest.filter(|&(newest, _)| newest >= start);
+            *self = Self { records: self.records, counted: None, newest, ..Self::new(start) };
         }
         self.unfinished_from = self.unfinished_from.max(start);
     }
