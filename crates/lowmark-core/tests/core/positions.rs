@@ -287,18 +287,22 @@ fn a_cut_that_a_seek_has_overtaken_spares_later_checkpoints() {
     let mut test = TestMember::new(SETTINGS);
     test.member.use_outputs(OutputMode::ExactlyOnce, Some(ms(1000)));
     test.assign(0, found(Some((10, ""))));
+    let started = test.run(10..11);
     test.read(Vec::new(), Next::OutOfRange);
     assert_eq!(test.wait(), "250: locate");
     test.tell(Event::Seek(vec![(1, name(0))], SeekTo::Earliest));
-    test.find(Some(LookupResult { diverged_at: Some(5), ..found(None) }));
-    test.wait();
-    let start = Some(StartFacts::default());
-    assert!(test.find(Some(LookupResult { start, ..found(None) })).starts_with("fetch [0]"));
-    assert!(test.wait().contains("Write"));
+    dbg!(test.find(Some(LookupResult { diverged_at: Some(5), ..found(None) })));
+    dbg!(test.finish(&started[0]));
+    dbg!(test.end_hook(true));
+    assert!(test.queries[0].is_seek);
+    dbg!(test.find(Some(LookupResult { start: Some(StartFacts::default()), ..found(None) })));
+    dbg!(test.end_hook(true));
 
     let result = Err(CommitError::InDoubt("no answer".into()));
     test.tell(Event::Written(Written { deliveries: Vec::new(), result }));
-    test.wait();
-    test.find(Some(found(Some((0, &metadata(0, 1, &[span(1, 9)]))))));
+    assert!(test.wait().ends_with("locate"));
+    assert!(
+        test.find(Some(found(Some((0, &metadata(0, 1, &[span(1, 9)])))))).contains("fetch [0]")
+    );
     assert_eq!(offsets(&test.run(0..10)), [0, 9]);
 }

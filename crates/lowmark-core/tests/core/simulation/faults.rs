@@ -24,7 +24,10 @@ impl World {
         let written = self.elapsed().as_millis() as u64;
         let log = &mut self.logs[partition];
         let somewhere = self.random.i64(log.bounds.start..=log.bounds.end);
-        let (fault, rewrites) = (self.random.u8(..142), log.rewrites.len());
+        // Only a key's last tombstone is missed, so its loss must often be among the last faults.
+        let is_late = self.now + ms(20) > self.faults_end_at && self.random.bool();
+        let (fault, rewrites) =
+            (if is_late { 140 } else { self.random.u8(..142) }, log.rewrites.len());
         match fault {
             // In the last of these, an unclean election brings a leader whose log is as long.
             0..50 | 141 => {
@@ -47,10 +50,12 @@ impl World {
             64 => log.expire(somewhere),
             65 => log.recreate(TopicId(u128::from(self.serial) + 2)),
             66 if log.may_compact => log.compact(somewhere),
-            // A stuck key's newest record is the one whose loss matters.
+            // A stuck key is deleted: its last records go, and none replaces them.
             67 | 140 if log.may_compact => {
-                let newest = log.records.iter().rfind(|record| record.key == Some(0));
-                log.compact(newest.map_or(somewhere, |record| record.offset));
+                let deleted = log.from(somewhere).iter().filter(|record| record.key == Some(0));
+                Vec::from_iter(deleted.map(|record| record.offset))
+                    .into_iter()
+                    .for_each(|it| log.compact(it));
             }
             68..74 if running_nodes.len() < 3 => self.start_node(),
             74..78 => self.remove_node(node),
