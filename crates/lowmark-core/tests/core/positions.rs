@@ -291,16 +291,16 @@ fn a_cut_that_a_seek_has_overtaken_spares_later_checkpoints() {
     test.read(Vec::new(), Next::OutOfRange);
     assert_eq!(test.wait(), "250: locate");
     test.tell(Event::Seek(vec![(1, name(0))], SeekTo::Earliest));
-    dbg!(test.find(Some(LookupResult { diverged_at: Some(5), ..found(None) })));
-    dbg!(test.finish(&started[0]));
-    dbg!(test.end_hook(true));
+    test.find(Some(LookupResult { diverged_at: Some(5), ..found(None) }));
+    test.finish(&started[0]);
+    test.end_hook(true);
     assert!(test.queries[0].is_seek);
-    dbg!(test.find(Some(LookupResult { start: Some(StartFacts::default()), ..found(None) })));
-    dbg!(test.end_hook(true));
+    test.find(Some(LookupResult { start: Some(StartFacts::default()), ..found(None) }));
+    test.end_hook(true);
 
     let result = Err(CommitError::InDoubt("no answer".into()));
-    test.tell(Event::Written(Written { deliveries: Vec::new(), result }));
-    assert!(test.wait().ends_with("locate"));
+    let actions = test.tell(Event::Written(Written { deliveries: Vec::new(), result }));
+    assert!(actions.ends_with("locate"), "{actions}");
     assert!(
         test.find(Some(found(Some((0, &metadata(0, 1, &[span(1, 9)])))))).contains("fetch [0]")
     );

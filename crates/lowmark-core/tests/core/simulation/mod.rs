@@ -76,3 +76,42 @@ fn a_seed_replays_exactly() {
     (0..10).for_each(|seed| assert_eq!(run(seed), run(seed)));
     assert_ne!(run(0), run(1));
 }
+
+/// Runs a schedule that is about one rare branch. If a change to the simulation leads it elsewhere, a long
+/// run prints another seed for the mark.
+#[track_caller]
+fn run_to(mark: Mark, seed: u64) {
+    assert!(World::new(seed, false).run().reached.contains(&mark), "it does not reach {mark:?}");
+}
+
+/// The outputs that could make a write due are those of a lost or revoked partition.
+#[test]
+fn outputs_that_cannot_be_written_make_no_transaction_due() {
+    run_to(Mark::OutputsOfOtherPartitions, 73);
+}
+
+#[test]
+fn a_record_below_the_cut_gets_the_next_transaction() {
+    run_to(Mark::RetriedWriteCutToNothing, 571);
+}
+
+/// A checkpoint is too long for the broker until more of its gaps have closed.
+#[test]
+fn a_transaction_grows_until_its_checkpoint_fits() {
+    run_to(Mark::TransactionTooLarge, 2);
+}
+
+#[test]
+fn outputs_behind_a_retried_refusal_are_written() {
+    run_to(Mark::RefusedOutputRetried, 2272);
+}
+
+#[test]
+fn a_parked_tombstone_that_is_removed_is_reported() {
+    run_to(Mark::TombstoneRemoved, 1126);
+}
+
+#[test]
+fn a_bounded_run_ends_after_a_truncation() {
+    run_to(Mark::EndLowered, 39);
+}
