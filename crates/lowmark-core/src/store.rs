@@ -64,6 +64,10 @@ pub struct StoredCommit {
 
 /// What a store has for a partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "there is one for each lookup, and all are of one kind"
+)]
 pub enum Stored {
     /// From a plain store.
     Commit(StoredCommit),

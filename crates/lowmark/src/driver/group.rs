@@ -242,7 +242,7 @@ impl Driver<'_> {
         let longest_revoke = member.drain_timeout + member.hook_timeout + member.close_timeout;
         let is_undecided = match self.lookups.unassigned.take_found() {
             None => return,
-            Some(Found::NoSuchMember) => false,
+            Some(Found::NotInGroup) => false,
             Some(Found::OfMember { listed, is_stable }) => {
                 self.membership.compare_assignment(&listed, is_stable, longest_revoke, now)
             }

@@ -30,7 +30,7 @@ pub(super) enum Found {
         is_stable: bool,
     },
     /// The member is not in the group. Its client learns that from the next heartbeat.
-    NoSuchMember,
+    NotInGroup,
 }
 
 /// The state of the search, which the driver and the lookup thread share.
@@ -73,7 +73,7 @@ impl UnassignedPartitions {
                     Some(it) => {
                         Found::OfMember { listed: it.partitions.into_iter().collect(), is_stable }
                     }
-                    None => Found::NoSuchMember,
+                    None => Found::NotInGroup,
                 }
             }),
         };

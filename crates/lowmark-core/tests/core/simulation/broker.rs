@@ -112,7 +112,8 @@ impl Log {
     /// The commit stays, as one that was on its way would.
     pub(super) fn recreate(&mut self, topic_id: TopicId) {
         let (commit, open_transactions) = (self.commit.take(), self.open_transactions);
-        let rewrites = [std::mem::take(&mut self.rewrites), vec![i64::MIN..i64::MAX]].concat();
+        let mut rewrites = std::mem::take(&mut self.rewrites);
+        rewrites.push(i64::MIN..i64::MAX);
         let new = Self::new(0, topic_id, self.may_compact);
         *self = Self {
             rewrites,

@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Instant, UNIX_EPOCH};
 
 use lowmark_core::{
-    Action, Answer, Commit, CommitError, Destination, EndOffsets, Event, Fault, Hook, LaneFault,
-    LaneRules, Member, Membership, Notice, Query, Reset, Stored, StoredCommit, TopicPartition,
+    Action, Answer, Commit, CommitError, Destination, EndOffsets, Event, Hook, LaneRules, Member,
+    Membership, Notice, Query, Stored, StoredCommit, TopicPartition,
 };
 
 use super::client::{Client, Protocol};
@@ -396,29 +396,7 @@ impl World {
                 node.may_repeat_work = true;
             }
             Action::Fail(fault) => {
-                match fault {
-                    Fault::Lanes(partition, why) => {
-                        let (log, reader) =
-                            (&self.logs[number(&partition)], &node.readers[&number(&partition)]);
-                        let is_ambiguous = match why {
-                            LaneFault::Changed(_, from) => {
-                                !log.shows_settings && from < log.lost_below
-                            }
-                            LaneFault::PanickedLater(at) => {
-                                self.oracle.is_misled(reader.ownership, &log.from(at)[0])
-                            }
-                            LaneFault::KeepsPanicking(..) => false,
-                        };
-                        assert!(
-                            node.has_lost_lane || is_ambiguous,
-                            "a sound lane_by is distrusted"
-                        );
-                    }
-                    Fault::CheckpointNeeded(it, _) | Fault::StoredUnderOtherLanes(it) => {
-                        self.reset_to_watermark(number(&it));
-                    }
-                    _ => {}
-                }
+                self.check_fault(node, fault);
                 node.may_repeat_work = true;
                 self.begin_stop(node);
             }
@@ -427,23 +405,8 @@ impl World {
                 node.closed = true;
                 self.check_handed_over(node, &Vec::from_iter(node.readers.keys().copied()));
             }
-            Action::Notify(Notice::Reset(
-                partition,
-                reset @ (Reset::Truncated { .. } | Reset::Recreated { .. }),
-            )) => {
-                if matches!(reset, Reset::Truncated { .. }) {
-                    node.asked.values_mut().for_each(|it| it.note_truncation(number(&partition)));
-                }
-                if let Some(reader) = node.readers.get(&number(&partition)) {
-                    self.oracle.note_reset(reader.ownership);
-                }
-            }
-            Action::Notify(Notice::Reset(partition, Reset::Compacted { from, .. })) => {
-                assert!(
-                    from < self.logs[number(&partition)].lost_below,
-                    "a loss is reported for nothing"
-                );
-                self.oracle.note_loss_report(node.readers[&number(&partition)].ownership);
+            Action::Notify(Notice::Reset(partition, reset)) => {
+                self.check_reset(node, number(&partition), reset)
             }
             Action::Notify(_) | Action::CancelHook | Action::ShowOpenTransaction(_) => {}
         }

@@ -18,6 +18,7 @@ mod hooks;
 mod keys;
 mod oracle;
 mod outputs;
+mod reports;
 mod requests;
 mod rules;
 mod store;
