@@ -16,6 +16,8 @@ use super::handler::{MAX_ATTEMPTS, Place, Workload, place};
 use crate::helpers::ms;
 
 const SMALL_BUDGET: usize = 48 << 10;
+/// It is more than there are lanes, so that a batch has several records of one.
+const BATCH_RECORDS: usize = 100;
 const MOST_OUTPUT_BYTES: usize = 100_000;
 
 enum Database {
@@ -60,7 +62,7 @@ impl<'a> Deployment<'a> {
             // A batch of the log is larger than this budget, and so is a refused output.
             member = member.memory_budget(SMALL_BUDGET, 8 * MOST_OUTPUT_BYTES);
         }
-        let batching = (!self.program.has(OneByOne)).then(|| Batching::new(16, ms(2)));
+        let batching = (!self.program.has(OneByOne)).then(|| Batching::new(BATCH_RECORDS, ms(2)));
         let workload = self.workload.clone();
         match &self.database {
             Some(Database::Sqlite(db)) => member.start(|it| in_sql(it, db, batching, workload)),
