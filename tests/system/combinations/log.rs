@@ -40,7 +40,7 @@ fn begin_group_on_another_topic(s: &Scenario, program: Program) {
     let old = format!("{}-old", s.topic);
     s.create_topic(&old, 1, &[]);
     let member = s.bare_member().with(|builder| subscribe(s, program, builder)).run(succeed);
-    until_eq(|| s.admin.committed(&s.group, &old, 1).unwrap(), [Some(0)]);
+    until_eq(|| s.admin.committed(&s.group, &old, 1).ok(), Some(vec![Some(0)]));
     member.stop();
 }
 

@@ -117,6 +117,10 @@ fn has_stopped(member: &Running) -> bool {
 fn check_end(result: Result<(), lowmark::Error>, program: Program, workload: &Workload) {
     // A bounded run says that it was shut down before its end.
     let Some(error) = result.err().filter(|it| it.kind() != ErrorKind::Stopped) else { return };
+    // A member can lose its session as the other one leaves, and then says that its last commit has failed.
+    if program.has(SecondMember) && error.kind() == ErrorKind::Commit {
+        return;
+    }
     let may_stop = program.has(NoPolicy) && (program.has(FailsForGood) || program.has(IsRefused));
     assert!(may_stop && error.kind() == ErrorKind::Handler, "a member has stopped: {error:?}");
     workload.is_fixed.store(true, Relaxed);
