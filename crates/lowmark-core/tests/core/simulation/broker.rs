@@ -55,6 +55,8 @@ pub(super) struct Log {
     pub(super) shows_settings: bool,
     /// One past the highest offset from which compaction or a truncation has removed a record.
     pub(super) lost_below: i64,
+    /// Whether compaction has removed the newest record of a key.
+    pub(super) has_deleted_key: bool,
     pub(super) commit: Option<StoredCommit>,
     /// The transactions that have sent an offset for it, and have not ended.
     pub(super) open_transactions: usize,
@@ -72,6 +74,7 @@ impl Log {
             may_compact,
             shows_settings: true,
             lost_below: 0,
+            has_deleted_key: false,
             commit: None,
             open_transactions: 0,
         }
@@ -96,6 +99,10 @@ impl Log {
     }
 
     pub(super) fn compact(&mut self, offset: i64) {
+        if let [removed, later @ ..] = self.from(offset) {
+            self.has_deleted_key |=
+                removed.offset == offset && later.iter().all(|it| it.key != removed.key);
+        }
         self.records.retain(|record| record.offset != offset);
         self.lost_below = self.lost_below.max(offset + 1);
     }

@@ -40,7 +40,10 @@ impl World {
             self.oracle.check_commit(log, commit);
             if let Some(reader) = node.readers.get(partition).filter(|it| !it.is_stopped) {
                 self.oracle.check_after_seek(reader.ownership, log, commit);
-                self.oracle.check_tombstones(reader.ownership, log, commit);
+                // A bounded run is also given records past its end, which it never takes.
+                if !node.is_bounded {
+                    self.oracle.check_tombstones(reader.ownership, log, commit);
+                }
             }
             assert!(!node.lost.contains(partition), "a commit after a loss");
             let has_ended = self.store.is_some() && node.ended_since_save.contains(partition);

@@ -180,6 +180,7 @@ impl World {
             && (self.failures.policy.max_attempts.is_none()
                 || self.failures.policy.give_up != Decision::Stop)
             && keys.is_stuck(this.key.as_slice().get(..1))
+            && log.contains(&this)
             // The next record in memory may be one that the log has lost, and of another key.
             && log.lost_below <= this.offset
             && later

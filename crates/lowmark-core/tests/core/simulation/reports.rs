@@ -12,7 +12,11 @@ impl World {
                 let (log, reader) =
                     (&self.logs[number(&partition)], &node.readers[&number(&partition)]);
                 let is_ambiguous = match why {
-                    LaneFault::Changed(_, from) => !log.shows_settings && from < log.lost_below,
+                    LaneFault::Changed(_, from) => {
+                        !log.shows_settings && from < log.lost_below
+ // A truncation goes unnoticed if only markers have taken its records' place.
+ || self.oracle.is_misled_from(reader.ownership, from)
+                    }
                     LaneFault::PanickedLater(at) => {
                         self.oracle.is_misled(reader.ownership, &log.from(at)[0])
                     }
@@ -38,7 +42,12 @@ impl World {
                 ownership.into_iter().for_each(|it| self.oracle.note_reset(it))
             }
             Reset::Compacted { from, .. } => {
-                assert!(from < self.logs[partition].lost_below, "a loss is reported for nothing");
+                // An owner that has not come to the log's end passes a missing entry on, with a later offset.
+                let log = &self.logs[partition];
+                assert!(
+                    from < log.lost_below || log.has_deleted_key,
+                    "a loss is reported for nothing"
+                );
                 self.oracle.note_loss_report(ownership.expect("only reading shows that"));
             }
             Reset::Expired { .. } => {}

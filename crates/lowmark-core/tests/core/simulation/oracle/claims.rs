@@ -142,8 +142,8 @@ impl Oracle {
                 // Its output must follow the refused one's, so it runs again even if that was written.
                 || ownership.is_behind_refusal(record)
                 || ownership.successor(record).is_some_and(|it| ownership.is_behind_refusal(it))
-                // A rewrite ends the ownership at once, with the outputs that are not written.
-                || ownership.is_reset && !self.finished[record.id];
+                // A rewrite ends the ownership at once, and it never hears of its last writes.
+                || ownership.is_reset && self.has_outputs;
             // A transaction may have committed without its answer, and `check_claims_exactly` has seen it.
             let is_known = is_gone
                 || self.applied.contains(&record.id)

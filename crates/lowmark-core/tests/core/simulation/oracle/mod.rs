@@ -116,6 +116,10 @@ impl Oracle {
         self.ownerships[ownership].topic_id
     }
 
+    pub(super) fn is_misled_from(&self, ownership: usize, offset: i64) -> bool {
+        self.ownerships[ownership].misled.iter().any(|it| it.start.max(offset) < it.end)
+    }
+
     pub(super) fn is_misled(&self, ownership: usize, record: &Record) -> bool {
         self.ownerships[ownership].is_misled(record)
     }
