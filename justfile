@@ -85,7 +85,7 @@ chaos-relay minutes="2" seed="":
     LOWMARK_CHAOS_SECONDS=$(({{ minutes }} * 60)) LOWMARK_CHAOS_SEED={{ seed }} cargo test --test relay chaos -- --ignored --nocapture
 
 # Features in combination on Apache Kafka and the embedded broker. Each seed draws every pair of features.
-combine from="0" to="3":
+combine from="0" to="4":
     for seed in $(seq {{ from }} $(({{ to }} - 1))); do LOWMARK_SEED=$seed cargo test --test system every_pair -- --include-ignored || exit; done
 
 # Run the core on virtual time, one schedule for each seed.
