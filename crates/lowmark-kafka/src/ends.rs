@@ -42,20 +42,17 @@ impl LookupClient {
             ids.push(topics.require_leader(partition).map_err(|error| error.context(partition))?);
         }
         // The ends come first, so that a record that is written during the search by time is not before them.
-        let mut goals = self.find_point(&partitions, Point::End)?;
-        let mut stops = self.find_point(&partitions, Point::End)?;
-        if goals.iter().chain(&stops).any(|end| end.offset < 0) {
+        let mut ends = self.find_point(&partitions, Point::End)?;
+        if ends.iter().any(|end| end.offset < 0) {
             return Err(unanswered());
         }
         if let Some(time) = time {
-            self.lower_to_time(&partitions, Point::at(time), &mut goals, &mut stops)?;
+            self.lower_to_time(&partitions, Point::at(time), &mut ends)?;
         }
+        let stops = partitions.iter().cloned().zip(ends.iter().map(|end| end.offset)).collect();
         let goals =
-            goals.into_iter().zip(ids).map(|(position, topic_id)| LogEnd { position, topic_id });
-        Ok(EndOffsets {
-            goals: partitions.iter().cloned().zip(goals).collect(),
-            stops: partitions.into_iter().zip(stops.iter().map(|it| it.offset)).collect(),
-        })
+            ends.into_iter().zip(ids).map(|(position, topic_id)| LogEnd { position, topic_id });
+        Ok(EndOffsets { goals: partitions.into_iter().zip(goals).collect(), stops })
     }
 
     /// The group's progress in each partition. A position is an end to check against the log.
@@ -102,27 +99,26 @@ impl LookupClient {
         partitions.iter().map(|it| Ok(found.remove(it).ok_or_else(unanswered)??.position)).collect()
     }
 
-    /// Moves both ends of each partition back to just after its last record before the time.
+    /// Moves each partition's end back to just after its last record before the time.
     fn lower_to_time(
         &self,
         partitions: &[TopicPartition],
         time: Point,
-        goals: &mut [Position],
-        stops: &mut [Position],
+        ends: &mut [Position],
     ) -> Result<(), Error> {
         let Point::Time(millis) = time else { unreachable!("it is a time") };
         let mut uncommitted = self.probe.0.clone();
         uncommitted.set("isolation.level", "read_uncommitted");
         let mut reader = LogReader::connect(&self.connector, &ConsumerConfig(uncommitted))?;
-        for (index, first_later) in self.find_point(partitions, time)?.into_iter().enumerate() {
-            let (first_later, goal, stop) =
-                (first_later.offset, goals[index].offset, stops[index].offset);
-            if !(0..stop).contains(&first_later) {
+        let first_later = self.find_point(partitions, time)?;
+        for ((partition, end), first_later) in partitions.iter().zip(ends).zip(first_later) {
+            if !(0..end.offset).contains(&first_later.offset) {
                 continue;
             }
-            (goals[index].offset, stops[index].offset) = (first_later.min(goal), first_later);
+            let searched = first_later.offset..end.offset;
+            end.offset = first_later.offset;
             let mut later_in_a_row = 0;
-            for record in reader.seek(partitions[index].clone(), first_later..stop)? {
+            for record in reader.seek(partition.clone(), searched)? {
                 let record = match record {
                     // A batch that cannot be decoded ends the search, or no partition would ever start.
                     Err(error) if error.cause == Cause::Fatal => break,
@@ -131,10 +127,7 @@ impl LookupClient {
                 if record.record().timestamp >= millis {
                     later_in_a_row += 1;
                 } else {
-                    (later_in_a_row, stops[index].offset) = (0, record.offset() + 1);
-                    if record.offset() < goal {
-                        goals[index].offset = record.offset() + 1;
-                    }
+                    (later_in_a_row, end.offset) = (0, record.offset() + 1);
                 }
                 if later_in_a_row == LATER_IN_A_ROW {
                     break;

@@ -115,6 +115,8 @@ impl LookupClient {
             queries.iter().filter(|it| it.position.is_some() || has_stuck_lanes(&it.partition));
         let may_park = Vec::from_iter(may_park.map(|query| &query.partition));
         self.compaction.lock().fill_in(&self.admin, &may_park, &mut logs);
+        // Only a partition that starts needs the subscription's topics.
+        let subscription = subscription.filter(|_| queries.iter().any(|it| it.position.is_none()));
         let subscribed =
             subscription.map(|it| SubscribedTopics::find(&self.admin, it)).transpose()?;
         let topics = subscribed.as_ref().map(|it| it.set);
