@@ -37,7 +37,7 @@ pub struct EndOffsets {
 /// A log's end at one moment, with what shows a later truncation or recreation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LogEnd {
-    /// It has the leader's epoch.
+    /// The end offset, with the leader's epoch.
     pub position: Position,
     /// The topic's id.
     pub topic_id: Option<TopicId>,
@@ -48,7 +48,7 @@ pub struct LogEnd {
 pub enum GroupProgress {
     /// The partition no longer exists.
     Deleted,
-    /// It does.
+    /// The partition exists.
     Found {
         /// The log, and the group's commit as checked against it.
         found: Box<LookupResult>,
@@ -237,7 +237,7 @@ impl Member {
         let is_past = |it: Progress| it.watermark.offset >= end.position.offset;
         end.position.offset == 0
             || !claim.is_lost()
-                // It may have skipped a restored span that a truncation has taken.
+                // Reading may have skipped a restored span that the log no longer has.
                 && !claim.is_verifying()
                 && !differ(claim.topic_id, end.topic_id)
                 && self.progress(claim).is_some_and(is_past)

@@ -429,7 +429,7 @@ impl Member {
             .then(|| self.pipeline.snapshot(owner, (None, Notes::default()), whole))
             .flatten();
         let claim = self.note_log(partition, found);
-        // A seek does not use it, and it must not cut the checkpoint of a later ownership.
+        // An earlier truncation must not cut the checkpoint of a later ownership.
         claim.truncated_at = None;
         claim.own(owner, lease, serial, restored.map(|it| it.checkpoint.into()));
         claim.committed = found.commit.as_ref().map(|c| c.position.offset).or(claim.committed);

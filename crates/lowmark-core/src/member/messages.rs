@@ -49,7 +49,7 @@ pub enum Event {
     /// The user waits until all that is in the logs now has finished. The number comes back in
     /// [`Action::CaughtUp`].
     CatchUpRequested(u64),
-    /// The user no longer waits for that.
+    /// The user has dropped that `caught_up` future.
     CatchUpDropped(u64),
     /// The user decides about the record at this offset. The number comes back in a [`ResolveStep`].
     Resolve(u64, TopicPartition, i64, Decision),
@@ -295,17 +295,17 @@ pub struct LogState {
     pub bounds: LogBounds,
     /// Its topic's id, if the broker gives one.
     pub topic_id: Option<TopicId>,
-    /// It is looked up with a position that is verified, and while lanes are parked or stuck in the commit. The user may not be
-    /// allowed to see it.
+    /// Whether the log is compacted. Only lookups for parked lanes, a commit with lane entries or a position
+    /// to verify ask for that, and the answer needs `DescribeConfigs`.
     pub compaction: Option<Compaction>,
 }
 
 /// Whether a log is compacted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Compaction {
-    /// It is not.
+    /// `cleanup.policy` does not have `compact`.
     Off,
-    /// It is.
+    /// `cleanup.policy` has `compact`.
     On {
         /// The first record that is younger than `delete.retention.ms`. An older tombstone can be removed.
         tombstones_from: i64,

@@ -27,7 +27,7 @@ impl Member {
                 self.distrust_lanes(partition, LaneFault::Changed(records, from), now);
                 return false;
             }
-            // Compaction removes a key's older records for its newest, which has run. A lane that
+            // A record that a newer one of its key has replaced is no loss. A lane that
             // `lane_by` gives can have many keys.
             let lost = if is_whole_entry {
                 1
