@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use lowmark::{ErrorKind, FailedRecords, Failure, Order, Record};
 use lowmark_testkit::{
-    AccountsDb, Input, Member, Running, Scenario, Sql, apply_record, block_on, key_number, until,
-    until_eq,
+    AccountsDb, Input, Member, Running, Scenario, Sql, apply_record, block_on, key_number, until_eq,
 };
 
 use crate::helpers::*;
@@ -15,7 +14,6 @@ on!(every_database:
     a_parked_lane_that_moves_before_a_crash_is_applied_once,
     a_rewind_voids_the_checkpoint_from_its_offset_on,
     another_order_applies_each_record_once,
-    tables_of_version_1_park_nothing_until_they_are_migrated,
     a_damaged_checkpoint_stops_the_consumer,
 );
 
@@ -107,27 +105,6 @@ fn another_order_applies_each_record_once<DB: Sql>(s: &Scenario, db: &AccountsDb
     s.set_order(Order::Partition);
     let second = run_with(member(s), db, 900);
     s.until_commit(0, 900);
-    second.stop();
-    finish(s, db);
-    db.audit(keyed(0..RECORDS));
-}
-
-fn tables_of_version_1_park_nothing_until_they_are_migrated<DB: Sql>(
-    s: &Scenario,
-    db: &AccountsDb<DB>,
-) {
-    drop_tables(db);
-    db.query(lowmark_sql::SqlStore::<DB>::MIGRATIONS[0]);
-    fill(s);
-    let first = run_with(member(s), db, 0);
-    until(|| first.has_problem("waits for room"));
-    assert_eq!(first.partition(0, |p| Some(p.parked_lanes)), Some(0));
-    assert!(db.applied_count() < HEALTHY && stored(s, db) == Some(0));
-
-    block_on(db.store(1).migrate()).unwrap();
-    first.stop();
-    let second = run_with(member(s), db, 0);
-    until_eq(|| db.applied_count(), HEALTHY);
     second.stop();
     finish(s, db);
     db.audit(keyed(0..RECORDS));

@@ -9,15 +9,16 @@ use crate::helpers::*;
 on!(every_database:
     many_processes_migrate_at_once,
     the_scripts_alone_make_the_tables,
-    tables_of_format_1_open_whole,
-    tables_of_format_1_open_whole_without_a_migration,
+    migrate_keeps_tables_of_format_1_whole,
+    a_consumer_upgrades_tables_of_format_1,
+    operators_upgrade_tables_of_format_1,
     tables_of_format_2_open_whole,
     tables_that_are_missing_or_too_new_stop_the_consumer,
     names_that_look_alike_stay_apart,
     what_cannot_work_is_refused_at_once,
 );
 
-on!([postgres]: a_user_who_may_not_alter_old_tables_goes_on_with_them);
+on!(servers: a_user_who_may_not_alter_old_tables_is_told_the_step);
 
 /// The store can be used from any task.
 const _: fn(SqlStore<sqlx::Postgres>, lowmark::TopicPartition) = |store, partition| {
@@ -50,14 +51,41 @@ fn the_scripts_alone_make_the_tables<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>)
     assert_eq!(stored(s, db), Some(3));
 }
 
-fn tables_of_format_1_open_whole<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
-    open_format_1(s, db, true);
+fn migrate_keeps_tables_of_format_1_whole<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
+    restore(s, db, 1);
+    create(s, 9, 9);
+    block_on(db.store(1).migrate()).unwrap();
+    assert_eq!(version(db), 2);
+    finish_format_1(s, db, &db.store(4));
 }
 
-fn tables_of_format_1_open_whole_without_a_migration<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
-    open_format_1(s, db, false);
+fn a_consumer_upgrades_tables_of_format_1<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
+    restore(s, db, 1);
+    create(s, 9, 9);
+    finish_format_1(s, db, &db.store(4));
+    assert_eq!(version(db), 2);
+}
+
+fn operators_upgrade_tables_of_format_1<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {
+    restore(s, db, 1);
+    let stores = [(); 6].map(|()| db.store(1));
+    let reads = stores.iter().map(|store| store.offsets(&s.group));
+    for offsets in block_on(futures::future::try_join_all(reads)).unwrap() {
+        assert_eq!(offsets[&partition(s)], 2);
+    }
+
+    restore(s, db, 1);
     block_on(db.store(1).rewind(&s.group, &partition(s), 4)).unwrap();
-    assert_eq!((stored(s, db), db.value("SELECT max(version) FROM lowmark_schema")), (Some(4), 1));
+    assert_eq!(version(db), 2);
+    create(s, 9, 9);
+    let member = run(member(s), &db.store(4), TestHandler::new());
+    s.until_commit(0, 9);
+    member.stop();
+    db.audit(records(9, [2, 4, 5, 6, 7, 8]));
+}
+
+fn version<DB: Sql>(db: &AccountsDb<DB>) -> usize {
+    block_on(db.store(1).schema_version()).unwrap()
 }
 
 /// Replaces the tables with those of a format. The fixtures are what users have stored, and never change.
@@ -78,13 +106,9 @@ fn restore<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, format: usize) {
     db.query(scripts.concat() + &rows);
 }
 
-fn open_format_1<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, migrates: bool) {
-    restore(s, db, 1);
-    if migrates {
-        block_on(db.store(1).migrate()).unwrap();
-    }
-    create(s, 9, 9);
-    let member = run(member(s), &db.store(4), TestHandler::new());
+/// Runs nine records, of which only those that format 1's rows have as unfinished may be applied.
+fn finish_format_1<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>, store: &SqlStore<DB>) {
+    let member = run(member(s), store, TestHandler::new());
     s.until_commit(0, 9);
     member.stop();
     db.audit(records(9, [2, 5, 6, 8]));
@@ -149,19 +173,34 @@ fn what_cannot_work_is_refused_at_once<DB: Sql>(s: &Scenario, db: &AccountsDb<DB
     }
 }
 
-fn a_user_who_may_not_alter_old_tables_goes_on_with_them(
-    _: &Scenario,
-    db: &AccountsDb<sqlx::Postgres>,
+fn a_user_who_may_not_alter_old_tables_is_told_the_step<DB: Sql>(
+    s: &Scenario,
+    db: &AccountsDb<DB>,
 ) {
-    drop_tables(db);
-    let reader = (*db.pool(1).connect_options()).clone().options([("role", "pg_read_all_data")]);
-    let migrate = || {
-        block_on(async {
-            SqlStore::new(sqlx::PgPool::connect_lazy_with(reader.clone())).migrate().await
-        })
+    restore(s, db, 1);
+    create(s, 9, 9);
+    let user = format!("lowmark_{:x}", fastrand::u64(..));
+    let (tables, drop_grants) = match is_postgres::<DB>() {
+        true => ("ALL TABLES IN SCHEMA public", format!("DROP OWNED BY {user};")),
+        false => ("*", String::new()),
     };
-    assert!(migrate().unwrap_err().to_string().contains("permission denied"));
-    db.query(SqlStore::<sqlx::Postgres>::MIGRATIONS[0]);
-    migrate().unwrap();
-    assert_eq!(block_on(db.store(1).schema_version()).unwrap(), 1);
+    db.query(format!(
+        "CREATE USER {user}; GRANT SELECT, INSERT, UPDATE, DELETE ON {tables} TO {user}"
+    ));
+    let (scheme, _) = db.url.split_once("://").unwrap();
+    let (_, address) = db.url.rsplit_once('@').unwrap();
+    let pool = block_on(sqlx::Pool::<DB>::connect(&format!("{scheme}://{user}@{address}")));
+    let store = SqlStore::new(pool.unwrap());
+
+    let error = run(member(s), &store, TestHandler::new()).result().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Store);
+    assert!(error.to_string().contains("run `lowmark store migrate` once"), "{error}");
+    assert!(matches!(block_on(store.migrate()), Err(Error::OldSchema(1))));
+    assert!(matches!(block_on(store.offsets(&s.group)), Err(Error::OldSchema(1))));
+    assert_eq!(version(db), 1);
+
+    block_on(db.store(1).migrate()).unwrap();
+    block_on(store.migrate()).unwrap();
+    finish_format_1(s, db, &store);
+    db.query(format!("{drop_grants} DROP USER {user}"));
 }

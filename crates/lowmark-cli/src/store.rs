@@ -134,16 +134,7 @@ async fn connect_and_run<DB: SqlDatabase>(url: &str, command: StoreCommand) -> R
 
 async fn execute<DB: SqlDatabase>(store: &SqlStore<DB>, command: StoreCommand) -> Result<()> {
     let group = match command {
-        StoreCommand::Migrate => {
-            store.migrate().await?;
-            let version = store.schema_version().await?;
-            if version < SqlStore::<DB>::MIGRATIONS.len() {
-                tell!(
-                    "warning: the tables stay at version {version}, because this user may not alter them"
-                );
-            }
-            return Ok(());
-        }
+        StoreCommand::Migrate => return Ok(store.migrate().await?),
         StoreCommand::Offsets { group } => group,
         StoreCommand::Rewind(options) if rewind(store, &options).await? => options.group,
         StoreCommand::Rewind(_) => return Ok(()),

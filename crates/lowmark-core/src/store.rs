@@ -94,8 +94,8 @@ pub struct StoredProgress {
     pub topic_id: Option<TopicId>,
     /// What is finished beyond the position: rising, and not overlapping.
     pub finished: Vec<Span>,
-    /// `None` if the store's tables cannot keep a checkpoint. No lane is parked then.
-    pub saved: Option<SavedCheckpoint>,
+    /// The checkpoint that has replaced other markers.
+    pub saved: SavedCheckpoint,
 }
 
 /// The last checkpoint with lane entries that a store with leases was given. What it claims is
@@ -131,14 +131,13 @@ impl StoredProgress {
                 _ => finished.push(Span { start: span.start.max(reached), ..span }),
             }
         }
-        Self { position, topic_id, finished, saved: None }
+        Self { position, topic_id, finished, saved: SavedCheckpoint::default() }
     }
 
     /// What the markers and the checkpoint claim together.
     pub fn restored(&self) -> Restored {
         let markers = self.finished.clone();
-        let Some(checkpoint) = self.saved.as_ref().and_then(|saved| saved.checkpoint.as_ref())
-        else {
+        let Some(checkpoint) = &self.saved.checkpoint else {
             let (spans, lanes) = (markers.clone(), Vec::new());
             return Restored {
                 spans,

@@ -17,6 +17,12 @@ pub enum Error {
     /// The tables are missing.
     #[error("lowmark's tables are missing: call `SqlStore::migrate`, or run its `MIGRATIONS`")]
     NotMigrated,
+    /// The tables have this version, which is old, and the database's user may not alter them.
+    #[error(
+        "lowmark's tables have the old version {0}, and this user may not alter them: \
+         run `lowmark store migrate` once as a user who may"
+    )]
+    OldSchema(usize),
     /// A later release has migrated the tables to this version.
     #[error("lowmark's tables have version {0}, which needs a later release of lowmark-sql")]
     NewerSchema(i64),

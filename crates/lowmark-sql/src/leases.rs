@@ -12,7 +12,7 @@ use lowmark::{Failure, TopicPartition};
 use crate::Error;
 use crate::dialect::Dialect;
 use crate::pool::StorePool;
-use crate::statements::{self, Schema};
+use crate::statements;
 
 /// The width of the group's column on MySQL.
 const LONGEST_GROUP: usize = 255;
@@ -28,26 +28,6 @@ impl<DB: Dialect> StorePool<DB> {
         let text = |column| rows.first().map_or(Ok(None), |row| DB::string(row, column));
         DB::check_server(&text(0)?.unwrap_or_default(), text(1)?.as_deref())
             .map_err(Error::UnsupportedServer)
-    }
-
-    /// Returns the schema's version, which is 0 without tables. A version that is newer than this
-    /// release knows is an error.
-    pub(crate) async fn version(&self) -> Result<usize, Error> {
-        let version = match self.read(statements::VERSION.to_owned()).await {
-            Err(Error::NotMigrated) => None,
-            rows => rows?.first().map(|row| DB::integer(row, 0)).transpose()?.flatten(),
-        };
-        let version = version.unwrap_or(0);
-        let known = usize::try_from(version).ok().filter(|&known| known <= DB::MIGRATIONS.len());
-        known.ok_or(Error::NewerSchema(version))
-    }
-
-    pub(crate) async fn schema(&self) -> Result<Schema, Error> {
-        match self.version().await? {
-            0 => Err(Error::NotMigrated),
-            1 => Ok(Schema::Markers),
-            _ => Ok(Schema::Checkpoints),
-        }
     }
 
     /// The lease and the progress of each partition that a [`statements::read`] finds.
@@ -91,17 +71,14 @@ impl<DB: Dialect> StorePool<DB> {
         queries: &[Query],
     ) -> Result<Vec<(TopicPartition, Stored)>, Error> {
         self.check_server().await?;
-        let schema = self.schema().await?;
+        self.open_tables().await?;
         let mut claims = Vec::from_iter(queries.iter().map(|q| (q, statements::random_id())));
         claims.sort_by_key(|(query, _)| &query.partition);
-        self.write(statements::claim::<DB>(schema, group, &claims)).await?;
-        // Between the two steps above, the tables may have been migrated, and another owner may have
-        // replaced markers with a checkpoint. From here on it can save no more.
-        let schema = if schema == Schema::Markers { self.schema().await? } else { schema };
+        self.write(statements::claim::<DB>(group, &claims)).await?;
 
         let partitions = Vec::from_iter(claims.iter().map(|(query, _)| &query.partition));
         let topics = partitions.chunk_by(|a, b| a.topic() == b.topic());
-        let sql = topics.map(|topic| statements::read::<DB>(schema, group, Some(topic))).collect();
+        let sql = topics.map(|topic| statements::read::<DB>(group, Some(topic))).collect();
         let mut progress = self.read_progress(sql).await?;
         let mut stored = Vec::new();
         for (query, generation) in claims {
@@ -124,15 +101,12 @@ impl<DB: Dialect> StorePool<DB> {
 fn saved_checkpoint<DB: Dialect>(
     row: &DB::Row,
     partition: &TopicPartition,
-) -> Result<Option<SavedCheckpoint>, Error> {
-    if DB::integer(row, 8)?.is_none() {
-        return Ok(None);
-    }
+) -> Result<SavedCheckpoint, Error> {
     let (serial, end) = (number::<DB, _>(row, 8)?, number::<DB, _>(row, 9)?);
     let decoded = DB::string(row, 10)?.map(|text| Checkpoint::decode(text.as_bytes()));
     let damaged = |why| Error::Damaged(format!("the checkpoint of {partition} ({why})"));
     let checkpoint = decoded.transpose().map_err(damaged)?.map(|it| it.below(end));
-    Ok(Some(SavedCheckpoint { serial, checkpoint }))
+    Ok(SavedCheckpoint { serial, checkpoint })
 }
 
 fn number<DB: Dialect, N: TryFrom<i64>>(row: &DB::Row, column: usize) -> Result<N, Error> {

@@ -42,6 +42,7 @@ mod late_saves;
 mod leases;
 mod operator;
 mod pool;
+mod schema;
 mod statements;
 mod store;
 mod transaction;

@@ -10,14 +10,13 @@ use crate::Error;
 use crate::dialect::Dialect;
 use crate::leases::check_group;
 use crate::pool::StorePool;
-use crate::statements::{self, Schema};
+use crate::statements;
 
 /// How often a change is tried, if a load ends the lease between the read and the write.
 const TRIES: usize = 10;
 
 /// A partition's row, as an operator finds it.
 pub(crate) struct Found {
-    schema: Schema,
     lease: Lease,
     progress: StoredProgress,
 }
@@ -37,13 +36,13 @@ impl<DB: Dialect> StorePool<DB> {
         partition: &TopicPartition,
     ) -> Result<Found, Error> {
         check_group(group)?;
-        let schema = self.schema().await?;
-        let read = statements::read::<DB>(schema, group, Some(&[partition]));
+        self.open_tables().await?;
+        let read = statements::read::<DB>(group, Some(&[partition]));
         let not_stored =
             || Error::NotStored { group: group.to_owned(), partition: partition.clone() };
         let (lease, progress) =
             self.read_progress(read).await?.remove(partition).ok_or_else(not_stored)?;
-        Ok(Found { schema, lease, progress })
+        Ok(Found { lease, progress })
     }
 
     pub(crate) async fn rewind(
@@ -55,9 +54,7 @@ impl<DB: Dialect> StorePool<DB> {
         if offset < 0 {
             return Err(Error::NegativeOffset(offset));
         }
-        let plan = |found: &Found| {
-            Ok(Some(statements::rewind::<DB>(found.schema, group, &found.lease, offset)))
-        };
+        let plan = |found: &Found| Ok(Some(statements::rewind::<DB>(group, &found.lease, offset)));
         self.change(group, partition, plan).await.map(drop)
     }
 

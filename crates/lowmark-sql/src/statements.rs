@@ -22,15 +22,6 @@ const MARKER_COLUMNS_WITH_SERIAL: &str =
 /// SQLite limits the depth of an expression to 1,000.
 const RANGES_PER_DELETE: usize = 128;
 
-/// What the tables can keep.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Schema {
-    /// Version 1: watermarks and markers.
-    Markers,
-    /// Version 2: also a checkpoint for each partition, in place of markers.
-    Checkpoints,
-}
-
 pub(crate) const VERSION: &str = "SELECT max(version) FROM lowmark_schema;";
 /// It fails if a handler's transaction has failed, or is no longer the one that lowmark began.
 pub(crate) const RELEASE_SAVEPOINT: &str = "RELEASE SAVEPOINT lowmark;";
@@ -82,11 +73,8 @@ pub(crate) fn mark<DB: Dialect>(group: &str, markers: &[Marker]) -> String {
 fn insert_markers<DB: Dialect>(markers: &[Marker]) -> Vec<String> {
     let (leases, (index, lock)) = (Marker::leases(markers), DB::AROUND_FENCE);
     let (count, generations) = (leases.len(), list(leases.iter().map(|lease| lease.generation)));
-    // Every serial is 0 on tables of version 1, which lack the column.
-    let has_serials = markers.iter().any(|marker| marker.serial > 0);
     let rows = markers.iter().enumerate().map(|(at, Marker { lease, span, serial })| {
-        let (id, serial) =
-            (lease.id, if has_serials { format!(", {serial}") } else { String::new() });
+        let id = lease.id;
         let id = match at {
             // A single lease needs no aggregate, and the server plans this form faster.
             0 if count == 1 => format!(
@@ -98,30 +86,27 @@ fn insert_markers<DB: Dialect>(markers: &[Marker]) -> Vec<String> {
             ),
             _ => id.to_string(),
         };
-        format!("({id}, {}{serial})", columns(span))
+        format!("({id}, {}, {serial})", columns(span))
     });
-    let into = if has_serials { MARKER_COLUMNS_WITH_SERIAL } else { MARKER_COLUMNS };
     let rows = Vec::from_iter(rows);
     let parts = [&rows[..1], &rows[1..]].into_iter().filter(|part| !part.is_empty());
-    parts.map(|part| format!("INSERT INTO {into} VALUES {};", part.join(", "))).collect()
+    let insert = |part: &[String]| {
+        format!("INSERT INTO {MARKER_COLUMNS_WITH_SERIAL} VALUES {};", part.join(", "))
+    };
+    parts.map(insert).collect()
 }
 
 /// Applies each partition's store change, and sets its generation to the number that is paired with
 /// it.
-pub(crate) fn claim<DB: Dialect>(schema: Schema, group: &str, claims: &[(&Query, i64)]) -> String {
+pub(crate) fn claim<DB: Dialect>(group: &str, claims: &[(&Query, i64)]) -> String {
     let claim = |&(Query { partition, store_change, .. }, generation): &(&Query, i64)| {
         let store_change = match store_change {
             None => String::new(),
             Some(StoreChange::Adopt(lease, progress)) => adopt(lease, progress),
             Some(StoreChange::Seed(saved)) => seed::<DB>(group, partition, saved),
-            Some(StoreChange::Rewind(lease, to)) => rewind_row::<DB>(
-                schema,
-                lease,
-                random_id(),
-                to.keep_below,
-                to.to,
-                &topic_id(to.topic_id),
-            ),
+            Some(StoreChange::Rewind(lease, to)) => {
+                rewind_row::<DB>(lease, random_id(), to.keep_below, to.to, &topic_id(to.topic_id))
+            }
         };
         let row = partition_condition::<DB>(group, partition);
         format!("{store_change} UPDATE lowmark_offsets SET generation = {generation} WHERE {row};")
@@ -156,7 +141,7 @@ fn seed<DB: Dialect>(group: &str, partition: &TopicPartition, saved: &StoredProg
 fn adopt(lease: &Lease, progress: &StoredProgress) -> String {
     let (row, id, epoch) =
         (lease_condition(lease), topic_id(progress.topic_id), progress.position.epoch);
-    let saved = progress.saved.as_ref().and_then(|saved| saved.checkpoint.as_ref());
+    let saved = progress.saved.checkpoint.as_ref();
     let checkpoint = saved.map(|it| format!(", checkpoint = '{}'", it.encode(usize::MAX).text));
     format!(
         "UPDATE lowmark_done SET leader_epoch = {NO_EPOCH} \
@@ -168,9 +153,9 @@ fn adopt(lease: &Lease, progress: &StoredProgress) -> String {
 
 /// An operator's rewind. Offset 0 is valid in any topic of that name, so a rewind to 0 also clears
 /// the topic's id.
-pub(crate) fn rewind<DB: Dialect>(schema: Schema, group: &str, lease: &Lease, to: i64) -> String {
+pub(crate) fn rewind<DB: Dialect>(group: &str, lease: &Lease, to: i64) -> String {
     let (generation, topic_id) = (random_id(), if to == 0 { "NULL" } else { "topic_id" });
-    let body = rewind_row::<DB>(schema, lease, generation, to, Position::at(to), topic_id);
+    let body = rewind_row::<DB>(lease, generation, to, Position::at(to), topic_id);
     operators_change::<DB>(group, generation, &body)
 }
 
@@ -209,7 +194,6 @@ fn replace_generation(lease: &Lease, generation: i64) -> String {
 /// Unless the lease has ended, gives its row this generation, and voids its markers and its
 /// checkpoint from `keep_below` on.
 fn rewind_row<DB: Dialect>(
-    schema: Schema,
     lease: &Lease,
     generation: i64,
     keep_below: i64,
@@ -223,16 +207,11 @@ fn rewind_row<DB: Dialect>(
     );
     let (position, last_kept) =
         (set_position(&format!("> {keep_below}"), to.offset, to.epoch), keep_below - 1);
-    let checkpoint = match schema {
-        Schema::Markers => String::new(),
-        Schema::Checkpoints => format!(
-            ", checkpoint_end = \
-             CASE WHEN checkpoint_end > {keep_below} THEN {keep_below} ELSE checkpoint_end END"
-        ),
-    };
     format!(
-        "UPDATE lowmark_offsets SET generation = {generation}, topic_id = {topic_id}, {position} \
-         {checkpoint} WHERE {chosen}; \
+        "UPDATE lowmark_offsets SET generation = {generation}, topic_id = {topic_id}, {position}, \
+         checkpoint_end = \
+         CASE WHEN checkpoint_end > {keep_below} THEN {keep_below} ELSE checkpoint_end END \
+         WHERE {chosen}; \
          {insert} INTO {MARKER_COLUMNS} SELECT id, first_offset, {last_kept}, leader_epoch \
          FROM lowmark_done WHERE {discarded} AND first_offset < {keep_below} {if_absent}; \
          DELETE FROM lowmark_done WHERE {discarded};"
@@ -266,16 +245,12 @@ pub(crate) fn save<DB: Dialect>(group: &str, commits: &[Commit]) -> String {
             );
         }
         // The serial keeps an earlier save, if it arrives late, from deleting a merged marker.
-        let (table, serial) = match serial {
-            0 => (MARKER_COLUMNS, String::new()),
-            _ => (MARKER_COLUMNS_WITH_SERIAL, format!(", {serial}")),
-        };
         for span in
             checkpoint.finished.iter().filter(|span| span.end - span.start >= MIN_MERGED_SPAN)
         {
             let (delete, columns) = (delete_within(id, span, &holds), columns(span));
             body += &format!(
-                "{delete} INSERT INTO {table} SELECT id, {columns}{serial} \
+                "{delete} INSERT INTO {MARKER_COLUMNS_WITH_SERIAL} SELECT id, {columns}, {serial} \
                  FROM lowmark_offsets WHERE {under_lease};"
             );
         }
@@ -312,23 +287,15 @@ fn save_checkpoint(lease: &Lease, commit: &Commit, if_lease_holds: &str) -> Stri
 /// Selects a row for each of some partitions of one topic, or of a whole group, and a row for each of
 /// their markers. Only a marker's row has a fourth value. It is one query, so that no save can come
 /// between reading a partition and reading its markers.
-pub(crate) fn read<DB: Dialect>(
-    schema: Schema,
-    group: &str,
-    partitions: Option<&[&TopicPartition]>,
-) -> String {
+pub(crate) fn read<DB: Dialect>(group: &str, partitions: Option<&[&TopicPartition]>) -> String {
     let chosen = partitions.map_or_else(String::new, |partitions| {
         let numbers = list(partitions.iter().map(|partition| partition.partition()));
         format!("AND topic = {} AND partition_id IN ({numbers})", DB::text(partitions[0].topic()))
     });
-    let checkpoint = match schema {
-        Schema::Markers => "NULL, NULL, NULL",
-        Schema::Checkpoints => "save_serial, checkpoint_end, checkpoint",
-    };
     let chosen = format!("WHERE group_name = {} {chosen}", DB::text(group));
     format!(
         "SELECT id, next_offset, leader_epoch, NULL, topic, partition_id, topic_id, generation, \
-         {checkpoint} FROM lowmark_offsets {chosen} \
+         save_serial, checkpoint_end, checkpoint FROM lowmark_offsets {chosen} \
          UNION ALL SELECT o.id, first_offset, d.leader_epoch, last_offset, NULL, NULL, NULL, NULL, \
          NULL, NULL, NULL FROM lowmark_offsets o JOIN lowmark_done d ON d.id = o.id {chosen};"
     )

@@ -43,33 +43,17 @@ impl<DB: SqlDatabase> SqlStore<DB> {
         self
     }
 
-    /// Creates or upgrades the tables. Many processes may call it at once. Once the tables exist it
-    /// needs no right to change the schema: without that, it logs a warning and leaves them as they are.
+    /// Creates or upgrades the tables. Many processes may call it at once. Once the tables are up to
+    /// date, it needs no right to change the schema.
     ///
-    /// A release stops on tables that are newer than it knows. So upgrade every consumer that uses
-    /// these tables first: they run on tables of version 1 too, without parking lanes.
+    /// The store also upgrades old tables when it opens them, but only this call creates them.
     ///
     /// # Errors
     ///
-    /// The database's, [`Error::NewerSchema`], or [`Error::UnsupportedServer`].
+    /// The database's, [`Error::OldSchema`], [`Error::NewerSchema`], or [`Error::UnsupportedServer`].
     pub async fn migrate(&self) -> Result<(), Error> {
         self.0.check_server().await?;
-        let (before, after) = DB::AROUND_MIGRATION;
-        for (from, script) in DB::MIGRATIONS.iter().enumerate().skip(self.0.version().await?) {
-            // SQLite cannot add a column only if it is missing, so a script fails if another process
-            // has just run it.
-            if let Err(error) = self.0.write(format!("{before}{script}{after}")).await
-                && !self.0.version().await.is_ok_and(|version| version > from)
-            {
-                let is_denied = matches!(&error, Error::Database(sqlx::Error::Database(it)) if DB::is_denied(&**it));
-                if from == 0 || !is_denied {
-                    return Err(error);
-                }
-                tracing::warn!(target: "lowmark", "lowmark's tables stay at version {from}: {error}");
-                break;
-            }
-        }
-        Ok(())
+        self.0.migrate_from(self.0.version().await?).await
     }
 
     /// The tables' version, or 0 if they are missing. The newest is the length of
@@ -91,9 +75,10 @@ impl<DB: SqlDatabase> SqlStore<DB> {
     ///
     /// # Errors
     ///
-    /// As for [`Consumer::run`]. Missing tables, an unsupported server and a closed pool are
-    /// [`ErrorKind::Store`](lowmark::ErrorKind::Store). A consumer with an `offset_store`, and a
-    /// group's name of over 255 bytes, are [`ErrorKind::Config`](lowmark::ErrorKind::Config).
+    /// As for [`Consumer::run`]. Missing tables, old ones that the user may not alter, an unsupported
+    /// server and a closed pool are [`ErrorKind::Store`](lowmark::ErrorKind::Store). A consumer with an
+    /// `offset_store`, and a group's name of over 255 bytes, are
+    /// [`ErrorKind::Config`](lowmark::ErrorKind::Config).
     pub fn run<H: SqlHandler<DB>>(
         &self,
         consumer: Consumer,
@@ -140,8 +125,8 @@ impl<DB: SqlDatabase> SqlStore<DB> {
     /// The database's, or one about its tables or the group's name; see [`Error`].
     pub async fn offsets(&self, group: &str) -> Result<BTreeMap<TopicPartition, i64>, Error> {
         check_group(group)?;
-        let schema = self.0.schema().await?;
-        let progress = self.0.read_progress(statements::read::<DB>(schema, group, None)).await?;
+        self.0.open_tables().await?;
+        let progress = self.0.read_progress(statements::read::<DB>(group, None)).await?;
         Ok(progress.into_iter().map(|(name, (_, held))| (name, held.position.offset)).collect())
     }
 

@@ -62,8 +62,8 @@ enum LookupState {
 pub(super) struct Ownership {
     pub(super) owner: Owner,
     pub(super) lease: Option<Lease>,
-    /// The serial of the last commit, if the store has leases and can keep lane entries.
-    pub(super) serial: Option<u64>,
+    /// The serial of the last commit, or 0 without a lease.
+    pub(super) serial: u64,
     /// The last commit that the broker is known to have, and since when.
     pub(super) acknowledged: Option<(Commit, Instant)>,
     /// With transactions, what was finished when it began.
@@ -198,7 +198,7 @@ impl Claim {
         &mut self,
         owner: Owner,
         lease: Option<Lease>,
-        serial: Option<u64>,
+        serial: u64,
         restored: Option<Arc<Checkpoint>>,
     ) {
         debug_assert!(matches!(self.state, ClaimState::Locating(..) | ClaimState::Verifying(..)));

@@ -141,9 +141,7 @@ impl Member {
             if let Some((_, mut commit)) = snapshot
                 && (requested || !ownership.has_acknowledged(&commit))
             {
-                if ownership.serial.is_some() {
-                    commit.take_next_serial();
-                }
+                commit.take_next_serial();
                 planned.push((ownership.owner, commit));
             } else if let Some(unsent) = ownership.unsent.as_ref().filter(|_| !is_transaction) {
                 planned.extend((!in_hook).then(|| (ownership.owner, unsent.clone())));
@@ -157,8 +155,8 @@ impl Member {
 
         for (_, commit) in &planned {
             let ownership = self.claims.get_mut(&commit.partition).and_then(Claim::ownership_mut);
-            if let Some(serial) = ownership.and_then(|ownership| ownership.serial.as_mut()) {
-                *serial = commit.serial.max(*serial);
+            if let Some(ownership) = ownership {
+                ownership.serial = ownership.serial.max(commit.serial);
             }
         }
 
@@ -296,7 +294,7 @@ impl Member {
     /// Commits a partition's present progress at the next chance.
     pub(super) fn commit_soon(&mut self, partition: &TopicPartition, now: Instant) {
         self.with_snapshot(partition, |ownership, mut commit| {
-            ownership.serial = ownership.serial.map(|_| commit.take_next_serial());
+            ownership.serial = commit.take_next_serial();
             ownership.unsent = Some(commit);
         });
         self.commits.retry_at.get_or_insert(now);
@@ -329,10 +327,9 @@ impl Member {
         let ownership = claim.ownership().filter(|_| !claim.is_lost())?;
         let notes =
             Notes { has_store: self.store.is_some(), lane_name: self.lane_name(), ..claim.notes };
-        let purpose = match (ownership.lease, ownership.serial) {
-            (None, _) => SnapshotFor::Metadata(self.commits.limit),
-            (Some(_), None) => SnapshotFor::Markers(self.commits.limit),
-            (Some(_), Some(_)) => SnapshotFor::MarkersAndLanes(self.commits.limit),
+        let purpose = match ownership.lease {
+            None => SnapshotFor::Metadata(self.commits.limit),
+            Some(_) => SnapshotFor::MarkersAndLanes(self.commits.limit),
         };
         let (owner, about, limit) = (ownership.owner, (claim.topic_id, notes), self.commits.limit);
         let snapshot = match ownership.committed_claims().filter(|_| self.is_transactional()) {
@@ -350,7 +347,7 @@ impl Member {
             epoch: snapshot.epoch,
             checkpoint: Arc::new(snapshot.checkpoint),
             lease: ownership.lease,
-            serial: ownership.serial.unwrap_or(0),
+            serial: ownership.serial,
             covered: snapshot.covered,
             finished_offsets: snapshot.finished_offsets,
         };
@@ -359,9 +356,9 @@ impl Member {
 }
 
 impl Commit {
-    /// A store tells an earlier snapshot with lane entries from a later one by their serials.
+    /// A store with leases tells an earlier snapshot with lane entries from a later one by their serials.
     fn take_next_serial(&mut self) -> u64 {
-        self.serial += u64::from(!self.checkpoint.lanes.is_empty());
+        self.serial += u64::from(self.lease.is_some() && !self.checkpoint.lanes.is_empty());
         self.serial
     }
 }

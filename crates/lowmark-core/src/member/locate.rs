@@ -188,12 +188,7 @@ impl Member {
             SeekStart::Stored => {}
             SeekStart::Change(change) => return Some(change),
             SeekStart::At(offset) => {
-                self.own(
-                    partition,
-                    (Position::at(offset), Restored::default()),
-                    (None, None),
-                    found,
-                );
+                self.own(partition, (Position::at(offset), Restored::default()), (None, 0), found);
                 self.commit_soon(partition, now);
                 return None;
             }
@@ -281,8 +276,8 @@ impl Member {
         }
 
         let serial = match &query.stored {
-            Some(Stored::Leased(_, progress)) => progress.saved.as_ref().map(|saved| saved.serial),
-            _ => None,
+            Some(Stored::Leased(_, progress)) => progress.saved.serial,
+            _ => 0,
         };
         self.own(partition, (start, restored), (lease, serial), found);
         let is_committed = reset.is_none()
@@ -394,7 +389,7 @@ impl Member {
         };
         mark(Mark::RewrittenUnderOwner);
         self.restart(partition, owner, true);
-        self.own(partition, (start, restored), (None, None), found);
+        self.own(partition, (start, restored), (None, 0), found);
         None
     }
 
@@ -416,14 +411,11 @@ impl Member {
         &mut self,
         partition: &TopicPartition,
         (start, restored): (Position, Restored),
-        (lease, serial): (Option<Lease>, Option<u64>),
+        (lease, serial): (Option<Lease>, u64),
         found: &LookupResult,
     ) {
         let owner = self.pipeline.own(partition.clone(), with_epoch(start, found), restored);
         self.pipeline.note_log_end(owner, found.log.bounds.end);
-        if lease.is_some() && serial.is_none() {
-            self.pipeline.forbid_parking(owner);
-        }
         let whole = SnapshotFor::Metadata(usize::MAX);
         let restored = (self.is_transactional())
             .then(|| self.pipeline.snapshot(owner, (None, Notes::default()), whole))

@@ -26,7 +26,7 @@ impl Member {
         let ownership = self.claims.get(record.attempt.partition())?.ownership()?;
         let lease = ownership.lease.filter(|_| ownership.owner == record.id.owner())?;
         let (start, epoch) = (record.attempt.offset(), record.attempt.epoch());
-        let (span, serial) = (Span { start, end: start + 1, epoch }, ownership.serial.unwrap_or(0));
+        let (span, serial) = (Span { start, end: start + 1, epoch }, ownership.serial);
         let spans = self.pipeline.superseded_by(record.id).into_iter().chain([span]);
         Some(spans.map(move |span| Marker { lease, span, serial }))
     }

@@ -14,7 +14,7 @@ impl Member {
     /// record there can then be told from those that were applied.
     pub(super) fn has_other_lanes(&self, stored: Option<&Stored>, start: Position) -> bool {
         let Some(Stored::Leased(_, progress)) = stored else { return false };
-        progress.saved.as_ref().and_then(|saved| saved.checkpoint.as_ref()).is_some_and(|saved| {
+        progress.saved.checkpoint.as_ref().is_some_and(|saved| {
             saved.notes.lane_name != self.lane_name()
                 && saved.finished.last().is_some_and(|last| last.end > start.offset)
         })
@@ -112,7 +112,7 @@ impl Member {
 pub(super) fn adopted(mut progress: StoredProgress, found: &LookupResult) -> StoredProgress {
     (progress.topic_id, progress.position.epoch) = (found.log.topic_id, found.leader_epoch);
     forget_epochs(&mut progress.finished);
-    if let Some(checkpoint) = progress.saved.as_mut().and_then(|saved| saved.checkpoint.as_mut()) {
+    if let Some(checkpoint) = &mut progress.saved.checkpoint {
         forget_epochs(&mut checkpoint.finished);
     }
     progress

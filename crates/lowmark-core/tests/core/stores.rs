@@ -197,7 +197,7 @@ fn with_checkpoint(lanes: Vec<LaneEntry>, lane_name: Option<u64>) -> Option<Stor
     let notes = Notes { lane_name, ..Notes::default() };
     let checkpoint = Some(Checkpoint { offset: 0, order, topic_id: ID, finished, lanes, notes });
     let mut progress = StoredProgress::new(Position { offset: 0, epoch: 0 }, ID, Vec::new());
-    progress.saved = Some(SavedCheckpoint { serial: 4, checkpoint });
+    progress.saved = SavedCheckpoint { serial: 4, checkpoint };
     Some(Stored::Leased(LEASE, progress))
 }
 

@@ -18,8 +18,7 @@ use super::world::{Step, World};
 
 pub(super) enum Store {
     Plain(BTreeMap<usize, StoredCommit>),
-    /// The flag says whether its tables have been migrated, and keep checkpoints.
-    Leased(BTreeMap<usize, Row>, bool),
+    Leased(BTreeMap<usize, Row>),
 }
 
 pub(super) struct Row {
@@ -32,10 +31,10 @@ pub(super) struct Row {
 }
 
 impl Store {
-    pub(super) fn new(kind: StoreKind, is_migrated: bool) -> Self {
+    pub(super) fn new(kind: StoreKind) -> Self {
         match kind {
             StoreKind::Plain => Self::Plain(BTreeMap::new()),
-            StoreKind::Leased => Self::Leased(BTreeMap::new(), is_migrated),
+            StoreKind::Leased => Self::Leased(BTreeMap::new()),
         }
     }
 
@@ -46,9 +45,9 @@ impl Store {
     /// Makes the query's change, gives the partition a new lease, and reads it.
     pub(super) fn load(&mut self, query: &Query, generation: i64) -> Option<Stored> {
         let partition = number(&query.partition);
-        let (rows, is_migrated) = match self {
+        let rows = match self {
             Self::Plain(commits) => return commits.get(&partition).cloned().map(Stored::Commit),
-            Self::Leased(rows, is_migrated) => (rows, *is_migrated),
+            Self::Leased(rows) => rows,
         };
         let lease = Lease { generation, id: partition as i64 };
         match (query.store_change.clone(), rows.get_mut(&partition)) {
@@ -69,7 +68,7 @@ impl Store {
         let row = rows.get_mut(&partition)?;
         row.lease = lease;
         let mut progress = StoredProgress::new(row.position, row.topic_id, row.spans());
-        progress.saved = is_migrated.then(|| row.saved.clone());
+        progress.saved = row.saved.clone();
         // An older epoch would show a truncation that is already handled, and repeat records.
         assert!(progress.position.epoch >= row.position.epoch, "the watermark's epoch falls");
         assert_ne!(progress.position.epoch, NO_EPOCH, "a truncation could go unnoticed");
@@ -78,7 +77,7 @@ impl Store {
 
     /// What `lowmark store rewind` does for the watermark's offset.
     pub(super) fn rewind_to_watermark(&mut self, partition: usize) {
-        if let Self::Leased(rows, _) = self
+        if let Self::Leased(rows) = self
             && let Some(row) = rows.get_mut(&partition)
         {
             row.lease.generation = -1;
@@ -92,7 +91,7 @@ impl Store {
 
     /// The row of a lease, unless the lease has ended.
     fn row(&mut self, lease: Lease) -> Option<&mut Row> {
-        let Self::Leased(rows, _) = self else { return None };
+        let Self::Leased(rows) = self else { return None };
         rows.get_mut(&(lease.id as usize)).filter(|row| row.lease == lease)
     }
 }
@@ -183,10 +182,6 @@ impl World {
                 Store::Plain(commits) => _ = commits.insert(partition, encode(commit, limit)),
                 leased => {
                     let lease = commit.lease.expect("every ownership has a lease");
-                    let is_migrated = matches!(leased, Store::Leased(_, true));
-                    assert!(
-                        is_migrated || commit.checkpoint.lanes.is_empty() && commit.serial == 0
-                    );
                     let Some(row) = leased.row(lease) else { continue };
                     let (log, keys) = (&self.logs[partition], self.keys);
                     let claimed =
@@ -257,9 +252,7 @@ impl World {
 
     /// A process that has lost a partition without knowing it loads the partition.
     pub(super) fn end_lease(&mut self, partition: usize) {
-        if let Some(Store::Leased(rows, is_migrated)) = &mut self.store {
-            // It may have migrated the tables first.
-            *is_migrated |= self.random.bool();
+        if let Some(Store::Leased(rows)) = &mut self.store {
             self.serial += 1;
             rows.entry(partition).and_modify(|row| row.lease.generation = self.serial as i64);
         }

@@ -188,7 +188,7 @@ impl World {
             requests: Requests::choose(r),
             protocol: pick(r, [Protocol::Eager, Protocol::Cooperative, Protocol::Consumer]),
             static_members,
-            store: store.map(|kind| Store::new(kind, r.u8(..4) > 0)),
+            store: store.map(Store::new),
             changes_order: r.u8(..5) == 0,
             lull: lull.map(|length| (now + FAULT_PHASE / 2, length)),
             lull_is_outage: r.u8(..3) == 0,
