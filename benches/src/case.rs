@@ -2,6 +2,7 @@
 
 use crate::broker::Listener;
 use crate::contender::Contender;
+use crate::rule::Rule;
 use crate::topic::TopicSpec;
 
 /// lowmark's default. The runs set it too, so that the memory bound is that of the budget in force.
@@ -21,6 +22,9 @@ pub(crate) struct BenchCase {
     pub(crate) threads: Option<usize>,
     /// lowmark's `memory_budget`, in bytes.
     pub(crate) memory_budget: usize,
+    pub(crate) rules: Vec<Rule>,
+    /// Whether it runs only if `--contenders` names its contender.
+    pub(crate) is_optional: bool,
 }
 
 impl BenchCase {
@@ -35,6 +39,8 @@ impl BenchCase {
             listener: Listener::Plaintext,
             threads: None,
             memory_budget: DEFAULT_MEMORY_BUDGET,
+            rules: Vec::new(),
+            is_optional: false,
         }
     }
 

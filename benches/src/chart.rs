@@ -17,12 +17,12 @@ pub(crate) fn draw(path: &Path, workload: Workload, rows: &[CaseResult]) -> Resu
     let rates = |row: &CaseResult| Spread::of(row.samples.iter().map(|sample| sample.rate));
     let bars = Vec::from_iter(rows.iter().filter_map(|row| Some((&*row.name, rates(row)?))));
     let most = bars.iter().map(|(_, rates)| rates.high).fold(1.0, f64::max);
-    let area = SVGBackend::new(path, (760, 56 + 28 * bars.len() as u32)).into_drawing_area();
+    let area = SVGBackend::new(path, (840, 56 + 28 * bars.len() as u32)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
         .caption(format!("{workload}: records per second"), ("sans-serif", 20))
         .margin(8)
-        .margin_left(210)
+        .margin_left(290)
         .build_cartesian_2d(0.0..most * 1.12, -(bars.len() as f64) + 0.5..0.5)?;
     let font = TextStyle::from(("sans-serif", 17));
     let [before, after] =

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::contender::Contender;
 use crate::meter::{Meter, RunConfig, Sample};
+use crate::rule::Rule;
 use crate::workload::Workload;
 use crate::{baselines, busy_keys, lowmark_runs, sql};
 
@@ -16,6 +17,7 @@ pub(crate) struct ChildSpec {
     pub(crate) contender: Contender,
     pub(crate) workload: Workload,
     pub(crate) config: RunConfig,
+    pub(crate) rules: Vec<Rule>,
     /// The URL of the database server that the workload writes to.
     pub(crate) server: Option<String>,
 }
@@ -37,7 +39,7 @@ impl ChildSpec {
         }
         match self.contender {
             Lowmark | LowmarkWithoutMetrics | LowmarkWithoutSubscriber => {
-                runtime.block_on(lowmark_runs::plain(meter))?
+                return runtime.block_on(lowmark_runs::plain(meter, &self.rules));
             }
             LowmarkBatch => runtime.block_on(lowmark_runs::batches(meter))?,
             LowmarkHealthyKey => return runtime.block_on(busy_keys::healthy(meter)),

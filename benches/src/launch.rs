@@ -13,6 +13,7 @@ use crate::child::ChildSpec;
 use crate::contender::Contender;
 use crate::meter::RunConfig;
 use crate::peers;
+use crate::rule::Rule;
 use crate::workload::Workload;
 
 /// The longest that one run may take. A contender that cannot read its topic never ends.
@@ -22,6 +23,7 @@ pub(crate) const RUN_LIMIT: Duration = Duration::from_secs(600);
 pub(crate) fn command(
     contender: Contender,
     workload: Workload,
+    rules: &[Rule],
     config: &RunConfig,
 ) -> Result<Command> {
     if contender.is_on_jvm() {
@@ -34,7 +36,8 @@ pub(crate) fn command(
         return peers::franz_go(config);
     }
     let server = workload.engine().map(Engine::shared_url);
-    let spec = ChildSpec { contender, workload, config: config.clone(), server };
+    let spec =
+        ChildSpec { contender, workload, config: config.clone(), rules: rules.into(), server };
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["--child", &serde_json::to_string(&spec)?]);
     Ok(command)

@@ -1,12 +1,15 @@
-//! lowmark's runs, with its default settings.
+//! lowmark's runs, on its default settings unless a case has rules.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use lowmark::{Batching, Builder, Consumer, Control, Message, Outbox, Output, Record, Status};
+use lowmark::{
+    Batching, Builder, Consumer, Control, Handler, Message, Outbox, Output, Record, Status,
+};
 use lowmark_testkit::output_topic;
 
-use crate::meter::{Meter, RunConfig, Sample};
+use crate::meter::{HandlerWork, Meter, RunConfig, Sample, read};
+use crate::rule::Rule;
 
 const BATCH_RECORDS: usize = 500;
 const IDLE_FOR: Duration = Duration::from_secs(10);
@@ -25,16 +28,48 @@ pub(crate) fn static_member(config: &RunConfig) -> Result<Consumer> {
     Ok(builder(config).set("group.instance.id", "only").build()?)
 }
 
-async fn consume(consumer: Consumer, meter: &'static Meter) -> Result<()> {
-    let handler = async move |record: Record| {
-        meter.handle(record.payload()).await;
-        Ok(())
-    };
-    Ok(consumer.run(handler).await?)
+/// Returns the size of the handler's future. Each kind of work has a handler of its own, so that
+/// the future is as small as a user's.
+async fn consume(consumer: Consumer, meter: &'static Meter) -> Result<usize> {
+    match meter.config.work {
+        HandlerWork::Yield => {
+            let handler = move |record: Record| async move {
+                read(record.payload().unwrap_or_default());
+                tokio::task::yield_now().await;
+                meter.count(1);
+                Ok(())
+            };
+            run(consumer, handler).await
+        }
+        HandlerWork::Wait => {
+            let handler = move |record: Record| async move {
+                meter.sleep(record.payload().unwrap_or_default()).await;
+                Ok(())
+            };
+            run(consumer, handler).await
+        }
+        HandlerWork::Nothing | HandlerWork::SpinCpu | HandlerWork::MeasureLatency => {
+            let handler = move |record: Record| async move {
+                meter.handle_blocking(record.payload());
+                Ok(())
+            };
+            run(consumer, handler).await
+        }
+    }
 }
 
-pub(crate) async fn plain(meter: &'static Meter) -> Result<()> {
-    consume(builder(&meter.config).shutdown_on(meter.done.notified()).build()?, meter).await
+async fn run<F>(consumer: Consumer, handler: impl Handler + FnOnce(Record) -> F) -> Result<usize> {
+    consumer.run(handler).await?;
+    Ok(size_of::<F>())
+}
+
+pub(crate) async fn plain(meter: &'static Meter, rules: &[Rule]) -> Result<Sample> {
+    let mut builder = builder(&meter.config).shutdown_on(meter.done.notified());
+    for rule in rules {
+        builder = rule.apply(builder);
+    }
+    let future_bytes = consume(builder.build()?, meter).await?;
+    Ok(Sample { handler_future_bytes: Some(future_bytes), ..meter.sample()? })
 }
 
 /// An empty handler of batches.

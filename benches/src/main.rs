@@ -1,5 +1,6 @@
 //! End-to-end benchmarks on Apache Kafka. `docs/performance.md` has the method.
 
+mod awaiting;
 mod baselines;
 mod broker;
 mod busy_keys;
@@ -14,9 +15,11 @@ mod meter;
 mod peers;
 mod proxy;
 mod report;
+mod rule;
 mod runner;
 mod sql;
 mod topic;
+mod topics;
 mod workload;
 
 use std::fs;
@@ -24,11 +27,14 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
+use lowmark_testkit::Admin;
 
 use crate::broker::BenchBroker;
+use crate::case::BenchCase;
 use crate::child::ChildSpec;
 use crate::contender::Contender;
 use crate::runner::WorkloadRunner;
+use crate::topics::FilledTopics;
 use crate::workload::Workload;
 
 /// Runs workloads on a throwaway Apache Kafka, or on the one in LOWMARK_TEST_BROKERS.
@@ -40,6 +46,12 @@ struct BenchArgs {
     /// Run only these contenders.
     #[arg(long, value_enum, value_delimiter = ',')]
     contenders: Vec<Contender>,
+    /// Run only the cases whose names contain this. It can be repeated.
+    #[arg(long = "case", value_name = "TEXT")]
+    cases: Vec<String>,
+    /// Leave the topics on the cluster in LOWMARK_TEST_BROKERS, and reuse those that are there.
+    #[arg(long)]
+    keep_topics: bool,
     /// The measured rounds.
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -54,35 +66,56 @@ struct BenchArgs {
     child: Option<String>,
 }
 
+impl BenchArgs {
+    /// The workloads to run, each with its cases.
+    fn selected(&self) -> Vec<(Workload, Vec<BenchCase>)> {
+        let all = Workload::value_variants();
+        let mut selected = Vec::new();
+        for &workload in if self.workloads.is_empty() { all } else { &self.workloads } {
+            let mut cases = workload.cases();
+            cases.retain(|case| self.selects(case));
+            if self.shrink > 1 {
+                cases.iter_mut().for_each(|case| case.shrink(self.shrink));
+            }
+            if !cases.is_empty() {
+                selected.push((workload, cases));
+            }
+        }
+        selected
+    }
+
+    fn selects(&self, case: &BenchCase) -> bool {
+        let has_contender = match self.contenders.is_empty() {
+            true => !case.is_optional,
+            false => self.contenders.contains(&case.contender),
+        };
+        let has_name = self.cases.is_empty() || self.cases.iter().any(|it| case.name.contains(it));
+        has_contender && has_name
+    }
+}
+
 fn main() -> Result<()> {
-    let BenchArgs { mut workloads, contenders, rounds, shrink, out, child } = BenchArgs::parse();
-    if let Some(child) = child {
-        let sample = serde_json::from_str::<ChildSpec>(&child)?.run()?;
+    let args = BenchArgs::parse();
+    if let Some(child) = &args.child {
+        let sample = serde_json::from_str::<ChildSpec>(child)?.run()?;
         println!("{}", serde_json::to_string(&sample)?);
         return Ok(());
     }
-    if workloads.is_empty() {
-        workloads = Workload::value_variants().into();
-    }
-    let mut selected = Vec::from_iter(workloads.into_iter().map(|one| (one, one.cases())));
-    selected.retain_mut(|(_, cases)| {
-        if shrink > 1 {
-            cases.iter_mut().for_each(|case| case.shrink(shrink));
-        }
-        cases.retain(|case| contenders.is_empty() || contenders.contains(&case.contender));
-        !cases.is_empty()
-    });
-    ensure!(!selected.is_empty(), "none of these contenders runs these workloads");
-    fs::create_dir_all(&out)?;
+    let selected = args.selected();
+    ensure!(!selected.is_empty(), "these workloads have no such case or contender");
+    fs::create_dir_all(&args.out)?;
 
     let broker = BenchBroker::start()?;
-    for (workload, cases) in selected {
+    let mut topics = FilledTopics::new(Admin::new(&broker.address), args.keep_topics);
+    for (place, &(workload, ref cases)) in selected.iter().enumerate() {
+        let remaining = || selected[place..].iter().flat_map(|(_, cases)| cases);
+        topics.retain(|topic_spec| remaining().any(|case| case.topic_spec == topic_spec));
         if cases.iter().any(|case| broker.settings(case.listener).is_none()) {
             eprintln!("{workload} is skipped: LOWMARK_TEST_BROKERS has no TLS listener");
             continue;
         }
-        let rows = WorkloadRunner::new(&broker, workload).run(&cases, rounds)?;
-        let (table, file) = (report::table(workload, &rows), out.join(workload.to_string()));
+        let rows = WorkloadRunner::new(&broker, &mut topics, workload).run(cases, args.rounds)?;
+        let (table, file) = (report::table(workload, &rows), args.out.join(workload.to_string()));
         println!("{table}");
         fs::write(file.with_extension("md"), table)?;
         fs::write(file.with_extension("json"), serde_json::to_string_pretty(&rows)?)?;

@@ -2,7 +2,9 @@
 //! peer includes this file, and `Meter.java` and `meter.go` do the same for the other peers.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs;
+use std::hint::black_box;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
@@ -31,8 +33,9 @@ pub(crate) const FETCH_TUNING: [(&str, &str); 4] = [
 ];
 
 const SPIN_TIME: Duration = Duration::from_micros(100);
+const CACHE_LINE_BYTES: usize = 64;
 
-/// With an empty handler, threads that share one counter would mostly measure that counter. So each
+/// With a quick handler, threads that share one counter would mostly measure that counter. So each
 /// thread counts in one of this many, and adds them all up only once in `SUM_EVERY` records.
 const COUNTERS: usize = 16;
 const SUM_EVERY: u64 = 256;
@@ -42,6 +45,8 @@ const SUM_EVERY: u64 = 256;
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum HandlerWork {
     Nothing,
+    /// It reads the value, and awaits once unless its contender only polls.
+    Yield,
     /// It waits for as long as the value says.
     Wait,
     /// It uses 100 µs of its thread's CPU time.
@@ -84,6 +89,10 @@ pub(crate) struct Sample {
     pub(crate) busy_cores: f64,
     /// `busy_cores`, by thread name.
     pub(crate) threads: BTreeMap<String, f64>,
+    /// The busiest single thread that is not tokio's. More cores would not share its work.
+    pub(crate) busiest_thread: Option<ThreadLoad>,
+    /// For lowmark's `run`: the size of the future that the handler returns.
+    pub(crate) handler_future_bytes: Option<usize>,
     /// The start and the end of the timed part, on the monotonic clock.
     pub(crate) window: [Duration; 2],
     /// The peak resident memory, unless it says more about an adapter than about its contender.
@@ -104,11 +113,25 @@ pub(crate) struct Sample {
     pub(crate) received_per_handled: Option<f64>,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ThreadLoad {
+    pub(crate) name: String,
+    /// The thread's CPU time over the wall time.
+    pub(crate) busy_cores: f64,
+}
+
+/// A thread's CPU time since it started.
+struct ThreadTime {
+    name: String,
+    nanos: u64,
+}
+
 /// The counters at one moment.
 pub(crate) struct CounterSnapshot {
     at: Duration,
     cpu: Duration,
-    threads: BTreeMap<String, u64>,
+    /// By thread id.
+    threads: BTreeMap<OsString, ThreadTime>,
     handled: u64,
     handler_nanos: u64,
 }
@@ -133,7 +156,8 @@ impl Meter {
     pub(crate) fn new(config: RunConfig) -> &'static Self {
         // The records after the timed part must be enough for a sum to notice that it has ended.
         let is_long = config.records.saturating_sub(config.to) > 4 * COUNTERS as u64 * SUM_EVERY;
-        let counters = if config.work == HandlerWork::Nothing && is_long { COUNTERS } else { 1 };
+        let is_quick = matches!(config.work, HandlerWork::Nothing | HandlerWork::Yield);
+        let counters = if is_quick && is_long { COUNTERS } else { 1 };
         let handled = (0..counters).map(|_| PaddedCounter::default()).collect();
         let is_exact = AtomicBool::new(counters == 1);
         let (snapshots, handler_nanos, latencies, done) = Default::default();
@@ -141,11 +165,25 @@ impl Meter {
         Box::leak(Box::new(meter))
     }
 
+    /// Does any work. Its future has room for a timer even if the work needs none.
     #[inline]
     pub(crate) async fn handle(&self, value: Option<&[u8]>) {
-        let Some(value) = value.filter(|_| self.config.work == HandlerWork::Wait) else {
-            return self.handle_blocking(value);
-        };
+        match self.config.work {
+            HandlerWork::Yield => self.read_and_yield(value).await,
+            HandlerWork::Wait => self.sleep(value.unwrap_or_default()).await,
+            _ => self.handle_blocking(value),
+        }
+    }
+
+    #[inline]
+    pub(crate) async fn read_and_yield(&self, value: Option<&[u8]>) {
+        read(value.unwrap_or_default());
+        tokio::task::yield_now().await;
+        self.count(1);
+    }
+
+    #[inline]
+    pub(crate) async fn sleep(&self, value: &[u8]) {
         let start = Instant::now();
         tokio::time::sleep(wait(value)).await;
         self.waited(value, start);
@@ -156,6 +194,7 @@ impl Meter {
     pub(crate) fn handle_blocking(&self, value: Option<&[u8]>) {
         match (self.config.work, value.unwrap_or_default()) {
             (HandlerWork::Nothing, _) => {}
+            (HandlerWork::Yield, value) => read(value),
             (HandlerWork::Wait, value) => {
                 let start = Instant::now();
                 std::thread::sleep(wait(value));
@@ -219,7 +258,7 @@ impl Meter {
             cpu: clock(ClockId::ProcessCPUTime),
             handled: self.handled(),
             handler_nanos: self.handler_nanos.load(Relaxed),
-            threads: thread_nanos(),
+            threads: thread_times(),
         }
     }
 
@@ -231,10 +270,15 @@ impl Meter {
 
     pub(crate) fn between(&self, start: &CounterSnapshot, end: &CounterSnapshot) -> Result<Sample> {
         let nanos = (end.at - start.at).as_nanos() as f64;
-        let thread = |(name, &total): (&String, &u64)| {
-            let used = total.saturating_sub(start.threads.get(name).copied().unwrap_or(0));
-            (name.clone(), used as f64 / nanos)
-        };
+        let mut loads = Vec::new();
+        let mut threads = BTreeMap::new();
+        for (id, thread) in &end.threads {
+            let before = start.threads.get(id).map_or(0, |thread| thread.nanos);
+            let busy_cores = thread.nanos.saturating_sub(before) as f64 / nanos;
+            *threads.entry(thread.name.clone()).or_default() += busy_cores;
+            loads.push(ThreadLoad { name: thread.name.clone(), busy_cores });
+        }
+        let serial = loads.into_iter().filter(|thread| !thread.name.starts_with("tokio-"));
         let handled = self.handled();
         let mut latencies = self.latencies.lock().expect("no handler panics");
         latencies.sort();
@@ -243,13 +287,20 @@ impl Meter {
             rate: (end.handled - start.handled) as f64 * 1e9 / nanos,
             busy_slots: (end.handler_nanos - start.handler_nanos) as f64 / nanos,
             busy_cores: (end.cpu - start.cpu).as_nanos() as f64 / nanos,
-            threads: end.threads.iter().map(thread).collect(),
+            threads,
+            busiest_thread: serial.max_by(|a, b| a.busy_cores.total_cmp(&b.busy_cores)),
             window: [start.at, end.at],
             peak_mebibytes: Some(peak_kibibytes()? / 1024.0),
             p99_millis: latencies.get(latencies.len() * 99 / 100).map(|t| t.as_secs_f64() * 1e3),
             ..Sample::default()
         })
     }
+}
+
+/// Reads a byte in each cache line of a value, which brings all of it to this core.
+#[inline]
+pub(crate) fn read(value: &[u8]) {
+    black_box(value.iter().step_by(CACHE_LINE_BYTES).fold(0, |sum, byte| sum ^ byte));
 }
 
 fn wait(value: &[u8]) -> Duration {
@@ -262,12 +313,13 @@ pub(crate) fn clock(id: ClockId) -> Duration {
     clock_gettime(id).try_into().expect("it is positive")
 }
 
-fn thread_nanos() -> BTreeMap<String, u64> {
+fn thread_times() -> BTreeMap<OsString, ThreadTime> {
     let mut all = BTreeMap::new();
     for task in fs::read_dir("/proc/self/task").into_iter().flatten().flatten() {
         let read = |file| fs::read_to_string(task.path().join(file)).unwrap_or_default();
         let nanos = read("schedstat").split(' ').next().and_then(|nanos| nanos.parse().ok());
-        *all.entry(read("comm").trim().to_owned()).or_default() += nanos.unwrap_or(0);
+        let name = read("comm").trim().to_owned();
+        all.insert(task.file_name(), ThreadTime { name, nanos: nanos.unwrap_or(0) });
     }
     all
 }
@@ -285,22 +337,26 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn counters_of_several_threads_notice_exactly_the_last_record() {
+    fn meter() -> &'static Meter {
         let (brokers, properties, topic, group, slots, threads, memory_budget) = Default::default();
-        let meter = Meter::new(RunConfig {
+        Meter::new(RunConfig {
             brokers,
             properties,
             topic,
             group,
-            work: HandlerWork::Nothing,
+            work: HandlerWork::Yield,
             slots,
             threads,
             memory_budget,
             records: 300_001,
             from: 30_000,
             to: 270_000,
-        });
+        })
+    }
+
+    #[test]
+    fn counters_of_several_threads_notice_exactly_the_last_record() {
+        let meter = meter();
         assert_eq!(meter.handled.len(), COUNTERS);
         std::thread::scope(|scope| {
             for batch in [1, 1, 500] {
@@ -311,5 +367,28 @@ mod tests {
         meter.count(1);
         assert!(meter.done.notified().now_or_never().is_some());
         assert_eq!(meter.sample().unwrap().handled, 300_001);
+    }
+
+    #[test]
+    fn the_busiest_thread_is_one_thread_and_not_tokios() {
+        let snapshot = |millis, threads: [(&str, u64); 4]| {
+            let thread = |(id, (name, millis)): (usize, (&str, u64))| {
+                let time = ThreadTime { name: name.to_owned(), nanos: millis * 1_000_000 };
+                (id.to_string().into(), time)
+            };
+            let threads = threads.into_iter().enumerate().map(thread).collect();
+            let at = Duration::from_millis(millis);
+            CounterSnapshot { at, cpu: at, threads, handled: 0, handler_nanos: 0 }
+        };
+        let start =
+            snapshot(0, [("tokio-rt-worker", 0), ("fetch", 900), ("fetch", 0), ("driver", 0)]);
+        let end = snapshot(
+            1000,
+            [("tokio-rt-worker", 900), ("fetch", 1150), ("fetch", 250), ("driver", 375)],
+        );
+        let sample = meter().between(&start, &end).unwrap();
+        let busiest = sample.busiest_thread.unwrap();
+        assert_eq!((busiest.name.as_str(), busiest.busy_cores), ("driver", 0.375));
+        assert_eq!(sample.threads["fetch"], 0.5);
     }
 }

@@ -2,65 +2,167 @@
 
 use lowmark_bench::Spread;
 
+use crate::case::BenchCase;
+use crate::contender::Contender;
 use crate::meter::Sample;
 use crate::runner::CaseResult;
 use crate::workload::Workload;
 
-/// Computes a column's value from a sample and the first row's sample of the same round.
-type ColumnValue<'a> = &'a dyn Fn(&Sample, &Sample) -> Option<f64>;
+/// A row's sample in one round, and those of the other rows that it is compared with.
+struct Round<'a> {
+    this: &'a Sample,
+    /// The table's first row.
+    first: Option<&'a Sample>,
+    /// lowmark on its defaults, on the same topic.
+    plain: Option<&'a Sample>,
+    /// The bare loop on the same topic.
+    bare: Option<&'a Sample>,
+}
 
-/// The first row is the one that the others are compared with, round by round. A column without a
-/// value is left out.
+struct Column {
+    title: &'static str,
+    is_shown: bool,
+    value: Box<dyn Fn(&Round<'_>) -> Option<f64>>,
+}
+
+impl Column {
+    fn new(title: &'static str, value: impl Fn(&Round<'_>) -> Option<f64> + 'static) -> Self {
+        Self { title, is_shown: true, value: Box::new(value) }
+    }
+
+    fn only_if(self, is_shown: bool) -> Self {
+        Self { is_shown, ..self }
+    }
+}
+
+fn rate(sample: &Sample) -> Option<f64> {
+    Some(sample.rate).filter(|&rate| rate > 0.0)
+}
+
+fn cpu_micros_per_record(sample: &Sample) -> Option<f64> {
+    Some(1e6 * sample.busy_cores / rate(sample)?)
+}
+
+fn serial_cores(sample: &Sample) -> Option<f64> {
+    Some(sample.busiest_thread.as_ref()?.busy_cores)
+}
+
+/// The peak memory for each busy slot, less the handler's future. It is an upper bound, because the
+/// peak also has the records, the fetched batches and the program.
+fn bytes_per_slot(sample: &Sample) -> Option<f64> {
+    let peak = sample.peak_mebibytes? * f64::from(1 << 20);
+    Some(peak / sample.busy_slots - sample.handler_future_bytes? as f64)
+}
+
+fn columns(workload: Workload) -> Vec<Column> {
+    use Workload::*;
+    let has_many_topics = matches!(workload, Json | Shapes);
+    vec![
+        Column::new("Records/s", |round| rate(round.this)),
+        Column::new("First row ÷ this", |round| Some(round.first?.rate / rate(round.this)?))
+            .only_if(!has_many_topics && workload != Await),
+        Column::new("This ÷ bare loop", |round| Some(round.this.rate / round.bare?.rate))
+            .only_if(has_many_topics || workload == Await),
+        Column::new("This ÷ lowmark", |round| Some(round.this.rate / round.plain?.rate))
+            .only_if(matches!(workload, Await | Json)),
+        Column::new("Utilisation, %", move |round| {
+            let slots = workload.usable_slots()? as f64;
+            Some(100.0 * round.this.busy_slots / slots).filter(|&percent| percent > 0.0)
+        }),
+        Column::new("p99, ms", |round| round.this.p99_millis),
+        Column::new("p99 − the first row's, ms", |round| {
+            Some(round.this.p99_millis? - round.first?.p99_millis?)
+        }),
+        Column::new("Replay, in seconds of work", |round| {
+            Some(round.this.replayed? as f64 / round.this.rate)
+        }),
+        Column::new("Records/s after the restart", |round| round.this.catch_up_rate),
+        Column::new("CPU, % of a core", |round| Some(100.0 * round.this.busy_cores))
+            .only_if(matches!(workload, Cpu | Scale)),
+        Column::new("CPU per record, µs", |round| cpu_micros_per_record(round.this)),
+        Column::new("CPU per record ÷ the first row's", |round| {
+            Some(cpu_micros_per_record(round.this)? / cpu_micros_per_record(round.first?)?)
+        })
+        .only_if(workload == NoopThreads),
+        Column::new("Serial, % of CPU", |round| {
+            Some(100.0 * serial_cores(round.this)? / round.this.busy_cores)
+        })
+        .only_if(shows_serial_share(workload)),
+        Column::new("Serial, ns a record", |round| {
+            Some(1e9 * serial_cores(round.this)? / rate(round.this)?)
+        })
+        .only_if(shows_serial_share(workload)),
+        Column::new("Fetches/s", |round| round.this.fetches_per_second),
+        Column::new("Received bytes/s", |round| round.this.received_bytes_per_second),
+        Column::new("Received ÷ handled", |round| round.this.received_per_handled),
+        Column::new("Received ÷ the first row's", |round| {
+            Some(round.this.received_bytes? as f64 / round.first?.received_bytes? as f64)
+        })
+        .only_if(workload == DeadKey),
+        Column::new("Peak MiB", |round| round.this.peak_mebibytes),
+        Column::new("Peak ÷ memory bound", |round| {
+            Some(round.this.peak_mebibytes? / round.this.memory_bound_mebibytes?)
+        }),
+        Column::new("Handler's future, bytes", |round| {
+            Some(round.this.handler_future_bytes? as f64)
+        })
+        .only_if(workload == Io1sMillion),
+        Column::new("Bytes a slot beyond it", |round| bytes_per_slot(round.this))
+            .only_if(workload == Io1sMillion),
+    ]
+}
+
+fn shows_serial_share(workload: Workload) -> bool {
+    use Workload::*;
+    matches!(workload, Noop | Await | Json | Shapes | Io1sMillion)
+}
+
+fn rounds<'a>(row: &'a CaseResult, rows: &'a [CaseResult]) -> impl Iterator<Item = Round<'a>> {
+    let on_same_topic = |is_wanted: fn(&BenchCase) -> bool| {
+        rows.iter().find(|it| it.case.topic_spec == row.case.topic_spec && is_wanted(&it.case))
+    };
+    let plain = on_same_topic(|case| case.contender == Contender::Lowmark && case.rules.is_empty());
+    let bare = on_same_topic(|case| case.contender == Contender::BareLoop);
+    row.samples.iter().enumerate().map(move |(round, this)| {
+        let sample = |other: Option<&'a CaseResult>| {
+            other.filter(|&other| !std::ptr::eq(other, row)).map(|other| &other.samples[round])
+        };
+        Round { this, first: sample(rows.first()), plain: sample(plain), bare: sample(bare) }
+    })
+}
+
+/// The names of the threads that were a row's busiest in some round.
+fn busiest_threads(row: &CaseResult) -> String {
+    let threads = row.samples.iter().filter_map(|sample| sample.busiest_thread.as_ref());
+    let mut names = Vec::from_iter(threads.map(|thread| thread.name.as_str()));
+    names.sort_unstable();
+    names.dedup();
+    names.join(", ")
+}
+
+/// Rows are compared round by round. A column without a value is left out.
 pub(crate) fn table(workload: Workload, rows: &[CaseResult]) -> String {
-    let rate = |sample: &Sample| Some(sample.rate).filter(|&rate| rate > 0.0);
-    let cpu_per_record = |sample: &Sample| Some(1e6 * sample.busy_cores / rate(sample)?);
-    let shows_cores = matches!(workload, Workload::Cpu | Workload::Scale);
-    let columns: [(&str, ColumnValue<'_>); 16] = [
-        ("Records/s", &|sample, _| rate(sample)),
-        ("First row ÷ this", &|sample, first| {
-            Some(first.rate / rate(sample)?).filter(|_| !std::ptr::eq(sample, first))
-        }),
-        ("Utilisation, %", &|sample, _| {
-            Some(100.0 * sample.busy_slots / workload.usable_slots()? as f64).filter(|&it| it > 0.0)
-        }),
-        ("p99, ms", &|sample, _| sample.p99_millis),
-        ("p99 − the first row's, ms", &|sample, first| {
-            Some(sample.p99_millis? - first.p99_millis?).filter(|_| !std::ptr::eq(sample, first))
-        }),
-        ("Replay, in seconds of work", &|sample, _| Some(sample.replayed? as f64 / sample.rate)),
-        ("Records/s after the restart", &|sample, _| sample.catch_up_rate),
-        ("CPU, % of a core", &|sample, _| shows_cores.then_some(100.0 * sample.busy_cores)),
-        ("CPU per record, µs", &|sample, _| cpu_per_record(sample)),
-        ("CPU per record ÷ the first row's", &|sample, first| {
-            let is_shown = workload == Workload::NoopThreads && !std::ptr::eq(sample, first);
-            Some(cpu_per_record(sample)? / cpu_per_record(first)?).filter(|_| is_shown)
-        }),
-        ("Fetches/s", &|sample, _| sample.fetches_per_second),
-        ("Received bytes/s", &|sample, _| sample.received_bytes_per_second),
-        ("Received ÷ handled", &|sample, _| sample.received_per_handled),
-        ("Received ÷ the first row's", &|sample, first| {
-            let ratio = sample.received_bytes? as f64 / first.received_bytes? as f64;
-            Some(ratio).filter(|_| workload == Workload::DeadKey && !std::ptr::eq(sample, first))
-        }),
-        ("Peak MiB", &|sample, _| sample.peak_mebibytes),
-        ("Peak ÷ memory bound", &|sample, _| {
-            Some(sample.peak_mebibytes? / sample.memory_bound_mebibytes?)
-        }),
-    ];
     let mut lines = vec![format!("| `{workload}` |"), "|---|".to_owned()];
     lines.extend(rows.iter().map(|row| format!("| {} |", row.name)));
-    for (title, value) in columns {
-        let cells = Vec::from_iter(rows.iter().map(|row| {
-            let rounds = row.samples.iter().zip(&rows[0].samples);
-            Spread::of(rounds.filter_map(|(sample, first)| value(sample, first)))
-        }));
-        if cells.iter().any(Option::is_some) {
-            lines[0] += &format!(" {title} |");
-            lines[1] += "--:|";
-            for (line, cell) in lines[2..].iter_mut().zip(cells) {
-                *line += &cell.map_or(" |".to_owned(), |cell| format!(" {cell} |"));
-            }
+    let mut add_column = |title: &str, cells: Vec<String>| {
+        if cells.iter().all(String::is_empty) {
+            return;
         }
+        lines[0] += &format!(" {title} |");
+        lines[1] += "--:|";
+        for (line, cell) in lines[2..].iter_mut().zip(cells) {
+            *line += &if cell.is_empty() { " |".to_owned() } else { format!(" {cell} |") };
+        }
+    };
+    for column in columns(workload).iter().filter(|column| column.is_shown) {
+        let cell = |row| {
+            let spread = Spread::of(rounds(row, rows).filter_map(|round| (column.value)(&round)));
+            spread.map_or_else(String::new, |spread| spread.to_string())
+        };
+        add_column(column.title, rows.iter().map(cell).collect());
+    }
+    if shows_serial_share(workload) {
+        add_column("Serial thread", rows.iter().map(busiest_threads).collect());
     }
     lines.join("\n") + "\n"
 }

@@ -16,7 +16,7 @@ use crate::contender::Contender;
 use crate::launch;
 use crate::meter::{HandlerWork, RunConfig, Sample, clock};
 use crate::proxy::Traffic;
-use crate::topic::TopicSpec;
+use crate::topics::FilledTopics;
 use crate::workload::Workload;
 
 /// A case's samples, one for each round.
@@ -24,30 +24,33 @@ use crate::workload::Workload;
 pub(crate) struct CaseResult {
     pub(crate) name: String,
     pub(crate) samples: Vec<Sample>,
+    #[serde(skip)]
+    pub(crate) case: BenchCase,
 }
 
-struct FilledTopic {
-    name: String,
-    topic_spec: TopicSpec,
-    ends: Vec<i64>,
-}
-
-/// Runs the cases of one workload, and deletes its topics when it is dropped.
 pub(crate) struct WorkloadRunner<'a> {
     broker: &'a BenchBroker,
     admin: Admin,
     workload: Workload,
-    topics: Vec<FilledTopic>,
+    topics: &'a mut FilledTopics,
 }
 
 impl<'a> WorkloadRunner<'a> {
-    pub(crate) fn new(broker: &'a BenchBroker, workload: Workload) -> Self {
-        Self { broker, admin: Admin::new(&broker.address), workload, topics: Vec::new() }
+    pub(crate) fn new(
+        broker: &'a BenchBroker,
+        topics: &'a mut FilledTopics,
+        workload: Workload,
+    ) -> Self {
+        Self { broker, admin: Admin::new(&broker.address), workload, topics }
     }
 
     pub(crate) fn run(mut self, cases: &[BenchCase], rounds: u32) -> Result<Vec<CaseResult>> {
         let workload = self.workload;
-        let row = |case: &BenchCase| CaseResult { name: case.name.clone(), samples: Vec::new() };
+        let row = |case: &BenchCase| CaseResult {
+            name: case.name.clone(),
+            samples: Vec::new(),
+            case: case.clone(),
+        };
         let mut rows = Vec::from_iter(cases.iter().map(row));
         for case in cases {
             self.prepare(case)?;
@@ -68,12 +71,7 @@ impl<'a> WorkloadRunner<'a> {
     /// Fills the case's topic if it is new, and warms the broker up with one run that is not
     /// measured.
     fn prepare(&mut self, case: &BenchCase) -> Result<()> {
-        let (workload, topic_spec) = (self.workload, case.topic_spec);
-        if self.topics.iter().all(|topic| topic.topic_spec != topic_spec) {
-            eprintln!("{workload}: writing {} records", topic_spec.records);
-            let name = format!("lowmark-bench-{workload}-{:08x}", fastrand::u32(..));
-            let ends = topic_spec.create(&self.admin, &name)?;
-            self.topics.push(FilledTopic { name, topic_spec, ends });
+        if self.topics.fill(case.topic_spec)? {
             self.run_once(case)?;
         }
         Ok(())
@@ -81,10 +79,7 @@ impl<'a> WorkloadRunner<'a> {
 
     fn run_once(&mut self, case: &BenchCase) -> Result<Sample> {
         let Self { broker, admin, workload, topics } = self;
-        let topic = topics
-            .iter_mut()
-            .find(|topic| topic.topic_spec == case.topic_spec)
-            .expect("it is prepared");
+        let topic = topics.get(case.topic_spec).expect("it is prepared");
         let has_busy_keys = matches!(workload, Workload::DeadKey | Workload::HotKey);
         let records = if has_busy_keys { case.topic_spec.other_records() } else { case.records };
         let (from, to) = workload.window(&BenchCase { records, ..case.clone() });
@@ -118,7 +113,7 @@ impl<'a> WorkloadRunner<'a> {
         outputs.iter().try_for_each(|name| admin.create_topic(name, partitions, &[]))?;
 
         let run = |contender: Contender| -> Result<Sample> {
-            let mut command = launch::command(contender, *workload, &config)?;
+            let mut command = launch::command(contender, *workload, &case.rules, &config)?;
             let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
             if is_live {
                 case.topic_spec.feed(admin, &config.topic, config.records)?;
@@ -190,14 +185,4 @@ fn add_traffic(sample: &mut Sample, traffic: Traffic, value_bytes: usize) {
     sample.fetches_per_second = Some(traffic.fetch_requests as f64 / seconds);
     sample.received_bytes_per_second = Some(received);
     sample.received_per_handled = (handled > 0.0).then(|| received / handled);
-}
-
-impl Drop for WorkloadRunner<'_> {
-    fn drop(&mut self) {
-        for FilledTopic { name, .. } in &self.topics {
-            if let Err(error) = self.admin.delete_topic(name) {
-                eprintln!("{name} was not deleted: {error}");
-            }
-        }
-    }
 }

@@ -18,20 +18,26 @@ const LIVE_PER_MILLI: u64 = 10;
 /// many.
 const CHUNK: u64 = 800_000;
 
-/// The batch size lies between the defaults of Java's producer, 16 KiB, and librdkafka's, 1 MB.
-const PRODUCER_BATCHING: [(&str, &str); 2] = [("batch.size", "65536"), ("linger.ms", "100")];
+/// The size of the producer's batches, before compression.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Batches {
+    /// What a producer with little traffic or no linger sends.
+    Of20Records,
+    /// It lies between the defaults of Java's producer, 16 KiB, and librdkafka's, 1 MB.
+    Of64KiB,
+}
 
 /// What a record holds besides its key.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ValueFormat {
     /// Random bytes, after the instructions for the handler. They are not compressed.
     Random,
-    /// JSON and two headers, compressed with this codec. Only an empty handler can take them.
+    /// JSON and two headers, compressed with this codec. They have no instructions.
     Json { codec: &'static str },
 }
 
 /// How a topic is filled.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TopicSpec {
     pub(crate) partitions: u64,
     /// The partitions that have records.
@@ -45,6 +51,7 @@ pub(crate) struct TopicSpec {
     pub(crate) busy_keys: u64,
     pub(crate) format: ValueFormat,
     pub(crate) value_bytes: usize,
+    pub(crate) batches: Batches,
     /// The handler's wait: the usual one, and the one for 1 record in 100.
     pub(crate) millis: [u16; 2],
 }
@@ -61,6 +68,7 @@ impl TopicSpec {
             busy_keys: 0,
             format: ValueFormat::Random,
             value_bytes,
+            batches: Batches::Of64KiB,
             millis,
         }
     }
@@ -78,7 +86,11 @@ impl TopicSpec {
     pub(crate) fn create(self, admin: &Admin, topic: &str) -> Result<Vec<i64>> {
         admin.create_topic(topic, self.partitions as i32, &[])?;
         let (mut inputs, mut ends) = (self.inputs(), vec![0; self.partitions as usize]);
-        let mut properties = Vec::from(PRODUCER_BATCHING);
+        let batch_limit = match self.batches {
+            Batches::Of20Records => ("batch.num.messages", "20"),
+            Batches::Of64KiB => ("batch.size", "65536"),
+        };
+        let mut properties = vec![batch_limit, ("linger.ms", "100")];
         if let ValueFormat::Json { codec } = self.format {
             properties.push(("compression.type", codec));
         }

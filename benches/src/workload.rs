@@ -6,11 +6,12 @@ use clap::ValueEnum;
 use lowmark_testkit::Engine;
 use serde::{Deserialize, Serialize};
 
+use crate::awaiting;
 use crate::broker::Listener;
 use crate::case::BenchCase;
 use crate::contender::Contender::{self, *};
 use crate::meter::HandlerWork;
-use crate::topic::{TopicSpec, ValueFormat};
+use crate::topic::TopicSpec;
 
 /// Eight tenths of these are timed, which takes about 2 s at 6,000,000 records a second.
 const NOOP_RECORDS: u64 = 16_000_000;
@@ -22,10 +23,12 @@ const JVM_WARM_UP: u64 = 3_200_000;
 pub(crate) enum Workload {
     /// The handler does nothing.
     Noop,
-    /// The same, on 500-byte JSON with two headers, compressed with lz4.
-    NoopJson,
-    /// The same, compressed with zstd.
-    NoopJsonZstd,
+    /// The handler reads the value and awaits once: on the defaults, and with each rule.
+    Await,
+    /// The same handler, on JSON with headers: in each codec, in small and large batches.
+    Json,
+    /// The same handler, on one partition, 64 keys, 1,000 partitions and 100 KB values.
+    Shapes,
     /// The handler does nothing with batches of 500.
     NoopBatch,
     /// The handler does nothing, over TLS.
@@ -60,11 +63,9 @@ pub(crate) enum Workload {
     DeadKey,
     /// A key with 30% of the records takes 2 ms, and the others nothing.
     HotKey,
-    /// One full partition beside 63 idle ones.
-    OneBusy,
     /// 10,000 records a second, as they arrive.
     Latency,
-    /// More backlog, keys, partitions and bytes, and no traffic.
+    /// Less backlog, more keys, and no traffic.
     Scale,
     /// One output for each record, with a handler that does nothing else.
     Output,
@@ -94,7 +95,6 @@ impl Workload {
                         Lowmark,
                         LowmarkWithoutSubscriber,
                         LowmarkWithoutMetrics,
-                        BareLoop,
                         FranzGo,
                         KafkaClientsPoll,
                         KafkaClients,
@@ -103,6 +103,7 @@ impl Workload {
                 last_records(
                     noop,
                     &[
+                        (BareLoop, 6_400_000),
                         (TaskPerRecord, 1_200_000),
                         (SyncCommit, 1_200_000),
                         (Barrier, 1_600_000),
@@ -113,20 +114,9 @@ impl Workload {
                 ),
             ]
             .concat(),
-            Self::NoopJson | Self::NoopJsonZstd => {
-                let format = ValueFormat::Json {
-                    codec: if self == Self::NoopJson { "lz4" } else { "zstd" },
-                };
-                let json = TopicSpec { format, value_bytes: 500, ..TopicSpec::usual(6_400_000, 0) };
-                [
-                    whole_topic(
-                        json,
-                        &[Lowmark, BareLoop, FranzGo, KafkaClientsPoll, KafkaClients],
-                    ),
-                    last_records(json, &[(Ruststream, 1_600_000)]),
-                ]
-                .concat()
-            }
+            Self::Await => awaiting::rules(noop),
+            Self::Json => awaiting::json(),
+            Self::Shapes => awaiting::shapes(),
             Self::NoopBatch => whole_topic(noop, &[LowmarkBatch, Lowmark, BareLoop]),
             Self::NoopTls => [Lowmark, BareLoop]
                 .map(|contender| BenchCase {
@@ -236,16 +226,10 @@ impl Workload {
                     case(LowmarkHealthyKey, "it has no records", absent),
                 ]
             }
-            Self::OneBusy => {
-                let among = |partitions| TopicSpec { partitions, filled: 1, ..standard };
-                vec![lowmark("beside 63 idle", among(64)), lowmark("alone", among(1))]
-            }
             Self::Latency => {
                 last_records(TopicSpec::usual(0, 0), &[(Lowmark, 48_000), (BareLoop, 48_000)])
             }
             Self::Scale => {
-                let large = TopicSpec { value_bytes: 100_000, ..TopicSpec::usual(16_000, 0) };
-                let wide = TopicSpec { partitions: 1000, filled: 1000, ..standard };
                 let idle = BenchCase::new(LowmarkIdle, standard).named("no traffic");
                 vec![
                     lowmark("12,000,000 records", standard),
@@ -254,8 +238,6 @@ impl Workload {
                         ..lowmark("a tenth of the backlog", standard)
                     },
                     lowmark("10 × the keys", TopicSpec { keys: 1_000_000, ..standard }),
-                    lowmark("1,000 partitions", wide),
-                    lowmark("100 KB values", large),
                     BenchCase { records: 0, listener: Listener::Counted, ..idle },
                 ]
             }
@@ -289,6 +271,7 @@ impl Workload {
 
     pub(crate) fn work(self) -> HandlerWork {
         match self {
+            Self::Await | Self::Json | Self::Shapes => HandlerWork::Yield,
             Self::Cpu => HandlerWork::SpinCpu,
             Self::Latency => HandlerWork::MeasureLatency,
             _ if self.slots().is_some() => HandlerWork::Wait,

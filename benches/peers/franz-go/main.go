@@ -56,12 +56,16 @@ func consume(m *meter) error {
 	defer client.Close()
 
 	ctx := context.Background()
+	readsValues := m.config.Work == "yield"
 	for m.handled < m.config.Records {
 		fetches := client.PollFetches(ctx)
 		if err := fetches.Err(); err != nil {
 			return err
 		}
 		fetches.EachRecord(func(record *kgo.Record) {
+			if readsValues {
+				m.read(record.Value)
+			}
 			m.count()
 			record.Recycle()
 		})

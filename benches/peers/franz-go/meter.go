@@ -10,7 +10,7 @@ import (
 )
 
 type runConfig struct {
-	Brokers, Topic, Group string
+	Brokers, Topic, Group, Work string
 	// The run is timed from when From records have finished until To have.
 	Records, From, To uint64
 }
@@ -25,6 +25,15 @@ type meter struct {
 	config     runConfig
 	handled    uint64
 	start, end counterSnapshot
+	// The bytes that were read are kept, so that the compiler keeps the reads.
+	sum byte
+}
+
+// read reads a byte in each cache line of a value.
+func (m *meter) read(value []byte) {
+	for at := 0; at < len(value); at += 64 {
+		m.sum ^= value[at]
+	}
 }
 
 func (m *meter) count() {

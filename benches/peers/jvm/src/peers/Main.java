@@ -120,12 +120,18 @@ public final class Main {
 
   /** {@code poll} and nothing else, with auto-commit. Keys and values are not copied. */
   private static void pollOnly(Meter meter) {
+    boolean readsValues = meter.config.work().equals("yield");
     Deserializer<ByteBuffer> buffers = new ByteBufferDeserializer();
     try (KafkaConsumer<ByteBuffer, ByteBuffer> consumer =
         new KafkaConsumer<>(properties(meter.config, true), buffers, buffers)) {
       consumer.subscribe(List.of(meter.config.topic()));
       while (meter.done.getCount() > 0) {
-        consumer.poll(Duration.ofMillis(100)).forEach(record -> meter.count());
+        for (ConsumerRecord<ByteBuffer, ByteBuffer> record : consumer.poll(Duration.ofMillis(100))) {
+          if (readsValues) {
+            meter.read(record.value());
+          }
+          meter.count();
+        }
       }
     }
   }

@@ -2,6 +2,7 @@ package peers;
 
 import java.io.IOException;
 import java.lang.management.ManagementFactory;
+import java.nio.ByteBuffer;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.time.Duration;
@@ -14,7 +15,14 @@ import java.util.concurrent.locks.LockSupport;
 /** The handler that every JVM peer calls, and its measurement, as in {@code meter.rs}. */
 final class Meter {
   record RunConfig(
-      String brokers, String topic, String group, Integer slots, long records, long from, long to) {}
+      String brokers,
+      String topic,
+      String group,
+      String work,
+      Integer slots,
+      long records,
+      long from,
+      long to) {}
 
   private record CounterSnapshot(long at, long cpu, long handlerNanos) {}
 
@@ -27,6 +35,9 @@ final class Meter {
   private volatile CounterSnapshot start;
   private volatile CounterSnapshot end;
 
+  /** The bytes that were read are kept, so that the compiler keeps the reads. */
+  private byte sum;
+
   Meter(RunConfig config) {
     this.config = config;
   }
@@ -34,6 +45,13 @@ final class Meter {
   /** Only the workloads whose handler waits set the slots. */
   boolean waits() {
     return config.slots() != null;
+  }
+
+  /** Reads a byte in each cache line of a value. */
+  void read(ByteBuffer value) {
+    for (int at = value.position(); at < value.limit(); at += 64) {
+      sum ^= value.get(at);
+    }
   }
 
   static Duration waitOf(byte[] value) {
