@@ -15,12 +15,13 @@ impl Member {
     /// A partition whose position is being checked has no second fetch.
     pub(super) fn plan_catch_up(&mut self, owner: Owner) {
         let Some(partition) = self.pipeline.partition(owner).cloned() else { return };
-        let Some(claim) = self.claims.get(&partition) else { return };
-        let CatchUpChange { stop, start } = self.pipeline.plan_catch_up(owner, claim.is_fetching());
+        let Some(assigned) = self.assigned.get(&partition) else { return };
+        let CatchUpChange { stop, start } =
+            self.pipeline.plan_catch_up(owner, assigned.is_fetching());
         self.actions.extend(stop.map(|fetch| Action::StopFetching(vec![fetch])));
         if let Some((owner, from, epoch)) = start {
             // The first fetch may have read on under later leaders than the one that was looked up.
-            let (leader_epoch, topic_id) = (claim.leader_epoch.max(epoch), claim.topic_id);
+            let (leader_epoch, topic_id) = (assigned.leader_epoch.max(epoch), assigned.topic_id);
             let fetch = Fetch { owner, partition, from, leader_epoch, topic_id };
             self.actions.push_back(Action::Fetch(vec![fetch]));
         }
@@ -43,7 +44,7 @@ impl Member {
         if let Admitted::Untrusted(why) = admitted {
             self.distrust_lanes(partition, why, now);
         } else if admitted == Admitted::Diverged || next == Next::OutOfRange {
-            self.verify(partition, now);
+            self.check_position(partition, now);
         }
     }
 }

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::claim::Ownership;
+use super::assigned::Ownership;
 use super::destination::InFlight;
-use super::rebalance::Stage;
-use super::{Action, Claim, Commit, CommitError, Member};
+use super::{Action, AssignedPartition, Commit, CommitError, Member};
 use crate::checkpoint_growth::growth_limit;
 use crate::pipeline::{Selection, Snapshot, SnapshotFor};
 use crate::{Backoff, Notes, TopicPartition};
@@ -34,6 +33,7 @@ pub(super) struct Commits {
     refresh_at: Option<Instant>,
     /// When the unsent commits are sent.
     retry_at: Option<Instant>,
+    is_interval_ended: bool,
     failures: u32,
     last_error: Option<CommitError>,
 }
@@ -48,9 +48,15 @@ impl Commits {
             interval_ends_at: None,
             refresh_at: None,
             retry_at: None,
+            is_interval_ended: false,
             failures: 0,
             last_error: None,
         }
+    }
+
+    /// Makes the next plan take all progress, as at the end of the commit interval.
+    pub(super) fn end_interval(&mut self) {
+        self.is_interval_ended = true;
     }
 
     pub(super) fn limit(&self) -> usize {
@@ -88,12 +94,12 @@ impl Member {
 
     /// Whether any partition has progress that is not known to be committed.
     pub fn has_uncommitted_progress(&self) -> bool {
-        self.claims.keys().any(|partition| self.has_uncommitted(partition))
+        self.assigned.keys().any(|partition| self.has_uncommitted(partition))
     }
 
     /// Repeats each partition's last commit at once, because an older one may have replaced it.
     pub fn repeat_commits(&mut self, now: Instant) {
-        for ownership in self.claims.values_mut().filter_map(Claim::ownership_mut) {
+        for ownership in self.assigned.values_mut().filter_map(AssignedPartition::ownership_mut) {
             let last = ownership.acknowledged.take().map(|(commit, _)| commit);
             ownership.unsent = ownership.unsent.take().or(last);
         }
@@ -112,20 +118,21 @@ impl Member {
         let interval = self.settings.commit_interval;
         let timed = interval.is_some_and(|every| fires(&mut commits.interval_ends_at, every, now));
         let refreshing = fires(&mut commits.refresh_at, REFRESH, now) || timed;
-        let timed = std::mem::take(&mut self.goals.is_commit_due) || timed;
+        let timed = std::mem::take(&mut commits.is_interval_ended) || timed;
         // A transaction is always planned anew, because its commits hold only with their outputs.
         let timed = timed || is_transaction && (retrying || self.is_transaction_due());
-        let stage = self.rebalance.as_ref().map(|rebalance| rebalance.stage);
-        let leaving = stage == Some(Stage::Committing);
+        let leaving = self.rebalances.last_commit().is_some();
         if !(requested || retrying || refreshing || timed || leaving) {
             return;
         }
 
         let (mut planned, mut selections) = (Vec::new(), Vec::new());
-        for (partition, claim) in &self.claims {
-            let Some(ownership) = claim.ownership().filter(|_| !claim.is_lost()) else { continue };
-            let changing = self.rebalance.as_ref().is_some_and(|r| r.changes(partition));
-            let in_hook = self.is_in_hook(partition);
+        for (partition, assigned) in self.assigned.iter() {
+            let Some(ownership) = assigned.ownership().filter(|_| !assigned.is_lost()) else {
+                continue;
+            };
+            let changing = self.rebalances.changes(partition);
+            let in_hook = self.rebalances.is_in_hook(partition);
             let requested = requested && (!in_hook || self.commits.is_requested_by_hook);
             let due = (timed || leaving && changing) && !in_hook;
             let mut selection = Selection::default();
@@ -133,7 +140,7 @@ impl Member {
                 selection = self.select(ownership.owner, requested && !self.is_retrying_write());
             }
             let snapshot =
-                (requested || due).then(|| self.snapshot(partition, claim, &mut selection));
+                (requested || due).then(|| self.snapshot(partition, assigned, &mut selection));
             let snapshot = snapshot.flatten();
             if is_transaction && snapshot.is_some() {
                 selections.push((ownership.owner, selection));
@@ -154,7 +161,8 @@ impl Member {
         }
 
         for (_, commit) in &planned {
-            let ownership = self.claims.get_mut(&commit.partition).and_then(Claim::ownership_mut);
+            let ownership =
+                self.assigned.get_mut(&commit.partition).and_then(AssignedPartition::ownership_mut);
             if let Some(ownership) = ownership {
                 ownership.serial = ownership.serial.max(commit.serial);
             }
@@ -169,7 +177,7 @@ impl Member {
         if !planned.is_empty() {
             self.send_commit(planned, requests, is_from_hook);
         } else if requested {
-            let lost = self.claims.values().any(Claim::is_lost);
+            let lost = self.assigned.values().any(AssignedPartition::is_lost);
             let result = if lost { Err(CommitError::lost()) } else { Ok(()) };
             self.actions.push_back(Action::Report {
                 requests,
@@ -180,13 +188,6 @@ impl Member {
             // A revoke may have waited only for these requests, so it needs another tick.
             self.commits.retry_at = self.commits.retry_at.or(leaving.then_some(now));
         }
-    }
-
-    /// While a hook runs, its partitions are committed only at its own request, because it may still
-    /// have to save their work.
-    pub(super) fn is_in_hook(&self, partition: &TopicPartition) -> bool {
-        let running = self.rebalance.as_ref().filter(|it| matches!(it.stage, Stage::Hook(..)));
-        running.is_some_and(|rebalance| rebalance.changes(partition))
     }
 
     pub(super) fn commit_ended(
@@ -207,13 +208,15 @@ impl Member {
             let is_taken = result.is_ok() || refusals.is_some() && refusal.is_none();
             let offsets = if is_taken { &mut taken } else { &mut failed };
             offsets.push((commit.partition.clone(), commit.checkpoint.offset));
-            let claim = self.claims.get_mut(&commit.partition);
-            let Some(claim) = claim.filter(|claim| claim.owner() == Some(owner)) else { continue };
+            let assigned = self.assigned.get_mut(&commit.partition);
+            let Some(assigned) = assigned.filter(|assigned| assigned.owner() == Some(owner)) else {
+                continue;
+            };
             has_current_owner = true;
             if is_taken {
-                claim.committed = Some(commit.checkpoint.offset);
+                assigned.committed = Some(commit.checkpoint.offset);
             }
-            let ownership = claim.ownership_mut().expect("the claim has an owner");
+            let ownership = assigned.ownership_mut().expect("the assigned has an owner");
             ownership.is_deleted = refusal.is_some_and(|refusal| refusal.is_deleted);
             match is_taken {
                 true => (ownership.acknowledged, ownership.unsent) = (Some((commit, now)), None),
@@ -270,15 +273,16 @@ impl Member {
         let sent = self.in_flight.iter().flat_map(|commit| &commit.requests);
         let is_requested = sent.chain(&self.commits.requests).any(|&it| it <= last_request);
         let mut owned =
-            partitions.iter().filter(|p| self.claims.get(p).is_some_and(|c| !c.is_lost()));
+            partitions.iter().filter(|p| self.assigned.get(p).is_some_and(|c| !c.is_lost()));
         owned.all(|partition| !is_requested && !self.has_uncommitted(partition))
     }
 
     /// Whether a partition has progress that may be committed, and is not known to be.
     pub(super) fn has_uncommitted(&self, partition: &TopicPartition) -> bool {
-        let Some(claim) = self.claims.get(partition) else { return false };
-        let mut selection = claim.owner().map(|owner| self.select(owner, true)).unwrap_or_default();
-        self.snapshot(partition, claim, &mut selection).is_some_and(|(ownership, commit)| {
+        let Some(assigned) = self.assigned.get(partition) else { return false };
+        let mut selection =
+            assigned.owner().map(|owner| self.select(owner, true)).unwrap_or_default();
+        self.snapshot(partition, assigned, &mut selection).is_some_and(|(ownership, commit)| {
             !selection.is_empty()
                 || !ownership.is_deleted_at(&commit) && !ownership.has_acknowledged(&commit)
         })
@@ -302,15 +306,20 @@ impl Member {
 
     /// Plans to send the commits that were held back while a hook ran.
     pub(super) fn retry_unsent(&mut self, now: Instant) {
-        if self.claims.values().filter_map(Claim::ownership).any(|it| it.unsent.is_some()) {
+        if self
+            .assigned
+            .values()
+            .filter_map(AssignedPartition::ownership)
+            .any(|it| it.unsent.is_some())
+        {
             self.commits.retry_at.get_or_insert(now);
         }
     }
 
     fn with_snapshot(&mut self, name: &TopicPartition, keep: impl FnOnce(&mut Ownership, Commit)) {
-        let commit = self.snapshot(name, &self.claims[name], &mut Selection::default());
+        let commit = self.snapshot(name, &self.assigned[name], &mut Selection::default());
         let commit = commit.map(|(_, commit)| commit);
-        let ownership = self.claims.get_mut(name).and_then(Claim::ownership_mut);
+        let ownership = self.assigned.get_mut(name).and_then(AssignedPartition::ownership_mut);
         if let Some((ownership, commit)) = ownership.zip(commit) {
             keep(ownership, commit);
         }
@@ -321,17 +330,21 @@ impl Member {
     fn snapshot<'a>(
         &self,
         partition: &TopicPartition,
-        claim: &'a Claim,
+        assigned: &'a AssignedPartition,
         selection: &mut Selection,
     ) -> Option<(&'a Ownership, Commit)> {
-        let ownership = claim.ownership().filter(|_| !claim.is_lost())?;
-        let notes =
-            Notes { has_store: self.store.is_some(), lane_name: self.lane_name(), ..claim.notes };
+        let ownership = assigned.ownership().filter(|_| !assigned.is_lost())?;
+        let notes = Notes {
+            has_store: self.store.is_some(),
+            lane_name: self.lane_name(),
+            ..assigned.notes
+        };
         let purpose = match ownership.lease {
             None => SnapshotFor::Metadata(self.commits.limit),
             Some(_) => SnapshotFor::MarkersAndLanes(self.commits.limit),
         };
-        let (owner, about, limit) = (ownership.owner, (claim.topic_id, notes), self.commits.limit);
+        let (owner, about, limit) =
+            (ownership.owner, (assigned.topic_id, notes), self.commits.limit);
         let snapshot = match ownership.committed_claims().filter(|_| self.is_transactional()) {
             None => self.pipeline.snapshot(owner, about, purpose)?,
             Some(committed) => {

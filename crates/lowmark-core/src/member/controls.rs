@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use super::{Claim, Member};
+use super::{AssignedPartition, Member};
 use crate::{
     Counters, LogBounds, Order, Owner, PartitionTable, Progress, RecordId, TopicPartition,
 };
@@ -125,7 +125,9 @@ impl Member {
 
     /// Notes how many finished offsets a partition's checkpoint had no room for.
     pub fn set_cut_offsets(&mut self, partition: &TopicPartition, offsets: u64) {
-        self.claims.entry(partition.clone()).and_modify(|claim| claim.cut_offsets = offsets);
+        if let Some(assigned) = self.assigned.get_mut(partition) {
+            assigned.cut_offsets = offsets;
+        }
     }
 
     /// Starts no more records. Any thread may call it ahead of
@@ -141,9 +143,9 @@ impl Member {
     pub fn state(&self) -> State {
         if self.pipeline.is_closed() {
             State::Stopping
-        } else if !self.joined {
+        } else if !self.rebalances.has_joined() {
             State::Starting
-        } else if self.rebalance.is_some() {
+        } else if self.rebalances.is_under_way() {
             State::Rebalancing
         } else {
             State::Running
@@ -152,7 +154,7 @@ impl Member {
 
     /// Whether no assignment, revoke or shutdown is under way.
     pub fn is_settled(&self) -> bool {
-        self.rebalance.is_none() && !self.pipeline.is_closed()
+        !self.rebalances.is_under_way() && !self.pipeline.is_closed()
     }
 
     /// Whether it commits without being asked.
@@ -171,35 +173,41 @@ impl Member {
 
     /// The assigned partitions.
     pub fn assignment(&self) -> Vec<TopicPartition> {
-        self.claims.keys().cloned().collect()
+        self.assigned.keys().cloned().collect()
     }
 
     /// The assigned partitions that have parked lanes.
     pub fn with_parked_lanes(&self) -> Vec<TopicPartition> {
-        let is_parked = |claim: &Claim| claim.owner().and_then(|it| self.pipeline.first_parked(it));
-        let parked = self.claims.iter().filter(|(_, claim)| is_parked(claim).is_some());
+        let is_parked = |assigned: &AssignedPartition| {
+            assigned.owner().and_then(|it| self.pipeline.first_parked(it))
+        };
+        let parked = self.assigned.iter().filter(|(_, assigned)| is_parked(assigned).is_some());
         parked.map(|(partition, _)| partition.clone()).collect()
     }
 
     /// The assigned partitions, for the status and the metrics.
     pub fn partitions(&self) -> Assignment {
-        let view = |(partition, claim): (&TopicPartition, &Claim)| {
+        let view = |(partition, assigned): (&TopicPartition, &AssignedPartition)| {
             let view = PartitionView {
                 partition: partition.clone(),
                 progress: None,
-                committed: claim.committed,
+                committed: assigned.committed,
                 lag: None,
                 lead: None,
                 paused: self.pipeline.is_paused(partition),
-                cut_offsets: claim.cut_offsets,
-                unreadable: claim.unreadable().map(|it| it.why.clone()),
+                cut_offsets: assigned.cut_offsets,
+                unreadable: assigned.unreadable().map(|it| it.why.clone()),
             };
-            let start = |log: LogBounds| log.start.max(claim.tombstones_from.unwrap_or(0));
-            (view, claim.owner(), claim.bounds.map(|log| LogBounds { start: start(log), ..log }))
+            let start = |log: LogBounds| log.start.max(assigned.tombstones_from.unwrap_or(0));
+            (
+                view,
+                assigned.owner(),
+                assigned.bounds.map(|log| LogBounds { start: start(log), ..log }),
+            )
         };
         Assignment {
             table: self.table().clone(),
-            partitions: self.claims.iter().map(view).collect(),
+            partitions: self.assigned.iter().map(view).collect(),
         }
     }
 

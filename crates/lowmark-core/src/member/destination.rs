@@ -3,17 +3,8 @@
 
 use std::time::Instant;
 
-use super::{Action, Commit, CommitError, Member};
+use super::{Action, Commit, CommitError, Destination, Member};
 use crate::Owner;
-
-/// A place that keeps commits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Destination {
-    /// The group's offsets in Kafka.
-    Group,
-    /// The user's offset store.
-    Store,
-}
 
 /// The one commit that has been sent and has no result yet.
 pub(super) struct InFlight {
@@ -52,7 +43,7 @@ impl Member {
         if result.is_err() || commit.remaining.is_empty() {
             return self.commit_ended(commit, result, now);
         }
-        commit.commits.retain(|(owner, commit)| self.holds(&commit.partition, *owner));
+        commit.commits.retain(|(owner, commit)| self.assigned.holds(&commit.partition, *owner));
         if commit.commits.is_empty() {
             return self.commit_ended(commit, Err(CommitError::lost()), now);
         }

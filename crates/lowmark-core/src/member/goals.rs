@@ -5,12 +5,15 @@
 //! it stays in the group, and can take over from a member that dies, until all the work is done.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
-use super::locate::differ;
-use super::{Action, Claim, End, Fault, LookupResult, Member, State};
+use super::assigned::AssignedPartition;
+use super::end::{RunEnd, Stops};
+use super::messages::{Action, Fault};
+use super::partitions::AssignedPartitions;
+use super::queries::{EndOffsets, GroupProgress, LogEnd, LookupResult, differ};
 use crate::marks::{Mark, mark};
-use crate::{Position, Progress, TopicId, TopicPartition};
+use crate::{Pipeline, Position, Progress, TopicPartition};
 
 /// How often the member's own partitions are compared with the goals.
 const CHECK_PERIOD: Duration = Duration::from_millis(50);
@@ -19,47 +22,20 @@ const LOOKUP_PERIOD: Duration = Duration::from_millis(250);
 /// The same, while it has work of its own. A lookup then only shows a log that has become shorter.
 const BUSY_LOOKUP_PERIOD: Duration = Duration::from_secs(3);
 
-type Offsets = BTreeMap<TopicPartition, i64>;
-
-/// The ends of the logs, looked up twice in a row.
-///
-/// Each member looks them up for itself. With one lookup, two members could each stop a partition just
-/// short of where the other waits for it. With two, that would need each one's second lookup to come
-/// before the other's first.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct EndOffsets {
-    /// The first result: what the member waits for.
-    pub goals: BTreeMap<TopicPartition, LogEnd>,
-    /// The second: where it stops reading.
-    pub stops: Offsets,
+#[derive(Default)]
+pub(super) struct Goals {
+    /// What waits for a lookup of the ends.
+    unasked: Vec<Purpose>,
+    /// Present while a lookup is in flight, with what it finds the ends for.
+    asked: Option<Vec<Purpose>>,
+    answered_at: Option<Instant>,
+    found: Vec<Goal>,
+    /// The open transaction that a goal was last seen to lie behind.
+    open_transaction: Option<(TopicPartition, i64)>,
+    check_at: Option<Instant>,
 }
 
-/// A log's end at one moment, with what shows a later truncation or recreation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LogEnd {
-    /// The end offset, with the leader's epoch.
-    pub position: Position,
-    /// The topic's id.
-    pub topic_id: Option<TopicId>,
-}
-
-/// How far a group has come in a partition.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum GroupProgress {
-    /// The partition no longer exists.
-    Deleted,
-    /// The partition exists.
-    Found {
-        /// The log, and the group's commit as checked against it.
-        found: Box<LookupResult>,
-        /// If the log was truncated below the end that was asked about, the first offset that may differ.
-        end_diverged_at: Option<i64>,
-        /// The log's end, or under `read_committed` the first offset of an open transaction.
-        readable_end: i64,
-    },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Purpose {
     End,
     CatchUp(u64),
@@ -76,32 +52,36 @@ struct Target {
     is_committed: bool,
 }
 
-#[derive(Default)]
-pub(super) struct Goals {
-    /// What waits for a lookup of the ends.
-    unasked: Vec<Purpose>,
-    /// Present while a lookup is in flight, with what it finds the ends for.
-    asked: Option<Vec<Purpose>>,
-    answered_at: Option<Instant>,
-    found: Vec<Goal>,
-    /// Where a bounded run stops reading, once that is known.
-    stops: Option<Offsets>,
-    /// The open transaction that a goal was last seen to lie behind.
-    open_transaction: Option<(TopicPartition, i64)>,
-    pub(super) check_at: Option<Instant>,
-    /// Set when other members may wait for this one's commit.
-    pub(super) is_commit_due: bool,
+/// What a check of the goals reads.
+pub(super) struct Facts<'a> {
+    pub(super) assigned: &'a AssignedPartitions,
+    pub(super) pipeline: &'a Pipeline,
+    pub(super) end: &'a RunEnd,
+    /// Whether the member has had its first assignment, and no change is under way.
+    pub(super) is_running: bool,
+    pub(super) is_shutting_down: bool,
+}
+
+/// What must follow a check of the goals.
+pub(super) enum GoalStep {
+    Act(Action),
+    /// Commit now, because other members may wait for that.
+    Commit,
+    ShutDown,
+    Fail(Fault),
 }
 
 impl Goals {
-    pub(super) fn new(end: Option<End>) -> Self {
-        Self { unasked: Vec::from_iter(end.map(|_| Purpose::End)), ..Self::default() }
+    pub(super) fn new(is_bounded: bool) -> Self {
+        Self { unasked: Vec::from_iter(is_bounded.then_some(Purpose::End)), ..Self::default() }
     }
 
-    /// The offset at which a partition's reading stops, once that is known. One that was added after the
-    /// end has no record before it.
-    pub(super) fn stop(&self, partition: &TopicPartition) -> Option<i64> {
-        Some(self.stops.as_ref()?.get(partition).copied().unwrap_or(0))
+    pub(super) fn timeout(&self) -> Option<Instant> {
+        self.check_at
+    }
+
+    pub(super) fn request_catch_up(&mut self, request: u64) {
+        self.unasked.push(Purpose::CatchUp(request));
     }
 
     pub(super) fn forget_catch_up(&mut self, request: u64) {
@@ -112,66 +92,51 @@ impl Goals {
         self.found.retain(|goal| !goal.purposes.is_empty());
     }
 
-    pub(super) fn request_catch_up(&mut self, request: u64) {
-        self.unasked.push(Purpose::CatchUp(request));
-    }
-}
-
-impl Member {
-    /// Whether the end of a bounded run has come, and its offsets are not known yet.
-    pub(super) fn is_end_missing(&self) -> bool {
-        let is_ahead = |time: SystemTime| {
-            let time = time.duration_since(UNIX_EPOCH).unwrap_or_default();
-            self.pipeline.clock.expect("the clock is set").reaches(time).is_some()
-        };
-        self.goals.stops.is_none()
-            && self.settings.end.is_some()
-            && !self.end_time().is_some_and(is_ahead)
-    }
-
-    pub(super) fn end_time(&self) -> Option<SystemTime> {
-        if let Some(End::At(time)) = self.settings.end { Some(time) } else { None }
-    }
-
-    pub(super) fn ends_found(&mut self, found: Option<EndOffsets>, now: Instant) {
-        let purposes = self.goals.asked.take().unwrap_or_default();
+    /// Returns where reading stops, if these are the ends of a bounded run.
+    #[must_use]
+    pub(super) fn ends_found(&mut self, found: Option<EndOffsets>, now: Instant) -> Option<Stops> {
+        let purposes = self.asked.take().unwrap_or_default();
         let Some(EndOffsets { goals, stops }) = found else {
-            self.goals.unasked.extend(purposes);
-            return self.goals.answered_at = Some(now);
+            self.unasked.extend(purposes);
+            self.answered_at = Some(now);
+            return None;
         };
-        if purposes.contains(&Purpose::End) {
-            self.goals.stops = Some(stops);
-            self.locate_by(now);
-        }
-        let target = |(partition, end)| (partition, Target { end, is_committed: false });
+        self.answered_at = None;
+        self.check_at = Some(now);
+        let is_end = purposes.contains(&Purpose::End);
         if !purposes.is_empty() {
-            self.goals
-                .found
-                .push(Goal { purposes, targets: goals.into_iter().map(target).collect() });
+            let target = |(partition, end)| (partition, Target { end, is_committed: false });
+            self.found.push(Goal { purposes, targets: goals.into_iter().map(target).collect() });
         }
-        (self.goals.answered_at, self.goals.check_at) = (None, Some(now));
+        is_end.then_some(stops)
     }
 
+    /// `committed_below` gives the offset below which the group's commit has every record as finished.
+    #[must_use]
     pub(super) fn group_described(
         &mut self,
         all: Vec<(TopicPartition, GroupProgress)>,
+        committed_below: impl Fn(&LookupResult) -> i64,
         now: Instant,
-    ) {
-        (self.goals.asked, self.goals.answered_at, self.goals.check_at) =
-            (None, Some(now), Some(now));
+    ) -> Option<Action> {
+        self.asked = None;
+        self.answered_at = Some(now);
+        self.check_at = Some(now);
         let mut open_transaction = None;
         for (partition, progress) in all {
             let GroupProgress::Found { found, end_diverged_at, readable_end } = progress else {
-                self.goals.found.iter_mut().for_each(|goal| _ = goal.targets.remove(&partition));
+                self.found.iter_mut().for_each(|goal| _ = goal.targets.remove(&partition));
                 continue;
             };
-            let finished_below = self.committed_below(&found);
-            for Goal { purposes, targets } in &mut self.goals.found {
-                let Some(target) = targets.get_mut(&partition) else { continue };
-                target.follow_log(
-                    &found,
-                    purposes.contains(&Purpose::End).then_some(end_diverged_at),
-                );
+            let finished_below = committed_below(&found);
+            for goal in &mut self.found {
+                // The lookup has checked only the end of a bounded run against the log.
+                let is_checked = goal.is_end();
+                let Some(target) = goal.targets.get_mut(&partition) else { continue };
+                target.follow_log(&found, end_diverged_at.filter(|_| is_checked));
+                if is_checked {
+                    target.end.position.epoch = found.leader_epoch;
+                }
                 let offset = target.end.position.offset;
                 target.is_committed = finished_below >= offset;
                 if readable_end < offset {
@@ -179,146 +144,166 @@ impl Member {
                 }
             }
         }
-        self.show_open_transaction(open_transaction);
+        self.show_open_transaction(open_transaction)
     }
 
-    fn show_open_transaction(&mut self, open: Option<(TopicPartition, i64)>) {
-        if open != self.goals.open_transaction {
-            self.goals.open_transaction.clone_from(&open);
-            self.actions.push_back(Action::ShowOpenTransaction(open));
-        }
+    fn show_open_transaction(&mut self, open: Option<(TopicPartition, i64)>) -> Option<Action> {
+        let shown = std::mem::replace(&mut self.open_transaction, open.clone());
+        (open != shown).then_some(Action::ShowOpenTransaction(open))
     }
 
-    pub(super) fn check_goals(&mut self, now: Instant) {
-        if self.goals.check_at.is_some_and(|at| now < at) {
-            return;
+    /// Compares the goals with the progress, if that is due.
+    #[must_use]
+    pub(super) fn check(&mut self, mut facts: Facts, now: Instant) -> Vec<GoalStep> {
+        let mut steps = Vec::new();
+        if self.check_at.is_some_and(|at| now < at) {
+            return steps;
         }
-        let Goals { unasked, asked, found, .. } = &self.goals;
-        let is_idle = unasked.is_empty() && asked.is_none() && found.is_empty();
-        self.goals.check_at = (!is_idle && self.drain_by.is_none()).then_some(now + CHECK_PERIOD);
-        if self.goals.check_at.is_none() {
-            return self.show_open_transaction(None);
+        let is_idle = self.unasked.is_empty() && self.asked.is_none() && self.found.is_empty();
+        if is_idle || facts.is_shutting_down {
+            self.check_at = None;
+            steps.extend(self.show_open_transaction(None).map(GoalStep::Act));
+            return steps;
         }
+        self.check_at = Some(now + CHECK_PERIOD);
         let mut waits_for_others = false;
-        for goal in std::mem::take(&mut self.goals.found) {
-            let is_known = |(partition, it): (_, &Target)| {
-                it.is_committed || self.claims.contains_key(partition)
-            };
-            let has_finished = self.has_finished_own_part(&goal);
-            if let Some(fault) = self.find_unreadable_end(&goal) {
-                return self.fail(fault, now);
+        for goal in std::mem::take(&mut self.found) {
+            if let Some(fault) = goal.find_unreadable_end(&facts) {
+                steps.push(GoalStep::Fail(fault));
+                return steps;
             }
-            if has_finished && goal.targets.iter().all(is_known) {
-                goal.purposes.into_iter().for_each(|purpose| self.reach(purpose, now));
+            // With a store, a group's commit can be ahead of the truth until its partition is loaded. So a
+            // member first takes its assignment, and then trusts only its watermarks for that.
+            let has_finished = facts.is_running && goal.unfinished(&facts).next().is_none();
+            if has_finished && goal.have_others_finished(facts.assigned) {
+                facts.is_running &= !goal.is_end();
+                goal.reach(&mut steps);
                 continue;
             }
             waits_for_others |= has_finished;
-            self.goals.is_commit_due |= has_finished && goal.purposes.contains(&Purpose::End);
-            self.goals.found.push(goal);
-        }
-        if self.goals.asked.is_none() {
-            self.plan_goal_lookup(waits_for_others, now);
-        }
-    }
-
-    /// With a store, a group's commit can be ahead of the truth until its partition is loaded. So a
-    /// member first takes its assignment, and then trusts only its watermarks for that.
-    fn has_finished_own_part(&self, goal: &Goal) -> bool {
-        self.state() == State::Running && self.unfinished_claims(goal).next().is_none()
-    }
-
-    fn unfinished_claims(&self, goal: &Goal) -> impl Iterator<Item = (&TopicPartition, &Claim)> {
-        self.claims.iter().filter(|(partition, claim)| {
-            goal.targets.get(*partition).is_some_and(|target| !self.has_reached(claim, &target.end))
-        })
-    }
-
-    fn has_reached(&self, claim: &Claim, end: &LogEnd) -> bool {
-        let is_past = |it: Progress| it.watermark.offset >= end.position.offset;
-        end.position.offset == 0
-            || !claim.is_lost()
-                // Reading may have skipped a restored span that the log no longer has.
-                && !claim.is_verifying()
-                && !differ(claim.topic_id, end.topic_id)
-                && self.progress(claim).is_some_and(is_past)
-    }
-
-    /// A bounded run cannot end behind a batch that cannot be decoded. It stops once nothing else is left.
-    fn find_unreadable_end(&self, goal: &Goal) -> Option<Fault> {
-        let mut fault = None;
-        for (partition, claim) in self.unfinished_claims(goal) {
-            let is_idle = |_: &_| self.progress(claim).is_some_and(|it| it.buffered == 0);
-            let unreadable = claim.unreadable().filter(is_idle)?;
-            fault.get_or_insert(Fault::Unreadable(partition.clone(), unreadable.why.clone()));
-        }
-        fault.filter(|_| goal.purposes.contains(&Purpose::End))
-    }
-
-    fn reach(&mut self, purpose: Purpose, now: Instant) {
-        match purpose {
-            Purpose::CatchUp(request) => {
-                mark(Mark::CaughtUp);
-                self.actions.push_back(Action::CaughtUp(request));
+            if has_finished && goal.is_end() {
+                steps.push(GoalStep::Commit);
             }
-            Purpose::End => {
-                mark(Mark::EndReached);
-                self.actions.push_back(Action::EndReached);
-                self.shut_down(now + self.settings.drain_timeout);
-            }
+            self.found.push(goal);
         }
+        steps.extend(self.plan_lookup(&facts, waits_for_others, now).map(GoalStep::Act));
+        steps
     }
 
-    fn plan_goal_lookup(&mut self, waits_for_others: bool, now: Instant) {
-        let (is_end_missing, time) = (self.is_end_missing(), self.end_time());
-        let goals = &mut self.goals;
-        let has_waited = |period| goals.answered_at.is_none_or(|at| at + period <= now);
-        if !has_waited(LOOKUP_PERIOD) {
-            return;
+    fn plan_lookup(
+        &mut self,
+        facts: &Facts,
+        waits_for_others: bool,
+        now: Instant,
+    ) -> Option<Action> {
+        let has_waited = |period| self.answered_at.is_none_or(|at| at + period <= now);
+        if self.asked.is_some() || !has_waited(LOOKUP_PERIOD) {
+            return None;
         }
+        let is_end_missing = facts.end.is_missing(facts.pipeline);
         let is_due = |it: &mut Purpose| (*it == Purpose::End) == is_end_missing;
-        let purposes = Vec::from_iter(goals.unasked.extract_if(.., is_due));
-        if !purposes.is_empty() {
-            self.actions.push_back(Action::FindEnds(time.filter(|_| is_end_missing)));
-        } else if !goals.found.is_empty() && (waits_for_others || has_waited(BUSY_LOOKUP_PERIOD)) {
-            self.actions.push_back(Action::DescribeGroup(self.unfinished_targets()));
+        let purposes = Vec::from_iter(self.unasked.extract_if(.., is_due));
+        let action = if !purposes.is_empty() {
+            Action::FindEnds(facts.end.time().filter(|_| is_end_missing))
+        } else if !self.found.is_empty() && (waits_for_others || has_waited(BUSY_LOOKUP_PERIOD)) {
+            Action::DescribeGroup(self.unfinished_targets(facts))
         } else {
-            return;
-        }
-        self.goals.asked = Some(purposes);
+            return None;
+        };
+        self.asked = Some(purposes);
+        Some(action)
     }
 
     /// The partitions that a goal waits for, each with its end if the run is bounded.
-    fn unfinished_targets(&self) -> Vec<(TopicPartition, Option<Position>)> {
+    fn unfinished_targets(&self, facts: &Facts) -> Vec<(TopicPartition, Option<Position>)> {
         let mut unfinished = BTreeSet::new();
-        for Goal { targets, .. } in &self.goals.found {
-            for (partition, Target { end, is_committed }) in targets {
-                let claim = self.claims.get(partition);
-                if !is_committed || claim.is_some_and(|claim| !self.has_reached(claim, end)) {
-                    unfinished.insert(partition);
+        for goal in &self.found {
+            let uncommitted = goal.targets.iter().filter(|(_, target)| !target.is_committed);
+            unfinished.extend(uncommitted.map(|(name, _)| name));
+            unfinished.extend(goal.unfinished(facts).map(|(name, _)| name));
+        }
+        let end = self.found.iter().find(|goal| goal.is_end());
+        let position = |partition| Some(end?.targets.get(partition)?.end.position);
+        unfinished.into_iter().map(|partition| (partition.clone(), position(partition))).collect()
+    }
+
+    pub(super) fn verify(&self) {
+        assert!(self.found.iter().all(|goal| !goal.purposes.is_empty()), "nobody waits for a goal");
+        let found = self.found.iter().flat_map(|goal| &goal.purposes);
+        let mut seen = BTreeSet::new();
+        for purpose in found.chain(self.asked.iter().flatten()).chain(&self.unasked) {
+            assert!(seen.insert(purpose), "{purpose:?} would be answered twice");
+        }
+    }
+}
+
+impl Goal {
+    fn is_end(&self) -> bool {
+        self.purposes.contains(&Purpose::End)
+    }
+
+    /// The member's own partitions that have not reached their targets.
+    fn unfinished<'a>(
+        &self,
+        facts: &Facts<'a>,
+    ) -> impl Iterator<Item = (&'a TopicPartition, &'a AssignedPartition)> {
+        facts.assigned.iter().filter(|(name, partition)| {
+            self.targets.get(*name).is_some_and(|it| !it.is_reached(partition, facts.pipeline))
+        })
+    }
+
+    fn have_others_finished(&self, assigned: &AssignedPartitions) -> bool {
+        self.targets.iter().all(|(name, target)| target.is_committed || assigned.contains(name))
+    }
+
+    /// A bounded run cannot end behind a batch that cannot be decoded. It stops once nothing else is left.
+    fn find_unreadable_end(&self, facts: &Facts) -> Option<Fault> {
+        let mut fault = None;
+        for (name, partition) in self.unfinished(facts) {
+            let is_idle = partition.progress(facts.pipeline).is_some_and(|it| it.buffered == 0);
+            let why = partition.why_unreadable().filter(|_| is_idle)?;
+            fault.get_or_insert(Fault::Unreadable(name.clone(), why));
+        }
+        fault.filter(|_| self.is_end())
+    }
+
+    fn reach(self, steps: &mut Vec<GoalStep>) {
+        for purpose in self.purposes {
+            match purpose {
+                Purpose::CatchUp(request) => {
+                    mark(Mark::CaughtUp);
+                    steps.push(GoalStep::Act(Action::CaughtUp(request)));
+                }
+                Purpose::End => {
+                    mark(Mark::EndReached);
+                    steps.extend([GoalStep::Act(Action::EndReached), GoalStep::ShutDown]);
                 }
             }
         }
-        let end = self.goals.found.iter().find(|goal| goal.purposes.contains(&Purpose::End));
-        let position = |partition| Some(end?.targets.get(partition)?.end.position);
-        unfinished.into_iter().map(|partition| (partition.clone(), position(partition))).collect()
     }
 }
 
 impl Target {
+    fn is_reached(&self, partition: &AssignedPartition, pipeline: &Pipeline) -> bool {
+        let is_past = |it: Progress| it.watermark.offset >= self.end.position.offset;
+        self.end.position.offset == 0
+            || !partition.is_lost()
+                // Reading may have skipped a restored span that the log no longer has.
+                && !partition.is_checking()
+                && !differ(partition.topic_id(), self.end.topic_id)
+                && partition.progress(pipeline).is_some_and(is_past)
+    }
+
     /// Lowers the end to what is left of the records before it. A member that has started since a
-    /// truncation stops there, so waiting for the old offset could last for ever. `checked` is present if
-    /// the lookup was asked about this end.
-    fn follow_log(&mut self, found: &LookupResult, checked: Option<Option<i64>>) {
-        let (position, log) = (&mut self.end.position, found.log);
+    /// truncation stops there, so waiting for the old offset could last for ever.
+    fn follow_log(&mut self, found: &LookupResult, diverged_at: Option<i64>) {
+        let offset = &mut self.end.position.offset;
         let kept =
-            if differ(self.end.topic_id, log.topic_id) { Some(0) } else { checked.flatten() };
-        if let Some(kept) = kept.filter(|&kept| kept < position.offset) {
+            if differ(self.end.topic_id, found.log.topic_id) { Some(0) } else { diverged_at };
+        if let Some(kept) = kept.filter(|kept| kept < offset) {
             mark(Mark::EndLowered);
-            position.offset = kept;
+            *offset = kept;
         }
-        position.offset = position.offset.min(log.bounds.end);
-        if checked.is_some() {
-            position.epoch = found.leader_epoch;
-        }
+        *offset = found.log.bounds.end.min(*offset);
     }
 }

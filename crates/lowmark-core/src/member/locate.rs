@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use super::queries::differ;
 use super::seek::{Seek, SeekStart};
 use super::start::{forget_epochs, furthest};
 use super::stored::{adopted, checkpoint_of, is_other_cluster};
 use super::{
-    Action, Claim, Compaction, Fault, LogState, LookupResult, Member, Notice, OutOfRange, Query,
-    Reset, Start,
+    Action, AssignedPartition, Compaction, Fault, LogState, LookupResult, Member, Notice,
+    OutOfRange, Query, Reset, Start,
 };
 use crate::fetch::Fetch;
 use crate::marks::{Mark, mark};
@@ -27,24 +28,25 @@ impl Member {
     pub(super) fn locate(&mut self) -> Option<u64> {
         self.locate_at = None;
         // No record may be read before it is known where reading stops.
-        if self.is_end_missing() {
+        if self.end.is_missing(&self.pipeline) {
             return None;
         }
         let serial = self.next_serial();
         let time = match self.settings.start {
             Start::At(time) => Some(time),
-            Start::Latest if self.joined => Some(self.settings.built_at),
+            Start::Latest if self.rebalances.has_joined() => Some(self.settings.built_at),
             Start::Latest | Start::Earliest => None,
         };
         // A transaction of an ownership that has ended may still change where the next one starts.
-        let unowned = self.claims.iter().filter(|(_, claim)| claim.wants_lookup()).map(|it| it.0);
+        let unowned =
+            self.assigned.iter().filter(|(_, assigned)| assigned.wants_lookup()).map(|it| it.0);
         let waiting = Vec::from_iter(unowned.filter(|it| self.is_in_transaction(it)).cloned());
         let mut queries = Vec::new();
-        for (partition, claim) in &mut self.claims {
+        for (partition, assigned) in self.assigned.iter_mut() {
             // Loading a partition that is being revoked would take the lease from its next owner.
-            let is_leaving = self.rebalance.as_ref().is_some_and(|r| r.takes_away(partition));
-            if !is_leaving && waiting.binary_search(partition).is_err() && claim.ask(serial) {
-                let progress = claim.owner().and_then(|owner| self.pipeline.progress(owner));
+            let is_leaving = self.rebalances.takes_away(partition);
+            if !is_leaving && waiting.binary_search(partition).is_err() && assigned.ask(serial) {
+                let progress = assigned.owner().and_then(|owner| self.pipeline.progress(owner));
                 let seek = self.seeks.get(partition).and_then(Seek::query_time);
                 queries.push(Query {
                     serial,
@@ -53,7 +55,7 @@ impl Member {
                     needs_start: self.settings.start != Start::Earliest,
                     is_seek: seek.is_some(),
                     time: seek.unwrap_or(time),
-                    store_change: claim.store_change().cloned(),
+                    store_change: assigned.store_change().cloned(),
                     stored: None,
                 });
             }
@@ -73,20 +75,20 @@ impl Member {
     /// `on_assign`. One that is about to be moved waits too.
     pub(super) fn start_fetching(&mut self, partitions: &[TopicPartition]) {
         let is_changing = |partition| {
-            self.rebalance.as_ref().is_some_and(|rebalance| rebalance.changes(partition))
+            self.rebalances.changes(partition)
                 || self.restarts.contains(partition)
                 || self.seek_checks.contains(partition)
         };
         let fetch = |partition: &TopicPartition| {
-            let claim = self.claims.get_mut(partition)?;
-            let owner = claim.start_fetching()?;
+            let assigned = self.assigned.get_mut(partition)?;
+            let owner = assigned.start_fetching()?;
             self.pipeline.request_catch_up(owner);
             Some(Fetch {
                 owner,
                 partition: partition.clone(),
                 from: self.pipeline.progress(owner)?.read,
-                leader_epoch: claim.leader_epoch,
-                topic_id: claim.topic_id,
+                leader_epoch: assigned.leader_epoch,
+                topic_id: assigned.topic_id,
             })
         };
         let fetches: Vec<_> =
@@ -97,13 +99,13 @@ impl Member {
     }
 
     /// Stops reading a partition until a lookup has checked its read position against the log.
-    pub(super) fn verify(&mut self, partition: &TopicPartition, now: Instant) {
-        self.verify_at(partition, now + LOOKUP_DELAY);
+    pub(super) fn check_position(&mut self, partition: &TopicPartition, now: Instant) {
+        self.check_position_at(partition, now + LOOKUP_DELAY);
     }
 
-    fn verify_at(&mut self, partition: &TopicPartition, at: Instant) {
-        let Some(claim) = self.claims.get_mut(partition) else { return };
-        if let Some(owner) = claim.owner().filter(|_| claim.verify()) {
+    fn check_position_at(&mut self, partition: &TopicPartition, at: Instant) {
+        let Some(assigned) = self.assigned.get_mut(partition) else { return };
+        if let Some(owner) = assigned.owner().filter(|_| assigned.begin_check()) {
             self.plan_catch_up(owner);
             self.locate_by(at);
             self.pipeline.request_wakeup();
@@ -115,36 +117,43 @@ impl Member {
     ///
     /// A compacted log is read through, because only a tombstone that was seen can be missed later.
     pub(super) fn skip_restored_span(&mut self, partition: &TopicPartition, now: Instant) {
-        let claim = self.claims.get(partition).filter(|it| it.is_fetching() && !it.is_compacted);
-        if let Some((owner, log)) = claim.and_then(|claim| claim.owner().zip(claim.bounds))
+        let assigned =
+            self.assigned.get(partition).filter(|it| it.is_fetching() && !it.is_compacted);
+        if let Some((owner, log)) =
+            assigned.and_then(|assigned| assigned.owner().zip(assigned.bounds))
             && self.pipeline.skip_restored_span(
                 owner,
-                log.end.min(self.goals.stop(partition).unwrap_or(i64::MAX)),
+                log.end.min(self.end.stop(partition).unwrap_or(i64::MAX)),
             )
         {
-            self.verify_at(partition, now);
+            self.check_position_at(partition, now);
         }
     }
 
     pub(super) fn logs_described(&mut self, logs: Vec<(TopicPartition, LogState)>, now: Instant) {
         for (partition, log) in logs {
-            let Some(claim) = self.claims.get_mut(&partition) else { continue };
-            claim.bounds = Some(log.bounds);
-            claim.topic_id = claim.topic_id.or(log.topic_id);
-            claim.tombstones_from = match log.compaction {
+            let Some(assigned) = self.assigned.get_mut(&partition) else { continue };
+            assigned.bounds = Some(log.bounds);
+            assigned.topic_id = assigned.topic_id.or(log.topic_id);
+            assigned.tombstones_from = match log.compaction {
                 Some(Compaction::On { tombstones_from }) => Some(tombstones_from),
                 Some(Compaction::Off) | None => None,
             };
-            let retries_batch = claim.unreadable().is_some_and(|it| it.retry_at <= now);
-            claim.owner().into_iter().for_each(|it| self.pipeline.note_log_end(it, log.bounds.end));
+            let retries_batch = assigned.unreadable().is_some_and(|it| it.retry_at <= now);
+            assigned
+                .owner()
+                .into_iter()
+                .for_each(|it| self.pipeline.note_log_end(it, log.bounds.end));
             // A parked lane may not be read for days, and its loss must not wait for that. After a
             // truncation, the second fetch waits at the log's end, and the first may have no room.
-            let first_parked = claim.owner().and_then(|owner| self.pipeline.first_parked(owner));
+            let first_parked = assigned.owner().and_then(|owner| self.pipeline.first_parked(owner));
             let offsets = log.bounds.start..log.bounds.end;
             let is_gone = first_parked.is_some_and(|offset| !offsets.contains(&offset));
-            let is_other_topic = differ(claim.topic_id, log.topic_id);
-            if is_gone || is_other_topic || retries_batch || self.has_stopped_early(&partition) {
-                self.verify(&partition, now);
+            let is_other_topic = differ(assigned.topic_id, log.topic_id);
+            let has_stopped_early =
+                self.end.has_stopped_early(&partition, assigned, &self.pipeline);
+            if is_gone || is_other_topic || retries_batch || has_stopped_early {
+                self.check_position(&partition, now);
             }
         }
     }
@@ -154,11 +163,14 @@ impl Member {
         let (mut answered, mut changes_store) = (Vec::new(), false);
         for (query, found) in answers {
             let partition = &query.partition;
-            let claim = self.claims.get_mut(partition).filter(|claim| claim.awaits(query.serial));
-            let Some(claim) = claim.filter(|_| self.drain_by.is_none()) else { continue };
+            let assigned =
+                self.assigned.get_mut(partition).filter(|assigned| assigned.awaits(query.serial));
+            let Some(assigned) = assigned.filter(|_| !self.rebalances.is_shutting_down()) else {
+                continue;
+            };
             let change = match (found, query.position) {
                 (None, _) => {
-                    claim.lookup_failed(query.serial);
+                    assigned.lookup_failed(query.serial);
                     self.locate_by(now + LOOKUP_DELAY);
                     None
                 }
@@ -173,7 +185,7 @@ impl Member {
         }
         self.start_fetching(&answered);
         let follow_up = if changes_store { self.locate() } else { None };
-        self.lookup_done(serial, follow_up, now);
+        self.rebalances.lookup_done(serial, follow_up);
     }
 
     /// Begins the first ownership of a claim, from the store or else from the group's commit.
@@ -255,7 +267,7 @@ impl Member {
             }
         };
         // Otherwise the ownership would skip to the same lost offset as the last one, and end in the same way.
-        let end = self.claims.get(partition)?.truncated_at;
+        let end = self.assigned.get(partition)?.truncated_at;
         let restored = restored.map(|it| end.into_iter().fold(it, Restored::below));
         if self.has_other_lanes(query.stored.as_ref(), start) {
             self.fail(Fault::StoredUnderOtherLanes(partition.clone()), now);
@@ -304,14 +316,14 @@ impl Member {
         found: &LookupResult,
         now: Instant,
     ) -> Option<Position> {
-        let claim = self.claims.get_mut(&query.partition)?;
+        let assigned = self.assigned.get_mut(&query.partition)?;
         let Some(chosen) = self.settings.start.choose(query.partition.partition(), found) else {
-            claim.lookup_failed(query.serial);
+            assigned.lookup_failed(query.serial);
             self.locate_by(now + START_TIME_DELAY);
             return None;
         };
-        claim.notes.first_partitions = chosen.first_partitions;
-        claim.notes.first_topics = chosen.first_topics;
+        assigned.notes.first_partitions = chosen.first_partitions;
+        assigned.notes.first_topics = chosen.first_topics;
         Some(Position::at(chosen.offset))
     }
 
@@ -324,10 +336,10 @@ impl Member {
         found: &LookupResult,
         now: Instant,
     ) -> Option<StoreChange> {
-        let claim = &self.claims[partition];
-        let (owner, lease) = (claim.owner()?, claim.lease());
-        if self.is_mirror(claim.topic_id, found)
-            || is_other_cluster(claim.topic_id, &claim.notes, found)
+        let assigned = &self.assigned[partition];
+        let (owner, lease) = (assigned.owner()?, assigned.lease());
+        if self.is_mirror(assigned.topic_id, found)
+            || is_other_cluster(assigned.topic_id, &assigned.notes, found)
         {
             // The address now leads to the mirror. The partition starts there as after a restart.
             self.end_for_reload(partition, None);
@@ -339,7 +351,7 @@ impl Member {
             found.diverged_at.into_iter().chain(self.pipeline.diverged_at(owner)).min();
         let found = &LookupResult { diverged_at, ..found.clone() };
         let log_start = found.log.bounds.start;
-        let reset = match find_reset(read.offset, claim.topic_id, found) {
+        let reset = match find_reset(read.offset, assigned.topic_id, found) {
             None | Some(Reset::Expired { .. }) => {
                 let from = first_parked.unwrap_or(read.offset);
                 (from < log_start).then_some(Reset::Expired { from, to: log_start })
@@ -357,7 +369,7 @@ impl Member {
                 // The buffered records may be the last copies, so the ownership goes on.
                 self.pipeline.expire(owner, log_start);
                 if self.report_missing(partition, owner, &found.log, now) {
-                    self.note_log(partition, found).verified();
+                    self.note_log(partition, found).end_check();
                 }
                 return None;
             }
@@ -365,7 +377,7 @@ impl Member {
             Some(Reset::Truncated { to, .. } | Reset::Recreated { to, .. })
                 if self.is_transactional() =>
             {
-                self.claims.get_mut(partition)?.truncated_at = Some(to);
+                self.assigned.get_mut(partition)?.truncated_at = Some(to);
                 self.end_for_reload(partition, None);
                 self.locate_by(now);
                 return None;
@@ -420,26 +432,32 @@ impl Member {
         let restored = (self.is_transactional())
             .then(|| self.pipeline.snapshot(owner, (None, Notes::default()), whole))
             .flatten();
-        let claim = self.note_log(partition, found);
+        let assigned = self.note_log(partition, found);
         // An earlier truncation must not cut the checkpoint of a later ownership.
-        claim.truncated_at = None;
-        claim.own(owner, lease, serial, restored.map(|it| it.checkpoint.into()));
-        claim.committed = found.commit.as_ref().map(|c| c.position.offset).or(claim.committed);
+        assigned.truncated_at = None;
+        assigned.own(owner, lease, serial, restored.map(|it| it.checkpoint.into()));
+        assigned.committed =
+            found.commit.as_ref().map(|c| c.position.offset).or(assigned.committed);
         if let Some(committed) = found.commit.as_ref().and_then(checkpoint_of).map(|it| it.notes) {
-            claim.notes.first_partitions = committed.first_partitions;
+            assigned.notes.first_partitions = committed.first_partitions;
             let first_topics = found.topics.map(|it| it.after(committed.first_topics));
-            claim.notes.first_topics = first_topics.or(committed.first_topics);
+            assigned.notes.first_topics = first_topics.or(committed.first_topics);
         }
     }
 
-    fn note_log(&mut self, partition: &TopicPartition, found: &LookupResult) -> &mut Claim {
-        let claim = self.claims.get_mut(partition).expect("only an assigned partition is located");
-        claim.bounds = Some(found.log.bounds);
-        claim.is_compacted = matches!(found.log.compaction, Some(Compaction::On { .. }));
-        claim.leader_epoch = found.leader_epoch;
-        claim.topic_id = found.log.topic_id.or(claim.topic_id);
-        claim.notes.cluster = found.cluster.or(claim.notes.cluster);
-        claim
+    fn note_log(
+        &mut self,
+        partition: &TopicPartition,
+        found: &LookupResult,
+    ) -> &mut AssignedPartition {
+        let assigned =
+            self.assigned.get_mut(partition).expect("only an assigned partition is located");
+        assigned.bounds = Some(found.log.bounds);
+        assigned.is_compacted = found.log.is_compacted();
+        assigned.leader_epoch = found.leader_epoch;
+        assigned.topic_id = found.log.topic_id.or(assigned.topic_id);
+        assigned.notes.cluster = found.cluster.or(assigned.notes.cluster);
+        assigned
     }
 }
 
@@ -475,9 +493,4 @@ pub(super) fn find_reset(
     } else {
         None
     }
-}
-
-/// Whether both are known, and they differ.
-pub(super) fn differ<T: PartialEq>(a: Option<T>, b: Option<T>) -> bool {
-    a.zip(b).is_some_and(|(a, b)| a != b)
 }

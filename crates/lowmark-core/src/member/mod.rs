@@ -1,7 +1,7 @@
 //! One consumer's partitions: which are owned, where each starts, and what is committed.
 
+mod assigned;
 mod catch_up;
-mod claim;
 mod commits;
 mod controls;
 mod destination;
@@ -11,6 +11,9 @@ mod locate;
 mod messages;
 mod missing;
 mod outputs;
+mod owning;
+mod partitions;
+mod queries;
 mod rebalance;
 mod records;
 mod restarts;
@@ -21,25 +24,27 @@ mod start;
 mod store;
 mod stored;
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::Instant;
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
-use self::claim::Claim;
+use self::assigned::AssignedPartition;
 use self::commits::Commits;
 pub use self::controls::{Assignment, PartitionView, State, Usage};
-pub use self::destination::Destination;
 use self::destination::InFlight;
-use self::goals::Goals;
-pub use self::goals::{EndOffsets, GroupProgress, LogEnd};
+use self::end::RunEnd;
+use self::goals::{GoalStep, Goals};
 pub use self::messages::{
-    Action, Commit, CommitError, Compaction, Event, Fault, Hook, LogState, LookupResult, Notice,
-    Query, Refusal, Reset,
+    Action, Commit, CommitError, Destination, Event, Fault, Hook, Notice, Refusal, SeekError,
+    SeekTo,
 };
 use self::outputs::Writes;
-use self::rebalance::{QueuedChange, Rebalance};
+use self::partitions::AssignedPartitions;
+pub use self::queries::{
+    Compaction, EndOffsets, GroupProgress, LogEnd, LogState, LookupResult, Query, Reset,
+};
+use self::rebalance::Rebalances;
 use self::restarts::Restarts;
 use self::seek::{Seek, Seeks};
-pub use self::seek::{SeekError, SeekTo};
 use self::seek_checks::SeekChecks;
 pub use self::settings::{End, OutOfRange, Settings, Start};
 pub use self::start::{StartFacts, TopicSet, first_new_partition};
@@ -55,26 +60,21 @@ pub struct Member {
     store: Option<StoreKind>,
     /// The ids of the topics whose offsets are valid in the topics that it reads.
     mirrored: Vec<TopicId>,
-    claims: BTreeMap<TopicPartition, Claim>,
-    rebalance: Option<Rebalance>,
-    /// The assignments and revokes that wait for the present one to end.
-    queued: VecDeque<QueuedChange>,
+    assigned: AssignedPartitions,
+    rebalances: Rebalances,
     restarts: Restarts,
     commits: Commits,
     in_flight: Option<InFlight>,
     /// Present if the handler has outputs.
     writes: Option<Writes>,
     goals: Goals,
+    end: RunEnd,
     seek_checks: SeekChecks,
     seeks: Seeks,
     /// When the partitions that want a lookup are next looked up.
     locate_at: Option<Instant>,
-    /// The last number given to a lookup or to a run of a hook.
+    /// The last number given to a lookup.
     serial: u64,
-    joined: bool,
-    /// Set in a shutdown: when its drain ends.
-    drain_by: Option<Instant>,
-    closed: bool,
     actions: VecDeque<Action>,
 }
 
@@ -86,21 +86,18 @@ impl Member {
             settings,
             store: None,
             mirrored: Vec::new(),
-            claims: BTreeMap::new(),
-            rebalance: None,
-            queued: VecDeque::new(),
+            assigned: AssignedPartitions::default(),
+            rebalances: Rebalances::new(&settings),
             restarts: Restarts::default(),
             commits: Commits::new(settings.checkpoint_limit),
             in_flight: None,
             writes: None,
-            goals: Goals::new(settings.end),
+            goals: Goals::new(settings.end.is_some()),
+            end: RunEnd::new(settings.end),
             seek_checks: SeekChecks::default(),
             seeks: Seeks::new(),
             locate_at: None,
             serial: 0,
-            joined: false,
-            drain_by: None,
-            closed: false,
             actions: VecDeque::new(),
         }
     }
@@ -112,14 +109,13 @@ impl Member {
 
     /// Takes in an event.
     pub fn handle(&mut self, event: Event, now: Instant) {
-        if self.closed {
+        if self.rebalances.is_closed() {
             return;
         }
         self.pipeline.note_time(now);
         match event {
-            // An assignment that is under way marks the member as joined when it ends.
-            Event::Joined => self.joined |= self.rebalance.is_none(),
-            Event::Assigned(partitions) => self.assigned(partitions),
+            Event::Joined => self.rebalances.joined(),
+            Event::Assigned(partitions) => self.rebalances.queue_assignment(partitions),
             Event::Revoked { partitions, lost } => self.revoked(partitions, lost),
             Event::Located(answers) => self.located(answers, now),
             Event::LogsDescribed(logs) => self.logs_described(logs, now),
@@ -131,17 +127,17 @@ impl Member {
             Event::CatchUpRequested(request) => self.goals.request_catch_up(request),
             Event::CatchUpDropped(request) => self.goals.forget_catch_up(request),
             Event::Resolve(request, partition, offset, decision) => {
-                let owner = self.claims.get(&partition).and_then(Claim::owner);
+                let owner = self.assigned.owner(&partition);
                 self.pipeline.resolve(owner, offset, decision, request);
             }
             Event::Seek(sought, to) => self.seek_checks.add(sought, to, now),
             Event::BoundsFound(serial, logs) => self.seek_checks.found(serial, logs, now),
             Event::EndsFound(found) => self.ends_found(found, now),
             Event::GroupDescribed(progress) => self.group_described(progress, now),
-            Event::Shutdown => self.shut_down(now + self.settings.drain_timeout),
+            Event::Shutdown => self.shut_down(self.settings.drain_timeout, now),
             Event::Abandon => {
                 self.abort(&self.assignment());
-                self.shut_down(now);
+                self.shut_down(Duration::ZERO, now);
             }
         }
         self.tick(now);
@@ -152,13 +148,13 @@ impl Member {
         self.pipeline.handle_timeout(now);
         self.check_goals(now);
         self.advance_rebalance(now);
-        if self.closed {
+        if self.rebalances.is_closed() {
             return;
         }
         self.advance_seeks(now);
         // A seek may have begun a restart.
         self.advance_rebalance(now);
-        if self.closed {
+        if self.rebalances.is_closed() {
             return;
         }
         self.plan_catch_ups();
@@ -173,31 +169,72 @@ impl Member {
 
     /// The next thing to do.
     pub fn poll(&mut self) -> Option<Action> {
-        let steps = self.pipeline.resolve_steps.drain(..).filter(|_| !self.closed);
+        let steps = self.pipeline.resolve_steps.drain(..).filter(|_| !self.rebalances.is_closed());
         self.actions.extend(steps.map(Action::Resolve));
         self.actions.pop_front()
     }
 
     /// When [`tick`](Self::tick) is next due.
     pub fn timeout(&self) -> Option<Instant> {
-        let rebalance = self.rebalance.as_ref().map(|rebalance| rebalance.deadline);
         let commit = self.commits.timeout().filter(|_| self.in_flight.is_none());
         let write = self.writes.as_ref().and_then(Writes::timeout);
-        [self.pipeline.timeout(), rebalance, self.locate_at, commit, write, self.goals.check_at]
-            .into_iter()
-            .flatten()
-            .chain(self.seeks.values().filter_map(Seek::timeout))
-            .chain(self.seek_checks.timeout())
-            .min()
+        [
+            self.pipeline.timeout(),
+            self.rebalances.timeout(),
+            self.locate_at,
+            commit,
+            write,
+            self.goals.timeout(),
+        ]
+        .into_iter()
+        .flatten()
+        .chain(self.seeks.values().filter_map(Seek::timeout))
+        .chain(self.seek_checks.timeout())
+        .min()
     }
 
-    /// Whether this ownership of a partition goes on, and is not lost.
-    fn holds(&self, partition: &TopicPartition, owner: Owner) -> bool {
-        self.claims.get(partition).is_some_and(|it| it.owner() == Some(owner) && !it.is_lost())
+    /// Panics if an invariant does not hold. The simulation calls it after every step.
+    pub fn verify(&self) {
+        self.rebalances.verify(&self.assigned);
+        self.restarts.verify(&self.assigned);
+        self.goals.verify();
+        self.end.verify(&self.assigned);
     }
 
-    fn progress(&self, claim: &Claim) -> Option<Progress> {
-        self.pipeline.progress(claim.owner()?)
+    fn check_goals(&mut self, now: Instant) {
+        let facts = goals::Facts {
+            assigned: &self.assigned,
+            pipeline: &self.pipeline,
+            end: &self.end,
+            is_running: self.state() == State::Running,
+            is_shutting_down: self.rebalances.is_shutting_down(),
+        };
+        for step in self.goals.check(facts, now) {
+            match step {
+                GoalStep::Act(action) => self.actions.push_back(action),
+                GoalStep::Commit => self.commits.end_interval(),
+                GoalStep::ShutDown => self.shut_down(self.settings.drain_timeout, now),
+                GoalStep::Fail(fault) => self.fail(fault, now),
+            }
+        }
+    }
+
+    fn ends_found(&mut self, found: Option<EndOffsets>, now: Instant) {
+        if let Some(stops) = self.goals.ends_found(found, now) {
+            self.end.set_stops(stops);
+            self.locate_by(now);
+        }
+    }
+
+    fn group_described(&mut self, all: Vec<(TopicPartition, GroupProgress)>, now: Instant) {
+        let mut goals = std::mem::take(&mut self.goals);
+        let action = goals.group_described(all, |found| self.committed_below(found), now);
+        self.goals = goals;
+        self.actions.extend(action);
+    }
+
+    fn progress(&self, assigned: &AssignedPartition) -> Option<Progress> {
+        self.pipeline.progress(assigned.owner()?)
     }
 
     /// Stops both fetches of these ownerships.
@@ -220,6 +257,6 @@ impl Member {
 
     fn fail(&mut self, fault: Fault, now: Instant) {
         self.actions.push_back(Action::Fail(fault));
-        self.shut_down(now + self.settings.drain_timeout);
+        self.shut_down(self.settings.drain_timeout, now);
     }
 }

@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use super::commits::RETRY;
-use super::{Action, Claim, Commit, CommitError, Member};
+use super::{Action, AssignedPartition, Commit, CommitError, Member};
 use crate::marks::{Mark, mark, mark_if};
 use crate::pipeline::Selection;
 use crate::{Delivery, OutputMode, Owner, Position, StoredCommit, TopicPartition, Write, Written};
@@ -70,7 +70,7 @@ impl Member {
     /// must then neither begin nor commit, because the group may accept the client's generation.
     pub fn is_transaction_outdated(&self) -> bool {
         let mut commits = self.in_flight.iter().flat_map(|commit| &commit.commits);
-        commits.any(|(owner, commit)| !self.holds(&commit.partition, *owner))
+        commits.any(|(owner, commit)| !self.assigned.holds(&commit.partition, *owner))
     }
 
     pub(super) fn is_transactional(&self) -> bool {
@@ -100,8 +100,11 @@ impl Member {
 
     /// Whether the partitions that a transaction may take have enough outputs to begin one.
     pub(super) fn is_transaction_due(&self) -> bool {
-        let open = self.claims.iter().filter(|(name, it)| !it.is_lost() && !self.is_in_hook(name));
-        self.pipeline.is_write_due(open.filter_map(|(_, claim)| claim.owner()))
+        let open = self
+            .assigned
+            .iter()
+            .filter(|(name, it)| !it.is_lost() && !self.rebalances.is_in_hook(name));
+        self.pipeline.is_write_due(open.filter_map(|(_, assigned)| assigned.owner()))
     }
 
     /// Begins a write without a transaction, if one is due.
@@ -111,7 +114,8 @@ impl Member {
             return;
         };
         writes.retry_at.take_if(|at| *at <= now);
-        let owners = self.claims.values().filter(|it| !it.is_lost()).filter_map(Claim::owner);
+        let owners =
+            self.assigned.values().filter(|it| !it.is_lost()).filter_map(AssignedPartition::owner);
         let may_write = writes.in_flight.is_none() && writes.retry_at.is_none();
         if may_write && self.pipeline.is_write_due(owners.clone()) {
             let selections = Vec::from_iter(owners.map(|it| (it, self.select(it, false))));
@@ -184,7 +188,7 @@ impl Member {
         self.destination_answered(result, now);
         if let Some(error) = doubt {
             self.reload_all(error, now);
-        } else if self.claims.values().any(Claim::wants_lookup) {
+        } else if self.assigned.values().any(AssignedPartition::wants_lookup) {
             self.locate_by(now);
         }
     }

@@ -1,4 +1,4 @@
-//! Taking partitions and giving them up, one change at a time.
+//! The stages of taking partitions and giving them up, one change at a time.
 //!
 //! An assignment goes: look up, `on_assign`, answer. A revoke goes: drain, abort, `on_revoke`,
 //! commit, answer. A shutdown is a revoke of everything. Every stage has a deadline.
@@ -6,19 +6,38 @@
 //! A [restart](super::restarts) is two changes that the group does not hear of: abort and `on_revoke`,
 //! and later `on_assign`.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::{Action, Claim, CommitError, Fault, Hook, Member, Notice};
+use super::messages::{Action, CommitError, Fault, Hook, Notice};
+use super::partitions::AssignedPartitions;
+use super::restarts::Restarts;
+use super::settings::Settings;
 use crate::marks::{Mark, mark};
-use crate::{Owner, TopicPartition};
+use crate::{Pipeline, TopicPartition};
 
 /// How long an assignment waits for its lookup. A partition that is found later is fetched then.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long aborted handlers get to be dropped before they are reported as blocking.
 const ABORT_GRACE: Duration = Duration::from_millis(500);
 
+pub(super) struct Rebalances {
+    drain_timeout: Duration,
+    hook_timeout: Duration,
+    close_timeout: Duration,
+    current: Option<Rebalance>,
+    /// The assignments and revokes that wait for the current change to end.
+    queued: VecDeque<QueuedChange>,
+    /// The serial of the last run of a hook.
+    last_hook: u64,
+    has_joined: bool,
+    /// Set in a shutdown: when its drain ends.
+    drain_by: Option<Instant>,
+    is_closed: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Change {
+pub(super) enum Change {
     Assign,
     Revoke,
     Close,
@@ -36,325 +55,359 @@ impl Change {
     }
 }
 
-/// An assignment or a revoke that has not begun.
-pub(super) struct QueuedChange {
+struct QueuedChange {
     change: Change,
     partitions: Vec<TopicPartition>,
     lost: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
-    /// It waits for the lookup with this serial, if anything had to be looked up.
-    Locating(Option<u64>),
-    Draining,
-    Aborting,
-    Hook(u64, Hook),
-    Committing,
-    Done,
-}
-
-pub(super) struct Rebalance {
+struct Rebalance {
     change: Change,
     /// Sorted.
     partitions: Vec<TopicPartition>,
     /// Those for which the hook has not run.
     before_hook: Vec<TopicPartition>,
-    /// The last request for a commit that it waits for. A loop of requests must not hold it up.
-    last_request: u64,
-    pub(super) stage: Stage,
-    pub(super) deadline: Instant,
+    stage: Stage,
+    deadline: Instant,
 }
 
-impl Rebalance {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    /// It waits for the lookup with this serial.
+    Locating(u64),
+    Draining,
+    Aborting,
+    /// It waits for nothing.
+    BeforeHook,
+    Hook(u64, Hook),
+    /// It waits for no later request for a commit, so that a loop of requests cannot hold it up.
+    Committing {
+        last_request: u64,
+    },
+    Done,
+}
+
+/// The commit that a revoke or a shutdown waits for.
+pub(super) struct LastCommit<'a> {
+    pub(super) partitions: &'a [TopicPartition],
+    /// The last of the user's requests that it must answer.
+    pub(super) last_request: u64,
+}
+
+/// What the stages depend on.
+pub(super) struct Facts<'a> {
+    pub(super) assigned: &'a AssignedPartitions,
+    pub(super) restarts: &'a Restarts,
+    pub(super) pipeline: &'a Pipeline,
+    /// The user's last request for a commit.
+    pub(super) last_request: u64,
+    /// Whether the [`LastCommit`] is acknowledged.
+    pub(super) is_committed: bool,
+}
+
+/// What must happen before a change can go on.
+#[must_use]
+pub(super) enum RebalanceStep {
+    /// Nothing: it has only entered another stage.
+    Continue,
+    /// Add the partitions, and look them up. `lost` were reported as lost while the assignment waited.
+    Add {
+        partitions: Vec<TopicPartition>,
+        lost: Vec<TopicPartition>,
+    },
+    Drain(Vec<TopicPartition>),
+    /// So many records are still running at the drain's deadline.
+    Abort {
+        partitions: Vec<TopicPartition>,
+        running: usize,
+    },
+    /// So many aborted records are still running.
+    ReportBlocked(usize),
+    RunHook {
+        serial: u64,
+        hook: Hook,
+        partitions: Vec<TopicPartition>,
+    },
+    HookFailed(Hook),
+    HookTimedOut(Hook),
+    LastCommitTimedOut,
+    /// A shutdown has ended a change that runs `on_assign`. The partitions that it has added go.
+    Cancel {
+        added: Vec<TopicPartition>,
+    },
+    End {
+        change: Change,
+        partitions: Vec<TopicPartition>,
+    },
+}
+
+impl Rebalances {
+    pub(super) fn new(settings: &Settings) -> Self {
+        Self {
+            drain_timeout: settings.drain_timeout,
+            hook_timeout: settings.hook_timeout,
+            close_timeout: settings.close_timeout,
+            current: None,
+            queued: VecDeque::new(),
+            last_hook: 0,
+            has_joined: false,
+            drain_by: None,
+            is_closed: false,
+        }
+    }
+
+    pub(super) fn has_joined(&self) -> bool {
+        self.has_joined
+    }
+
+    pub(super) fn is_under_way(&self) -> bool {
+        self.current.is_some()
+    }
+
+    pub(super) fn is_shutting_down(&self) -> bool {
+        self.drain_by.is_some()
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    /// When a shutdown must have ended.
+    pub(super) fn close_by(&self) -> Option<Instant> {
+        Some(self.drain_by? + self.close_timeout)
+    }
+
+    pub(super) fn timeout(&self) -> Option<Instant> {
+        Some(self.current.as_ref()?.deadline)
+    }
+
+    fn changing(&self, partition: &TopicPartition) -> Option<&Rebalance> {
+        self.current.as_ref().filter(|it| it.partitions.binary_search(partition).is_ok())
+    }
+
     pub(super) fn changes(&self, partition: &TopicPartition) -> bool {
-        self.partitions.binary_search(partition).is_ok()
+        self.changing(partition).is_some()
     }
 
     pub(super) fn takes_away(&self, partition: &TopicPartition) -> bool {
-        self.change.takes_away() && self.changes(partition)
+        self.changing(partition).is_some_and(|it| it.change.takes_away())
     }
 
-    fn uncommitted(&self, error: CommitError) -> Action {
-        match self.change {
-            Change::Close => Action::Fail(Fault::Uncommitted(error)),
+    pub(super) fn is_in_hook(&self, partition: &TopicPartition) -> bool {
+        self.changing(partition).is_some_and(|it| matches!(it.stage, Stage::Hook(..)))
+    }
+
+    /// Whether `on_revoke` has been told that a commit of this partition follows.
+    pub(super) fn has_promised_commit(&self, partition: &TopicPartition) -> bool {
+        self.changing(partition).filter(|it| it.change.takes_away()).is_some_and(|it| {
+            matches!(
+                it.stage,
+                Stage::Hook(_, Hook::Revoke { lost: false }) | Stage::Committing { .. }
+            )
+        })
+    }
+
+    pub(super) fn last_commit(&self) -> Option<LastCommit<'_>> {
+        let Rebalance { partitions, stage, .. } = self.current.as_ref()?;
+        let Stage::Committing { last_request } = *stage else { return None };
+        Some(LastCommit { partitions, last_request })
+    }
+
+    /// The partitions of a revoke that is under way.
+    pub(super) fn revoking(&self) -> Option<Vec<TopicPartition>> {
+        let revoke = self.current.as_ref().filter(|it| it.change == Change::Revoke)?;
+        Some(revoke.partitions.clone())
+    }
+
+    /// Tells the user that the current change goes without its last commit.
+    pub(super) fn uncommitted(&self, error: CommitError) -> Action {
+        match self.current.as_ref().map(|it| it.change) {
+            Some(Change::Close) => Action::Fail(Fault::Uncommitted(error)),
             _ => Action::Notify(Notice::Uncommitted(error)),
         }
     }
-}
 
-impl Member {
-    pub(super) fn assigned(&mut self, partitions: Vec<TopicPartition>) {
+    /// An assignment that is under way marks the member as joined when it ends.
+    pub(super) fn joined(&mut self) {
+        self.has_joined |= self.current.is_none();
+    }
+
+    pub(super) fn queue_assignment(&mut self, partitions: Vec<TopicPartition>) {
         self.queued.push_back(QueuedChange { change: Change::Assign, partitions, lost: false });
     }
 
-    pub(super) fn revoked(&mut self, partitions: Vec<TopicPartition>, lost: bool) {
-        if lost {
-            self.lose(&partitions);
-        }
-        self.owners(&partitions).into_iter().for_each(|owner| self.pipeline.drain(owner));
+    pub(super) fn queue_revoke(&mut self, partitions: Vec<TopicPartition>, lost: bool) {
         self.queued.push_back(QueuedChange { change: Change::Revoke, partitions, lost });
     }
 
-    /// The group has evicted this member, so a revoke that is under way becomes a loss. The other
-    /// partitions stay until the client reports them as lost, because the client assigns them again
-    /// only after that report.
-    pub(super) fn evicted(&mut self) {
-        if let Some(Rebalance { change: Change::Revoke, partitions, .. }) = &self.rebalance {
-            self.lose(&partitions.clone());
+    pub(super) fn shut_down(&mut self, drain_by: Instant) -> RebalanceStep {
+        self.drain_by = Some(self.drain_by.map_or(drain_by, |earlier| earlier.min(drain_by)));
+        if let Some(cancelled) = self.current.take_if(|it| it.change.runs_on_assign()) {
+            let is_new = cancelled.change == Change::Assign;
+            let added = if is_new { cancelled.partitions } else { Vec::new() };
+            return RebalanceStep::Cancel { added };
+        }
+        match self.current {
+            Some(Rebalance { stage, deadline, .. }) => self.go_on(stage, deadline),
+            None => RebalanceStep::Continue,
         }
     }
 
-    pub(super) fn shut_down(&mut self, drain_by: Instant) {
-        let drain_by = self.drain_by.map_or(drain_by, |earlier| earlier.min(drain_by));
-        self.drain_by = Some(drain_by);
-        self.pipeline.close();
-        match self.rebalance.take() {
-            Some(Rebalance { change: Change::Assign, partitions, .. }) => {
-                self.actions.push_back(Action::CancelHook);
-                self.release(&partitions);
-            }
-            Some(Rebalance { change: Change::EndRestart, .. }) => {
-                self.actions.push_back(Action::CancelHook);
-            }
-            Some(rebalance) => {
-                let deadline = self.within_shutdown(rebalance.stage, rebalance.deadline);
-                self.rebalance = Some(Rebalance { deadline, ..rebalance });
-            }
-            None => {}
-        }
+    /// Makes the assignment that has just begun wait for the lookup of its partitions.
+    pub(super) fn await_lookup(&mut self, serial: u64, now: Instant) {
+        self.enter(Stage::Locating(serial), now + LOOKUP_TIMEOUT);
     }
 
     /// Lets an assignment continue after its lookup, or makes it wait for a follow-up lookup.
-    pub(super) fn lookup_done(&mut self, serial: u64, follow_up: Option<u64>, now: Instant) {
-        let stage = Stage::Locating(Some(serial));
-        if let Some(rebalance) = self.rebalance.as_mut().filter(|r| r.stage == stage) {
-            match follow_up {
-                Some(_) => rebalance.stage = Stage::Locating(follow_up),
-                None => rebalance.deadline = now,
-            }
-        }
-    }
-
-    pub(super) fn hook_done(&mut self, serial: u64, ok: bool, now: Instant) {
-        if let Some(Rebalance { stage: Stage::Hook(current, hook), .. }) = self.rebalance
-            && current == serial
+    pub(super) fn lookup_done(&mut self, serial: u64, follow_up: Option<u64>) {
+        if let Some(current) =
+            self.current.as_mut().filter(|it| it.stage == Stage::Locating(serial))
         {
-            self.leave_hook(hook, (!ok).then_some(Fault::HookFailed(hook)), now);
+            current.stage = follow_up.map_or(Stage::BeforeHook, Stage::Locating);
         }
     }
 
-    pub(super) fn advance_rebalance(&mut self, now: Instant) {
-        while !self.closed && (self.rebalance.is_some() || self.begin_rebalance(now)) {
-            let Some(rebalance) = &self.rebalance else { continue };
-            let overdue = rebalance.deadline <= now;
-            match rebalance.stage {
-                Stage::Locating(_) if overdue => self.run_hook(now),
-                Stage::Draining | Stage::Aborting if self.running() == 0 => self.run_hook(now),
-                Stage::Draining if overdue => {
-                    let partitions = rebalance.partitions.clone();
-                    self.notify(Notice::DrainTimedOut(self.running()));
-                    self.abort(&partitions);
-                    self.enter(Stage::Aborting, now + ABORT_GRACE);
-                }
-                Stage::Aborting if overdue => {
-                    mark(Mark::HandlerBlocks);
-                    self.notify(Notice::Blocked(self.running()));
-                    self.run_hook(now);
-                }
-                Stage::Hook(_, hook) if overdue => {
-                    self.actions.push_back(Action::CancelHook);
-                    self.leave_hook(hook, Some(Fault::HookTimedOut(hook)), now);
-                }
-                Stage::Committing
-                    if self.is_committed(&rebalance.partitions, rebalance.last_request) =>
-                {
-                    self.enter(Stage::Done, now);
-                }
-                Stage::Committing if overdue => {
-                    self.actions.push_back(rebalance.uncommitted(self.commits.last_error()));
-                    self.enter(Stage::Done, now);
-                }
-                Stage::Done => {
-                    self.end_rebalance();
-                    self.retry_unsent(now);
-                }
-                _ => return,
-            }
-        }
-    }
-
-    pub(super) fn abort(&mut self, partitions: &[TopicPartition]) {
-        self.owners(partitions).into_iter().for_each(|owner| self.pipeline.abort(owner));
-        self.actions.push_back(Action::Interrupt);
-    }
-
-    /// Begins the next change, and returns whether there was one.
-    fn begin_rebalance(&mut self, now: Instant) -> bool {
-        // Closing the client answers the changes that a shutdown leaves in the queue.
-        let next = match self.drain_by {
-            Some(_) => Some(QueuedChange {
-                change: Change::Close,
-                partitions: self.assignment(),
-                lost: false,
-            }),
-            None => self.queued.pop_front().or_else(|| self.next_restart()),
+    pub(super) fn hook_done(
+        &mut self,
+        serial: u64,
+        ok: bool,
+        facts: &Facts,
+        now: Instant,
+    ) -> RebalanceStep {
+        let Some(current) = &self.current else { return RebalanceStep::Continue };
+        let hook = match current.stage {
+            Stage::Hook(running, hook) if running == serial => hook,
+            _ => return RebalanceStep::Continue,
         };
-        let Some(QueuedChange { change, mut partitions, .. }) = next else { return false };
+        if !ok {
+            self.enter(Stage::Done, now);
+            RebalanceStep::HookFailed(hook)
+        } else if !current.before_hook.is_empty() {
+            self.run_hook(current.deadline, facts, now)
+        } else if current.change.takes_away() {
+            self.begin_last_commit(facts, now)
+        } else {
+            self.go_on(Stage::Done, now)
+        }
+    }
+
+    /// Enters the next stage or begins the next change, unless that must wait.
+    #[must_use]
+    pub(super) fn advance(&mut self, facts: &Facts, now: Instant) -> Option<RebalanceStep> {
+        let Some(current) = &self.current else { return self.begin(facts, now) };
+        let is_overdue = current.deadline <= now;
+        let running = match current.stage {
+            Stage::Draining | Stage::Aborting => current.running(facts),
+            _ => 0,
+        };
+        Some(match current.stage {
+            Stage::Locating(_) if is_overdue => self.go_on(Stage::BeforeHook, now),
+            Stage::Draining | Stage::Aborting if running == 0 => self.go_on(Stage::BeforeHook, now),
+            Stage::Draining if is_overdue => {
+                let partitions = current.partitions.clone();
+                self.enter(Stage::Aborting, now + ABORT_GRACE);
+                RebalanceStep::Abort { partitions, running }
+            }
+            Stage::Aborting if is_overdue => {
+                mark(Mark::HandlerBlocks);
+                self.enter(Stage::BeforeHook, now);
+                RebalanceStep::ReportBlocked(running)
+            }
+            Stage::BeforeHook => self.run_hook(now + self.hook_timeout, facts, now),
+            Stage::Hook(_, hook) if is_overdue => {
+                self.enter(Stage::Done, now);
+                RebalanceStep::HookTimedOut(hook)
+            }
+            Stage::Committing { .. } if facts.is_committed => self.go_on(Stage::Done, now),
+            Stage::Committing { .. } if is_overdue => {
+                self.enter(Stage::Done, now);
+                RebalanceStep::LastCommitTimedOut
+            }
+            Stage::Done => {
+                let Rebalance { change, partitions, .. } = self.current.take()?;
+                self.has_joined |= change == Change::Assign;
+                self.is_closed = change == Change::Close;
+                RebalanceStep::End { change, partitions }
+            }
+            _ => return None,
+        })
+    }
+
+    fn begin(&mut self, facts: &Facts, now: Instant) -> Option<RebalanceStep> {
+        let (change, mut partitions) = if self.is_closed {
+            return None;
+        } else if self.is_shutting_down() {
+            // Closing the client answers the changes that a shutdown leaves in the queue.
+            (Change::Close, facts.assigned.keys().cloned().collect())
+        } else if let Some(queued) = self.queued.pop_front() {
+            (queued.change, queued.partitions)
+        } else {
+            next_restart(facts)?
+        };
         partitions.sort();
-        let (stage, deadline) = if change == Change::Assign {
-            self.release(&partitions);
-            for partition in &partitions {
-                self.claims.insert(partition.clone(), Claim::new());
-            }
-            // A loss that was reported while this assignment waited found no claims to end.
-            for partition in self.queued.iter().filter(|it| it.lost).flat_map(|it| &it.partitions) {
-                self.claims.entry(partition.clone()).and_modify(Claim::lose);
-            }
-            let serial = if partitions.is_empty() { None } else { self.locate() };
-            (Stage::Locating(serial), if serial.is_some() { now + LOOKUP_TIMEOUT } else { now })
-        } else if change == Change::BeginRestart {
-            (Stage::Aborting, now + ABORT_GRACE)
-        } else if change == Change::EndRestart {
-            (Stage::Locating(None), now)
-        } else {
-            // A shutdown has drained everything already, except for the short batch that goes out.
-            if change == Change::Revoke {
-                self.owners(&partitions).into_iter().for_each(|owner| self.pipeline.drain(owner));
-            }
-            let is_lost = |partition| self.claims.get(partition).is_none_or(Claim::is_lost);
-            if self.any_lost(&partitions) && partitions.iter().all(is_lost) {
-                (Stage::Aborting, now + ABORT_GRACE)
-            } else {
-                (Stage::Draining, now + self.settings.drain_timeout)
-            }
+        let is_all_lost = partitions.iter().any(|it| facts.assigned.is_lost(it))
+            && !partitions.iter().any(|it| facts.assigned.is_kept(it));
+        let (stage, wait) = match change {
+            Change::Assign | Change::EndRestart => (Stage::BeforeHook, Duration::ZERO),
+            Change::Revoke | Change::Close if !is_all_lost => (Stage::Draining, self.drain_timeout),
+            Change::Revoke | Change::Close | Change::BeginRestart => (Stage::Aborting, ABORT_GRACE),
         };
-        let deadline = self.within_shutdown(stage, deadline);
-        self.rebalance = Some(Rebalance {
+        self.current = Some(Rebalance {
             change,
+            partitions: partitions.clone(),
             before_hook: partitions.clone(),
-            partitions,
-            last_request: 0,
             stage,
-            deadline,
+            deadline: self.within_shutdown(stage, now + wait),
         });
-        true
-    }
-
-    /// Ends an ownership whose partition stays assigned. The hooks run unless none of its records has.
-    pub(super) fn restart(&mut self, partition: &TopicPartition, owner: Owner, is_lost: bool) {
-        self.stop_fetching(vec![owner]);
-        self.pipeline.abort(owner);
-        self.actions.push_back(Action::Interrupt);
-        let aborted = self.pipeline.progress(owner).filter(|it| it.running > 0).map(|_| owner);
-        if self.pipeline.has_started(owner) {
-            self.restarts.begin(partition.clone(), aborted, is_lost);
-            self.pipeline.request_wakeup();
-        }
-        if aborted.is_none() {
-            self.pipeline.release(owner);
-        }
-    }
-
-    /// A lost partition gets its `on_revoke` with the loss.
-    fn next_restart(&self) -> Option<QueuedChange> {
-        let is_kept = |partition: &&TopicPartition| !self.claims[*partition].is_lost();
-        let is_located = |partition: &&TopicPartition| self.claims[*partition].owner().is_some();
-        let ended = Vec::from_iter(self.restarts.before_revoke().filter(is_kept).cloned());
-        let (change, partitions) = if ended.is_empty() {
-            let located = self.restarts.before_assign().filter(is_kept).filter(is_located);
-            (Change::EndRestart, located.cloned().collect())
-        } else {
-            (Change::BeginRestart, ended)
-        };
-        (!partitions.is_empty()).then_some(QueuedChange { change, partitions, lost: false })
-    }
-
-    fn run_hook(&mut self, now: Instant) {
-        self.run_hook_until(now + self.settings.hook_timeout, now);
+        Some(match change {
+            Change::Assign => {
+                let losses = self.queued.iter().filter(|queued| queued.lost);
+                let lost = losses.flat_map(|loss| loss.partitions.clone()).collect();
+                RebalanceStep::Add { partitions, lost }
+            }
+            Change::Revoke => RebalanceStep::Drain(partitions),
+            // A shutdown has drained everything already, except for the short batch that goes out.
+            Change::Close | Change::BeginRestart | Change::EndRestart => RebalanceStep::Continue,
+        })
     }
 
     /// If only some partitions are lost, `on_revoke` runs twice: for those, and then for the others.
-    fn run_hook_until(&mut self, deadline: Instant, now: Instant) {
-        let Some(Rebalance { change, before_hook, .. }) = &mut self.rebalance else { return };
-        let (change, restarts) = (*change, &mut self.restarts);
-        let has_claims = before_hook.iter().any(|partition| self.claims.contains_key(partition));
-        before_hook.retain(|partition| {
-            self.claims.contains_key(partition)
-                && (change.runs_on_assign() || !restarts.is_revoked(partition))
-        });
-        let is_lost = |partition: &TopicPartition| {
-            !change.runs_on_assign()
-                && (self.claims[partition].is_lost() || restarts.is_lost(partition))
-        };
+    fn run_hook(&mut self, deadline: Instant, facts: &Facts, now: Instant) -> RebalanceStep {
+        let Rebalance { change, before_hook, .. } = self.current.as_mut().expect("it is under way");
+        let Facts { assigned, restarts, .. } = facts;
+        let is_assign = change.runs_on_assign();
+        let has_any = before_hook.iter().any(|it| assigned.contains(it));
+        before_hook.retain(|it| assigned.contains(it) && (is_assign || !restarts.is_revoked(it)));
+        let is_lost =
+            |it: &TopicPartition| !is_assign && (assigned.is_lost(it) || restarts.is_lost(it));
         let lost = before_hook.iter().any(is_lost);
         let partitions = Vec::from_iter(before_hook.extract_if(.., |it| is_lost(it) == lost));
-        if partitions.is_empty() && has_claims && change.takes_away() {
-            return self.begin_last_commit(now);
+        if partitions.is_empty() && has_any && change.takes_away() {
+            return self.begin_last_commit(facts, now);
         } else if partitions.is_empty() {
-            return self.enter(Stage::Done, now);
+            return self.go_on(Stage::Done, now);
         }
-        let hook = if change.runs_on_assign() { Hook::Assign } else { Hook::Revoke { lost } };
-        for partition in partitions.iter().filter(|_| hook != Hook::Assign) {
-            restarts.revoke(partition).into_iter().for_each(|owner| self.pipeline.release(owner));
-        }
-        let serial = self.next_serial();
-        self.actions.push_back(Action::RunHook { serial, hook, partitions });
-        self.enter(Stage::Hook(serial, hook), deadline);
+        let hook = if is_assign { Hook::Assign } else { Hook::Revoke { lost } };
+        self.last_hook += 1;
+        self.enter(Stage::Hook(self.last_hook, hook), deadline);
+        RebalanceStep::RunHook { serial: self.last_hook, hook, partitions }
     }
 
-    fn leave_hook(&mut self, hook: Hook, fault: Option<Fault>, now: Instant) {
-        let Some(rebalance) = &self.rebalance else { return };
-        let (deadline, has_more) = (rebalance.deadline, !rebalance.before_hook.is_empty());
-        if hook == Hook::Assign || fault.is_some() {
-            self.enter(Stage::Done, now);
-        } else if has_more {
-            self.run_hook_until(deadline, now);
-        } else if rebalance.change.takes_away() {
-            self.begin_last_commit(now);
-        } else {
-            self.enter(Stage::Done, now);
-        }
-        if let Some(fault) = fault {
-            self.fail(fault, now);
-        }
+    fn begin_last_commit(&mut self, facts: &Facts, now: Instant) -> RebalanceStep {
+        self.go_on(Stage::Committing { last_request: facts.last_request }, now + self.close_timeout)
     }
 
-    fn begin_last_commit(&mut self, now: Instant) {
-        if let Some(rebalance) = &mut self.rebalance {
-            rebalance.last_request = self.commits.last_request;
-        }
-        self.enter(Stage::Committing, now + self.settings.close_timeout);
-    }
-
-    fn end_rebalance(&mut self) {
-        let Some(Rebalance { change, partitions, .. }) = self.rebalance.take() else { return };
-        if change == Change::Assign {
-            self.joined = true;
-            self.actions.push_back(Action::Assign(partitions.clone()));
-            return self.start_fetching(&partitions);
-        }
-        if change == Change::EndRestart {
-            mark(Mark::Restarted);
-            partitions.iter().for_each(|partition| self.end_restart(partition));
-            return self.start_fetching(&partitions);
-        }
-        if change == Change::BeginRestart {
-            return;
-        }
-        self.release(&partitions);
-        self.closed = change == Change::Close;
-        self.actions.push_back(match self.drain_by.filter(|_| self.closed) {
-            Some(drain_by) => Action::Close(drain_by + self.settings.close_timeout),
-            None => Action::Unassign(partitions),
-        });
+    /// Enters a stage for which nothing must happen first.
+    fn go_on(&mut self, stage: Stage, deadline: Instant) -> RebalanceStep {
+        self.enter(stage, deadline);
+        RebalanceStep::Continue
     }
 
     fn enter(&mut self, stage: Stage, deadline: Instant) {
         let deadline = self.within_shutdown(stage, deadline);
-        if let Some(rebalance) = &mut self.rebalance {
-            (rebalance.stage, rebalance.deadline) = (stage, deadline);
-        }
+        let current = self.current.as_mut().expect("a change is under way");
+        current.stage = stage;
+        current.deadline = deadline;
     }
 
     /// In a shutdown, limits a stage's deadline to its share of the close timeout, so that a slow
@@ -362,65 +415,56 @@ impl Member {
     fn within_shutdown(&self, stage: Stage, deadline: Instant) -> Instant {
         let Some(drain_by) = self.drain_by else { return deadline };
         let tenths = match stage {
-            Stage::Locating(_) | Stage::Draining => 0,
+            Stage::Locating(_) | Stage::Draining | Stage::BeforeHook => 0,
             Stage::Aborting => 1,
             Stage::Hook(..) => 5,
-            Stage::Committing | Stage::Done => 9,
+            Stage::Committing { .. } | Stage::Done => 9,
         };
-        deadline.min(drain_by + self.settings.close_timeout / 10 * tenths)
+        deadline.min(drain_by + self.close_timeout / 10 * tenths)
     }
 
-    fn lose(&mut self, partitions: &[TopicPartition]) {
-        self.abort(partitions);
-        self.report_uncommitted(partitions, CommitError::lost());
-        for partition in partitions {
-            self.claims.entry(partition.clone()).and_modify(Claim::lose);
+    pub(super) fn verify(&self, assigned: &AssignedPartitions) {
+        if self.is_closed {
+            assert!(self.current.is_none() && assigned.keys().next().is_none(), "it has closed");
+        }
+        let Some(current) = &self.current else { return };
+        let Rebalance { change, stage, deadline, .. } = *current;
+        assert!(current.partitions.is_sorted());
+        assert!(current.before_hook.iter().all(|partition| self.changes(partition)));
+        assert_eq!(deadline, self.within_shutdown(stage, deadline), "it outlasts the shutdown");
+        assert!(!change.runs_on_assign() || !self.is_shutting_down(), "on_assign in a shutdown");
+        let is_possible = match stage {
+            Stage::Locating(_) => change == Change::Assign,
+            Stage::Draining | Stage::Committing { .. } => change.takes_away(),
+            Stage::Aborting => !change.runs_on_assign(),
+            Stage::Hook(_, hook) => (hook == Hook::Assign) == change.runs_on_assign(),
+            Stage::BeforeHook | Stage::Done => true,
+        };
+        assert!(is_possible, "{change:?} has no stage {stage:?}");
+        if change.runs_on_assign() {
+            let is_read = current.partitions.iter().any(|it| assigned[it].is_fetching());
+            assert!(!is_read, "a partition is read before its on_assign has ended");
         }
     }
+}
 
-    /// These ownerships end at once. If `on_revoke` was told that a commit follows, the user must
-    /// hear that none does.
-    pub(super) fn report_uncommitted(&mut self, partitions: &[TopicPartition], why: CommitError) {
-        if let Some(rebalance) = self.rebalance.as_ref().filter(|it| it.change.takes_away())
-            && let Stage::Hook(_, Hook::Revoke { lost: false }) | Stage::Committing =
-                rebalance.stage
-            && partitions.iter().any(|p| rebalance.changes(p) && self.has_uncommitted(p))
-        {
-            self.actions.push_back(rebalance.uncommitted(why));
-        }
+impl Rebalance {
+    /// The running records of its partitions.
+    fn running(&self, facts: &Facts) -> usize {
+        let owner = |it| facts.restarts.aborted(it).or_else(|| facts.assigned.owner(it));
+        let progress = self.partitions.iter().filter_map(|it| facts.pipeline.progress(owner(it)?));
+        progress.map(|progress| progress.running).sum()
     }
+}
 
-    /// Whether a revoke or a shutdown has begun to take a partition away.
-    pub(super) fn is_leaving(&self, partition: &TopicPartition) -> bool {
-        self.pipeline.is_closed()
-            || self.rebalance.as_ref().is_some_and(|it| it.takes_away(partition))
+/// A lost partition gets its `on_revoke` with the loss.
+fn next_restart(facts: &Facts) -> Option<(Change, Vec<TopicPartition>)> {
+    let is_kept = |partition: &&TopicPartition| facts.assigned.is_kept(partition);
+    let ended = Vec::from_iter(facts.restarts.before_revoke().filter(is_kept).cloned());
+    if !ended.is_empty() {
+        return Some((Change::BeginRestart, ended));
     }
-
-    fn release(&mut self, partitions: &[TopicPartition]) {
-        partitions.iter().for_each(|partition| self.abandon_seek(partition));
-        partitions.iter().for_each(|partition| self.end_restart(partition));
-        let owners =
-            Vec::from_iter(partitions.iter().filter_map(|p| self.claims.remove(p)?.owner()));
-        self.stop_fetching(owners.clone());
-        owners.into_iter().for_each(|owner| self.pipeline.release(owner));
-    }
-
-    fn end_restart(&mut self, partition: &TopicPartition) {
-        self.restarts.end(partition).into_iter().for_each(|owner| self.pipeline.release(owner));
-    }
-
-    fn any_lost(&self, partitions: &[TopicPartition]) -> bool {
-        partitions.iter().any(|p| self.claims.get(p).is_some_and(Claim::is_lost))
-    }
-
-    fn owners(&self, partitions: &[TopicPartition]) -> Vec<Owner> {
-        partitions.iter().filter_map(|p| self.claims.get(p)?.owner()).collect()
-    }
-
-    /// The running records of the partitions that are changing.
-    fn running(&self) -> usize {
-        let partitions = self.rebalance.iter().flat_map(|rebalance| &rebalance.partitions);
-        let owner = |it| self.restarts.aborted(it).or_else(|| self.claims.get(it)?.owner());
-        partitions.filter_map(|it| self.pipeline.progress(owner(it)?)).map(|it| it.running).sum()
-    }
+    let kept = facts.restarts.before_assign().filter(is_kept);
+    let located = Vec::from_iter(kept.filter(|it| facts.assigned.owner(it).is_some()).cloned());
+    (!located.is_empty()).then_some((Change::EndRestart, located))
 }

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::claim::Unreadable;
-use super::{Claim, Member, Notice};
+use super::assigned::Unreadable;
+use super::end::Cut;
+use super::{AssignedPartition, Member, Notice};
 use crate::fetch::{Next, Read};
 use crate::marks::{Mark, mark};
 use crate::{
@@ -46,7 +47,7 @@ impl Member {
         else {
             return;
         };
-        if self.claims.get(&partition).and_then(Claim::owner) != Some(owner) {
+        if self.assigned.get(&partition).and_then(AssignedPartition::owner) != Some(owner) {
             return;
         }
         self.pipeline.note_time(now);
@@ -58,7 +59,7 @@ impl Member {
         }
         if !self.pipeline.missing(owner).is_empty() {
             mark(Mark::RecordsMissing);
-            self.verify(&partition, now);
+            self.check_position(&partition, now);
         }
     }
 
@@ -69,7 +70,9 @@ impl Member {
         read: &Read,
         now: Instant,
     ) {
-        let Some(ownership) = self.claims.get_mut(partition).and_then(Claim::ownership_mut) else {
+        let Some(ownership) =
+            self.assigned.get_mut(partition).and_then(AssignedPartition::ownership_mut)
+        else {
             return;
         };
         let is_catch_up = fetch.is_catch_up();
@@ -83,7 +86,8 @@ impl Member {
     }
 
     fn admit_first(&mut self, owner: Owner, partition: &TopicPartition, read: Read, now: Instant) {
-        let (read, reaches_end) = self.cut_at_end(owner, partition, read);
+        let Cut { read, reaches_end } =
+            self.end.cut(partition, &self.assigned[partition], &self.pipeline, read);
         let has_records = !read.slabs.is_empty();
         for slab in read.slabs {
             match self.pipeline.admit(owner, slab) {
@@ -94,18 +98,18 @@ impl Member {
                     self.void_markers(partition, offset, now);
                     self.pipeline.request_wakeup();
                 }
-                Admitted::Diverged => return self.verify(partition, now),
+                Admitted::Diverged => return self.check_position(partition, now),
                 Admitted::Untrusted(why) => return self.distrust_lanes(partition, why, now),
             }
         }
         match read.next {
             Next::End(offset) => self.pipeline.advance(owner, offset),
             Next::NeedsRoom(bytes) => self.pipeline.want_room(owner, bytes),
-            Next::OutOfRange => self.verify(partition, now),
+            Next::OutOfRange => self.check_position(partition, now),
             _ => {}
         }
         if reaches_end {
-            self.stop_at_end(owner, partition);
+            self.assigned[partition].stop_at_end(owner);
         } else if has_records {
             self.skip_restored_span(partition, now);
         }
@@ -121,9 +125,14 @@ impl Member {
         self.pipeline.partition(self.pipeline.owner_of(fetch)?)
     }
 
+    fn is_at_end(&self, owner: Owner) -> bool {
+        let assigned = self.settings.end.and_then(|_| self.assigned.get(self.partition(owner)?));
+        assigned.is_some_and(AssignedPartition::is_at_end)
+    }
+
     fn is_fetching(&self, owner: Owner) -> bool {
-        let claim = self.partition(owner).and_then(|partition| self.claims.get(partition));
-        claim.is_some_and(|claim| claim.is_fetching() && claim.owner() == Some(owner))
+        let assigned = self.partition(owner).and_then(|partition| self.assigned.get(partition));
+        assigned.is_some_and(|assigned| assigned.is_fetching() && assigned.owner() == Some(owner))
     }
 }
 

@@ -7,6 +7,7 @@
 
 use std::collections::BTreeMap;
 
+use super::partitions::AssignedPartitions;
 use crate::{Owner, TopicPartition};
 
 #[derive(Default)]
@@ -75,5 +76,14 @@ impl Restarts {
         let aborted = self.aborted(partition);
         self.0.remove(partition);
         aborted
+    }
+
+    pub(super) fn verify(&self, assigned: &AssignedPartitions) {
+        for partition in self.0.keys() {
+            let assigned = assigned.get(partition).expect("a restart ends with its assignment");
+            assert!(!assigned.is_fetching(), "{partition} is read before its on_assign");
+            let is_same = self.aborted(partition).is_some_and(|old| assigned.owner() == Some(old));
+            assert!(!is_same, "the aborted ownership of {partition} goes on");
+        }
     }
 }

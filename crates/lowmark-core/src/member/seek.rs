@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::seek_checks::SeekStep;
-use super::{Action, Claim, LookupResult, Member, Query};
+use super::{Action, AssignedPartition, LookupResult, Member, Query, SeekError, SeekTo};
 use crate::marks::{Mark, mark};
 use crate::{
     Lease, Owner, Position, Rewind, StoreChange, StoreKind, StoredProgress, TopicPartition,
@@ -15,38 +15,6 @@ use crate::{
 
 /// How long the lookup and the commit of the new position may take.
 const MOVE_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// Where a partition is to go on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum SeekTo {
-    /// At its oldest record.
-    Earliest,
-    /// At the log's end, or under `read_committed` at the first record of an open transaction.
-    Latest,
-    /// At this offset, which must be in the log or be its end.
-    Offset(i64),
-    /// At the first record whose timestamp is not before this time, or else as with `Latest`.
-    At(SystemTime),
-}
-
-/// Why a seek has not moved a partition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
-pub enum SeekError {
-    #[error("this consumer does not have the partition, or had to give it up")]
-    NotOwned,
-    #[error("the offset is outside the log, which has {0} to {1}")]
-    OutsideLog(i64, i64),
-    #[error("its log could not be looked up")]
-    LogNotFound,
-    #[error("the seek was refused for another of its partitions")]
-    OtherPartition,
-    #[error("a later seek, or a change to the store, has replaced this one")]
-    Replaced,
-    #[error("the new position was not committed in time; it may still take effect")]
-    TimedOut,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
@@ -92,9 +60,9 @@ impl Seek {
 
 impl Member {
     fn begin_seek(&mut self, request: u64, partition: TopicPartition, to: SeekTo, now: Instant) {
-        let owner = self.claims.get(&partition).and_then(Claim::owner);
+        let owner = self.assigned.get(&partition).and_then(AssignedPartition::owner);
         let Some(owner) =
-            owner.filter(|&it| self.holds(&partition, it) && !self.is_leaving(&partition))
+            owner.filter(|&it| self.assigned.holds(&partition, it) && !self.is_leaving(&partition))
         else {
             return self.actions.push_back(Action::SeekEnded(request, Err(SeekError::NotOwned)));
         };
@@ -132,25 +100,27 @@ impl Member {
 
     /// Returns whether the seek has entered another stage.
     fn advance_seek(&mut self, partition: &TopicPartition, now: Instant) -> bool {
-        let (Seek { stage, deadline, .. }, claim) =
-            (&self.seeks[partition], &self.claims[partition]);
+        let (Seek { stage, deadline, .. }, assigned) =
+            (&self.seeks[partition], &self.assigned[partition]);
         let (stage, is_overdue) = (*stage, *deadline <= now);
-        let is_drained = self.progress(claim).is_none_or(|it| it.running + it.queued == 0);
+        let is_drained = self.progress(assigned).is_none_or(|it| it.running + it.queued == 0);
         let (next, wait) = match stage {
             Stage::Committing(offset)
-                if claim.ownership().is_some_and(|it| it.acknowledged.is_some()) =>
+                if assigned.ownership().is_some_and(|it| it.acknowledged.is_some()) =>
             {
                 self.end_seek(partition, Ok(offset));
                 return false;
             }
             // The end of the claim answers it.
-            _ if claim.is_lost() || self.is_leaving(partition) => {
+            _ if assigned.is_lost() || self.is_leaving(partition) => {
                 self.seeks
                     .entry(partition.clone())
                     .and_modify(|it| it.deadline = it.deadline.max(now + MOVE_TIMEOUT));
                 return false;
             }
-            Stage::Draining(owner) if claim.owner() != Some(owner) || is_drained || is_overdue => {
+            Stage::Draining(owner)
+                if assigned.owner() != Some(owner) || is_drained || is_overdue =>
+            {
                 if !is_drained {
                     self.abort(std::slice::from_ref(partition));
                 }
@@ -158,11 +128,11 @@ impl Member {
                 (Stage::Saving(owner), self.settings.close_timeout)
             }
             Stage::Saving(owner)
-                if claim.owner() != Some(owner)
+                if assigned.owner() != Some(owner)
                     || is_overdue
                     || !self.has_uncommitted(partition) =>
             {
-                let change = claim.store_change().cloned();
+                let change = assigned.store_change().cloned();
                 let is_lost = !is_drained || self.has_uncommitted(partition);
                 self.end_to_restart(partition, change, is_lost);
                 self.locate_by(now);
@@ -245,7 +215,7 @@ impl Member {
 
     /// Answers the seek of a partition whose claim is about to end.
     pub(super) fn abandon_seek(&mut self, partition: &TopicPartition) {
-        let ownership = self.claims.get(partition).and_then(Claim::ownership);
+        let ownership = self.assigned.get(partition).and_then(AssignedPartition::ownership);
         let is_committed = self.store == Some(StoreKind::Leased)
             || ownership.is_some_and(|it| it.acknowledged.is_some());
         match self.seeks.get(partition).map(|seek| seek.stage) {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Claim, LookupResult, Member, Notice, Reset};
+use super::{AssignedPartition, LookupResult, Member, Notice, Reset};
 use crate::marks::{Mark, mark};
 use crate::{
     Backoff, Lease, Marker, Position, Rewind, Span, Started, StoreChange, StoreKind, TopicPartition,
@@ -23,7 +23,7 @@ impl Member {
     /// The markers for a record's transaction, unless its ownership has ended: its own, and those of
     /// the records that it has superseded.
     pub fn markers(&self, record: &Started) -> Option<impl Iterator<Item = Marker> + use<>> {
-        let ownership = self.claims.get(record.attempt.partition())?.ownership()?;
+        let ownership = self.assigned.get(record.attempt.partition())?.ownership()?;
         let lease = ownership.lease.filter(|_| ownership.owner == record.id.owner())?;
         let (start, epoch) = (record.attempt.offset(), record.attempt.epoch());
         let (span, serial) = (Span { start, end: start + 1, epoch }, ownership.serial);
@@ -33,19 +33,21 @@ impl Member {
 
     /// The leases of all ownerships.
     pub fn leases(&self) -> Vec<Lease> {
-        self.claims.values().filter_map(Claim::lease).collect()
+        self.assigned.values().filter_map(AssignedPartition::lease).collect()
     }
 
     /// Ends the ownerships with these leases at once, and loads their partitions again. Call it
     /// when the store may know more than the member: when a lease has ended, or a transaction's
     /// result is unknown.
     pub fn reload(&mut self, leases: &[Lease], now: Instant) {
-        let has_one = |claim: &Claim| claim.lease().is_some_and(|lease| leases.contains(&lease));
-        let leased = self.claims.iter().filter(|(_, claim)| has_one(claim));
+        let has_one = |assigned: &AssignedPartition| {
+            assigned.lease().is_some_and(|lease| leases.contains(&lease))
+        };
+        let leased = self.assigned.iter().filter(|(_, assigned)| has_one(assigned));
         for partition in Vec::from_iter(leased.map(|(partition, _)| partition.clone())) {
             mark(Mark::Reloaded);
             self.end_for_reload(&partition, None);
-            let reloads = &mut self.claims.get_mut(&partition).expect("it is assigned").reloads;
+            let reloads = &mut self.assigned.get_mut(&partition).expect("it is assigned").reloads;
             let recent = reloads.filter(|&(last, _)| now < last + RELOAD_RESET);
             let count = recent.map_or(1, |(_, count)| count.saturating_add(1));
             *reloads = Some((now, count));
@@ -58,11 +60,11 @@ impl Member {
     /// The record at `offset` is not the one that an earlier ownership finished there, so the log
     /// was truncated. A store with markers must forget them from there on.
     pub(super) fn void_markers(&mut self, partition: &TopicPartition, offset: i64, now: Instant) {
-        let Some(claim) = self.claims.get(partition) else { return };
-        if let Some(lease) = claim.lease() {
+        let Some(assigned) = self.assigned.get(partition) else { return };
+        if let Some(lease) = assigned.lease() {
             // The saved watermark has not passed the record, so it stays, and `to` needs no epoch.
             let to = Position::at(offset);
-            let rewind = Rewind { keep_below: offset, to, topic_id: claim.topic_id };
+            let rewind = Rewind { keep_below: offset, to, topic_id: assigned.topic_id };
             self.change_store(partition, StoreChange::Rewind(lease, rewind), now);
         }
     }
@@ -94,7 +96,9 @@ impl Member {
         change: Option<StoreChange>,
         is_lost: bool,
     ) {
-        if let Some(owner) = self.claims.get_mut(partition).and_then(|claim| claim.reload(change)) {
+        if let Some(owner) =
+            self.assigned.get_mut(partition).and_then(|assigned| assigned.reload(change))
+        {
             self.restart(partition, owner, is_lost);
         }
     }

@@ -1,6 +1,7 @@
 //! How much of a commit or a store's progress holds for the log that was found.
 
-use super::locate::{differ, find_reset};
+use super::locate::find_reset;
+use super::queries::differ;
 use super::start::forget_epochs;
 use super::{Fault, LookupResult, Member, Reset};
 use crate::marks::{Mark, mark};

@@ -155,6 +155,7 @@ impl World {
             node.member.tick(self.now);
             self.drive(&mut node);
         }
+        node.member.verify();
         if node.closed {
             return self.node_left();
         }

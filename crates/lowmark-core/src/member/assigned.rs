@@ -1,7 +1,7 @@
 //! The state of one assigned partition.
 //!
 //! ```text
-//! assigned ─► Locating ─► Located ─► Fetching ─► Verifying
+//! assigned ─► Locating ─► Located ─► Fetching ─►  Checking
 //!                ▲           ▲                       │
 //!                │           └───────────────────────┘ the position is checked, or reset
 //!                └── from any state but Lost, when the store must be read again
@@ -13,11 +13,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Commit;
-use crate::{Checkpoint, Lease, LogBounds, NO_EPOCH, Notes, Owner, StoreChange, TopicId};
+use crate::{
+    Checkpoint, Lease, LogBounds, NO_EPOCH, Notes, Owner, Pipeline, Progress, StoreChange, TopicId,
+};
 
 /// An assigned partition. Each reset of its position gives it a new [`Ownership`].
-pub(super) struct Claim {
-    state: ClaimState,
+pub(super) struct AssignedPartition {
+    state: Phase,
     pub(super) topic_id: Option<TopicId>,
     pub(super) bounds: Option<LogBounds>,
     /// The epoch of the leader whose log the position was last checked against.
@@ -38,7 +40,7 @@ pub(super) struct Claim {
     pub(super) reloads: Option<(Instant, u32)>,
 }
 
-enum ClaimState {
+enum Phase {
     /// Its position is unknown. The store must make the change, if any, before it is read.
     Locating(LookupState, Option<StoreChange>),
     /// Its position is known, and the fetcher has not been given it.
@@ -46,7 +48,7 @@ enum ClaimState {
     /// The fetcher reads it.
     Fetching(Ownership),
     /// The log may not continue at its read position. Its records run, and no more are read.
-    Verifying(LookupState, Ownership),
+    Checking(LookupState, Ownership),
     /// Another member may have it, so nothing is looked up, read or committed for it.
     Lost(Option<Ownership>),
 }
@@ -108,9 +110,9 @@ fn is_same(a: &Commit, b: &Commit) -> bool {
     (a.epoch, &a.checkpoint) == (b.epoch, &b.checkpoint)
 }
 
-impl Claim {
+impl AssignedPartition {
     pub(super) fn new() -> Self {
-        let state = ClaimState::Locating(LookupState::Wanted, None);
+        let state = Phase::Locating(LookupState::Wanted, None);
         Self {
             state,
             topic_id: None,
@@ -127,23 +129,47 @@ impl Claim {
     }
 
     pub(super) fn ownership(&self) -> Option<&Ownership> {
-        use ClaimState::*;
+        use Phase::*;
         match &self.state {
             Locating(..) | Lost(None) => None,
-            Located(it) | Fetching(it) | Verifying(_, it) | Lost(Some(it)) => Some(it),
+            Located(it) | Fetching(it) | Checking(_, it) | Lost(Some(it)) => Some(it),
         }
     }
 
     pub(super) fn ownership_mut(&mut self) -> Option<&mut Ownership> {
-        use ClaimState::*;
+        use Phase::*;
         match &mut self.state {
             Locating(..) | Lost(None) => None,
-            Located(it) | Fetching(it) | Verifying(_, it) | Lost(Some(it)) => Some(it),
+            Located(it) | Fetching(it) | Checking(_, it) | Lost(Some(it)) => Some(it),
         }
     }
 
     pub(super) fn owner(&self) -> Option<Owner> {
         Some(self.ownership()?.owner)
+    }
+
+    pub(super) fn progress(&self, pipeline: &Pipeline) -> Option<Progress> {
+        pipeline.progress(self.owner()?)
+    }
+
+    pub(super) fn topic_id(&self) -> Option<TopicId> {
+        self.topic_id
+    }
+
+    pub(super) fn is_at_end(&self) -> bool {
+        self.ownership().is_some_and(|it| it.is_at_end)
+    }
+
+    /// The fetcher has delivered a record past the end of a bounded run, which was dropped.
+    pub(super) fn stop_at_end(&mut self, owner: Owner) {
+        if let Some(ownership) = self.ownership_mut().filter(|it| it.owner == owner) {
+            ownership.is_at_end = true;
+        }
+    }
+
+    /// Why a batch cannot be decoded, if reading waits at one.
+    pub(super) fn why_unreadable(&self) -> Option<Arc<str>> {
+        Some(self.unreadable()?.why.clone())
     }
 
     pub(super) fn unreadable(&self) -> Option<&Unreadable> {
@@ -156,31 +182,31 @@ impl Claim {
 
     pub(super) fn store_change(&self) -> Option<&StoreChange> {
         match &self.state {
-            ClaimState::Locating(_, change) => change.as_ref(),
+            Phase::Locating(_, change) => change.as_ref(),
             _ => None,
         }
     }
 
     pub(super) fn is_lost(&self) -> bool {
-        matches!(self.state, ClaimState::Lost(_))
+        matches!(self.state, Phase::Lost(_))
     }
 
-    pub(super) fn is_verifying(&self) -> bool {
-        matches!(self.state, ClaimState::Verifying(..))
+    pub(super) fn is_checking(&self) -> bool {
+        matches!(self.state, Phase::Checking(..))
     }
 
     pub(super) fn is_fetching(&self) -> bool {
-        matches!(self.state, ClaimState::Fetching(_))
+        matches!(self.state, Phase::Fetching(_))
     }
 
     /// Whether it waits for the answer to the lookup with this serial.
     pub(super) fn awaits(&self, serial: u64) -> bool {
-        matches!(self.state, ClaimState::Locating(lookup, _) | ClaimState::Verifying(lookup, _)
+        matches!(self.state, Phase::Locating(lookup, _) | Phase::Checking(lookup, _)
             if lookup == LookupState::Asked(serial))
     }
 
     pub(super) fn wants_lookup(&self) -> bool {
-        matches!(self.state, ClaimState::Locating(LookupState::Wanted, _))
+        matches!(self.state, Phase::Locating(LookupState::Wanted, _))
     }
 
     /// Marks a wanted lookup as asked. Returns whether one was wanted.
@@ -201,8 +227,8 @@ impl Claim {
         serial: u64,
         restored: Option<Arc<Checkpoint>>,
     ) {
-        debug_assert!(matches!(self.state, ClaimState::Locating(..) | ClaimState::Verifying(..)));
-        self.state = ClaimState::Located(Ownership {
+        debug_assert!(matches!(self.state, Phase::Locating(..) | Phase::Checking(..)));
+        self.state = Phase::Located(Ownership {
             owner,
             lease,
             serial,
@@ -216,12 +242,10 @@ impl Claim {
     }
 
     /// A lookup has found that the ownership can go on.
-    pub(super) fn verified(&mut self) {
+    pub(super) fn end_check(&mut self) {
         self.state = match self.take_state() {
             // The fetch starts again from the read position.
-            ClaimState::Verifying(_, it) => {
-                ClaimState::Located(Ownership { is_at_end: false, ..it })
-            }
+            Phase::Checking(_, it) => Phase::Located(Ownership { is_at_end: false, ..it }),
             other => other,
         };
     }
@@ -229,9 +253,7 @@ impl Claim {
     /// Returns the ownership to fetch for, if the fetcher has not been given its position.
     pub(super) fn start_fetching(&mut self) -> Option<Owner> {
         let (state, owner) = match self.take_state() {
-            ClaimState::Located(it @ Ownership { owner, .. }) => {
-                (ClaimState::Fetching(it), Some(owner))
-            }
+            Phase::Located(it @ Ownership { owner, .. }) => (Phase::Fetching(it), Some(owner)),
             other => (other, None),
         };
         self.state = state;
@@ -240,10 +262,10 @@ impl Claim {
 
     /// Stops the reading until a lookup has checked the read position. Returns whether that lookup
     /// is newly wanted.
-    pub(super) fn verify(&mut self) -> bool {
+    pub(super) fn begin_check(&mut self) -> bool {
         let (state, is_new) = match self.take_state() {
-            ClaimState::Located(it) | ClaimState::Fetching(it) => {
-                (ClaimState::Verifying(LookupState::Wanted, it), true)
+            Phase::Located(it) | Phase::Fetching(it) => {
+                (Phase::Checking(LookupState::Wanted, it), true)
             }
             other => (other, false),
         };
@@ -255,24 +277,23 @@ impl Claim {
     pub(super) fn reload(&mut self, change: Option<StoreChange>) -> Option<Owner> {
         let owner = self.owner();
         self.state = match self.state {
-            ClaimState::Lost(_) => ClaimState::Lost(None),
-            _ => ClaimState::Locating(LookupState::Wanted, change),
+            Phase::Lost(_) => Phase::Lost(None),
+            _ => Phase::Locating(LookupState::Wanted, change),
         };
         owner
     }
 
     pub(super) fn lose(&mut self) {
-        use ClaimState::*;
+        use Phase::*;
         self.state = Lost(match self.take_state() {
             Locating(..) => None,
-            Located(it) | Fetching(it) | Verifying(_, it) => Some(it),
+            Located(it) | Fetching(it) | Checking(_, it) => Some(it),
             Lost(ownership) => ownership,
         });
     }
 
     fn replace_lookup(&mut self, from: LookupState, to: LookupState) -> bool {
-        let (ClaimState::Locating(lookup, _) | ClaimState::Verifying(lookup, _)) = &mut self.state
-        else {
+        let (Phase::Locating(lookup, _) | Phase::Checking(lookup, _)) = &mut self.state else {
             return false;
         };
         let matches = *lookup == from;
@@ -282,7 +303,7 @@ impl Claim {
         matches
     }
 
-    fn take_state(&mut self) -> ClaimState {
-        std::mem::replace(&mut self.state, ClaimState::Lost(None))
+    fn take_state(&mut self) -> Phase {
+        std::mem::replace(&mut self.state, Phase::Lost(None))
     }
 }
