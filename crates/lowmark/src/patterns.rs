@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use regex::{Captures, Regex};
+use regex::Regex;
 
 use crate::{Error, ErrorKind};
 
@@ -54,12 +54,8 @@ impl TopicPatterns {
     }
 }
 
-/// A pattern that works in release 0.1.0 must mean the same here. So this also takes glibc's `{,n}`
-/// and RE2's `\Q…\E`.
 fn compile(setting: &str, pattern: &str) -> Result<Regex, Error> {
-    let quote = Regex::new(r"\\Q(.*?)(?:\\E|$)").expect("it is valid");
-    let unquoted = quote.replace_all(pattern, |found: &Captures<'_>| regex::escape(&found[1]));
-    Regex::new(&unquoted.replace("{,", "{0,")).map_err(|why| {
+    Regex::new(pattern).map_err(|why| {
         Error::new(ErrorKind::Config, format!("{setting} {pattern:?} is not valid: {why}"))
     })
 }
@@ -79,16 +75,11 @@ mod tests {
     }
 
     #[test]
-    fn the_syntax_is_the_usual_one_and_posix_patterns_mean_the_same() {
-        for pattern in [r"x_\d+", "x_[[:digit:]]+", "x_[0-9]{,2}", "^x_1$|x_22", r"(?i)X_\d{1,2}"] {
+    fn the_syntax_is_the_regex_crates() {
+        for pattern in [r"x_\d+", "x_[[:digit:]]+", "^x_1$|x_22", r"(?i)X_\d{1,2}"] {
             assert_eq!(matching(pattern), "x_1 x_22", "{pattern}");
         }
         assert_eq!([r"x\.y", r"x[\.]y", "x"].map(matching), ["x.y", "x.y", ""]);
-    }
-
-    #[test]
-    fn re2_patterns_mean_the_same() {
-        assert_eq!([r"\Qx.\E.", r"\Qx.y", r"x_\p{L}"].map(matching), ["x.y", "x.y", "x_d"]);
     }
 
     #[test]
@@ -98,7 +89,7 @@ mod tests {
 
     #[test]
     fn a_bad_pattern_is_refused_with_the_reason() {
-        for pattern in ["x(", "a)|(b", "[a"] {
+        for pattern in ["x(", "a)|(b", "[a", "x{,2}", r"\Qx.y\E"] {
             let error = patterns(pattern).unwrap_err().to_string();
             assert!(error.contains(&format!("{pattern:?} is not valid: ")), "{error}");
         }
