@@ -1,7 +1,9 @@
-//! What the releases promised to programs: their API, Cargo features and metrics. Additions
+//! What the releases promised to programs: the manual's code, Cargo features and metrics. Additions
 //! pass. The command's flags and output are checked in `crates/lowmark-cli/tests`.
 
 use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use lowmark::Output;
@@ -11,25 +13,6 @@ use serde_json::Value;
 
 use crate::helpers::*;
 use crate::outputs::{finish, forward, prepare, run};
-
-/// These programs stop compiling when the API breaks. They never change, so new lints and
-/// deprecations must not apply to them.
-#[rustfmt::skip]
-#[allow(unused, deprecated, clippy::all, reason = "the programs are frozen, and never run")]
-#[path = "fixtures/release-0.1.0"]
-mod programs_0_1 {
-    mod lowmark;
-    mod lowmark_lag;
-    mod lowmark_sql;
-}
-
-#[rustfmt::skip]
-#[allow(unused, deprecated, clippy::all, reason = "the programs are frozen, and never run")]
-#[path = "fixtures/release-0.2.0"]
-mod programs_0_2 {
-    mod lowmark;
-    mod others;
-}
 
 /// The lines of the file with this name in every release's folder.
 macro_rules! released {
@@ -64,6 +47,24 @@ fn the_metrics_of_outputs_keep_their_names_types_and_labels(s: &Scenario) {
     let released = include_str!("fixtures/release-0.2.0/output-metrics.txt");
     until_eq(|| missing_lines(released, &describe_series(&prometheus.render(), &s.group)), [""; 0]);
     finish(s, [member], (1, 3));
+}
+
+/// rustdoc compiles the pages that `worker/manual.rs` names, and passes over a block with `ignore`.
+#[test]
+fn every_rust_block_of_the_manual_is_a_doctest() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let mut pages = vec!["README.md".to_owned()];
+    for entry in fs::read_dir(root.join("docs")).unwrap() {
+        pages.push(format!("docs/{}", entry.unwrap().file_name().display()));
+    }
+    let doctests = include_str!("../worker/manual.rs");
+    for page in pages.iter().filter(|page| page.ends_with(".md")) {
+        let text = fs::read_to_string(root.join(page)).unwrap();
+        for fence in text.lines().map(str::trim).filter(|line| line.starts_with("```rust")) {
+            assert!(["```rust", "```rust,no_run"].contains(&fence), "{page} has {fence}");
+            assert!(doctests.contains(&format!("../../{page}")), "add {page} to worker/manual.rs");
+        }
+    }
 }
 
 /// The types of sqlx and axum and the recorder of `metrics` are part of the API, and so their versions are.
