@@ -41,13 +41,13 @@ dist:
     mkdir -p target/dist
     strip -o "target/dist/lowmark-$(rustc --print host-tuple)" target/release/lowmark
 
-# Change a group of release 0.1.0 over to this code, and back.
+# Change a running group of release 0.2.0 over to this code.
 upgrade:
-    mkdir -p target/release-0.1.0
-    git archive 685302d | tar -x -C target/release-0.1.0
-    cp tests/upgrade/member.rs target/release-0.1.0/examples/minimal.rs
-    cd target/release-0.1.0 && cargo build --locked -p lowmark-examples --bin minimal
-    LOWMARK_OLD_MEMBER="$PWD/target/release-0.1.0/target/debug/minimal" cargo test --test upgrade -- --nocapture
+    mkdir -p target/old-release
+    git archive 32422cc | tar -x -C target/old-release
+    cp tests/upgrade/member.rs target/old-release/examples/minimal.rs
+    cd target/old-release && cargo build --locked -p lowmark-examples --bin minimal
+    LOWMARK_OLD_MEMBER="$PWD/target/old-release/target/debug/minimal" cargo test --test upgrade -- --nocapture
 
 # Without `-p`, the examples would turn lowmark's feature `opentelemetry` on, and with it a span for each record.
 [doc('The benchmarks, or the workloads named.')]

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::path::PathBuf;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use lowmark_testkit::{AccountsDb, Broker, Engine, Guarantee, Input, Scenario, until};
 use sqlx::Postgres;
@@ -108,20 +108,9 @@ impl Member<'_> {
     /// Shuts it down, which must succeed.
     pub(crate) fn stop(mut self) {
         self.child.stdin = None;
-        let (status, log) = self.end();
-        assert!(status.success(), "{log}");
-    }
-
-    /// Waits until it stops with an error, and returns its log.
-    pub(crate) fn failure(mut self) -> String {
-        let (status, log) = self.end();
-        assert!(!status.success(), "{log}");
-        log
-    }
-
-    fn end(&mut self) -> (ExitStatus, String) {
         until(|| self.child.try_wait().unwrap().is_some());
-        (self.child.wait().unwrap(), fs::read_to_string(&self.log).unwrap())
+        let status = self.child.wait().unwrap();
+        assert!(status.success(), "{}", fs::read_to_string(&self.log).unwrap());
     }
 }
 

@@ -1,4 +1,4 @@
-//! A group of release 0.1.0 is changed over to this code and back, on Apache Kafka and PostgreSQL.
+//! A group of the last release is changed over to this code, on Apache Kafka and PostgreSQL.
 //! `just upgrade` builds that release's member, and runs these tests.
 
 mod group;
@@ -12,24 +12,26 @@ use lowmark_testkit::{Input, block_on, until, until_eq};
 use crate::group::{Group, PARTITIONS, Release};
 
 #[test]
-fn a_rolling_change_and_its_rollback_lose_nothing() {
+fn a_rolling_upgrade_loses_nothing() {
     for protocol in ["classic", "consumer"] {
-        Group::run("kafka", protocol, change_over_and_back);
+        Group::run("kafka", protocol, replace_the_members);
     }
 }
 
+/// The first new member upgrades the tables while the old ones write to them.
 #[test]
-fn a_rolling_change_and_its_rollback_apply_nothing_twice_in_sql() {
+fn a_rolling_upgrade_applies_nothing_twice_in_sql() {
     for protocol in ["classic", "consumer"] {
         Group::run("sql", protocol, |group| {
-            change_over_and_back(group);
+            replace_the_members(group);
             group.assert_once_and_in_order();
+            assert_eq!(block_on(group.db.store(1).schema_version()).unwrap(), 2);
         });
     }
 }
 
 /// Each partition's first record fails throughout, so all other progress is in checkpoints or markers.
-fn change_over_and_back(group: &Group<'_>) {
+fn replace_the_members(group: &Group<'_>) {
     let s = group.scenario;
     let healthy = |count: i32| (0..count).map(|n| Input::to(n % PARTITIONS).key(n % 29));
     group.write((0..PARTITIONS).map(|partition| Input::to(partition).key("dead")));
@@ -48,19 +50,17 @@ fn change_over_and_back(group: &Group<'_>) {
                 thread::sleep(Duration::from_millis(100));
             }
         });
-        for release in [Release::New, Release::Old] {
-            for step in 0..members.len() {
-                let leaving = members.remove(0);
-                // The second member of each release is killed instead.
-                if step == 1 {
-                    drop(leaving)
-                } else {
-                    leaving.stop()
-                }
-                let joining = group.start(release);
-                until(|| joining.applied() >= 100);
-                members.push(joining);
+        for step in 0..members.len() {
+            let leaving = members.remove(0);
+            // The second member is killed instead.
+            if step == 1 {
+                drop(leaving)
+            } else {
+                leaving.stop()
             }
+            let joining = group.start(Release::New);
+            until(|| joining.applied() >= 100);
+            members.push(joining);
         }
         is_done.store(true, Ordering::Relaxed);
     });
@@ -69,35 +69,22 @@ fn change_over_and_back(group: &Group<'_>) {
     assert_eq!(group.db.value(first_rows), applied_before, "finished records ran again");
 }
 
-/// Writes a key whose backlog is three times the budget, and lets this code finish the other keys.
-fn park_a_dead_key(group: &Group<'_>) {
-    let key = |n: i32| if n % 2 == 0 { "dead".to_owned() } else { n.to_string() };
-    group.write((0..6000).map(|n| Input::to(0).key(key(n)).payload([b'x'; 1000])));
-    let member = group.start(Release::New);
-    until_eq(|| member.applied(), 3000);
-    member.stop();
-    assert_eq!(group.scenario.committed_lanes(0), 1);
-}
-
+/// The dead key's backlog is three times the budget.
 #[test]
-fn a_rollback_beside_a_parked_lane_loses_nothing() {
-    Group::run("kafka", "classic", |group| {
-        park_a_dead_key(group);
-        let _old = group.start(Release::Old);
-        group.mend_and_finish();
-    });
-}
+fn a_lane_that_the_old_release_has_parked_runs_once() {
+    for offsets in ["kafka", "sql"] {
+        Group::run(offsets, "classic", |group| {
+            group.db.query(include_str!("../sql/fixtures/format-2/postgres.sql"));
+            let key = |n: i32| if n % 2 == 0 { "dead".to_owned() } else { n.to_string() };
+            group.write((0..6000).map(|n| Input::to(0).key(key(n)).payload([b'x'; 1000])));
+            let old = group.start(Release::Old);
+            until_eq(|| old.applied(), 3000);
+            old.stop();
+            assert_eq!(group.scenario.committed_lanes(0), 1);
 
-#[test]
-fn the_old_release_stops_on_migrated_tables() {
-    Group::run("sql", "classic", |group| {
-        block_on(group.db.store(1).migrate()).unwrap();
-        park_a_dead_key(group);
-        let log = group.start(Release::Old).failure();
-        assert!(log.contains("have version 2"), "{log}");
-
-        let _new = group.start(Release::New);
-        group.mend_and_finish();
-        group.assert_once_and_in_order();
-    });
+            let _new = group.start(Release::New);
+            group.mend_and_finish();
+            group.assert_once_and_in_order();
+        });
+    }
 }

@@ -1,4 +1,4 @@
-//! A member for the upgrade tests. It uses only the API of release 0.1.0, so it builds on both releases.
+//! A member for the upgrade tests. It builds on the last release too.
 //!
 //! It adds a row to the table `applied` for each record. The key `dead` fails until the table `mended`
 //! has a row. It shuts down when its standard input ends.
