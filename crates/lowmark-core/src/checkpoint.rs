@@ -376,7 +376,7 @@ pub(crate) fn spans_below(spans: &[Span], end: i64) -> Vec<Span> {
 }
 
 /// Adds a span after rising ones, unless it is empty.
-pub(crate) fn append_span(spans: &mut Vec<Span>, span: Span) {
+pub fn append_span(spans: &mut Vec<Span>, span: Span) {
     match spans.last_mut() {
         _ if span.start >= span.end => {}
         Some(last) if last.end == span.start && last.epoch == span.epoch => last.end = span.end,

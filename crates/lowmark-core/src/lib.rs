@@ -10,12 +10,10 @@
 mod backoff;
 mod checkpoint;
 mod checkpoint_growth;
-mod checkpoint_skip;
 mod client;
 mod clock;
 mod decide;
 pub mod fetch;
-pub mod lag;
 mod lane;
 mod log;
 pub mod marks;
@@ -29,7 +27,7 @@ mod slab;
 mod store;
 
 pub use backoff::Backoff;
-pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Notes, Span, Unusable};
+pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Notes, Span, Unusable, append_span};
 pub use client::{Cause, ClientError, ClientState};
 pub use decide::{Circumstances, Classify, Decided, Ended, Verdict, decide};
 pub use lane::{LaneKey, LaneRules, Order, hash_key};

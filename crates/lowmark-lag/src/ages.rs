@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use lowmark_core::TopicPartition;
-use lowmark_core::lag::{OffsetAndTimestamp, Timeline, first_unread};
 use lowmark_kafka::admin::{Admin, Point, Retention};
 
+use crate::offsets::first_unread;
 use crate::partition_lag::PartitionLag;
 use crate::report::Report;
+use crate::timeline::{OffsetAndTimestamp, Timeline};
 
 /// How long one poll may spend on searches by timestamp. The next poll continues them.
 const SEARCH_TIME_LIMIT: Duration = Duration::from_secs(2);

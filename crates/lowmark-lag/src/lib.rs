@@ -32,20 +32,26 @@
 mod ages;
 mod cluster;
 mod error;
+mod history;
 mod monitor;
+mod offsets;
 mod partition_lag;
 mod properties;
 mod query;
 mod report;
+mod timeline;
 mod totals;
+mod verdict;
 
 pub use lowmark_core::TopicPartition;
-pub use lowmark_core::lag::{Offsets, Thresholds, Trend, Verdict};
 pub use lowmark_kafka::admin::{GroupMember, GroupState, Protocol};
 
 pub use crate::cluster::{Cluster, ClusterBuilder};
 pub use crate::error::{Error, ErrorKind};
+pub use crate::history::Trend;
 pub use crate::monitor::{Monitor, MonitorBuilder};
+pub use crate::offsets::Offsets;
 pub use crate::partition_lag::PartitionLag;
 pub use crate::report::{GroupLag, Report};
 pub use crate::totals::Totals;
+pub use crate::verdict::{Thresholds, Verdict};

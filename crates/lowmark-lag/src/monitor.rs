@@ -6,15 +6,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use lowmark_core::TopicPartition;
-use lowmark_core::lag::{LagHistory, LagObservation, MemberPresence, Thresholds, Verdict};
 use lowmark_kafka::admin::Admin;
 use parking_lot::Mutex;
 
 use crate::ages::RecordAges;
 use crate::cluster::Cluster;
 use crate::error::Error;
+use crate::history::{LagHistory, LagObservation, MemberPresence};
 use crate::query::{ReportScope, query_report};
 use crate::report::{GroupLag, Report};
+use crate::verdict::{Thresholds, Verdict};
 
 /// Remembers what it has seen of groups, and so gives each partition its [`Trend`](crate::Trend).
 /// It forgets a group or a partition that is gone.

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use lowmark_core::TopicPartition;
-use lowmark_core::lag::{CheckpointedLag, Offsets, Trend};
 use lowmark_kafka::admin::GroupMember;
+
+use crate::history::Trend;
+use crate::offsets::{CheckpointedLag, Offsets};
 
 /// One of a group's partitions.
 #[derive(Clone, Debug)]

@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lowmark_core::lag::{CheckpointedLag, Offsets};
 use lowmark_core::{StoredCommit, TopicPartition};
 use lowmark_kafka::admin::{Admin, Group, Listing, Point};
 use lowmark_kafka::{Cause, Error};
 
+use crate::offsets::{CheckpointedLag, Offsets};
 use crate::partition_lag::PartitionLag;
 use crate::report::{GroupLag, Report};
 

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use lowmark_core::TopicPartition;
-use lowmark_core::lag::{Offsets, Verdict};
 use lowmark_kafka::admin::{GroupMember, GroupState, Protocol};
 
+use crate::offsets::Offsets;
 use crate::partition_lag::PartitionLag;
 use crate::totals::Totals;
+use crate::verdict::Verdict;
 
 /// The groups of a cluster at one moment.
 #[derive(Clone, Debug, Default)]

@@ -266,27 +266,6 @@ fn spans_are_trusted_only_under_the_same_lanes() {
 }
 
 #[test]
-fn a_skip_adds_one_record_and_keeps_the_rest() {
-    for before in [example(), example_with_lanes()] {
-        let lanes = Vec::from_iter(before.lanes.iter().map(|it| Some(it.hash)).chain([None]));
-        let offsets =
-            before.offset..before.finished.last().unwrap().end.min(before.offset + 200) + 2;
-        for skipped in offsets.clone().filter(|&it| !before.claims(None, it)) {
-            let mut after = before.clone();
-            after.add_finished(skipped, 0, None);
-            assert_eq!(Checkpoint::decode(after.encode(4096).text.as_bytes()).as_ref(), Ok(&after));
-            assert!(after.claims(None, skipped));
-            for (offset, &lane) in
-                offsets.clone().flat_map(|it| lanes.iter().map(move |lane| (it, lane)))
-            {
-                let is_same = after.claims(lane, offset) == before.claims(lane, offset);
-                assert!(is_same || offset == skipped, "{skipped} changes {offset} of {lane:?}");
-            }
-        }
-    }
-}
-
-#[test]
 fn the_default_limit_holds_200_stuck_keys() {
     let (offset, records) = (1_000_000_000, 100_000);
     let lane = |n: i64| LaneEntry { hash: n as u64, from: offset + 100 * n, records };

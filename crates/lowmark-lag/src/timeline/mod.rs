@@ -14,20 +14,20 @@ const SEARCH_AFTER_MS: i64 = 60_000;
 
 /// An offset, and a time at which it existed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct OffsetAndTimestamp {
+pub(crate) struct OffsetAndTimestamp {
     /// The offset.
-    pub offset: i64,
+    pub(crate) offset: i64,
     /// The time.
-    pub time: i64,
+    pub(crate) time: i64,
 }
 
 /// One partition's arrivals, for all groups.
 #[derive(Debug, Default)]
-pub struct Timeline {
+pub(crate) struct Timeline {
     /// Whether every offset is known to have a record, as it has without compaction.
-    pub is_dense: bool,
+    pub(crate) is_dense: bool,
     /// The age at which the topic deletes records. Near it, ages are told apart more finely.
-    pub retention: Option<Duration>,
+    pub(crate) retention: Option<Duration>,
     /// The newest readable offset at each poll that found a newer one, oldest first.
     seen: Vec<OffsetAndTimestamp>,
     /// The timestamps that were searched for with ListOffsets, each with the first record from that
@@ -37,7 +37,7 @@ pub struct Timeline {
 
 impl Timeline {
     /// Records that the offsets below `stable` were readable at `now`.
-    pub fn observe(&mut self, now: i64, stable: i64) {
+    pub(crate) fn observe(&mut self, now: i64, stable: i64) {
         // Of the searches for times that retention has passed, only the one for time 0 and the
         // latest still add anything, so the others are dropped.
         let expiry = self.expiry(now);
@@ -63,7 +63,7 @@ impl Timeline {
     }
 
     /// How long the record at `offset` has been waiting, at least.
-    pub fn age(&self, offset: i64, now: i64) -> Option<Duration> {
+    pub(crate) fn age(&self, offset: i64, now: i64) -> Option<Duration> {
         let seen = self.seen_at(offset)?;
         let since =
             if self.saw_arrive(offset) { seen } else { self.written(offset, now)?.min(seen) };
@@ -72,7 +72,7 @@ impl Timeline {
 
     /// How long it is until the topic may delete the record at `offset` for its age, at most. The
     /// broker goes by the timestamp, which can be far older than the arrival.
-    pub fn time_left(&self, offset: i64, now: i64) -> Option<Duration> {
+    pub(crate) fn time_left(&self, offset: i64, now: i64) -> Option<Duration> {
         let written = self.needs_search(offset, now).then(|| self.written(offset, now)).flatten();
         let timestamp_age = Duration::from_millis(written.map_or(0, |at| (now - at).max(0) as u64));
         Some(self.retention?.saturating_sub(self.age(offset, now)?.max(timestamp_age)))
@@ -80,7 +80,7 @@ impl Timeline {
 
     /// Returns the next timestamp to search for, in a bisection towards the age of the record at
     /// `offset`. `None` means that no more searches are needed.
-    pub fn next_search(&self, offset: i64, now: i64) -> Option<i64> {
+    pub(crate) fn next_search(&self, offset: i64, now: i64) -> Option<i64> {
         if !self.needs_search(offset, now) {
             return None;
         }
@@ -113,7 +113,7 @@ impl Timeline {
     }
 
     /// Records the broker's answer to a search.
-    pub fn record_search(&mut self, asked: i64, found: Option<OffsetAndTimestamp>) {
+    pub(crate) fn record_search(&mut self, asked: i64, found: Option<OffsetAndTimestamp>) {
         self.searched.push((asked, found.filter(|found| found.time >= 0)));
     }
 
@@ -172,3 +172,6 @@ fn is_close(now: i64, older: i64, newer: i64) -> bool {
     newer.saturating_sub(older) <= AGE_PRECISION_MS
         || (now - older) as f64 <= (now - newer) as f64 * AGE_PRECISION_RATIO
 }
+
+#[cfg(test)]
+mod tests;

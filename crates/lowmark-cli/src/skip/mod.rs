@@ -1,5 +1,7 @@
 //! `lowmark skip`: marks one record as finished in a stopped group's commit.
 
+mod checkpoint;
+
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -11,6 +13,7 @@ use lowmark_core::{
 use lowmark_kafka::admin::{Admin, GroupState};
 use lowmark_kafka::{ConsumerConfig, LogReader};
 
+use self::checkpoint::{add_finished, entry_for, is_finished};
 use crate::options::{ConnectionArgs, RecordArgs, confirm};
 use crate::records::readable_from;
 
@@ -73,11 +76,11 @@ fn skip(admin: &Admin, config: &ConsumerConfig, options: &SkipArgs) -> Result<()
     let (lane, begins_entry) =
         (lane_of(&record), checkpoint.lanes.iter().any(|it| it.from == offset));
     ensure!(
-        !checkpoint.claims(lane, offset) || !has_keys && begins_entry,
+        !is_finished(&checkpoint, lane, offset) || !has_keys && begins_entry,
         "offset {offset} is finished already{}",
         if has_keys { "" } else { ", or is not the first unfinished record of its lane" },
     );
-    if let Some(entry) = checkpoint.entry_for(lane, offset) {
+    if let Some(entry) = entry_for(&checkpoint, lane, offset) {
         for earlier in reader.seek(partition.clone(), entry.from..offset)? {
             let earlier = earlier?;
             ensure!(
@@ -88,8 +91,8 @@ fn skip(admin: &Admin, config: &ConsumerConfig, options: &SkipArgs) -> Result<()
         }
     }
 
-    let epoch =
-        checkpoint.add_finished(offset, record.epoch(), lane).unwrap_or(commit.position.epoch);
+    let epoch = add_finished(&mut checkpoint, offset, record.epoch(), lane)
+        .unwrap_or(commit.position.epoch);
     let plan = format!(
         "Mark {partition} offset {offset} as finished for the group {group:?}.\n\
          Its commit goes from {} to {}, and about {} offsets beyond that stay finished.",
@@ -105,7 +108,7 @@ fn skip(admin: &Admin, config: &ConsumerConfig, options: &SkipArgs) -> Result<()
             .context("nothing was changed")?;
         if described.is_standalone {
             let has_skip = |it: &Checkpoint| {
-                it.claims(lane, offset) && it.lanes.iter().all(|entry| entry.from != offset)
+                is_finished(it, lane, offset) && it.lanes.iter().all(|entry| entry.from != offset)
             };
             watch(admin, group, &partition, has_skip)?;
         }

@@ -2,19 +2,23 @@
 
 use std::time::{Duration, Instant};
 
-use lowmark_core::lag::{
-    CheckpointedLag, LagHistory, LagObservation, MemberPresence, Offsets, Thresholds, Trend,
-    Verdict,
-};
-use lowmark_core::{Checkpoint, LaneEntry, Order};
+use lowmark_core::{Checkpoint, LaneEntry, Order, Span};
 
-use crate::helpers::span;
+use crate::history::{LagHistory, LagObservation, MemberPresence, Trend};
+use crate::offsets::{CheckpointedLag, Offsets};
+use crate::verdict::{Thresholds, Verdict};
+
+fn span(start: i64, end: i64) -> Span {
+    Span { start, end, epoch: 0 }
+}
 
 fn offsets(committed: impl Into<Option<i64>>, start: i64, stable: i64, end: i64) -> Offsets {
-    let mut offsets = Offsets::default();
-    offsets.committed = committed.into();
-    (offsets.log_start, offsets.stable, offsets.log_end) = (Some(start), Some(stable), Some(end));
-    offsets
+    Offsets {
+        committed: committed.into(),
+        log_start: Some(start),
+        stable: Some(stable),
+        log_end: Some(end),
+    }
 }
 
 fn unfinished_lag(offsets: &Offsets, metadata: &[u8]) -> Option<u64> {
@@ -234,8 +238,7 @@ fn retention_by_size_is_timed_from_one_deletion_to_another() {
 
 #[test]
 fn only_an_empty_log_gets_a_verdict_without_all_offsets() {
-    let mut unreachable = Offsets::default();
-    unreachable.committed = Some(5);
+    let unreachable = Offsets { committed: Some(5), ..Offsets::default() };
     for (offsets, verdict, reason, time) in [
         (offsets(None, 7, 7, 7), Verdict::Ok, "nothing to read", seconds(0)),
         (offsets(None, 0, 9, 9), Verdict::Unknown, "no commit", None),

@@ -1,6 +1,6 @@
 //! A group's commit and the log's bounds in one partition, at one moment.
 
-use crate::Checkpoint;
+use lowmark_core::Checkpoint;
 
 /// A group's commit and its partition's log. What is not known is `None`, and so is what follows
 /// from it.
@@ -47,7 +47,7 @@ impl Offsets {
 }
 
 /// The first offset in the log that the group has not read.
-pub fn first_unread(offsets: &Offsets) -> Option<i64> {
+pub(crate) fn first_unread(offsets: &Offsets) -> Option<i64> {
     let start = offsets.log_start?;
     let empty = offsets.log_end.filter(|&end| end == start);
     Some(offsets.committed.or(empty)?.max(start))
@@ -55,18 +55,18 @@ pub fn first_unread(offsets: &Offsets) -> Option<i64> {
 
 /// What lowmark's checkpoint says of a partition's lag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CheckpointedLag {
+pub(crate) struct CheckpointedLag {
     /// The part of the lag that is not finished.
-    pub unfinished: u64,
+    pub(crate) unfinished: u64,
     /// The part that is finished.
-    pub finished: u64,
+    pub(crate) finished: u64,
     /// The consumer has read at least up to this offset.
-    pub reached: i64,
+    pub(crate) reached: i64,
 }
 
 impl CheckpointedLag {
     /// Reads a commit's metadata, if that is lowmark's checkpoint for these offsets.
-    pub fn new(offsets: &Offsets, metadata: &[u8]) -> Option<Self> {
+    pub(crate) fn new(offsets: &Offsets, metadata: &[u8]) -> Option<Self> {
         let checkpoint = Checkpoint::decode(metadata).ok()?;
         let (next, end) = (first_unread(offsets)?, offsets.log_end?);
         let reached = checkpoint.finished.last().map(|last| last.end);

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::offsets::{CheckpointedLag, Offsets};
-use super::verdict::{Thresholds, Verdict};
+use crate::offsets::{CheckpointedLag, Offsets};
+use crate::verdict::{Thresholds, Verdict};
 
 /// About this many samples are kept for one window, however often the monitor polls.
 const SAMPLES_PER_WINDOW: u32 = 24;
@@ -16,7 +16,7 @@ const NEAR_THE_END: i64 = 100;
 
 /// Whether a group has members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MemberPresence {
+pub(crate) enum MemberPresence {
     /// The group has members.
     Members,
     /// The group's members have all left.
@@ -28,17 +28,17 @@ pub enum MemberPresence {
 
 /// What one poll found out about a group's partition.
 #[derive(Clone, Copy, Debug)]
-pub struct LagObservation {
+pub(crate) struct LagObservation {
     /// The group's commit and the log's bounds.
-    pub offsets: Offsets,
+    pub(crate) offsets: Offsets,
     /// What the commit's checkpoint says, if it is lowmark's.
-    pub checkpoint: Option<CheckpointedLag>,
+    pub(crate) checkpoint: Option<CheckpointedLag>,
     /// Whether the group has members.
-    pub presence: MemberPresence,
+    pub(crate) presence: MemberPresence,
     /// How long the oldest unread record has been waiting.
-    pub age: Option<Duration>,
+    pub(crate) age: Option<Duration>,
     /// The time until `retention.ms` lets the broker delete that record.
-    pub time_left: Option<Duration>,
+    pub(crate) time_left: Option<Duration>,
 }
 
 /// What follows from watching a partition. What is not known is `None`.
@@ -75,7 +75,7 @@ struct OffsetSample {
 
 /// The recent samples of a group's partition.
 #[derive(Debug, Default)]
-pub struct LagHistory {
+pub(crate) struct LagHistory {
     /// The samples, oldest first. The last is the latest, and the others are spread over the
     /// window.
     samples: VecDeque<OffsetSample>,
@@ -95,7 +95,7 @@ pub struct LagHistory {
 
 impl LagHistory {
     /// Records an observation, and returns the trend up to `now`.
-    pub fn observe(
+    pub(crate) fn observe(
         &mut self,
         now: Instant,
         observation: &LagObservation,
@@ -305,3 +305,6 @@ fn rate(from: OffsetSample, to: OffsetSample, offset: fn(&OffsetSample) -> i64) 
 fn time_for(offsets: u64, rate: f64) -> Option<Duration> {
     Duration::try_from_secs_f64(offsets as f64 / rate).ok().filter(|_| rate > 0.0)
 }
+
+#[cfg(test)]
+mod tests;

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use lowmark_core::lag::{OffsetAndTimestamp, Timeline};
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
-use crate::helpers::seeded;
+use crate::timeline::{OffsetAndTimestamp, Timeline};
 
 const DAY: i64 = 86_400_000;
 const NOW: i64 = 20_000 * DAY;
@@ -187,7 +187,12 @@ fn a_search_is_not_repeated_at_the_next_poll() {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        cases: 128,
+        ..ProptestConfig::default()
+    })]
 
     #[test]
     fn a_search_is_short_never_too_high_and_within_a_tenth(
