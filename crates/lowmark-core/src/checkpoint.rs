@@ -48,7 +48,7 @@ pub struct LaneEntry {
     pub records: u64,
 }
 
-/// What a checkpoint says of its group. It is written last, where release 0.1.0 does not look.
+/// What a checkpoint says of its group. It is written last, and may be missing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Notes {
     /// Whether the group starts from an offset store, and not from its commits.
@@ -273,9 +273,7 @@ impl Checkpoint {
 
     fn write(&self) -> io::Result<Vec<u8>> {
         let mut bits = BitWriter::endian(Vec::new(), BigEndian);
-        // Release 0.1.0 reads no notes, and must not take the user's lanes for keys.
-        let order = if self.notes.lane_name.is_some() { Order::Unordered } else { self.order };
-        bits.write::<2, u8>(code(order))?;
+        bits.write::<2, u8>(code(self.order))?;
         bits.write_bit(self.topic_id.is_some())?;
         if let Some(TopicId(id)) = self.topic_id {
             bits.write::<128, u128>(id)?;
@@ -342,6 +340,7 @@ impl Checkpoint {
                 None
             },
         };
+        // Under `lane_by`, release 0.2.0 stored key order as unordered.
         let order = if notes.lane_name.is_some() { Order::Key } else { order };
         let checkpoint = Self { offset, order, topic_id, finished, lanes, notes };
         (!has_lanes || order == Order::Key).then_some(checkpoint)

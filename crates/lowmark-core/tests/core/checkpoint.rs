@@ -145,7 +145,8 @@ fn format_2_stays_as_it_is() {
 
 #[test]
 fn the_notes_and_the_hashes_stay_as_they_are() {
-    let text = include_str!("fixtures/checkpoint-2-with-notes.txt").trim_end();
+    let text = include_str!("fixtures/checkpoint-2-with-notes-in-key-order.txt").trim_end();
+    let says_unordered = include_str!("fixtures/checkpoint-2-with-notes.txt").trim_end();
     let lane_name = Some(lowmark_core::hash_key(b"tenant"));
     let checkpoint = Checkpoint {
         offset: 0,
@@ -161,7 +162,8 @@ fn the_notes_and_the_hashes_stay_as_they_are() {
         },
     };
     assert_eq!(checkpoint.encode(4096).text, text);
-    assert_eq!(Checkpoint::decode(text.as_bytes()), Ok(checkpoint));
+    assert_eq!(Checkpoint::decode(text.as_bytes()).as_ref(), Ok(&checkpoint));
+    assert_eq!(Checkpoint::decode(says_unordered.as_bytes()), Ok(checkpoint));
 }
 
 /// A reader that knows no notes stops before them, so they only follow what it reads.
