@@ -5,7 +5,7 @@
 
 use libfuzzer_sys::fuzz_target;
 use lowmark_core::{Position, Room, TopicPartition};
-use lowmark_fetch::decode::{AbortedTransaction, Decoder, Fetched, Reader, Segment, Stop};
+use lowmark_fetch::decode::{AbortedTransaction, Decoder, Reader, Segment, Stop};
 
 const LIMIT: usize = 1 << 20;
 /// The C libraries of lz4 and zstd allocate by themselves, which libFuzzer's own limit covers.
@@ -22,16 +22,14 @@ fn frame(bytes: &[u8], codec: u8) -> Vec<u8> {
 
 fn read(batches: Vec<u8>, from: i64) {
     let aborted = vec![AbortedTransaction { first_offset: 1, producer_id: 0 }];
-    let mut fetched = Fetched::from(batches);
-    fetched.check_crcs();
-    let Some((segment, end)) = Segment::scan(fetched, aborted, from).batches else { return };
+    let Some((segment, end)) = Segment::scan(batches.into(), aborted, from).batches else { return };
     let mut reader = Reader::new(TopicPartition::new("t", 0), Position::at(from));
     reader.push(segment);
     // With the checksum on, hardly any input would reach the records.
     let (mut decoder, mut next) = (Decoder::new(false, LIMIT), from);
     loop {
         let room = Room { records: 100, bytes: 1 << 16, empty: true };
-        let (slabs, stop) = reader.read(&mut decoder, room, true);
+        let (slabs, stop) = reader.read(&mut decoder, room, usize::MAX);
         for offsets in slabs.iter().map(|slab| slab.offsets()) {
             assert!(next <= offsets.start && offsets.end <= end.offset);
             next = offsets.end;
@@ -40,7 +38,7 @@ fn read(batches: Vec<u8>, from: i64) {
             Stop::Full | Stop::NeedsRoom(_) => assert!(!slabs.is_empty()),
             Stop::Drained => return assert_eq!(reader.position().offset, end.offset),
             Stop::Unreadable(_) => {
-                let (slabs, again) = reader.read(&mut decoder, room, true);
+                let (slabs, again) = reader.read(&mut decoder, room, usize::MAX);
                 return assert!(slabs.is_empty() && matches!(again, Stop::Unreadable(_)));
             }
             Stop::NeedsOpening => unreachable!("it may open any batch"),

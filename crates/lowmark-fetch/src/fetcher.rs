@@ -9,6 +9,7 @@ use std::time::Instant;
 use lowmark_core::fetch::{Fetch, Fetcher, Read};
 use lowmark_core::{ClientError, Owner, Room};
 
+use crate::decode::{FinishedJob, ReadJob};
 use crate::net::{ConnectionThread, Connector};
 use crate::plan::{Channel, Command, Planner, Report};
 use crate::{Config, TokenHandle};
@@ -46,6 +47,16 @@ impl NativeFetcher {
     /// The ownerships that it reads for.
     pub fn owners(&self) -> Vec<Owner> {
         self.planner.owners()
+    }
+
+    /// See [`Planner::lend`].
+    pub fn lend(&mut self, owner: Owner, room: Room) -> Option<ReadJob> {
+        self.planner.lend(owner, room)
+    }
+
+    /// See [`Planner::take_back`].
+    pub fn take_back(&mut self, job: FinishedJob) -> Option<Read> {
+        self.planner.take_back(job)
     }
 
     fn take_reports(&mut self, now: Instant) {

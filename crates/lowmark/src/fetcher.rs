@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use lowmark_core::fetch::{Fetch, Fetcher as Fetches, Read};
 use lowmark_core::{ClientError, Owner, ParseSettingError, Room, parse_choice};
+use lowmark_fetch::decode::{FinishedJob, ReadJob};
 use lowmark_fetch::{Config, NativeFetcher, TokenHandle};
 use lowmark_kafka::{Connector, ConsumerConfig, Properties, RdKafkaFetcher, TruncationSearch};
 
@@ -105,6 +106,13 @@ enum ActiveFetcher {
 }
 
 impl ActiveFetcher {
+    fn native(&mut self) -> Option<&mut NativeFetcher> {
+        match self {
+            Self::Native(fetcher) => Some(fetcher),
+            Self::Librdkafka(_) => None,
+        }
+    }
+
     fn get(&self) -> &dyn Fetches {
         match self {
             Self::Native(fetcher) => &**fetcher,
@@ -159,6 +167,16 @@ impl<'a> Fetchers<'a> {
         self.catch_up.take_if(|fetcher| self.catch_up_fetches.is_empty() && is_native(fetcher));
     }
 
+    /// A read that another thread can carry out. After `None`, only [`read`](Fetches::read) can go on.
+    pub(crate) fn lend(&mut self, fetch: Owner, room: Room) -> Option<ReadJob> {
+        self.of(fetch).native()?.lend(fetch, room)
+    }
+
+    /// What a job has read, unless its fetch was stopped, started again or discarded since.
+    pub(crate) fn take_back(&mut self, job: FinishedJob) -> Option<Read> {
+        self.of(job.owner()).native()?.take_back(job)
+    }
+
     fn all(&self) -> impl Iterator<Item = &dyn Fetches> {
         [&self.main].into_iter().chain(&self.catch_up).map(ActiveFetcher::get)
     }
@@ -167,8 +185,8 @@ impl<'a> Fetchers<'a> {
         [&mut self.main].into_iter().chain(&mut self.catch_up).map(ActiveFetcher::get_mut)
     }
 
-    fn of(&mut self, fetch: Owner) -> &mut dyn Fetches {
-        self.catch_up.as_mut().filter(|_| fetch.is_catch_up()).unwrap_or(&mut self.main).get_mut()
+    fn of(&mut self, fetch: Owner) -> &mut ActiveFetcher {
+        self.catch_up.as_mut().filter(|_| fetch.is_catch_up()).unwrap_or(&mut self.main)
     }
 }
 
@@ -205,7 +223,7 @@ impl Fetches for Fetchers<'_> {
     }
 
     fn read(&mut self, owner: Owner, room: Room) -> Read {
-        self.of(owner).read(owner, room)
+        self.of(owner).get_mut().read(owner, room)
     }
 
     fn poll(&mut self, now: Instant) -> Option<ClientError> {
@@ -230,7 +248,7 @@ impl Fetches for Fetchers<'_> {
     }
 
     fn discard(&mut self, owner: Owner) {
-        self.of(owner).discard(owner);
+        self.of(owner).get_mut().discard(owner);
     }
 }
 

@@ -135,28 +135,11 @@ pub struct Fetched {
     pub bytes: Bytes,
     /// The size of the allocation that they keep alive.
     pub memory: usize,
-    /// Whether all of its whole batches have passed their checksums.
-    pub is_intact: bool,
-}
-
-impl Fetched {
-    /// Checks the batches' checksums on the calling thread, which spares the [`Reader`](super::Reader)
-    /// that work. If one fails, the reader finds it and reports it.
-    pub fn check_crcs(&mut self) {
-        let mut rest = &self.bytes[..];
-        while let Ok(Some(header)) = Header::parse(rest) {
-            if header.check_crc(rest).is_err() {
-                return;
-            }
-            rest = &rest[header.size..];
-        }
-        self.is_intact = true;
-    }
 }
 
 impl From<Vec<u8>> for Fetched {
     fn from(bytes: Vec<u8>) -> Self {
-        Self { memory: bytes.capacity(), bytes: bytes.into(), is_intact: false }
+        Self { memory: bytes.capacity(), bytes: bytes.into() }
     }
 }
 
@@ -165,7 +148,6 @@ impl From<Vec<u8>> for Fetched {
 pub struct Segment {
     pub(super) bytes: Bytes,
     allocation: usize,
-    pub(super) is_intact: bool,
     /// The aborted transactions that the reader has not reached, with the next one last.
     pub(super) aborted: Vec<AbortedTransaction>,
 }
@@ -189,7 +171,7 @@ impl Segment {
     /// It checks no checksum. A damaged header may misdirect the next request, but the
     /// [`Reader`](super::Reader) never passes it.
     pub fn scan(fetched: Fetched, mut aborted: Vec<AbortedTransaction>, from: i64) -> Scan {
-        let Fetched { mut bytes, memory: allocation, is_intact } = fetched;
+        let Fetched { mut bytes, memory: allocation } = fetched;
         let mut scan = Scan::default();
         let (mut whole, mut end) = (0, None::<Position>);
         scan.defect = loop {
@@ -217,7 +199,7 @@ impl Segment {
         if let Some(end) = end.filter(|end| end.offset > from) {
             bytes.truncate(whole);
             aborted.sort_unstable_by(|a, b| b.cmp(a));
-            scan.batches = Some((Self { bytes, allocation, is_intact, aborted }, end));
+            scan.batches = Some((Self { bytes, allocation, aborted }, end));
         }
         scan
     }

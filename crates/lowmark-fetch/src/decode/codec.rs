@@ -8,9 +8,9 @@ use zstd_safe::DCtx;
 /// The start of the framing that Java's snappy library (xerial) writes. Two versions follow it.
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_SIZE: usize = 16;
-const LARGEST_SPARE: usize = 2 << 20;
+const LARGEST_SPARE: usize = 512 << 10;
 
-/// The settings and working memory that all of a fetcher's readers share.
+/// The settings and working memory for one read at a time.
 pub struct Decoder {
     pub(super) check_crcs: bool,
     /// The most bytes that a batch may open to.
@@ -53,35 +53,45 @@ impl Decoder {
         buffer
     }
 
-    pub(super) fn open(&mut self, codec: u16, input: &[u8]) -> Result<Vec<u8>, String> {
-        let expected = ((input.len() as f64 * self.ratio * 1.125) as usize + 64).min(self.limit);
+    /// Decompresses a batch's records. Returns `None` if they take more than `most` bytes.
+    pub(super) fn open(
+        &mut self,
+        codec: u16,
+        input: &[u8],
+        most: usize,
+    ) -> Result<Option<Vec<u8>>, String> {
+        let limit = most.min(self.limit);
+        let expected = ((input.len() as f64 * self.ratio * 1.125) as usize + 64).min(limit);
         let (name, opened) = match codec {
-            1 => ("gzip", drain(MultiGzDecoder::new(input), self.buffer(expected), self.limit)),
-            2 => ("snappy", snappy(input, self.limit)),
-            3 => ("lz4", lz4(input, self.buffer(expected), self.limit)),
-            4 => ("zstd", self.zstd(input, expected)),
+            1 => ("gzip", drain(MultiGzDecoder::new(input), self.buffer(expected), limit)),
+            2 => ("snappy", snappy(input, limit)),
+            3 => ("lz4", lz4(input, self.buffer(expected), limit)),
+            4 => ("zstd", self.zstd(input, expected, limit)),
             _ => return Err(format!("it has the unknown compression codec {codec}")),
         };
-        let mut opened = opened.map_err(|error| match error {
-            Error::Invalid(why) => format!("its {name} data is invalid: {why}"),
-            Error::TooLarge => format!(
-                "its {name} data opens to more than the limit of {} bytes; \
-                 raise receive.message.max.bytes",
-                self.limit
-            ),
-        })?;
+        let mut opened = match opened {
+            Ok(opened) => opened,
+            Err(Error::Invalid(why)) => return Err(format!("its {name} data is invalid: {why}")),
+            Err(Error::TooLarge) if limit < self.limit => return Ok(None),
+            Err(Error::TooLarge) => {
+                return Err(format!(
+                    "its {name} data opens to more than the limit of {limit} bytes; \
+                     raise receive.message.max.bytes"
+                ));
+            }
+        };
         self.ratio = (opened.len() as f64 / input.len().max(1) as f64).min(64.0);
-        if opened.capacity() - opened.len() > opened.len() / 2 {
+        if opened.capacity() - opened.len() > opened.len() / 2 || opened.capacity() > most {
             opened.shrink_to_fit();
         }
-        Ok(opened)
+        Ok(Some(opened))
     }
 
     /// Decompresses in one call, and starts again if the output does not fit. Streaming would
     /// copy every byte through a window whose size the input chooses.
-    fn zstd(&mut self, input: &[u8], expected: usize) -> Result<Vec<u8>, Error> {
+    fn zstd(&mut self, input: &[u8], expected: usize, limit: usize) -> Result<Vec<u8>, Error> {
         let mut capacity = match zstd_safe::get_frame_content_size(input) {
-            Ok(Some(size)) if size > self.limit as u64 => return Err(Error::TooLarge),
+            Ok(Some(size)) if size > limit as u64 => return Err(Error::TooLarge),
             Ok(Some(size)) => size as usize,
             Ok(None) | Err(_) => expected,
         };
@@ -91,8 +101,8 @@ impl Decoder {
             match context.decompress(&mut output, input).map_err(zstd_safe::get_error_name) {
                 Ok(_) => return Ok(output),
                 // Without its experimental API, zstd tells errors apart only by name.
-                Err("Destination buffer is too small") if capacity < self.limit => {
-                    capacity = capacity.saturating_mul(4).max(4096).min(self.limit);
+                Err("Destination buffer is too small") if capacity < limit => {
+                    capacity = capacity.saturating_mul(4).max(4096).min(limit);
                 }
                 Err("Destination buffer is too small") => return Err(Error::TooLarge),
                 Err(why) => return Err(Error::Invalid(why.into())),

@@ -5,10 +5,12 @@
 
 mod batch;
 mod codec;
+mod job;
 mod reader;
 mod record;
 mod slabs;
 
 pub use batch::{AbortedTransaction, Defect, Fetched, LENGTH_END, Scan, Segment};
 pub use codec::Decoder;
+pub use job::{FinishedJob, ReadJob};
 pub use reader::{Reader, Stop};

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use lowmark_core::{Position, RawHeaders, RawRecord, Room, Slab, TopicPartition};
 
-use super::batch::{HEADER_SIZE, Header};
+use super::batch::{HEADER_SIZE, Header, Segment};
+use super::codec::Decoder;
 use super::record::Record;
 use super::slabs::SlabWriter;
-use super::{Decoder, Segment};
 
 /// An opened batch up to this size is read whole if there is memory for it, however many records it
 /// has. It is still in the CPU cache then, and need not be kept.
 const MOST_AT_ONCE: usize = 2 << 20;
+const LEAST_ROOM_TO_OPEN: usize = 256 << 10;
 
 /// Why a read ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,7 +24,7 @@ pub enum Stop {
     Drained,
     /// The next record needs this many bytes of room.
     NeedsRoom(usize),
-    /// The next batch is compressed, and the read was not allowed to open it.
+    /// The next batch opens to more than the read was allowed.
     NeedsOpening,
     /// The next batch or record is damaged. The reader never goes past it.
     Unreadable(String),
@@ -56,6 +57,7 @@ pub struct Reader {
     reported: i64,
     /// The room that the next record was found to need.
     needed: usize,
+    room_to_open: usize,
     /// The sums of the segments' sizes and of their memory.
     size: usize,
     memory: usize,
@@ -74,6 +76,7 @@ impl Reader {
             position,
             reported: position.offset,
             needed: 0,
+            room_to_open: 0,
             size: 0,
             memory: 0,
         }
@@ -86,19 +89,19 @@ impl Reader {
         self.segments.push_back(segment);
     }
 
-    /// Takes as many records as fit in `room`. It opens a batch only if `may_open`.
+    /// Takes as many records as fit in `room`. It opens no batch to more than `most_opened` bytes.
     pub fn read(
         &mut self,
         decoder: &mut Decoder,
         room: Room,
-        may_open: bool,
+        most_opened: usize,
     ) -> (Vec<Arc<Slab>>, Stop) {
         if self.needed > room.bytes && !room.empty {
             return (Vec::new(), Stop::NeedsRoom(self.needed));
         }
         let mut slabs = SlabWriter::new(self.partition.clone(), room);
         let stop = loop {
-            match self.step(decoder, &mut slabs, may_open) {
+            match self.step(decoder, &mut slabs, most_opened) {
                 Ok(None) => {}
                 Ok(Some(stop)) => break stop,
                 Err(why) => {
@@ -141,6 +144,11 @@ impl Reader {
         self.opened.as_ref().map_or(0, Vec::capacity)
     }
 
+    /// The memory that should do to open its next batch. It is 0 until it meets a compressed one.
+    pub fn room_to_open(&self) -> usize {
+        self.room_to_open
+    }
+
     /// About how many of the fetched bytes are still to be read.
     pub fn unread(&self) -> usize {
         let read_of_batch =
@@ -156,10 +164,18 @@ impl Reader {
         self.opened = None;
     }
 
-    /// Frees everything. The next segment must be fetched from [`Self::position`].
-    pub fn clear(&mut self) {
-        let empty = Self::new(self.partition.clone(), self.position);
-        *self = Self { reported: self.reported, needed: self.needed, ..empty };
+    /// Moves its batches to another reader, and stays at its position.
+    pub fn take(&mut self) -> Self {
+        let Self { position, reported, needed, room_to_open, .. } = *self;
+        let empty = Self::new(self.partition.clone(), position);
+        std::mem::replace(self, Self { reported, needed, room_to_open, ..empty })
+    }
+
+    /// Goes on from where a [taken](Self::take) reader has got to, and then with the segments that
+    /// were pushed since.
+    pub fn take_back(&mut self, taken: Self) {
+        let later = std::mem::replace(self, taken).segments;
+        later.into_iter().for_each(|segment| self.push(segment));
     }
 
     /// The offsets that are left of the current or next batch, for a message.
@@ -179,7 +195,7 @@ impl Reader {
         &mut self,
         decoder: &mut Decoder,
         slabs: &mut SlabWriter,
-        may_open: bool,
+        most_opened: usize,
     ) -> Result<Option<Stop>, String> {
         let Some(segment) = self.segments.front() else { return Ok(Some(Stop::Drained)) };
         if slabs.is_full() {
@@ -191,8 +207,17 @@ impl Reader {
         let records: &[u8] = match &mut self.opened {
             _ if header.codec() == 0 => stored,
             Some(opened) => opened,
-            None if may_open => self.opened.insert(decoder.open(header.codec(), stored)?),
-            None => return Ok(Some(Stop::NeedsOpening)),
+            None => {
+                let Some(opened) = decoder.open(header.codec(), stored, most_opened)? else {
+                    let larger = most_opened.saturating_mul(4).max(LEAST_ROOM_TO_OPEN);
+                    self.room_to_open = self.room_to_open.max(larger);
+                    return Ok(Some(Stop::NeedsOpening));
+                };
+                // It falls slowly, because small and large batches often alternate.
+                let lowered = self.room_to_open - self.room_to_open / 16;
+                self.room_to_open = lowered.max(opened.len() / 4 * 5).max(LEAST_ROOM_TO_OPEN);
+                self.opened.insert(opened)
+            }
         };
 
         let takes_all = header.codec() != 0 && records.len() <= MOST_AT_ONCE;
@@ -240,7 +265,7 @@ impl Reader {
         let segment = &mut self.segments[0];
         let bytes = &segment.bytes[self.at..];
         let header = Header::parse(bytes).ok().flatten().expect("the scan took only whole batches");
-        if decoder.check_crcs && !segment.is_intact {
+        if decoder.check_crcs {
             header.check_crc(bytes)?;
         }
         let stored = &bytes[HEADER_SIZE..header.size];
@@ -293,7 +318,10 @@ fn is_abort_marker(header: &Header, stored: &[u8], decoder: &mut Decoder) -> Res
     if header.records == 0 {
         return Ok(false);
     }
-    let opened = (header.codec() != 0).then(|| decoder.open(header.codec(), stored)).transpose()?;
+    let opened = match header.codec() {
+        0 => None,
+        codec => decoder.open(codec, stored, usize::MAX)?,
+    };
     match Record::take(&mut opened.as_deref().unwrap_or(stored)).and_then(|record| record.key) {
         Some([_, _, high, low, ..]) => Ok([*high, *low] == [0, 0]),
         _ => Err("its control record is malformed".into()),

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use lowmark_core::{NO_EPOCH, RawRecord, Room, Slab, SlabBuilder, TopicPartition};
 
-/// One read ends after so many records or bytes, so that other partitions do not wait long.
-const MOST_RECORDS: usize = 1024;
+/// One read ends after so many records or bytes, so that it keeps no thread for long.
+const MOST_RECORDS: usize = 4096;
 const MOST_BYTES: usize = 1 << 20;
 
 /// A slab takes records from several batches, because many producers write batches of one record.

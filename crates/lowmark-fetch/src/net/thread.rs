@@ -156,11 +156,7 @@ impl Worker {
         }
         let reply = connection.receive(size)?;
         let reply = wire::decode_fetch_reply(reply, version, &self.topics, config.read_committed);
-        let mut reply = reply.map_err(Error::Failed)?;
-        if config.check_crcs {
-            reply.partitions.iter_mut().for_each(|part| part.records.check_crcs());
-        }
-        Ok(Report::Fetched(reply))
+        reply.map(Report::Fetched).map_err(Error::Failed)
     }
 
     fn connect(&self, address: Address, timeout: Duration) -> Result<Connection, Error> {

@@ -158,7 +158,7 @@ fn partition_reply(
         aborted: aborted.collect(),
         // A slice keeps the whole reply in memory, so a small part of it is copied out.
         records: match records.len() >= reply_size - reply_size / 8 {
-            true => Fetched { bytes: records, memory: reply_size, is_intact: false },
+            true => Fetched { bytes: records, memory: reply_size },
             false => records.to_vec().into(),
         },
     }

@@ -1,169 +1,244 @@
-//! The fetcher's memory, and the reads that free it.
+//! The partitions' fetched batches, the readers that are lent to jobs, and the memory of both.
 //!
-//! Requests for a backlog may fill three quarters of the limit, so that the partitions which have
-//! caught up can always be polled. One reply and one opened batch may exceed the limit, because a
-//! batch cannot be read in parts.
+//! Opened batches may fill a quarter of the fetcher's memory. One more may exceed that, because a
+//! batch cannot be opened in parts. Only a read in place opens such a batch, so there is never a
+//! second one: a job gets a limit, which counts as memory in use until the job is back.
 
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
-use lowmark_core::fetch::{Next, Read};
-use lowmark_core::{Owner, Room};
+use foldhash::HashMap;
+use lowmark_core::{Owner, Position, Room, Slab, TopicPartition};
 
-use super::{Channel, Connection, Lag, Planner};
-use crate::decode::{Reader, Stop};
+use crate::Config;
+use crate::decode::{Decoder, FinishedJob, ReadJob, Reader, Segment, Stop};
 
-/// Bytes are thrown away only if they have been held for this long.
-pub(super) const HELD_FOR_LONG: Duration = Duration::from_millis(500);
+/// No job opens a larger batch. glibc has an arena for each thread, and each arena can keep as much
+/// as it has once held.
+const MOST_OPENED_IN_JOB: usize = 4 << 20;
 
-/// The sums over all readers.
-#[derive(Default)]
+/// Bytes of memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Held {
-    fetched: usize,
-    opened: usize,
+    pub(super) fetched: usize,
+    pub(super) opened: usize,
 }
 
 impl Held {
-    pub(super) fn change<T>(
-        &mut self,
-        reader: &mut Reader,
-        change: impl FnOnce(&mut Reader) -> T,
-    ) -> T {
-        self.fetched -= reader.memory();
-        self.opened -= reader.opened_memory();
-        let result = change(reader);
-        self.fetched += reader.memory();
-        self.opened += reader.opened_memory();
-        result
+    fn of(reader: &Reader) -> Self {
+        Self { fetched: reader.memory(), opened: reader.opened_memory() }
+    }
+
+    fn add(&mut self, other: Self) {
+        self.fetched += other.fetched;
+        self.opened += other.opened;
+    }
+
+    fn remove(&mut self, other: Self) {
+        self.fetched -= other.fetched;
+        self.opened -= other.opened;
+    }
+
+    fn change(&mut self, reader: &mut Reader, change: impl FnOnce(&mut Reader)) {
+        self.remove(Self::of(reader));
+        change(reader);
+        self.add(Self::of(reader));
     }
 }
 
-impl Planner {
-    /// Takes as many records as fit in `room`.
-    pub fn read(&mut self, owner: Owner, room: Room) -> Read {
-        let nothing = |next| Read { slabs: Vec::new(), next };
-        let opened_limit = self.opened_limit();
-        let cursor = self.owners.get(&owner).and_then(|partition| self.cursors.get_mut(partition));
-        let Some(cursor) = cursor.filter(|cursor| !cursor.is_halted) else {
-            return nothing(Next::Empty);
-        };
-        if let Some(needed) = cursor.refetch_room.filter(|&n| n > room.bytes && !room.empty) {
-            return nothing(Next::NeedsRoom(needed));
+/// The job whose result counts for a buffer.
+#[derive(Clone, Copy)]
+struct Loan {
+    serial: u64,
+    unread: usize,
+}
+
+/// What was fetched for one ownership.
+pub(super) struct Buffer {
+    /// During a loan, it has the position that the job began at, and the replies that came since.
+    reader: Reader,
+    loan: Option<Loan>,
+    filled_at: Option<Instant>,
+    /// Orders the buffers by their last read.
+    last_read: u64,
+    /// Set after a discard: the room that makes it worth fetching those bytes again.
+    refetch_room: Option<usize>,
+}
+
+impl Buffer {
+    /// About how many of the fetched bytes are still to be read.
+    pub(super) fn unread(&self) -> usize {
+        self.reader.unread() + self.loan.map_or(0, |loan| loan.unread)
+    }
+
+    /// When its last reply with records came, if it still holds any.
+    pub(super) fn held_since(&self) -> Option<Instant> {
+        self.filled_at.filter(|_| self.unread() > 0 || self.reader.memory() > 0)
+    }
+
+    pub(super) fn refetch_room(&self) -> Option<usize> {
+        self.refetch_room
+    }
+}
+
+/// Every ownership's [`Buffer`].
+pub(super) struct Buffers {
+    config: Arc<Config>,
+    buffers: HashMap<Owner, Buffer>,
+    /// What each job may hold, by its serial. A job whose fetch has ended still holds it.
+    jobs: HashMap<u64, Held>,
+    /// The sums over the buffers and the jobs.
+    held: Held,
+    idle_decoders: Vec<Decoder>,
+}
+
+impl Buffers {
+    pub(super) fn new(config: Arc<Config>) -> Self {
+        Self {
+            config,
+            buffers: HashMap::default(),
+            jobs: HashMap::default(),
+            held: Held::default(),
+            idle_decoders: Vec::new(),
         }
-        self.serial += 1;
-        cursor.last_read = self.serial;
-        let before = (self.held.fetched, self.held.opened, cursor.reader.unread());
-        let may_open = self.held.opened - cursor.reader.opened_memory() <= opened_limit;
-        let decoder = &mut self.decoder;
-        let (slabs, stop) =
-            self.held.change(&mut cursor.reader, |it| it.read(decoder, room, may_open));
-        // A plan visits every partition, so a read asks for one only if a request could follow.
-        let is_idle = |channel| self.connections.get(&channel).is_some_and(Connection::is_idle);
-        let is_due = cursor.in_flight.is_none()
-            && (cursor.reader.unread()..before.2).contains(&self.wanted_bytes)
-            && cursor.broker().is_some_and(|broker| {
-                is_idle(Channel::Backlog(broker))
-                    || cursor.lag == Lag::CaughtUp && is_idle(Channel::LongPoll(broker))
-            });
-        self.read_quickly = self.read_quickly.saturating_add(before.0 - self.held.fetched);
-        let has_freed = self.held.fetched < before.0 || self.held.opened < before.1;
-        self.has_changed |=
-            cursor.refetch_room.take().is_some() || is_due || has_freed && self.waits_for_memory;
+    }
 
-        let next = match stop {
-            Stop::Full => Next::More,
-            Stop::NeedsRoom(bytes) => Next::NeedsRoom(bytes),
-            Stop::NeedsOpening => {
-                self.close_a_batch();
-                return Read { slabs, next: Next::More };
-            }
-            Stop::Unreadable(why) => Next::Unreadable(why),
-            Stop::Drained => {
-                let gap = cursor.reader.take_gap().map(Next::End);
-                gap.or_else(|| cursor.ending.clone()).unwrap_or(Next::Empty)
-            }
-        };
-        if matches!(next, Next::OutOfRange | Next::Unreadable(_)) {
-            (cursor.ending, cursor.is_halted, cursor.in_flight) = (Some(next.clone()), true, None);
-            self.held.change(&mut cursor.reader, Reader::clear);
-            self.has_changed = true;
+    pub(super) fn insert(&mut self, owner: Owner, partition: TopicPartition, position: Position) {
+        self.remove(owner);
+        let reader = Reader::new(partition, position);
+        let buffer =
+            Buffer { reader, loan: None, filled_at: None, last_read: 0, refetch_room: None };
+        self.buffers.insert(owner, buffer);
+    }
+
+    pub(super) fn remove(&mut self, owner: Owner) {
+        if let Some(buffer) = self.buffers.remove(&owner) {
+            self.held.remove(Held::of(&buffer.reader));
         }
-        Read { slabs, next }
     }
 
-    /// The bytes that are held, or reserved for replies.
-    pub fn memory(&self) -> usize {
-        self.held.fetched + self.held.opened + self.reserved(|_| true)
+    pub(super) fn get(&self, owner: Owner) -> Option<&Buffer> {
+        self.buffers.get(&owner)
     }
 
-    /// The bytes that are held, without the reservations of long polls that may bring nothing.
-    pub fn memory_in_use(&self) -> usize {
-        self.held.fetched + self.held.opened + self.reserved(is_backlog)
+    pub(super) fn push(&mut self, owner: Owner, segment: Segment, now: Instant) {
+        let buffer = self.buffers.get_mut(&owner).expect("each fetch has a buffer");
+        buffer.filled_at = Some(now);
+        self.held.change(&mut buffer.reader, |reader| reader.push(segment));
     }
 
-    /// See [`Fetcher::blocker`](lowmark_core::fetch::Fetcher::blocker).
-    pub fn blocker(&self, now: Instant) -> Option<Owner> {
-        if !self.is_short_of_memory || self.has_changed {
+    /// A job that may run beside others, if there is memory for the batches that it may open.
+    pub(super) fn lend(&mut self, owner: Owner, room: Room) -> Option<ReadJob> {
+        let wanted = self.get(owner)?.reader.room_to_open();
+        let free = self.opened_limit().saturating_sub(self.held.opened);
+        if wanted > free.min(MOST_OPENED_IN_JOB) {
             return None;
         }
-        let holders = self.cursors.values().filter_map(|it| Some((it.held_since()?, it.owner)));
-        let (filled_at, owner) = holders.min()?;
-        (filled_at + HELD_FOR_LONG <= now).then_some(owner)
+        self.begin_job(owner, room, wanted, wanted)
     }
 
-    /// Frees what was fetched for an ownership. It is fetched again when a read has room for it.
-    pub fn discard(&mut self, owner: Owner) {
-        let cursor = self.owners.get(&owner).and_then(|partition| self.cursors.get_mut(partition));
-        let Some(cursor) = cursor.filter(|cursor| cursor.reader.memory() > 0) else { return };
-        let (partition, bytes) = (cursor.partition(), cursor.reader.unread());
+    /// A job that must be back before any other call. It may open a batch of any size.
+    pub(super) fn lend_in_place(&mut self, owner: Owner, room: Room) -> Option<ReadJob> {
+        let others = self.held.opened - self.get(owner)?.reader.opened_memory();
+        let most_opened = if others <= self.opened_limit() { usize::MAX } else { 0 };
+        self.begin_job(owner, room, most_opened, 0)
+    }
+
+    /// Returns what the job has read, unless its fetch has ended or was discarded since.
+    pub(super) fn take_back(&mut self, finished: FinishedJob) -> Option<(Vec<Arc<Slab>>, Stop)> {
+        let FinishedJob { slabs, mut stop, job } = finished;
+        self.held.remove(self.jobs.remove(&job.serial)?);
+        self.idle_decoders.push(job.decoder);
+        let buffer = self.buffers.get_mut(&job.owner)?;
+        buffer.loan.take_if(|loan| loan.serial == job.serial)?;
+        if stop == Stop::Drained && buffer.reader.memory() > 0 {
+            stop = Stop::Full;
+        }
+        self.held.change(&mut buffer.reader, |reader| reader.take_back(job.reader));
+        if stop == Stop::NeedsOpening && self.held.opened > self.opened_limit() {
+            self.close_a_batch();
+        }
+        Some((slabs, stop))
+    }
+
+    /// See [`Reader::take_gap`].
+    pub(super) fn take_gap(&mut self, owner: Owner) -> Option<i64> {
+        self.buffers.get_mut(&owner)?.reader.take_gap()
+    }
+
+    /// Frees an ownership's bytes until a read has room for them. Returns where to fetch them from,
+    /// if it had any.
+    pub(super) fn discard(&mut self, owner: Owner) -> Option<Position> {
+        let buffer = self.buffers.get_mut(&owner).filter(|it| it.held_since().is_some())?;
+        let (partition, bytes) = (buffer.reader.partition(), buffer.unread());
         tracing::debug!(target: "lowmark", %partition, bytes, "dropping fetched bytes for others");
-        self.held.change(&mut cursor.reader, Reader::clear);
-        cursor.refetch_room = Some(bytes.min(self.config.refetch_room));
-        // The position goes back to one that the present leader may not have checked.
-        (cursor.position, cursor.is_checked) = (cursor.reader.position(), false);
-        cursor.return_to_leader();
-        (cursor.lag, cursor.next_batch, cursor.truncated_at) = (Lag::Unknown, None, None);
-        // What ended the fetch is found again.
-        cursor.ending = None;
-        self.has_changed = true;
+        buffer.refetch_room = Some(bytes.min(self.config.refetch_room));
+        buffer.loan = None;
+        self.held.change(&mut buffer.reader, |reader| drop(reader.take()));
+        Some(buffer.reader.position())
     }
 
-    /// Whether a long poll may be sent, or an announced reply be read.
-    pub(super) fn is_below_limit(&self) -> bool {
-        self.buffered() + self.reserved(|_| true) < self.config.memory_limit
+    /// The ownership that has held its bytes longest and is not being read, and since when.
+    pub(super) fn oldest(&self) -> Option<(Instant, Owner)> {
+        let idle = self.buffers.iter().filter(|(_, buffer)| buffer.loan.is_none());
+        idle.filter_map(|(&owner, buffer)| Some((buffer.held_since()?, owner))).min()
     }
 
-    pub(super) fn backlog_limit(&self) -> usize {
-        self.config.memory_limit / 4 * 3
+    pub(super) fn held(&self) -> Held {
+        self.held
     }
 
-    /// The bytes that requests for a backlog may still ask for.
-    pub(super) fn backlog_room(&self) -> usize {
-        self.backlog_limit().saturating_sub(self.buffered() + self.reserved(is_backlog))
-    }
-
-    /// A large opened batch does not count in full, or it would stop all fetching.
-    fn buffered(&self) -> usize {
+    /// The bytes that count against new requests. A large opened batch does not count in full, or it
+    /// would stop all fetching.
+    pub(super) fn counted(&self) -> usize {
         self.held.fetched + self.held.opened.min(self.opened_limit())
+    }
+
+    pub(super) fn verify(&self) {
+        let mut sum = Held::default();
+        self.jobs.values().for_each(|&job| sum.add(job));
+        assert!(sum.opened <= self.opened_limit(), "jobs may open more than the limit");
+        let mut largest = 0;
+        for buffer in self.buffers.values() {
+            sum.add(Held::of(&buffer.reader));
+            largest = largest.max(buffer.reader.opened_memory());
+            assert!(buffer.loan.is_none_or(|loan| self.jobs.contains_key(&loan.serial)));
+            assert!(buffer.refetch_room.is_none() || buffer.unread() == 0);
+        }
+        assert_eq!(sum, self.held);
+        assert!(sum.opened - largest <= self.opened_limit(), "two batches exceed the limit");
+    }
+
+    fn begin_job(
+        &mut self,
+        owner: Owner,
+        room: Room,
+        most_opened: usize,
+        reserved: usize,
+    ) -> Option<ReadJob> {
+        let buffer = self.buffers.get_mut(&owner).filter(|buffer| buffer.loan.is_none())?;
+        let new_decoder = || Decoder::new(self.config.check_crcs, self.config.max_reply_bytes);
+        let decoder = self.idle_decoders.pop().unwrap_or_else(new_decoder);
+        let job = ReadJob::new(owner, buffer.reader.take(), decoder, room, most_opened);
+        buffer.loan = Some(Loan { serial: job.serial, unread: job.reader.unread() });
+        buffer.last_read = job.serial;
+        buffer.refetch_room = None;
+        let mut held = Held::of(&job.reader);
+        held.opened += reserved;
+        self.held.opened += reserved;
+        self.jobs.insert(job.serial, held);
+        Some(job)
     }
 
     fn opened_limit(&self) -> usize {
         self.config.memory_limit / 4
     }
 
-    fn reserved(&self, counts: fn(Channel) -> bool) -> usize {
-        let counted = self.connections.iter().filter(|(channel, _)| counts(**channel));
-        counted.map(|(_, connection)| connection.reserved).sum()
-    }
-
     /// Frees the opened batch that was read longest ago. Its compressed bytes stay.
     fn close_a_batch(&mut self) {
-        let opened = self.cursors.values_mut().filter(|cursor| cursor.reader.opened_memory() > 0);
-        if let Some(cursor) = opened.min_by_key(|cursor| cursor.last_read) {
-            self.held.change(&mut cursor.reader, Reader::close_batch);
+        let opened = self.buffers.values_mut().filter(|buffer| buffer.reader.opened_memory() > 0);
+        if let Some(buffer) = opened.min_by_key(|buffer| buffer.last_read) {
+            self.held.change(&mut buffer.reader, Reader::close_batch);
         }
     }
-}
-
-fn is_backlog(channel: Channel) -> bool {
-    matches!(channel, Channel::Backlog(_))
 }

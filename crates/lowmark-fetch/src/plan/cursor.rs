@@ -7,7 +7,7 @@ use lowmark_core::fetch::{Fetch, Next};
 use lowmark_core::{NO_EPOCH, Owner, Position, TopicId, TopicPartition};
 
 use super::{Channel, Leader, PartitionRequest};
-use crate::decode::{LENGTH_END, Reader};
+use crate::decode::LENGTH_END;
 
 /// How long a replica is read before the leader is asked again. It is that of the Java client.
 const REPLICA_LEASE: Duration = Duration::from_secs(300);
@@ -27,7 +27,7 @@ pub(super) struct Cursor {
     pub(super) topic_id: Option<TopicId>,
     /// Where the next request starts. The reader's position is at or before it.
     pub(super) position: Position,
-    pub(super) reader: Reader,
+    partition: TopicPartition,
     pub(super) lag: Lag,
 
     pub(super) leader: Option<Leader>,
@@ -52,17 +52,11 @@ pub(super) struct Cursor {
     pub(super) next_batch: Option<usize>,
     /// The largest batch of the last reply that had any.
     pub(super) usual_batch: usize,
-    /// Orders the partitions by their last reply with records, and by their last read.
+    /// Orders the partitions by their last reply with records.
     pub(super) served: u64,
-    pub(super) last_read: u64,
-    pub(super) filled_at: Option<Instant>,
-    /// Set after a discard: the room that makes it worth fetching those bytes again.
-    pub(super) refetch_room: Option<usize>,
 
     /// What follows the buffered records, if nothing more can be fetched.
     pub(super) ending: Option<Next>,
-    /// Whether a read has returned the ending.
-    pub(super) is_halted: bool,
     /// Where the leader says that its log differs.
     pub(super) truncated_at: Option<i64>,
 }
@@ -77,7 +71,7 @@ impl Cursor {
             owner,
             topic_id,
             position,
-            reader: Reader::new(partition, position),
+            partition,
             lag: Lag::Unknown,
             leader: None,
             replica: None,
@@ -92,11 +86,7 @@ impl Cursor {
             next_batch: None,
             usual_batch: 0,
             served: 0,
-            last_read: 0,
-            filled_at: None,
-            refetch_room: None,
             ending: None,
-            is_halted: false,
             truncated_at: None,
         }
     }
@@ -104,11 +94,6 @@ impl Cursor {
     /// The broker to fetch from.
     pub(super) fn broker(&self) -> Option<i32> {
         self.replica.map(|(broker, _)| broker).or(self.leader.map(|leader| leader.broker))
-    }
-
-    /// When its last reply with records came, if it still holds any.
-    pub(super) fn held_since(&self) -> Option<Instant> {
-        self.filled_at.filter(|_| self.reader.memory() > 0)
     }
 
     pub(super) fn is_on_replica(&self) -> bool {
@@ -133,7 +118,7 @@ impl Cursor {
         // Brokers learn of an election at different times, so metadata can go back.
         let is_stale = self.failures == 0 && self.leader.is_some_and(|it| leader.epoch < it.epoch);
         if self.leader != Some(leader) && !is_stale {
-            let partition = self.reader.partition();
+            let partition = &self.partition;
             tracing::debug!(target: "lowmark", %partition, ?leader, "the leader is known");
             (self.leader, self.retry_at) = (Some(leader), None);
             (self.is_checked, self.omits_epoch) = (false, false);
@@ -142,7 +127,7 @@ impl Cursor {
     }
 
     pub(super) fn redirect(&mut self, replica: i32, now: Instant) {
-        let partition = self.reader.partition();
+        let partition = &self.partition;
         tracing::debug!(target: "lowmark", %partition, replica, "fetching from a follower");
         self.move_to(Some((replica, now + REPLICA_LEASE)));
     }
@@ -169,7 +154,7 @@ impl Cursor {
         self.failures = self.failures.saturating_add(1);
         self.lag = Lag::Unknown;
         if self.failures >= 5 || !follows_election(error) {
-            let partition = self.reader.partition();
+            let partition = &self.partition;
             self.problem = Some(format!("{partition} cannot be fetched: {}", describe(error)));
         }
     }
@@ -203,7 +188,7 @@ impl Cursor {
     }
 
     pub(super) fn partition(&self) -> &TopicPartition {
-        self.reader.partition()
+        &self.partition
     }
 
     fn move_to(&mut self, replica: Option<(i32, Instant)>) {

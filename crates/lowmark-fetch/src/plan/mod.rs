@@ -5,6 +5,7 @@ mod buffers;
 mod cluster;
 mod cursor;
 mod messages;
+mod reads;
 mod replies;
 mod requests;
 mod session;
@@ -17,7 +18,7 @@ use foldhash::HashMap;
 use lowmark_core::fetch::Fetch;
 use lowmark_core::{Owner, TopicPartition};
 
-use self::buffers::Held;
+use self::buffers::Buffers;
 use self::cluster::Cluster;
 pub(crate) use self::cursor::describe;
 use self::cursor::{Cursor, Lag};
@@ -26,7 +27,6 @@ pub use self::messages::{
     Report, Request, TopicMetadata,
 };
 use self::session::FetchSession;
-use crate::decode::{Decoder, Reader};
 use crate::{Address, Config};
 
 /// What the planner knows of a connection for fetches.
@@ -90,12 +90,11 @@ pub struct Planner {
     connections: BTreeMap<Channel, Connection>,
     /// The largest batch in each topic's last reply. It stands in for a partition's own at first.
     typical_batches: HashMap<String, usize>,
-    decoder: Decoder,
-    held: Held,
+    buffers: Buffers,
     readable: BTreeSet<Owner>,
     commands: VecDeque<(Channel, Command)>,
     random: fastrand::Rng,
-    /// Counts replies and reads, to tell which partition has waited longest.
+    /// Counts replies, to tell which partition has waited longest.
     serial: u64,
     /// How many bytes a partition with a backlog asks for, when it has no more than that left.
     wanted_bytes: usize,
@@ -121,8 +120,7 @@ impl Planner {
             cluster: Cluster::new(&config, &mut random),
             connections: BTreeMap::new(),
             typical_batches: HashMap::default(),
-            decoder: Decoder::new(config.check_crcs, config.max_reply_bytes),
-            held: Held::default(),
+            buffers: Buffers::new(config.clone()),
             readable: BTreeSet::new(),
             commands: VecDeque::new(),
             random,
@@ -145,7 +143,9 @@ impl Planner {
             self.stop(earlier.owner);
         }
         self.owners.insert(fetch.owner, fetch.partition.clone());
-        self.cursors.insert(fetch.partition.clone(), Cursor::new(fetch));
+        let cursor = Cursor::new(fetch);
+        self.buffers.insert(cursor.owner, cursor.partition().clone(), cursor.position);
+        self.cursors.insert(cursor.partition().clone(), cursor);
         self.cluster.refresh_at_once();
         self.has_changed = true;
     }
@@ -153,8 +153,8 @@ impl Planner {
     /// Stops reading for an ownership, and frees what was fetched for it.
     pub fn stop(&mut self, owner: Owner) {
         let partition = self.owners.remove(&owner);
-        if let Some(mut cursor) = partition.and_then(|partition| self.cursors.remove(&partition)) {
-            self.held.change(&mut cursor.reader, Reader::clear);
+        if partition.and_then(|partition| self.cursors.remove(&partition)).is_some() {
+            self.buffers.remove(owner);
             self.readable.remove(&owner);
             self.has_changed = true;
         }

@@ -194,9 +194,9 @@ impl Planner {
         let has_records = scan.batches.is_some();
         if let Some((segment, end)) = scan.batches {
             self.serial += 1;
-            (cursor.position, cursor.served, cursor.filled_at) = (end, self.serial, Some(now));
+            (cursor.position, cursor.served) = (end, self.serial);
             (cursor.next_batch, cursor.usual_batch) = (scan.cut_off, scan.largest);
-            self.held.change(&mut cursor.reader, |reader| reader.push(segment));
+            self.buffers.push(cursor.owner, segment, now);
             match self.typical_batches.get_mut(part.partition.topic()) {
                 Some(typical) => *typical = scan.largest,
                 None => {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use lowmark_core::TopicPartition;
 
-use super::buffers::HELD_FOR_LONG;
+use super::reads::HELD_FOR_LONG;
 use super::{Channel, Command, Connection, Cursor, FetchRequest, Lag, Planner, Request};
 
 /// The partitions with a backlog share this many bytes of prefetch, if the memory limit allows.
@@ -98,9 +98,9 @@ impl Planner {
                 }
             }
             with_backlog += usize::from(cursor.lag != Lag::CaughtUp);
-            if cursor.held_since().is_some_and(|at| at + HELD_FOR_LONG <= now) {
-                self.read_quickly = 0;
-            }
+        }
+        if self.buffers.oldest().is_some_and(|(at, _)| at + HELD_FOR_LONG <= now) {
+            self.read_quickly = 0;
         }
         // A partition is fetched when it is down to the wanted bytes, so it holds up to twice that.
         let share = PREFETCH.min(self.backlog_limit()) / 2 / with_backlog.max(1);
@@ -165,13 +165,12 @@ impl Planner {
 
     fn candidates(&mut self, now: Instant) -> Candidates {
         let (mut candidates, mut timeout) = (Candidates::new(), self.timeout);
-        let is_due = |cursor: &&Cursor| {
-            cursor.in_flight.is_none()
-                && cursor.ending.is_none()
-                && cursor.refetch_room.is_none()
-                && cursor.reader.unread() <= self.wanted_bytes
-        };
+        let is_due = |cursor: &&Cursor| cursor.in_flight.is_none() && cursor.ending.is_none();
         for cursor in self.cursors.values().filter(is_due) {
+            let buffer = self.buffers.get(cursor.owner).expect("each fetch has a buffer");
+            if buffer.refetch_room().is_some() || buffer.unread() > self.wanted_bytes {
+                continue;
+            }
             let Some(broker) = cursor.broker() else { continue };
             let Some(long_poll) = self.connections.get(&Channel::LongPoll(broker)) else {
                 continue;
@@ -188,7 +187,7 @@ impl Planner {
                 _ if !connection.is_idle() => {}
                 Some(at) if now < at => timeout = Some(timeout.map_or(at, |other| other.min(at))),
                 _ => candidates.entry(channel).or_default().push(Candidate {
-                    has_buffered: cursor.reader.memory() > 0,
+                    has_buffered: buffer.held_since().is_some(),
                     served: cursor.served,
                     partition: cursor.partition().clone(),
                 }),

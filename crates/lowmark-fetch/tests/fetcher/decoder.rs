@@ -31,7 +31,7 @@ fn read(
     scan.batches.into_iter().for_each(|(segment, _)| reader.push(segment));
     let (mut decoder, mut all) = (Decoder::new(true, limit), Vec::new());
     loop {
-        let (slabs, stop) = reader.read(&mut decoder, room, true);
+        let (slabs, stop) = reader.read(&mut decoder, room, usize::MAX);
         all.extend(slabs.iter().flat_map(records));
         match stop {
             Stop::Full | Stop::NeedsRoom(_) => reader.close_batch(),

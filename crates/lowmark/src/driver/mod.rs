@@ -4,9 +4,11 @@
 
 mod actions;
 mod bypass;
+mod decoding;
 mod group;
 mod lookups;
 mod matching;
+mod read_queue;
 mod reading;
 mod reports;
 mod stalls;
@@ -29,8 +31,10 @@ use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
 
 use self::bypass::Bypass;
+use self::decoding::{Decoding, Lanes};
 use self::lookups::Lookups;
 use self::matching::MatchingTopics;
+use self::read_queue::ReadQueue;
 use self::stalls::StallReporter;
 use self::store_tasks::StoreTasks;
 use self::trace::BackPressureTrace;
@@ -88,8 +92,10 @@ struct Driver<'a> {
     bypass: Option<Bypass>,
     /// The events that the member has not been given yet.
     events: Vec<Event>,
-    /// The fetches that may have both records and room.
+    /// The fetches that may have both records and room, and are not queued yet.
     readable: BTreeSet<Owner>,
+    reads: ReadQueue,
+    decoding: Decoding,
     hook: Option<AbortHandle>,
     commit_sent: Option<Instant>,
     publisher: Publisher,
@@ -154,6 +160,8 @@ fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
     let (client, lookups) = connect(shared, setup, required)?;
     let fetcher =
         Fetchers::new(&setup.fetcher, &setup.connector, &setup.config).map_err(Error::client)?;
+    let limits = &setup.settings.limits;
+    let lanes = Lanes { lane_by: setup.lane_by.clone(), latest_only: limits.lanes.latest_only };
     let mut driver = Driver {
         shared,
         setup,
@@ -170,6 +178,8 @@ fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
         start_by: Some(Instant::now() + setup.settings.startup_timeout),
         events: Vec::new(),
         readable: BTreeSet::new(),
+        reads: ReadQueue::new(setup.runtime.metrics().num_workers(), limits.memory_budget),
+        decoding: Decoding::new(setup.runtime.clone(), lanes),
         hook: None,
         commit_sent: None,
         publisher: Publisher::default(),

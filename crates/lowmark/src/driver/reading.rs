@@ -1,11 +1,15 @@
 //! Moves records from the fetcher into the member, as far as there is room. A full partition is
 //! not read, and the fetcher stops fetching it when its own buffer is full too.
+//!
+//! Most reads are jobs on the handlers' runtime. The driver reads by itself what is small, and what
+//! needs all of the room or of the fetcher's memory.
 
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use lowmark_core::fetch::{Fetcher, Next, Read};
 use lowmark_core::{Owner, Room, TopicPartition};
+use lowmark_fetch::decode::FinishedJob;
 
 use super::Driver;
 use crate::problems::Source;
@@ -15,16 +19,17 @@ use crate::{Error, fetcher};
 const BYTES_PER_POLL: usize = 1 << 20;
 
 impl Driver<'_> {
-    /// Reads each readable partition once.
+    /// Takes in the jobs that are back, and reads each readable partition at most once. A fetch that
+    /// has more is queued only in the next call, because the member may first start it again.
     pub(super) fn read(&mut self) -> Result<(), Error> {
         self.poll_fetcher()?;
+        std::mem::take(&mut self.readable).into_iter().for_each(|fetch| self.reads.push(fetch));
+        while let Some(job) = self.decoding.take_finished() {
+            self.finish_job(job);
+        }
         let mut bytes = 0;
-        // Parked lanes come first, or the partition's first fetch would take the room that they need.
-        let mut readable = Vec::from_iter(std::mem::take(&mut self.readable));
-        readable.sort_by_key(|fetch| !fetch.is_catch_up());
-        for owner in readable {
-            let Some(room) = self.shared.core.lock().member.room(owner) else { continue };
-            bytes += self.read_into(owner, room).0;
+        while let Some(read) = self.reads.first().and_then(|fetch| self.read_first(fetch)) {
+            bytes += read;
             if bytes >= BYTES_PER_POLL {
                 bytes = 0;
                 self.poll_fetcher()?;
@@ -52,13 +57,57 @@ impl Driver<'_> {
         Ok(())
     }
 
-    /// Returns the bytes that it has read, and whether there may be more to read at once.
-    fn read_into(&mut self, owner: Owner, room: Room) -> (usize, bool) {
-        let mut read = self.fetcher.read(owner, room);
-        if let Some(lane_by) = &self.setup.lane_by {
-            let latest_only = self.setup.settings.limits.lanes.latest_only;
-            read.slabs = read.slabs.into_iter().map(|it| lane_by.apply(it, latest_only)).collect();
+    /// Reads the queue's first fetch, or gives it a job. Returns the bytes that the driver has read,
+    /// or `None` if the fetch must wait for the jobs.
+    fn read_first(&mut self, fetch: Owner) -> Option<usize> {
+        let (room, decoded) = {
+            let member = &mut self.shared.core.lock().member;
+            (member.room(fetch), member.usage().memory)
+        };
+        let Some(room) = room else {
+            self.reads.pop();
+            return Some(0);
+        };
+        let part = self.reads.room_for_job(fetch, room, decoded);
+        match part.and_then(|part| self.fetcher.lend(fetch, part)) {
+            Some(job) if job.is_small() => {
+                self.reads.begin_job();
+                Some(self.finish_job(self.decoding.lanes().decode(job)))
+            }
+            Some(job) => {
+                self.reads.begin_job();
+                self.decoding.spawn(job);
+                Some(0)
+            }
+            None if self.reads.has_jobs() => None,
+            None => {
+                self.reads.pop();
+                Some(self.read_in_place(fetch, room).0)
+            }
         }
+    }
+
+    /// Returns the bytes that the job has read.
+    fn finish_job(&mut self, job: FinishedJob) -> usize {
+        let fetch = job.owner();
+        self.reads.end_job(fetch);
+        let Some(Read { slabs, next }) = self.fetcher.take_back(job) else {
+            // The fetch that has replaced it may have become readable meanwhile.
+            self.readable.insert(fetch);
+            return 0;
+        };
+        let next = self.reads.after_job(fetch, next, !slabs.is_empty());
+        self.admit(fetch, Read { slabs, next }).0
+    }
+
+    fn read_in_place(&mut self, owner: Owner, room: Room) -> (usize, bool) {
+        let mut read = self.fetcher.read(owner, room);
+        self.decoding.lanes().apply(&mut read.slabs);
+        self.admit(owner, read)
+    }
+
+    /// Returns the bytes that were read, and whether there may be more to read at once.
+    fn admit(&mut self, owner: Owner, read: Read) -> (usize, bool) {
         let (next, bytes) = (read.next.clone(), read.slabs.iter().map(|slab| slab.size()).sum());
         if next != Next::Empty || !read.slabs.is_empty() {
             self.shared.with(|core| core.member.admit(owner, read, Instant::now()));
@@ -78,7 +127,9 @@ impl Driver<'_> {
             return false;
         }
         let spare_room = || shared.core.lock().member.spare_room(owner);
-        while spare_room().is_some_and(|room| self.read_into(owner, room).1) {}
+        while let Some(room) = spare_room()
+            && self.read_in_place(owner, self.reads.beside_jobs(room)).1
+        {}
         self.fetcher.discard(owner);
         true
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use lowmark_core::{TopicId, TopicPartition};
+use lowmark_fetch::decode::ReadJob;
 use lowmark_fetch::plan::{
     Channel, Command, FetchReply, FetchRequest, Leader, Planner, Report, Request,
 };
@@ -74,6 +75,8 @@ pub(super) enum Step {
     Fault,
     Wake,
     Read(usize),
+    /// A job comes back, for the partition's fetch with this number.
+    Decoded(usize, u64, Box<ReadJob>),
     /// The broker looks at a request, which it may hold until the given time.
     Serve {
         channel: Channel,
@@ -202,6 +205,7 @@ impl World {
             Step::Fault => self.fault(),
             Step::Wake => {}
             Step::Read(index) => self.read_partition(index),
+            Step::Decoded(index, fetch, job) => self.finish_job(index, fetch, *job),
             Step::Serve { channel, serial, session, request, until } => {
                 // The planner is not woken by what happens within a broker.
                 return self.serve(channel, serial, session, request, until);
@@ -243,6 +247,7 @@ impl World {
             let index = self.consumers.iter().position(|consumer| consumer.owner == owner);
             self.plan_read(index.expect("a stopped ownership is not readable"));
         }
+        self.planner.verify();
         // Beyond the limit: a long poll, one reply and one opened batch.
         let largest = 4 * self.setup.value_bytes + 1000;
         assert!(
@@ -341,7 +346,7 @@ impl World {
         }
         let wait = ms(self.random.u64(..if self.setup.value_bytes > 100_000 { 400 } else { 80 }));
         self.after(wait, Step::Fault);
-        let (index, fault) = (self.random.usize(..self.logs.len()), self.random.u8(..60));
+        let (index, fault) = (self.random.usize(..self.logs.len()), self.random.u8(..63));
         let alive = Vec::from_iter((0..BROKERS).filter(|&broker| self.hung != Some(broker)));
         let (leader, serial) = (alive[self.random.usize(..alive.len())], self.next_serial());
         self.print(format_args!("fault {fault}: partition {index}, or broker {leader}"));
@@ -359,6 +364,7 @@ impl World {
             }
             54..56 => self.sessions.clear(),
             56..59 => self.restart(index),
+            59..62 => self.discard(index),
             _ if self.hung.is_none() && self.isolated.is_none() => {
                 self.hung = Some(leader);
                 let led = self.logs.iter_mut().filter(|log| log.leader == leader);
