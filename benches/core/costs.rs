@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use lowmark_core::{
-    Checkpoint, Limits, Order, Outcome, Owner, ParkingLimits, Pipeline, Position, RawRecord,
-    RecordId, Settlement, Slab, SlabBuilder, Span, TopicPartition,
+    Checkpoint, Limits, Order, Owner, Pace, ParkingLimits, Pipeline, Position, RawRecord, Slab,
+    SlabBuilder, Slot, Span, Ticket, TopicPartition,
 };
 
 const UNFINISHED: [usize; 4] = [1_000, 10_000, 100_000, 1_000_000];
@@ -20,9 +20,11 @@ struct SteadyLoad {
     pipeline: Pipeline,
     /// Each partition, with its next offset.
     partitions: Vec<(TopicPartition, Owner, i64)>,
-    running: VecDeque<RecordId>,
+    running: VecDeque<(Slot, Ticket)>,
     keys: u64,
     random: fastrand::Rng,
+    slots: lowmark_core::Slots,
+    pace: Pace,
 }
 
 impl SteadyLoad {
@@ -35,7 +37,7 @@ impl SteadyLoad {
             parking: ParkingLimits::DEFAULT,
             lanes: lowmark_core::LaneRules::NONE,
         };
-        let mut pipeline = Pipeline::new(limits);
+        let pipeline = Pipeline::new(limits);
         let names = (0..PARTITIONS as i32).map(|number| TopicPartition::new("t", number));
         let own =
             |name: TopicPartition| (name.clone(), pipeline.own(name, Position::at(0), vec![]), 0);
@@ -43,17 +45,20 @@ impl SteadyLoad {
         // About one record in ten finds its lane busy.
         let keys = (10 * unfinished / PARTITIONS) as u64;
         let random = fastrand::Rng::with_seed(1);
-        let mut load = Self { pipeline, partitions, running: VecDeque::new(), keys, random };
-        (0..unfinished).for_each(|_| _ = load.start());
+        let (slots, pace) =
+            (pipeline.slots(), Pace { now: Instant::now(), is_quick: true, thread: || 0 });
+        let mut load =
+            Self { slots, pace, pipeline, partitions, running: VecDeque::new(), keys, random };
+        (0..unfinished).for_each(|_| _ = load.start(Slot::default(), None));
         load
     }
 
     /// Starts a record. Returns the time that went into making slabs, which is not the core's.
-    fn start(&mut self) -> Duration {
+    fn start(&mut self, mut slot: Slot, mut finished: Option<Ticket>) -> Duration {
         let mut outside = Duration::ZERO;
         loop {
-            if let Some(started) = self.pipeline.start() {
-                self.running.push_back(started.id);
+            if let Some(ticket) = self.slots.next(&mut slot, finished.take(), self.pace) {
+                self.running.push_back((slot, ticket));
                 return outside;
             }
             for (name, owner, next) in &mut self.partitions {
@@ -66,7 +71,7 @@ impl SteadyLoad {
                 }
                 let slab = slab.build(name.clone(), 0);
                 outside += began.elapsed();
-                self.pipeline.admit(*owner, slab);
+                self.pipeline.intake().admit(*owner, vec![slab]);
             }
         }
     }
@@ -75,10 +80,9 @@ impl SteadyLoad {
     fn replace_records(&mut self, records: u64) -> Duration {
         let (began, mut outside) = (Instant::now(), Duration::ZERO);
         for _ in 0..records {
-            let id = self.running.swap_remove_front(self.random.usize(..256));
-            self.pipeline.settle(id.expect("it runs"), Settlement::Finished(Outcome::Succeeded));
-            self.pipeline.free_slot();
-            outside += self.start();
+            let worker = self.running.swap_remove_front(self.random.usize(..256));
+            let (slot, ticket) = worker.expect("it runs");
+            outside += self.start(slot, Some(ticket));
         }
         began.elapsed() - outside
     }

@@ -17,7 +17,14 @@ impl Clock {
         Self { now, anchor: (now, wall.duration_since(UNIX_EPOCH).unwrap_or_default()) }
     }
 
+    /// Says that the time is `now` or later.
+    #[inline]
+    pub(crate) fn note_time(&mut self, now: Instant) {
+        self.now = self.now.max(now);
+    }
+
     /// When the wall clock reaches this time since the Unix epoch, unless it has.
+    #[inline]
     pub(crate) fn reaches(&self, time: Duration) -> Option<Instant> {
         let ahead = time.checked_sub(self.anchor.1)?.min(LONGEST_WAIT);
         Some(self.anchor.0 + ahead).filter(|&at| at > self.now)

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use crate::lane::lane_of;
 use crate::marks::{Mark, mark};
-use crate::{Attempt, Class, Decision, Order, Policy, Settlement, Started};
+use crate::{Attempt, Class, Decision, Order, Policy, Settlement, Ticket};
 
 /// A handler's failure, as far as the decision goes.
 pub trait Classify: Clone {
@@ -51,9 +51,17 @@ pub enum Decided<F> {
     All(Settlement),
     /// Each record has a verdict of its own.
     Each(Vec<Verdict<F>>),
-    /// Nothing is settled yet. Run these records again in the same slot, and give the result to
-    /// [`Ended::then`]. They must be applied before a later record of their lanes can be given up.
-    RunAgain(Vec<Started>),
+    /// Nothing is settled yet. Some records must be applied before a later record of their lanes can be
+    /// given up, so they run again in the same slot.
+    RunAgain(Rerun),
+}
+
+/// The records of a job that run again. Run those that [`begin`](Self::begin) returns, and give the result
+/// to [`end`](Self::end).
+#[must_use]
+pub struct Rerun {
+    /// Their places in the job, rising.
+    indexes: Vec<usize>,
 }
 
 /// What becomes of one record.
@@ -70,7 +78,7 @@ pub struct Verdict<F> {
 /// policy would decide, and its error stops the consumer.
 #[inline]
 pub fn decide<F: Classify>(
-    job: &[Started],
+    job: &[Ticket],
     ended: &Ended<F>,
     circumstances: Circumstances<'_>,
     mut on_failure: impl FnMut(Attempt, &F, Decision) -> Result<Decision, F>,
@@ -103,29 +111,29 @@ impl<F: Classify> Ended<F> {
             other => other,
         }
     }
+}
 
-    /// How a job has ended, now that the records of [`Decided::RunAgain`] have ended as `again`.
-    pub fn then(self, job: &mut [Started], rest: Vec<Started>, again: Self) -> Self {
-        let Self::RolledBack(mut failures) = self else { panic!("nothing was to run again") };
-        let (is_alone, mut indexes, mut index) = (rest.len() == 1, Vec::new(), 0);
-        for record in rest {
-            while job[index].id != record.id {
-                index += 1;
-            }
-            // A timeout has cancelled the clones of this attempt, and so the job's.
-            job[index] = record;
-            indexes.push(index);
-        }
+impl Rerun {
+    /// Moves the records to the front of the job, and returns them.
+    pub fn begin<'a>(&self, job: &'a mut [Ticket]) -> &'a mut [Ticket] {
+        self.indexes.iter().enumerate().for_each(|(to, &from)| job.swap(to, from));
+        &mut job[..self.indexes.len()]
+    }
+
+    /// Puts the job in order again. Returns how it has ended, now that those records have ended as `again`.
+    pub fn end<F>(self, job: &mut [Ticket], before: Ended<F>, again: Ended<F>) -> Ended<F> {
+        self.indexes.iter().enumerate().rev().for_each(|(to, &from)| job.swap(to, from));
+        let Ended::RolledBack(mut failures) = before else { panic!("nothing was to run again") };
         let more = match again {
-            Self::Succeeded => return Self::SomeFailed(failures),
-            Self::Failed(failure) if is_alone => Box::new([Some(failure)]),
-            Self::SomeFailed(more) | Self::RolledBack(more) => more,
-            Self::Aborted | Self::Failed(_) => return again,
+            Ended::Succeeded => return Ended::SomeFailed(failures),
+            Ended::Failed(failure) if self.indexes.len() == 1 => Box::new([Some(failure)]),
+            Ended::SomeFailed(more) | Ended::RolledBack(more) => more,
+            Ended::Aborted | Ended::Failed(_) => return again,
         };
-        for (index, failure) in indexes.into_iter().zip(more) {
+        for (index, failure) in self.indexes.into_iter().zip(more) {
             failures[index] = failure;
         }
-        Self::RolledBack(failures)
+        Ended::RolledBack(failures)
     }
 }
 
@@ -143,7 +151,7 @@ enum Finding<'a, F> {
 }
 
 impl<F: Classify> Judge<'_, F> {
-    fn each_record(&mut self, job: &[Started], failures: &[Option<F>]) -> Decided<F> {
+    fn each_record(&mut self, job: &[Ticket], failures: &[Option<F>]) -> Decided<F> {
         let findings = findings(self.circumstances.order, job, failures);
         let verdict = |(record, finding)| match finding {
             Finding::Succeeded => Verdict { settlement: Settlement::SUCCEEDED, blame: None },
@@ -156,22 +164,19 @@ impl<F: Classify> Judge<'_, F> {
         Decided::Each(job.iter().zip(findings).map(verdict).collect())
     }
 
-    fn after_rollback(&mut self, job: &[Started], failures: &[Option<F>]) -> Decided<F> {
-        let mut rest = Vec::new();
-        for (record, finding) in job.iter().zip(findings(self.circumstances.order, job, failures)) {
-            if matches!(finding, Finding::Succeeded) {
-                rest.push(record.clone());
-            }
-        }
-        if rest.is_empty() {
+    fn after_rollback(&mut self, job: &[Ticket], failures: &[Option<F>]) -> Decided<F> {
+        let findings = findings(self.circumstances.order, job, failures);
+        let has_succeeded = |&index: &usize| matches!(findings[index], Finding::Succeeded);
+        let indexes = Vec::from_iter((0..job.len()).filter(has_succeeded));
+        if indexes.is_empty() {
             return self.each_record(job, failures);
         }
         mark(Mark::RunAgainAfterRollback);
-        Decided::RunAgain(rest)
+        Decided::RunAgain(Rerun { indexes })
     }
 
     /// Any of the records may be the cause. Where one would be given up, the batch is halved instead.
-    fn whole_batch(&mut self, batch: &[Started], failure: &F) -> Decided<F> {
+    fn whole_batch(&mut self, batch: &[Ticket], failure: &F) -> Decided<F> {
         let (class, policy) = (failure.class(), self.circumstances.policy);
         let attempt = batch.iter().map(|record| record.attempt.number()).max().unwrap_or(1);
         let at = self.next_attempt_at(class, attempt);
@@ -202,12 +207,12 @@ impl<F: Classify> Judge<'_, F> {
     }
 
     /// Only the record's own failures count here, so the others of its batches use up none of its attempts.
-    fn blame(&mut self, record: &Started, failure: &F) -> Verdict<F> {
-        let at = self.next_attempt_at(failure.class(), record.own_attempt);
+    fn blame(&mut self, record: &Ticket, failure: &F) -> Verdict<F> {
+        let at = self.next_attempt_at(failure.class(), record.own_attempt());
         if matches!(failure.class(), Class::Defer(_)) {
             return Verdict { settlement: Settlement::Defer(at), blame: None };
         }
-        let (failure, decision) = self.ask(record.attempt.numbered(record.own_attempt), failure);
+        let (failure, decision) = self.ask(record.attempt.numbered(record.own_attempt()), failure);
         let settlement = match decision {
             Decision::Retry => Settlement::Retry(at),
             Decision::Skip | Decision::DeadLetter => Settlement::Hold,
@@ -236,17 +241,13 @@ impl<F: Classify> Judge<'_, F> {
     }
 }
 
-fn findings<'a, F>(
-    order: Order,
-    job: &[Started],
-    failures: &'a [Option<F>],
-) -> Vec<Finding<'a, F>> {
+fn findings<'a, F>(order: Order, job: &[Ticket], failures: &'a [Option<F>]) -> Vec<Finding<'a, F>> {
     assert_eq!(job.len(), failures.len());
     let mut stopped_lanes = HashSet::new();
     let mut findings = Vec::with_capacity(job.len());
     for (record, failure) in job.iter().zip(failures) {
         let (slab, index) = record.attempt.place();
-        let lane = lane_of(order, slab, index).map(|lane| (record.id.owner(), lane));
+        let lane = lane_of(order, slab, index).map(|lane| (record.owner(), lane));
         findings.push(match failure {
             _ if lane.is_some_and(|lane| stopped_lanes.contains(&lane)) => Finding::Behind,
             Some(failure) => Finding::Failed(failure),

@@ -29,22 +29,22 @@ mod store;
 pub use backoff::Backoff;
 pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Notes, Span, Unusable, append_span};
 pub use client::{Cause, ClientError, ClientState};
-pub use decide::{Circumstances, Classify, Decided, Ended, Verdict, decide};
+pub use decide::{Circumstances, Classify, Decided, Ended, Rerun, Verdict, decide};
 pub use lane::{LaneKey, LaneRules, Order, hash_key};
 pub use log::{LONGEST_WAIT, LogBounds, NO_EPOCH, Position, TopicId, TopicPartition};
 pub use member::{
     Action, Assignment, Commit, CommitError, Compaction, Destination, End, EndOffsets, Event,
     Fault, GroupProgress, Hook, LogEnd, LogState, LookupResult, Member, Notice, OutOfRange,
     PartitionView, Query, Refusal, Reset, SeekError, SeekTo, Settings, Start, StartFacts, State,
-    TopicSet, Usage, first_new_partition,
+    TopicSet, first_new_partition,
 };
 pub use membership::{Answer, Generation, Membership, Recovery};
-pub use output::{Delivery, OutputMode, OutputRecord, Outputs, RefusedRecord, Write, Written};
+pub use output::{Delivery, OutputMode, OutputRecord, Outputs, Write, Written};
 pub use parse::{ParseSettingError, parse_choice};
 pub use pipeline::{
-    Admitted, BatchLimits, Continued, Counters, LaneFault, Limits, Oldest, Outcome, Owner,
-    ParkingLimits, PartitionHandle, PartitionTable, Pipeline, Progress, RecordId, Resolution,
-    ResolveStep, Restored, Room, Settlement, Started, Stuck,
+    Admitted, BatchLimits, Counters, Executor, Intake, LaneFault, Limits, Oldest, Outcome, Owner,
+    Pace, ParkingLimits, Pipeline, Progress, RefusedRecord, Resolution, ResolveStep, Restored,
+    Room, Settled, Settlement, Slot, Slots, Stuck, Ticket, Usage,
 };
 pub use policy::{Class, Decision, Policy};
 pub use slab::{Attempt, RawHeaders, RawRecord, Slab, SlabBuilder, encode_header};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{CommitError, Outcome, Started, StoredCommit, TopicPartition};
+use crate::{CommitError, StoredCommit, TopicPartition};
 
 /// How outputs are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,21 +97,4 @@ pub enum Delivery {
     Failed,
     /// One of them cannot be written, for this reason.
     Refused(Arc<str>),
-}
-
-/// A record whose outputs were refused. It waits until it is settled again.
-pub struct RefusedRecord {
-    /// The record.
-    pub record: Started,
-    /// How it was to finish. The output of a dead-lettered record is its dead letter.
-    pub outcome: Outcome,
-    /// The reason.
-    pub why: Arc<str>,
-}
-
-impl std::fmt::Debug for RefusedRecord {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let attempt = &self.record.attempt;
-        write!(f, "{} offset {}: {}", attempt.partition(), attempt.offset(), self.why)
-    }
 }

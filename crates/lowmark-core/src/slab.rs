@@ -319,16 +319,6 @@ impl Attempt {
         Self { slab, index, number, cancellations }
     }
 
-    /// Becomes another attempt. Within one slab that leaves the reference count alone.
-    #[inline]
-    pub(crate) fn replace(&mut self, slab: &Arc<Slab>, index: u8, number: u32) {
-        if !Arc::ptr_eq(&self.slab, slab) {
-            self.slab = slab.clone();
-        }
-        (self.index, self.number) = (index, number);
-        self.cancellations = self.counter().load(Ordering::Acquire);
-    }
-
     /// The record's offset.
     #[inline]
     pub fn offset(&self) -> i64 {

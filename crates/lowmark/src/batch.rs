@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use lowmark_core::{Attempt, BatchLimits, Started};
+use lowmark_core::{Attempt, BatchLimits, Ticket};
 
 use crate::settings::{bounded, require};
 use crate::worker::Ended;
@@ -80,7 +80,7 @@ impl FailedRecords {
     /// Gives each record its own failure, if the handler failed single records. If it named a record
     /// that is not in the job, its list cannot be trusted, and the job has failed as a whole.
     #[inline]
-    pub(crate) fn split(job: &[Started], ended: Ended) -> Ended {
+    pub(crate) fn split(job: &[Ticket], ended: Ended) -> Ended {
         let Ended::Failed(failure) = &ended else { return ended };
         let Some(failed) = Self::within(failure).filter(|_| !failure.is_fatal()) else {
             return ended;

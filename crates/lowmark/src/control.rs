@@ -11,6 +11,7 @@ use futures::FutureExt;
 use lowmark_core::{Event, SeekError};
 use tokio::sync::oneshot;
 
+use crate::hooks::IN_HOOK;
 use crate::settings::require;
 use crate::shared::Shared;
 use crate::{
@@ -63,7 +64,9 @@ impl Control {
     ///
     /// [`ErrorKind::Commit`], or [`ErrorKind::Stopped`] once the consumer has.
     pub fn commit(&self) -> PendingCommit {
-        PendingCommit(self.0.request_commit())
+        let answer = self.0.commits.add(IN_HOOK.try_with(|()| ()).is_ok());
+        self.0.wake_driver();
+        PendingCommit(answer)
     }
 
     /// Waits until the group has finished every record that is in the consumer's topics at this call,
@@ -81,7 +84,7 @@ impl Control {
         async move {
             let CatchUpWait { control, .. } = &wait;
             answer.await.map_err(|_| control.stopped_error())?;
-            let commits = control.0.with(|core| core.member.has_commit_timer());
+            let commits = control.0.assignment().has_commit_timer();
             if commits { control.commit().await.map(drop) } else { Ok(()) }
         }
     }
@@ -89,24 +92,24 @@ impl Control {
     /// Starts no more records, in any partition, also those assigned later. Running records finish,
     /// commits go on, and the consumer stays in its group.
     pub fn pause(&self) {
-        self.0.with(|core| core.member.set_all_paused(true));
+        self.0.pipeline.set_all_paused(true);
     }
 
     /// Ends every pause.
     pub fn resume(&self) {
-        self.0.with(|core| core.member.set_all_paused(false));
+        self.0.pipeline.set_all_paused(false);
     }
 
     /// Pauses some partitions. The pause lasts through rebalances, until they are resumed.
     pub fn pause_partitions(&self, partitions: impl IntoIterator<Item = TopicPartition>) {
         let partitions = partitions.into_iter().collect();
-        self.0.with(|core| core.member.set_paused(partitions, true));
+        self.0.pipeline.set_paused(partitions, true);
     }
 
     /// Resumes some partitions, also after [`pause`](Self::pause).
     pub fn resume_partitions(&self, partitions: impl IntoIterator<Item = TopicPartition>) {
         let partitions = partitions.into_iter().collect();
-        self.0.with(|core| core.member.set_paused(partitions, false));
+        self.0.pipeline.set_paused(partitions, false);
     }
 
     /// Changes the number of slots. If more than that are in use, their work is left to finish.
@@ -117,7 +120,7 @@ impl Control {
     pub fn set_concurrency(&self, concurrency: usize) -> Result<(), Error> {
         let slots = NonZeroUsize::new(concurrency)
             .ok_or_else(|| Error::new(ErrorKind::Config, "concurrency must be at least 1"))?;
-        self.0.with(|core| core.member.set_concurrency(slots.get()));
+        self.0.pipeline.set_concurrency(slots.get());
         Ok(())
     }
 
@@ -127,7 +130,7 @@ impl Control {
     }
 
     fn stopped_error(&self) -> Error {
-        let cause = self.0.with(|core| core.error.clone());
+        let cause = self.0.figures.lock().error.clone();
         let cause = cause.map_or_else(String::new, |error| format!(": {error}"));
         Error::new(ErrorKind::Stopped, format!("the consumer has stopped{cause}"))
     }
@@ -150,7 +153,7 @@ impl Control {
     /// The records that have failed, are deferred, or have been running for over a second or two, oldest
     /// first. It has up to 64 of each kind from each partition, and 1,000 in all.
     pub fn stuck(&self) -> Vec<StuckRecord> {
-        stuck::list(&self.0.with(|core| core.member.table().clone()))
+        stuck::list(&self.0.pipeline)
     }
 
     /// Skips, dead-letters or retries one record now. If it runs, its handler's future is dropped first,
@@ -169,9 +172,8 @@ impl Control {
         offset: i64,
         decision: Decision,
     ) -> impl Future<Output = Result<Resolution, Error>> + Send + 'static + use<> {
-        let (control, pool) = (self.clone(), self.0.with(|core| core.pool.clone()));
-        let can_do =
-            decision != Decision::DeadLetter || pool.is_none_or(|pool| pool.has_dead_letters());
+        let control = self.clone();
+        let can_do = decision != Decision::DeadLetter || self.0.has_dead_letters;
         let answer = require(
             decision != Decision::Stop,
             "a record can be skipped, dead-lettered or retried",
@@ -188,7 +190,7 @@ impl Control {
     /// Ends every back-off and deferral, as after an outage has been mended.
     pub fn retry_now(&self) {
         tracing::info!(target: "lowmark", group = self.0.group, "every back-off is ended on request");
-        self.0.with(|core| core.member.retry_now());
+        self.0.pipeline.retry_now();
     }
 
     /// Moves partitions that this consumer has. Each drains as in a revoke, and goes on from the new
@@ -208,7 +210,7 @@ impl Control {
         to: SeekTo,
     ) -> impl Future<Output = Result<Committed, Error>> + Send + 'static + use<I> {
         let (control, partitions) = (self.clone(), BTreeSet::from_iter(partitions));
-        let assigned = self.0.with(|core| core.member.assignment());
+        let assigned = self.0.assignment().names();
         let unassigned = partitions.iter().find(|it| assigned.binary_search(it).is_err()).cloned();
         let (mut sought, mut answers) = (Vec::new(), Vec::new());
         for partition in partitions.into_iter().filter(|_| unassigned.is_none()) {

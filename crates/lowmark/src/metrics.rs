@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use lowmark_core::{Counters, PartitionView, Usage};
 use metrics::{Label, SharedString, Unit, counter, gauge, histogram};
@@ -126,11 +126,10 @@ impl Meters {
         self.failures[failure.cause() as usize].fetch_add(1, Relaxed);
     }
 
+    /// Whether to time the next attempt.
     #[inline]
-    pub(crate) fn time_attempt(&self, start: Instant, end: Instant) {
-        if fastrand::u32(..) & self.sample_mask.load(Relaxed) == 0 {
-            self.sample(end.saturating_duration_since(start));
-        }
+    pub(crate) fn is_sampled(&self) -> bool {
+        fastrand::u32(..) & self.sample_mask.load(Relaxed) == 0
     }
 
     pub(crate) fn time_commit(&self, took: Duration) {
@@ -143,7 +142,7 @@ impl Meters {
 
     /// Whenever the samples reach twice their number, half of them go and the rate is halved, so
     /// that every attempt of a period has the same chance.
-    fn sample(&self, took: Duration) {
+    pub(crate) fn time_attempt(&self, took: Duration) {
         let mut samples = self.samples.lock();
         samples.push(took);
         if samples.len() >= 2 * SAMPLES as usize {

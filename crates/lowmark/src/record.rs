@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use lowmark_core::{Attempt, NO_EPOCH, RawHeaders, RawRecord, SlabBuilder, Started, encode_header};
+use lowmark_core::{Attempt, NO_EPOCH, RawHeaders, RawRecord, SlabBuilder, Ticket, encode_header};
 
 use crate::TopicPartition;
 
@@ -133,7 +133,7 @@ impl Record {
         Self(Attempt::new(slab.build(partition, NO_EPOCH), 0, attempt))
     }
 
-    pub(crate) fn all(started: &[Started]) -> Vec<Self> {
+    pub(crate) fn all(started: &[Ticket]) -> Vec<Self> {
         started.iter().map(|record| Self(record.attempt.clone())).collect()
     }
 }

@@ -1,25 +1,22 @@
 //! What the driver, the workers and [`Control`](crate::Control) share.
 //!
-//! One lock guards the core, and each partition has a lock of its own, which is taken second. The
-//! driver takes the core's lock for each read, and a worker for each record whose handler waits.
-//! Neither lock is held across an await, user code or a call into a client.
+//! The member is not among it, because only the driver touches that. Other threads send it events, and
+//! read what the driver has published. None of these locks is held while another is taken.
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::thread::Thread;
 use std::time::{Instant, SystemTime};
 
-use lowmark_core::{Decision, Event, Member, RefusedRecord, Resolution, SeekError, Started, Usage};
+use lowmark_core::{Assignment, Event, Member, Pipeline, Resolution, SeekError, Slots, Usage};
 use parking_lot::Mutex;
 use slab::Slab as Arena;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, watch};
 
-use crate::hooks::IN_HOOK;
 use crate::metrics::Meters;
 use crate::problems::Problems;
-use crate::requests::Requests;
+use crate::requests::{CommitRequests, Requests};
 use crate::{Committed, Error, OutputStatus, PartitionStatus, State, Status};
 
 /// What the `run` future is told.
@@ -29,34 +26,9 @@ pub(crate) enum Notification {
     Stopped,
 }
 
-/// Starts worker tasks.
-pub(crate) trait SpawnWorkers: Send + Sync {
-    fn spawn(self: Arc<Self>, workers: usize);
-
-    /// Starts a task that applies the failure policy to records whose outputs were refused.
-    fn settle_refused(self: Arc<Self>, refused: Vec<RefusedRecord>);
-
-    /// Skips or dead-letters a held record, at an operator's request.
-    fn give_up(&self, record: Started, decision: Decision, last_error: Option<Arc<str>>);
-
-    /// Finishes a held record that a later one of its key stands for.
-    fn supersede(&self, record: Started);
-
-    fn has_dead_letters(&self) -> bool;
-}
-
-pub(crate) struct Core {
-    pub(crate) member: Member,
-    /// Who waits for each request for a commit. Calls share a request until its commit is sent.
-    pub(crate) requests: HashMap<u64, Vec<oneshot::Sender<Result<Committed, Error>>>>,
-    last_request: u64,
-    /// Present while the consumer runs. It holds the handler, which may hold a `Control`.
-    pub(crate) pool: Option<Arc<dyn SpawnWorkers>>,
-    /// Every worker, to interrupt it.
-    pub(crate) workers: Arena<Waker>,
-    /// The workers that are about to look for a record, and the most that may be.
-    pub(crate) searching: usize,
-    pub(crate) most_searching: usize,
+/// What the driver and its helper threads note for the status, and for the result of `run`.
+#[derive(Default)]
+pub(crate) struct Figures {
     pub(crate) last_contact: Option<Instant>,
     pub(crate) last_commit: Option<Instant>,
     /// The totals of the outputs, if there are any.
@@ -65,38 +37,27 @@ pub(crate) struct Core {
     pub(crate) error: Option<Error>,
     /// Whether a bounded run has finished all before its end.
     pub(crate) has_reached_end: bool,
-    stopped: bool,
-}
-
-impl Core {
-    pub(crate) fn output_status(&self) -> Option<OutputStatus> {
-        let Usage { output_memory: memory, are_outputs_full: is_full, .. } = self.member.usage();
-        Some(OutputStatus { memory, is_full, ..self.output.clone()? })
-    }
-
-    /// How many workers to start. Each worker that finds a record asks again, so slow handlers soon
-    /// fill every slot, while quick ones need only a few tasks.
-    ///
-    /// They start two at a time. tokio runs the last spawned task on the spawning thread (its "LIFO
-    /// slot", tokio-rs/tokio#4941), and that thread may be about to run a handler that uses the CPU.
-    #[inline]
-    pub(crate) fn workers_needed(&mut self) -> usize {
-        let wanted = self.member.startable().min(self.most_searching);
-        let workers = wanted.saturating_sub(self.searching).min(2);
-        self.searching += workers;
-        workers
-    }
 }
 
 pub(crate) struct Shared {
     pub(crate) group: String,
-    pub(crate) core: Mutex<Core>,
+    pub(crate) has_dead_letters: bool,
+    pub(crate) pipeline: Pipeline,
+    pub(crate) slots: Slots,
+    /// The driver replaces it before it carries out what the member has decided.
+    assignment: Mutex<Arc<Assignment>>,
+    /// The driver sets it at the same point; see [`Member::is_transaction_outdated`].
+    pub(crate) is_transaction_outdated: AtomicBool,
+    /// The driver sets it to what the fetcher holds of the memory budget.
+    pub(crate) fetcher_memory: AtomicUsize,
+    pub(crate) figures: Mutex<Figures>,
     /// Events from other threads. The driver handles them after the group's own.
     pub(crate) inbox: Mutex<Vec<Event>>,
-    /// What the fetcher holds of the memory budget.
-    pub(crate) fetcher_memory: AtomicUsize,
+    /// Every worker, to interrupt it.
+    workers: Mutex<Arena<Waker>>,
     pub(crate) problems: Problems,
     pub(crate) meters: Meters,
+    pub(crate) commits: CommitRequests,
     pub(crate) catch_ups: Requests<()>,
     pub(crate) resolutions: Requests<Resolution>,
     pub(crate) seeks: Requests<Result<i64, SeekError>>,
@@ -108,31 +69,24 @@ pub(crate) struct Shared {
 impl Shared {
     pub(crate) fn new(
         group: &str,
-        member: Member,
+        member: &Member,
+        has_dead_letters: bool,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<Notification>) {
         let (notifications, receiver) = mpsc::unbounded_channel();
-        let core = Core {
-            member,
-            requests: HashMap::new(),
-            last_request: 0,
-            pool: None,
-            workers: Arena::new(),
-            searching: 0,
-            most_searching: 0,
-            last_contact: None,
-            last_commit: None,
-            output: None,
-            error: None,
-            has_reached_end: false,
-            stopped: false,
-        };
         let shared = Self {
             group: group.to_owned(),
-            core: Mutex::new(core),
-            inbox: Mutex::default(),
+            has_dead_letters,
+            pipeline: member.pipeline().clone(),
+            slots: member.pipeline().slots(),
+            assignment: Mutex::new(Arc::new(member.partitions())),
+            is_transaction_outdated: AtomicBool::new(false),
             fetcher_memory: AtomicUsize::new(0),
+            figures: Mutex::default(),
+            inbox: Mutex::default(),
+            workers: Mutex::default(),
             problems: Problems::new(group),
             meters: Meters::new(group),
+            commits: CommitRequests::default(),
             catch_ups: Requests::default(),
             resolutions: Requests::default(),
             seeks: Requests::default(),
@@ -143,21 +97,15 @@ impl Shared {
         (Arc::new(shared), receiver)
     }
 
-    /// Changes the core, and then wakes the driver and starts workers as the change calls for.
-    pub(crate) fn with<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
-        let mut core = self.core.lock();
-        let result = change(&mut core);
-        let wakeup = core.member.take_wakeup();
-        let workers = core.workers_needed();
-        let pool = core.pool.as_ref().filter(|_| workers > 0).cloned();
-        drop(core);
-        if wakeup {
-            self.wake_driver();
-        }
-        if let Some(pool) = pool {
-            pool.spawn(workers);
-        }
-        result
+    /// The member's partitions and state, as the driver has last published them.
+    pub(crate) fn assignment(&self) -> Arc<Assignment> {
+        self.assignment.lock().clone()
+    }
+
+    pub(crate) fn publish(&self, member: &Member) {
+        self.is_transaction_outdated.store(member.is_transaction_outdated(), Ordering::SeqCst);
+        let assignment = Arc::new(member.partitions());
+        *self.assignment.lock() = assignment;
     }
 
     pub(crate) fn wake_driver(&self) {
@@ -166,9 +114,18 @@ impl Shared {
         }
     }
 
+    /// Returns the key for [`remove_worker`](Self::remove_worker).
+    pub(crate) fn add_worker(&self, waker: &Waker) -> usize {
+        self.workers.lock().insert(waker.clone())
+    }
+
+    pub(crate) fn remove_worker(&self, key: usize) {
+        self.workers.lock().remove(key);
+    }
+
     /// Wakes every worker, so that those whose records were aborted drop them.
     pub(crate) fn interrupt(&self) {
-        let workers: Vec<_> = self.core.lock().workers.iter().map(|(_, w)| w.clone()).collect();
+        let workers = Vec::from_iter(self.workers.lock().iter().map(|(_, waker)| waker.clone()));
         workers.into_iter().for_each(Waker::wake);
     }
 
@@ -186,61 +143,27 @@ impl Shared {
 
     /// No record starts after this returns.
     pub(crate) fn shut_down(&self, how: Event) {
-        self.with(|core| core.member.stop_starting());
+        self.pipeline.close();
         self.send(how);
         self.notify(Notification::Stopping);
     }
 
     pub(crate) fn fail(&self, error: Error) {
-        let mut core = self.core.lock();
-        let is_first = core.error.is_none();
-        core.error.get_or_insert_with(|| error.clone());
-        drop(core);
+        let mut figures = self.figures.lock();
+        let is_first = figures.error.is_none();
+        figures.error.get_or_insert_with(|| error.clone());
+        drop(figures);
         if is_first {
             self.shut_down(Event::Shutdown);
             tracing::error!(target: "lowmark", group = self.group, "stopping: {error}");
         }
     }
 
-    pub(crate) fn request_commit(&self) -> oneshot::Receiver<Result<Committed, Error>> {
-        let ((answer, receiver), is_from_hook) =
-            (oneshot::channel(), IN_HOOK.try_with(|()| ()).is_ok());
-        self.with(|core| {
-            if core.pool.is_some() {
-                let (last, mut inbox) = (core.last_request, self.inbox.lock());
-                let is_unsent = core.member.is_request_waiting(last)
-                    || matches!(inbox.last(), Some(&Event::CommitRequested(it)) if it == last);
-                if is_from_hook || !is_unsent {
-                    core.last_request += 1;
-                    let event = if is_from_hook {
-                        Event::HookRequestedCommit
-                    } else {
-                        Event::CommitRequested
-                    };
-                    inbox.push(event(core.last_request));
-                }
-                let waiting = core.requests.entry(core.last_request).or_default();
-                if waiting.len() == waiting.capacity() {
-                    waiting.retain(|answer| !answer.is_closed());
-                }
-                waiting.push(answer);
-            } else if !core.stopped {
-                // It has not started, so there is nothing to commit.
-                let _ = answer.send(Ok(Committed::default()));
-            }
-        });
-        self.wake_driver();
-        receiver
-    }
-
-    /// Shows the consumer as stopped, and drops the handler.
+    /// Drops the handler, and shows the consumer as stopped.
     pub(crate) fn mark_stopped(&self) {
-        let mut core = self.core.lock();
-        core.stopped = true;
-        core.most_searching = 0;
-        let unused = (core.pool.take(), std::mem::take(&mut core.requests));
-        drop(core);
-        drop(unused);
+        // The handler may hold a `Control`, and with it this.
+        self.pipeline.detach();
+        self.commits.close();
         self.catch_ups.close();
         self.resolutions.close();
         self.seeks.close();
@@ -248,31 +171,36 @@ impl Shared {
         self.notify(Notification::Stopped);
     }
 
-    /// The member's usage, with the fetcher's memory.
-    pub(crate) fn usage(&self, core: &Core) -> Usage {
-        let usage = core.member.usage();
+    /// The pipeline's usage, with the fetcher's memory.
+    pub(crate) fn usage(&self) -> Usage {
+        let usage = self.pipeline.usage();
         Usage { memory: usage.memory + self.fetcher_memory.load(Ordering::Relaxed), ..usage }
     }
 
+    pub(crate) fn output_status(&self, usage: &Usage) -> Option<OutputStatus> {
+        let totals = self.figures.lock().output.clone()?;
+        Some(OutputStatus {
+            memory: usage.output_memory,
+            is_full: usage.are_outputs_full,
+            ..totals
+        })
+    }
+
     pub(crate) fn status(&self) -> Status {
-        let (problems, now) = (self.problems.list(), SystemTime::now());
-        let core = self.core.lock();
-        let (usage, partitions) = (self.usage(&core), core.member.partitions());
-        let state = if core.stopped { State::Stopped } else { core.member.state() };
-        let (last_broker_contact, last_commit) = (core.last_contact, core.last_commit);
-        let output = core.output_status();
-        drop(core);
-        let partitions = partitions.views().into_iter();
+        let is_stopped = self.commits.is_closed();
+        let (assignment, usage, now) = (self.assignment(), self.usage(), SystemTime::now());
+        let Figures { last_contact, last_commit, .. } = *self.figures.lock();
+        let partitions = assignment.views().into_iter();
         Status {
-            state,
-            problems,
-            last_broker_contact,
+            state: if is_stopped { State::Stopped } else { assignment.state() },
+            problems: self.problems.list(),
+            last_broker_contact: last_contact,
             last_commit,
             concurrency: usage.concurrency,
             busy_slots: usage.busy_slots,
             memory: usage.memory,
             partitions: partitions.map(|view| PartitionStatus::new(view, now)).collect(),
-            output,
+            output: self.output_status(&usage),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::{Duration, Instant, SystemTime};
 
-use lowmark_core::{PartitionTable, Stuck};
+use lowmark_core::{Pipeline, Stuck};
 
 use crate::TopicPartition;
 use crate::record::system_time;
@@ -36,9 +36,9 @@ pub struct StuckRecord {
 }
 
 /// Oldest first.
-pub(crate) fn list(partitions: &PartitionTable) -> Vec<StuckRecord> {
+pub(crate) fn list(pipeline: &Pipeline) -> Vec<StuckRecord> {
     let now = Instant::now();
-    let mut all = partitions.stuck(now);
+    let mut all = pipeline.stuck(now);
     all.sort_by_cached_key(|it| {
         (it.record.record().timestamp, it.record.partition().clone(), it.record.offset())
     });

@@ -1,6 +1,6 @@
 //! Continues the traces in records' W3C Trace Context headers.
 
-use lowmark_core::{Attempt, OutputRecord, RawHeaders, Started, encode_header};
+use lowmark_core::{Attempt, OutputRecord, RawHeaders, Ticket, encode_header};
 use opentelemetry::Context;
 use opentelemetry::propagation::{Extractor, Injector, TextMapPropagator};
 use opentelemetry::trace::TraceContextExt;
@@ -34,7 +34,7 @@ fn context_of(attempt: &Attempt) -> Context {
 }
 
 /// A record's span gets its producer's as its parent. A batch has many producers, so it gets links.
-pub(crate) fn continue_traces(span: &Span, records: &[Started], is_batch: bool) {
+pub(crate) fn continue_traces(span: &Span, records: &[Ticket], is_batch: bool) {
     for context in records.iter().map(|record| context_of(&record.attempt)) {
         if is_batch {
             span.add_link(context.span().span_context().clone());

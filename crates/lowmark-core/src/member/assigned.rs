@@ -64,8 +64,6 @@ enum LookupState {
 pub(super) struct Ownership {
     pub(super) owner: Owner,
     pub(super) lease: Option<Lease>,
-    /// The serial of the last commit, or 0 without a lease.
-    pub(super) serial: u64,
     /// The last commit that the broker is known to have, and since when.
     pub(super) acknowledged: Option<(Commit, Instant)>,
     /// With transactions, what was finished when it began.
@@ -224,14 +222,12 @@ impl AssignedPartition {
         &mut self,
         owner: Owner,
         lease: Option<Lease>,
-        serial: u64,
         restored: Option<Arc<Checkpoint>>,
     ) {
         debug_assert!(matches!(self.state, Phase::Locating(..) | Phase::Checking(..)));
         self.state = Phase::Located(Ownership {
             owner,
             lease,
-            serial,
             acknowledged: None,
             restored,
             unsent: None,

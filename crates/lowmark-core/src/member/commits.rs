@@ -92,11 +92,6 @@ impl Member {
         self.commits.requests.last() == Some(&request)
     }
 
-    /// Whether any partition has progress that is not known to be committed.
-    pub fn has_uncommitted_progress(&self) -> bool {
-        self.assigned.keys().any(|partition| self.has_uncommitted(partition))
-    }
-
     /// Repeats each partition's last commit at once, because an older one may have replaced it.
     pub fn repeat_commits(&mut self, now: Instant) {
         for ownership in self.assigned.values_mut().filter_map(AssignedPartition::ownership_mut) {
@@ -145,10 +140,9 @@ impl Member {
             if is_transaction && snapshot.is_some() {
                 selections.push((ownership.owner, selection));
             }
-            if let Some((_, mut commit)) = snapshot
+            if let Some((_, commit)) = snapshot
                 && (requested || !ownership.has_acknowledged(&commit))
             {
-                commit.take_next_serial();
                 planned.push((ownership.owner, commit));
             } else if let Some(unsent) = ownership.unsent.as_ref().filter(|_| !is_transaction) {
                 planned.extend((!in_hook).then(|| (ownership.owner, unsent.clone())));
@@ -157,14 +151,6 @@ impl Member {
                 && now.duration_since(*at) >= REFRESH
             {
                 planned.push((ownership.owner, last.clone()));
-            }
-        }
-
-        for (_, commit) in &planned {
-            let ownership =
-                self.assigned.get_mut(&commit.partition).and_then(AssignedPartition::ownership_mut);
-            if let Some(ownership) = ownership {
-                ownership.serial = ownership.serial.max(commit.serial);
             }
         }
 
@@ -297,10 +283,7 @@ impl Member {
 
     /// Commits a partition's present progress at the next chance.
     pub(super) fn commit_soon(&mut self, partition: &TopicPartition, now: Instant) {
-        self.with_snapshot(partition, |ownership, mut commit| {
-            ownership.serial = commit.take_next_serial();
-            ownership.unsent = Some(commit);
-        });
+        self.with_snapshot(partition, |ownership, commit| ownership.unsent = Some(commit));
         self.commits.retry_at.get_or_insert(now);
     }
 
@@ -339,17 +322,13 @@ impl Member {
             lane_name: self.lane_name(),
             ..assigned.notes
         };
-        let purpose = match ownership.lease {
-            None => SnapshotFor::Metadata(self.commits.limit),
-            Some(_) => SnapshotFor::MarkersAndLanes(self.commits.limit),
-        };
-        let (owner, about, limit) =
-            (ownership.owner, (assigned.topic_id, notes), self.commits.limit);
+        let (owner, limit) = (ownership.owner, self.commits.limit);
+        let purpose = SnapshotFor { topic_id: assigned.topic_id, notes, limit };
         let snapshot = match ownership.committed_claims().filter(|_| self.is_transactional()) {
-            None => self.pipeline.snapshot(owner, about, purpose)?,
+            None => self.pipeline.snapshot(owner, purpose, selection)?,
             Some(committed) => {
-                let purpose = SnapshotFor::Metadata(growth_limit(limit));
-                let all = self.pipeline.snapshot_with(owner, about, purpose, selection)?;
+                let purpose = SnapshotFor { limit: growth_limit(limit), ..purpose };
+                let all = self.pipeline.snapshot(owner, purpose, selection)?;
                 let (checkpoint, cut_at) = all.checkpoint.grown_from(committed, limit);
                 selection.cut(cut_at);
                 Snapshot { checkpoint, ..all }
@@ -360,19 +339,11 @@ impl Member {
             epoch: snapshot.epoch,
             checkpoint: Arc::new(snapshot.checkpoint),
             lease: ownership.lease,
-            serial: ownership.serial,
+            serial: snapshot.serial,
             covered: snapshot.covered,
             finished_offsets: snapshot.finished_offsets,
         };
         Some((ownership, commit))
-    }
-}
-
-impl Commit {
-    /// A store with leases tells an earlier snapshot with lane entries from a later one by their serials.
-    fn take_next_serial(&mut self) -> u64 {
-        self.serial += u64::from(self.lease.is_some() && !self.checkpoint.lanes.is_empty());
-        self.serial
     }
 }
 

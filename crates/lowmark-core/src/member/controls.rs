@@ -1,12 +1,9 @@
-//! The member's interface for the user: what can be changed at run time, and what can be seen.
+//! What can be seen of a member.
 
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
 
 use super::{AssignedPartition, Member};
-use crate::{
-    Counters, LogBounds, Order, Owner, PartitionTable, Progress, RecordId, TopicPartition,
-};
+use crate::{Lease, LogBounds, Order, Owner, Pipeline, Progress, TopicPartition};
 
 /// What a consumer is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,82 +42,77 @@ pub struct PartitionView {
     pub unreadable: Option<Arc<str>>,
 }
 
-/// The assigned partitions. Their progress is added without the member, so that a long list does
-/// not keep the workers from it.
+/// A member's state and partitions at one moment, for threads other than its driver. What the pipeline
+/// knows is added when it is asked for.
 pub struct Assignment {
-    table: PartitionTable,
-    partitions: Vec<(PartitionView, Option<Owner>, Option<LogBounds>)>,
+    pipeline: Pipeline,
+    state: State,
+    has_commit_timer: bool,
+    partitions: Vec<Published>,
+}
+
+struct Published {
+    view: PartitionView,
+    owner: Option<Owner>,
+    lease: Option<Lease>,
+    bounds: Option<LogBounds>,
 }
 
 impl Assignment {
+    /// What the member is doing.
+    pub fn state(&self) -> State {
+        if self.pipeline.is_closed() { State::Stopping } else { self.state }
+    }
+
+    /// Whether it commits without being asked.
+    pub fn has_commit_timer(&self) -> bool {
+        self.has_commit_timer
+    }
+
+    /// The partitions, in order.
+    pub fn names(&self) -> Vec<TopicPartition> {
+        self.partitions.iter().map(|it| it.view.partition.clone()).collect()
+    }
+
+    /// Those that have parked lanes.
+    pub fn with_parked_lanes(&self) -> Vec<TopicPartition> {
+        let first_parked = |owner| self.pipeline.read(owner, |it| it.reading().first_parked())?;
+        let parked = self.partitions.iter().filter(|it| it.owner.and_then(first_parked).is_some());
+        parked.map(|it| it.view.partition.clone()).collect()
+    }
+
+    /// Whether each one's position is known.
+    pub fn is_located(&self) -> bool {
+        self.partitions.iter().all(|it| it.owner.is_some())
+    }
+
+    /// The leases of all ownerships.
+    pub fn leases(&self) -> Vec<Lease> {
+        self.partitions.iter().filter_map(|it| it.lease).collect()
+    }
+
     /// The state of each partition.
-    pub fn views(self) -> Vec<PartitionView> {
-        let complete = |(view, owner, bounds): (_, Option<Owner>, Option<LogBounds>)| {
-            let progress = owner.and_then(|owner| self.table.progress(owner));
-            let both = progress.zip(bounds);
+    pub fn views(&self) -> Vec<PartitionView> {
+        let complete = |Published { view, owner, bounds, .. }: &Published| {
+            let progress = owner.and_then(|owner| self.pipeline.progress(owner));
+            let both = progress.zip(*bounds);
             PartitionView {
                 progress,
                 // The read position may have passed the end that was last described.
                 lag: both.map(|(p, log)| (log.end.max(p.read.offset) - p.watermark.offset) as u64),
                 lead: both.map(|(p, log)| (p.watermark.offset - log.start).max(0) as u64),
-                ..view
+                paused: self.pipeline.is_paused(&view.partition),
+                ..view.clone()
             }
         };
-        self.partitions.into_iter().map(complete).collect()
+        self.partitions.iter().map(complete).collect()
     }
 }
 
-/// The figures of all partitions together.
-#[derive(Clone, Copy, Debug)]
-pub struct Usage {
-    /// The number of slots.
-    pub concurrency: usize,
-    /// The slots in use.
-    pub busy_slots: usize,
-    /// The bytes that the decoded records and the queued outputs count against the budget.
-    pub memory: usize,
-    /// The queued outputs' part of those.
-    pub output_memory: usize,
-    /// Whether no record starts until outputs are written.
-    pub are_outputs_full: bool,
-}
-
-/// # Changes
 impl Member {
-    /// Pauses or resumes every partition, also those assigned later.
-    pub fn set_all_paused(&mut self, paused: bool) {
-        self.pipeline.set_all_paused(paused);
-    }
-
-    /// Pauses or resumes some partitions, assigned or not.
-    pub fn set_paused(&mut self, partitions: Vec<TopicPartition>, paused: bool) {
-        self.pipeline.set_paused(partitions, paused);
-    }
-
-    /// Changes the number of slots. Work that runs is left to finish.
-    pub fn set_concurrency(&mut self, concurrency: usize) {
-        self.pipeline.set_concurrency(concurrency);
-    }
-
-    /// Limits the number of slots, whatever is set now or later.
-    pub fn cap_concurrency(&mut self, most: usize) {
-        self.pipeline.cap_concurrency(most);
-    }
-
-    /// Ends every back-off and deferral.
-    pub fn retry_now(&mut self) {
-        self.pipeline.retry_now();
-        self.pipeline.request_wakeup();
-    }
-
-    /// Keeps the text of a failure, for a record whose settlement has just counted and left it unfinished.
-    pub fn note_error(&self, record: RecordId, text: &Arc<str>) {
-        self.pipeline.note_error(record, text);
-    }
-
-    /// Says what the wall clock shows at `now`. Call it before the first event, and then now and again.
-    pub fn set_clock(&mut self, now: Instant, wall: SystemTime) {
-        self.pipeline.set_clock(now, wall);
+    /// The records of its partitions. The workers and the user's controls call this, and not the member.
+    pub fn pipeline(&self) -> &Pipeline {
+        &self.pipeline
     }
 
     /// Notes how many finished offsets a partition's checkpoint had no room for.
@@ -130,15 +122,6 @@ impl Member {
         }
     }
 
-    /// Starts no more records. Any thread may call it ahead of
-    /// [`Event::Shutdown`](super::Event::Shutdown), which waits for the driver.
-    pub fn stop_starting(&mut self) {
-        self.pipeline.close();
-    }
-}
-
-/// # Status
-impl Member {
     /// What the member is doing. Only its driver knows when it has stopped.
     pub fn state(&self) -> State {
         if self.pipeline.is_closed() {
@@ -157,11 +140,6 @@ impl Member {
         !self.rebalances.is_under_way() && !self.pipeline.is_closed()
     }
 
-    /// Whether it commits without being asked.
-    pub fn has_commit_timer(&self) -> bool {
-        self.settings.commit_interval.is_some()
-    }
-
     /// What a lane is.
     pub fn order(&self) -> Order {
         self.pipeline.limits().order
@@ -176,15 +154,6 @@ impl Member {
         self.assigned.keys().cloned().collect()
     }
 
-    /// The assigned partitions that have parked lanes.
-    pub fn with_parked_lanes(&self) -> Vec<TopicPartition> {
-        let is_parked = |assigned: &AssignedPartition| {
-            assigned.owner().and_then(|it| self.pipeline.first_parked(it))
-        };
-        let parked = self.assigned.iter().filter(|(_, assigned)| is_parked(assigned).is_some());
-        parked.map(|(partition, _)| partition.clone()).collect()
-    }
-
     /// The assigned partitions, for the status and the metrics.
     pub fn partitions(&self) -> Assignment {
         let view = |(partition, assigned): (&TopicPartition, &AssignedPartition)| {
@@ -194,36 +163,19 @@ impl Member {
                 committed: assigned.committed,
                 lag: None,
                 lead: None,
-                paused: self.pipeline.is_paused(partition),
+                paused: false,
                 cut_offsets: assigned.cut_offsets,
                 unreadable: assigned.unreadable().map(|it| it.why.clone()),
             };
             let start = |log: LogBounds| log.start.max(assigned.tombstones_from.unwrap_or(0));
-            (
-                view,
-                assigned.owner(),
-                assigned.bounds.map(|log| LogBounds { start: start(log), ..log }),
-            )
+            let bounds = assigned.bounds.map(|log| LogBounds { start: start(log), ..log });
+            Published { view, owner: assigned.owner(), lease: assigned.lease(), bounds }
         };
         Assignment {
-            table: self.table().clone(),
+            pipeline: self.pipeline.clone(),
+            state: self.state(),
+            has_commit_timer: self.settings.commit_interval.is_some(),
             partitions: self.assigned.iter().map(view).collect(),
         }
-    }
-
-    /// The slots and the memory.
-    pub fn usage(&self) -> Usage {
-        Usage {
-            concurrency: self.pipeline.limits().concurrency,
-            busy_slots: self.pipeline.busy_slots(),
-            memory: self.pipeline.memory() + self.pipeline.output_memory(),
-            output_memory: self.pipeline.output_memory(),
-            are_outputs_full: self.pipeline.are_outputs_full(),
-        }
-    }
-
-    /// The totals since the member was made.
-    pub fn counters(&self) -> Counters {
-        self.pipeline.counters()
     }
 }

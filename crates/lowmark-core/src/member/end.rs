@@ -52,7 +52,7 @@ impl RunEnd {
 
     /// Whether the end has come, and its offsets are not known yet.
     pub(super) fn is_missing(&self, pipeline: &Pipeline) -> bool {
-        let is_ahead = |time| pipeline.clock.expect("the clock is set").reaches(time).is_some();
+        let is_ahead = |time| pipeline.clock().expect("the clock is set").reaches(time).is_some();
         self.end.is_some() && self.stops.is_none() && !self.time_since_epoch().is_some_and(is_ahead)
     }
 

@@ -12,10 +12,10 @@ use super::{
 };
 use crate::fetch::Fetch;
 use crate::marks::{Mark, mark};
-use crate::pipeline::SnapshotFor;
+use crate::pipeline::{Selection, SnapshotFor};
 use crate::{
-    Lease, NO_EPOCH, Notes, Position, Restored, StoreChange, StoreKind, Stored, StoredProgress,
-    TopicId, TopicPartition, Unusable,
+    Lease, NO_EPOCH, Position, Restored, StoreChange, StoreKind, Stored, StoredProgress, TopicId,
+    TopicPartition, Unusable,
 };
 
 /// The wait before a lookup that repeats a failed one, or verifies a read position.
@@ -82,7 +82,7 @@ impl Member {
         let fetch = |partition: &TopicPartition| {
             let assigned = self.assigned.get_mut(partition)?;
             let owner = assigned.start_fetching()?;
-            self.pipeline.request_catch_up(owner);
+            self.pipeline.change(owner, |it| it.reading().request_plan());
             Some(Fetch {
                 owner,
                 partition: partition.clone(),
@@ -121,10 +121,10 @@ impl Member {
             self.assigned.get(partition).filter(|it| it.is_fetching() && !it.is_compacted);
         if let Some((owner, log)) =
             assigned.and_then(|assigned| assigned.owner().zip(assigned.bounds))
-            && self.pipeline.skip_restored_span(
-                owner,
-                log.end.min(self.end.stop(partition).unwrap_or(i64::MAX)),
-            )
+            && let log_end = log.end.min(self.end.stop(partition).unwrap_or(i64::MAX))
+            && let least = self.pipeline.limits().parking.long_span
+            && self.pipeline.change(owner, |it| it.reading().skip_restored_span(log_end, least))
+                == Some(true)
         {
             self.check_position_at(partition, now);
         }
@@ -140,13 +140,14 @@ impl Member {
                 Some(Compaction::Off) | None => None,
             };
             let retries_batch = assigned.unreadable().is_some_and(|it| it.retry_at <= now);
-            assigned
-                .owner()
-                .into_iter()
-                .for_each(|it| self.pipeline.note_log_end(it, log.bounds.end));
+            assigned.owner().into_iter().for_each(|it| {
+                _ = self.pipeline.change(it, |it| it.reading().note_log_end(log.bounds.end))
+            });
             // A parked lane may not be read for days, and its loss must not wait for that. After a
             // truncation, the second fetch waits at the log's end, and the first may have no room.
-            let first_parked = assigned.owner().and_then(|owner| self.pipeline.first_parked(owner));
+            let first_parked = assigned.owner().and_then(|owner| {
+                self.pipeline.read(owner, |it| it.reading().first_parked()).flatten()
+            });
             let offsets = log.bounds.start..log.bounds.end;
             let is_gone = first_parked.is_some_and(|offset| !offsets.contains(&offset));
             let is_other_topic = differ(assigned.topic_id, log.topic_id);
@@ -346,9 +347,12 @@ impl Member {
             self.locate_by(now);
             return None;
         }
-        let first_parked = self.pipeline.first_parked(owner);
-        let diverged_at =
-            found.diverged_at.into_iter().chain(self.pipeline.diverged_at(owner)).min();
+        let first_parked = self.pipeline.read(owner, |it| it.reading().first_parked()).flatten();
+        let diverged_at = found
+            .diverged_at
+            .into_iter()
+            .chain(self.pipeline.read(owner, |it| it.reading().diverged_at()).flatten())
+            .min();
         let found = &LookupResult { diverged_at, ..found.clone() };
         let log_start = found.log.bounds.start;
         let reset = match find_reset(read.offset, assigned.topic_id, found) {
@@ -367,7 +371,7 @@ impl Member {
         let (start, restored) = match reset {
             None | Some(Reset::Expired { .. }) => {
                 // The buffered records may be the last copies, so the ownership goes on.
-                self.pipeline.expire(owner, log_start);
+                self.pipeline.change(owner, |it| it.reading().expire(log_start));
                 if self.report_missing(partition, owner, &found.log, now) {
                     self.note_log(partition, found).end_check();
                 }
@@ -383,11 +387,8 @@ impl Member {
                 return None;
             }
             Some(Reset::Truncated { to, .. }) => {
-                let kept = self.pipeline.snapshot(
-                    owner,
-                    (None, Notes::default()),
-                    SnapshotFor::Metadata(usize::MAX),
-                )?;
+                let kept =
+                    self.pipeline.snapshot(owner, SnapshotFor::whole(), &Selection::default())?;
                 match kept.checkpoint.offset {
                     offset if offset < to => (
                         Position { offset, epoch: kept.epoch },
@@ -427,15 +428,17 @@ impl Member {
         found: &LookupResult,
     ) {
         let owner = self.pipeline.own(partition.clone(), with_epoch(start, found), restored);
-        self.pipeline.note_log_end(owner, found.log.bounds.end);
-        let whole = SnapshotFor::Metadata(usize::MAX);
+        self.pipeline.change(owner, |it| it.reading().note_log_end(found.log.bounds.end));
+        if let Some(lease) = lease {
+            self.pipeline.change(owner, |it| it.use_markers(lease, serial));
+        }
         let restored = (self.is_transactional())
-            .then(|| self.pipeline.snapshot(owner, (None, Notes::default()), whole))
+            .then(|| self.pipeline.snapshot(owner, SnapshotFor::whole(), &Selection::default()))
             .flatten();
         let assigned = self.note_log(partition, found);
         // An earlier truncation must not cut the checkpoint of a later ownership.
         assigned.truncated_at = None;
-        assigned.own(owner, lease, serial, restored.map(|it| it.checkpoint.into()));
+        assigned.own(owner, lease, restored.map(|it| it.checkpoint.into()));
         assigned.committed =
             found.commit.as_ref().map(|c| c.position.offset).or(assigned.committed);
         if let Some(committed) = found.commit.as_ref().and_then(checkpoint_of).map(|it| it.notes) {

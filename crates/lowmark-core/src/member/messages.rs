@@ -60,6 +60,10 @@ pub enum Event {
     EndsFound(Option<EndOffsets>),
     /// The answer to [`Action::DescribeGroup`], without the partitions that could not be looked up.
     GroupDescribed(Vec<(TopicPartition, GroupProgress)>),
+    /// The store may know more than the member about the partitions with these leases: a lease has ended,
+    /// or a transaction's result is unknown. They are loaded again. The sender has
+    /// [aborted](crate::Pipeline::abort_leases) them already.
+    Reload(Vec<Lease>),
     /// Drain, commit and close.
     Shutdown,
     /// Commit and close, without a drain.

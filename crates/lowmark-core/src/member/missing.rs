@@ -21,7 +21,7 @@ impl Member {
         // If the topic's settings are unknown, stopping is the safe answer to records that `lane_by` has lost.
         let is_compacted = matches!(log.compaction, Some(Compaction::On { .. }));
         let has_own_lanes = self.lane_name().is_some();
-        for missing in self.pipeline.missing(owner) {
+        for missing in self.pipeline.read(owner, |it| it.reading().missing()).unwrap_or_default() {
             let Missing { from, records, tombstones, has_newest, is_whole_entry } = missing;
             if has_own_lanes && records > 0 && !is_compacted {
                 self.distrust_lanes(partition, LaneFault::Changed(records, from), now);
@@ -43,7 +43,7 @@ impl Member {
                 }
             }
         }
-        self.pipeline.give_up_missing(owner);
+        self.pipeline.change(owner, |it| it.reading().give_up_missing());
         true
     }
 

@@ -29,7 +29,7 @@ use std::time::{Duration, Instant};
 
 use self::assigned::AssignedPartition;
 use self::commits::Commits;
-pub use self::controls::{Assignment, PartitionView, State, Usage};
+pub use self::controls::{Assignment, PartitionView, State};
 use self::destination::InFlight;
 use self::end::RunEnd;
 use self::goals::{GoalStep, Goals};
@@ -51,7 +51,7 @@ pub use self::start::{StartFacts, TopicSet, first_new_partition};
 use crate::{Limits, Owner, Pipeline, Progress, StoreKind, TopicId, TopicPartition};
 
 /// One member of a group. Give it every [`Event`], call [`tick`](Self::tick) at its
-/// [`timeout`](Self::timeout) and after [`take_wakeup`](Self::take_wakeup) says so, and carry out
+/// [`timeout`](Self::timeout) and when its pipeline [wakes the driver](crate::Executor), and carry out
 /// what [`poll`](Self::poll) returns.
 pub struct Member {
     /// The records of the owned partitions.
@@ -134,6 +134,7 @@ impl Member {
             Event::BoundsFound(serial, logs) => self.seek_checks.found(serial, logs, now),
             Event::EndsFound(found) => self.ends_found(found, now),
             Event::GroupDescribed(progress) => self.group_described(progress, now),
+            Event::Reload(leases) => self.reload(&leases, now),
             Event::Shutdown => self.shut_down(self.settings.drain_timeout, now),
             Event::Abandon => {
                 self.abort(&self.assignment());
@@ -169,7 +170,8 @@ impl Member {
 
     /// The next thing to do.
     pub fn poll(&mut self) -> Option<Action> {
-        let steps = self.pipeline.resolve_steps.drain(..).filter(|_| !self.rebalances.is_closed());
+        let steps =
+            self.pipeline.take_resolve_steps().into_iter().filter(|_| !self.rebalances.is_closed());
         self.actions.extend(steps.map(Action::Resolve));
         self.actions.pop_front()
     }
@@ -240,7 +242,9 @@ impl Member {
     /// Stops both fetches of these ownerships.
     fn stop_fetching(&mut self, owners: Vec<Owner>) {
         let catch_ups =
-            Vec::from_iter(owners.iter().filter_map(|&it| self.pipeline.catch_up_of(it)));
+            Vec::from_iter(owners.iter().filter_map(|&it| {
+                self.pipeline.read(it, |it| it.reading().second_fetch()).flatten()
+            }));
         if !owners.is_empty() {
             self.actions.push_back(Action::StopFetching([owners, catch_ups].concat()));
         }

@@ -59,7 +59,7 @@ impl Member {
     /// any event.
     pub fn use_outputs(&mut self, mode: OutputMode, commit_interval: Option<Duration>) {
         self.settings.commit_interval = commit_interval;
-        let most_bytes = self.pipeline.use_outputs(mode == OutputMode::AtLeastOnce);
+        let most_bytes = self.pipeline.outputs().enable(mode == OutputMode::AtLeastOnce);
         let (in_flight, failures, only_tried, retry_at) = Default::default();
         let bytes = FIRST_BYTES.min(most_bytes);
         self.writes =
@@ -94,7 +94,7 @@ impl Member {
     pub(super) fn select(&self, owner: Owner, all: bool) -> Selection {
         self.writes.as_ref().map_or_else(Selection::default, |writes| {
             let bytes = if all { usize::MAX } else { writes.bytes };
-            self.pipeline.select(owner, bytes, writes.only_tried && !all)
+            self.pipeline.outputs().select(owner, bytes, writes.only_tried && !all)
         })
     }
 
@@ -104,7 +104,7 @@ impl Member {
             .assigned
             .iter()
             .filter(|(name, it)| !it.is_lost() && !self.rebalances.is_in_hook(name));
-        self.pipeline.is_write_due(open.filter_map(|(_, assigned)| assigned.owner()))
+        self.pipeline.outputs().is_write_due(open.filter_map(|(_, assigned)| assigned.owner()))
     }
 
     /// Begins a write without a transaction, if one is due.
@@ -117,7 +117,7 @@ impl Member {
         let owners =
             self.assigned.values().filter(|it| !it.is_lost()).filter_map(AssignedPartition::owner);
         let may_write = writes.in_flight.is_none() && writes.retry_at.is_none();
-        if may_write && self.pipeline.is_write_due(owners.clone()) {
+        if may_write && self.pipeline.outputs().is_write_due(owners.clone()) {
             let selections = Vec::from_iter(owners.map(|it| (it, self.select(it, false))));
             self.send_write(&selections, &[], now);
         }
@@ -134,14 +134,15 @@ impl Member {
         let mut write = WriteInFlight { records: Vec::new(), bytes: 0, sent_at: now };
         let mut outputs = Vec::new();
         for (owner, selection) in selections {
-            self.pipeline.take_selected(*owner, selection, |offset, taken, bytes| {
+            let add = |offset, taken, bytes| {
                 write.records.push((*owner, offset));
                 write.bytes += bytes;
                 outputs.push(taken);
-            });
+            };
+            self.pipeline.change(*owner, |partition| partition.take_outputs(selection, add));
         }
         let is_sent = !outputs.is_empty() || !commits.is_empty();
-        self.pipeline.write_planned(is_sent);
+        self.pipeline.outputs().write_planned(is_sent);
         let writes = self.writes.as_mut().expect("outputs are used");
         writes.only_tried = false;
         if is_sent {
@@ -166,7 +167,7 @@ impl Member {
         } else if result.as_ref().is_err_and(|error| *error != CommitError::OutputRefused) {
             writes.retry_at = Some(now + RETRY.delay(writes.failures, 0.0));
         }
-        self.pipeline.write_ended();
+        self.pipeline.outputs().write_ended();
 
         let is_void =
             |delivery| is_transaction && result.is_err() && delivery == &Delivery::Acknowledged;
@@ -175,7 +176,8 @@ impl Member {
         let mut refused = Vec::new();
         for run in write.records.chunk_by(|a, b| a.0 == b.0) {
             let own = Vec::from_iter(run.iter().map(|it| it.1).zip(deliveries.by_ref()));
-            refused.extend(self.pipeline.outputs_written(run[0].0, own.into_iter()));
+            let written = self.pipeline.change(run[0].0, |it| it.outputs_written(own.into_iter()));
+            refused.extend(written.into_iter().flatten());
         }
         self.actions.extend((!refused.is_empty()).then_some(Action::SettleRefused(refused)));
         if is_transaction {

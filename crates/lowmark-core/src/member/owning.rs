@@ -173,7 +173,7 @@ impl Member {
         self.pipeline.abort(owner);
         self.actions.push_back(Action::Interrupt);
         let aborted = self.pipeline.progress(owner).filter(|it| it.running > 0).map(|_| owner);
-        if self.pipeline.has_started(owner) {
+        if self.pipeline.read(owner, |it| it.has_started()) == Some(true) {
             self.restarts.begin(partition.clone(), aborted, is_lost);
             self.pipeline.request_wakeup();
         }

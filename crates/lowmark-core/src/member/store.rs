@@ -4,9 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{AssignedPartition, LookupResult, Member, Notice, Reset};
 use crate::marks::{Mark, mark};
-use crate::{
-    Backoff, Lease, Marker, Position, Rewind, Span, Started, StoreChange, StoreKind, TopicPartition,
-};
+use crate::{Backoff, Lease, Position, Rewind, StoreChange, StoreKind, TopicPartition};
 
 /// The wait before a reload. It grows while reloads follow each other, so that two consumers that
 /// keep taking a partition from each other still get work done.
@@ -20,26 +18,8 @@ impl Member {
         self.store = Some(kind);
     }
 
-    /// The markers for a record's transaction, unless its ownership has ended: its own, and those of
-    /// the records that it has superseded.
-    pub fn markers(&self, record: &Started) -> Option<impl Iterator<Item = Marker> + use<>> {
-        let ownership = self.assigned.get(record.attempt.partition())?.ownership()?;
-        let lease = ownership.lease.filter(|_| ownership.owner == record.id.owner())?;
-        let (start, epoch) = (record.attempt.offset(), record.attempt.epoch());
-        let (span, serial) = (Span { start, end: start + 1, epoch }, ownership.serial);
-        let spans = self.pipeline.superseded_by(record.id).into_iter().chain([span]);
-        Some(spans.map(move |span| Marker { lease, span, serial }))
-    }
-
-    /// The leases of all ownerships.
-    pub fn leases(&self) -> Vec<Lease> {
-        self.assigned.values().filter_map(AssignedPartition::lease).collect()
-    }
-
-    /// Ends the ownerships with these leases at once, and loads their partitions again. Call it
-    /// when the store may know more than the member: when a lease has ended, or a transaction's
-    /// result is unknown.
-    pub fn reload(&mut self, leases: &[Lease], now: Instant) {
+    /// Ends the ownerships with these leases at once, and loads their partitions again.
+    pub(super) fn reload(&mut self, leases: &[Lease], now: Instant) {
         let has_one = |assigned: &AssignedPartition| {
             assigned.lease().is_some_and(|lease| leases.contains(&lease))
         };

@@ -1,19 +1,20 @@
-//! Back-pressure: how much of each partition may be read.
+//! Back-pressure: how much of each partition may be read, and how memory is freed for more.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use super::partition::{Full, RunState};
-use super::{Admitted, Owner, Pipeline};
+use super::ids::Owner;
+use super::locks::Locks;
+use super::partition::{Admitted, Partition, SecondFetchChange};
+use super::scheduler::Scheduler;
 use crate::Slab;
 
-/// The most records that are read and have not joined a lane, shared among the busy partitions.
-/// More would only wait, and drop out of the CPU cache.
-const READ_AHEAD: usize = 16_384;
-const LEAST_READ_AHEAD: usize = 256;
-/// Reading resumes once there is room for this many records, or for half of the partition's share.
-const REFILL: usize = 2048;
-/// A partition counts as stuck after so many failures in a row.
-const ONLY_FAILS: u32 = 3;
+/// For each of the runtime's threads, the most records that are read and have not joined a lane. The busy
+/// partitions share them. More would only wait, and drop out of the CPU cache.
+const READ_AHEAD: usize = 8192;
+/// A step of freeing memory looks at no further partition after so many records, or so many bytes freed.
+const RECORDS_PER_STEP: usize = 50_000;
+const BYTES_PER_STEP: usize = 16 << 20;
 
 /// How much a partition may take in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,130 +27,173 @@ pub struct Room {
     pub empty: bool,
 }
 
-impl Pipeline {
+/// The pipeline as the driver's reading sees it.
+#[derive(Clone, Copy)]
+pub struct Intake<'a>(pub(super) &'a Locks);
+
+impl Intake<'_> {
     /// The room that an ownership has. With none, it shows in [`take_resumable`](Self::take_resumable)
     /// once it has some.
-    pub fn room(&mut self, owner: Owner) -> Option<Room> {
-        let index = self.index(owner)?;
-        if self.lock(owner)?.catch_up.waits {
-            return None;
-        }
-        let read_ahead = (READ_AHEAD / self.busy_partitions.max(1)).max(LEAST_READ_AHEAD);
-        self.memory.stop_waiting(index);
-        let records = self.update(index, |partition| {
-            let read_ahead = if partition.paused { LEAST_READ_AHEAD } else { read_ahead };
-            let (low, fresh) =
-                (read_ahead - (read_ahead / 2).min(REFILL), partition.window.fresh());
-            let is_open = partition.state == RunState::Open;
-            partition.full = (is_open && fresh > low).then_some(Full::ReadAhead(low));
-            (is_open && fresh <= low).then(|| read_ahead - fresh)
-        })?;
-        let (bytes, empty) = (self.memory.room(index), self.memory.takes_any_size(index));
-        Some(Room { records, bytes, empty })
+    pub fn room(self, owner: Owner) -> Option<Room> {
+        self.0.schedule(|scheduler| {
+            if scheduler.update(owner, |it| it.reading().waits_for_second_fetch())? {
+                return None;
+            }
+            let (index, read_ahead) = (owner.index(), scheduler.share_of(READ_AHEAD));
+            scheduler.memory.stop_waiting(index);
+            let records = scheduler.update(owner, |it| it.reading().room(read_ahead))??;
+            let memory = &scheduler.memory;
+            Some(Room { records, bytes: memory.room(index), empty: memory.takes_any_size(index) })
+        })
     }
 
-    /// The room for records that a fetcher would otherwise throw away. The read-ahead does not limit
-    /// it.
-    pub fn spare_room(&self, owner: Owner) -> Option<Room> {
-        let bytes = self.memory.room_in_equal_share(self.index(owner)?);
-        Some(Room { records: usize::MAX, bytes, empty: false })
+    /// The room for records that a fetcher would otherwise throw away. The read-ahead does not limit it.
+    pub fn spare_room(self, owner: Owner) -> Option<Room> {
+        self.0.look(|scheduler| {
+            scheduler.entry(owner).filter(|_| !scheduler.is_closed())?;
+            let bytes = scheduler.memory.room_in_equal_share(owner.index());
+            Some(Room { records: usize::MAX, bytes, empty: false })
+        })
+    }
+
+    /// Registers records as unfinished. Returns what was unusual, of which a refusal is the last.
+    pub fn admit(self, owner: Owner, slabs: Vec<Arc<Slab>>) -> Vec<Admitted> {
+        self.0.change(owner, |partition| partition.admit(slabs)).unwrap_or_default()
+    }
+
+    /// Moves the read position over offsets that hold no record to run.
+    pub fn advance(self, owner: Owner, to: i64) {
+        self.0.read(owner, |partition| partition.reading().advance(to));
     }
 
     /// Says that the next record needs `bytes` of room, which the ownership did not have. It shows
     /// in [`take_resumable`](Self::take_resumable) once it has.
-    pub fn want_room(&mut self, owner: Owner, bytes: usize) {
-        if let Some(index) = self.index(owner) {
-            self.update(index, |partition| partition.full = Some(Full::Memory));
-            self.wakeup |= self.memory.wait(index, bytes) || self.reclaim.paused_until.is_none();
-            self.flush_if_it_cannot_grow();
-        }
+    pub fn want_room(self, owner: Owner, bytes: usize) {
+        self.0.schedule(|scheduler| want_room(scheduler, owner, bytes));
     }
 
-    /// The fetches whose partitions were full and have room again. If that is not all of them,
-    /// [`take_wakeup`](Self::take_wakeup) says so.
-    pub fn take_resumable(&mut self) -> Vec<Owner> {
-        if let Some((index, has_more)) = self.memory.resume_one() {
-            self.update(index, |partition| {
-                (partition.full, partition.catch_up.waits) = (None, false)
-            });
-            let entry = &self.partitions[index];
-            self.resumable.extend(entry.catch_up.into_iter().chain([entry.owner]));
-            self.wakeup |= has_more;
-        }
-        std::mem::take(&mut self.resumable)
-    }
-
-    /// Registers records as unfinished.
-    pub fn admit(&mut self, owner: Owner, slab: Arc<Slab>) -> Admitted {
-        let Some(index) = self.index(owner) else { return Admitted::Yes };
-        self.update(index, |partition| {
-            partition.note_log_end(slab.offsets().end);
-            partition.window.admit(slab)
+    /// The fetches whose partitions were full and have room again. If that is not all of them, the driver
+    /// is woken again.
+    pub fn take_resumable(self) -> Vec<Owner> {
+        self.0.schedule(|scheduler| {
+            if let Some((index, has_more)) = scheduler.memory.resume_one()
+                && let Some(entry) = scheduler.entry_at(index)
+            {
+                let (owner, second_fetch) = (entry.owner, entry.second_fetch);
+                scheduler.update(owner, |partition| partition.reading().stop_waiting());
+                scheduler.driver.resumable.extend(second_fetch.into_iter().chain([owner]));
+                scheduler.driver.is_needed |= has_more;
+            }
+            std::mem::take(&mut scheduler.driver.resumable)
         })
     }
 
-    /// Notes that the records below `end` are in an ownership's log by now.
-    pub(crate) fn note_log_end(&mut self, owner: Owner, end: i64) {
-        if let Some(index) = self.index(owner) {
-            self.update(index, |partition| {
-                partition.window.restored.log_end.get_or_insert(end);
-                partition.note_log_end(end);
+    /// Whether a fetch must give up its fetched bytes, when another lacks memory. They are downloaded
+    /// again, so that is worth it only if a slot has no work, or if the ownership may never read them.
+    pub fn should_free_fetched(self, fetch: Owner) -> bool {
+        let only_fails = |partition: &mut Partition| partition.reading().only_fails();
+        fetch.is_catch_up()
+            || self.0.look(Scheduler::lacks_work)
+            || !self.0.look(Scheduler::is_closed) && self.0.read(fetch, only_fails) == Some(true)
+    }
+
+    /// The ownership that a fetch reads for, unless the fetch has ended.
+    pub(crate) fn owner_of(self, fetch: Owner) -> Option<Owner> {
+        self.0.look(|scheduler| {
+            let entry = scheduler.entry_at(fetch.index())?;
+            (entry.owner == fetch || entry.second_fetch == Some(fetch)).then_some(entry.owner)
+        })
+    }
+
+    /// Frees memory for a while, if that is due.
+    pub(super) fn reclaim(self, now: Instant) {
+        let begin = |it: &mut Scheduler| it.begin_reclaim(now).then(|| it.memory.used());
+        let Some(before) = self.0.schedule(begin) else { return };
+        let (mut records, mut has_freed) = (0, false);
+        let most_lanes = self.0.limits.parking.lanes;
+        let next = |scheduler: &mut Scheduler| {
+            if before.saturating_sub(scheduler.memory.used()) >= BYTES_PER_STEP {
+                return None;
+            }
+            let index = scheduler.reclaim.next_partition()?;
+            Some((scheduler.entry_at(index).map(|it| it.owner), scheduler.memory.equal_share()))
+        };
+        while records < RECORDS_PER_STEP
+            && let Some((owner, share)) = self.0.schedule(next)
+        {
+            let Some(owner) = owner else { continue };
+            self.0.change(owner, |partition| {
+                records += partition.reading().unfinished();
+                has_freed |= partition.reading().reclaim(BYTES_PER_STEP, share, most_lanes);
             });
         }
+        self.0.schedule(|scheduler| scheduler.end_reclaim(has_freed, now));
+    }
+}
+
+/// # Second fetches
+impl Intake<'_> {
+    /// The ownerships whose second fetch must be planned again.
+    pub(crate) fn take_plans_due(self) -> impl Iterator<Item = Owner> + use<> {
+        self.0.schedule(|scheduler| std::mem::take(&mut scheduler.driver.plans)).into_iter()
     }
 
-    /// Moves the read position over offsets that hold no record to run.
-    pub fn advance(&mut self, owner: Owner, to: i64) {
-        if let Some(mut partition) = self.lock(owner) {
-            partition.window.advance(to);
-        }
+    /// Starts, moves or stops an ownership's second fetch. A fetch that has records to deliver shows
+    /// in [`take_resumable`](Self::take_resumable).
+    pub(crate) fn plan_second_fetch(self, owner: Owner, may_read: bool) -> SecondFetchChange {
+        let plan = |scheduler: &mut Scheduler| {
+            let name = owner.second_fetch(scheduler.next_generation());
+            let share = scheduler.memory.equal_share();
+            let (change, name, is_wanted) = scheduler.update(owner, |partition| {
+                let change = partition.reading().plan(may_read, name, share);
+                (change, partition.reading().second_fetch(), partition.reading().wanted().is_some())
+            })?;
+            scheduler.set_second_fetch(owner, name);
+            scheduler.driver.resumable.extend(name.filter(|_| is_wanted));
+            Some(change)
+        };
+        self.0.schedule(plan).unwrap_or_default()
     }
 
-    /// Moves the read position to the end of a long restored span, if it is in one. Returns whether
-    /// it has moved.
-    pub(crate) fn skip_restored_span(&mut self, owner: Owner, log_end: i64) -> bool {
-        let least = self.limits.parking.long_span;
-        let index = self.index(owner).filter(|_| {
-            self.lock(owner).is_some_and(|partition| !partition.window.restored.spans.is_empty())
+    /// How much may be read for an ownership's parked lanes.
+    pub(crate) fn second_fetch_room(self, owner: Owner) -> Option<Room> {
+        let wanted = self.0.read(owner, |partition| partition.reading().wanted())??;
+        self.0.look(|Scheduler { memory, .. }| {
+            // A lane takes its part of a whole read, so a read must be small beside the pool.
+            let bytes = (memory.equal_share() / 8).max(wanted.bytes);
+            let most = if wanted.may_overdraw { usize::MAX } else { memory.room(owner.index()) };
+            let empty = memory.takes_any_size(owner.index());
+            Some(Room { records: usize::MAX, bytes: bytes.min(most), empty })
+        })
+    }
+
+    /// Takes in what was read for an ownership's parked lanes. `end` is the offset before which all
+    /// was delivered, and `needed` the room for the next record, if the fetcher has said so.
+    pub(crate) fn admit_again(
+        self,
+        owner: Owner,
+        slabs: Vec<Arc<Slab>>,
+        end: Option<i64>,
+        needed: Option<usize>,
+    ) -> Admitted {
+        let admit = |it: &mut Partition| it.reading().admit_again(slabs, end, needed.unwrap_or(0));
+        let Some(admitted) = self.0.change(owner, admit) else { return Admitted::Yes };
+        self.0.schedule(|scheduler| {
+            let wait = |it: &mut Partition| it.reading().wait_unless_it_may_overdraw();
+            if let Some(needed) = needed.filter(|&it| !scheduler.memory.fits(owner.index(), it))
+                && scheduler.update(owner, wait) == Some(true)
+            {
+                want_room(scheduler, owner, needed);
+            }
         });
-        index.is_some_and(|index| self.update(index, |it| it.skip_restored_span(log_end, least)))
+        admitted
     }
+}
 
-    /// The first offset that an ownership must read again.
-    pub(crate) fn first_parked(&self, owner: Owner) -> Option<i64> {
-        self.lock(owner)?.window.first_parked()
-    }
-
-    /// The offset at which reading again found another record than the first read had.
-    pub(crate) fn diverged_at(&self, owner: Owner) -> Option<i64> {
-        self.lock(owner)?.catch_up.diverged_at
-    }
-
-    /// Gives up what retention has deleted before `start`, unless it is in memory.
-    pub(crate) fn expire(&mut self, owner: Owner, start: i64) {
-        if let Some(index) = self.index(owner) {
-            self.update(index, |partition| partition.expire(start));
-        }
-    }
-
-    /// Keeps an ownership from parking lanes.
-    pub(crate) fn forbid_parking(&mut self, owner: Owner) {
-        if let Some(mut partition) = self.lock(owner) {
-            partition.parking.is_forbidden = true;
-        }
-    }
-
-    /// The bytes that the records in memory count against the budget.
-    pub fn memory(&self) -> usize {
-        self.memory.used()
-    }
-
-    /// Whether an ownership must give up its fetched bytes, when another lacks memory for a fetch.
-    /// They are downloaded again, so that is worth it only if a slot has no work, or if the
-    /// ownership only fails and may never read them.
-    pub fn should_free_fetched(&self, owner: Owner) -> bool {
-        let lacks_work = self.busy_slots < self.limits.concurrency && self.ready.is_empty();
-        let only_fails = || self.lock(owner).is_some_and(|it| it.failures_in_a_row >= ONLY_FAILS);
-        !self.closed && (lacks_work || only_fails())
+fn want_room(scheduler: &mut Scheduler, owner: Owner, bytes: usize) {
+    if scheduler.update(owner, |partition| partition.reading().wait_for_memory()).is_some() {
+        let has_room = scheduler.memory.wait(owner.index(), bytes);
+        scheduler.driver.is_needed |= has_room || scheduler.reclaim.timeout().is_none();
+        scheduler.flush_if_it_cannot_grow();
     }
 }

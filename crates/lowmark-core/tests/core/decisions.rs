@@ -22,12 +22,12 @@ const POLICY: Policy = Policy {
 };
 
 /// Three records with one key, one with another, and two without.
-fn job() -> Vec<Started> {
-    let mut pipeline = Pipeline::new(Limits { order: Order::Unordered, ..LIMITS });
-    let owner = fill(&mut pipeline, 0, Some("a"), 3);
+fn job() -> Vec<Ticket> {
+    let pipeline = TestPipeline::new(Limits { order: Order::Unordered, ..LIMITS });
+    let owner = fill(&pipeline, 0, Some("a"), 3);
     pipeline.admit(owner, slab(0, 0, Some("b"), 3..4));
     pipeline.admit(owner, slab(0, 0, None, 4..6));
-    start_all(&mut pipeline)
+    pipeline.start_all().iter().flat_map(|it| it.tickets.take()).collect()
 }
 
 fn naming(offsets: &[i64], class: Class) -> Box<[Option<Failure>]> {
@@ -36,7 +36,7 @@ fn naming(offsets: &[i64], class: Class) -> Box<[Option<Failure>]> {
 
 /// The decision in words, with each wait in milliseconds.
 fn describe(
-    job: &[Started],
+    job: &[Ticket],
     ended: &Ended<Failure>,
     order: Order,
     answer: Option<Decision>,
@@ -54,7 +54,7 @@ fn describe(
     match decide(job, ended, circumstances, |_, _, proposed| Ok(answer.unwrap_or(proposed))) {
         Decided::All(settlement) => format!("all {}", word(settlement)),
         Decided::Each(all) => Vec::from_iter(all.iter().map(|it| word(it.settlement))).join(", "),
-        Decided::RunAgain(rest) => format!("again {:?}", offsets(&rest)),
+        Decided::RunAgain(_) => "again".to_owned(),
     }
 }
 
@@ -68,8 +68,15 @@ fn a_record_is_given_up_for_a_permanent_failure_or_its_own_last_attempt() {
         Class::Fatal,
     ];
     let decisions = |attempt, own_attempt| {
-        let first = job().remove(0);
-        let record = [Started { attempt: first.attempt.numbered(attempt), own_attempt, ..first }];
+        let (pipeline, now) = (TestPipeline::new(LIMITS), Instant::now());
+        fill(&pipeline, 0, None, 1);
+        for failure in 1..attempt {
+            let how =
+                if failure < own_attempt { Settlement::Retry } else { Settlement::RetryBatch };
+            pipeline.start().unwrap().end(how(now));
+            pipeline.handle_timeout(now);
+        }
+        let record = pipeline.start().unwrap().tickets.take();
         classes.map(|class| describe(&record, &Ended::Failed(Failure(class)), Order::Key, None))
     };
     assert_eq!(decisions(2, 2), ["retry 20", "retry 7", "defer 7", "Hold", "Stop"]);
@@ -109,15 +116,21 @@ fn after_a_rollback_the_rest_runs_again_before_anything_is_settled() {
     let failed = || Ended::SomeFailed(naming(&[1, 4], Class::Retry));
     assert_eq!(describe(&job, &failed().in_transaction(false), Order::Key, None), "all PutBack");
     let ended = failed().in_transaction(true);
-    assert_eq!(describe(&job, &ended, Order::Key, None), "again [0, 3, 5]");
-
-    let rest = [0, 3, 5].map(|index| job[index].clone()).into();
+    let mut run_again = |ended, expected: &[i64], again| {
+        let (order, now) = (Order::Key, Instant::now());
+        let circumstances = Circumstances { policy: &POLICY, order, now, jitter: 0.0 };
+        let Decided::RunAgain(rerun) = decide(&job, &ended, circumstances, |_, _, it| Ok(it))
+        else {
+            panic!("nothing runs again");
+        };
+        let offsets = rerun.begin(&mut job).iter().map(|it| it.attempt.offset());
+        assert_eq!(Vec::from_iter(offsets), expected);
+        rerun.end(&mut job, ended, again)
+    };
     let again = Ended::RolledBack([None, Some(Failure(Class::Permanent)), None].into());
-    let ended = ended.then(&mut job, rest, again);
-    assert_eq!(describe(&job, &ended, Order::Key, None), "again [0, 5]");
-
-    let rest = [0, 5].map(|index| job[index].clone()).into();
-    let ended = ended.then(&mut job, rest, Ended::Succeeded);
+    let ended = run_again(ended, &[0, 3, 5], again);
+    let ended = run_again(ended, &[0, 5], Ended::Succeeded);
+    assert!(job.is_sorted_by_key(|it| it.attempt.offset()));
     assert_eq!(
         describe(&job, &ended, Order::Key, None),
         "done, retry 10, PutBack, Hold, retry 10, done"

@@ -7,6 +7,8 @@ pub(crate) use lowmark_core::fetch::{Fetch, Next, Read};
 use lowmark_core::*;
 use proptest::test_runner::{Config, RngSeed};
 
+pub(crate) use crate::workers::*;
+
 pub(crate) const DONE: Settlement = Settlement::Finished(Outcome::Succeeded);
 pub(crate) const LIMITS: Limits = Limits {
     order: Order::Key,
@@ -68,7 +70,7 @@ pub(crate) fn slab(
 
 /// Owns a partition from 0, and admits `count` records to it.
 pub(crate) fn fill(
-    pipeline: &mut Pipeline,
+    pipeline: &TestPipeline,
     partition: i32,
     key: Option<&str>,
     count: i64,
@@ -78,15 +80,6 @@ pub(crate) fn fill(
         pipeline.admit(owner, slab(partition, 0, key, first..count.min(first + 128)));
     }
     owner
-}
-
-pub(crate) fn start_all(pipeline: &mut Pipeline) -> Vec<Started> {
-    std::iter::from_fn(|| pipeline.start()).collect()
-}
-
-pub(crate) fn end(pipeline: &mut Pipeline, started: &Started, settlement: Settlement) -> bool {
-    pipeline.free_slot();
-    pipeline.settle(started.id, settlement)
 }
 
 pub(crate) fn offsets(started: &[Started]) -> Vec<i64> {
@@ -117,6 +110,7 @@ pub(crate) fn found(commit: Option<(i64, &str)>) -> LookupResult {
 
 pub(crate) struct TestMember {
     pub(crate) member: Member,
+    pub(crate) pipeline: TestPipeline,
     pub(crate) now: Instant,
     /// The last of each that the member has asked for.
     pub(crate) queries: Vec<Query>,
@@ -128,10 +122,15 @@ pub(crate) struct TestMember {
 
 impl TestMember {
     pub(crate) fn new(settings: Settings) -> Self {
-        let (mut member, now) = (Member::new(settings, LIMITS), Instant::now());
-        member.set_clock(now, UNIX_EPOCH);
+        Self::with_limits(settings, LIMITS)
+    }
+
+    pub(crate) fn with_limits(settings: Settings, limits: Limits) -> Self {
+        let (member, now) = (Member::new(settings, limits), Instant::now());
+        let pipeline = TestPipeline::around(member.pipeline().clone(), 1);
+        pipeline.set_clock(now, UNIX_EPOCH);
         let (queries, fetches, hooked, commits) = Default::default();
-        Self { member, now, queries, fetches, hooked, commits, hook: 0 }
+        Self { member, pipeline, now, queries, fetches, hooked, commits, hook: 0 }
     }
 
     /// A member that has partition 0 with a commit at 0, and `count` records running there.
@@ -170,7 +169,7 @@ impl TestMember {
         let partition = self.fetches[0].partition.partition();
         let slabs = (!offsets.is_empty()).then(|| slab(partition, 0, None, offsets));
         self.read(Vec::from_iter(slabs), Next::More);
-        std::iter::from_fn(|| self.member.start()).collect()
+        self.pipeline.start_all()
     }
 
     /// Gives the member a read of the partition that was last fetched.
@@ -179,10 +178,14 @@ impl TestMember {
     }
 
     pub(crate) fn finish(&mut self, started: &Started) -> String {
-        self.member.free_slot();
-        self.member.settle(started.id, DONE);
+        started.end(DONE);
         self.member.tick(self.now);
         self.actions()
+    }
+
+    pub(crate) fn reload(&mut self, leases: [Lease; 1]) {
+        self.pipeline.abort_leases(&leases);
+        self.member.handle(Event::Reload(leases.into()), self.now);
     }
 
     /// Seeks in partition 0, whose log has the offset.

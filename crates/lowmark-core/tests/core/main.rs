@@ -16,3 +16,4 @@ mod retries;
 mod simulation;
 mod stores;
 mod watermark;
+mod workers;

@@ -34,8 +34,7 @@ impl Reading {
 
     fn with(key: fn(i64) -> String, parking: ParkingLimits, metadata: &str) -> Self {
         let limits = Limits { memory_budget: BUDGET, concurrency: 10_000, parking, ..LIMITS };
-        let mut test = TestMember::new(SETTINGS);
-        test.member = Member::new(SETTINGS, limits);
+        let mut test = TestMember::with_limits(SETTINGS, limits);
         test.assign(0, LookupResult { log: log_end(END), ..found(Some((0, metadata))) });
         let main = (test.fetches[0].owner, 0);
         let (catch_up, starts, last_commit, notices, epoch) = Default::default();
@@ -65,7 +64,7 @@ impl Reading {
     }
 
     fn act(&mut self) {
-        self.test.member.take_resumable();
+        self.test.pipeline.intake().take_resumable();
         while let Some(action) = self.test.member.poll() {
             let event = match action {
                 Action::Fetch(fetches) => {
@@ -109,14 +108,13 @@ impl Reading {
                 self.catch_up = Some((fetch.0, self.read(fetch, end)));
             }
             self.main.1 = self.read(self.main, end);
-            assert!(self.test.member.usage().memory <= BUDGET);
-            while let Some(started) = self.test.member.start() {
+            assert!(self.test.pipeline.usage().memory <= BUDGET);
+            while let Some(started) = self.test.pipeline.start() {
                 let RawRecord { key, offset, .. } = started.attempt.record();
                 let has_failed = fails(key.unwrap(), offset);
                 finished.extend((!has_failed).then_some(offset));
                 let retry = Settlement::Retry(self.test.now + ms(100));
-                self.test.member.settle(started.id, if has_failed { retry } else { DONE });
-                self.test.member.free_slot();
+                started.end(if has_failed { retry } else { DONE });
             }
             self.test.now += ms(10);
             self.test.member.tick(self.test.now);
@@ -160,7 +158,7 @@ fn sparse_slabs_are_compacted_before_a_lane_is_parked() {
     let Progress { buffered, parked_lanes, .. } = reading.progress();
     assert_eq!((buffered, parked_lanes), (200, 0));
     assert_eq!(reading.run(20_000, never), Vec::from_iter((0..20_000).step_by(100)));
-    assert_eq!((reading.starts.len(), reading.test.member.usage().memory), (0, 0));
+    assert_eq!((reading.starts.len(), reading.test.pipeline.usage().memory), (0, 0));
 }
 
 #[test]
@@ -173,7 +171,7 @@ fn a_dead_lane_keeps_its_first_record_and_is_read_again_in_one_pass() {
     let checkpoint = reading.checkpoint();
     assert_eq!((&checkpoint.finished, &checkpoint.lanes), (&vec![span(1, 30_000)], &vec![entry]));
     assert_eq!(reading.last_commit.as_ref().unwrap().finished_offsets, 20_000);
-    assert_eq!((reading.starts.len(), reading.test.member.counters().parked > 1000), (0, true));
+    assert_eq!((reading.starts.len(), reading.test.pipeline.counters().parked > 1000), (0, true));
 
     assert_eq!(reading.run(30_000, never), thirds(0..30_000));
     assert_eq!((&reading.starts, reading.catch_up), (&vec![3], None));
@@ -185,7 +183,7 @@ fn a_lane_that_fails_again_takes_no_more_than_its_part() {
     let mut reading = Reading::new(every_third_is_dead);
     reading.run(30_000, is_dead);
     assert_eq!(reading.run(30_000, |_, offset| offset == 9000), thirds(0..9000));
-    assert!(reading.test.member.usage().memory < BUDGET / 2);
+    assert!(reading.test.pipeline.usage().memory < BUDGET / 2);
     assert_eq!(reading.checkpoint().finished_offsets(0), 14_000);
     assert_eq!(reading.run(30_000, never), thirds(9000..30_000));
     assert_eq!(reading.starts, [3]);
@@ -221,7 +219,7 @@ fn lanes_that_are_all_equally_slow_are_not_parked() {
     let mut running = Vec::new();
     for _ in 0..300 {
         reading.main.1 = reading.read(reading.main, END);
-        running.extend(std::iter::from_fn(|| reading.test.member.start()));
+        running.extend(std::iter::from_fn(|| reading.test.pipeline.start()));
         reading.test.now += ms(10);
         reading.test.member.tick(reading.test.now);
         reading.act();

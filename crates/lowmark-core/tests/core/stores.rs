@@ -138,24 +138,20 @@ fn kafka_gets_nothing_that_the_store_refused() {
     assert_eq!(test.tell(Event::CommitRequested(1)), "save 1");
     assert_eq!(test.tell(Event::Committed(Err(CommitError::Other("down".into())))), "failed [1]");
     assert_eq!(test.wait(), "50: save 1");
-    test.member.reload(&[LEASE], test.now);
+    test.reload([LEASE]);
     assert_eq!(test.tell(Event::Committed(Ok(()))), "Interrupt, reloading, failed []");
 }
 
 #[test]
 fn a_reload_ends_only_the_ownership_with_that_lease() {
     let (mut test, started) = running();
-    test.member.reload(&[Lease { generation: 69, ..LEASE }], test.now);
-    assert_eq!(
-        (
-            test.member.markers(&started[0]).and_then(|mut all| all.next()).map(|it| it.lease),
-            test.member.leases()
-        ),
-        (Some(LEASE), vec![LEASE])
-    );
-    test.member.reload(&[LEASE], test.now);
+    test.reload([Lease { generation: 69, ..LEASE }]);
+    let markers = |test: &TestMember| test.pipeline.slots().markers(&started[1].tickets.borrow());
+    assert_eq!(markers(&test).unwrap()[0].lease, LEASE);
+    assert_eq!(test.member.partitions().leases(), [LEASE]);
+    test.reload([LEASE]);
     assert_eq!(test.finish(&started[0]), "Interrupt, reloading");
-    assert!(test.member.markers(&started[1]).is_none());
+    assert!(started[1].attempt.is_aborted());
     let ends = Vec::from_iter(started[1..].iter().map(|it| test.finish(it)));
     assert_eq!(ends, ["", "", "", "Revoke { lost: true } hook"]);
     test.end_hook(true);
@@ -173,7 +169,7 @@ fn reloads_in_a_row_wait_longer_each_time() {
     for (quiet, wait) in [(0, 250), (0, 500), (0, 1000), (0, 2000), (0, 4000), (0, 4000), (6, 250)]
     {
         test.now += ms(quiet * 1000);
-        test.member.reload(&[LEASE], test.now);
+        test.reload([LEASE]);
         assert_eq!(test.tell(Event::Joined), "Interrupt, reloading");
         assert_eq!(test.wait(), format!("{wait}: locate"));
         load(&mut test, leased(0, ID, &[]), found(Some((0, ""))));
@@ -184,7 +180,7 @@ fn reloads_in_a_row_wait_longer_each_time() {
 fn a_partition_that_is_going_is_not_loaded_again() {
     let (mut test, started) = running();
     test.revoke(0, false);
-    test.member.reload(&[LEASE], test.now);
+    test.reload([LEASE]);
     assert_eq!(test.wait(), "250: Interrupt, reloading");
     let ends = Vec::from_iter(started.iter().map(|it| test.finish(it)));
     assert_eq!(ends, ["", "", "", "", "Revoke { lost: true } hook"]);
@@ -214,7 +210,7 @@ fn the_save_before_a_seek_has_a_serial_of_its_own() {
     test.finish(&started[0]);
     test.seek(2, 500);
     assert_eq!(test.wait(), "50: save 1+10..20");
-    assert_eq!((first, test.commits[0].serial), (5, 6));
+    assert!(4 < first && first < test.commits[0].serial);
 }
 
 /// A rewind can cut a checkpoint's entries off, and leave spans whose markers are gone.
@@ -252,7 +248,7 @@ fn a_seek_that_the_store_has_is_done_whatever_follows() {
     assert!(lost.end_hook(true).contains("SeekEnded(1, Ok(50))"));
 
     let mut reloaded = moved();
-    reloaded.member.reload(&[LEASE], reloaded.now);
+    reloaded.reload([LEASE]);
     reloaded.tell(Event::Joined);
     assert_eq!(reloaded.wait(), "250: locate");
     assert!(load(&mut reloaded, leased(52, ID, &[]), found(None)).contains("SeekEnded(1, Ok(50))"));
@@ -273,11 +269,11 @@ fn a_seek_that_the_store_may_have_says_so() {
 
 #[test]
 fn the_cap_on_slots_outlasts_later_settings() {
-    let mut pipeline = Pipeline::new(LIMITS);
+    let pipeline = TestPipeline::new(LIMITS);
     pipeline.cap_concurrency(3);
-    assert_eq!(pipeline.limits().concurrency, 3);
+    assert_eq!(pipeline.usage().concurrency, 3);
     pipeline.set_concurrency(50);
-    assert_eq!(pipeline.limits().concurrency, 3);
+    assert_eq!(pipeline.usage().concurrency, 3);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use lowmark_core::{Admitted, Checkpoint, Limits, Order, Pipeline, Position, Span};
+use lowmark_core::{Admitted, Checkpoint, Limits, Order, Position, Span};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -35,7 +35,7 @@ proptest! {
 
     #[test]
     fn they_agree_with_a_set(steps in steps(), huge: bool, limit in 16..60usize) {
-        let mut pipeline = Pipeline::new(Limits { concurrency: usize::MAX, ..LIMITS });
+        let pipeline = TestPipeline::new(Limits { concurrency: usize::MAX, ..LIMITS });
         let (mut read, mut epoch) = (i64::from(huge) << 33, 0);
         let owner = pipeline.own(name(0), Position::at(read), Vec::new());
         let (mut unfinished, mut epochs, mut running) = (BTreeSet::new(), Vec::new(), Vec::new());
@@ -50,16 +50,16 @@ proptest! {
                     unfinished.extend(&offsets);
                     epochs.extend(offsets.iter().map(|&offset| (offset, epoch)));
                     pipeline.admit(owner, slab(0, epoch, None, offsets));
-                    running.extend(start_all(&mut pipeline));
+                    running.extend(pipeline.start_all());
                 }
                 Step::Skip(gap) => {
                     read += gap;
-                    pipeline.advance(owner, read);
+                    pipeline.intake().advance(owner, read);
                 }
                 Step::Finish(choices) => for choice in choices.iter().take(running.len()) {
                     let started = running.swap_remove(choice.index(running.len()));
                     unfinished.remove(&started.attempt.record().offset);
-                    end(&mut pipeline, &started, DONE);
+                    started.end(DONE);
                 }
             }
 
@@ -68,7 +68,7 @@ proptest! {
             let progress = pipeline.progress(owner).unwrap();
             prop_assert_eq!(progress.watermark, Position { offset, epoch });
             prop_assert_eq!((progress.read.offset, progress.buffered), (read, unfinished.len()));
-            prop_assert_eq!(pipeline.memory() == 0, unfinished.is_empty());
+            prop_assert_eq!(pipeline.usage().memory == 0, unfinished.is_empty());
 
             let finished = pipeline.finished(owner, usize::MAX);
             // A gap between two unfinished records need not be claimed.
@@ -94,12 +94,12 @@ proptest! {
 
 #[test]
 fn gaps_cost_nothing() {
-    let mut pipeline = Pipeline::new(LIMITS);
-    let owner = fill(&mut pipeline, 0, None, 0);
+    let pipeline = TestPipeline::new(LIMITS);
+    let owner = fill(&pipeline, 0, None, 0);
     pipeline.admit(owner, slab(0, 0, None, [0, 2, 4, 6]));
-    let started = start_all(&mut pipeline);
+    let started = pipeline.start_all();
     let watermarks = [0, 1, 3, 2].map(|index| {
-        end(&mut pipeline, &started[index], DONE);
+        started[index].end(DONE);
         pipeline.progress(owner).unwrap().watermark.offset
     });
     assert_eq!(watermarks, [2, 4, 4, 7]);
@@ -107,15 +107,15 @@ fn gaps_cost_nothing() {
 
 #[test]
 fn memory_follows_the_unfinished_records_and_not_the_distance() {
-    let mut pipeline = Pipeline::new(LIMITS);
-    let owner = fill(&mut pipeline, 0, None, 1);
+    let pipeline = TestPipeline::new(LIMITS);
+    let owner = fill(&pipeline, 0, None, 1);
     let _stuck = pipeline.start();
-    let mut pass = |from: i64| {
+    let pass = |from: i64| {
         allocation_counter::measure(|| {
             for offset in from..from + 500 {
                 pipeline.admit(owner, slab(0, 0, Some(&offset.to_string()), [offset]));
                 let started = pipeline.start().unwrap();
-                end(&mut pipeline, &started, DONE);
+                started.end(DONE);
             }
         })
     };
@@ -126,17 +126,17 @@ fn memory_follows_the_unfinished_records_and_not_the_distance() {
 
 #[test]
 fn a_repeat_is_dropped_and_a_new_leaders_is_refused() {
-    let mut pipeline = Pipeline::new(LIMITS);
-    let owner = fill(&mut pipeline, 0, None, 4);
+    let pipeline = TestPipeline::new(LIMITS);
+    let owner = fill(&pipeline, 0, None, 4);
     assert_eq!(pipeline.admit(owner, slab(0, 0, None, 1..3)), Admitted::Yes);
     assert_eq!(pipeline.admit(owner, slab(0, 0, None, 2..6)), Admitted::Yes);
     assert_eq!(pipeline.admit(owner, slab(0, 1, None, 5..8)), Admitted::Diverged);
-    assert_eq!(offsets(&start_all(&mut pipeline)), [0, 1, 2, 3, 4, 5]);
+    assert_eq!(offsets(&pipeline.start_all()), [0, 1, 2, 3, 4, 5]);
 }
 
 #[test]
 fn restored_spans_are_carried_and_then_skipped_until_an_epoch_disproves_them() {
-    let mut pipeline = Pipeline::new(LIMITS);
+    let pipeline = TestPipeline::new(LIMITS);
     let restored = vec![span(1, 3), span(5, 8), span(9, 10)];
     let owner = pipeline.own(name(0), Position::at(0), restored.clone());
     assert_eq!(pipeline.finished(owner, 9), restored);
@@ -144,15 +144,15 @@ fn restored_spans_are_carried_and_then_skipped_until_an_epoch_disproves_them() {
     assert_eq!(pipeline.finished(owner, 9), restored);
     assert_eq!(pipeline.admit(owner, slab(0, 1, None, 6..10)), Admitted::CheckpointDisproved(6));
     assert_eq!(pipeline.finished(owner, 9), [span(1, 3), span(5, 6)]);
-    assert_eq!(offsets(&start_all(&mut pipeline)), [0, 3, 4, 6, 7, 8, 9]);
+    assert_eq!(offsets(&pipeline.start_all()), [0, 3, 4, 6, 7, 8, 9]);
 }
 
 #[test]
 fn the_watermark_keeps_the_epoch_of_the_record_before_it() {
-    let mut pipeline = Pipeline::new(LIMITS);
-    let owner = fill(&mut pipeline, 0, None, 1);
+    let pipeline = TestPipeline::new(LIMITS);
+    let owner = fill(&pipeline, 0, None, 1);
     let first = pipeline.start().unwrap();
-    end(&mut pipeline, &first, DONE);
+    first.end(DONE);
     (1..4).for_each(|epoch| _ = pipeline.admit(owner, slab(0, epoch, None, [epoch.into()])));
     assert_eq!(pipeline.progress(owner).unwrap().watermark, Position { offset: 1, epoch: 0 });
 }

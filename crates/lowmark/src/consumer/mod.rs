@@ -7,7 +7,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use lowmark_core::{Event, Limits, Member};
+use lowmark_core::{Event, Limits, Member, StoreKind};
 use tokio::sync::mpsc;
 
 use crate::output::{ManyWithOutput, OneWithOutput};
@@ -24,6 +24,7 @@ use crate::{
 /// A member of a consumer group, ready to [`run`](Self::run).
 #[must_use = "a consumer does nothing until it is run"]
 pub struct Consumer {
+    member: Member,
     settings: Settings,
     callbacks: Callbacks,
     clients: Clients,
@@ -61,13 +62,18 @@ impl Consumer {
         let limits =
             Limits { memory_budget: budget - fetcher::share_of(budget), ..settings.limits };
         let mut member = Member::new(settings.member, limits);
-        member.set_clock(Instant::now(), SystemTime::now());
+        member.pipeline().set_clock(Instant::now(), SystemTime::now());
         member.adopt_mirrors(clients.mirrored.clone());
-        let (shared, notifications) = Shared::new(&settings.group, member);
+        let (shared, notifications) =
+            Shared::new(&settings.group, &member, clients.dead_letter.is_some());
         let client =
             |store| StoreClient::new(store, None, settings.member.hook_timeout, shared.clone());
         let store = callbacks.offset_store.take().map(client);
+        if store.is_some() {
+            member.use_store(StoreKind::Plain);
+        }
         Self {
+            member,
             settings,
             callbacks,
             clients,
@@ -88,7 +94,8 @@ impl Consumer {
             .check_group(&self.settings.group)
             .map_err(|why| Error::new(ErrorKind::Config, why))?;
         let (timeout, shared) = (self.settings.member.hook_timeout, self.guard.shared.clone());
-        shared.with(|core| core.member.cap_concurrency(slots));
+        shared.pipeline.cap_concurrency(slots);
+        self.member.use_store(StoreKind::Leased);
         let store = StoreClient::new(store.clone(), Some(store), timeout, shared);
         Ok(self.store.insert(store).clone())
     }
@@ -218,7 +225,7 @@ impl Consumer {
         let config = output.check(&self.settings, &self.clients.consumer, self.store.is_some())?;
         self.clients.output = Some(config);
         let interval = output.commit_interval(&self.settings);
-        self.guard.shared.with(|core| core.member.use_outputs(output.mode, interval));
+        self.member.use_outputs(output.mode, interval);
         Ok(self)
     }
 }

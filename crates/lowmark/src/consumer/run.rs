@@ -21,7 +21,8 @@ use crate::{Error, ErrorKind, oauth};
 
 impl Consumer {
     pub(crate) async fn run_work(self, work: impl Work) -> Result<(), Error> {
-        let Self { settings, mut callbacks, clients, store, mut notifications, mut guard } = self;
+        let Self { member, settings, mut callbacks, clients, store, mut notifications, mut guard } =
+            self;
         let runtime =
             Handle::try_current().map_err(|error| Error::new(ErrorKind::Config, error))?;
         // Made first, so that a runtime without timers panics here and not in a worker.
@@ -61,15 +62,16 @@ impl Consumer {
             let watched = shared.clone();
             tasks.spawn(async move { _ = stop_on_panic(&watched, "the token task", tokens).await });
         }
-        let settler = Settler::new(
+        let settler = Arc::new(Settler::new(
             settings.policy,
             callbacks.on_failure,
             dead_letters,
             given_up,
             shared.clone(),
-        );
+        ));
         let lane_by = callbacks.lane_by;
-        WorkerPool::start(work, settler, lane_by.clone(), &settings, &shared, &runtime);
+        WorkerPool::start(work, settler.clone(), lane_by.clone(), &settings, &shared, &runtime);
+        shared.commits.open();
 
         let shutdown_time = settings.member.drain_timeout + settings.member.close_timeout;
         let is_bounded = settings.member.end.is_some();
@@ -77,7 +79,9 @@ impl Consumer {
         let (config, fetcher) = (clients.consumer, clients.fetcher);
         driver::spawn(
             shared.clone(),
+            member,
             DriverSetup {
+                settler,
                 settings,
                 config,
                 fetcher,
@@ -116,7 +120,7 @@ impl Consumer {
                 },
                 // The client can take longer to destroy itself. That goes on in the background.
                 () = &mut deadline, if stopping => {
-                    if shared.with(|core| core.member.has_uncommitted_progress()) {
+                    if !shared.assignment().names().is_empty() {
                         let message = "the last commit was not acknowledged within close_timeout";
                         shared.fail(Error::new(ErrorKind::Commit, message));
                     }
@@ -125,7 +129,8 @@ impl Consumer {
             }
         }
         shared.mark_stopped();
-        match shared.with(|core| (core.error.clone(), core.has_reached_end)) {
+        let figures = shared.figures.lock();
+        match (figures.error.clone(), figures.has_reached_end) {
             (Some(error), _) => Err(error),
             (None, false) if is_bounded => {
                 Err(Error::new(ErrorKind::Stopped, "the run was shut down before its end"))

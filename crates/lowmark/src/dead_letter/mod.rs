@@ -7,7 +7,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lowmark_core::{Attempt, Backoff, Outcome, Settlement, Started};
+use lowmark_core::{Attempt, Backoff, Outcome, Settlement, Ticket};
 use lowmark_kafka::Properties;
 
 pub(crate) use self::writer::DeadLetterWriter;
@@ -29,25 +29,24 @@ pub(crate) enum DeadLetters {
 
 impl DeadLetters {
     /// Takes a record that was settled with [`Settlement::Hold`].
-    pub(crate) fn send(&self, shared: &Shared, mut record: Started, failure: &Failure) {
+    pub(crate) fn send(&self, shared: &Shared, mut record: Ticket, failure: &Failure) {
         match self {
             Self::Written(writer) => writer.send(record, failure),
             Self::InTransaction(topic) => {
                 let error = failure.short_text();
                 record.outputs =
                     vec![letter::letter(topic, &shared.group, &record.attempt, &error)].into();
-                let finished = Settlement::Finished(Outcome::DeadLettered);
-                shared.with(|core| core.member.settle_with_outputs(&record, finished));
+                shared.slots.settle(record, Settlement::Finished(Outcome::DeadLettered));
             }
         }
     }
 
     /// Takes a record whose letter a transaction could not write, and tries that again later.
-    pub(crate) fn retry(&self, shared: &Shared, record: &Started, why: &str) {
+    pub(crate) fn retry(&self, shared: &Shared, record: Ticket, why: &str) {
         if let Self::InTransaction(topic) = self {
             report_refusal(shared, topic, &record.attempt, why);
             let at = Instant::now() + RETRY.delay(record.attempt.number(), fastrand::f64());
-            shared.with(|core| core.member.settle(record.id, Settlement::Retry(at)));
+            shared.slots.settle(record, Settlement::Retry(at));
         }
     }
 }

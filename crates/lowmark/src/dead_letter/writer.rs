@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use futures::StreamExt;
-use lowmark_core::{Outcome, Settlement, Started};
+use lowmark_core::{Outcome, Settlement, Ticket};
 use lowmark_kafka::{Cause, Connector, Producer, ProducerConfig};
 use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -21,7 +21,7 @@ use crate::{Error, Failure};
 const IN_FLIGHT: usize = 256;
 
 struct Letter {
-    record: Started,
+    record: Ticket,
     error: Box<str>,
     failed_writes: u32,
 }
@@ -66,7 +66,7 @@ impl DeadLetterWriter {
     }
 
     /// Takes a record that was settled with [`Hold`](lowmark_core::Settlement::Hold).
-    pub(super) fn send(&self, record: Started, failure: &Failure) {
+    pub(super) fn send(&self, record: Ticket, failure: &Failure) {
         self.enqueue(Letter { record, error: failure.short_text().into(), failed_writes: 0 });
     }
 
@@ -98,7 +98,7 @@ impl DeadLetterWriter {
         }
         if attempt.is_cancelled() {
             // An operator has decided otherwise.
-            self.shared.with(|core| core.member.settle(letter.record.id, Settlement::PutBack));
+            self.shared.slots.settle(letter.record, Settlement::PutBack);
             return self.shared.problems.clear(Source::DeadLetter);
         }
         let written = self.write(&letter).await;

@@ -40,8 +40,11 @@ impl Driver<'_> {
             },
             Action::Write(write) => return self.write(write),
             Action::SettleRefused(refused) => {
-                let pool = self.shared.core.lock().pool.clone();
-                return pool.map_or((), |pool| pool.settle_refused(refused));
+                // It calls `on_failure`, which is user code.
+                let settler = self.setup.settler.clone();
+                let settle =
+                    async move { refused.into_iter().for_each(|it| settler.settle_refused(it)) };
+                return drop(self.setup.runtime.spawn(settle));
             }
             Action::Report { requests, offsets, result, is_partial } => {
                 return self.report(&requests, offsets, result, is_partial);
@@ -71,19 +74,17 @@ impl Driver<'_> {
             Action::Resolve(ResolveStep::Interrupt) => return self.shared.interrupt(),
             Action::Resolve(ResolveStep::GiveUp(record, decision, last_error)) => {
                 self.report_resolved(&record.attempt, decision);
-                let pool = self.shared.core.lock().pool.clone();
-                return pool.map_or((), |pool| pool.give_up(record, decision, last_error));
+                return self.setup.settler.resolve(record, decision, last_error.as_deref());
             }
             Action::Resolve(ResolveStep::Supersede(record)) => {
-                let pool = self.shared.core.lock().pool.clone();
-                return pool.map_or((), |pool| pool.supersede(record));
+                return self.setup.settler.supersede(record);
             }
             Action::Resolve(ResolveStep::Answer(request, resolution)) => {
                 return self.shared.resolutions.answer(request, resolution);
             }
             Action::EndReached => {
                 tracing::info!(target: "lowmark", group = self.shared.group, "the run has reached its end");
-                self.shared.core.lock().has_reached_end = true;
+                self.shared.figures.lock().has_reached_end = true;
                 return self.shared.notify(Notification::Stopping);
             }
             Action::Notify(notice) => return self.notify(notice),
@@ -136,7 +137,7 @@ impl Driver<'_> {
         if write.commits.is_empty() || !self.setup.settings.sources.fixed.is_empty() {
             return writer.write(write, None);
         }
-        let is_current = !self.shared.core.lock().member.is_transaction_outdated();
+        let is_current = !self.member.is_transaction_outdated();
         match self
             .membership
             .generation(&self.client.state(), Instant::now())
@@ -156,7 +157,7 @@ impl Driver<'_> {
         }
         let encoded = Vec::from_iter(commits.iter().map(|commit| commit.checkpoint.encode(limit)));
         let cut = Vec::from_iter(encoded.iter().map(|it| it.cut.then_some(it.text.as_str())));
-        self.stalls.report_cuts(self.shared, commits, &cut);
+        self.stalls.report_cuts(self.shared, self.member, commits, &cut);
         let offsets = commits.iter().zip(encoded).map(|(commit, encoded)| {
             let position = Position { offset: commit.checkpoint.offset, epoch: commit.epoch };
             (&commit.partition, position, encoded.text)

@@ -129,7 +129,7 @@ impl Driver<'_> {
                 }
                 GroupEvent::Committed(result) => self.commit_ended(result),
                 GroupEvent::WithdrawnCommitTaken => {
-                    self.shared.core.lock().member.repeat_commits(Instant::now());
+                    self.member.repeat_commits(Instant::now());
                 }
                 GroupEvent::Error(error) => return Some(error),
             }
@@ -210,7 +210,7 @@ impl Driver<'_> {
             return Ok(());
         }
         let client = self.client.state();
-        let is_due = self.membership.tick(&self.shared.core.lock().member, &client, Instant::now());
+        let is_due = self.membership.tick(self.member, &client, Instant::now());
         if is_due {
             if !self.client.is_dead() {
                 // The rebalances of its closing are not for the member, which has no partitions.
@@ -308,10 +308,10 @@ impl Driver<'_> {
     }
 
     fn is_settled(&self) -> bool {
-        !self.membership.is_rebalancing() && self.shared.core.lock().member.is_settled()
+        !self.membership.is_rebalancing() && self.member.is_settled()
     }
 
     pub(super) fn state(&self) -> State {
-        self.shared.core.lock().member.state()
+        self.member.state()
     }
 }

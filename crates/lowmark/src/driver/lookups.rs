@@ -164,11 +164,12 @@ impl LookupThread {
     }
 
     fn describe_logs(&self) {
-        let partitions = self.shared.core.lock().member.assignment();
+        let assignment = self.shared.assignment();
+        let partitions = assignment.names();
         if partitions.is_empty() {
             return self.show(self.ping().err().as_ref());
         }
-        let parked = self.shared.core.lock().member.with_parked_lanes();
+        let parked = assignment.with_parked_lanes();
         let logs = self.keep_answers(self.lookup.describe_logs(&partitions, &parked));
         self.shared.send(Event::LogsDescribed(logs.into_iter().collect()));
     }
@@ -194,7 +195,7 @@ impl LookupThread {
     }
 
     fn note_contact(&self) {
-        self.shared.core.lock().last_contact = Some(Instant::now());
+        self.shared.figures.lock().last_contact = Some(Instant::now());
     }
 
     fn show(&self, error: Option<&ClientError>) {
@@ -206,7 +207,7 @@ impl LookupThread {
             None => {
                 problems.clear(Source::Lookup);
                 // While the member cannot join, the client's error says why, so it stays.
-                if self.shared.core.lock().member.state() != State::Starting {
+                if self.shared.assignment().state() != State::Starting {
                     problems.clear(Source::Client);
                 }
             }

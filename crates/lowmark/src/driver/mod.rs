@@ -25,7 +25,7 @@ use std::thread;
 use std::time::{Instant, SystemTime};
 
 use lowmark_core::fetch::Fetcher;
-use lowmark_core::{Event, LONGEST_WAIT, Membership, Owner};
+use lowmark_core::{Event, LONGEST_WAIT, Member, Membership, Owner};
 use lowmark_kafka::{Connector, ConsumerConfig, GroupClient, LookupClient};
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
@@ -50,10 +50,12 @@ use crate::problems::Source;
 use crate::settings::{Settings, Sources};
 use crate::shared::Shared;
 use crate::store::StoreClient;
+use crate::worker::Settler;
 use crate::{Assigned, Error, ErrorKind, Failure, Revoked, TopicPartition};
 
 /// What the driver is given.
 pub(crate) struct DriverSetup {
+    pub(crate) settler: Arc<Settler>,
     pub(crate) settings: Settings,
     pub(crate) config: ConsumerConfig,
     pub(crate) fetcher: FetcherChoice,
@@ -73,6 +75,7 @@ pub(crate) struct DriverSetup {
 struct Driver<'a> {
     shared: &'a Arc<Shared>,
     setup: &'a DriverSetup,
+    member: &'a mut Member,
     client: GroupClient,
     membership: Membership,
     fetcher: Fetchers<'a>,
@@ -104,16 +107,21 @@ struct Driver<'a> {
     close_by: Option<Instant>,
 }
 
-pub(crate) fn spawn(shared: Arc<Shared>, mut setup: DriverSetup) -> Result<(), Error> {
+pub(crate) fn spawn(
+    shared: Arc<Shared>,
+    mut member: Member,
+    mut setup: DriverSetup,
+) -> Result<(), Error> {
     let run = move || {
         shared.driver.get_or_init(thread::current);
-        let driven = catch_unwind(AssertUnwindSafe(|| drive(&shared, &setup)));
+        let driven = catch_unwind(AssertUnwindSafe(|| drive(&shared, &mut member, &setup)));
         let panicked = |panic| {
             Error::new(ErrorKind::Client, format!("the driver {}", Failure::panicked(panic)))
         };
         if let Err(error) = driven.map_err(panicked).flatten() {
             shared.fail(error);
-            shared.with(|core| core.member.handle(Event::Abandon, Instant::now()));
+            member.handle(Event::Abandon, Instant::now());
+            shared.publish(&member);
             shared.interrupt();
         }
         setup.tasks.abort_all();
@@ -151,7 +159,7 @@ fn connect(
     Ok((client, Lookups::spawn(lookup, required, (unassigned, matching), shared.clone())?))
 }
 
-fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
+fn drive(shared: &Arc<Shared>, member: &mut Member, setup: &DriverSetup) -> Result<(), Error> {
     // The span puts the group's name on the DEBUG lines of the core and of the fetcher.
     let _span = tracing::debug_span!(target: "lowmark", "driver", group = shared.group).entered();
     // A topic that the subscription may create need not exist before it.
@@ -165,6 +173,7 @@ fn drive(shared: &Arc<Shared>, setup: &DriverSetup) -> Result<(), Error> {
     let mut driver = Driver {
         shared,
         setup,
+        member,
         client,
         membership: Membership::new(setup.config.has_consumer_protocol()),
         fetcher,
@@ -249,17 +258,23 @@ impl Driver<'_> {
     /// Gives the member its events and the time, and carries out its actions. Returns when the
     /// member is next due.
     fn step_member(&mut self) -> Option<Instant> {
-        self.events.append(&mut self.shared.inbox.lock());
+        // A commit that was asked for before an event goes before it, so the requests are taken last.
+        let mut inbox = std::mem::take(&mut *self.shared.inbox.lock());
+        self.events.extend(self.shared.commits.take_events(self.member));
+        self.events.append(&mut inbox);
         self.events.iter().for_each(trace::event);
-        let (actions, timeout) = self.shared.with(|core| {
-            // Read first, the wall clock can only seem behind, so that no delay ends early.
-            let (wall, now) = (SystemTime::now(), Instant::now());
-            core.member.set_clock(now, wall);
-            self.events.drain(..).for_each(|event| core.member.handle(event, now));
-            core.member.tick(now);
-            self.readable.extend(core.member.take_resumable());
-            (Vec::from_iter(std::iter::from_fn(|| core.member.poll())), core.member.timeout())
-        });
+        let has_events = !self.events.is_empty();
+        // Read first, the wall clock can only seem behind, so that no delay ends early.
+        let (wall, now) = (SystemTime::now(), Instant::now());
+        self.shared.pipeline.set_clock(now, wall);
+        self.events.drain(..).for_each(|event| self.member.handle(event, now));
+        self.member.tick(now);
+        self.readable.extend(self.shared.pipeline.intake().take_resumable());
+        let actions = Vec::from_iter(std::iter::from_fn(|| self.member.poll()));
+        let timeout = self.member.timeout();
+        if has_events || !actions.is_empty() {
+            self.shared.publish(self.member);
+        }
         for action in actions {
             trace::action(&action);
             self.act(action);
@@ -269,19 +284,13 @@ impl Driver<'_> {
     }
 
     fn publish(&mut self) {
-        let table = self.shared.core.lock().member.table().clone();
-        table.sample_running(Instant::now());
-        let (usage, totals, partitions, output) = {
-            let core = self.shared.core.lock();
-            (
-                self.shared.usage(&core),
-                core.member.counters(),
-                core.member.partitions(),
-                core.output_status(),
-            )
-        };
-        output.into_iter().for_each(|it| self.publisher.publish_output(&self.shared.meters, it));
-        let partitions = partitions.views();
+        self.shared.publish(self.member);
+        self.shared.pipeline.sample_running(Instant::now());
+        let (usage, totals) = (self.shared.usage(), self.shared.pipeline.counters());
+        if let Some(output) = self.shared.output_status(&usage) {
+            self.publisher.publish_output(&self.shared.meters, output);
+        }
+        let partitions = self.shared.assignment().views();
         self.back_pressure.trace(&partitions);
         self.stalls.observe(self.shared, &partitions, Instant::now());
         self.publisher.publish(&self.shared.meters, usage, totals, partitions);

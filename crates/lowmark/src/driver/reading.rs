@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use lowmark_core::fetch::{Fetcher, Next, Read};
-use lowmark_core::{Owner, Room, TopicPartition};
+use lowmark_core::{Owner, Room};
 use lowmark_fetch::decode::FinishedJob;
 
 use super::Driver;
@@ -51,7 +51,7 @@ impl Driver<'_> {
         for owner in ended.map_err(Error::client)? {
             // librdkafka does not check the position that it starts from, so a lookup does.
             let read = Read { slabs: Vec::new(), next: Next::OutOfRange };
-            self.shared.with(|core| core.member.admit(owner, read, Instant::now()));
+            self.member.admit(owner, read, Instant::now());
         }
         self.readable.extend(self.fetcher.take_readable());
         Ok(())
@@ -60,15 +60,11 @@ impl Driver<'_> {
     /// Reads the queue's first fetch, or gives it a job. Returns the bytes that the driver has read,
     /// or `None` if the fetch must wait for the jobs.
     fn read_first(&mut self, fetch: Owner) -> Option<usize> {
-        let (room, decoded) = {
-            let member = &mut self.shared.core.lock().member;
-            (member.room(fetch), member.usage().memory)
-        };
-        let Some(room) = room else {
+        let Some(room) = self.member.room(fetch) else {
             self.reads.pop();
             return Some(0);
         };
-        let part = self.reads.room_for_job(fetch, room, decoded);
+        let part = self.reads.room_for_job(fetch, room, self.shared.pipeline.usage().memory);
         match part.and_then(|part| self.fetcher.lend(fetch, part)) {
             Some(job) if job.is_small() => {
                 self.reads.begin_job();
@@ -110,7 +106,7 @@ impl Driver<'_> {
     fn admit(&mut self, owner: Owner, read: Read) -> (usize, bool) {
         let (next, bytes) = (read.next.clone(), read.slabs.iter().map(|slab| slab.size()).sum());
         if next != Next::Empty || !read.slabs.is_empty() {
-            self.shared.with(|core| core.member.admit(owner, read, Instant::now()));
+            self.member.admit(owner, read, Instant::now());
         }
         let has_more = next == Next::More;
         self.continue_after(owner, next);
@@ -122,12 +118,10 @@ impl Driver<'_> {
     /// freed any.
     fn free_fetcher_memory(&mut self) -> bool {
         let Some(owner) = self.fetcher.blocker(Instant::now()) else { return false };
-        let shared = self.shared;
-        if !shared.core.lock().member.should_free_fetched(owner) {
+        if !self.shared.pipeline.intake().should_free_fetched(owner) {
             return false;
         }
-        let spare_room = || shared.core.lock().member.spare_room(owner);
-        while let Some(room) = spare_room()
+        while let Some(room) = self.member.spare_room(owner)
             && self.read_in_place(owner, self.reads.beside_jobs(room)).1
         {}
         self.fetcher.discard(owner);
@@ -153,19 +147,15 @@ impl Driver<'_> {
             Next::More | Next::End(_) => _ = self.readable.insert(owner),
             Next::Failed(error) => {
                 self.readable.insert(owner);
-                if let Some(partition) = self.partition(owner) {
+                if let Some(partition) = self.member.partition(owner) {
                     self.client_failed(error.context(partition));
                 }
             }
             Next::OutOfRange => {
-                if let Some(partition) = self.partition(owner) {
+                if let Some(partition) = self.member.partition(owner) {
                     tracing::debug!(target: "lowmark", "the position in {partition} is to be checked");
                 }
             }
         }
-    }
-
-    fn partition(&self, owner: Owner) -> Option<TopicPartition> {
-        self.shared.core.lock().member.partition(owner).cloned()
     }
 }

@@ -37,18 +37,13 @@ impl Driver<'_> {
             Ok(_) => shared.problems.clear(Source::Commit),
             Err(error) => shared.problems.set(Source::Commit, error.to_string()),
         }
-        let waiting: Vec<_> = shared.with(|core| {
-            if acknowledged {
-                core.last_commit = Some(Instant::now());
-                core.last_contact = core.last_commit;
-            }
-            requests.iter().filter_map(|request| core.requests.remove(request)).flatten().collect()
-        });
-        shared.notify(Notification::Commit(result.clone()));
-        for answer in waiting {
-            // The caller may have chosen not to wait.
-            let _ = answer.send(result.clone());
+        if acknowledged {
+            let mut figures = shared.figures.lock();
+            figures.last_commit = Some(Instant::now());
+            figures.last_contact = figures.last_commit;
         }
+        shared.notify(Notification::Commit(result.clone()));
+        requests.iter().for_each(|&request| shared.commits.answer(request, &result));
     }
 
     pub(super) fn report_resolved(&self, record: &Attempt, decision: Decision) {

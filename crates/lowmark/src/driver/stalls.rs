@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use lowmark_core::{Checkpoint, Commit, PartitionView, Progress, TopicPartition};
+use lowmark_core::{Checkpoint, Commit, Member, PartitionView, Progress, TopicPartition};
 
 use crate::metrics::Count;
 use crate::problems::{Source, Throttle};
@@ -47,6 +47,7 @@ impl StallReporter {
     pub(super) fn report_cuts(
         &mut self,
         shared: &Shared,
+        member: &mut Member,
         commits: &[Commit],
         texts: &[Option<&str>],
     ) {
@@ -60,14 +61,10 @@ impl StallReporter {
         };
         let offsets = Vec::from_iter(commits.iter().zip(texts).map(left_out));
         shared.meters.count(Count::CutCheckpoints, texts.iter().flatten().count() as u64);
-        let is_last = {
-            let member = &mut shared.core.lock().member;
-            commits
-                .iter()
-                .zip(&offsets)
-                .for_each(|(it, &n)| member.set_cut_offsets(&it.partition, n));
-            !member.is_settled()
-        };
+        for (commit, &offsets) in commits.iter().zip(&offsets) {
+            member.set_cut_offsets(&commit.partition, offsets);
+        }
+        let is_last = !member.is_settled();
 
         let cut = Vec::from_iter(commits.iter().zip(offsets).filter(|&(_, offsets)| offsets > 0));
         let now = Instant::now();

@@ -1,5 +1,4 @@
 //! Logs the member's events and decisions at DEBUG, so that an incident can be read from a log.
-//! The driver does this outside the core's lock, because a subscriber is user code.
 
 use std::collections::BTreeSet;
 
@@ -50,6 +49,7 @@ pub(super) fn event(event: &Event) {
             let partitions = list(sought.iter().map(|(_, partition)| partition.to_string()));
             tracing::warn!(target: "lowmark", "seeking {partitions} to {to:?}")
         }
+        Event::Reload(leases) => debug!("loading {} partitions again", leases.len()),
         Event::Shutdown => debug!("shutting down"),
         Event::Abandon => debug!("shutting down without a drain"),
         Event::Assigned(_)

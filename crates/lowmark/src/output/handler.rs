@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use lowmark_core::Started;
+use lowmark_core::Ticket;
 use tracing::Span;
 
 use super::{BatchOutbox, Outbox};
 use crate::handler::SendClosure;
-use crate::worker::{AttemptContext, Ended, Runner, WorkerClock, attempt, span};
+use crate::worker::{AttemptContext, Ended, Runner, WorkerClock, attempt};
 use crate::{FailedRecords, Failure, Record};
 
 /// Handles one record, and puts its outputs in an [`Outbox`]; see
@@ -80,17 +80,17 @@ handlers!(BatchOutputHandler, Vec<Record>, BatchOutbox);
 pub(crate) struct OneWithOutput<H>(pub(crate) H);
 
 impl<H: OutputHandler> Runner for OneWithOutput<H> {
-    async fn run(
-        &self,
-        context: &AttemptContext,
-        clock: &mut WorkerClock,
-        records: &mut [Started],
+    async fn run<'a>(
+        &'a self,
+        context: &'a AttemptContext,
+        clock: &'a mut WorkerClock,
+        records: &'a mut [Ticket],
     ) -> Ended {
-        let (span, mut outbox) = (span(context, records, false), Outbox::new());
-        let ended = attempt(context, clock, records, span.clone(), |job| {
+        let mut outbox = Outbox::new();
+        let attempt = attempt(context, clock, records, false, |job| {
             self.0.handle(Record(job[0].attempt.clone()), &mut outbox)
-        })
-        .await;
+        });
+        let (span, ended) = (attempt.span(), attempt.await);
         if matches!(ended, Ended::Succeeded) {
             records[0].outputs = outbox.into_outputs(&span, &records[0].attempt);
         }
@@ -102,14 +102,14 @@ impl<H: OutputHandler> Runner for OneWithOutput<H> {
 pub(crate) struct ManyWithOutput<H>(pub(crate) H);
 
 impl<H: BatchOutputHandler> Runner for ManyWithOutput<H> {
-    async fn run(
-        &self,
-        context: &AttemptContext,
-        clock: &mut WorkerClock,
-        records: &mut [Started],
+    async fn run<'a>(
+        &'a self,
+        context: &'a AttemptContext,
+        clock: &'a mut WorkerClock,
+        records: &'a mut [Ticket],
     ) -> Ended {
-        let (span, mut outboxes) = (span(context, records, true), BatchOutbox::new());
-        let ended = attempt(context, clock, records, span, |batch| {
+        let mut outboxes = BatchOutbox::new();
+        let ended = attempt(context, clock, records, true, |batch| {
             self.0.handle(Record::all(batch), &mut outboxes)
         })
         .await;

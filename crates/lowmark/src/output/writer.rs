@@ -57,7 +57,7 @@ impl OutputWriter {
         let state =
             Arc::new(WriterState { readiness: Mutex::new(Err(None)), is_writing, is_closed });
         let transactional_id = config.transactional_id().map(str::to_owned);
-        shared.core.lock().output = Some(OutputStatus::new(transactional_id.clone()));
+        shared.figures.lock().output = Some(OutputStatus::new(transactional_id.clone()));
         let producer = OutputProducer::new(connector, config);
         let writer = WriterThread {
             producer,
@@ -156,7 +156,7 @@ impl WriterThread {
             }
             !state.is_closed.load(Ordering::Relaxed)
         };
-        let is_outdated = || shared.core.lock().member.is_transaction_outdated();
+        let is_outdated = || shared.is_transaction_outdated.load(Ordering::SeqCst);
         let mut written =
             span.in_scope(|| self.producer.write(write, generation, &is_outdated, &mut goes_on));
         if self.transactional_id.is_some() && self.has_fixed_partitions && !self.producer.is_ready()
@@ -193,8 +193,8 @@ impl WriterThread {
         };
         let outputs: u64 =
             results.filter(|it| is_kept(it.1)).map(|it| it.0.records().len() as u64).sum();
-        let mut core = self.shared.core.lock();
-        let status = core.output.as_mut().expect("it is set before the thread starts");
+        let mut figures = self.shared.figures.lock();
+        let status = figures.output.as_mut().expect("it is set before the thread starts");
         status.written += outputs;
         match written.result {
             _ if !is_transaction => {}
@@ -202,7 +202,7 @@ impl WriterThread {
             Err(CommitError::InDoubt(_)) => status.unknown_transactions += 1,
             Err(_) => status.aborted_transactions += 1,
         }
-        drop(core);
+        drop(figures);
         self.shared.meters.time_write(took);
     }
 

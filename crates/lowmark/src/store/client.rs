@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::FutureExt;
-use lowmark_core::{Backoff, Commit, CommitError, Lease, Marker, Query, StoreKind};
+use lowmark_core::{Backoff, Commit, CommitError, Event, Lease, Marker, Query};
 use tokio::time::{self, sleep};
 
 use super::backend::{Answer, LeasedStore, Store};
@@ -38,8 +38,6 @@ impl StoreClient {
         timeout: Duration,
         shared: Arc<Shared>,
     ) -> Arc<Self> {
-        let kind = if leased.is_some() { StoreKind::Leased } else { StoreKind::Plain };
-        shared.with(|core| core.member.use_store(kind));
         Arc::new(Self { store, leased, timeout, shared })
     }
 
@@ -90,7 +88,8 @@ impl StoreClient {
 
     /// Drops the ownerships with these leases, before any other record of theirs can start.
     pub(crate) fn reload(&self, leases: &[Lease]) {
-        self.shared.with(|core| core.member.reload(leases, Instant::now()));
+        self.shared.pipeline.abort_leases(leases);
+        self.shared.send(Event::Reload(leases.to_vec()));
     }
 
     /// Writes markers outside a handler's transaction.
@@ -137,11 +136,9 @@ impl StoreClient {
     }
 
     async fn check_all_leases(&self) {
-        let (leases, is_loaded, is_idle) = self.shared.with(|core| {
-            let views = core.member.partitions().views();
-            let is_loaded = views.iter().all(|view| view.progress.is_some());
-            (core.member.leases(), is_loaded, core.member.usage().busy_slots == 0)
-        });
+        let assignment = self.shared.assignment();
+        let (leases, is_loaded) = (assignment.leases(), assignment.is_located());
+        let is_idle = self.shared.pipeline.usage().busy_slots == 0;
         // The partition or record that had a problem may have gone to another member. No success
         // would then clear the problem.
         for (source, is_over) in [(Source::Load, is_loaded), (Source::Transaction, is_idle)] {

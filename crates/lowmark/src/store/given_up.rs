@@ -3,9 +3,10 @@
 //! With a leased store such a record first gets a marker. Without the marker, a later owner could
 //! run the record after the next record of its lane.
 
+use std::slice::from_ref;
 use std::sync::Arc;
 
-use lowmark_core::{Marker, Outcome, Settlement, Started};
+use lowmark_core::{Marker, Outcome, Settlement, Ticket};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::sleep;
@@ -21,7 +22,7 @@ const MARKED_AT_ONCE: usize = 1000;
 pub(crate) struct GivenUp {
     /// Present if the records need markers.
     store: Option<Arc<StoreClient>>,
-    unmarked: Mutex<Vec<(Started, Outcome)>>,
+    unmarked: Mutex<Vec<(Ticket, Outcome)>>,
     has_unmarked: Notify,
     shared: Arc<Shared>,
 }
@@ -34,12 +35,12 @@ impl GivenUp {
     }
 
     /// Finishes a record at once, or when its marker is written.
-    pub(crate) fn finish(&self, record: Started, outcome: Outcome) {
+    pub(crate) fn finish(&self, record: Ticket, outcome: Outcome) {
         if self.store.is_some() {
             self.unmarked.lock().push((record, outcome));
             self.has_unmarked.notify_one();
         } else {
-            self.settle(&[(record, outcome)]);
+            self.shared.slots.settle(record, Settlement::Finished(outcome));
         }
     }
 
@@ -47,23 +48,24 @@ impl GivenUp {
     pub(crate) async fn write_markers(self: Arc<Self>) {
         while let Some(store) = &self.store {
             self.has_unmarked.notified().await;
-            let records = std::mem::take(&mut *self.unmarked.lock());
-            for records in records.chunks(MARKED_AT_ONCE) {
-                self.mark(store, records).await;
-                self.settle(records);
+            let mut unmarked = std::mem::take(&mut *self.unmarked.lock()).into_iter();
+            while unmarked.len() > 0 {
+                let records = Vec::from_iter(unmarked.by_ref().take(MARKED_AT_ONCE));
+                self.mark(store, &records).await;
+                for (record, outcome) in records {
+                    self.shared.slots.settle(record, Settlement::Finished(outcome));
+                }
             }
         }
     }
 
     /// Returns once each record has its marker, or its ownership has ended.
-    async fn mark(&self, store: &StoreClient, records: &[(Started, Outcome)]) {
+    async fn mark(&self, store: &StoreClient, records: &[(Ticket, Outcome)]) {
         for failures in 1.. {
-            let markers = self.shared.with(|core| {
-                let live = records.iter().filter(|(record, _)| !record.attempt.is_aborted());
-                Marker::merge(
-                    live.filter_map(|(record, _)| core.member.markers(record)).flatten().collect(),
-                )
-            });
+            let live = records.iter().filter(|(record, _)| !record.attempt.is_aborted());
+            let markers_of =
+                |(record, _): &(Ticket, _)| self.shared.slots.markers(from_ref(record));
+            let markers = Marker::merge(live.filter_map(markers_of).flatten().collect());
             let marked = store.mark(&markers).await;
             if marked.is_err() && matches!(store.holds(&Marker::leases(&markers)).await, Ok(false))
             {
@@ -74,13 +76,5 @@ impl GivenUp {
             }
             sleep(StoreClient::RETRY.delay(failures, fastrand::f64())).await;
         }
-    }
-
-    fn settle(&self, records: &[(Started, Outcome)]) {
-        self.shared.with(|core| {
-            for (record, outcome) in records {
-                core.member.settle(record.id, Settlement::Finished(*outcome));
-            }
-        });
     }
 }

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Instant;
 
-use lowmark_core::{Lease, Marker, Started};
+use lowmark_core::{Lease, Marker, Ticket};
 
 use super::transactor::{Ending, TransactionScope, Transactor, unless_aborted};
 use crate::problems::Source;
@@ -21,15 +20,14 @@ pub(super) struct Transactions<T> {
 }
 
 impl<T: Transactor> Runner for Transactions<T> {
-    async fn run(
-        &self,
-        context: &AttemptContext,
-        clock: &mut WorkerClock,
-        records: &mut [Started],
+    async fn run<'a>(
+        &'a self,
+        context: &'a AttemptContext,
+        clock: &'a mut WorkerClock,
+        records: &'a mut [Ticket],
     ) -> Ended {
-        let ended = self.transact(context, records).await;
-        *clock = WorkerClock::new(Instant::now());
-        ended
+        clock.note_wait();
+        self.transact(context, records).await
     }
 }
 
@@ -38,13 +36,10 @@ impl<T: Transactor> Transactions<T> {
         Self { transactor, store, is_batch, store_failures: AtomicU32::new(0) }
     }
 
-    async fn transact(&self, context: &AttemptContext, records: &mut [Started]) -> Ended {
-        let markers: Option<Vec<_>> = {
-            let core = context.shared.core.lock();
-            records.iter().map(|record| core.member.markers(record)).collect()
+    async fn transact(&self, context: &AttemptContext, records: &mut [Ticket]) -> Ended {
+        let Some(markers) = context.shared.slots.markers(records).map(Marker::merge) else {
+            return Ended::Aborted;
         };
-        let Some(markers) = markers else { return Ended::Aborted };
-        let markers = Marker::merge(markers.into_iter().flatten().collect());
         let scope =
             TransactionScope { context, records, markers: &markers, is_batch: self.is_batch };
         let ending = self.transactor.transact(scope).await;
@@ -80,7 +75,7 @@ impl<T: Transactor> Transactions<T> {
     }
 
     /// Whether the store confirms that the leases hold.
-    async fn check_leases(&self, records: &[Started], leases: &[Lease]) -> bool {
+    async fn check_leases(&self, records: &[Ticket], leases: &[Lease]) -> bool {
         match unless_aborted(records, self.store.holds(leases)).await {
             Some(Ok(holds)) => holds,
             Some(Err(store_failure)) => {
@@ -92,7 +87,7 @@ impl<T: Transactor> Transactions<T> {
     }
 
     /// The job keeps its slot meanwhile, so that a store in trouble gets no more calls than there are slots.
-    async fn back_off(&self, records: &[Started], store_failure: Failure) {
+    async fn back_off(&self, records: &[Ticket], store_failure: Failure) {
         let failures = self.count_store_failure(store_failure);
         let wait = StoreClient::RETRY.delay(failures, fastrand::f64());
         unless_aborted(records, tokio::time::sleep(wait)).await;

@@ -3,11 +3,10 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::task::Poll;
-use std::time::Instant;
 
-use lowmark_core::{Marker, Started};
+use lowmark_core::{Marker, Ticket};
 
-use crate::worker::{AttemptContext, Ended, WorkerClock, attempt, span};
+use crate::worker::{AttemptContext, Ended, WorkerClock, attempt};
 use crate::{Failure, Record};
 
 /// Runs the user's handler in a transaction that also writes the markers.
@@ -43,7 +42,7 @@ pub enum Called {
 /// The records of one transaction.
 pub struct TransactionScope<'a> {
     pub(super) context: &'a AttemptContext,
-    pub(super) records: &'a mut [Started],
+    pub(super) records: &'a mut [Ticket],
     pub(super) markers: &'a [Marker],
     pub(super) is_batch: bool,
 }
@@ -69,10 +68,9 @@ impl TransactionScope<'_> {
     where
         F: Future<Output = Result<(), Failure>>,
     {
-        let span = span(self.context, self.records, self.is_batch);
-        let call = |records: &[Started]| handle(Record::all(records));
-        let mut clock = WorkerClock::new(Instant::now());
-        match attempt(self.context, &mut clock, self.records, span, call).await {
+        let call = |records: &[Ticket]| handle(Record::all(records));
+        let mut clock = WorkerClock::new();
+        match attempt(self.context, &mut clock, self.records, self.is_batch, call).await {
             Ended::Succeeded => Called::Succeeded,
             Ended::Failed(failure) if failure.is_timeout() || failure.is_panic() => {
                 Called::Dropped(Ending::Failed(failure))
@@ -88,7 +86,7 @@ impl TransactionScope<'_> {
 
 /// An abort wakes every worker, so this needs no waker of its own.
 pub(super) async fn unless_aborted<T>(
-    records: &[Started],
+    records: &[Ticket],
     future: impl Future<Output = T>,
 ) -> Option<T> {
     let mut future = pin!(future);

@@ -1,22 +1,18 @@
 //! One call of the handler, guarded against panics, hangs and aborts.
 
-use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::pin;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use lowmark_core::Started;
-use tracing::Span;
+use lowmark_core::Ticket;
+use tracing::{Level, Span};
 
-use super::span::SpanLevels;
+use super::clock::WorkerClock;
+use super::span::{SpanLevels, span};
 use crate::Failure;
 use crate::shared::Shared;
-
-/// A worker whose handler never waits stays with one partition for this long, and then gives its
-/// thread back to the runtime.
-const TIME_SLICE: Duration = Duration::from_micros(100);
 
 /// What every attempt needs besides its handler.
 pub(crate) struct AttemptContext {
@@ -25,105 +21,138 @@ pub(crate) struct AttemptContext {
     pub(crate) span_levels: SpanLevels,
 }
 
-/// The time as a worker last read it, which is once for each attempt.
-pub(crate) struct WorkerClock {
-    now: Instant,
-    yielded_at: Instant,
-    /// Whether the last handler returned without waiting for anything.
-    was_quick: bool,
-}
-
-impl WorkerClock {
-    pub(crate) fn new(now: Instant) -> Self {
-        Self { now, yielded_at: now, was_quick: false }
-    }
-
-    /// Reads the time after an attempt that called no handler.
-    pub(super) fn read(&mut self) {
-        self.now = Instant::now();
-    }
-
-    #[inline]
-    pub(super) fn now(&self) -> Instant {
-        self.now
-    }
-
-    #[inline]
-    pub(super) fn should_yield(&self) -> bool {
-        self.now.saturating_duration_since(self.yielded_at) > TIME_SLICE
-    }
-
-    /// Whether the worker may stay with its partition, without asking whose turn it is.
-    #[inline]
-    pub(super) fn may_stay(&self) -> bool {
-        self.was_quick && !self.should_yield()
-    }
-}
-
 pub(crate) type Ended = lowmark_core::Ended<Failure>;
 
-/// Runs the handler on `records`. Its future has been dropped when this returns.
-pub(crate) async fn attempt<F: Future<Output = Result<(), Failure>>>(
-    context: &AttemptContext,
-    clock: &mut WorkerClock,
-    records: &mut [Started],
+/// What is recorded of an attempt. Most attempts have neither.
+struct Watch {
     span: Span,
-    call: impl FnOnce(&[Started]) -> F,
-) -> Ended {
-    let start = clock.now;
-    let mut waited = false;
-    // Its ownership has ended, or an operator has resolved it.
-    let is_aborted = || records.iter().any(|record| record.attempt.is_cancelled());
-    // The future is made and dropped in place, because moving it is a large part of a record's cost.
-    let (mut call, mut handler, mut timer) = (Some(call), pin!(None), None);
-    let mut step = |task: &mut Context<'_>| {
-        if let Some(call) = call.take() {
-            handler.set(Some(call(records)));
-        }
-        if is_aborted() {
-            return Poll::Ready(Ended::Aborted);
-        }
-        let running = handler.as_mut().as_pin_mut().expect("it has been called");
-        if let Poll::Ready(result) = running.poll(task) {
-            return Poll::Ready(result.map_or_else(Ended::Failed, |()| Ended::Succeeded));
-        }
-        waited = true;
-        let Some(timeout) = context.timeout else { return Poll::Pending };
-        let sleep = || Box::pin(tokio::time::sleep_until((start + timeout).into()));
-        // A handler that uses up tokio's cooperative budget on every poll must still time out.
-        let timer = tokio::task::coop::unconstrained(timer.get_or_insert_with(sleep));
-        pin!(timer).poll(task).map(|()| Ended::Failed(Failure::timed_out(timeout)))
-    };
-    let panicked = |panic| Ended::Failed(Failure::panicked(panic));
-    let ended = poll_fn(|task| {
-        let stepped = catch_unwind(AssertUnwindSafe(|| span.in_scope(|| step(task))));
-        stepped.unwrap_or_else(|panic| Poll::Ready(panicked(panic)))
-    })
-    .await;
-    let dropped = catch_unwind(AssertUnwindSafe(|| span.in_scope(|| handler.set(None))));
-    let ended = dropped.map_or_else(panicked, |()| ended);
-
-    (clock.now, clock.was_quick) = (Instant::now(), !waited);
-    if waited {
-        clock.yielded_at = clock.now;
-    }
-    context.shared.meters.time_attempt(start, clock.now);
-    // A handler that sees one record of its batch cancelled may return early from them all.
-    if is_aborted() {
-        return cancel(records, Ended::Aborted);
-    }
-    if let Ended::Failed(failure) = &ended
-        && !failure.is_deferred()
-    {
-        span.record("error.type", failure.cause().name()).record("otel.status_code", "ERROR");
-        if failure.is_timeout() {
-            return cancel(records, ended);
-        }
-    }
-    ended
+    /// Its start, if it is in the sample that is timed.
+    start: Option<Instant>,
 }
 
-fn cancel(records: &mut [Started], ended: Ended) -> Ended {
-    records.iter_mut().for_each(|record| record.attempt.cancel_clones());
-    ended
+pin_project_lite::pin_project! {
+    /// The future of [`attempt`]. Each slot has one, so it is written by hand: an `async fn` would be
+    /// several times its size.
+    pub(crate) struct Attempting<'a, C, F> {
+        context: &'a AttemptContext,
+        clock: &'a mut WorkerClock,
+        records: &'a mut [Ticket],
+        watch: Option<Box<Watch>>,
+        call: Option<C>,
+        // It is made and dropped in place, because moving it is a large part of a record's cost.
+        #[pin]
+        handler: Option<F>,
+    }
+}
+
+/// Runs the handler on `records`. Its future has been dropped when this ends.
+#[inline]
+pub(crate) fn attempt<'a, C, F>(
+    context: &'a AttemptContext,
+    clock: &'a mut WorkerClock,
+    records: &'a mut [Ticket],
+    is_batch: bool,
+    call: C,
+) -> Attempting<'a, C, F>
+where
+    C: FnOnce(&[Ticket]) -> F,
+    F: Future<Output = Result<(), Failure>>,
+{
+    let level = context.span_levels.enabled_for(records);
+    let is_timed = context.shared.meters.is_sampled();
+    let watch =
+        (level.is_some() || is_timed).then(|| watch(context, records, is_batch, level, is_timed));
+    Attempting { context, clock, records, watch, call: Some(call), handler: None }
+}
+
+#[inline(never)]
+fn watch(
+    context: &AttemptContext,
+    records: &[Ticket],
+    is_batch: bool,
+    level: Option<Level>,
+    is_timed: bool,
+) -> Box<Watch> {
+    let span =
+        level.map_or_else(Span::none, |it| span(&context.shared.group, it, records, is_batch));
+    Box::new(Watch { span, start: is_timed.then(Instant::now) })
+}
+
+impl<C, F> Attempting<'_, C, F> {
+    /// The attempt's `process` span.
+    pub(crate) fn span(&self) -> Span {
+        self.watch.as_ref().map_or_else(Span::none, |watch| watch.span.clone())
+    }
+}
+
+impl<C, F> Future for Attempting<'_, C, F>
+where
+    C: FnOnce(&[Ticket]) -> F,
+    F: Future<Output = Result<(), Failure>>,
+{
+    type Output = Ended;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Ended> {
+        let mut this = self.project();
+        let entered = this.watch.as_ref().map(|watch| watch.span.enter());
+        let step = || {
+            if let Some(call) = this.call.take() {
+                this.handler.set(Some(call(this.records)));
+            }
+            if is_cancelled(this.records) {
+                return Poll::Ready(Ended::Aborted);
+            }
+            let handler = this.handler.as_mut().as_pin_mut().expect("it has been called");
+            if let Poll::Ready(result) = handler.poll(task) {
+                return Poll::Ready(result.map_or_else(Ended::Failed, |()| Ended::Succeeded));
+            }
+            this.clock.note_wait();
+            let Some(timeout) = this.context.timeout else { return Poll::Pending };
+            ready!(this.clock.poll_timeout(timeout, task));
+            Poll::Ready(Ended::Failed(Failure::timed_out(timeout)))
+        };
+        let panicked = |panic| Ended::Failed(Failure::panicked(panic));
+        let mut ended =
+            ready!(catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|it| panicked(it).into()));
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| this.handler.set(None))) {
+            ended = panicked(panic);
+        }
+        drop(entered);
+
+        // A handler that sees one record of its batch cancelled may return early from them all.
+        if is_cancelled(this.records) {
+            ended = Ended::Aborted;
+        }
+        if this.watch.is_some() || !matches!(ended, Ended::Succeeded) {
+            wrap_up(this.context, this.records, this.watch.take(), &ended);
+        }
+        Poll::Ready(ended)
+    }
+}
+
+/// Whether an ownership has ended, or an operator has resolved a record.
+#[inline]
+fn is_cancelled(records: &[Ticket]) -> bool {
+    records.iter().any(|record| record.attempt.is_cancelled())
+}
+
+/// Records how an attempt has ended, and tells the work that a dropped handler may have left behind.
+#[inline(never)]
+fn wrap_up(
+    context: &AttemptContext,
+    records: &mut [Ticket],
+    watch: Option<Box<Watch>>,
+    ended: &Ended,
+) {
+    let failure = if let Ended::Failed(failure) = ended { Some(failure) } else { None };
+    if let Some(Watch { span, start }) = watch.as_deref() {
+        start.iter().for_each(|start| context.shared.meters.time_attempt(start.elapsed()));
+        if let Some(failure) = failure.filter(|it| !it.is_deferred()) {
+            span.record("error.type", failure.cause().name()).record("otel.status_code", "ERROR");
+        }
+    }
+    if matches!(ended, Ended::Aborted) || failure.is_some_and(Failure::is_timeout) {
+        records.iter_mut().for_each(|record| record.attempt.cancel_clones());
+    }
 }

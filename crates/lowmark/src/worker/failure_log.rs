@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use lowmark_core::{Attempt, Started};
+use lowmark_core::Attempt;
 
 use crate::problems::{Throttle, printable};
 use crate::{Decision, Failure};
@@ -22,9 +22,14 @@ impl FailureLog {
     }
 
     /// Logs the failure of a whole batch. Any of its records may be the cause, so none is blamed.
-    pub(super) fn batch(&self, records: &[Started], consequence: &str, failure: &Failure) {
+    pub(super) fn batch(
+        &self,
+        first: &Attempt,
+        records: usize,
+        consequence: &str,
+        failure: &Failure,
+    ) {
         if let Some(not_logged) = self.batches.admit(Instant::now()) {
-            let first = &records[0].attempt;
             tracing::warn!(
                 target: "lowmark",
                 group = self.group,
@@ -34,7 +39,7 @@ impl FailureLog {
                 attempt = first.number(),
                 not_logged,
                 "a batch of {} records failed and {consequence}: {}",
-                records.len(),
+                records,
                 printable(&failure.to_string()),
             );
         }

@@ -1,10 +1,9 @@
 //! The span of one attempt, with OpenTelemetry's messaging attributes.
 
-use lowmark_core::Started;
+use lowmark_core::Ticket;
 use tracing::level_filters::LevelFilter;
 use tracing::{Level, Span, field};
 
-use super::AttemptContext;
 use crate::TopicPartition;
 
 /// The levels of the `process` span.
@@ -21,20 +20,21 @@ impl SpanLevels {
         first_attempt: if cfg!(feature = "opentelemetry") { Level::INFO } else { Level::DEBUG },
         retry: Level::INFO,
     };
+
+    /// The level of an attempt's span, unless no subscriber wants that.
+    #[inline]
+    pub(super) fn enabled_for(&self, records: &[Ticket]) -> Option<Level> {
+        let is_retry = records.iter().any(|record| record.attempt.number() > 1);
+        let level = if is_retry { self.retry } else { self.first_attempt };
+        // With tracing's feature `log`, which sqlx and axum turn on, the macro would format its fields
+        // even without a subscriber (`if_log_enabled!` in tracing's macros.rs).
+        (level <= LevelFilter::current()).then_some(level)
+    }
 }
 
 /// A batch has the attributes that all of its records share.
-#[inline]
-pub(crate) fn span(context: &AttemptContext, records: &[Started], is_batch: bool) -> Span {
-    let is_retry = records.iter().any(|record| record.attempt.number() > 1);
-    let levels = &context.span_levels;
-    let level = if is_retry { levels.retry } else { levels.first_attempt };
-    // With tracing's feature `log`, which sqlx and axum turn on, the macro would format its fields
-    // even without a subscriber (`if_log_enabled!` in tracing's macros.rs).
-    if LevelFilter::current() < level {
-        return Span::none();
-    }
-    let span = new_span(&context.shared.group, level, records, is_batch);
+pub(super) fn span(group: &str, level: Level, records: &[Ticket], is_batch: bool) -> Span {
+    let span = new_span(group, level, records, is_batch);
     #[cfg(feature = "opentelemetry")]
     if !span.is_none() {
         crate::trace_context::continue_traces(&span, records, is_batch);
@@ -42,7 +42,7 @@ pub(crate) fn span(context: &AttemptContext, records: &[Started], is_batch: bool
     span
 }
 
-fn new_span(group: &str, level: Level, records: &[Started], is_batch: bool) -> Span {
+fn new_span(group: &str, level: Level, records: &[Ticket], is_batch: bool) -> Span {
     let first = &records[0].attempt;
     let all = |same: fn(&TopicPartition, &TopicPartition) -> bool| {
         records.iter().all(|record| same(record.attempt.partition(), first.partition()))

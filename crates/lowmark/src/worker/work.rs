@@ -2,21 +2,19 @@
 
 use std::time::Instant;
 
-use lowmark_core::{
-    BatchLimits, Continued, Member, Owner, PartitionHandle, PartitionTable, Settlement, Started,
-};
+use lowmark_core::{BatchLimits, Pace, Settlement, Slot, Slots, Ticket};
 
-use super::attempt::{AttemptContext, Ended, WorkerClock, attempt};
-use super::span::span;
+use super::attempt::{AttemptContext, Ended, attempt};
+use super::clock::WorkerClock;
 use crate::{BatchHandler, Handler, Record};
 
 /// Makes one attempt at a record or a batch.
 pub(crate) trait Runner: Send + Sync + 'static {
-    fn run(
-        &self,
-        context: &AttemptContext,
-        clock: &mut WorkerClock,
-        records: &mut [Started],
+    fn run<'a>(
+        &'a self,
+        context: &'a AttemptContext,
+        clock: &'a mut WorkerClock,
+        records: &'a mut [Ticket],
     ) -> impl Future<Output = Ended> + Send;
 }
 
@@ -25,14 +23,13 @@ pub(crate) struct One<H>(pub(crate) H);
 
 impl<H: Handler> Runner for One<H> {
     #[inline]
-    fn run(
-        &self,
-        context: &AttemptContext,
-        clock: &mut WorkerClock,
-        records: &mut [Started],
+    fn run<'a>(
+        &'a self,
+        context: &'a AttemptContext,
+        clock: &'a mut WorkerClock,
+        records: &'a mut [Ticket],
     ) -> impl Future<Output = Ended> + Send {
-        let span = span(context, records, false);
-        attempt(context, clock, records, span, |job| self.0.handle(Record(job[0].attempt.clone())))
+        attempt(context, clock, records, false, |job| self.0.handle(Record(job[0].attempt.clone())))
     }
 }
 
@@ -40,92 +37,29 @@ impl<H: Handler> Runner for One<H> {
 pub(crate) struct Many<H>(pub(crate) H);
 
 impl<H: BatchHandler> Runner for Many<H> {
-    fn run(
-        &self,
-        context: &AttemptContext,
-        clock: &mut WorkerClock,
-        records: &mut [Started],
+    fn run<'a>(
+        &'a self,
+        context: &'a AttemptContext,
+        clock: &'a mut WorkerClock,
+        records: &'a mut [Ticket],
     ) -> impl Future<Output = Ended> + Send {
-        let span = span(context, records, true);
-        attempt(context, clock, records, span, |batch| self.0.handle(Record::all(batch)))
-    }
-}
-
-/// The partition that a worker last stayed with.
-pub(crate) type LastPartition = Option<(Owner, PartitionHandle)>;
-
-/// The records in one slot.
-pub(crate) trait Job: Send {
-    /// The records of the attempt.
-    fn records(&mut self) -> &mut [Started];
-
-    /// After a success, goes on to the next record of the same partition under its lock alone.
-    fn finish_and_continue(&mut self, _: &PartitionTable, _: &mut LastPartition) -> Continued {
-        Continued::Refused
-    }
-
-    /// After a success, finishes the records under their partitions' locks alone. Returns their
-    /// ownerships, or `None` if they must be settled with the member.
-    fn finish(&mut self, _: &PartitionTable) -> Option<Vec<Owner>> {
-        None
-    }
-
-    /// Settles all records of the attempt alike.
-    fn settle_all(&mut self, member: &mut Member, settlement: Settlement);
-
-    /// Settles each record of the attempt, and returns for each whether that counted.
-    fn settle_each(&mut self, member: &mut Member, settlements: &[Settlement]) -> Vec<bool>;
-}
-
-impl Job for Started {
-    #[inline]
-    fn records(&mut self) -> &mut [Started] {
-        std::slice::from_mut(self)
-    }
-
-    #[inline]
-    fn finish_and_continue(
-        &mut self,
-        table: &PartitionTable,
-        last: &mut LastPartition,
-    ) -> Continued {
-        table.finish_and_continue(last, self)
-    }
-
-    #[inline]
-    fn settle_all(&mut self, member: &mut Member, settlement: Settlement) {
-        member.settle_with_outputs(self, settlement);
-    }
-
-    fn settle_each(&mut self, member: &mut Member, settlements: &[Settlement]) -> Vec<bool> {
-        vec![member.settle_with_outputs(self, settlements[0])]
-    }
-}
-
-impl Job for Vec<Started> {
-    fn records(&mut self) -> &mut [Started] {
-        self
-    }
-
-    fn finish(&mut self, table: &PartitionTable) -> Option<Vec<Owner>> {
-        Some(table.finish_batch(self).0)
-    }
-
-    fn settle_all(&mut self, member: &mut Member, settlement: Settlement) {
-        member.settle_batch(self, &vec![settlement; self.len()]);
-    }
-
-    fn settle_each(&mut self, member: &mut Member, settlements: &[Settlement]) -> Vec<bool> {
-        member.settle_batch(self, settlements)
+        attempt(context, clock, records, true, |batch| self.0.handle(Record::all(batch)))
     }
 }
 
 /// A kind of job, with the runner for it.
 pub(crate) trait Work: Send + Sync + 'static {
-    type Job: Job;
+    /// The records in one slot.
+    type Job: AsMut<[Ticket]> + Into<Vec<Ticket>> + Send;
 
-    /// Takes a slot and a job, under the lock.
-    fn start(&self, member: &mut Member, now: Instant) -> Option<Self::Job>;
+    /// Settles the worker's last job if that has `succeeded`, and starts its next one.
+    fn next(
+        &self,
+        slots: &Slots,
+        slot: &mut Slot,
+        succeeded: Option<Self::Job>,
+        pace: Pace,
+    ) -> Option<Self::Job>;
 
     fn runner(&self) -> &impl Runner;
 }
@@ -134,12 +68,17 @@ pub(crate) trait Work: Send + Sync + 'static {
 pub(crate) struct Records<R>(pub(crate) R);
 
 impl<R: Runner> Work for Records<R> {
-    type Job = Started;
+    type Job = [Ticket; 1];
 
     #[inline]
-    fn start(&self, member: &mut Member, now: Instant) -> Option<Started> {
-        member.note_time(now);
-        member.start()
+    fn next(
+        &self,
+        slots: &Slots,
+        slot: &mut Slot,
+        succeeded: Option<Self::Job>,
+        pace: Pace,
+    ) -> Option<Self::Job> {
+        slots.next(slot, succeeded.map(|[ticket]| ticket), pace).map(|ticket| [ticket])
     }
 
     #[inline]
@@ -155,13 +94,26 @@ pub(crate) struct Batches<R> {
 }
 
 impl<R: Runner> Work for Batches<R> {
-    type Job = Vec<Started>;
+    type Job = Vec<Ticket>;
 
-    fn start(&self, member: &mut Member, now: Instant) -> Option<Vec<Started>> {
-        member.start_batch(&self.limits, now)
+    fn next(
+        &self,
+        slots: &Slots,
+        slot: &mut Slot,
+        succeeded: Option<Self::Job>,
+        _: Pace,
+    ) -> Option<Self::Job> {
+        succeeded.into_iter().for_each(|batch| settle_alike(slots, batch, Settlement::SUCCEEDED));
+        slots.next_batch(slot, &self.limits, Instant::now())
     }
 
     fn runner(&self) -> &impl Runner {
         &self.runner
     }
+}
+
+/// For a settlement that blames and holds no record.
+pub(super) fn settle_alike(slots: &Slots, job: Vec<Ticket>, settlement: Settlement) {
+    let settlements = vec![settlement; job.len()];
+    let _ = slots.settle_all(job, &settlements, &[]);
 }

@@ -3,6 +3,7 @@
 //! The member is ticked only when it asks to be, and must then have nothing left to do.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Instant, UNIX_EPOCH};
 
 use lowmark_core::{
@@ -17,10 +18,12 @@ use super::oracle::Sight;
 use super::requests::Asked;
 use super::workers::Job;
 use super::world::{Step, World, ms};
+use crate::workers::TestExecutor;
 
 pub(super) struct Node {
     pub(super) number: usize,
     pub(super) member: Member,
+    pub(super) executor: Arc<TestExecutor>,
     pub(super) rules: LaneRules,
     pub(super) is_bounded: bool,
     /// Where a bounded run ends, and how many records had been written by then.
@@ -80,12 +83,14 @@ impl Node {
     pub(super) fn new(number: usize, world: &mut World) -> Self {
         let (settings, limits) = (world.choose_settings(), world.choose_limits());
         let mut member = Member::new(settings, limits);
-        member.set_clock(world.now, UNIX_EPOCH + world.elapsed());
+        let executor = TestExecutor::attach(member.pipeline(), world.random.usize(1..4));
+        member.pipeline().set_clock(world.now, UNIX_EPOCH + world.elapsed());
         world.store.iter().for_each(|store| member.use_store(store.kind()));
         world.output.iter().for_each(|&it| member.use_outputs(it, world.settings.commit_interval));
         Self {
             number,
             member,
+            executor,
             rules: limits.lanes,
             is_bounded: settings.end.is_some(),
             end: None,
@@ -143,13 +148,12 @@ impl World {
     /// Lets something happen to a node, if it still runs, and then all that follows from it.
     pub(super) fn visit(&mut self, number: usize, happen: impl FnOnce(&mut Self, &mut Node)) {
         let Some(mut node) = self.nodes.get_mut(number).and_then(Option::take) else { return };
-        node.member.note_time(self.now);
         happen(self, &mut node);
         for round in 0.. {
             assert!(round < 1000, "the driver spins");
             self.start_jobs(&mut node);
             let is_due = node.wake_at.is_some_and(|at| at <= self.now);
-            if !(node.member.take_wakeup() || is_due) || node.closed {
+            if !(node.executor.take_wakeup() || is_due) || node.closed {
                 break;
             }
             node.member.tick(self.now);
@@ -159,7 +163,10 @@ impl World {
         if node.closed {
             return self.node_left();
         }
-        assert!(node.member.take_resumable().is_empty(), "room appeared without a wake-up");
+        assert!(
+            node.member.pipeline().intake().take_resumable().is_empty(),
+            "room appeared without a wake-up"
+        );
         let timeout = node.member.timeout();
         assert!(
             timeout.is_none() || node.wake_at.is_some() && node.wake_at <= timeout,
@@ -173,6 +180,7 @@ impl World {
             self.start_jobs(&mut node);
         }
         assert!(node.stop_by.is_none_or(|by| self.now <= by), "the shutdown is late");
+        node.member.pipeline().verify();
         self.check_no_stall(&node);
         node.check_kafka_follows_store();
         let are_interrupted = node.aborted_jobs().iter().all(|job| node.interrupted.contains(job));
@@ -296,7 +304,7 @@ impl World {
                 break;
             }
         }
-        for owner in node.member.take_resumable() {
+        for owner in node.member.pipeline().intake().take_resumable() {
             let readers = node.readers.values_mut().chain(node.catch_ups.values_mut());
             readers.filter(|r| r.owner == owner).for_each(|r| r.waits = false);
             self.plan_fetch(node);
@@ -447,7 +455,7 @@ impl World {
         let describe = |p: TopicPartition| (p.clone(), self.logs[number(&p)].state());
         let logs = node.member.assignment().into_iter().map(describe).collect();
         self.answer_lookup(node, Event::LogsDescribed(logs));
-        self.check_leases(node, &node.member.leases());
+        self.check_leases(node, &node.member.partitions().leases());
         node.membership.observe(&node.client.state, node.member.state(), self.now);
         node.member.tick(self.now);
         self.drive(node);

@@ -68,7 +68,7 @@ impl World {
                 let paused = world.random.bool();
                 node.paused.retain(|&other| other != partition);
                 node.paused.extend(paused.then_some(partition));
-                node.member.set_paused(vec![name(partition)], paused);
+                node.member.pipeline().set_paused(vec![name(partition)], paused);
             }),
             100..108 => self.visit(node, Self::move_on_without),
             108..112 if self.static_members => self.visit(node, Self::fence),
@@ -76,7 +76,7 @@ impl World {
             116..140 => self.visit(node, |world, node| world.ask(node, partition)),
             114..116 => self.visit(node, Self::refuse),
             98..100 => self.visit(node, |world, node| {
-                node.member.set_concurrency(world.random.usize(1..10));
+                node.member.pipeline().set_concurrency(world.random.usize(1..10));
             }),
             _ => {}
         }
@@ -106,7 +106,7 @@ impl World {
         for node in self.running_nodes() {
             self.visit(node, |world, node| {
                 node.paused.clear();
-                node.member.set_all_paused(false);
+                node.member.pipeline().set_all_paused(false);
                 if world.settings.commit_interval.is_none() {
                     world.request_commit(node);
                 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use lowmark_core::{
     Attempt, Backoff, Circumstances, Class, Classify, Decided, Decision, Ended, Order, Policy,
-    Started,
+    Ticket,
 };
 
 use super::driver::number;
@@ -31,7 +31,7 @@ impl Classify for Failure {
 pub(super) struct Call {
     pub(super) ended: Ended<Failure>,
     /// The records whose work it has done.
-    pub(super) done: Vec<Started>,
+    pub(super) done: Vec<(usize, usize)>,
 }
 
 /// A run's settings about failures.
@@ -91,7 +91,7 @@ impl World {
     pub(super) fn decide(
         &mut self,
         order: Order,
-        job: &[Started],
+        job: &[Ticket],
         ended: &Ended<Failure>,
     ) -> Decided<Failure> {
         let FailureSettings { policy, on_failure, .. } = self.failures;
@@ -109,11 +109,11 @@ impl World {
         )
     }
 
-    pub(super) fn call_handler(&mut self, job: &[Started]) -> Call {
+    pub(super) fn call_handler(&mut self, job: &[Ticket]) -> Call {
         let names_failures = self.failures.names_failures.unwrap_or_else(|| self.random.bool());
         let own = Vec::from_iter(job.iter().map(|record| self.own_failure(record, job.len())));
         let Some(first) = own.iter().flatten().next().copied() else {
-            return Call { ended: Ended::Succeeded, done: job.to_vec() };
+            return Call { ended: Ended::Succeeded, done: job.iter().map(untag).collect() };
         };
         if !names_failures || first.class == Class::Fatal {
             return Call { ended: Ended::Failed(first), done: Vec::new() };
@@ -131,7 +131,7 @@ impl World {
                 None => own,
             };
             if failure.is_none() && (cause.is_none() || self.random.bool()) {
-                done.push(record.clone());
+                done.push(untag(record));
             }
             stopped.extend(lane.zip(own).filter(|_| cause.is_none()));
             failures.push(failure);
@@ -140,7 +140,7 @@ impl World {
     }
 
     /// The failure that a record causes in this attempt, if it does.
-    fn own_failure(&mut self, record: &Started, batch: usize) -> Option<Failure> {
+    fn own_failure(&mut self, record: &Ticket, batch: usize) -> Option<Failure> {
         if record.attempt.has_failed_lane() {
             assert_eq!(batch, 1, "a record without a lane is in a batch");
             return Some(Failure { class: Class::Permanent, culprit: untag(record).1 });
@@ -164,7 +164,7 @@ impl World {
     }
 
     /// Under `latest_only`, a stuck key's old states never succeed, so only superseding ends its wait.
-    fn is_outdated_for_good(&self, started: &Started) -> bool {
+    fn is_outdated_for_good(&self, started: &Ticket) -> bool {
         let (rules, this) = (self.limits.lanes, self.oracle.record(untag(started)));
         let (keys, log) =
             (self.keys.named(rules.name), &self.logs[number(started.attempt.partition())]);
@@ -188,7 +188,7 @@ impl World {
                 .is_some_and(|next| keys.lane_key(next) == keys.lane_key(&this))
     }
 
-    pub(super) fn is_stuck(&self, started: &Started) -> bool {
+    pub(super) fn is_stuck(&self, started: &Ticket) -> bool {
         self.now < self.faults_end_at && self.keys.is_stuck(started.attempt.record().key)
     }
 }

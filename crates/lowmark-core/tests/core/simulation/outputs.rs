@@ -5,7 +5,7 @@
 
 use lowmark_core::{
     Class, CommitError, Decided, Decision, Delivery, Ended, Event, Outcome, OutputMode,
-    OutputRecord, Outputs, RefusedRecord, Settlement, Started, StoredCommit, Verdict, Write,
+    OutputRecord, Outputs, RefusedRecord, Settlement, StoredCommit, Ticket, Verdict, Write,
     Written,
 };
 
@@ -33,7 +33,7 @@ enum Stage {
 }
 
 /// Every record has one output, which names it.
-pub(super) fn outputs_of(started: &Started) -> Outputs {
+pub(super) fn outputs_of(started: &Ticket) -> Outputs {
     let (ownership, id) = untag(started);
     let payload = Some(tag(ownership, id).into());
     vec![OutputRecord { payload, ..OutputRecord::default() }].into()
@@ -95,7 +95,7 @@ impl World {
         }
     }
 
-    pub(super) fn decide_refused(&mut self, node: &mut Node, record: Started) {
+    pub(super) fn decide_refused(&mut self, node: &mut Node, record: Ticket) {
         let failure = Failure { class: Class::Permanent, culprit: untag(&record).1 };
         let job = std::slice::from_ref(&record);
         let Decided::Each(verdicts) =
@@ -109,10 +109,12 @@ impl World {
             node.number,
             untag(&record)
         ));
-        match blame.filter(|_| node.member.settle(record.id, settlement)) {
+        let mut settled =
+            node.member.pipeline().slots().settle_all(vec![record], &[settlement], &[]);
+        match blame.filter(|_| settled.counted[0]) {
             Some((_, Decision::Stop)) => self.tell(node, Event::Shutdown),
             Some((_, Decision::Skip | Decision::DeadLetter)) => {
-                let wait = self.delay();
+                let (wait, record) = (self.delay(), settled.held.remove(0));
                 self.after(wait, Step::GiveUpRefused { node: node.number, record });
             }
             _ => {}
@@ -120,7 +122,7 @@ impl World {
     }
 
     /// Its dead letter takes the place of its outputs, unless an operator has decided otherwise.
-    pub(super) fn give_up_refused(&mut self, node: &mut Node, mut record: Started) {
+    pub(super) fn give_up_refused(&mut self, node: &mut Node, mut record: Ticket) {
         record.outputs = outputs_of(&record);
         let is_cancelled = record.attempt.is_cancelled() && self.random.bool();
         let settlement = if is_cancelled {
@@ -128,7 +130,7 @@ impl World {
         } else {
             Settlement::Finished(Outcome::DeadLettered)
         };
-        node.member.settle_with_outputs(&record, settlement);
+        node.member.pipeline().slots().settle(record, settlement);
     }
 
     fn produce(&mut self, writing: Writing) {

@@ -81,7 +81,7 @@ impl World {
             }
             3 if self.requests.resolves => {
                 node.readers.values().for_each(|it| self.oracle.end_backoffs(it.ownership));
-                return node.member.retry_now();
+                return node.member.pipeline().retry_now();
             }
             _ if self.requests.resolves => {
                 let Some(reader) = node.readers.get(&partition) else { return };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use lowmark_core::{LaneRules, Limits, Order, Started};
+use lowmark_core::{LaneRules, Limits, Order, Ticket};
 
 use super::driver::Node;
 use super::workers::untag;
@@ -41,7 +41,7 @@ impl World {
         Limits { order, lanes, ..self.limits }
     }
 
-    pub(super) fn check_rules(&mut self, node: &Node, started: &Started) {
+    pub(super) fn check_rules(&mut self, node: &Node, started: &Ticket) {
         let tag = untag(started);
         let record = self.oracle.record(tag);
         let is_early = |delay| self.elapsed() < ms(record.written) + delay;

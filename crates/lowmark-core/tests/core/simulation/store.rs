@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use lowmark_core::{
     Checkpoint, Commit, CommitError, Event, Lease, Marker, NO_EPOCH, Position, Query, Rewind,
-    SavedCheckpoint, Span, Started, StoreChange, StoreKind, Stored, StoredCommit, StoredProgress,
+    SavedCheckpoint, Span, StoreChange, StoreKind, Stored, StoredCommit, StoredProgress, Ticket,
     TopicId,
 };
 
@@ -210,21 +210,16 @@ impl World {
     }
 
     /// Whether the store confirms, after a rollback, that the records' leases hold.
-    pub(super) fn confirm_leases(&mut self, node: &mut Node, records: &[Started]) -> bool {
-        let markers: Option<Vec<_>> = records.iter().map(|it| node.member.markers(it)).collect();
-        let Some(markers) = markers else { return false };
-        let leases = Marker::leases(&Marker::merge(markers.into_iter().flatten().collect()));
+    pub(super) fn confirm_leases(&mut self, node: &mut Node, records: &[Ticket]) -> bool {
+        let Some(markers) = node.member.pipeline().slots().markers(records) else { return false };
+        let leases = Marker::leases(&Marker::merge(markers));
         !self.happens(25) && self.check_leases(node, &leases)
     }
 
     /// Writes the records' markers in one transaction, which fails if a lease has ended.
-    pub(super) fn write_markers(&mut self, node: &mut Node, records: &[Started]) -> bool {
-        let markers: Option<Vec<_>> =
-            records.iter().map(|record| node.member.markers(record)).collect();
-        let Some(markers) = markers.map(|all| Marker::merge(all.into_iter().flatten().collect()))
-        else {
-            return false;
-        };
+    pub(super) fn write_markers(&mut self, node: &mut Node, records: &[Ticket]) -> bool {
+        let Some(markers) = node.member.pipeline().slots().markers(records) else { return false };
+        let markers = Marker::merge(markers);
         let (leases, is_in_doubt) = (Marker::leases(&markers), self.happens(25));
         let commits = self.check_leases(node, &leases) && (!is_in_doubt || self.random.bool());
         if commits {
@@ -237,7 +232,7 @@ impl World {
             }
         }
         if is_in_doubt {
-            node.member.reload(&leases, self.now);
+            self.reload(node, leases);
         }
         commits && !is_in_doubt
     }
@@ -246,8 +241,16 @@ impl World {
     pub(super) fn check_leases(&mut self, node: &mut Node, leases: &[Lease]) -> bool {
         let Some(store) = &mut self.store else { return true };
         let ended = Vec::from_iter(leases.iter().copied().filter(|&it| store.row(it).is_none()));
-        node.member.reload(&ended, self.now);
-        ended.is_empty()
+        let all_hold = ended.is_empty();
+        if !all_hold {
+            self.reload(node, ended);
+        }
+        all_hold
+    }
+
+    fn reload(&mut self, node: &mut Node, leases: Vec<Lease>) {
+        node.member.pipeline().abort_leases(&leases);
+        self.tell(node, Event::Reload(leases));
     }
 
     /// A process that has lost a partition without knowing it loads the partition.

@@ -2,7 +2,8 @@
 //! [`decide`](lowmark_core::decide) says what becomes of the records.
 
 use lowmark_core::{
-    Continued, Decided, Decision, Ended, Event, Outcome, Settlement, Started, Verdict,
+    Decided, Decision, Ended, Event, Outcome, Pace, Rerun, Settled, Settlement, Slot, Ticket,
+    Verdict,
 };
 
 use super::driver::{Node, name, number};
@@ -12,9 +13,10 @@ use super::world::{Step, World, ms};
 
 /// The records in one slot.
 pub(super) struct Job {
-    pub(super) records: Vec<Started>,
+    pub(super) records: Vec<Ticket>,
+    slot: Slot,
     /// After a rollback, how the job has ended so far, and the records that run again.
-    again: Option<(Ended<Failure>, Vec<Started>)>,
+    again: Option<(Ended<Failure>, Rerun)>,
 }
 
 /// Bytes that name the ownership and the record to the oracle. A record has them as its headers.
@@ -22,7 +24,7 @@ pub(super) fn tag(ownership: usize, id: usize) -> [u8; 16] {
     ((ownership as u128) << 64 | id as u128).to_be_bytes()
 }
 
-pub(super) fn untag(started: &Started) -> (usize, usize) {
+pub(super) fn untag(started: &Ticket) -> (usize, usize) {
     untag_bytes(started.attempt.record().headers.0)
 }
 
@@ -32,21 +34,28 @@ pub(super) fn untag_bytes(bytes: &[u8]) -> (usize, usize) {
 }
 
 impl World {
+    /// Runs the workers that the pipeline has asked for. No other worker looks for a job.
     pub(super) fn start_jobs(&mut self, node: &mut Node) {
-        // Workers are started only when this is above zero, so it must never hide work.
-        while node.member.startable() > 0 {
-            let member = &mut node.member;
-            let job = match &self.batching {
-                Some(limits) => member.start_batch(limits, self.now),
-                None => member.start().map(|record| vec![record]),
-            };
-            let Some(job) = job else { return };
-            self.begin_job(node, job);
+        while node.executor.take_worker() {
+            self.next_job(node, Slot::default(), None);
         }
     }
 
-    fn begin_job(&mut self, node: &mut Node, job: Vec<Started>) {
-        let usage = node.member.usage();
+    fn next_job(&mut self, node: &mut Node, mut slot: Slot, succeeded: Option<Ticket>) {
+        let slots = node.member.pipeline().slots();
+        let thread = [|| 0, || 1, || 2][self.random.usize(..3)];
+        let pace = Pace { now: self.now, is_quick: self.random.bool(), thread };
+        let job = match &self.batching {
+            Some(limits) => slots.next_batch(&mut slot, limits, self.now),
+            None => slots.next(&mut slot, succeeded, pace).map(|record| vec![record]),
+        };
+        if let Some(job) = job {
+            self.begin_job(node, slot, job);
+        }
+    }
+
+    fn begin_job(&mut self, node: &mut Node, slot: Slot, job: Vec<Ticket>) {
+        let usage = node.member.pipeline().usage();
         assert_eq!(usage.busy_slots, node.jobs.len() + 1);
         assert!(usage.busy_slots <= usage.concurrency, "no slot is free");
         for started in &job {
@@ -63,13 +72,13 @@ impl World {
         } else {
             assert!(node.stop_by.is_none(), "a record starts in a shutdown");
         }
-        let log = |started: &Started| &self.logs[number(started.attempt.partition())];
+        let log = |started: &Ticket| &self.logs[number(started.attempt.partition())];
         let part = job.iter().map(|it| (untag(it), it.attempt.number(), log(it)));
         self.oracle.start(&Vec::from_iter(part), self.now);
         let is_slow = self.keys.are_slow && job.iter().any(|it| self.is_stuck(it));
         let wait = self.delay() * 2 + if is_slow { ms(80) } else { ms(0) };
         self.after(wait, Step::Return { node: node.number, job: self.serial + 1 });
-        node.jobs.insert(self.serial, Job { records: job, again: None });
+        node.jobs.insert(self.serial, Job { records: job, slot, again: None });
     }
 
     /// Aborted handlers are dropped at once, unless they block.
@@ -83,36 +92,40 @@ impl World {
     }
 
     pub(super) fn end_job(&mut self, node: &mut Node, serial: u64) {
-        let Some(Job { mut records, again }) = node.jobs.remove(&serial) else { return };
+        let Some(Job { mut records, slot, again }) = node.jobs.remove(&serial) else { return };
         let (ended, done) = match again {
             None => self.attempt(node, &records),
-            Some((so_far, rest)) => {
-                let (ended, done) = self.attempt(node, &rest);
-                (so_far.then(&mut records, rest, ended), done)
+            Some((so_far, rerun)) => {
+                let (ended, done) = self.attempt(node, rerun.begin(&mut records));
+                (rerun.end(&mut records, so_far, ended), done)
             }
         };
         let verdicts = match self.decide(node.member.order(), &records, &ended) {
             Decided::All(settlement) => vec![Verdict { settlement, blame: None }; records.len()],
             Decided::Each(verdicts) => verdicts,
-            Decided::RunAgain(rest) => {
+            Decided::RunAgain(rerun) => {
                 let wait = self.delay();
                 self.after(wait, Step::Return { node: node.number, job: serial });
-                node.jobs.insert(serial, Job { records, again: Some((ended, rest)) });
+                node.jobs.insert(serial, Job { records, slot, again: Some((ended, rerun)) });
                 return;
             }
         };
         for (record, verdict) in records.iter_mut().zip(&verdicts) {
-            let is_done = done.iter().any(|it| it.id == record.id);
+            let is_done = done.contains(&untag(record));
             self.oracle.check_verdict(untag(record), verdict, is_done, &self.failures);
             if is_done && self.output.is_some() {
                 record.outputs = outputs_of(record);
             }
         }
-        self.settle(node, records, verdicts);
+        self.settle(node, slot, records, verdicts);
     }
 
     /// Runs the handler, in a transaction if the store has leases. Returns the records whose work stays.
-    fn attempt(&mut self, node: &mut Node, records: &[Started]) -> (Ended<Failure>, Vec<Started>) {
+    fn attempt(
+        &mut self,
+        node: &mut Node,
+        records: &[Ticket],
+    ) -> (Ended<Failure>, Vec<(usize, usize)>) {
         // A handler that blocks does not see its abort, and reports its result anyway.
         if records.iter().any(|started| started.attempt.is_cancelled()) && self.random.bool() {
             return (Ended::Aborted, Vec::new());
@@ -126,62 +139,60 @@ impl World {
         }
     }
 
-    fn settle(&mut self, node: &mut Node, records: Vec<Started>, verdicts: Vec<Verdict<Failure>>) {
+    fn settle(
+        &mut self,
+        node: &mut Node,
+        mut slot: Slot,
+        mut records: Vec<Ticket>,
+        verdicts: Vec<Verdict<Failure>>,
+    ) {
+        let slots = node.member.pipeline().slots();
         let settlements = Vec::from_iter(verdicts.iter().map(|verdict| verdict.settlement));
-        let takes_shortcut =
-            settlements.iter().all(|&it| it == Settlement::SUCCEEDED) && self.random.bool();
-        let (member, mut next) = (&mut node.member, None);
-        let counted = if self.batching.is_none() {
-            let mut record = records[0].clone();
-            let continued =
-                takes_shortcut.then(|| member.table().finish_and_continue(&mut None, &mut record));
-            match continued {
-                Some(Continued::Started) => next = Some(record),
-                Some(Continued::Finished) => member.refresh(record.id.owner()),
-                Some(Continued::Refused) | None => {}
-            }
-            let is_finished = matches!(continued, Some(Continued::Started | Continued::Finished));
-            vec![is_finished || member.settle_with_outputs(&records[0], settlements[0])]
-        } else if takes_shortcut {
-            let (owners, counted) = member.table().finish_batch(&records);
-            owners.into_iter().for_each(|owner| member.refresh(owner));
-            counted
-        } else {
-            member.settle_batch(&records, &settlements)
+        let seen = Vec::from_iter(records.iter().map(|it| (untag(it), it.attempt.clone())));
+        let rests = self.random.u8(..4) == 0;
+        // A worker settles a success as it starts its next record.
+        let goes_on = self.batching.is_none() && settlements == [Settlement::SUCCEEDED] && !rests;
+        let succeeded = records.pop_if(|_| goes_on);
+        let Settled { counted, held } = match &succeeded {
+            Some(it) => Settled { counted: vec![!it.attempt.is_aborted()], held: Vec::new() },
+            None => slots.settle_all(records, &settlements, &[]),
         };
-        let mut must_stop = false;
-        for ((record, verdict), counted) in records.into_iter().zip(verdicts).zip(counted) {
-            let (at, offset) = (record.attempt.partition(), record.attempt.offset());
+        let (mut held, mut must_stop) = (held.into_iter(), false);
+        for (((tag, attempt), verdict), counted) in seen.into_iter().zip(verdicts).zip(counted) {
+            let (at, offset) = (attempt.partition(), attempt.offset());
             self.print(format_args!("node {}: {at} {offset} {verdict:?} {counted}", node.number));
-            assert!(!(counted && record.attempt.is_aborted()), "an aborted result counts");
-            self.oracle.end(untag(&record), verdict.settlement, counted);
-            match verdict.blame.filter(|_| counted) {
-                Some((_, Decision::Skip)) => self.finish_later(node, record, Outcome::Skipped),
-                Some((_, Decision::DeadLetter)) => {
-                    self.finish_later(node, record, Outcome::DeadLettered)
+            assert!(!(counted && attempt.is_aborted()), "an aborted result counts");
+            self.oracle.end(tag, verdict.settlement, counted);
+            let outcome = match verdict.blame.filter(|_| counted) {
+                Some((_, Decision::Skip)) => Outcome::Skipped,
+                Some((_, Decision::DeadLetter)) => Outcome::DeadLettered,
+                _ => {
+                    must_stop |= counted && verdict.settlement == Settlement::Stop;
+                    continue;
                 }
-                _ => must_stop |= counted && verdict.settlement == Settlement::Stop,
-            }
-        }
-        match next {
-            Some(record) => self.begin_job(node, vec![record]),
-            None => node.member.free_slot(),
+            };
+            self.finish_later(node, held.next().expect("it is held"), outcome);
         }
         if must_stop {
             self.tell(node, Event::Shutdown);
         }
+        if rests {
+            slots.rest(&mut slot);
+        }
+        self.next_job(node, slot, succeeded);
     }
 
     /// A held record finishes once its dead letter and its marker are written.
-    pub(super) fn finish_later(&mut self, node: &Node, record: Started, outcome: Outcome) {
+    pub(super) fn finish_later(&mut self, node: &Node, record: Ticket, outcome: Outcome) {
         let wait = self.delay();
         self.after(wait, Step::Finish { node: node.number, record, outcome });
     }
 
-    pub(super) fn finish_held(&mut self, node: &mut Node, mut record: Started, outcome: Outcome) {
+    pub(super) fn finish_held(&mut self, node: &mut Node, mut record: Ticket, outcome: Outcome) {
+        let (slots, tag) = (node.member.pipeline().slots(), untag(&record));
         if record.attempt.is_cancelled() && self.random.bool() {
-            let counted = node.member.settle(record.id, Settlement::PutBack);
-            return self.oracle.end(untag(&record), Settlement::PutBack, counted);
+            let counted = slots.settle(record, Settlement::PutBack);
+            return self.oracle.end(tag, Settlement::PutBack, counted);
         }
         let is_marked =
             !self.has_leases() || self.write_markers(node, std::slice::from_ref(&record));
@@ -190,12 +201,13 @@ impl World {
         }
         // The oracle knows a record in a write by its output, so a skipped one gets one too.
         record.outputs = self.output.map(|_| outputs_of(&record)).unwrap_or_default();
-        let counted = node.member.settle_with_outputs(&record, Settlement::Finished(outcome));
-        self.oracle.end(untag(&record), Settlement::Finished(outcome), counted);
+        let counted = slots.settle(record, Settlement::Finished(outcome));
+        self.oracle.end(tag, Settlement::Finished(outcome), counted);
     }
 
     pub(super) fn check_no_stall(&mut self, node: &Node) {
-        let usage = node.member.usage();
+        let usage = node.member.pipeline().usage();
+        assert!(!usage.has_work || usage.busy_slots >= usage.concurrency, "no worker was started");
         let is_free = usage.busy_slots < usage.concurrency && !usage.are_outputs_full;
         let waits = self.batching.is_some()
             || self.limits.rate.or(node.rules.rate).is_some()
@@ -205,7 +217,7 @@ impl World {
                 |partition| !node.paused.contains(&partition) && !node.is_seeking(partition);
             let readers = node.readers.iter().filter(|&(&partition, _)| is_open(partition));
             for (&partition, reader) in readers {
-                let progress = node.member.table().progress(reader.owner);
+                let progress = node.member.pipeline().progress(reader.owner);
                 if progress.is_some_and(|it| it.waits_for_outputs) {
                     continue;
                 }

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use lowmark_core::marks::{self, Mark};
 use lowmark_core::{
     BatchLimits, Commit, CommitError, Event, LaneRules, Limits, Order, OutOfRange, Outcome,
-    OutputMode, ParkingLimits, Settings, Start, Started, State, StoreKind, TopicId,
+    OutputMode, ParkingLimits, Settings, Start, State, StoreKind, Ticket, TopicId,
 };
 
 use super::broker::Log;
@@ -47,18 +47,18 @@ pub(super) enum Step {
     /// A held record's dead letter and marker are written.
     Finish {
         node: usize,
-        record: Started,
+        record: Ticket,
         outcome: Outcome,
     },
     /// A write's next request reaches the brokers.
     Write(Writing),
     DecideRefused {
         node: usize,
-        record: Started,
+        record: Ticket,
     },
     GiveUpRefused {
         node: usize,
-        record: Started,
+        record: Ticket,
     },
     /// A commit reaches the coordinator.
     Commit(CommitRequest),
@@ -339,7 +339,7 @@ impl World {
                 && log.records.iter().all(|record| self.oracle.is_finished(record.id))
         };
         let is_idle = |node: &Node| {
-            let usage = node.member.usage();
+            let usage = node.member.pipeline().usage();
             node.asked.is_empty()
                 && usage.memory == 0
                 && usage.busy_slots == 0

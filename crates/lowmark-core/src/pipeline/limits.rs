@@ -1,0 +1,52 @@
+//! The settings of the pipeline.
+
+use std::time::Duration;
+
+use crate::{LaneRules, Order};
+
+/// The settings of a [`Pipeline`](crate::Pipeline).
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// What a lane is.
+    pub order: Order,
+    /// The number of slots at the start.
+    pub concurrency: usize,
+    /// The bytes of slabs that may be held.
+    pub memory_budget: usize,
+    /// The most attempts to start per second.
+    pub rate: Option<u32>,
+    /// The limits of parked lanes.
+    pub parking: ParkingLimits,
+    /// The optional rules of lanes.
+    pub lanes: LaneRules,
+}
+
+/// When a batch goes out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BatchLimits {
+    /// When it has this many records.
+    pub records: usize,
+    /// When another record would take it past this many bytes.
+    pub bytes: usize,
+    /// When its first record has waited this long.
+    pub linger: Duration,
+}
+
+/// The limits of parked lanes, and of their entries in a checkpoint.
+#[derive(Clone, Copy, Debug)]
+pub struct ParkingLimits {
+    /// The most lanes that a partition parks.
+    pub lanes: usize,
+    /// A lane with so many records in memory gets an entry, in a checkpoint that needs entries.
+    pub long_lane: usize,
+    /// Reading skips to the end of a restored span that has so many offsets left.
+    pub long_span: i64,
+    /// A store with markers needs entries beyond so many spans.
+    pub marker_spans: usize,
+}
+
+impl ParkingLimits {
+    /// The consumer's limits. Only tests have others.
+    pub const DEFAULT: Self =
+        Self { lanes: 1024, long_lane: 6, long_span: 4096, marker_spans: 256 };
+}

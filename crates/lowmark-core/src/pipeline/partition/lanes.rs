@@ -1,0 +1,208 @@
+//! Which of a partition's records may start.
+//!
+//! A record joins its lane only when a slot looks for work. The table therefore holds the busy
+//! lanes and not every buffered key, and stays in the cache.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::hash::BuildHasher;
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
+
+use super::chunk::Place;
+use super::window::Window;
+use crate::Order;
+use crate::pipeline::ids::Id;
+use crate::pipeline::ticket::AttemptKind;
+
+/// A lane that has records in memory. They are linked through their cells.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Lane {
+    pub(super) hash: u64,
+    pub(super) head: Id,
+    tail: Id,
+    /// The footprints of the records behind the head.
+    pub(super) queued_bytes: usize,
+}
+
+pub(super) struct Lanes {
+    order: Order,
+    busy: HashTable<Lane>,
+    /// Anyone can compute a lane's hash, so it is hashed again with a secret seed for the table.
+    hasher: RandomState,
+    /// For each kind of attempt, the records that head their lane and may start, by offset.
+    ready: [BinaryHeap<Reverse<(i64, Id)>>; 2],
+    /// The records that ever found their lane busy on their first read.
+    queued: u64,
+}
+
+impl Lanes {
+    pub(super) fn new(order: Order) -> Self {
+        let (busy, hasher, ready) = Default::default();
+        Self { order, busy, hasher, ready, queued: 0 }
+    }
+
+    #[inline]
+    pub(super) fn order(&self) -> Order {
+        self.order
+    }
+
+    /// Whether [`take`](Self::take) could find a record.
+    #[inline]
+    pub(super) fn has_work(&self, kind: AttemptKind, window: &Window) -> bool {
+        !self.ready[kind as usize].is_empty()
+            || kind == AttemptKind::First && window.fresh() > 0 && !self.only_lane_is_busy(window)
+    }
+
+    /// Takes the lowest record whose lane is free, or ends in the batch being gathered.
+    #[inline]
+    pub(super) fn take(&mut self, kind: AttemptKind, window: &mut Window) -> Option<Id> {
+        if let Some(Reverse((_, id))) = self.ready[kind as usize].pop() {
+            return Some(id);
+        }
+        while kind == AttemptKind::First && !self.only_lane_is_busy(window) {
+            let id = window.take_fresh()?;
+            let Some(previous) = self.join(window, id) else { return Some(id) };
+            self.queued += 1;
+            if window.cell(previous).place == Place::Batched {
+                return Some(id);
+            }
+        }
+        None
+    }
+
+    /// The lowest offset that [`take`](Self::take) could return.
+    pub(super) fn next_offset(&self, kind: AttemptKind, window: &Window) -> Option<i64> {
+        let ready = self.ready[kind as usize].peek().map(|Reverse((offset, _))| *offset);
+        ready.or_else(|| window.first_fresh())
+    }
+
+    /// Lets a record that heads its lane start.
+    pub(super) fn make_ready(&mut self, window: &Window, id: Id) {
+        let kind = window.cell(id).next_attempt();
+        self.ready[kind as usize].push(Reverse((window.offset(id), id)));
+    }
+
+    pub(super) fn remove_ready(&mut self, id: Id) {
+        self.ready.iter_mut().for_each(|ready| ready.retain(|Reverse((_, ready))| *ready != id));
+    }
+
+    /// Hands the lane that `id` heads to its next record, and lets that start.
+    #[inline]
+    pub(super) fn leave(&mut self, window: &mut Window, id: Id) {
+        let next = self.advance(window, id);
+        if let Some(next) = next.filter(|&it| window.cell(it).place == Place::Waiting) {
+            self.make_ready(window, next);
+        }
+    }
+
+    /// The same, but the caller starts that record, which this returns.
+    #[inline]
+    pub(super) fn advance(&mut self, window: &mut Window, id: Id) -> Option<Id> {
+        let hash = window.lane(self.order, id)?;
+        let entry = self.busy.find_entry(self.hasher.hash_one(hash), |lane| lane.head == id);
+        let mut entry = entry.expect("an unfinished record is in its lane");
+        if entry.get().tail == id {
+            entry.remove();
+            window.parked.note_queue(hash, 0);
+            return None;
+        }
+        let next = window.cell(id).next.expect("it is not the tail");
+        let lane = entry.get_mut();
+        lane.head = next;
+        lane.queued_bytes -= window.footprint(next);
+        window.cell_mut(next).follows = false;
+        window.parked.note_queue(hash, lane.queued_bytes);
+        Some(next)
+    }
+
+    /// Puts every fresh record in its lane.
+    pub(super) fn join_fresh(&mut self, window: &mut Window) {
+        while let Some(id) = window.take_fresh() {
+            match self.join(window, id) {
+                None => self.make_ready(window, id),
+                Some(_) => self.queued += 1,
+            }
+        }
+    }
+
+    /// Puts a record at the end of its lane, and returns the record before it.
+    #[inline]
+    pub(super) fn join(&mut self, window: &mut Window, id: Id) -> Option<Id> {
+        let (hash, hasher) = (window.lane(self.order, id)?, &self.hasher);
+        let is_same = |lane: &Lane| lane.hash == hash;
+        match self.busy.entry(hasher.hash_one(hash), is_same, |lane| hasher.hash_one(lane.hash)) {
+            Entry::Occupied(lane) => {
+                let lane = lane.into_mut();
+                lane.queued_bytes += window.footprint(id);
+                let previous = std::mem::replace(&mut lane.tail, id);
+                window.cell_mut(id).follows = true;
+                window.cell_mut(previous).next = Some(id);
+                Some(previous)
+            }
+            Entry::Vacant(place) => {
+                place.insert(Lane { hash, head: id, tail: id, queued_bytes: 0 });
+                None
+            }
+        }
+    }
+
+    /// Parks the records after `last` in its lane. Returns how many they were.
+    pub(super) fn drop_after(&mut self, window: &mut Window, hash: u64, last: Id) -> u64 {
+        let lane = self.busy.find_mut(self.hasher.hash_one(hash), |lane| lane.hash == hash);
+        let lane = lane.expect("the lane has records in memory");
+        lane.tail = last;
+        let (mut next, mut dropped) = (window.cell_mut(last).next.take(), 0);
+        while let Some(id) = next {
+            next = window.cell(id).next;
+            lane.queued_bytes -= window.footprint(id);
+            window.park(hash, id);
+            dropped += 1;
+        }
+        dropped
+    }
+
+    pub(super) fn get(&self, hash: u64) -> Option<&Lane> {
+        self.busy.find(self.hasher.hash_one(hash), |lane| lane.hash == hash)
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Lane> {
+        self.busy.iter()
+    }
+
+    /// The lanes that have more than one record in memory.
+    pub(super) fn with_queues(&self) -> impl Iterator<Item = &Lane> {
+        self.busy.iter().filter(|lane| lane.queued_bytes > 0)
+    }
+
+    pub(super) fn queued(&self) -> u64 {
+        self.queued
+    }
+
+    pub(super) fn verify(&self, window: &Window) {
+        for lane in &self.busy {
+            let ids = Vec::from_iter(window.lane_from(lane.head));
+            assert!(
+                ids.is_sorted_by_key(|&id| window.offset(id)) && ids.last() == Some(&lane.tail)
+            );
+            for &id in &ids {
+                assert_eq!(window.lane(self.order, id), Some(lane.hash));
+                assert_eq!(window.cell(id).follows, id != lane.head);
+            }
+            assert_eq!(lane.queued_bytes, ids[1..].iter().map(|&id| window.footprint(id)).sum());
+        }
+        for &Reverse((offset, id)) in self.ready.iter().flatten() {
+            let cell = window.cell(id);
+            assert!(window.offset(id) == offset && cell.place == Place::Waiting && !cell.follows);
+        }
+    }
+
+    /// While a partition's only lane is busy, no fresh record can start, so none is searched for.
+    #[inline]
+    fn only_lane_is_busy(&self, window: &Window) -> bool {
+        self.order.has_one_lane()
+            && self.busy.iter().any(|lane| window.cell(lane.tail).place != Place::Batched)
+    }
+}

@@ -1,0 +1,510 @@
+//! What the partitions share: the slots, the rate limit, the open batch, the memory and the timers.
+//!
+//! The scheduler starts no single record. It gives a worker a [`Turn`] at a partition, and learns what
+//! has happened there from [`Report`]s.
+
+mod open_batch;
+mod output_memory;
+mod pauses;
+mod pool;
+mod rate;
+mod ready;
+mod reclaim;
+mod slot_count;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ::slab::Slab as Arena;
+
+use self::open_batch::OpenBatch;
+pub(super) use self::output_memory::OutputMemory;
+use self::pauses::Pauses;
+pub(super) use self::pool::MemoryPool;
+use self::rate::Rate;
+use self::ready::ReadyPartitions;
+use self::reclaim::Reclaim;
+use self::slot_count::SlotCount;
+use super::ids::Owner;
+use super::limits::{BatchLimits, Limits};
+use super::partition::{Partition, Report, ResolveStep, Restored, Summary, Surroundings};
+use super::sync::Mutex;
+use super::ticket::{AttemptKind, Counters, Ticket};
+use crate::clock::Clock;
+use crate::{Position, TopicPartition};
+
+/// The most records in one turn.
+const TURN_RECORDS: usize = 64;
+
+pub(super) type SharedPartition = Arc<Mutex<Partition>>;
+
+/// A slot, and the right to start some records of one partition in it, one after another.
+pub(super) struct Turn {
+    pub(super) partition: SharedPartition,
+    pub(super) kind: AttemptKind,
+    /// How many records it may start. It has a token of the rate limit for each.
+    pub(super) granted: u8,
+    pub(super) started: u8,
+    /// Whether more workers are needed, if the partition has more than one record ready.
+    pub(super) needs_workers: bool,
+}
+
+/// What the scheduler knows of a partition without its lock.
+pub(super) struct Entry {
+    pub(super) name: TopicPartition,
+    pub(super) owner: Owner,
+    pub(super) partition: SharedPartition,
+    pub(super) summary: Summary,
+    /// The name of its second fetch.
+    pub(super) second_fetch: Option<Owner>,
+    /// The workers that have a turn at it.
+    turns: usize,
+    /// Its records in the open batch.
+    batched: usize,
+}
+
+/// What waits for the driver.
+#[derive(Default)]
+pub(super) struct DriverTasks {
+    /// The fetches that had no room, and now have.
+    pub(super) resumable: Vec<Owner>,
+    /// The partitions whose second fetch must be planned again.
+    pub(super) plans: BTreeSet<Owner>,
+    pub(super) steps: Vec<ResolveStep>,
+    /// Whether it must be woken, for these or for something that it finds by looking.
+    pub(super) is_needed: bool,
+}
+
+pub(super) struct Scheduler {
+    pub(super) slots: SlotCount,
+    pub(super) memory: MemoryPool,
+    pub(super) outputs: OutputMemory,
+    pub(super) reclaim: Reclaim,
+    pub(super) pauses: Pauses,
+    pub(super) driver: DriverTasks,
+    /// Only the rules of lanes and the end of a bounded run need it.
+    pub(super) clock: Option<Clock>,
+    limits: Limits,
+    partitions: Arena<Entry>,
+    ready: ReadyPartitions,
+    rate: Option<Rate>,
+    open_batch: OpenBatch,
+    /// Each partition's first timer.
+    timers: BTreeSet<(Instant, Owner)>,
+    /// The timeout as it was when the lock was last released.
+    last_timeout: Option<Instant>,
+    /// The runtime's threads.
+    threads: usize,
+    /// How many partitions have records that run or can start.
+    busy_partitions: usize,
+    /// Changes whenever a report shows that a handler has succeeded.
+    successes: u8,
+    /// The totals of the ownerships that have ended.
+    counters: Counters,
+    generation: u32,
+    is_closed: bool,
+}
+
+/// # Ownerships
+impl Scheduler {
+    pub(super) fn new(limits: Limits) -> Self {
+        Self {
+            slots: SlotCount::new(limits.concurrency),
+            memory: MemoryPool::new(limits.memory_budget),
+            outputs: OutputMemory::default(),
+            reclaim: Reclaim::default(),
+            pauses: Pauses::default(),
+            driver: DriverTasks::default(),
+            clock: None,
+            limits,
+            partitions: Arena::new(),
+            ready: ReadyPartitions::new(1),
+            rate: limits.rate.map(Rate::new),
+            open_batch: OpenBatch::default(),
+            timers: BTreeSet::new(),
+            last_timeout: None,
+            threads: 1,
+            busy_partitions: 0,
+            successes: 0,
+            counters: Counters::default(),
+            generation: 0,
+            is_closed: false,
+        }
+    }
+
+    pub(super) fn set_threads(&mut self, threads: usize) {
+        assert!(self.partitions.is_empty(), "the partitions are in their shards already");
+        self.threads = threads;
+        self.ready = ReadyPartitions::new(threads);
+    }
+
+    pub(super) fn own(
+        &mut self,
+        name: TopicPartition,
+        start: Position,
+        restored: Restored,
+    ) -> Owner {
+        let owner = Owner::new(self.partitions.vacant_key(), self.next_generation());
+        let mut partition = Partition::new(owner, &self.limits, start, restored);
+        partition.set_paused(self.pauses.contains(&name));
+        if self.outputs.is_used() {
+            partition.use_outputs();
+        }
+        if self.is_closed {
+            partition.drain();
+        }
+        self.partitions.insert(Entry {
+            name,
+            owner,
+            partition: Arc::new(Mutex::new(partition)),
+            summary: Summary::default(),
+            second_fetch: None,
+            turns: 0,
+            batched: 0,
+        });
+        self.memory.add(owner.index());
+        self.driver.is_needed |= self.memory.waiting().next().is_some();
+        self.update(owner, |_| {});
+        owner
+    }
+
+    /// Ends an ownership. Returns its records, to be freed once the lock is released.
+    pub(super) fn release(&mut self, owner: Owner) -> Option<Partition> {
+        let limits = self.limits;
+        self.withdraw(owner, Partition::abort)?;
+        let ended = self.update(owner, |partition| partition.release(&limits))?;
+        self.counters += ended.counters();
+        self.partitions.remove(owner.index());
+        self.ready.remove(owner.index());
+        self.memory.remove(owner.index());
+        Some(ended)
+    }
+
+    /// Drains every ownership, present and future. A short batch still goes out.
+    pub(super) fn close(&mut self) {
+        self.is_closed = true;
+        self.open_batch.flush();
+        self.owners().into_iter().for_each(|owner| _ = self.update(owner, Partition::drain));
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    pub(super) fn entry(&self, owner: Owner) -> Option<&Entry> {
+        self.partitions.get(owner.index()).filter(|entry| entry.owner == owner)
+    }
+
+    /// The partition with this index, of whichever ownership.
+    pub(super) fn entry_at(&self, index: usize) -> Option<&Entry> {
+        self.partitions.get(index)
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.partitions.iter().map(|(_, entry)| entry)
+    }
+
+    pub(super) fn owners(&self) -> Vec<Owner> {
+        self.entries().map(|entry| entry.owner).collect()
+    }
+
+    pub(super) fn set_second_fetch(&mut self, owner: Owner, name: Option<Owner>) {
+        self.partitions[owner.index()].second_fetch = name;
+    }
+
+    pub(super) fn next_generation(&mut self) -> u32 {
+        self.generation = self.generation.wrapping_add(1);
+        self.generation
+    }
+
+    pub(super) fn surroundings(&self) -> Option<Surroundings> {
+        self.limits.lanes.affect_starts().then(|| Surroundings {
+            clock: self.clock.expect("under rules of lanes, the clock is set first"),
+            share: self.memory.equal_share(),
+        })
+    }
+
+    /// Changes a partition under both locks, and takes its report. The change must be short.
+    pub(super) fn update<T>(
+        &mut self,
+        owner: Owner,
+        change: impl FnOnce(&mut Partition) -> T,
+    ) -> Option<T> {
+        let mut partition = self.entry(owner)?.partition.lock();
+        self.surroundings().into_iter().for_each(|it| partition.set_surroundings(it));
+        let result = change(&mut partition);
+        let report = partition.report();
+        drop(partition);
+        self.hear(report);
+        Some(result)
+    }
+
+    /// The same, once its records are out of the open batch.
+    pub(super) fn withdraw<T>(
+        &mut self,
+        owner: Owner,
+        change: impl FnOnce(&mut Partition) -> T,
+    ) -> Option<T> {
+        self.entry(owner)?;
+        let was_batched = std::mem::take(&mut self.partitions[owner.index()].batched) > 0;
+        let mut batch = std::mem::take(&mut self.open_batch);
+        let result = self.update(owner, |partition| {
+            if was_batched {
+                batch.remove(owner, partition);
+            }
+            change(partition)
+        });
+        self.open_batch = batch;
+        result
+    }
+
+    /// Brings the queues, the timers and the memory up to date with a partition.
+    pub(super) fn hear(
+        &mut self,
+        Report { owner, summary: new, has_room, is_drained, steps }: Report,
+    ) {
+        let driver = &mut self.driver;
+        driver.is_needed |= has_room || is_drained || !steps.is_empty();
+        driver.resumable.extend(has_room.then_some(owner));
+        driver.steps.extend(steps);
+
+        let index = owner.index();
+        let Some(entry) = self.partitions.get_mut(index).filter(|it| it.owner == owner) else {
+            return;
+        };
+        let old = entry.summary;
+        if old.serial < new.serial {
+            entry.summary = new;
+            let is_busy = |it: Summary| usize::from(it.has_work.contains(&true) || it.running > 0);
+            self.busy_partitions = self.busy_partitions - is_busy(old) + is_busy(new);
+            self.successes = self.successes.wrapping_add((old.succeeded < new.succeeded).into());
+            if old.timeout != new.timeout {
+                old.timeout.into_iter().for_each(|at| _ = self.timers.remove(&(at, owner)));
+                self.timers.extend(new.timeout.map(|at| (at, owner)));
+            }
+            driver.is_needed |= new.needs_plan && driver.plans.insert(owner);
+            driver.is_needed |= self.outputs.change(old.outputs, new.outputs);
+            driver.is_needed |= self.memory.set_bytes(index, new.bytes, new.has_records);
+        }
+        self.ready.set(index, entry.summary.has_work, entry.turns.max(entry.summary.running));
+    }
+}
+
+/// # Slots
+impl Scheduler {
+    /// Takes a slot for the partition whose turn it is. See [`ReadyPartitions::choose`] for `thread`.
+    pub(super) fn begin_turn(&mut self, thread: Option<usize>) -> Option<Turn> {
+        if self.slots.free() == 0 || self.tokens() == 0 {
+            return None;
+        }
+        let ready = self.ready.kinds();
+        let kind = self.slots.next_kind(ready)?;
+        let entry = &mut self.partitions[self.ready.choose(kind, thread)?];
+        entry.turns += 1;
+        self.slots.take(kind);
+        self.slots.count_starts(kind, 1, ready);
+        // The two kinds take turns record by record.
+        let most = if ready[AttemptKind::Retry as usize] { 0 } else { TURN_RECORDS - 1 };
+        let slots = self.slots.concurrency();
+        let further = self.rate.as_mut().map_or(most, |rate| rate.spend_and_lend(most, slots));
+        let partition = entry.partition.clone();
+        let needs_workers = self.workers_needed() > 0;
+        Some(Turn { partition, kind, granted: 1 + further as u8, started: 0, needs_workers })
+    }
+
+    /// Takes a turn's slot and unspent tokens back. The report is from after its last record.
+    pub(super) fn end_turn(&mut self, turn: &Turn, report: Report) {
+        self.slots.give_back(turn.kind);
+        if let Some(rate) = &mut self.rate {
+            rate.take_back(usize::from(turn.granted - 1), usize::from(turn.granted - turn.started));
+        }
+        if self.entry(report.owner).is_some() {
+            self.partitions[report.owner.index()].turns -= 1;
+        }
+        self.hear(report);
+    }
+
+    /// Whether every turn must end with its present record.
+    pub(super) fn recalls_workers(&self) -> bool {
+        self.slots.busy() > self.slots.concurrency()
+            || self.outputs.is_full()
+            || self.ready.kinds()[AttemptKind::Retry as usize]
+    }
+
+    /// See [`ReadyPartitions::least_load`].
+    pub(super) fn least_load(&self) -> Option<usize> {
+        self.ready.least_load()
+    }
+
+    /// Gathers what is ready. If that makes a batch, takes a slot for it.
+    pub(super) fn begin_batch(
+        &mut self,
+        limits: &BatchLimits,
+        now: Instant,
+    ) -> Option<(AttemptKind, Vec<Ticket>)> {
+        if self.slots.free() == 0 {
+            return None;
+        }
+        self.gather(limits, now);
+        if !self.open_batch.is_due() {
+            return None;
+        }
+        let (kind, batch) = self.open_batch.take();
+        for run in batch.chunk_by(|a, b| a.owner() == b.owner()) {
+            let owner = run[0].owner();
+            self.partitions[owner.index()].batched = 0;
+            self.update(owner, |partition| partition.send_batch(run));
+        }
+        self.slots.take(kind);
+        Some((kind, batch))
+    }
+
+    /// Each partition in turn gives all that it has ready, so that its lock is taken once.
+    fn gather(&mut self, limits: &BatchLimits, now: Instant) {
+        let mut batch = std::mem::take(&mut self.open_batch);
+        let mut has_space = batch.space(limits) > 0;
+        while has_space && self.tokens() > 0 {
+            let ready = self.ready.kinds();
+            let kind = batch.kind().or(self.slots.next_kind(ready)).unwrap_or_default();
+            let Some(index) = self.ready.choose(kind, None) else {
+                // The other kind must not wait for the linger.
+                if !self.ready.is_empty() || batch.is_half() {
+                    batch.flush();
+                }
+                break;
+            };
+            let (before, most) = (batch.len(), batch.space(limits).min(self.tokens()));
+            let fill = |partition: &mut _| batch.fill(partition, (kind, most), limits, now);
+            has_space = self.update(self.partitions[index].owner, fill) == Some(true);
+            let added = batch.len() - before;
+            self.partitions[index].batched += added;
+            self.slots.count_starts(kind, added, self.ready.kinds());
+            self.rate.iter_mut().for_each(|rate| rate.spend(added));
+        }
+        batch.handle_timeout(now);
+        self.open_batch = batch;
+        self.flush_if_it_cannot_grow();
+    }
+
+    /// Ends the linger if a partition waits for memory that only the open batch can free.
+    pub(super) fn flush_if_it_cannot_grow(&mut self) {
+        let waits_for_batch = |index: usize| {
+            let Entry { batched, summary, .. } = self.partitions[index];
+            batched > 0 && summary.running == batched && !self.memory.has_needed_room(index)
+        };
+        if self.open_batch.timeout().is_some()
+            && self.ready.is_empty()
+            && self.memory.waiting().any(waits_for_batch)
+        {
+            self.open_batch.flush();
+        }
+    }
+
+    /// Whether a free slot could be given work now. It is never wrongly `false`.
+    pub(super) fn has_work(&self) -> bool {
+        self.open_batch.is_due() || !self.ready.is_empty() && self.tokens() > 0
+    }
+
+    /// Whether a slot is free, and no record is ready for it.
+    pub(super) fn lacks_work(&self) -> bool {
+        self.slots.free() > 0 && self.ready.is_empty() && !self.is_closed
+    }
+
+    /// How many workers to start. Each worker that finds a record asks again, so slow handlers soon
+    /// fill every slot, while quick ones need only a few tasks.
+    ///
+    /// They start two at a time. tokio runs the last spawned task on the spawning thread (its "LIFO
+    /// slot", tokio-rs/tokio#4941), and that thread may be about to run a handler that uses the CPU.
+    pub(super) fn workers_needed(&self) -> usize {
+        if self.has_work() { self.slots.workers_needed(2 * self.threads).min(2) } else { 0 }
+    }
+
+    /// How many records the rate limit and the queued outputs let start now.
+    fn tokens(&self) -> usize {
+        if self.outputs.is_full() { 0 } else { self.rate.as_ref().map_or(usize::MAX, Rate::tokens) }
+    }
+}
+
+/// # Time and figures
+impl Scheduler {
+    pub(super) fn timeout(&self) -> Option<Instant> {
+        let timer = self.timers.first().map(|&(at, _)| at);
+        let refill = self.rate.as_ref().and_then(Rate::timeout);
+        [timer, refill, self.open_batch.timeout(), self.reclaim.timeout()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// Refills the rate limit and ends the linger. Returns the partitions whose timers are due.
+    #[must_use]
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> Vec<Owner> {
+        self.clock.iter_mut().for_each(|clock| clock.note_time(now));
+        self.rate.iter_mut().for_each(|rate| rate.refill(now));
+        self.open_batch.handle_timeout(now);
+        self.note_timeout();
+        self.timers.iter().take_while(|(at, _)| *at <= now).map(|&(_, owner)| owner).collect()
+    }
+
+    /// See [`Reclaim::begin_step`].
+    #[must_use]
+    pub(super) fn begin_reclaim(&mut self, now: Instant) -> bool {
+        // Retries do not count as work, because they can be ready for ever.
+        let is_out_of_work = |index: usize| {
+            let summary = &self.partitions[index].summary;
+            summary.may_start && !summary.has_work[AttemptKind::First as usize]
+        };
+        let is_due = self.reclaim.begin_step(&self.memory, is_out_of_work, now);
+        self.note_timeout();
+        is_due
+    }
+
+    pub(super) fn end_reclaim(&mut self, has_freed: bool, now: Instant) {
+        self.reclaim.end_step(has_freed, now);
+        self.note_timeout();
+    }
+
+    /// The driver need not be woken for a timeout that it has set itself, because it asks for that next.
+    fn note_timeout(&mut self) {
+        self.last_timeout = self.timeout();
+    }
+
+    /// Whether the driver has something new to do, or its timeout has moved closer.
+    #[must_use]
+    pub(super) fn take_wakeup(&mut self) -> bool {
+        let timeout = self.timeout();
+        let last = std::mem::replace(&mut self.last_timeout, timeout);
+        std::mem::take(&mut self.driver.is_needed)
+            || timeout.is_some_and(|at| last.is_none_or(|last| at < last))
+            || self.rate.as_ref().is_some_and(Rate::needs_timer)
+    }
+
+    /// Each busy partition's part of `records` for each thread.
+    pub(super) fn share_of(&self, records: usize) -> usize {
+        records * self.threads.max(2) / self.busy_partitions.max(1)
+    }
+
+    pub(super) fn successes(&self) -> u8 {
+        self.successes
+    }
+
+    /// The totals of the ownerships that have ended.
+    pub(super) fn past_counters(&self) -> Counters {
+        self.counters
+    }
+
+    pub(super) fn verify(&self) {
+        self.ready.verify();
+        self.memory.verify();
+        self.open_batch.verify();
+        self.rate.iter().for_each(Rate::verify);
+        assert_eq!(self.open_batch.len(), self.entries().map(|entry| entry.batched).sum());
+        assert!(self.entries().map(|entry| entry.turns).sum::<usize>() <= self.slots.busy());
+        assert_eq!(self.timers.len(), self.entries().filter_map(|it| it.summary.timeout).count());
+        for entry in self.entries() {
+            entry.partition.lock().verify(&entry.summary);
+            assert_eq!(self.memory.bytes(entry.owner.index()), entry.summary.bytes);
+        }
+    }
+}

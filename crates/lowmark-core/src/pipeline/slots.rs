@@ -1,0 +1,235 @@
+//! The workers' side of the pipeline.
+//!
+//! A worker gets a *turn* at one partition from the scheduler. Within it, it goes from one record to the
+//! next under that partition's lock alone.
+
+use std::num::NonZeroU16;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::limits::BatchLimits;
+use super::locks::Locks;
+use super::scheduler::{Scheduler, Turn};
+use super::ticket::{AttemptKind, Settlement, Ticket};
+use crate::Marker;
+
+/// Gives workers their records, and takes the results. Clones share the pipeline.
+#[derive(Clone)]
+pub struct Slots(pub(super) Arc<Locks>);
+
+/// What a worker holds. A new worker begins with the default, which is no slot.
+#[derive(Default)]
+pub struct Slot(Holding);
+
+#[derive(Default)]
+enum Holding {
+    /// The scheduler counts it among the workers that are about to ask for a slot.
+    #[default]
+    Nothing,
+    Turn(Turn),
+    Batch(AttemptKind),
+}
+
+/// What a worker knows of its own progress.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    /// The time, which may be a little old unless [`Slots::needs_exact_time`].
+    pub now: Instant,
+    /// Whether its last records took so little time that a whole turn keeps nobody waiting.
+    pub is_quick: bool,
+    /// Gives a number for the thread that it is on. The runtime's threads should have consecutive ones.
+    pub thread: fn() -> usize,
+}
+
+/// What came of [`Slots::settle_all`].
+#[must_use]
+pub struct Settled {
+    /// For each record, whether its settlement counted. It does not after the record was taken back with
+    /// an earlier one of its lane, or its ownership was aborted.
+    pub counted: Vec<bool>,
+    /// The tickets of the records whose [`Settlement::Hold`] counted, to settle them again.
+    pub held: Vec<Ticket>,
+}
+
+impl Slots {
+    /// Settles the worker's last record if that has `succeeded`, and starts its next one. After `None`
+    /// the worker holds no slot, and must end.
+    #[inline]
+    pub fn next(
+        &self,
+        slot: &mut Slot,
+        mut succeeded: Option<Ticket>,
+        pace: Pace,
+    ) -> Option<Ticket> {
+        loop {
+            if let Holding::Turn(turn) = &mut slot.0
+                && let Some(ticket) = self.next_in_turn(turn, succeeded.take(), pace)
+            {
+                return Some(ticket);
+            }
+            if !self.change_turn(slot, pace) {
+                return None;
+            }
+        }
+    }
+
+    #[inline]
+    fn next_in_turn(
+        &self,
+        turn: &mut Turn,
+        succeeded: Option<Ticket>,
+        pace: Pace,
+    ) -> Option<Ticket> {
+        let mut partition = turn.partition.lock();
+        if let Some(ticket) = &succeeded {
+            partition.settle(ticket, Settlement::SUCCEEDED);
+        }
+        let goes_on = turn.started == 0
+            || turn.started < turn.granted && self.0.may_stay(partition.running(), pace.is_quick);
+        let ticket = if goes_on { partition.start(turn.kind, pace.now)? } else { return None };
+        turn.started += 1;
+        if std::mem::take(&mut turn.needs_workers) || partition.has_news() {
+            let report = partition.report();
+            drop(partition);
+            self.0.schedule(|scheduler| scheduler.hear(report));
+        }
+        Some(ticket)
+    }
+
+    /// Returns whether the worker has a new turn.
+    #[inline(never)]
+    fn change_turn(&self, slot: &mut Slot, pace: Pace) -> bool {
+        let give_back = slot.give_back();
+        // More workers start once this one has its record, because that may be the only one.
+        let turn = self.0.schedule_alone(|scheduler| {
+            give_back(scheduler);
+            scheduler.begin_turn(pace.is_quick.then(pace.thread))
+        });
+        slot.0 = turn.map_or(Holding::Nothing, Holding::Turn);
+        matches!(slot.0, Holding::Turn(_))
+    }
+
+    /// Starts the worker's next batch, if one is due, sorted by partition and offset. Its last one must be
+    /// settled. After `None` the worker holds no slot, and must end.
+    pub fn next_batch(
+        &self,
+        slot: &mut Slot,
+        limits: &BatchLimits,
+        now: Instant,
+    ) -> Option<Vec<Ticket>> {
+        let give_back = slot.give_back();
+        let (kind, batch) = self.0.schedule(|scheduler| {
+            give_back(scheduler);
+            scheduler.begin_batch(limits, now)
+        })?;
+        slot.0 = Holding::Batch(kind);
+        Some(batch)
+    }
+
+    /// Gives the worker's slot back, so that others can start any record while it lets the runtime run
+    /// other tasks. It must ask for work again after that.
+    pub fn rest(&self, slot: &mut Slot) {
+        let give_back = slot.give_back();
+        self.0.schedule(|scheduler| {
+            give_back(scheduler);
+            scheduler.slots.begin_search(1);
+        });
+    }
+
+    /// Settles a record in any way but [`Settlement::Hold`], and returns whether that counted.
+    pub fn settle(&self, ticket: Ticket, settlement: Settlement) -> bool {
+        debug_assert_ne!(settlement, Settlement::Hold, "its ticket would be lost");
+        self.0.change(ticket.owner(), |it| it.settle(&ticket, settlement)).unwrap_or(false)
+    }
+
+    /// Settles the records of an attempt. `errors` has the text of each one's failure, or is empty.
+    pub fn settle_all(
+        &self,
+        tickets: Vec<Ticket>,
+        settlements: &[Settlement],
+        errors: &[Option<Arc<str>>],
+    ) -> Settled {
+        assert_eq!(tickets.len(), settlements.len());
+        let failed_batch = self.judge_failed_batch(&tickets, settlements[0]);
+        let mut counted = Vec::with_capacity(tickets.len());
+        for run in tickets.chunk_by(same_owner) {
+            let end = counted.len() + run.len();
+            self.0.change(run[0].owner(), |partition| {
+                for ticket in run {
+                    let index = counted.len();
+                    counted.push(partition.settle(ticket, settlements[index]));
+                    if let Some(Some(text)) = errors.get(index).filter(|_| counted[index]) {
+                        partition.note_error(ticket, text);
+                    }
+                }
+                if let Some(FailedBatch { limit, successes }) = failed_batch {
+                    run.iter().for_each(|it| partition.note_failed_batch(it.id, limit, successes));
+                }
+            });
+            counted.resize(end, false);
+        }
+        let is_held =
+            |&(index, _): &(usize, _)| counted[index] && settlements[index] == Settlement::Hold;
+        let held = tickets.into_iter().enumerate().filter(is_held).map(|(_, it)| it).collect();
+        Settled { counted, held }
+    }
+
+    fn judge_failed_batch(&self, batch: &[Ticket], settlement: Settlement) -> Option<FailedBatch> {
+        if !matches!(settlement, Settlement::RetryBatch(_) | Settlement::Halve(_)) {
+            return None;
+        }
+        let successes = self.0.look(Scheduler::successes);
+        let keeps_failing = |run: &[Ticket]| {
+            self.0.read(run[0].owner(), |it| it.keeps_failing(run, successes)).unwrap_or(false)
+        };
+        let is_halved = matches!(settlement, Settlement::Halve(_))
+            || batch.chunk_by(same_owner).any(keeps_failing);
+        let half = NonZeroU16::new(batch.len().div_ceil(2).try_into().unwrap_or(u16::MAX));
+        Some(FailedBatch { limit: half.filter(|_| is_halved), successes })
+    }
+
+    /// The markers for a transaction with these records, unless an ownership has ended.
+    pub fn markers(&self, tickets: &[Ticket]) -> Option<Vec<Marker>> {
+        let mut markers = Vec::with_capacity(tickets.len());
+        for run in tickets.chunk_by(same_owner) {
+            self.0.read(run[0].owner(), |partition| {
+                run.iter()
+                    .try_for_each(|ticket| partition.markers(ticket).map(|it| markers.extend(it)))
+            })??;
+        }
+        Some(markers)
+    }
+
+    /// Whether [`Pace::now`] must be read for each record. An old time would let a lane pass its rate.
+    pub fn needs_exact_time(&self) -> bool {
+        self.0.limits.lanes.rate.is_some()
+    }
+}
+
+#[derive(Clone, Copy)]
+struct FailedBatch {
+    /// The most records in its records' later batches, if it is halved.
+    limit: Option<NonZeroU16>,
+    successes: u8,
+}
+
+impl Slot {
+    /// Empties the slot, and returns what tells the scheduler of that.
+    fn give_back(&mut self) -> impl FnOnce(&mut Scheduler) + use<> {
+        let holding = std::mem::take(&mut self.0);
+        // The report is made first, so that the scheduler's lock does not wait for the partition's.
+        let report = match &holding {
+            Holding::Turn(turn) => Some(turn.partition.lock().report()),
+            _ => None,
+        };
+        move |scheduler| match (holding, report) {
+            (Holding::Turn(turn), Some(report)) => scheduler.end_turn(&turn, report),
+            (Holding::Batch(kind), _) => scheduler.slots.give_back(kind),
+            _ => scheduler.slots.end_search(),
+        }
+    }
+}
+
+fn same_owner(a: &Ticket, b: &Ticket) -> bool {
+    a.owner() == b.owner()
+}
