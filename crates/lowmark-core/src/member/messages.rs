@@ -9,7 +9,7 @@ use super::queries::{EndOffsets, GroupProgress, LogState, LookupResult, Query, R
 use crate::fetch::Fetch;
 use crate::{
     Checkpoint, Decision, LaneFault, Lease, LogBounds, Owner, Position, RefusedRecord, ResolveStep,
-    TopicPartition, Unusable, Write, Written,
+    StoredCommit, TopicPartition, Unusable, Write, Written,
 };
 
 /// Something that the member must know of.
@@ -188,6 +188,16 @@ pub struct Commit {
     pub finished_offsets: u64,
 }
 
+impl Commit {
+    /// A transaction's checkpoint is never cut. Only one that claims nothing is left out if it is too long.
+    pub(super) fn encode_whole(&self, limit: usize) -> (TopicPartition, StoredCommit) {
+        let limit = if self.checkpoint.finished.is_empty() { limit } else { usize::MAX };
+        let position = Position { offset: self.checkpoint.offset, epoch: self.epoch };
+        let metadata = self.checkpoint.encode(limit).text.into();
+        (self.partition.clone(), StoredCommit { position, metadata })
+    }
+}
+
 /// Why a commit was not acknowledged.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CommitError {
@@ -252,6 +262,12 @@ pub enum SeekTo {
     At(SystemTime),
 }
 
+impl SeekTo {
+    pub(super) fn time(self) -> Option<SystemTime> {
+        if let Self::At(time) = self { Some(time) } else { None }
+    }
+}
+
 /// Why a seek has not moved a partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
@@ -268,6 +284,13 @@ pub enum SeekError {
     Replaced,
     #[error("the new position was not committed in time; it may still take effect")]
     TimedOut,
+}
+
+impl SeekError {
+    /// The error for an offset that is neither in a log nor its end.
+    pub(super) fn outside(log: LogBounds, offset: i64) -> Option<Self> {
+        (offset < log.start || log.end < offset).then_some(Self::OutsideLog(log.start, log.end))
+    }
 }
 
 /// Something that the user should see.

@@ -1,54 +1,57 @@
 //! One consumer's partitions: which are owned, where each starts, and what is committed.
+//!
+//! Each feature is a part with private fields. A part is given what it needs to read, and returns what
+//! must happen next. [`Member`] only connects the parts: here, in [`owning`] and in [`reading`].
 
 mod assigned;
-mod catch_up;
+mod commit_schedule;
+mod commit_state;
 mod commits;
-mod controls;
-mod destination;
+mod committer;
 mod end;
 mod goals;
 mod locate;
+mod lookups;
 mod messages;
-mod missing;
-mod outputs;
 mod owning;
 mod partitions;
 mod queries;
+mod reading;
 mod rebalance;
-mod records;
 mod restarts;
-mod seek;
 mod seek_checks;
+mod seeks;
 mod settings;
 mod start;
-mod store;
+mod status;
 mod stored;
+mod writes;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use self::assigned::AssignedPartition;
 use self::commits::Commits;
-pub use self::controls::{Assignment, PartitionView, State};
-use self::destination::InFlight;
+use self::committer::Committer;
 use self::end::RunEnd;
 use self::goals::{GoalStep, Goals};
+use self::lookups::Lookups;
 pub use self::messages::{
     Action, Commit, CommitError, Destination, Event, Fault, Hook, Notice, Refusal, SeekError,
     SeekTo,
 };
-use self::outputs::Writes;
 use self::partitions::AssignedPartitions;
 pub use self::queries::{
     Compaction, EndOffsets, GroupProgress, LogEnd, LogState, LookupResult, Query, Reset,
 };
 use self::rebalance::Rebalances;
 use self::restarts::Restarts;
-use self::seek::{Seek, Seeks};
-use self::seek_checks::SeekChecks;
+use self::seeks::Seeks;
 pub use self::settings::{End, OutOfRange, Settings, Start};
 pub use self::start::{StartFacts, TopicSet, first_new_partition};
-use crate::{Limits, Owner, Pipeline, Progress, StoreKind, TopicId, TopicPartition};
+pub use self::status::{Assignment, PartitionView, State};
+use self::stored::Restorer;
+use self::writes::Writes;
+use crate::{Limits, Order, OutputMode, Pipeline, StoreKind, TopicId, TopicPartition, Written};
 
 /// One member of a group. Give it every [`Event`], call [`tick`](Self::tick) at its
 /// [`timeout`](Self::timeout) and when its pipeline [wakes the driver](crate::Executor), and carry out
@@ -57,24 +60,17 @@ pub struct Member {
     /// The records of the owned partitions.
     pipeline: Pipeline,
     settings: Settings,
-    store: Option<StoreKind>,
-    /// The ids of the topics whose offsets are valid in the topics that it reads.
-    mirrored: Vec<TopicId>,
     assigned: AssignedPartitions,
     rebalances: Rebalances,
     restarts: Restarts,
+    lookups: Lookups,
+    restorer: Restorer,
     commits: Commits,
-    in_flight: Option<InFlight>,
     /// Present if the handler has outputs.
     writes: Option<Writes>,
     goals: Goals,
     end: RunEnd,
-    seek_checks: SeekChecks,
     seeks: Seeks,
-    /// When the partitions that want a lookup are next looked up.
-    locate_at: Option<Instant>,
-    /// The last number given to a lookup.
-    serial: u64,
     actions: VecDeque<Action>,
 }
 
@@ -84,27 +80,37 @@ impl Member {
         Self {
             pipeline: Pipeline::new(limits),
             settings,
-            store: None,
-            mirrored: Vec::new(),
             assigned: AssignedPartitions::default(),
             rebalances: Rebalances::new(&settings),
             restarts: Restarts::default(),
-            commits: Commits::new(settings.checkpoint_limit),
-            in_flight: None,
+            lookups: Lookups::new(&settings),
+            restorer: Restorer::new(&limits),
+            commits: Commits::new(&settings),
             writes: None,
             goals: Goals::new(settings.end.is_some()),
             end: RunEnd::new(settings.end),
-            seek_checks: SeekChecks::default(),
-            seeks: Seeks::new(),
-            locate_at: None,
-            serial: 0,
+            seeks: Seeks::new(&settings),
             actions: VecDeque::new(),
         }
     }
 
     /// Trusts what was stored for the topics with these ids, in the topics that now have their names.
     pub fn adopt_mirrors(&mut self, first_ids: Vec<TopicId>) {
-        self.mirrored = first_ids;
+        self.restorer.adopt_mirrors(first_ids);
+    }
+
+    /// Loads partitions from a store, and saves commits there before they go to Kafka.
+    pub fn use_store(&mut self, kind: StoreKind) {
+        self.commits.set_committer(Committer::with_store(kind));
+    }
+
+    /// Makes every record finish through its outputs, and sets the commit interval. Call it before
+    /// any event.
+    pub fn use_outputs(&mut self, mode: OutputMode, commit_interval: Option<Duration>) {
+        self.commits.schedule_mut().set_interval(commit_interval);
+        self.commits.set_committer(self.commits.committer().with_outputs(mode));
+        let most_bytes = self.pipeline.outputs().enable(mode == OutputMode::AtLeastOnce);
+        self.writes = Some(Writes::new(mode, most_bytes));
     }
 
     /// Takes in an event.
@@ -120,9 +126,11 @@ impl Member {
             Event::Located(answers) => self.located(answers, now),
             Event::LogsDescribed(logs) => self.logs_described(logs, now),
             Event::HookDone { serial, ok } => self.hook_done(serial, ok, now),
-            Event::CommitRequested(request) => self.commits.request(request, false),
-            Event::HookRequestedCommit(request) => self.commits.request(request, true),
-            Event::Committed(result) => self.destination_answered(result, now),
+            Event::CommitRequested(request) => self.commits.schedule_mut().request(request, false),
+            Event::HookRequestedCommit(request) => {
+                self.commits.schedule_mut().request(request, true)
+            }
+            Event::Committed(result) => self.committed(result, now),
             Event::Written(written) => self.written(written, now),
             Event::CatchUpRequested(request) => self.goals.request_catch_up(request),
             Event::CatchUpDropped(request) => self.goals.forget_catch_up(request),
@@ -130,10 +138,13 @@ impl Member {
                 let owner = self.assigned.owner(&partition);
                 self.pipeline.resolve(owner, offset, decision, request);
             }
-            Event::Seek(sought, to) => self.seek_checks.add(sought, to, now),
-            Event::BoundsFound(serial, logs) => self.seek_checks.found(serial, logs, now),
+            Event::Seek(sought, to) => self.seeks.checks_mut().add(sought, to, now),
+            Event::BoundsFound(serial, logs) => self.seeks.checks_mut().found(serial, logs, now),
             Event::EndsFound(found) => self.ends_found(found, now),
-            Event::GroupDescribed(progress) => self.group_described(progress, now),
+            Event::GroupDescribed(all) => {
+                let committed_below = |found: &_| self.restorer.committed_below(found);
+                self.actions.extend(self.goals.group_described(all, committed_below, now));
+            }
             Event::Reload(leases) => self.reload(&leases, now),
             Event::Shutdown => self.shut_down(self.settings.drain_timeout, now),
             Event::Abandon => {
@@ -158,14 +169,16 @@ impl Member {
         if self.rebalances.is_closed() {
             return;
         }
-        self.plan_catch_ups();
-        if self.locate_at.is_some_and(|at| at <= now) {
+        for owner in self.pipeline.intake().take_plans_due() {
+            self.plan_second_fetch(owner);
+        }
+        if self.lookups.timeout().is_some_and(|at| at <= now) {
             self.locate();
         }
-        self.plan_write(now);
-        if self.in_flight.is_none() {
-            self.plan_commit(now);
+        if let Some(writes) = &mut self.writes {
+            self.actions.extend(writes.plan(&self.assigned, &self.pipeline, now));
         }
+        self.plan_commit(now);
     }
 
     /// The next thing to do.
@@ -178,31 +191,45 @@ impl Member {
 
     /// When [`tick`](Self::tick) is next due.
     pub fn timeout(&self) -> Option<Instant> {
-        let commit = self.commits.timeout().filter(|_| self.in_flight.is_none());
-        let write = self.writes.as_ref().and_then(Writes::timeout);
-        [
+        let timeouts = [
             self.pipeline.timeout(),
             self.rebalances.timeout(),
-            self.locate_at,
-            commit,
-            write,
+            self.lookups.timeout(),
+            self.commits.timeout(),
+            self.writes.as_ref().and_then(Writes::timeout),
             self.goals.timeout(),
-        ]
-        .into_iter()
-        .flatten()
-        .chain(self.seeks.values().filter_map(Seek::timeout))
-        .chain(self.seek_checks.timeout())
-        .min()
+            self.seeks.timeout(),
+        ];
+        timeouts.into_iter().flatten().min()
     }
 
     /// Panics if an invariant does not hold. The simulation calls it after every step.
     pub fn verify(&self) {
-        self.rebalances.verify(&self.assigned);
-        self.restarts.verify(&self.assigned);
+        let Self { assigned, rebalances, commits, seeks, end, pipeline, .. } = self;
+        assigned.iter().for_each(|(name, partition)| partition.verify(name, pipeline));
+        rebalances.verify(assigned);
+        self.restarts.verify(assigned);
+        self.lookups
+            .verify(assigned, &lookups::Facts { rebalances, commits, seeks, end, pipeline });
+        commits.verify(assigned);
+        self.writes.iter().for_each(Writes::verify);
         self.goals.verify();
-        self.end.verify(&self.assigned);
+        end.verify(assigned);
+        seeks.verify(assigned);
     }
 
+    fn notify(&mut self, notice: Notice) {
+        self.actions.push_back(Action::Notify(notice));
+    }
+
+    fn fail(&mut self, fault: Fault, now: Instant) {
+        self.actions.push_back(Action::Fail(fault));
+        self.shut_down(self.settings.drain_timeout, now);
+    }
+}
+
+/// # Goals
+impl Member {
     fn check_goals(&mut self, now: Instant) {
         let facts = goals::Facts {
             assigned: &self.assigned,
@@ -214,7 +241,7 @@ impl Member {
         for step in self.goals.check(facts, now) {
             match step {
                 GoalStep::Act(action) => self.actions.push_back(action),
-                GoalStep::Commit => self.commits.end_interval(),
+                GoalStep::Commit => self.commits.schedule_mut().cut_interval_short(),
                 GoalStep::ShutDown => self.shut_down(self.settings.drain_timeout, now),
                 GoalStep::Fail(fault) => self.fail(fault, now),
             }
@@ -224,43 +251,109 @@ impl Member {
     fn ends_found(&mut self, found: Option<EndOffsets>, now: Instant) {
         if let Some(stops) = self.goals.ends_found(found, now) {
             self.end.set_stops(stops);
-            self.locate_by(now);
+            self.lookups.ask_by(now);
+        }
+    }
+}
+
+/// # Commits and writes
+impl Member {
+    /// Whether a request still waits for a commit to be sent. A later request can then share it.
+    pub fn is_request_waiting(&self, request: u64) -> bool {
+        self.commits.schedule().waiting().last() == Some(&request)
+    }
+
+    /// Repeats each partition's last commit at once, because an older one may have replaced it.
+    pub fn repeat_commits(&mut self, now: Instant) {
+        self.commits.repeat(&mut self.assigned, now);
+    }
+
+    /// Whether an ownership in the last transaction has ended since that was planned. The transaction
+    /// must then neither begin nor commit, because the group may accept the client's generation.
+    pub fn is_transaction_outdated(&self) -> bool {
+        self.commits.is_outdated(&self.assigned)
+    }
+
+    fn plan_commit(&mut self, now: Instant) {
+        let writes = self.writes.as_mut();
+        let planned =
+            self.commits.plan(&self.assigned, &self.rebalances, writes, &self.pipeline, now);
+        self.actions.extend(planned.actions);
+        if planned.has_more {
+            self.pipeline.request_wakeup();
         }
     }
 
-    fn group_described(&mut self, all: Vec<(TopicPartition, GroupProgress)>, now: Instant) {
-        let mut goals = std::mem::take(&mut self.goals);
-        let action = goals.group_described(all, |found| self.committed_below(found), now);
-        self.goals = goals;
-        self.actions.extend(action);
+    fn committed(&mut self, result: Result<(), CommitError>, now: Instant) {
+        let answered = self.commits.answered(result, &mut self.assigned, now);
+        if answered.is_evicted {
+            self.evicted();
+        }
+        self.actions.extend(answered.actions);
     }
 
-    fn progress(&self, assigned: &AssignedPartition) -> Option<Progress> {
-        self.pipeline.progress(assigned.owner()?)
+    fn written(&mut self, written: Written, now: Instant) {
+        let Some(writes) = &mut self.writes else { return };
+        let ended = writes.written(written, &self.pipeline, now);
+        if !ended.refused.is_empty() {
+            self.actions.push_back(Action::SettleRefused(ended.refused));
+        }
+        let Some(result) = ended.committed else { return };
+        self.committed(result.clone(), now);
+        if let Err(why @ CommitError::InDoubt(_)) = result {
+            self.reload_all(why, now);
+        } else if self.assigned.values().any(|it| it.wants_lookup() && it.owner().is_none()) {
+            // Their lookups have waited for the transaction.
+            self.lookups.ask_by(now);
+        }
+    }
+}
+
+/// # Status
+impl Member {
+    /// The records of its partitions. The workers and the user's controls call this, and not the member.
+    pub fn pipeline(&self) -> &Pipeline {
+        &self.pipeline
     }
 
-    /// Stops both fetches of these ownerships.
-    fn stop_fetching(&mut self, owners: Vec<Owner>) {
-        let catch_ups =
-            Vec::from_iter(owners.iter().filter_map(|&it| {
-                self.pipeline.read(it, |it| it.reading().second_fetch()).flatten()
-            }));
-        if !owners.is_empty() {
-            self.actions.push_back(Action::StopFetching([owners, catch_ups].concat()));
+    /// Notes how many finished offsets a partition's checkpoint had no room for.
+    pub fn set_cut_offsets(&mut self, partition: &TopicPartition, offsets: u64) {
+        if let Some(assigned) = self.assigned.get_mut(partition) {
+            assigned.note_cut_offsets(offsets);
         }
     }
 
-    fn next_serial(&mut self) -> u64 {
-        self.serial += 1;
-        self.serial
+    /// What the member is doing. Only its driver knows when it has stopped.
+    pub fn state(&self) -> State {
+        if self.pipeline.is_closed() {
+            State::Stopping
+        } else if !self.rebalances.has_joined() {
+            State::Starting
+        } else if self.rebalances.is_under_way() {
+            State::Rebalancing
+        } else {
+            State::Running
+        }
     }
 
-    fn notify(&mut self, notice: Notice) {
-        self.actions.push_back(Action::Notify(notice));
+    /// Whether no assignment, revoke or shutdown is under way.
+    pub fn is_settled(&self) -> bool {
+        !self.rebalances.is_under_way() && !self.pipeline.is_closed()
     }
 
-    fn fail(&mut self, fault: Fault, now: Instant) {
-        self.actions.push_back(Action::Fail(fault));
-        self.shut_down(self.settings.drain_timeout, now);
+    /// What a lane is.
+    pub fn order(&self) -> Order {
+        self.pipeline.limits().order
+    }
+
+    /// The assigned partitions.
+    pub fn assignment(&self) -> Vec<TopicPartition> {
+        self.assigned.keys().cloned().collect()
+    }
+
+    /// The assigned partitions, for the status and the metrics.
+    pub fn partitions(&self) -> Assignment {
+        let has_commit_timer = self.commits.schedule().has_interval();
+        Assignment::new(&self.assigned, self.pipeline.clone(), self.state(), has_commit_timer)
     }
 }

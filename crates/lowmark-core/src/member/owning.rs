@@ -2,10 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use super::committer::FirstCommit;
 use super::rebalance::{self, Change, RebalanceStep, Rebalances};
+use super::seeks::{self, SeekStep, Seeks};
 use super::{Action, CommitError, Fault, Hook, Member, Notice};
 use crate::marks::{Mark, mark};
-use crate::{Owner, TopicPartition};
+use crate::{Lease, Owner, StoreChange, TopicPartition};
 
 /// # Rebalances
 impl Member {
@@ -52,9 +54,9 @@ impl Member {
             assigned: &self.assigned,
             restarts: &self.restarts,
             pipeline: &self.pipeline,
-            last_request: self.commits.last_request,
+            last_request: self.commits.schedule().last_request(),
             is_committed: last_commit
-                .is_some_and(|it| self.is_committed(it.partitions, it.last_request)),
+                .is_some_and(|it| self.commits.has_ended(&it, &self.assigned, &self.pipeline)),
         };
         call(&mut self.rebalances, &facts)
     }
@@ -99,7 +101,7 @@ impl Member {
             }
             RebalanceStep::End { change, partitions } => {
                 self.end_rebalance(change, partitions);
-                self.retry_unsent(now);
+                self.commits.retry_unsent(&self.assigned, now);
             }
         }
     }
@@ -144,32 +146,68 @@ impl Member {
 
     /// These ownerships end at once. If `on_revoke` was told that a commit follows, the user must
     /// hear that none does.
-    pub(super) fn report_uncommitted(&mut self, partitions: &[TopicPartition], why: CommitError) {
+    fn report_uncommitted(&mut self, partitions: &[TopicPartition], why: CommitError) {
         let mut promised = partitions.iter().filter(|it| self.rebalances.has_promised_commit(it));
-        if promised.any(|partition| self.has_uncommitted(partition)) {
+        if promised.any(|partition| {
+            self.commits.has_uncommitted(partition, &self.assigned, &self.pipeline)
+        }) {
             self.actions.push_back(self.rebalances.uncommitted(why));
         }
     }
 
-    /// Whether a revoke or a shutdown has begun to take a partition away.
-    pub(super) fn is_leaving(&self, partition: &TopicPartition) -> bool {
-        self.pipeline.is_closed() || self.rebalances.takes_away(partition)
-    }
-
     fn release(&mut self, partitions: &[TopicPartition]) {
-        partitions.iter().for_each(|partition| self.abandon_seek(partition));
+        for name in partitions {
+            self.actions.extend(self.seeks.abandon(name, &self.assigned, self.commits.committer()));
+        }
         self.end_restarts(partitions);
         let owners = Vec::from_iter(partitions.iter().filter_map(|it| self.assigned.remove(it)));
-        self.stop_fetching(owners.clone());
+        self.stop_fetching(&owners);
         owners.into_iter().for_each(|owner| self.pipeline.release(owner));
     }
 }
 
 /// # Restarts
 impl Member {
+    /// Ends the ownerships with these leases at once, and loads their partitions again.
+    pub(super) fn reload(&mut self, leases: &[Lease], now: Instant) {
+        for name in self.assignment() {
+            let partition = &mut self.assigned[&name];
+            if partition.lease().is_some_and(|lease| leases.contains(&lease)) {
+                mark(Mark::Reloaded);
+                let delay = partition.count_reload(now);
+                self.locate_anew(&name, None, true, now + delay);
+                self.notify(Notice::Reloading(name));
+                self.pipeline.request_wakeup();
+            }
+        }
+    }
+
+    /// Ends every ownership, because only the group's commits can tell which records are finished.
+    pub(super) fn reload_all(&mut self, why: CommitError, now: Instant) {
+        mark(Mark::TransactionInDoubt);
+        let partitions = self.assignment();
+        self.report_uncommitted(&partitions, why);
+        partitions.iter().for_each(|name| self.locate_anew(name, None, true, now));
+    }
+
+    /// Ends a partition's ownership at once. A lookup then makes the store's change, if there is one, and
+    /// finds the next start. `is_lost` says whether some of the work is not committed.
+    pub(super) fn locate_anew(
+        &mut self,
+        name: &TopicPartition,
+        change: Option<StoreChange>,
+        is_lost: bool,
+        at: Instant,
+    ) {
+        if let Some(owner) = self.assigned[name].end_ownership(change) {
+            self.restart(name, owner, is_lost);
+        }
+        self.lookups.ask_by(at);
+    }
+
     /// Ends an ownership whose partition stays assigned. The hooks run unless none of its records has.
     pub(super) fn restart(&mut self, partition: &TopicPartition, owner: Owner, is_lost: bool) {
-        self.stop_fetching(vec![owner]);
+        self.stop_fetching(&[owner]);
         self.pipeline.abort(owner);
         self.actions.push_back(Action::Interrupt);
         let aborted = self.pipeline.progress(owner).filter(|it| it.running > 0).map(|_| owner);
@@ -185,5 +223,43 @@ impl Member {
     fn end_restarts(&mut self, partitions: &[TopicPartition]) {
         let aborted = partitions.iter().filter_map(|partition| self.restarts.end(partition));
         aborted.for_each(|owner| self.pipeline.release(owner));
+    }
+}
+
+/// # Seeks
+impl Member {
+    pub(super) fn advance_seeks(&mut self, now: Instant) {
+        while let Some(steps) = self.with_seek_facts(|seeks, facts| seeks.begin_next(facts, now)) {
+            steps.into_iter().for_each(|step| self.follow_seek(step, now));
+        }
+        for name in self.seeks.partitions() {
+            while let Some(step) = self.with_seek_facts(|it, facts| it.advance(&name, facts, now)) {
+                self.follow_seek(step, now);
+            }
+        }
+    }
+
+    fn with_seek_facts<T>(&mut self, call: impl FnOnce(&mut Seeks, &seeks::Facts) -> T) -> T {
+        let Self { seeks, assigned, rebalances, commits, pipeline, .. } = self;
+        call(seeks, &seeks::Facts { assigned, rebalances, commits, pipeline })
+    }
+
+    fn follow_seek(&mut self, step: SeekStep, now: Instant) {
+        match step {
+            SeekStep::Act(action) => self.actions.push_back(action),
+            SeekStep::Drain(owner) => self.pipeline.drain(owner),
+            SeekStep::Fetch(partition) => self.start_fetching(&[partition]),
+            SeekStep::Save { partition: name, is_drained } => {
+                if !is_drained {
+                    self.abort(std::slice::from_ref(&name));
+                }
+                let partition = &mut self.assigned[&name];
+                self.commits.note_progress(&name, partition, FirstCommit::Now, &self.pipeline, now);
+            }
+            SeekStep::Move { partition, is_lost } => {
+                let change = self.assigned[&partition].store_change().cloned();
+                self.locate_anew(&partition, change, is_lost, now);
+            }
+        }
     }
 }

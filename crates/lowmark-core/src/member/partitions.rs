@@ -83,7 +83,7 @@ impl AssignedPartitions {
 
     /// Whether this ownership of a partition goes on, and is not lost.
     pub(super) fn holds(&self, name: &TopicPartition, owner: Owner) -> bool {
-        self.0.get(name).is_some_and(|it| it.owner() == Some(owner) && !it.is_lost())
+        self.0.get(name).is_some_and(|it| it.kept_owner() == Some(owner))
     }
 }
 

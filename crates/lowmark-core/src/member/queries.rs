@@ -5,7 +5,10 @@ use std::fmt;
 use std::time::SystemTime;
 
 use super::start::{StartFacts, TopicSet};
-use crate::{LogBounds, Position, StoreChange, Stored, StoredCommit, TopicId, TopicPartition};
+use crate::{
+    Checkpoint, Lease, LogBounds, Position, Rewind, StoreChange, Stored, StoredCommit,
+    StoredProgress, TopicId, TopicPartition,
+};
 
 /// What to look up about a partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,6 +47,12 @@ impl Query {
         }
     }
 
+    /// What a store with leases has, with the lease that its load has taken.
+    pub(super) fn leased(&self) -> Option<(Lease, &StoredProgress)> {
+        let Some(Stored::Leased(lease, progress)) = &self.stored else { return None };
+        Some((*lease, progress))
+    }
+
     /// The position to verify, unless it is that of the group's commit.
     pub fn known_position(&self) -> Option<Position> {
         self.position.or(self.stored.as_ref().map(Stored::position))
@@ -69,6 +78,19 @@ pub struct LookupResult {
     pub topics: Option<TopicSet>,
 }
 
+impl LookupResult {
+    /// The checkpoint of the group's commit, if it has one that can be read.
+    pub(super) fn checkpoint(&self) -> Option<Checkpoint> {
+        Checkpoint::decode(&self.commit.as_ref()?.metadata).ok()
+    }
+
+    /// Moves a store to an offset of this log. See [`Rewind::keep_below`].
+    pub(super) fn rewind(&self, offset: i64, keep_below: i64) -> Rewind {
+        let to = Position { offset, epoch: self.leader_epoch };
+        Rewind { keep_below, to, topic_id: self.log.topic_id }
+    }
+}
+
 /// A partition's log at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LogState {
@@ -82,6 +104,28 @@ pub struct LogState {
 }
 
 impl LogState {
+    /// The reset that is needed, if offset `from` of the topic `topic_id` is no longer in this log.
+    pub(super) fn find_reset(
+        &self,
+        from: i64,
+        topic_id: Option<TopicId>,
+        diverged_at: Option<i64>,
+    ) -> Option<Reset> {
+        let LogBounds { start, end } = self.bounds;
+        if differ(topic_id, self.topic_id) {
+            Some(Reset::Recreated { from, to: start })
+        } else if from < start {
+            Some(Reset::Expired { from, to: start })
+        } else if let Some(cut) = diverged_at.filter(|&cut| cut < from) {
+            Some(Reset::Truncated { from, to: cut.max(start) })
+        } else if from > end {
+            // The truncation point is unknown, so any record may be new.
+            Some(Reset::Truncated { from, to: start })
+        } else {
+            None
+        }
+    }
+
     pub(super) fn is_compacted(&self) -> bool {
         matches!(self.compaction, Some(Compaction::On { .. }))
     }
@@ -111,6 +155,21 @@ pub enum Reset {
     Recreated { from: i64, to: i64 },
     /// Compaction removed at least so many parked tombstones, at this offset or later.
     Compacted { from: i64, records: u64 },
+}
+
+impl Reset {
+    /// The new position, if it moves.
+    pub(super) fn to(self) -> Option<i64> {
+        if let Self::Expired { to, .. } = self { Some(to) } else { self.rewritten_from() }
+    }
+
+    /// The first offset that may now be another record's.
+    pub(super) fn rewritten_from(self) -> Option<i64> {
+        match self {
+            Self::Truncated { to, .. } | Self::Recreated { to, .. } => Some(to),
+            Self::Expired { .. } | Self::Compacted { .. } => None,
+        }
+    }
 }
 
 impl fmt::Display for Reset {

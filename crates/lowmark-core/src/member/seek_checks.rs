@@ -4,14 +4,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::{SeekError, SeekTo};
+use super::messages::{Action, SeekError, SeekTo};
+use crate::marks::{Mark, mark};
 use crate::{LogBounds, TopicPartition};
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 const TIMEOUT: Duration = Duration::from_secs(30);
-
-/// The partitions of one seek, each with the number of its request.
-pub(super) type Sought = Vec<(u64, TopicPartition)>;
 
 #[derive(Default)]
 pub(super) struct SeekChecks {
@@ -21,7 +19,7 @@ pub(super) struct SeekChecks {
 }
 
 struct Waiting {
-    sought: Sought,
+    sought: Vec<Sought>,
     to: SeekTo,
     lookup: Lookup,
     deadline: Instant,
@@ -33,22 +31,35 @@ enum Lookup {
     Found(BTreeMap<TopicPartition, LogBounds>),
 }
 
-/// What the oldest seek needs.
+/// One partition of a seek.
+pub(super) struct Sought {
+    pub(super) request: u64,
+    pub(super) partition: TopicPartition,
+    /// A check refuses all of a seek's partitions or none.
+    pub(super) refusal: Option<SeekError>,
+}
+
+/// How far the check of the oldest seek has come.
 #[must_use]
-pub(super) enum SeekStep {
-    LookUp(u64, Vec<TopicPartition>),
-    Begin(Sought, SeekTo),
-    Refuse(Vec<(u64, TopicPartition, SeekError)>),
+pub(super) enum Checked {
+    Ask(Action),
+    Done { to: SeekTo, sought: Vec<Sought> },
 }
 
 impl SeekChecks {
-    pub(super) fn add(&mut self, sought: Sought, to: SeekTo, now: Instant) {
-        let (lookup, deadline) = (Lookup::DueAt(now), now + TIMEOUT);
-        self.waiting.push_back(Waiting { sought, to, lookup, deadline });
+    pub(super) fn add(&mut self, requests: Vec<(u64, TopicPartition)>, to: SeekTo, now: Instant) {
+        let sought = |(request, partition)| Sought { request, partition, refusal: None };
+        let sought = requests.into_iter().map(sought).collect();
+        self.waiting.push_back(Waiting {
+            sought,
+            to,
+            lookup: Lookup::DueAt(now),
+            deadline: now + TIMEOUT,
+        });
     }
 
     pub(super) fn contains(&self, partition: &TopicPartition) -> bool {
-        self.waiting.iter().flat_map(|seek| &seek.sought).any(|(_, sought)| sought == partition)
+        self.waiting.iter().flat_map(|seek| &seek.sought).any(|it| it.partition == *partition)
     }
 
     pub(super) fn found(
@@ -59,7 +70,7 @@ impl SeekChecks {
     ) {
         let asked = self.waiting.front_mut().filter(|it| matches!(it.lookup, Lookup::Asked));
         if let Some(seek) = asked.filter(|_| serial == self.serial) {
-            let has_all = seek.sought.iter().all(|(_, partition)| logs.contains_key(partition));
+            let has_all = seek.sought.iter().all(|it| logs.contains_key(&it.partition));
             seek.lookup =
                 if has_all { Lookup::Found(logs) } else { Lookup::DueAt(now + RETRY_DELAY) };
         }
@@ -74,32 +85,42 @@ impl SeekChecks {
         })
     }
 
-    pub(super) fn poll(&mut self, now: Instant) -> Option<SeekStep> {
+    #[must_use]
+    pub(super) fn poll(&mut self, now: Instant) -> Option<Checked> {
         let seek = self.waiting.front_mut()?;
-        let error_of = |partition: &TopicPartition| match (seek.to, &seek.lookup) {
-            (SeekTo::Offset(offset), Lookup::Found(logs)) => {
-                let LogBounds { start, end } = logs[partition];
-                (offset < start || end < offset).then_some(SeekError::OutsideLog(start, end))
+        if let SeekTo::Offset(offset) = seek.to
+            && !seek.sought.is_empty()
+        {
+            match &seek.lookup {
+                Lookup::Found(logs) => {
+                    for sought in &mut seek.sought {
+                        sought.refusal = SeekError::outside(logs[&sought.partition], offset);
+                    }
+                }
+                _ if seek.deadline <= now => {
+                    seek.sought.iter_mut().for_each(|it| it.refusal = Some(SeekError::LogNotFound));
+                }
+                Lookup::DueAt(at) if *at <= now => {
+                    seek.lookup = Lookup::Asked;
+                    self.serial += 1;
+                    let partitions = seek.sought.iter().map(|it| it.partition.clone()).collect();
+                    return Some(Checked::Ask(Action::FindBounds(self.serial, partitions)));
+                }
+                Lookup::DueAt(_) | Lookup::Asked => return None,
             }
-            (SeekTo::Offset(_), _) => Some(SeekError::LogNotFound),
-            _ => None,
-        };
-        let errors = Vec::from_iter(seek.sought.iter().map(|(_, partition)| error_of(partition)));
-        if errors.contains(&Some(SeekError::LogNotFound)) && now < seek.deadline {
-            if !matches!(seek.lookup, Lookup::DueAt(at) if at <= now) {
-                return None;
-            }
-            (seek.lookup, self.serial) = (Lookup::Asked, self.serial + 1);
-            let partitions = seek.sought.iter().map(|(_, partition)| partition.clone());
-            return Some(SeekStep::LookUp(self.serial, partitions.collect()));
         }
-        let Waiting { sought, to, .. } = self.waiting.pop_front()?;
-        if errors.iter().all(Option::is_none) {
-            return Some(SeekStep::Begin(sought, to));
+        let Waiting { mut sought, to, .. } = self.waiting.pop_front()?;
+        if sought.iter().any(|it| it.refusal.is_some()) {
+            mark(Mark::SeekRefused);
+            sought
+                .iter_mut()
+                .for_each(|it| _ = it.refusal.get_or_insert(SeekError::OtherPartition));
         }
-        let refuse = |((request, partition), error): (_, Option<_>)| {
-            (request, partition, error.unwrap_or(SeekError::OtherPartition))
-        };
-        Some(SeekStep::Refuse(sought.into_iter().zip(errors).map(refuse).collect()))
+        Some(Checked::Done { to, sought })
+    }
+
+    pub(super) fn verify(&self) {
+        let mut behind = self.waiting.iter().skip(1);
+        assert!(behind.all(|it| matches!(it.lookup, Lookup::DueAt(_))), "a seek has overtaken one");
     }
 }

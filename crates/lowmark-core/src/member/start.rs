@@ -1,8 +1,6 @@
-//! Where a partition starts when nothing is stored for it, or when what is stored is of a mirrored
-//! topic.
+//! What decides where a partition starts when nothing is stored for it.
 
-use super::{LookupResult, Start};
-use crate::{Checkpoint, NO_EPOCH, Restored, Span, StoredCommit};
+use crate::{Checkpoint, StoredCommit};
 
 /// What decides the start of a partition that has no commit, under another start than the earliest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,7 +60,7 @@ impl TopicSet {
         }
     }
 
-    fn without_topics(self) -> Self {
+    pub(super) fn without_topics(self) -> Self {
         Self { topics: 0, ..self }
     }
 }
@@ -86,40 +84,4 @@ pub(super) struct ChosenStart {
     pub(super) first_partitions: i32,
     /// See [`Notes::first_topics`](crate::Notes::first_topics).
     pub(super) first_topics: Option<TopicSet>,
-}
-
-impl Start {
-    /// It is `None` while the start time has not come, and no record has reached it.
-    pub(super) fn choose(self, partition: i32, found: &LookupResult) -> Option<ChosenStart> {
-        let log = found.log.bounds;
-        let at = |offset| ChosenStart { offset, first_partitions: 0, first_topics: None };
-        let Some(facts) = found.start.filter(|_| self != Self::Earliest) else {
-            return (self == Self::Earliest).then_some(at(log.start));
-        };
-        let end = facts.readable_end.max(log.start);
-        match (self, facts.at_time) {
-            (Self::At(_), None) if facts.is_early => None,
-            (Self::At(_), at_time) => Some(at(at_time.unwrap_or(end))),
-            (_, at_time) => {
-                let first_new = facts.first_new.or(facts.is_new_topic.then_some(0));
-                let first_partitions = first_new.unwrap_or(facts.partitions);
-                if first_new.is_some_and(|first| first <= partition) {
-                    let first_topics = found.topics.map(TopicSet::without_topics);
-                    return Some(ChosenStart { offset: log.start, first_partitions, first_topics });
-                }
-                let offset = at_time.map_or(end, |at| at.min(end));
-                Some(ChosenStart { offset, first_partitions, first_topics: found.topics })
-            }
-        }
-    }
-}
-
-/// A mirror has the same offsets under other leader epochs. A span without an epoch fits any record.
-pub(super) fn forget_epochs(spans: &mut [Span]) {
-    spans.iter_mut().for_each(|span| span.epoch = NO_EPOCH);
-}
-
-/// One past the last offset that the progress at `offset` knows of.
-pub(super) fn furthest(offset: i64, restored: &Restored) -> i64 {
-    restored.spans.last().map_or(offset, |last| last.end.max(offset))
 }

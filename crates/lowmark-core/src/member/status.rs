@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{AssignedPartition, Member};
-use crate::{Lease, LogBounds, Order, Owner, Pipeline, Progress, TopicPartition};
+use super::assigned::AssignedPartition;
+use super::partitions::AssignedPartitions;
+use crate::{Lease, LogBounds, Owner, Pipeline, Progress, TopicPartition};
 
 /// What a consumer is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +60,35 @@ struct Published {
 }
 
 impl Assignment {
+    pub(super) fn new(
+        assigned: &AssignedPartitions,
+        pipeline: Pipeline,
+        state: State,
+        has_commit_timer: bool,
+    ) -> Self {
+        let publish = |(name, partition): (&TopicPartition, &AssignedPartition)| Published {
+            view: PartitionView {
+                partition: name.clone(),
+                progress: None,
+                committed: partition.committed(),
+                lag: None,
+                lead: None,
+                paused: false,
+                cut_offsets: partition.cut_offsets(),
+                unreadable: partition.why_unreadable(),
+            },
+            owner: partition.owner(),
+            lease: partition.lease(),
+            bounds: partition.safe_bounds(),
+        };
+        Self {
+            pipeline,
+            state,
+            has_commit_timer,
+            partitions: assigned.iter().map(publish).collect(),
+        }
+    }
+
     /// What the member is doing.
     pub fn state(&self) -> State {
         if self.pipeline.is_closed() { State::Stopping } else { self.state }
@@ -106,76 +136,5 @@ impl Assignment {
             }
         };
         self.partitions.iter().map(complete).collect()
-    }
-}
-
-impl Member {
-    /// The records of its partitions. The workers and the user's controls call this, and not the member.
-    pub fn pipeline(&self) -> &Pipeline {
-        &self.pipeline
-    }
-
-    /// Notes how many finished offsets a partition's checkpoint had no room for.
-    pub fn set_cut_offsets(&mut self, partition: &TopicPartition, offsets: u64) {
-        if let Some(assigned) = self.assigned.get_mut(partition) {
-            assigned.cut_offsets = offsets;
-        }
-    }
-
-    /// What the member is doing. Only its driver knows when it has stopped.
-    pub fn state(&self) -> State {
-        if self.pipeline.is_closed() {
-            State::Stopping
-        } else if !self.rebalances.has_joined() {
-            State::Starting
-        } else if self.rebalances.is_under_way() {
-            State::Rebalancing
-        } else {
-            State::Running
-        }
-    }
-
-    /// Whether no assignment, revoke or shutdown is under way.
-    pub fn is_settled(&self) -> bool {
-        !self.rebalances.is_under_way() && !self.pipeline.is_closed()
-    }
-
-    /// What a lane is.
-    pub fn order(&self) -> Order {
-        self.pipeline.limits().order
-    }
-
-    pub(super) fn lane_name(&self) -> Option<u64> {
-        self.pipeline.limits().lanes.name
-    }
-
-    /// The assigned partitions.
-    pub fn assignment(&self) -> Vec<TopicPartition> {
-        self.assigned.keys().cloned().collect()
-    }
-
-    /// The assigned partitions, for the status and the metrics.
-    pub fn partitions(&self) -> Assignment {
-        let view = |(partition, assigned): (&TopicPartition, &AssignedPartition)| {
-            let view = PartitionView {
-                partition: partition.clone(),
-                progress: None,
-                committed: assigned.committed,
-                lag: None,
-                lead: None,
-                paused: false,
-                cut_offsets: assigned.cut_offsets,
-                unreadable: assigned.unreadable().map(|it| it.why.clone()),
-            };
-            let start = |log: LogBounds| log.start.max(assigned.tombstones_from.unwrap_or(0));
-            let bounds = assigned.bounds.map(|log| LogBounds { start: start(log), ..log });
-            Published { view, owner: assigned.owner(), lease: assigned.lease(), bounds }
-        };
-        Assignment {
-            pipeline: self.pipeline.clone(),
-            state: self.state(),
-            has_commit_timer: self.settings.commit_interval.is_some(),
-            partitions: self.assigned.iter().map(view).collect(),
-        }
     }
 }
