@@ -8,7 +8,8 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bitstream_io::{BigEndian, BitRead, BitReader, BitWrite, BitWriter};
 
-use crate::{NO_EPOCH, Order, TopicId, TopicSet};
+use crate::span::{Span, spans_below};
+use crate::{Order, TopicId, TopicSet};
 
 const FAMILY: &str = "lowmark";
 /// Format 2 is format 1 with lane entries. Format 1 is written whenever there are none.
@@ -17,24 +18,6 @@ const CHECKSUM_BYTES: usize = 4;
 
 /// The orders by their code in the format, which runs from the loosest to the strictest.
 const ORDERS: [Order; 3] = [Order::Unordered, Order::Key, Order::Partition];
-
-/// Finished offsets `start..end`, whose records have one leader epoch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
-    /// The first offset.
-    pub start: i64,
-    /// One past the last.
-    pub end: i64,
-    /// The records' leader epoch, or [`NO_EPOCH`] if it is not known.
-    pub epoch: i32,
-}
-
-impl Span {
-    /// Whether a record of this leader epoch can be one of the span's.
-    pub(crate) fn has_epoch(&self, epoch: i32) -> bool {
-        self.epoch == epoch || self.epoch == NO_EPOCH
-    }
-}
 
 /// Says that a lane is unfinished from an offset on, within the spans too. A lane finishes in order,
 /// so this describes any number of its records.
@@ -366,21 +349,6 @@ fn read_less_one(bits: &mut impl BitRead) -> Option<i64> {
 fn checksum(body: &[u8], has_lanes: bool) -> [u8; CHECKSUM_BYTES] {
     let checksum = crc32fast::hash(body);
     if has_lanes { !checksum } else { checksum }.to_be_bytes()
-}
-
-/// The parts of rising spans that lie before offset `end`.
-pub(crate) fn spans_below(spans: &[Span], end: i64) -> Vec<Span> {
-    let kept = spans.iter().take_while(|span| span.start < end);
-    kept.map(|span| Span { end: span.end.min(end), ..*span }).collect()
-}
-
-/// Adds a span after rising ones, unless it is empty.
-pub fn append_span(spans: &mut Vec<Span>, span: Span) {
-    match spans.last_mut() {
-        _ if span.start >= span.end => {}
-        Some(last) if last.end == span.start && last.epoch == span.epoch => last.end = span.end,
-        _ => spans.push(span),
-    }
 }
 
 fn code(order: Order) -> u8 {

@@ -6,9 +6,9 @@
 
 use std::collections::HashSet;
 
-use crate::checkpoint::{append_span, spans_below};
 use crate::marks::{Mark, mark};
-use crate::{Checkpoint, LaneEntry, Notes, Span};
+use crate::span::{append_span, spans_below};
+use crate::{Checkpoint, LaneEntry, Notes};
 
 /// The bytes that are left free, so that the offset can always move. It takes two more bits each
 /// time it doubles.
@@ -44,7 +44,7 @@ impl Checkpoint {
     fn joined(&self, older: &Self, at: i64) -> Self {
         let mut finished = spans_below(&self.finished, at);
         for span in &older.finished {
-            append_span(&mut finished, Span { start: span.start.max(at), ..*span });
+            append_span(&mut finished, span.starting_at(at));
         }
         let mut lanes = Vec::from_iter(self.lanes.iter().filter(|lane| lane.from < at).copied());
         let named: HashSet<u64> = lanes.iter().map(|lane| lane.hash).collect();

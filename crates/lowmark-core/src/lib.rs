@@ -24,10 +24,11 @@ mod parse;
 mod pipeline;
 mod policy;
 mod slab;
+mod span;
 mod store;
 
 pub use backoff::Backoff;
-pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Notes, Span, Unusable, append_span};
+pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Notes, Unusable};
 pub use client::{Cause, ClientError, ClientState};
 pub use decide::{Circumstances, Classify, Decided, Ended, Rerun, Verdict, decide};
 pub use lane::{LaneKey, LaneRules, Order, hash_key};
@@ -48,6 +49,7 @@ pub use pipeline::{
 };
 pub use policy::{Class, Decision, Policy};
 pub use slab::{Attempt, RawHeaders, RawRecord, Slab, SlabBuilder, encode_header};
+pub use span::{Span, append_span};
 pub use store::{
     Lease, Marker, Rewind, SavedCheckpoint, StoreChange, StoreKind, Stored, StoredCommit,
     StoredProgress,

@@ -2,6 +2,7 @@
 //!
 //! `docs/architecture.md` has the protocol.
 
+use crate::span::{append_span, merge_spans};
 use crate::{Checkpoint, Position, Restored, Span, TopicId};
 
 /// The kinds of store.
@@ -39,10 +40,7 @@ impl Marker {
     pub fn merge(mut markers: Vec<Self>) -> Vec<Self> {
         markers.sort_by_key(|marker| (marker.lease, marker.span.start));
         markers.dedup_by(|next, last| {
-            let joins = (last.lease, last.serial, last.span.end, last.span.epoch)
-                == (next.lease, next.serial, next.span.start, next.span.epoch);
-            last.span.end = if joins { next.span.end } else { last.span.end };
-            joins
+            last.lease == next.lease && last.serial == next.serial && last.span.join(next.span)
         });
         markers
     }
@@ -117,18 +115,13 @@ impl StoredProgress {
     /// a truncation. It stays beyond the position until its first record confirms or disproves it.
     pub fn new(mut position: Position, topic_id: Option<TopicId>, mut markers: Vec<Span>) -> Self {
         markers.sort_by_key(|span| span.start);
-        let mut finished: Vec<Span> = Vec::new();
+        let mut finished = Vec::new();
         for span in markers {
-            let reached = finished.last().map_or(position.offset, |last| last.end);
-            match finished.last_mut() {
-                _ if span.end <= reached => {}
-                None if span.start <= reached && span.epoch >= position.epoch => {
-                    position = Position { offset: span.end, epoch: span.epoch };
-                }
-                Some(last) if span.start <= reached && span.epoch == last.epoch => {
-                    last.end = span.end;
-                }
-                _ => finished.push(Span { start: span.start.max(reached), ..span }),
+            let has_position = (span.start..span.end).contains(&position.offset);
+            if finished.is_empty() && has_position && span.epoch >= position.epoch {
+                position = Position { offset: span.end, epoch: span.epoch };
+            } else {
+                append_span(&mut finished, span.starting_at(position.offset));
             }
         }
         Self { position, topic_id, finished, saved: SavedCheckpoint::default() }
@@ -138,26 +131,11 @@ impl StoredProgress {
     pub fn restored(&self) -> Restored {
         let markers = self.finished.clone();
         let Some(checkpoint) = &self.saved.checkpoint else {
-            let (spans, lanes) = (markers.clone(), Vec::new());
-            return Restored {
-                spans,
-                lanes,
-                markers,
-                has_all_lanes: true,
-                has_sure_entries: false,
-            };
+            let spans = markers.clone();
+            return Restored { spans, markers, has_all_lanes: true, ..Restored::default() };
         };
-        // No span starts before this position, so it stays, and the spans are only merged.
-        let all = [&markers[..], &checkpoint.finished].concat();
-        let spans = Self::new(Position::at(-1), None, all).finished;
-        let crate::Notes { has_all_lanes, has_sure_entries, .. } = checkpoint.notes;
-        Restored {
-            spans,
-            lanes: checkpoint.lanes.clone(),
-            markers,
-            has_all_lanes,
-            has_sure_entries,
-        }
+        let spans = merge_spans([&markers[..], &checkpoint.finished].concat());
+        Restored { spans, markers, ..checkpoint.clone().into() }
     }
 }
 

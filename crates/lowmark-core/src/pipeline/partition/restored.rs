@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use crate::checkpoint::spans_below;
+use crate::span::spans_below;
 use crate::{Checkpoint, LaneEntry, Notes, Span};
 
 /// What an ownership starts from, besides its position.

@@ -10,9 +10,9 @@ use super::parking::may_park;
 use super::rules::Rules;
 use super::run_queue::RunQueue;
 use super::window::Window;
-use crate::checkpoint::spans_below;
 use crate::marks::{Mark, mark_if};
 use crate::pipeline::limits::Limits;
+use crate::span::spans_below;
 use crate::{Checkpoint, LaneEntry, Notes, Order, Span, TopicId};
 
 /// The most ranges that one save deletes markers from. The markers in shorter ranges stay.

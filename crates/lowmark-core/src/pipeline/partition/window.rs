@@ -12,10 +12,10 @@ use super::chunk::{Cell, Chunk, bits};
 use super::laneless::{LaneFault, Laneless};
 use super::parked_lanes::{Missing, ParkedLanes};
 use super::restored::{Known, Remaining, Restored};
-use crate::checkpoint::append_span;
 use crate::lane::lane_of;
 use crate::marks::{Mark, mark};
 use crate::pipeline::ids::Id;
+use crate::span::append_span;
 use crate::{Attempt, Order, Position, RawRecord, Slab, Span};
 
 /// The result of admitting a slab.
