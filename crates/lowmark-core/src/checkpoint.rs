@@ -169,7 +169,8 @@ impl Checkpoint {
     pub fn check(
         &self,
         offset: i64,
-        (order, lane_name): (Order, Option<u64>),
+        order: Order,
+        lane_name: Option<u64>,
         log_end: i64,
     ) -> Result<(), Unusable> {
         match self.finished.last() {

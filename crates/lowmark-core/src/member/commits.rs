@@ -154,7 +154,7 @@ impl Commits {
         kept.all(|name| !is_requested && !self.has_uncommitted(name, assigned, pipeline))
     }
 
-    /// Takes a partition's present progress as committed, or commits it at the next chance.
+    /// Takes a partition's present progress as committed, or commits it at the next chance, as `when` says.
     pub(super) fn note_progress(
         &mut self,
         name: &TopicPartition,
@@ -405,9 +405,10 @@ fn note_result(
             partition.note_committed(commit.checkpoint.offset);
         }
         let state = partition.commits_mut().expect("the partition has an owner");
-        match is_taken {
-            true => state.acknowledge(commit, now),
-            false => state.fail(commit, refusal.is_some_and(|refusal| refusal.is_deleted)),
+        if is_taken {
+            state.acknowledge(commit, now);
+        } else {
+            state.fail(commit, refusal.is_some_and(|refusal| refusal.is_deleted));
         }
     }
     ended

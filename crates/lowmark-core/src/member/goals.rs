@@ -253,7 +253,7 @@ impl Goal {
     }
 
     fn have_others_finished(&self, assigned: &AssignedPartitions) -> bool {
-        self.targets.iter().all(|(name, target)| target.is_committed || assigned.contains(name))
+        self.targets.iter().all(|(name, target)| target.is_committed || assigned.contains_key(name))
     }
 
     /// A bounded run cannot end behind a batch that cannot be decoded. It stops once nothing else is left.

@@ -4,7 +4,7 @@
 use super::assigned::AssignedPartition;
 use super::committer::{Committer, FirstCommit, StartKnown, whole_snapshot};
 use super::messages::Fault;
-use super::queries::{LogState, LookupResult, Query, Reset};
+use super::queries::{KEEP_NOTHING, LogState, LookupResult, Query, Reset};
 use super::settings::Start;
 use super::start::{ChosenStart, TopicSet};
 use super::stored::{Earlier, Origin, Restorer, adopted};
@@ -259,7 +259,7 @@ fn rewind(lease: Option<Lease>, reset: Option<Reset>, found: &LookupResult) -> O
     let rewind = match reset? {
         Reset::Expired { .. } | Reset::Compacted { .. } => return None,
         Reset::Truncated { to, .. } => found.rewind(to, to),
-        Reset::Recreated { to, .. } => found.rewind(to, -1),
+        Reset::Recreated { to, .. } => found.rewind(to, KEEP_NOTHING),
     };
     Some(LocateStep::ChangeStore(StoreChange::Rewind(lease?, rewind)))
 }

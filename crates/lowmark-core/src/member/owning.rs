@@ -175,7 +175,7 @@ impl Member {
             if partition.lease().is_some_and(|lease| leases.contains(&lease)) {
                 mark(Mark::Reloaded);
                 let delay = partition.count_reload(now);
-                self.locate_anew(&name, None, true, now + delay);
+                self.locate_anew(&name, None, now + delay);
                 self.notify(Notice::Reloading(name));
                 self.pipeline.request_wakeup();
             }
@@ -187,25 +187,25 @@ impl Member {
         mark(Mark::TransactionInDoubt);
         let partitions = self.assignment();
         self.report_uncommitted(&partitions, why);
-        partitions.iter().for_each(|name| self.locate_anew(name, None, true, now));
+        partitions.iter().for_each(|name| self.locate_anew(name, None, now));
     }
 
     /// Ends a partition's ownership at once. A lookup then makes the store's change, if there is one, and
-    /// finds the next start. `is_lost` says whether some of the work is not committed.
+    /// finds the next start.
     pub(super) fn locate_anew(
         &mut self,
         name: &TopicPartition,
         change: Option<StoreChange>,
-        is_lost: bool,
         at: Instant,
     ) {
         if let Some(owner) = self.assigned[name].end_ownership(change) {
-            self.restart(name, owner, is_lost);
+            self.restart(name, owner, true);
         }
         self.lookups.ask_by(at);
     }
 
     /// Ends an ownership whose partition stays assigned. The hooks run unless none of its records has.
+    /// `is_lost` says whether some of its work is not committed.
     pub(super) fn restart(&mut self, partition: &TopicPartition, owner: Owner, is_lost: bool) {
         self.stop_fetching(&[owner]);
         self.pipeline.abort(owner);
@@ -258,7 +258,10 @@ impl Member {
             }
             SeekStep::Move { partition, is_lost } => {
                 let change = self.assigned[&partition].store_change().cloned();
-                self.locate_anew(&partition, change, is_lost, now);
+                if let Some(owner) = self.assigned[&partition].end_ownership(change) {
+                    self.restart(&partition, owner, is_lost);
+                }
+                self.lookups.ask_by(now);
             }
         }
     }

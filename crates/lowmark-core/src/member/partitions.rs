@@ -1,7 +1,7 @@
 //! The partitions that the group has assigned to a member.
 
 use std::collections::BTreeMap;
-use std::ops::{Index, IndexMut};
+use std::ops::{Deref, Index, IndexMut};
 
 use super::assigned::AssignedPartition;
 use crate::{Owner, TopicPartition};
@@ -29,32 +29,12 @@ impl AssignedPartitions {
         }
     }
 
-    pub(super) fn contains(&self, name: &TopicPartition) -> bool {
-        self.0.contains_key(name)
-    }
-
-    pub(super) fn get(&self, name: &TopicPartition) -> Option<&AssignedPartition> {
-        self.0.get(name)
-    }
-
     pub(super) fn get_mut(&mut self, name: &TopicPartition) -> Option<&mut AssignedPartition> {
         self.0.get_mut(name)
     }
 
-    pub(super) fn keys(&self) -> impl Iterator<Item = &TopicPartition> {
-        self.0.keys()
-    }
-
-    pub(super) fn values(&self) -> impl Iterator<Item = &AssignedPartition> + Clone {
-        self.0.values()
-    }
-
     pub(super) fn values_mut(&mut self) -> impl Iterator<Item = &mut AssignedPartition> {
         self.0.values_mut()
-    }
-
-    pub(super) fn iter(&self) -> impl Iterator<Item = (&TopicPartition, &AssignedPartition)> {
-        self.0.iter()
     }
 
     pub(super) fn iter_mut(
@@ -84,6 +64,14 @@ impl AssignedPartitions {
     /// Whether this ownership of a partition goes on, and is not lost.
     pub(super) fn holds(&self, name: &TopicPartition, owner: Owner) -> bool {
         self.0.get(name).is_some_and(|it| it.kept_owner() == Some(owner))
+    }
+}
+
+impl Deref for AssignedPartitions {
+    type Target = BTreeMap<TopicPartition, AssignedPartition>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
     }
 }
 

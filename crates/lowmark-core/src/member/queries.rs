@@ -10,6 +10,9 @@ use crate::{
     StoredProgress, TopicId, TopicPartition,
 };
 
+/// The [`Rewind::keep_below`] that voids all that a store has.
+pub(super) const KEEP_NOTHING: i64 = -1;
+
 /// What to look up about a partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Query {
@@ -17,7 +20,7 @@ pub struct Query {
     pub serial: u64,
     /// The partition.
     pub partition: TopicPartition,
-    /// The position to verify. Without one, fetch the group's commit and verify that.
+    /// The position to check. Without one, fetch the group's commit and check that.
     pub position: Option<Position>,
     /// Whether to find the [`StartFacts`], if there is no commit either.
     pub needs_start: bool,
@@ -28,7 +31,7 @@ pub struct Query {
     /// What the store is to change before it is read.
     pub store_change: Option<StoreChange>,
     /// What the store has. For a query without a position, the driver fills it in before it asks
-    /// Kafka, and it is then verified in place of the group's commit.
+    /// Kafka, and it is then checked in place of the group's commit.
     pub stored: Option<Stored>,
 }
 
@@ -53,7 +56,7 @@ impl Query {
         Some((*lease, progress))
     }
 
-    /// The position to verify, unless it is that of the group's commit.
+    /// The position to check, unless it is that of the group's commit.
     pub fn known_position(&self) -> Option<Position> {
         self.position.or(self.stored.as_ref().map(Stored::position))
     }
@@ -68,7 +71,7 @@ pub struct LookupResult {
     pub log: LogState,
     /// The epoch of the partition's present leader.
     pub leader_epoch: i32,
-    /// If the log was truncated below the verified position, the first offset that may differ.
+    /// If the log was truncated below the checked position, the first offset that may differ.
     pub diverged_at: Option<i64>,
     /// What the query needs to choose a start.
     pub start: Option<StartFacts>,
@@ -99,7 +102,7 @@ pub struct LogState {
     /// Its topic's id, if the broker gives one.
     pub topic_id: Option<TopicId>,
     /// Whether the log is compacted. Only lookups for parked lanes, a commit with lane entries or a position
-    /// to verify ask for that, and the answer needs `DescribeConfigs`.
+    /// to check ask for that, and the answer needs `DescribeConfigs`.
     pub compaction: Option<Compaction>,
 }
 

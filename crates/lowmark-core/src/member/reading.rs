@@ -106,12 +106,12 @@ impl Member {
                 self.restart(name, owner, true);
                 self.own(new, query, found, now);
             }
-            LocateStep::ChangeStore(change) => self.locate_anew(name, Some(change), true, now),
+            LocateStep::ChangeStore(change) => self.locate_anew(name, Some(change), now),
             LocateStep::Reload { truncated_at } => {
                 if let Some(offset) = truncated_at {
                     self.assigned[name].note_truncation(offset);
                 }
-                self.locate_anew(name, None, true, now);
+                self.locate_anew(name, None, now);
             }
             LocateStep::AwaitStartTime => self.ask_again(name, now + START_TIME_DELAY),
             LocateStep::Fail(fault) => self.fail(fault, now),
@@ -374,7 +374,7 @@ impl Member {
             // The saved watermark has not passed the record, so it stays, and `to` needs no epoch.
             let to = Position::at(offset);
             let rewind = Rewind { keep_below: offset, to, topic_id: partition.topic_id() };
-            self.locate_anew(name, Some(StoreChange::Rewind(lease, rewind)), true, now);
+            self.locate_anew(name, Some(StoreChange::Rewind(lease, rewind)), now);
         }
     }
 }

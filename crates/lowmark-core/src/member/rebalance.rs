@@ -22,9 +22,7 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 const ABORT_GRACE: Duration = Duration::from_millis(500);
 
 pub(super) struct Rebalances {
-    drain_timeout: Duration,
-    hook_timeout: Duration,
-    close_timeout: Duration,
+    settings: Settings,
     current: Option<Rebalance>,
     /// The assignments and revokes that wait for the current change to end.
     queued: VecDeque<QueuedChange>,
@@ -144,9 +142,7 @@ pub(super) enum RebalanceStep {
 impl Rebalances {
     pub(super) fn new(settings: &Settings) -> Self {
         Self {
-            drain_timeout: settings.drain_timeout,
-            hook_timeout: settings.hook_timeout,
-            close_timeout: settings.close_timeout,
+            settings: *settings,
             current: None,
             queued: VecDeque::new(),
             last_hook: 0,
@@ -174,7 +170,7 @@ impl Rebalances {
 
     /// When a shutdown must have ended.
     pub(super) fn close_by(&self) -> Option<Instant> {
-        Some(self.drain_by? + self.close_timeout)
+        Some(self.drain_by? + self.settings.close_timeout)
     }
 
     pub(super) fn timeout(&self) -> Option<Instant> {
@@ -313,7 +309,7 @@ impl Rebalances {
                 self.enter(Stage::BeforeHook, now);
                 RebalanceStep::ReportBlocked(running)
             }
-            Stage::BeforeHook => self.run_hook(now + self.hook_timeout, facts, now),
+            Stage::BeforeHook => self.run_hook(now + self.settings.hook_timeout, facts, now),
             Stage::Hook(_, hook) if is_overdue => {
                 self.enter(Stage::Done, now);
                 RebalanceStep::HookTimedOut(hook)
@@ -349,7 +345,9 @@ impl Rebalances {
             && !partitions.iter().any(|it| facts.assigned.is_kept(it));
         let (stage, wait) = match change {
             Change::Assign | Change::EndRestart => (Stage::BeforeHook, Duration::ZERO),
-            Change::Revoke | Change::Close if !is_all_lost => (Stage::Draining, self.drain_timeout),
+            Change::Revoke | Change::Close if !is_all_lost => {
+                (Stage::Draining, self.settings.drain_timeout)
+            }
             Change::Revoke | Change::Close | Change::BeginRestart => (Stage::Aborting, ABORT_GRACE),
         };
         self.current = Some(Rebalance {
@@ -376,8 +374,9 @@ impl Rebalances {
         let Rebalance { change, before_hook, .. } = self.current.as_mut().expect("it is under way");
         let Facts { assigned, restarts, .. } = facts;
         let is_assign = change.runs_on_assign();
-        let has_any = before_hook.iter().any(|it| assigned.contains(it));
-        before_hook.retain(|it| assigned.contains(it) && (is_assign || !restarts.is_revoked(it)));
+        let has_any = before_hook.iter().any(|it| assigned.contains_key(it));
+        before_hook
+            .retain(|it| assigned.contains_key(it) && (is_assign || !restarts.is_revoked(it)));
         let is_lost =
             |it: &TopicPartition| !is_assign && (assigned.is_lost(it) || restarts.is_lost(it));
         let lost = before_hook.iter().any(is_lost);
@@ -394,7 +393,10 @@ impl Rebalances {
     }
 
     fn begin_last_commit(&mut self, facts: &Facts, now: Instant) -> RebalanceStep {
-        self.go_on(Stage::Committing { last_request: facts.last_request }, now + self.close_timeout)
+        self.go_on(
+            Stage::Committing { last_request: facts.last_request },
+            now + self.settings.close_timeout,
+        )
     }
 
     /// Enters a stage for which nothing must happen first.
@@ -420,12 +422,12 @@ impl Rebalances {
             Stage::Hook(..) => 5,
             Stage::Committing { .. } | Stage::Done => 9,
         };
-        deadline.min(drain_by + self.close_timeout / 10 * tenths)
+        deadline.min(drain_by + self.settings.close_timeout / 10 * tenths)
     }
 
     pub(super) fn verify(&self, assigned: &AssignedPartitions) {
         if self.is_closed {
-            assert!(self.current.is_none() && assigned.keys().next().is_none(), "it has closed");
+            assert!(self.current.is_none() && assigned.is_empty(), "it has closed");
         }
         let Some(current) = &self.current else { return };
         let Rebalance { change, stage, deadline, .. } = *current;

@@ -11,7 +11,7 @@ use super::commits::Commits;
 use super::committer::Committer;
 use super::messages::{Action, SeekError, SeekTo};
 use super::partitions::AssignedPartitions;
-use super::queries::{LookupResult, Query};
+use super::queries::{KEEP_NOTHING, LookupResult, Query};
 use super::rebalance::Rebalances;
 use super::seek_checks::{Checked, SeekChecks};
 use super::settings::Settings;
@@ -22,8 +22,7 @@ use crate::{Owner, Pipeline, StoreChange, TopicPartition};
 const MOVE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Seeks {
-    drain_timeout: Duration,
-    commit_timeout: Duration,
+    settings: Settings,
     checks: SeekChecks,
     begun: BTreeMap<TopicPartition, Seek>,
 }
@@ -92,12 +91,7 @@ pub(super) enum SeekStart {
 
 impl Seeks {
     pub(super) fn new(settings: &Settings) -> Self {
-        Self {
-            drain_timeout: settings.drain_timeout,
-            commit_timeout: settings.close_timeout,
-            checks: SeekChecks::default(),
-            begun: BTreeMap::new(),
-        }
+        Self { settings: *settings, checks: SeekChecks::default(), begun: BTreeMap::new() }
     }
 
     pub(super) fn checks(&self) -> &SeekChecks {
@@ -140,7 +134,8 @@ impl Seeks {
                         self.end(&part.partition, Err(SeekError::Replaced)).map(SeekStep::Act),
                     );
                     steps.push(SeekStep::Drain(owner));
-                    let (stage, deadline) = (Stage::Draining(owner), now + self.drain_timeout);
+                    let (stage, deadline) =
+                        (Stage::Draining(owner), now + self.settings.drain_timeout);
                     let seek = Seek { request: Some(part.request), to, stage, deadline };
                     self.begun.insert(part.partition.clone(), seek);
                 }
@@ -181,7 +176,7 @@ impl Seeks {
                 if partition.owner() != Some(owner) || is_drained || is_overdue =>
             {
                 seek.stage = Stage::Saving(owner);
-                seek.deadline = now + self.commit_timeout;
+                seek.deadline = now + self.settings.close_timeout;
                 Some(SeekStep::Save { partition: name.clone(), is_drained })
             }
             Stage::Saving(owner)
@@ -248,7 +243,10 @@ impl Seeks {
             }
             (Ok(offset), Some((lease, _))) => {
                 seek.stage = Stage::Storing(offset);
-                SeekStart::ChangeStore(StoreChange::Rewind(lease, found.rewind(offset, -1)))
+                SeekStart::ChangeStore(StoreChange::Rewind(
+                    lease,
+                    found.rewind(offset, KEEP_NOTHING),
+                ))
             }
             (Err(error), _) => SeekStart::Stored(self.end(name, Err(error))),
         }

@@ -52,14 +52,13 @@ impl Restorer {
 
     /// Reads what the store has, or else the group's commit.
     pub(super) fn read(&self, stored: Option<&Stored>, found: &LookupResult) -> Earlier {
-        let (position, (topic_id, restored)) = match (stored, &found.commit) {
-            (Some(Stored::Leased(_, saved)), _) => {
-                (Some(saved.position), (saved.topic_id, Ok(saved.restored())))
-            }
+        let position = stored.map(Stored::position).or(found.commit.as_ref().map(|it| it.position));
+        let (topic_id, restored) = match (stored, &found.commit) {
+            (Some(Stored::Leased(_, saved)), _) => (saved.topic_id, Ok(saved.restored())),
             (Some(Stored::Commit(commit)), _) | (None, Some(commit)) => {
-                (Some(commit.position), self.read_checkpoint(commit, found))
+                self.read_checkpoint(commit, found)
             }
-            (None, None) => (None, (None, Ok(Restored::default()))),
+            (None, None) => (None, Ok(Restored::default())),
         };
         let without_epoch = position.map(|it| Position::at(it.offset));
         let mut earlier = Earlier { position, topic_id, restored, origin: Origin::Here };
@@ -95,7 +94,6 @@ impl Restorer {
         if commit.metadata.is_empty() {
             return (None, Ok(Restored::default()));
         }
-        let order = (self.order, self.lane_name);
         let checkpoint = match Checkpoint::decode(&commit.metadata) {
             Ok(checkpoint) => checkpoint,
             Err(why) => return (None, Err(why)),
@@ -106,7 +104,7 @@ impl Restorer {
         // Reading compares each span's epoch with its records', so what a truncation has left still counts.
         let can_be_checked = checkpoint.topic_id.is_some_and(|id| found.log.topic_id == Some(id))
             && checkpoint.finished.iter().all(|span| span.epoch != NO_EPOCH);
-        match checkpoint.check(commit.position.offset, order, log_end) {
+        match checkpoint.check(commit.position.offset, self.order, self.lane_name, log_end) {
             Err(Unusable::BeyondEnd) if can_be_checked => {
                 mark(Mark::CheckpointCutToLog);
                 (checkpoint.topic_id, Ok(Restored::from(checkpoint).below(log_end)))

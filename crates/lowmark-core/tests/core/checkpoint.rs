@@ -230,13 +230,13 @@ fn what_is_not_ours_is_told_apart() {
 
 #[test]
 fn it_is_trusted_only_where_it_was_made() {
-    assert_eq!(example().check(100, (Order::Key, None), 150), Ok(()));
-    assert_eq!(example().check(100, (Order::Unordered, None), 151), Ok(()));
-    assert_eq!(example().check(99, (Order::Key, None), 150), Err(Unusable::OtherOffset));
-    assert_eq!(example().check(100, (Order::Partition, None), 150), Err(Unusable::LooserOrder));
-    assert_eq!(example().check(100, (Order::Key, None), 149), Err(Unusable::BeyondEnd));
+    assert_eq!(example().check(100, Order::Key, None, 150), Ok(()));
+    assert_eq!(example().check(100, Order::Unordered, None, 151), Ok(()));
+    assert_eq!(example().check(99, Order::Key, None, 150), Err(Unusable::OtherOffset));
+    assert_eq!(example().check(100, Order::Partition, None, 150), Err(Unusable::LooserOrder));
+    assert_eq!(example().check(100, Order::Key, None, 149), Err(Unusable::BeyondEnd));
     let plain = Checkpoint { finished: Vec::new(), ..example() };
-    assert_eq!(plain.check(100, (Order::Partition, None), 100), Ok(()));
+    assert_eq!(plain.check(100, Order::Partition, None, 100), Ok(()));
 }
 
 #[test]
@@ -258,13 +258,13 @@ fn spans_are_trusted_only_under_the_same_lanes() {
             Checkpoint::decode(checkpoint.encode(4096).text.as_bytes()).as_ref(),
             Ok(&checkpoint)
         );
-        let check = |name| checkpoint.check(checkpoint.offset, (Order::Key, name), i64::MAX);
+        let check = |name| checkpoint.check(checkpoint.offset, Order::Key, name, i64::MAX);
         let other = Err(Unusable::OtherLanes);
         assert_eq!([Some(7), Some(8), None].map(check), [Ok(()), other, other]);
     }
-    assert_eq!(example().check(100, (Order::Key, Some(7)), 150), Err(Unusable::OtherLanes));
+    assert_eq!(example().check(100, Order::Key, Some(7), 150), Err(Unusable::OtherLanes));
     let in_sequence = Checkpoint { order: Order::Partition, ..example() };
-    assert_eq!(in_sequence.check(100, (Order::Key, Some(7)), 150), Ok(()));
+    assert_eq!(in_sequence.check(100, Order::Key, Some(7), 150), Ok(()));
 }
 
 #[test]
