@@ -15,6 +15,7 @@ lint:
     cargo fmt --all --check
     cargo fmt --manifest-path fuzz/Cargo.toml --check
     cargo fmt --manifest-path benches/peers/ruststream/Cargo.toml --check
+    cargo fmt --manifest-path benches/peers/krafka/Cargo.toml --check
     cargo clippy --workspace --all-targets --features criterion -- -D warnings
     cargo clippy --workspace --test upgrade -- -D warnings
     cargo clippy --manifest-path fuzz/Cargo.toml -- -D warnings
@@ -53,6 +54,11 @@ upgrade:
 [doc('The benchmarks, or the workloads named.')]
 bench *arguments:
     cargo run --release -p lowmark-bench --bin lowmark-bench -- {{ arguments }}
+
+# Every public way in, on a small and a large input, with the worst ratio first.
+bench-width *arguments="--rounds 1":
+    cargo build --release -p lowmark-cli -p lowmark-bench --bin lowmark --bin lowmark-bench
+    target/release/lowmark-bench width-calls width {{ arguments }}
 
 # The core's cost per record.
 bench-core:

@@ -9,15 +9,6 @@ use crate::topic::{Batches, TopicSpec, ValueFormat};
 /// The bare loop takes about 2 s for these.
 const RECORDS: u64 = 6_400_000;
 
-const RULES: [Rule; 6] = [
-    Rule::ManySlots,
-    Rule::HandlerTimeout,
-    Rule::RateLimit,
-    Rule::LaneRateLimit,
-    Rule::Delay,
-    Rule::LaneBy,
-];
-
 /// Each codec, with the number of records that the bare loop reads in about 2 s.
 const CODECS: [(&str, u64); 4] =
     [("gzip", 960_000), ("snappy", 2_400_000), ("lz4", 2_400_000), ("zstd", 1_600_000)];
@@ -26,10 +17,10 @@ const CODECS: [(&str, u64); 4] =
 pub(crate) fn rules(topic_spec: TopicSpec) -> Vec<BenchCase> {
     let case = |contender| BenchCase { records: RECORDS, ..BenchCase::new(contender, topic_spec) };
     let mut cases = vec![case(Lowmark), case(BareLoop)];
-    for rule in RULES {
-        cases.push(BenchCase { rules: vec![rule], ..case(Lowmark).named(rule.name()) });
+    for rule in Rule::COMBINABLE {
+        cases.push(case(Lowmark).named(rule.name()).with_rules(&[rule]));
     }
-    cases.push(BenchCase { rules: RULES.into(), ..case(Lowmark).named("all at once") });
+    cases.push(case(Lowmark).named("all at once").with_rules(&Rule::COMBINABLE));
     cases
 }
 
@@ -44,7 +35,7 @@ pub(crate) fn json() -> Vec<BenchCase> {
                 ..TopicSpec::usual(records, 0)
             };
             let case = |contender| on(&format!("{codec} in {size}"), topic_spec, contender);
-            cases.extend([Lowmark, BareLoop, FranzGo].map(case));
+            cases.extend([Lowmark, BareLoop, FranzGo, Krafka].map(case));
             cases.push(BenchCase { is_optional: true, ..case(KafkaClientsPoll) });
         }
     }

@@ -1,12 +1,26 @@
 //! A row of a workload's table: one contender, on one topic, with its settings.
 
+use serde::{Deserialize, Serialize};
+
 use crate::broker::Listener;
 use crate::contender::Contender;
 use crate::rule::Rule;
+use crate::sql::Database;
 use crate::topic::TopicSpec;
+use crate::width::runs::FAILS_EVERY;
 
 /// lowmark's default. The runs set it too, so that the memory bound is that of the budget in force.
 const DEFAULT_MEMORY_BUDGET: usize = 256 << 20;
+
+/// What a case adds to the program of a contender that is built on lowmark.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Setup {
+    pub(crate) rules: Vec<Rule>,
+    /// Whether a contender that writes outputs or rows takes its records in batches.
+    pub(crate) is_batched: bool,
+    /// Where a contender inserts its rows.
+    pub(crate) database: Option<Database>,
+}
 
 #[derive(Clone)]
 pub(crate) struct BenchCase {
@@ -22,7 +36,11 @@ pub(crate) struct BenchCase {
     pub(crate) threads: Option<usize>,
     /// lowmark's `memory_budget`, in bytes.
     pub(crate) memory_budget: usize,
-    pub(crate) rules: Vec<Rule>,
+    pub(crate) setup: Setup,
+    /// The name of the case that its time is divided by, in the tables of width.
+    pub(crate) base: Option<String>,
+    /// Whether its rate includes the consumer's start and shutdown.
+    pub(crate) is_timed_whole: bool,
     /// Whether it runs only if `--contenders` names its contender.
     pub(crate) is_optional: bool,
 }
@@ -39,13 +57,34 @@ impl BenchCase {
             listener: Listener::Plaintext,
             threads: None,
             memory_budget: DEFAULT_MEMORY_BUDGET,
-            rules: Vec::new(),
+            setup: Setup::default(),
+            base: None,
+            is_timed_whole: false,
             is_optional: false,
         }
     }
 
     pub(crate) fn named(self, name: &str) -> Self {
         Self { name: name.to_owned(), ..self }
+    }
+
+    pub(crate) fn with_rules(mut self, rules: &[Rule]) -> Self {
+        self.setup.rules = rules.into();
+        self
+    }
+
+    /// The fewest records that it must write to its output topic, if it has one.
+    pub(crate) fn outputs(&self) -> Option<u64> {
+        use Contender::*;
+        match self.contender {
+            LowmarkExactlyOnce
+            | LowmarkAtLeastOnce
+            | KafkaStreams
+            | ParallelConsumerTransactional
+            | ParallelConsumerTransactionalEager => Some(self.records),
+            LowmarkDeadLettering => Some(self.records / FAILS_EVERY),
+            _ => None,
+        }
     }
 
     /// Divides its records and its topic's, keeping the same number in each filled partition.

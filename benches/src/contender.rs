@@ -21,6 +21,13 @@ pub(crate) enum Contender {
     LowmarkIdle,
     LowmarkExactlyOnce,
     LowmarkAtLeastOnce,
+    LowmarkRouter,
+    LowmarkLatest,
+    LowmarkRetrying,
+    LowmarkSkipping,
+    LowmarkDeadLettering,
+    LowmarkRelay,
+    LowmarkPosting,
     BareLoop,
     TaskPerRecord,
     SyncCommit,
@@ -34,6 +41,7 @@ pub(crate) enum Contender {
     KafkaClients,
     KafkaClientsPoll,
     FranzGo,
+    Krafka,
     LowmarkSql,
     WithoutStore,
     WithoutStoreInTransaction,
@@ -69,6 +77,13 @@ impl Contender {
             | LowmarkIdle
             | LowmarkExactlyOnce
             | LowmarkAtLeastOnce
+            | LowmarkRouter
+            | LowmarkLatest
+            | LowmarkRetrying
+            | LowmarkSkipping
+            | LowmarkDeadLettering
+            | LowmarkRelay
+            | LowmarkPosting
             | LowmarkSql
             | WithoutStore
             | WithoutStoreInTransaction => true,
@@ -84,7 +99,8 @@ impl Contender {
             | KafkaStreams
             | KafkaClients
             | KafkaClientsPoll
-            | FranzGo => false,
+            | FranzGo
+            | Krafka => false,
         }
     }
 }

@@ -6,38 +6,31 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use lowmark_testkit::Engine;
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::case::Setup;
 use crate::child::ChildSpec;
 use crate::contender::Contender;
 use crate::meter::RunConfig;
 use crate::peers;
-use crate::rule::Rule;
-use crate::workload::Workload;
+use crate::sql::Database;
 
 /// The longest that one run may take. A contender that cannot read its topic never ends.
 pub(crate) const RUN_LIMIT: Duration = Duration::from_secs(600);
 
 /// Returns the command for one run. Its process prints a `Sample` as JSON.
-pub(crate) fn command(
-    contender: Contender,
-    workload: Workload,
-    rules: &[Rule],
-    config: &RunConfig,
-) -> Result<Command> {
+pub(crate) fn command(contender: Contender, setup: &Setup, config: &RunConfig) -> Result<Command> {
     if contender.is_on_jvm() {
         return peers::jvm(contender, config);
     }
-    if contender == Contender::Ruststream {
-        return peers::ruststream(config);
+    if matches!(contender, Contender::Ruststream | Contender::Krafka) {
+        return peers::rust(contender, config);
     }
     if contender == Contender::FranzGo {
         return peers::franz_go(config);
     }
-    let server = workload.engine().map(Engine::shared_url);
-    let spec =
-        ChildSpec { contender, workload, config: config.clone(), rules: rules.into(), server };
+    let server = setup.database.and_then(Database::server_url);
+    let spec = ChildSpec { contender, config: config.clone(), setup: setup.clone(), server };
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["--child", &serde_json::to_string(&spec)?]);
     Ok(command)

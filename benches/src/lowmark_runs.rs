@@ -4,22 +4,36 @@ use std::time::Duration;
 
 use anyhow::Result;
 use lowmark::{
-    Batching, Builder, Consumer, Control, Handler, Message, Outbox, Output, Record, Status,
+    BatchOutbox, Batching, Builder, Consumer, Control, Handler, Message, Outbox, Output, Record,
+    Status,
 };
 use lowmark_testkit::output_topic;
 
 use crate::meter::{HandlerWork, Meter, RunConfig, Sample, read};
 use crate::rule::Rule;
 
-const BATCH_RECORDS: usize = 500;
 const IDLE_FOR: Duration = Duration::from_secs(10);
 
-pub(crate) fn builder(config: &RunConfig) -> Builder {
+fn builder(config: &RunConfig) -> Builder {
     let builder = Consumer::builder(&config.brokers, &config.group)
         .topic(&config.topic)
         .memory_budget(config.memory_budget);
     let builder = config.properties.iter().fold(builder, |b, (name, value)| b.set(name, value));
     config.slots.into_iter().fold(builder, Builder::concurrency)
+}
+
+/// A consumer with these rules, which stops after the last record.
+pub(crate) fn builder_with(rules: &[Rule], meter: &'static Meter) -> Builder {
+    let mut builder = builder(&meter.config);
+    for rule in rules {
+        builder = rule.apply(builder);
+    }
+    // A bounded run stops by itself.
+    if rules.contains(&Rule::Until) { builder } else { builder.shutdown_on(meter.done.notified()) }
+}
+
+fn batching() -> Batching {
+    Batching::new(500, Duration::from_millis(5))
 }
 
 /// Builds a static member (KIP-345), which takes over from a killed one without waiting for its
@@ -63,36 +77,63 @@ async fn run<F>(consumer: Consumer, handler: impl Handler + FnOnce(Record) -> F)
     Ok(size_of::<F>())
 }
 
-pub(crate) async fn plain(meter: &'static Meter, rules: &[Rule]) -> Result<Sample> {
-    let mut builder = builder(&meter.config).shutdown_on(meter.done.notified());
-    for rule in rules {
-        builder = rule.apply(builder);
-    }
+pub(crate) async fn plain(builder: Builder, meter: &'static Meter) -> Result<Sample> {
     let future_bytes = consume(builder.build()?, meter).await?;
     Ok(Sample { handler_future_bytes: Some(future_bytes), ..meter.sample()? })
 }
 
-/// An empty handler of batches.
-pub(crate) async fn batches(meter: &'static Meter) -> Result<()> {
-    let consumer = builder(&meter.config).shutdown_on(meter.done.notified()).build()?;
+/// The work on a batch: nothing, or reading each value and awaiting once.
+async fn handle_batch(records: &[Record], meter: &Meter) {
+    if meter.config.work == HandlerWork::Yield {
+        records.iter().filter_map(Record::payload).for_each(read);
+        tokio::task::yield_now().await;
+    }
+    meter.count(records.len() as u64);
+}
+
+pub(crate) async fn batches(builder: Builder, meter: &'static Meter) -> Result<()> {
     let handler = async move |records: Vec<Record>| {
-        meter.count(records.len() as u64);
+        handle_batch(&records, meter).await;
         Ok(())
     };
-    Ok(consumer.run_batch(Batching::new(BATCH_RECORDS, Duration::from_millis(5)), handler).await?)
+    Ok(builder.build()?.run_batch(batching(), handler).await?)
 }
 
 /// Writes each record's key and value to the group's output topic.
-pub(crate) async fn copy(meter: &'static Meter, output: Output) -> Result<()> {
-    let consumer = builder(&meter.config).shutdown_on(meter.done.notified()).build()?;
-    let topic = &*output_topic(&meter.config.group).leak();
-    let handler = async move |record: Record, out: &mut Outbox| {
-        meter.handle(record.payload()).await;
-        let (key, value) = (record.key().unwrap_or_default(), record.payload().unwrap_or_default());
-        out.send(Message::to(topic).key(key).payload(value));
-        Ok(())
+pub(crate) async fn copy(
+    builder: Builder,
+    meter: &'static Meter,
+    output: Output,
+    is_batched: bool,
+) -> Result<()> {
+    let (consumer, topic) = (builder.build()?, &*output_topic(&meter.config.group).leak());
+    let copy_of =
+        move |record: &Record| Message::to(topic).key(record.key()).payload(record.payload());
+    let ended = if is_batched {
+        let handler = async move |records: Vec<Record>, out: &mut BatchOutbox| {
+            handle_batch(&records, meter).await;
+            for record in &records {
+                out.of(record).send(copy_of(record));
+            }
+            Ok(())
+        };
+        consumer.run_batch_with_output(output, batching(), handler).await
+    } else if meter.config.work == HandlerWork::Yield {
+        let handler = async move |record: Record, out: &mut Outbox| {
+            meter.read_and_yield(record.payload()).await;
+            out.send(copy_of(&record));
+            Ok(())
+        };
+        consumer.run_with_output(output, handler).await
+    } else {
+        let handler = async move |record: Record, out: &mut Outbox| {
+            meter.handle(record.payload()).await;
+            out.send(copy_of(&record));
+            Ok(())
+        };
+        consumer.run_with_output(output, handler).await
     };
-    Ok(consumer.run_with_output(output, handler).await?)
+    Ok(ended?)
 }
 
 /// Finishes what a killed process has left.

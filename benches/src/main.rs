@@ -20,6 +20,7 @@ mod runner;
 mod sql;
 mod topic;
 mod topics;
+mod width;
 mod workload;
 
 use std::fs;
@@ -40,7 +41,7 @@ use crate::workload::Workload;
 /// Runs workloads on a throwaway Apache Kafka, or on the one in LOWMARK_TEST_BROKERS.
 #[derive(Parser)]
 struct BenchArgs {
-    /// The workloads; all if none is named.
+    /// The workloads; if none is named, all but those of width.
     #[arg(value_enum)]
     workloads: Vec<Workload>,
     /// Run only these contenders.
@@ -69,9 +70,10 @@ struct BenchArgs {
 impl BenchArgs {
     /// The workloads to run, each with its cases.
     fn selected(&self) -> Vec<(Workload, Vec<BenchCase>)> {
-        let all = Workload::value_variants();
+        let mut all = Workload::value_variants().to_vec();
+        all.retain(|workload| !workload.is_width());
         let mut selected = Vec::new();
-        for &workload in if self.workloads.is_empty() { all } else { &self.workloads } {
+        for &workload in if self.workloads.is_empty() { &all } else { &self.workloads } {
             let mut cases = workload.cases();
             cases.retain(|case| self.selects(case));
             if self.shrink > 1 {
@@ -114,12 +116,19 @@ fn main() -> Result<()> {
             eprintln!("{workload} is skipped: LOWMARK_TEST_BROKERS has no TLS listener");
             continue;
         }
-        let rows = WorkloadRunner::new(&broker, &mut topics, workload).run(cases, args.rounds)?;
+        let rows = match workload {
+            Workload::WidthCalls => {
+                width::calls::run(&broker.address, &mut topics, cases, args.rounds)?
+            }
+            _ => WorkloadRunner::new(&broker, &mut topics, workload).run(cases, args.rounds)?,
+        };
         let (table, file) = (report::table(workload, &rows), args.out.join(workload.to_string()));
         println!("{table}");
         fs::write(file.with_extension("md"), table)?;
         fs::write(file.with_extension("json"), serde_json::to_string_pretty(&rows)?)?;
-        chart::draw(&file.with_extension("svg"), workload, &rows)?;
+        if !workload.is_width() {
+            chart::draw(&file.with_extension("svg"), workload, &rows)?;
+        }
     }
     Ok(())
 }

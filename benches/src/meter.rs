@@ -93,6 +93,8 @@ pub(crate) struct Sample {
     pub(crate) busiest_thread: Option<ThreadLoad>,
     /// For lowmark's `run`: the size of the future that the handler returns.
     pub(crate) handler_future_bytes: Option<usize>,
+    /// The time from the consumer's start to the end of its shutdown.
+    pub(crate) whole_run: Option<Duration>,
     /// The start and the end of the timed part, on the monotonic clock.
     pub(crate) window: [Duration; 2],
     /// The peak resident memory, unless it says more about an adapter than about its contender.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Once;
+use std::sync::Mutex;
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
@@ -16,44 +16,46 @@ fn folders(name: &str) -> (PathBuf, PathBuf) {
     (home.join("peers").join(name), home.join("../target/peers").join(name))
 }
 
-fn build(once: &Once, command: &mut Command) -> Result<()> {
-    if !once.is_completed() {
+/// Runs the command that builds a peer, unless this process has done so.
+fn build(name: &str, command: &mut Command) -> Result<()> {
+    static BUILT: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    let mut built = BUILT.lock().expect("no build panics");
+    if built.iter().all(|peer| peer != name) {
         eprintln!("building a peer: {command:?}");
         let status = command.stdout(io::stderr()).status().context("its tool did not start")?;
         ensure!(status.success(), "the peer did not build ({status})");
-        once.call_once(|| {});
+        built.push(name.to_owned());
     }
     Ok(())
 }
 
-pub(crate) fn ruststream(config: &RunConfig) -> Result<Command> {
-    static BUILT: Once = Once::new();
-    let (source, target) = folders("ruststream");
+/// A peer whose crate is named after its contender.
+pub(crate) fn rust(contender: Contender, config: &RunConfig) -> Result<Command> {
+    let name = contender.to_string();
+    let (source, target) = folders(&name);
     let mut cargo = Command::new("cargo");
     cargo.args(["build", "--release", "--locked", "--target-dir"]).arg(&target).current_dir(source);
-    build(&BUILT, &mut cargo)?;
-    let mut peer = Command::new(target.join("release/ruststream-peer"));
+    build(&name, &mut cargo)?;
+    let mut peer = Command::new(target.join(format!("release/{name}-peer")));
     peer.arg(serde_json::to_string(config)?);
     Ok(peer)
 }
 
 pub(crate) fn franz_go(config: &RunConfig) -> Result<Command> {
-    static BUILT: Once = Once::new();
     let (source, target) = folders("franz-go");
     let (mut go, program) = (Command::new("go"), target.join("franz-go-peer"));
     go.args(["build", "-o"]).arg(&program).current_dir(source);
-    build(&BUILT, &mut go).context("the franz-go peer needs Go 1.26 or later")?;
+    build("franz-go", &mut go).context("the franz-go peer needs Go 1.26 or later")?;
     let mut peer = Command::new(program);
     peer.arg(serde_json::to_string(config)?);
     Ok(peer)
 }
 
 pub(crate) fn jvm(contender: Contender, config: &RunConfig) -> Result<Command> {
-    static BUILT: Once = Once::new();
     let (source, target) = folders("jvm");
     let mut maven = Command::new("mvn");
     maven.args(["-B", "-q", "compile"]).current_dir(source);
-    build(&BUILT, &mut maven)
+    build("jvm", &mut maven)
         .context("the JVM peers need Maven, and Java 21 or later in JAVA_HOME")?;
 
     let jars = fs::read_to_string(target.join("classpath"))?;

@@ -17,12 +17,16 @@ struct Round<'a> {
     plain: Option<&'a Sample>,
     /// The bare loop on the same topic.
     bare: Option<&'a Sample>,
+    /// The row that the case names as its base.
+    base: Option<&'a Sample>,
 }
+
+type ColumnValue = Box<dyn Fn(&Round<'_>) -> Option<f64>>;
 
 struct Column {
     title: &'static str,
     is_shown: bool,
-    value: Box<dyn Fn(&Round<'_>) -> Option<f64>>,
+    value: ColumnValue,
 }
 
 impl Column {
@@ -54,8 +58,19 @@ fn bytes_per_slot(sample: &Sample) -> Option<f64> {
     Some(peak / sample.busy_slots - sample.handler_future_bytes? as f64)
 }
 
+fn time_over_base(round: &Round<'_>) -> Option<f64> {
+    Some(rate(round.base?)? / rate(round.this)?)
+}
+
 fn columns(workload: Workload) -> Vec<Column> {
     use Workload::*;
+    if workload.is_width() {
+        let title = if workload == Width { "µs a record" } else { "µs a call" };
+        return vec![
+            Column::new(title, |round| Some(1e6 / rate(round.this)?)),
+            Column::new("Time ÷ its base's", time_over_base),
+        ];
+    }
     let has_many_topics = matches!(workload, Json | Shapes);
     vec![
         Column::new("Records/s", |round| rate(round.this)),
@@ -121,13 +136,21 @@ fn rounds<'a>(row: &'a CaseResult, rows: &'a [CaseResult]) -> impl Iterator<Item
     let on_same_topic = |is_wanted: fn(&BenchCase) -> bool| {
         rows.iter().find(|it| it.case.topic_spec == row.case.topic_spec && is_wanted(&it.case))
     };
-    let plain = on_same_topic(|case| case.contender == Contender::Lowmark && case.rules.is_empty());
+    let plain =
+        on_same_topic(|case| case.contender == Contender::Lowmark && case.setup.rules.is_empty());
     let bare = on_same_topic(|case| case.contender == Contender::BareLoop);
+    let base = rows.iter().find(|it| Some(&it.name) == row.case.base.as_ref());
     row.samples.iter().enumerate().map(move |(round, this)| {
         let sample = |other: Option<&'a CaseResult>| {
             other.filter(|&other| !std::ptr::eq(other, row)).map(|other| &other.samples[round])
         };
-        Round { this, first: sample(rows.first()), plain: sample(plain), bare: sample(bare) }
+        Round {
+            this,
+            first: sample(rows.first()),
+            plain: sample(plain),
+            bare: sample(bare),
+            base: sample(base),
+        }
     })
 }
 
@@ -140,10 +163,19 @@ fn busiest_threads(row: &CaseResult) -> String {
     names.join(", ")
 }
 
-/// Rows are compared round by round. A column without a value is left out.
+/// Rows are compared round by round. A column without a value is left out. The tables of width
+/// have their worst ratio first.
 pub(crate) fn table(workload: Workload, rows: &[CaseResult]) -> String {
+    let mut ordered = Vec::from_iter(rows);
+    if workload.is_width() {
+        let ratio = |row| {
+            let spread = Spread::of(rounds(row, rows).filter_map(|round| time_over_base(&round)));
+            spread.map_or(0.0, |spread| spread.median)
+        };
+        ordered.sort_by(|a, b| ratio(b).total_cmp(&ratio(a)));
+    }
     let mut lines = vec![format!("| `{workload}` |"), "|---|".to_owned()];
-    lines.extend(rows.iter().map(|row| format!("| {} |", row.name)));
+    lines.extend(ordered.iter().map(|row| format!("| {} |", row.name)));
     let mut add_column = |title: &str, cells: Vec<String>| {
         if cells.iter().all(String::is_empty) {
             return;
@@ -159,10 +191,14 @@ pub(crate) fn table(workload: Workload, rows: &[CaseResult]) -> String {
             let spread = Spread::of(rounds(row, rows).filter_map(|round| (column.value)(&round)));
             spread.map_or_else(String::new, |spread| spread.to_string())
         };
-        add_column(column.title, rows.iter().map(cell).collect());
+        add_column(column.title, ordered.iter().copied().map(cell).collect());
     }
     if shows_serial_share(workload) {
-        add_column("Serial thread", rows.iter().map(busiest_threads).collect());
+        add_column("Serial thread", ordered.iter().copied().map(busiest_threads).collect());
     }
+    add_column(
+        "Base",
+        ordered.iter().map(|row| row.case.base.clone().unwrap_or_default()).collect(),
+    );
     lines.join("\n") + "\n"
 }

@@ -1,8 +1,8 @@
-//! lowmark's settings that a case can turn on, each at a value that holds no record back.
+//! lowmark's settings that a case can turn on. Each limit is one that holds no record back.
 
 use std::time::Duration;
 
-use lowmark::Builder;
+use lowmark::{Builder, End, Fetcher, MemoryStore, Order};
 use serde::{Deserialize, Serialize};
 
 /// One start in a nanosecond, which neither a consumer nor a lane reaches.
@@ -18,9 +18,25 @@ pub(crate) enum Rule {
     LaneRateLimit,
     Delay,
     LaneBy,
+    PartitionOrder,
+    Unordered,
+    LatestOnly,
+    Until,
+    OffsetStore,
+    Librdkafka,
 }
 
 impl Rule {
+    /// The rules of `await`, which can all be on at once.
+    pub(crate) const COMBINABLE: [Self; 6] = [
+        Self::ManySlots,
+        Self::HandlerTimeout,
+        Self::RateLimit,
+        Self::LaneRateLimit,
+        Self::Delay,
+        Self::LaneBy,
+    ];
+
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::ManySlots => "10,000 slots",
@@ -29,6 +45,12 @@ impl Rule {
             Self::LaneRateLimit => "lane_rate_limit",
             Self::Delay => "delay",
             Self::LaneBy => "lane_by",
+            Self::PartitionOrder => "Order::Partition",
+            Self::Unordered => "Order::Unordered",
+            Self::LatestOnly => "latest_only",
+            Self::Until => "until",
+            Self::OffsetStore => "offset_store",
+            Self::Librdkafka => "Fetcher::Librdkafka",
         }
     }
 
@@ -41,6 +63,12 @@ impl Rule {
             Self::Delay => builder.delay(PAST_DELAY),
             // The lanes are those of key order. The function copies its result, as the manual's does.
             Self::LaneBy => builder.lane_by("key", |record| record.key().map(<[u8]>::to_vec)),
+            Self::PartitionOrder => builder.order(Order::Partition),
+            Self::Unordered => builder.order(Order::Unordered),
+            Self::LatestOnly => builder.latest_only(),
+            Self::Until => builder.until(End::AtStart),
+            Self::OffsetStore => builder.offset_store(MemoryStore::new()),
+            Self::Librdkafka => builder.fetcher(Fetcher::Librdkafka),
         }
     }
 }

@@ -28,6 +28,12 @@ pub(crate) struct CaseResult {
     pub(crate) case: BenchCase,
 }
 
+impl CaseResult {
+    pub(crate) fn new(case: &BenchCase) -> Self {
+        Self { name: case.name.clone(), samples: Vec::new(), case: case.clone() }
+    }
+}
+
 pub(crate) struct WorkloadRunner<'a> {
     broker: &'a BenchBroker,
     admin: Admin,
@@ -46,12 +52,7 @@ impl<'a> WorkloadRunner<'a> {
 
     pub(crate) fn run(mut self, cases: &[BenchCase], rounds: u32) -> Result<Vec<CaseResult>> {
         let workload = self.workload;
-        let row = |case: &BenchCase| CaseResult {
-            name: case.name.clone(),
-            samples: Vec::new(),
-            case: case.clone(),
-        };
-        let mut rows = Vec::from_iter(cases.iter().map(row));
+        let mut rows = Vec::from_iter(cases.iter().map(CaseResult::new));
         for case in cases {
             self.prepare(case)?;
         }
@@ -109,11 +110,11 @@ impl<'a> WorkloadRunner<'a> {
         let partitions = case.topic_spec.partitions as i32;
         admin.commit_all(&config.group, &config.topic, partitions, start)?;
 
-        let outputs = workload.has_outputs().then(|| output_topic(&config.group));
+        let outputs = case.outputs().map(|_| output_topic(&config.group));
         outputs.iter().try_for_each(|name| admin.create_topic(name, partitions, &[]))?;
 
         let run = |contender: Contender| -> Result<Sample> {
-            let mut command = launch::command(contender, *workload, &case.rules, &config)?;
+            let mut command = launch::command(contender, &case.setup, &config)?;
             let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
             if is_live {
                 case.topic_spec.feed(admin, &config.topic, config.records)?;
@@ -137,7 +138,10 @@ impl<'a> WorkloadRunner<'a> {
             // The offsets also count the transactions' markers.
             let offsets = (0..partitions).map(|it| admin.log_end(name, it)).sum::<Result<i64>>()?;
             admin.delete_topic(name)?;
-            ensure!(offsets as u64 >= config.records, "it wrote only {offsets} outputs");
+            ensure!(Some(offsets as u64) >= case.outputs(), "it wrote only {offsets} outputs");
+        }
+        if let Some(whole_run) = sample.whole_run.filter(|_| case.is_timed_whole) {
+            sample.rate = sample.handled as f64 / whole_run.as_secs_f64();
         }
         sample.memory_bound_mebibytes = case.memory_bound_mebibytes();
         if case.contender == Contender::LowmarkDeadKey {

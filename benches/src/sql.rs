@@ -1,25 +1,44 @@
 //! The same inserts, with the SQL store and without it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use lowmark::{Batching, Failure, Record};
 use lowmark_sql::SqlStore;
 use lowmark_testkit::{AccountsDb, Engine, Sql};
+use serde::{Deserialize, Serialize};
 use sqlx::pool::PoolOptions;
 use sqlx::{Pool, QueryBuilder};
 use tokio::runtime::Runtime;
 
+use crate::child::ChildSpec;
 use crate::contender::Contender;
 use crate::lowmark_runs;
-use crate::meter::Meter;
-use crate::workload::Workload;
+use crate::meter::{Meter, Sample};
 
-const SLOTS: u32 = 16;
 const BATCH: usize = 100;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Database {
+    Sqlite,
+    Postgres,
+    MySql,
+}
+
+impl Database {
+    /// Starts its server on first use. SQLite has none.
+    pub(crate) fn server_url(self) -> Option<String> {
+        match self {
+            Self::Sqlite => None,
+            Self::Postgres => Some(Engine::Postgres.shared_url()),
+            Self::MySql => Some(Engine::MySql.shared_url()),
+        }
+    }
+}
 
 trait InsertTarget: Sql {
     const BINARY_TYPE: &str;
+    const SLOTS: u32;
 
     /// Inserts a row for each record, with one prepared statement.
     fn insert(
@@ -29,9 +48,10 @@ trait InsertTarget: Sql {
 }
 
 macro_rules! insert_target {
-    ($database:ty, $bytes:literal) => {
+    ($database:ty, $bytes:literal, $slots:literal) => {
         impl InsertTarget for $database {
             const BINARY_TYPE: &str = $bytes;
+            const SLOTS: u32 = $slots;
 
             async fn insert(
                 connection: &mut Self::Connection,
@@ -48,61 +68,56 @@ macro_rules! insert_target {
     };
 }
 
-insert_target!(sqlx::Postgres, "BYTEA");
-insert_target!(sqlx::MySql, "VARBINARY(100)");
+insert_target!(sqlx::Postgres, "BYTEA", 16);
+insert_target!(sqlx::MySql, "VARBINARY(1000)", 16);
+// SQLite has one writer at a time, and makes the others sleep.
+insert_target!(sqlx::Sqlite, "BLOB", 1);
 
-pub(crate) fn run(
-    contender: Contender,
-    workload: Workload,
-    server: &str,
-    meter: &'static Meter,
-    runtime: &Runtime,
-) -> Result<()> {
-    match workload.engine() {
-        Some(Engine::Postgres) => {
-            run_on::<sqlx::Postgres>(contender, workload, server, meter, runtime)
+pub(crate) fn run(spec: &ChildSpec, meter: &'static Meter, runtime: &Runtime) -> Result<Sample> {
+    let server = || spec.server.as_deref().context("the run has no database server");
+    match spec.setup.database.context("the run has no database")? {
+        Database::Sqlite => run_on(AccountsDb::in_file(), spec, meter, runtime),
+        Database::Postgres => {
+            run_on(AccountsDb::<sqlx::Postgres>::on(server()?), spec, meter, runtime)
         }
-        _ => run_on::<sqlx::MySql>(contender, workload, server, meter, runtime),
+        Database::MySql => run_on(AccountsDb::<sqlx::MySql>::on(server()?), spec, meter, runtime),
     }
 }
 
 fn run_on<DB: InsertTarget>(
-    contender: Contender,
-    workload: Workload,
-    server: &str,
+    db: AccountsDb<DB>,
+    spec: &ChildSpec,
     meter: &'static Meter,
     runtime: &Runtime,
-) -> Result<()> {
-    let db = AccountsDb::<DB>::on(server);
+) -> Result<Sample> {
     db.query(format!(
         "CREATE TABLE results (part INT, place BIGINT, payload {}, PRIMARY KEY (part, place))",
         DB::BINARY_TYPE
     ));
-    runtime.block_on(async {
-        let pool = PoolOptions::<DB>::new().max_connections(SLOTS + 1).connect(&db.url).await?;
-        let consumed = consume(contender, workload, meter, pool.clone()).await;
+    let whole_run = runtime.block_on(async {
+        let pool = PoolOptions::<DB>::new().max_connections(DB::SLOTS + 1).connect(&db.url).await?;
+        SqlStore::new(pool.clone()).migrate().await?;
+        let began = Instant::now();
+        let consumed = consume(spec, meter, pool.clone()).await.map(|()| began.elapsed());
         pool.close().await;
         consumed
     })?;
     let rows = db.value("SELECT count(*) FROM results");
     ensure!(rows as u64 == meter.config.records, "the table has {rows} rows");
-    Ok(())
+    Ok(Sample { whole_run: Some(whole_run), ..meter.sample()? })
 }
 
 async fn consume<DB: InsertTarget>(
-    contender: Contender,
-    workload: Workload,
+    spec: &ChildSpec,
     meter: &'static Meter,
     pool: Pool<DB>,
 ) -> Result<()> {
-    let consumer = lowmark_runs::builder(&meter.config)
-        .concurrency(SLOTS as usize)
-        .shutdown_on(meter.done.notified())
-        .build()?;
-    let batching = workload.is_batched().then(|| Batching::new(BATCH, Duration::from_millis(5)));
+    let ChildSpec { contender, ref setup, .. } = *spec;
+    let consumer =
+        lowmark_runs::builder_with(&setup.rules, meter).concurrency(DB::SLOTS as usize).build()?;
+    let batching = setup.is_batched.then(|| Batching::new(BATCH, Duration::from_millis(5)));
     if contender == Contender::LowmarkSql {
         let store = SqlStore::new(pool);
-        store.migrate().await?;
         let many = async move |records: Vec<Record>, tx: &mut DB::Connection| {
             write::<DB>(tx, &records, meter).await
         };

@@ -3,15 +3,15 @@
 use std::fmt;
 
 use clap::ValueEnum;
-use lowmark_testkit::Engine;
 use serde::{Deserialize, Serialize};
 
-use crate::awaiting;
 use crate::broker::Listener;
-use crate::case::BenchCase;
+use crate::case::{BenchCase, Setup};
 use crate::contender::Contender::{self, *};
 use crate::meter::HandlerWork;
+use crate::sql::Database;
 use crate::topic::TopicSpec;
+use crate::{awaiting, width};
 
 /// Eight tenths of these are timed, which takes about 2 s at 6,000,000 records a second.
 const NOOP_RECORDS: u64 = 16_000_000;
@@ -79,6 +79,10 @@ pub(crate) enum Workload {
     SqlMysql,
     /// The same, in batches of 100.
     SqlMysqlBatch,
+    /// `Control`'s queries and each command. It needs the `lowmark` binary, so it runs only if named.
+    WidthCalls,
+    /// Every way to run records. It too runs only if named.
+    Width,
 }
 
 impl Workload {
@@ -104,6 +108,7 @@ impl Workload {
                     noop,
                     &[
                         (BareLoop, 6_400_000),
+                        (Krafka, 6_400_000),
                         (TaskPerRecord, 1_200_000),
                         (SyncCommit, 1_200_000),
                         (Barrier, 1_600_000),
@@ -260,18 +265,18 @@ impl Workload {
                     (KafkaStreams, 8_000),
                 ],
             ),
-            Self::SqlPostgres | Self::SqlPostgresBatch | Self::SqlMysql | Self::SqlMysqlBatch => {
-                whole_topic(
-                    TopicSpec::usual(if self.is_batched() { 240_000 } else { 12_000 }, 0),
-                    &[LowmarkSql, WithoutStore, WithoutStoreInTransaction],
-                )
-            }
+            Self::SqlPostgres => inserts(Database::Postgres, false),
+            Self::SqlPostgresBatch => inserts(Database::Postgres, true),
+            Self::SqlMysql => inserts(Database::MySql, false),
+            Self::SqlMysqlBatch => inserts(Database::MySql, true),
+            Self::WidthCalls => width::calls::cases(),
+            Self::Width => width::cases(),
         }
     }
 
     pub(crate) fn work(self) -> HandlerWork {
         match self {
-            Self::Await | Self::Json | Self::Shapes => HandlerWork::Yield,
+            Self::Await | Self::Json | Self::Shapes | Self::Width => HandlerWork::Yield,
             Self::Cpu => HandlerWork::SpinCpu,
             Self::Latency => HandlerWork::MeasureLatency,
             _ if self.slots().is_some() => HandlerWork::Wait,
@@ -313,22 +318,18 @@ impl Workload {
         }
     }
 
-    /// The database that the workload writes to.
-    pub(crate) fn engine(self) -> Option<Engine> {
-        match self {
-            Self::SqlPostgres | Self::SqlPostgresBatch => Some(Engine::Postgres),
-            Self::SqlMysql | Self::SqlMysqlBatch => Some(Engine::MySql),
-            _ => None,
-        }
+    pub(crate) fn is_width(self) -> bool {
+        matches!(self, Self::Width | Self::WidthCalls)
     }
+}
 
-    pub(crate) fn has_outputs(self) -> bool {
-        matches!(self, Self::Output | Self::OutputTail)
-    }
-
-    pub(crate) fn is_batched(self) -> bool {
-        matches!(self, Self::SqlPostgresBatch | Self::SqlMysqlBatch)
-    }
+/// The same inserts with the SQL store and without it.
+fn inserts(database: Database, is_batched: bool) -> Vec<BenchCase> {
+    let topic_spec = TopicSpec::usual(if is_batched { 240_000 } else { 12_000 }, 0);
+    let setup = Setup { database: Some(database), is_batched, rules: Vec::new() };
+    let case =
+        |contender| BenchCase { setup: setup.clone(), ..BenchCase::new(contender, topic_spec) };
+    [LowmarkSql, WithoutStore, WithoutStoreInTransaction].map(case).into()
 }
 
 /// Cases in which each contender handles the whole topic.
