@@ -45,8 +45,7 @@ impl SteadyLoad {
         // About one record in ten finds its lane busy.
         let keys = (10 * unfinished / PARTITIONS) as u64;
         let random = fastrand::Rng::with_seed(1);
-        let (slots, pace) =
-            (pipeline.slots(), Pace { now: Instant::now(), is_quick: true, thread: || 0 });
+        let (slots, pace) = (pipeline.slots(), Pace { now: Instant::now(), quick_on: Some(0) });
         let mut load =
             Self { slots, pace, pipeline, partitions, running: VecDeque::new(), keys, random };
         (0..unfinished).for_each(|_| _ = load.start(Slot::default(), None));
@@ -57,7 +56,8 @@ impl SteadyLoad {
     fn start(&mut self, mut slot: Slot, mut finished: Option<Ticket>) -> Duration {
         let mut outside = Duration::ZERO;
         loop {
-            if let Some(ticket) = self.slots.next(&mut slot, finished.take(), self.pace) {
+            self.slots.next(&mut slot, &mut finished, self.pace);
+            if let Some(ticket) = finished.take() {
                 self.running.push_back((slot, ticket));
                 return outside;
             }

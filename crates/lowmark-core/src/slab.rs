@@ -3,12 +3,14 @@
 //! A record that pointed into its batch would keep all of it, and an allocation per record is slow.
 //! A slab costs three allocations for up to 128 records and pins at most 16 KiB.
 
+use std::hint::black_box;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use crate::{LaneKey, TopicPartition, hash_key};
 
+const CACHE_LINE: usize = 64;
 /// Stands for the length of a key, payload or header value that is null.
 const NULL: u32 = u32::MAX;
 
@@ -317,6 +319,29 @@ impl Attempt {
     pub fn new(slab: Arc<Slab>, index: u8, number: u32) -> Self {
         let cancellations = slab.entries[usize::from(index)].cancellations.load(Ordering::Acquire);
         Self { slab, index, number, cancellations }
+    }
+
+    /// Becomes another attempt. Within one slab that spares two changes of the reference count, which are
+    /// a tenth of a quick record's cost.
+    #[inline]
+    pub(crate) fn replace(&mut self, slab: &Arc<Slab>, index: u8, number: u32) {
+        if !Arc::ptr_eq(&self.slab, slab) {
+            self.slab = slab.clone();
+        }
+        self.index = index;
+        self.number = number;
+        self.cancellations = self.counter().load(Ordering::Acquire);
+    }
+
+    /// If it is its slab's first record, brings the slab into this core's cache. Another core has usually
+    /// written it. One pass lets the CPU fetch many lines at once, while each record would wait for its own.
+    #[inline]
+    pub(crate) fn prefetch_slab(&self) {
+        if self.index == 0 && self.slab.len() > 1 {
+            let Slab { entries, bytes, .. } = &*self.slab;
+            black_box(entries.iter().fold(0, |sum, entry| sum ^ entry.offset));
+            black_box(bytes.iter().step_by(CACHE_LINE).fold(0, |sum, byte| sum ^ byte));
+        }
     }
 
     /// The record's offset.

@@ -9,9 +9,9 @@ use super::partition::{Admitted, Partition, SecondFetchChange};
 use super::scheduler::Scheduler;
 use crate::Slab;
 
-/// For each of the runtime's threads, the most records that are read and have not joined a lane. The busy
-/// partitions share them. More would only wait, and drop out of the CPU cache.
-const READ_AHEAD: usize = 8192;
+/// For each of the runtime's threads, the bytes of the records that are read and have not joined a lane. The
+/// busy partitions share them. More would only wait, and drop out of the CPU cache.
+const READ_AHEAD: usize = 4 << 20;
 /// A step of freeing memory looks at no further partition after so many records, or so many bytes freed.
 const RECORDS_PER_STEP: usize = 50_000;
 const BYTES_PER_STEP: usize = 16 << 20;

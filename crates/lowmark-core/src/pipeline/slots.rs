@@ -35,10 +35,9 @@ enum Holding {
 pub struct Pace {
     /// The time, which may be a little old unless [`Slots::needs_exact_time`].
     pub now: Instant,
-    /// Whether its last records took so little time that a whole turn keeps nobody waiting.
-    pub is_quick: bool,
-    /// Gives a number for the thread that it is on. The runtime's threads should have consecutive ones.
-    pub thread: fn() -> usize,
+    /// Present if its last records took so little time that a whole turn keeps nobody waiting: a number for
+    /// the thread that it is on. The runtime's threads should have consecutive ones.
+    pub quick_on: Option<u8>,
 }
 
 /// What came of [`Slots::settle_all`].
@@ -52,48 +51,44 @@ pub struct Settled {
 }
 
 impl Slots {
-    /// Settles the worker's last record if that has `succeeded`, and starts its next one. After `None`
-    /// the worker holds no slot, and must end.
+    /// Settles the worker's `ticket` as succeeded, if it has one, and puts its next record's in that place.
+    /// If that leaves `None`, the worker holds no slot, and must end.
     #[inline]
-    pub fn next(
-        &self,
-        slot: &mut Slot,
-        mut succeeded: Option<Ticket>,
-        pace: Pace,
-    ) -> Option<Ticket> {
+    pub fn next(&self, slot: &mut Slot, ticket: &mut Option<Ticket>, pace: Pace) {
         loop {
             if let Holding::Turn(turn) = &mut slot.0
-                && let Some(ticket) = self.next_in_turn(turn, succeeded.take(), pace)
+                && self.next_in_turn(turn, ticket, pace)
             {
-                return Some(ticket);
+                return ticket.iter().for_each(|ticket| ticket.attempt.prefetch_slab());
             }
+            *ticket = None;
             if !self.change_turn(slot, pace) {
-                return None;
+                return;
             }
         }
     }
 
+    /// Returns whether it has started a record.
     #[inline]
-    fn next_in_turn(
-        &self,
-        turn: &mut Turn,
-        succeeded: Option<Ticket>,
-        pace: Pace,
-    ) -> Option<Ticket> {
+    fn next_in_turn(&self, turn: &mut Turn, ticket: &mut Option<Ticket>, pace: Pace) -> bool {
         let mut partition = turn.partition.lock();
-        if let Some(ticket) = &succeeded {
-            partition.settle(ticket, Settlement::SUCCEEDED);
+        if let Some(succeeded) = ticket {
+            partition.settle(succeeded, Settlement::SUCCEEDED);
         }
-        let goes_on = turn.started == 0
-            || turn.started < turn.granted && self.0.may_stay(partition.running(), pace.is_quick);
-        let ticket = if goes_on { partition.start(turn.kind, pace.now)? } else { return None };
+        let has_moved = pace.quick_on.is_some() && pace.quick_on != turn.thread;
+        let may_stay =
+            || !has_moved && self.0.may_stay(partition.running(), pace.quick_on.is_some());
+        let goes_on = turn.started == 0 || turn.started < turn.granted && may_stay();
+        if !goes_on || !partition.start(turn.kind, pace.now, ticket) {
+            return false;
+        }
         turn.started += 1;
         if std::mem::take(&mut turn.needs_workers) || partition.has_news() {
             let report = partition.report();
             drop(partition);
             self.0.schedule(|scheduler| scheduler.hear(report));
         }
-        Some(ticket)
+        true
     }
 
     /// Returns whether the worker has a new turn.
@@ -103,7 +98,7 @@ impl Slots {
         // More workers start once this one has its record, because that may be the only one.
         let turn = self.0.schedule_alone(|scheduler| {
             give_back(scheduler);
-            scheduler.begin_turn(pace.is_quick.then(pace.thread))
+            scheduler.begin_turn(pace.quick_on)
         });
         slot.0 = turn.map_or(Holding::Nothing, Holding::Turn);
         matches!(slot.0, Holding::Turn(_))

@@ -32,6 +32,20 @@ impl Ticket {
     }
 }
 
+/// A single record is a job of one.
+impl AsMut<[Self]> for Ticket {
+    #[inline]
+    fn as_mut(&mut self) -> &mut [Self] {
+        std::slice::from_mut(self)
+    }
+}
+
+impl From<Ticket> for Vec<Ticket> {
+    fn from(ticket: Ticket) -> Self {
+        vec![ticket]
+    }
+}
+
 /// Whether a record starts for the first time. The two kinds share the slots.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum AttemptKind {

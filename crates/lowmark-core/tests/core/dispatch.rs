@@ -162,7 +162,7 @@ fn runs(pipeline: &TestPipeline, pace: Pace, records: usize) -> Vec<(i32, usize)
 
 #[test]
 fn a_quick_worker_stays_for_a_turn_and_a_slow_one_makes_way_at_once() {
-    for (is_quick, turn) in [(true, 64), (false, 1)] {
+    for (is_quick, turn) in [(true, 128), (false, 1)] {
         let pipeline = TestPipeline::new(Limits { concurrency: 1, ..LIMITS });
         (0..2).for_each(|partition| _ = fill(&pipeline, partition, None, 500));
         assert_eq!(runs(&pipeline, pace(is_quick), 3 * turn), [(0, turn), (1, turn), (0, turn)]);
@@ -173,15 +173,21 @@ fn a_quick_worker_stays_for_a_turn_and_a_slow_one_makes_way_at_once() {
 fn a_quick_worker_prefers_its_threads_shard_and_leaves_no_partition_out_for_long() {
     let pipeline = TestPipeline::around(Pipeline::new(LIMITS), 2);
     (0..2).for_each(|partition| _ = fill(&pipeline, partition, None, 40_000));
-    let _one_each = [pipeline.start(), pipeline.start(), pipeline.start()];
-    let runs = runs(&pipeline, Pace { thread: || 1, ..pace(true) }, 20_000);
-    assert_eq!(runs, [(1, 20_000)], "it has the lower load");
+    // Partition 0 is in the worker's shard, and has two of these slots.
+    let _others = [pipeline.start(), pipeline.start(), pipeline.start()];
+    assert_eq!(runs(&pipeline, pace(true), 35_000)[..2], [(0, 255 * 128), (1, 24)]);
+}
 
+#[test]
+fn a_quick_worker_that_is_moved_to_another_thread_changes_its_shard() {
     let pipeline = TestPipeline::around(Pipeline::new(LIMITS), 2);
-    (0..2).for_each(|partition| _ = fill(&pipeline, partition, None, 40_000));
-    let _one_each = [pipeline.start(), pipeline.start(), pipeline.start()];
-    let runs = self::runs(&pipeline, pace(true), 20_000);
-    assert_eq!(runs[..2], [(0, 255 * 64), (1, 64)]);
+    (0..2).for_each(|partition| _ = fill(&pipeline, partition, None, 500));
+    let _one_each = [pipeline.start(), pipeline.start()];
+    let mut worker = pipeline.start_at(pace(true)).unwrap();
+    for thread in [0, 1, 1, 0] {
+        worker = pipeline.go_on(worker, Pace { quick_on: Some(thread), ..pace(true) }).unwrap();
+        assert_eq!(place(&worker).0, i32::from(thread));
+    }
 }
 
 #[test]
@@ -227,5 +233,5 @@ fn tokens_that_a_turn_holds_make_no_burst_larger_and_are_not_lost() {
     let burst = || runs(&pipeline, pace(true), 1000)[0].1;
     let without_lent = burst();
     slow.end(DONE);
-    assert_eq!((without_lent, burst()), (76, 25));
+    assert_eq!((without_lent, burst()), (78, 23));
 }

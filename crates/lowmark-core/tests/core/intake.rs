@@ -4,6 +4,9 @@ use lowmark_core::*;
 
 use crate::helpers::*;
 
+/// In bytes, on up to two threads. A partition that has had no record counts each as 112 bytes.
+const READ_AHEAD: usize = 8 << 20;
+
 /// Admits one record that counts as `bytes`.
 fn admit(pipeline: &TestPipeline, owner: Owner, offset: i64, bytes: usize) {
     let payload = vec![0; bytes - Slab::footprint(1, 0)];
@@ -18,7 +21,7 @@ fn one_partition_can_use_all_of_the_pool_but_the_others_minimums() {
     let [busy, other] = [0, 1].map(|partition| fill(&pipeline, partition, None, 0));
     assert_eq!(
         pipeline.intake().room(busy),
-        Some(Room { records: 16_384, bytes: 15_000, empty: true })
+        Some(Room { records: READ_AHEAD / 112, bytes: 15_000, empty: true })
     );
     admit(&pipeline, busy, 0, 14_500);
     assert_eq!(pipeline.usage().memory, 14_500);
@@ -28,7 +31,7 @@ fn one_partition_can_use_all_of_the_pool_but_the_others_minimums() {
     );
     assert_eq!(
         pipeline.intake().room(other),
-        Some(Room { records: 16_384, bytes: 1500, empty: true })
+        Some(Room { records: READ_AHEAD / 112, bytes: 1500, empty: true })
     );
     let spare = [busy, other].map(|owner| pipeline.intake().spare_room(owner).unwrap().bytes);
     assert_eq!(spare, [0, 1500]);
@@ -107,12 +110,14 @@ fn fetched_bytes_are_given_up_only_for_an_idle_slot_or_by_a_partition_that_only_
 
 #[test]
 fn reading_stays_a_little_ahead_of_starting() {
-    // Only the neighbours that have work count.
-    for (neighbours, each, low, room) in
-        [(63, 0, 14_336, 2048), (7, 9, 1024, 1024), (999, 9, 128, 128)]
+    // Only the neighbours that have work count. The last slab's records count as 124 bytes each.
+    for (neighbours, each, read_ahead, room) in
+        [(63, 0, READ_AHEAD / 124, 8192), (7, 9, READ_AHEAD / 8 / 124, 4228), (999, 9, 256, 128)]
     {
         let pipeline = TestPipeline::new(LIMITS);
-        let owner = fill(&pipeline, 0, None, low + 2);
+        let records = (read_ahead - room + 2) as i64;
+        let owner = fill(&pipeline, 0, None, records - 128);
+        pipeline.admit(owner, slab(0, 0, None, records - 128..records));
         (1..=neighbours).for_each(|partition| _ = fill(&pipeline, partition, None, each));
         assert_eq!(pipeline.intake().room(owner), None);
         let mut started = 0;
@@ -132,17 +137,23 @@ fn the_read_ahead_is_shared_by_the_busy_partitions() {
         [(0, 0), (1, 5), (2, 1)].map(|(p, count)| fill(&pipeline, p, None, count));
     (3..20).for_each(|partition| _ = fill(&pipeline, partition, None, 0));
     let jobs = pipeline.start_all();
-    assert_eq!((jobs.len(), pipeline.intake().room(idle).unwrap().records), (6, 8192));
+    assert_eq!(
+        (jobs.len(), pipeline.intake().room(idle).unwrap().records),
+        (6, READ_AHEAD / 2 / 112)
+    );
     for job in jobs.iter().filter(|job| job.attempt.partition().partition() == 1) {
         job.end(DONE);
     }
-    assert_eq!(pipeline.intake().room(busy).unwrap().records, 16_384);
+    assert_eq!(
+        pipeline.intake().room(busy).unwrap().records,
+        READ_AHEAD / (Slab::footprint(5, 50) / 5)
+    );
     pipeline.release(leaving);
     fill(&pipeline, 20, None, 1);
-    assert_eq!(pipeline.intake().room(idle).unwrap().records, 16_384);
+    assert_eq!(pipeline.intake().room(idle).unwrap().records, READ_AHEAD / 112);
     fill(&pipeline, 21, None, 1);
     pipeline.set_paused(vec![name(21)], true);
-    assert_eq!(pipeline.intake().room(idle).unwrap().records, 16_384);
+    assert_eq!(pipeline.intake().room(idle).unwrap().records, READ_AHEAD / 112);
 }
 
 #[test]
@@ -156,6 +167,6 @@ fn a_paused_partition_is_hardly_read() {
 #[test]
 fn a_stuck_partition_lane_is_not_read_for() {
     let pipeline = TestPipeline::new(Limits { order: Order::Partition, ..LIMITS });
-    let owner = fill(&pipeline, 0, None, 16_000);
+    let owner = fill(&pipeline, 0, None, 64_000);
     assert_eq!((pipeline.start_all().len(), pipeline.intake().room(owner)), (1, None));
 }

@@ -85,7 +85,7 @@ impl Deref for TestPipeline {
 }
 
 pub(crate) fn pace(is_quick: bool) -> Pace {
-    Pace { now: Instant::now(), is_quick, thread: || 0 }
+    Pace { now: Instant::now(), quick_on: is_quick.then_some(0) }
 }
 
 impl TestPipeline {
@@ -103,8 +103,7 @@ impl TestPipeline {
     }
 
     pub(crate) fn start_at(&self, pace: Pace) -> Option<Started> {
-        let mut slot = Slot::default();
-        Some(self.started(vec![self.slots().next(&mut slot, None, pace)?], slot))
+        self.next(Slot::default(), None, pace)
     }
 
     pub(crate) fn start_all(&self) -> Vec<Started> {
@@ -118,9 +117,12 @@ impl TestPipeline {
 
     /// A worker's record has succeeded, and it asks for its next one.
     pub(crate) fn go_on(&self, worker: Started, pace: Pace) -> Option<Started> {
-        let mut slot = worker.slot.take();
-        let ticket = self.slots().next(&mut slot, worker.tickets.take().pop(), pace)?;
-        Some(self.started(vec![ticket], slot))
+        self.next(worker.slot.take(), worker.tickets.take().pop(), pace)
+    }
+
+    fn next(&self, mut slot: Slot, mut ticket: Option<Ticket>, pace: Pace) -> Option<Started> {
+        self.slots().next(&mut slot, &mut ticket, pace);
+        Some(self.started(vec![ticket?], slot))
     }
 
     pub(crate) fn admit(&self, owner: Owner, slab: Arc<Slab>) -> Admitted {

@@ -2,7 +2,7 @@
 //! once for several such records.
 
 use std::pin::{Pin, pin};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -17,34 +17,39 @@ const LONGEST_STRIDE: u8 = 16;
 
 pub(crate) struct WorkerClock {
     read_at: Instant,
-    /// For how many nanoseconds it has kept its thread, up to `read_at`.
+    /// When the present stride of attempts began.
+    stride_began: Instant,
+    /// For how many nanoseconds it has kept its thread, up to `stride_began`.
     running_nanos: u32,
-    /// The attempts between two readings, and those since the last one.
+    /// The attempts in a stride, at whose end it reads the clock, and those that have ended in this one.
     stride: u8,
     attempts: u8,
-    /// Whether a handler has waited since the last reading.
+    /// Whether a handler has waited in this stride.
     has_waited: bool,
-    is_quick: bool,
+    /// See [`Pace::quick_on`].
+    quick_on: Option<u8>,
     /// It is set for some attempt's timeout, and serves the later ones until it fires.
     timer: Option<Pin<Box<Sleep>>>,
 }
 
 impl WorkerClock {
     pub(crate) fn new() -> Self {
+        let now = Instant::now();
         Self {
-            read_at: Instant::now(),
+            read_at: now,
+            stride_began: now,
             running_nanos: 0,
             stride: 1,
             attempts: 0,
             has_waited: false,
-            is_quick: false,
+            quick_on: None,
             timer: None,
         }
     }
 
     #[inline]
     pub(super) fn pace(&self) -> Pace {
-        Pace { now: self.read_at, is_quick: self.is_quick, thread: thread_number }
+        Pace { now: self.read_at, quick_on: self.quick_on }
     }
 
     #[inline]
@@ -58,22 +63,26 @@ impl WorkerClock {
     #[must_use]
     pub(super) fn end_attempt(&mut self, is_exact: bool) -> bool {
         self.attempts += 1;
-        (is_exact || self.attempts >= self.stride) && self.read()
+        if is_exact || self.attempts >= self.stride {
+            self.read_at = Instant::now();
+        }
+        self.attempts >= self.stride && self.end_stride()
     }
 
     /// The worker has its thread again.
     pub(super) fn end_yield(&mut self) {
         self.read_at = Instant::now();
+        self.stride_began = self.read_at;
         self.running_nanos = 0;
+        self.quick_on = self.quick_on.map(|_| thread_number());
     }
 
-    #[inline]
-    fn read(&mut self) -> bool {
-        let now = Instant::now();
-        let took = now.saturating_duration_since(std::mem::replace(&mut self.read_at, now));
+    fn end_stride(&mut self) -> bool {
+        let took = self.read_at - std::mem::replace(&mut self.stride_began, self.read_at);
         let has_waited = std::mem::take(&mut self.has_waited);
-        self.is_quick = took < TIME_SLICE * u32::from(std::mem::take(&mut self.attempts));
-        let may_skip_more = if has_waited { self.is_quick } else { took < TIME_SLICE / 2 };
+        let is_quick = took < TIME_SLICE * u32::from(std::mem::take(&mut self.attempts));
+        self.quick_on = is_quick.then(thread_number);
+        let may_skip_more = if has_waited { is_quick } else { took < TIME_SLICE / 2 };
         self.stride = if may_skip_more { LONGEST_STRIDE.min(2 * self.stride) } else { 1 };
         let nanos = took.min(TIME_SLICE).subsec_nanos();
         self.running_nanos = if has_waited { 0 } else { self.running_nanos + nanos };
@@ -98,8 +107,8 @@ impl WorkerClock {
 }
 
 /// tokio's own `worker_index` is unstable, so the threads are numbered as they first run a worker.
-fn thread_number() -> usize {
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Ordering::Relaxed));
+fn thread_number() -> u8 {
+    static THREADS: AtomicU8 = AtomicU8::new(0);
+    thread_local!(static NUMBER: u8 = THREADS.fetch_add(1, Ordering::Relaxed));
     NUMBER.with(|&number| number)
 }

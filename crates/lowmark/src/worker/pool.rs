@@ -54,7 +54,7 @@ impl<W: Work> WorkerPool<W> {
         let (mut slot, mut clock) = (Slot::default(), WorkerClock::new());
         let mut current = None;
         loop {
-            current = self.work.next(&self.context.shared.slots, &mut slot, current, clock.pace());
+            self.work.next(&self.context.shared.slots, &mut slot, &mut current, clock.pace());
             let Some(job) = current.as_mut().map(AsMut::as_mut) else { break };
             // A record without a lane is alone in its batch.
             let ended = match self.lane_by.as_ref().and_then(|it| it.failure(&job[0].attempt)) {

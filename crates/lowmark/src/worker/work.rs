@@ -52,14 +52,8 @@ pub(crate) trait Work: Send + Sync + 'static {
     /// The records in one slot.
     type Job: AsMut<[Ticket]> + Into<Vec<Ticket>> + Send;
 
-    /// Settles the worker's last job if that has `succeeded`, and starts its next one.
-    fn next(
-        &self,
-        slots: &Slots,
-        slot: &mut Slot,
-        succeeded: Option<Self::Job>,
-        pace: Pace,
-    ) -> Option<Self::Job>;
+    /// Settles the worker's `job` as succeeded, if it has one, and puts its next one in that place.
+    fn next(&self, slots: &Slots, slot: &mut Slot, job: &mut Option<Self::Job>, pace: Pace);
 
     fn runner(&self) -> &impl Runner;
 }
@@ -68,17 +62,11 @@ pub(crate) trait Work: Send + Sync + 'static {
 pub(crate) struct Records<R>(pub(crate) R);
 
 impl<R: Runner> Work for Records<R> {
-    type Job = [Ticket; 1];
+    type Job = Ticket;
 
     #[inline]
-    fn next(
-        &self,
-        slots: &Slots,
-        slot: &mut Slot,
-        succeeded: Option<Self::Job>,
-        pace: Pace,
-    ) -> Option<Self::Job> {
-        slots.next(slot, succeeded.map(|[ticket]| ticket), pace).map(|ticket| [ticket])
+    fn next(&self, slots: &Slots, slot: &mut Slot, job: &mut Option<Self::Job>, pace: Pace) {
+        slots.next(slot, job, pace);
     }
 
     #[inline]
@@ -96,15 +84,9 @@ pub(crate) struct Batches<R> {
 impl<R: Runner> Work for Batches<R> {
     type Job = Vec<Ticket>;
 
-    fn next(
-        &self,
-        slots: &Slots,
-        slot: &mut Slot,
-        succeeded: Option<Self::Job>,
-        _: Pace,
-    ) -> Option<Self::Job> {
-        succeeded.into_iter().for_each(|batch| settle_alike(slots, batch, Settlement::SUCCEEDED));
-        slots.next_batch(slot, &self.limits, Instant::now())
+    fn next(&self, slots: &Slots, slot: &mut Slot, job: &mut Option<Self::Job>, _: Pace) {
+        job.take().into_iter().for_each(|batch| settle_alike(slots, batch, Settlement::SUCCEEDED));
+        *job = slots.next_batch(slot, &self.limits, Instant::now());
     }
 
     fn runner(&self) -> &impl Runner {

@@ -83,11 +83,13 @@ pub(super) struct Chunk {
 
 impl Chunk {
     pub(super) fn new(slab: Arc<Slab>, unfinished: u128, fresh: u128) -> Self {
-        let cell = |index| Cell {
-            batch_limit: NonZeroU16::new(slab.has_failed_lane(index).into()),
-            ..Cell::default()
-        };
-        let cells = (0..slab.len()).map(cell).collect();
+        let mut cells: Box<[_]> = vec![Cell::default(); slab.len()].into();
+        // Another core has written the slab's entries, so they are read here only if need be.
+        if slab.has_failed_lanes() {
+            for (index, cell) in cells.iter_mut().enumerate() {
+                cell.batch_limit = NonZeroU16::new(slab.has_failed_lane(index).into());
+            }
+        }
         Self { slab, cells, unfinished, fresh, claimed: 0, kept: 0 }
     }
 

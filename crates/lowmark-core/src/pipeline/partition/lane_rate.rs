@@ -8,67 +8,102 @@ use foldhash::HashMap;
 const RECORD_SLACK: Duration = Duration::from_millis(5);
 /// A lane starts nothing while its batch lingers and runs, so it can make up for more in the next one.
 const BATCH_SLACK: Duration = Duration::from_secs(1);
-/// The allowance for a place in a table.
-const LANE_BYTES: usize = 32;
+/// The allowance for a lane in the table.
+const LANE_BYTES: usize = 64;
+/// The table is swept when it has doubled, and has so many lanes at least. It is counted in such steps.
+const LEAST_SWEPT: usize = 64;
+/// The shortest time between two sweeps of a table that does not grow.
+const SWEEP_PERIOD: Duration = Duration::from_millis(100);
 
-/// Has the time of the next start for each lane that has started a record lately. The older of its two
-/// tables is dropped whole, once none of its times matters.
+/// Knows the lanes that have started a record lately. It forgets them soon, to stay in the CPU's cache.
 pub(super) struct LaneRate {
     interval: Duration,
-    slack: Duration,
-    newer: HashMap<u64, Instant>,
-    older: HashMap<u64, Instant>,
-    forget_at: Option<Instant>,
+    has_batches: bool,
+    lanes: HashMap<u64, Started>,
+    sweep_at_len: usize,
+    sweep_at: Option<Instant>,
+}
+
+struct Started {
+    next_start: Instant,
+    /// Whether the limit has held the lane back. Only then has it anything to make up for.
+    has_waited: bool,
 }
 
 impl LaneRate {
     pub(super) fn new(per_second: u32) -> Self {
         Self {
             interval: Duration::from_secs(1) / per_second,
-            slack: RECORD_SLACK,
-            newer: HashMap::default(),
-            older: HashMap::default(),
-            forget_at: None,
+            has_batches: false,
+            lanes: HashMap::default(),
+            sweep_at_len: LEAST_SWEPT,
+            sweep_at: None,
         }
     }
 
     pub(super) fn use_batches(&mut self) {
-        self.slack = BATCH_SLACK;
+        self.has_batches = true;
     }
 
-    /// When a lane may next start a record, if it has started one lately.
+    /// When a lane may next start a record, unless it may now.
     #[inline]
-    pub(super) fn next_start(&self, lane: u64) -> Option<Instant> {
-        self.newer.get(&lane).or_else(|| self.older.get(&lane)).copied()
+    pub(super) fn wait_ends_at(&mut self, lane: u64, now: Instant) -> Option<Instant> {
+        let lane = self.lanes.get_mut(&lane).filter(|lane| lane.next_start > now)?;
+        lane.has_waited = true;
+        Some(lane.next_start)
+    }
+
+    /// Whether the limit has lately held a lane back.
+    pub(super) fn has_waited(&self, lane: u64) -> bool {
+        self.lanes.get(&lane).is_some_and(|lane| lane.has_waited)
     }
 
     #[inline]
     pub(super) fn count_start(&mut self, lane: u64, now: Instant) {
-        let late =
-            self.next_start(lane).map(|at| now.saturating_duration_since(at).min(self.slack));
-        self.newer.insert(lane, now - late.unwrap_or_default() + self.interval);
-        self.forget_at.get_or_insert_with(|| now + self.interval + self.slack);
+        if self.lanes.len() >= self.sweep_at_len {
+            self.sweep(now);
+        }
+        let slack = self.slack();
+        let lane = self.lanes.entry(lane).or_insert(Started { next_start: now, has_waited: false });
+        let earliest = if lane.has_waited || self.has_batches { now - slack } else { now };
+        lane.next_start = lane.next_start.max(earliest) + self.interval;
+        self.sweep_at.get_or_insert_with(|| now + SWEEP_PERIOD.max(self.interval));
     }
 
     #[inline]
     pub(super) fn timeout(&self) -> Option<Instant> {
-        self.forget_at
+        self.sweep_at
     }
 
-    pub(super) fn forget_idle_lanes(&mut self, now: Instant) {
-        if self.forget_at.is_some_and(|at| at <= now) {
-            self.older = std::mem::take(&mut self.newer);
-            self.forget_at = (!self.older.is_empty()).then(|| now + self.interval + self.slack);
+    pub(super) fn handle_timeout(&mut self, now: Instant) {
+        if self.sweep_at.is_some_and(|at| at <= now) {
+            self.sweep(now);
+            self.lanes.shrink_to(self.sweep_at_len);
+            self.sweep_at = (!self.lanes.is_empty()).then(|| now + SWEEP_PERIOD.max(self.interval));
         }
     }
 
     /// What it counts against the memory budget.
     #[inline]
     pub(super) fn bytes(&self) -> usize {
-        (self.newer.capacity() + self.older.capacity()) * LANE_BYTES
+        self.lanes.len().saturating_sub(1) / LEAST_SWEPT * LEAST_SWEPT * LANE_BYTES
+    }
+
+    /// Forgets the lanes whose times no longer matter.
+    fn sweep(&mut self, now: Instant) {
+        let (has_batches, with_slack) = (self.has_batches, now - self.slack());
+        self.lanes.retain(|_, lane| {
+            lane.next_start > if lane.has_waited || has_batches { with_slack } else { now }
+        });
+        self.sweep_at_len = LEAST_SWEPT.max(2 * self.lanes.len());
+    }
+
+    #[inline]
+    fn slack(&self) -> Duration {
+        if self.has_batches { BATCH_SLACK } else { RECORD_SLACK }
     }
 
     pub(super) fn verify(&self) {
-        assert!(self.forget_at.is_some() || self.bytes() == 0, "its tables are never dropped");
+        assert!(self.sweep_at.is_some() || self.lanes.is_empty(), "its lanes are never forgotten");
     }
 }

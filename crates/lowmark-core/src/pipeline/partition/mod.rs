@@ -92,12 +92,20 @@ pub(crate) struct Partition {
 
 /// # For the workers
 impl Partition {
-    /// Starts the lowest record of this kind that may start.
+    /// Starts the lowest record of this kind that may start, and returns whether there is one. Its ticket
+    /// takes the place of the worker's last one, which must be settled.
     #[inline]
-    pub(super) fn start(&mut self, kind: AttemptKind, now: Instant) -> Option<Ticket> {
+    pub(super) fn start(
+        &mut self,
+        kind: AttemptKind,
+        now: Instant,
+        ticket: &mut Option<Ticket>,
+    ) -> bool {
         self.prepare_to_start(now);
-        let id = self.take(kind)?;
-        Some(self.begin(id, Place::Running))
+        let Some(id) = self.take(kind) else { return false };
+        self.begin(id, Place::Running);
+        self.queue.replace_ticket(id, ticket);
+        true
     }
 
     /// Adds up to `most` records to a batch. `fits` gets each one's size and the limit from its halved
@@ -120,7 +128,8 @@ impl Partition {
                 self.queue.put_back(id);
                 return false;
             }
-            batch.push(self.begin(id, Place::Batched));
+            self.begin(id, Place::Batched);
+            batch.push(self.queue.ticket(id));
             let next = self.queue.window.cell(id).next;
             follower = next.filter(|&next| self.rules.may_follow(&self.queue, next));
         }
@@ -279,10 +288,9 @@ impl Partition {
     }
 
     #[inline]
-    fn begin(&mut self, id: Id, place: Place) -> Ticket {
+    fn begin(&mut self, id: Id, place: Place) {
         self.queue.occupy(id, place);
         self.rules.count_start(&self.queue, id);
-        self.queue.ticket(id)
     }
 
     fn settle_unfinished(&mut self, id: Id, settlement: Settlement) {

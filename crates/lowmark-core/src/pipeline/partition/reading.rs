@@ -15,7 +15,7 @@ use crate::pipeline::ids::Owner;
 /// The read-ahead of a paused partition, and the least of any other.
 const LEAST_READ_AHEAD: usize = 256;
 /// Reading resumes once there is room for this many records, or for half of the read-ahead.
-const REFILL: usize = 2048;
+const REFILL: usize = 8192;
 /// A partition counts as stuck after so many failures in a row.
 const ONLY_FAILS: u32 = 3;
 
@@ -33,6 +33,8 @@ pub(super) struct ReadingState {
     full: Option<Full>,
     /// Whether the second fetch waits for memory. The first then waits too.
     second_fetch_waits: bool,
+    /// What a record of the last slab counts against the budget.
+    record_bytes: usize,
     second_fetch: SecondFetch,
     parking: Parking,
 }
@@ -83,10 +85,11 @@ pub(in crate::pipeline) struct Wanted {
 
 /// # The first fetch
 impl Reading<'_> {
-    /// How many records may be read, of `read_ahead` that have not joined a lane. With no room, the
-    /// partition's report says when there is some.
-    pub(in crate::pipeline) fn room(self, read_ahead: usize) -> Option<usize> {
-        let read_ahead = if self.is_paused { 0 } else { read_ahead }.max(LEAST_READ_AHEAD);
+    /// How many records may be read, if those that have not joined a lane may have `bytes`. With no
+    /// room, the partition's report says when there is some.
+    pub(in crate::pipeline) fn room(self, bytes: usize) -> Option<usize> {
+        let records = bytes / self.state.record_bytes.max(Slab::RECORD_OVERHEAD);
+        let read_ahead = if self.is_paused { 0 } else { records }.max(LEAST_READ_AHEAD);
         let low = read_ahead - (read_ahead / 2).min(REFILL);
         let fresh = self.queue.window.fresh();
         self.state.full = (self.is_open && fresh > low).then_some(Full::ReadAhead(low));
@@ -112,9 +115,10 @@ impl Reading<'_> {
     }
 
     pub(super) fn admit(self, slabs: Vec<Arc<Slab>>) -> Vec<Admitted> {
+        slabs.iter().for_each(|slab| self.rules.note_log_end(slab.offsets().end));
         let mut unusual = Vec::new();
         for slab in slabs {
-            self.rules.note_log_end(slab.offsets().end);
+            self.state.record_bytes = slab.size() / slab.len();
             let admitted = self.queue.window.admit(slab);
             unusual.extend((admitted != Admitted::Yes).then_some(admitted));
             if matches!(admitted, Admitted::Diverged | Admitted::Untrusted(_)) {

@@ -75,7 +75,9 @@ impl Rules {
     /// Takes a record whose lane is free. Returns the one to start, unless the lane must wait.
     #[inline]
     pub(super) fn choose(&mut self, queue: &mut RunQueue, id: Id) -> Option<Id> {
-        let Some(Surroundings { clock, share }) = &self.surroundings else { return Some(id) };
+        if !self.are_set() {
+            return Some(id);
+        }
         if let Some(at) = self.wait_ends_at(queue, id) {
             // A follower is looked at again when the batch with its predecessor has ended.
             if !queue.window.cell(id).follows {
@@ -84,13 +86,14 @@ impl Rules {
             return None;
         }
         let Some(superseded) = &mut self.superseded else { return Some(id) };
+        let Surroundings { clock, share } = self.surroundings.as_ref()?;
         let is_delayed = |queue: &_, id| delay_ends_at(&self.delay, queue, id, clock).is_some();
         superseded.choose(queue, id, *share, is_delayed)
     }
 
     /// Whether a record may go in the batch that has its predecessor.
     #[inline]
-    pub(super) fn may_follow(&self, queue: &RunQueue, id: Id) -> bool {
+    pub(super) fn may_follow(&mut self, queue: &RunQueue, id: Id) -> bool {
         !self.is_latest_only() && self.wait_ends_at(queue, id).is_none()
     }
 
@@ -111,9 +114,9 @@ impl Rules {
         delay_ends_at(&self.delay, queue, id, &self.surroundings.as_ref()?.clock)
     }
 
-    /// Whether a lane has lately started a record under its rate limit.
+    /// Whether a lane has lately waited for its rate limit.
     pub(super) fn limits_rate_of(&self, lane: u64) -> bool {
-        self.rate.as_ref().is_some_and(|rate| rate.next_start(lane).is_some())
+        self.rate.as_ref().is_some_and(|rate| rate.has_waited(lane))
     }
 
     /// The records that finish with this one.
@@ -151,14 +154,15 @@ impl Rules {
     }
 
     pub(super) fn handle_timeout(&mut self, now: Instant) {
-        self.rate.iter_mut().for_each(|rate| rate.forget_idle_lanes(now));
+        self.rate.iter_mut().for_each(|rate| rate.handle_timeout(now));
     }
 
     #[inline]
-    fn wait_ends_at(&self, queue: &RunQueue, id: Id) -> Option<Instant> {
+    fn wait_ends_at(&mut self, queue: &RunQueue, id: Id) -> Option<Instant> {
         let now = self.surroundings.as_ref()?.clock.now;
-        let next_start = self.rate.as_ref().and_then(|rate| rate.next_start(queue.lane(id)?));
-        next_start.filter(|&at| at > now).max(self.delay_ends_at(queue, id))
+        let next_start =
+            self.rate.as_mut().and_then(|rate| rate.wait_ends_at(queue.lane(id)?, now));
+        next_start.max(self.delay_ends_at(queue, id))
     }
 
     pub(super) fn verify(&self, queue: &RunQueue) {

@@ -120,6 +120,16 @@ impl RunQueue {
         }
     }
 
+    /// Puts a record's ticket in the place of one that is settled, if there is one.
+    #[inline]
+    pub(super) fn replace_ticket(&self, id: Id, settled: &mut Option<Ticket>) {
+        let Some(ticket) = settled else { return *settled = Some(self.ticket(id)) };
+        ticket.id = id;
+        ticket.batch_failures = self.window.cell(id).batch_failures;
+        self.window.replace_attempt(id, &mut ticket.attempt);
+        ticket.outputs = Outputs::default();
+    }
+
     /// Takes a record back from its worker or batch, and with it the later records of its lane.
     pub(super) fn recall(&mut self, id: Id) {
         let mut next = Some(id);

@@ -199,6 +199,12 @@ impl Window {
         let chunk = &mut self.chunks[key];
         let bit = chunk.fresh.trailing_zeros();
         chunk.fresh &= chunk.fresh - 1;
+        if bit == 0 {
+            // The driver's core has written the cells; see `Attempt::prefetch_slab`.
+            std::hint::black_box(
+                chunk.cells.iter().step_by(4).fold(0, |sum, it| sum ^ it.failures),
+            );
+        }
         if chunk.fresh == 0 {
             self.fresh_chunks.pop_front();
         }
@@ -410,6 +416,13 @@ impl Window {
         let (chunk, index) = self.find(id);
         let number = chunk.cells[index].failures.saturating_add(1);
         Attempt::new(chunk.slab.clone(), index as u8, number)
+    }
+
+    /// The same, in place of an earlier attempt.
+    #[inline]
+    pub(super) fn replace_attempt(&self, id: Id, attempt: &mut Attempt) {
+        let (chunk, index) = self.find(id);
+        attempt.replace(&chunk.slab, index as u8, chunk.cells[index].failures.saturating_add(1));
     }
 
     pub(super) fn read(&self) -> i64 {

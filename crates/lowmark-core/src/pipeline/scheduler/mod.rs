@@ -34,8 +34,9 @@ use super::ticket::{AttemptKind, Counters, Ticket};
 use crate::clock::Clock;
 use crate::{Position, TopicPartition};
 
-/// The most records in one turn.
-const TURN_RECORDS: usize = 64;
+/// The most records in a turn within the shard of the worker's thread, and in any other turn.
+const HOME_TURN: usize = 128;
+const TURN: usize = 24;
 
 pub(super) type SharedPartition = Arc<Mutex<Partition>>;
 
@@ -43,6 +44,8 @@ pub(super) type SharedPartition = Arc<Mutex<Partition>>;
 pub(super) struct Turn {
     pub(super) partition: SharedPartition,
     pub(super) kind: AttemptKind,
+    /// The thread that the worker was on, if its handler was quick.
+    pub(super) thread: Option<u8>,
     /// How many records it may start. It has a token of the rate limit for each.
     pub(super) granted: u8,
     pub(super) started: u8,
@@ -293,24 +296,34 @@ impl Scheduler {
 
 /// # Slots
 impl Scheduler {
-    /// Takes a slot for the partition whose turn it is. See [`ReadyPartitions::choose`] for `thread`.
-    pub(super) fn begin_turn(&mut self, thread: Option<usize>) -> Option<Turn> {
+    /// Takes a slot for the partition whose turn it is, if it can in `thread`'s shard.
+    pub(super) fn begin_turn(&mut self, thread: Option<u8>) -> Option<Turn> {
         if self.slots.free() == 0 || self.tokens() == 0 {
             return None;
         }
         let ready = self.ready.kinds();
         let kind = self.slots.next_kind(ready)?;
-        let entry = &mut self.partitions[self.ready.choose(kind, thread)?];
+        let shard = thread.map(|thread| self.ready.shard_of(thread.into()));
+        let index = self.ready.choose(kind, shard)?;
+        let records = if shard == Some(self.ready.shard_of(index)) { HOME_TURN } else { TURN };
+        let entry = &mut self.partitions[index];
         entry.turns += 1;
         self.slots.take(kind);
         self.slots.count_starts(kind, 1, ready);
         // The two kinds take turns record by record.
-        let most = if ready[AttemptKind::Retry as usize] { 0 } else { TURN_RECORDS - 1 };
+        let most = if ready[AttemptKind::Retry as usize] { 0 } else { records - 1 };
         let slots = self.slots.concurrency();
         let further = self.rate.as_mut().map_or(most, |rate| rate.spend_and_lend(most, slots));
         let partition = entry.partition.clone();
         let needs_workers = self.workers_needed() > 0;
-        Some(Turn { partition, kind, granted: 1 + further as u8, started: 0, needs_workers })
+        Some(Turn {
+            partition,
+            kind,
+            thread,
+            granted: 1 + further as u8,
+            started: 0,
+            needs_workers,
+        })
     }
 
     /// Takes a turn's slot and unspent tokens back. The report is from after its last record.
@@ -480,9 +493,9 @@ impl Scheduler {
             || self.rate.as_ref().is_some_and(Rate::needs_timer)
     }
 
-    /// Each busy partition's part of `records` for each thread.
-    pub(super) fn share_of(&self, records: usize) -> usize {
-        records * self.threads.max(2) / self.busy_partitions.max(1)
+    /// Each busy partition's part of `bytes` for each thread.
+    pub(super) fn share_of(&self, bytes: usize) -> usize {
+        bytes * self.threads.max(2) / self.busy_partitions.max(1)
     }
 
     pub(super) fn successes(&self) -> u8 {

@@ -56,8 +56,11 @@ impl Rate {
 
     pub(super) fn refill(&mut self, now: Instant) {
         let elapsed = self.refilled.map_or(Duration::ZERO, |then| now.duration_since(then));
+        // A limit that does not bind is full after each refill. Its timer runs on while records start, or
+        // the next one would wake the driver to start that again.
+        let is_in_use = self.tokens < self.room() && elapsed <= 2 * TICK;
         self.tokens = self.room().min(self.tokens + elapsed.as_secs_f64() * self.per_second);
-        self.refilled = (self.tokens < self.room()).then_some(now);
+        self.refilled = (is_in_use || self.tokens < self.room()).then_some(now);
     }
 
     pub(super) fn timeout(&self) -> Option<Instant> {

@@ -46,6 +46,11 @@ impl ReadyPartitions {
         }
     }
 
+    /// The shard of the partition or the thread with this number.
+    pub(super) fn shard_of(&self, number: usize) -> usize {
+        number % self.shards.len()
+    }
+
     /// For each kind of attempt, whether any partition has one ready.
     pub(super) fn kinds(&self) -> [bool; 2] {
         self.ready.map(|partitions| partitions > 0)
@@ -73,12 +78,11 @@ impl ReadyPartitions {
     }
 
     /// Chooses the partition with the lowest load, and among those the one that has waited longest. It
-    /// chooses within `thread`'s shard, if that has work and no other partition goes without.
-    pub(super) fn choose(&mut self, kind: AttemptKind, thread: Option<usize>) -> Option<usize> {
+    /// chooses within `shard`, if that has work and no other partition goes without.
+    pub(super) fn choose(&mut self, kind: AttemptKind, shard: Option<usize>) -> Option<usize> {
         let first = self.first(kind)?;
         let can_wait = first.load > 0 && self.turns - first.served < MOST_TURNS_MISSED;
-        let shard =
-            thread.filter(|_| can_wait).map(|thread| &self.shards[thread % self.shards.len()]);
+        let shard = shard.filter(|_| can_wait).map(|shard| &self.shards[shard]);
         let chosen = shard.and_then(|shard| shard[kind as usize].first().copied()).unwrap_or(first);
         self.turns += 1;
         let rank = Rank { served: self.turns, load: chosen.load + 1, ..chosen };
@@ -91,9 +95,9 @@ impl ReadyPartitions {
     }
 
     fn replace(&mut self, new: Known) {
-        let (index, shards) = (new.rank.index, self.shards.len());
+        let (index, shard) = (new.rank.index, self.shard_of(new.rank.index));
         let old = std::mem::replace(&mut self.partitions[index], new);
-        for (kind, queue) in self.shards[index % shards].iter_mut().enumerate() {
+        for (kind, queue) in self.shards[shard].iter_mut().enumerate() {
             if (old.rank, old.has_work[kind]) != (new.rank, new.has_work[kind]) {
                 self.ready[kind] -= usize::from(old.has_work[kind] && queue.remove(&old.rank));
                 self.ready[kind] += usize::from(new.has_work[kind] && queue.insert(new.rank));

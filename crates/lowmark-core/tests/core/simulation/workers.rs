@@ -41,13 +41,16 @@ impl World {
         }
     }
 
-    fn next_job(&mut self, node: &mut Node, mut slot: Slot, succeeded: Option<Ticket>) {
+    fn next_job(&mut self, node: &mut Node, mut slot: Slot, mut ticket: Option<Ticket>) {
         let slots = node.member.pipeline().slots();
-        let thread = [|| 0, || 1, || 2][self.random.usize(..3)];
-        let pace = Pace { now: self.now, is_quick: self.random.bool(), thread };
+        let pace =
+            Pace { now: self.now, quick_on: self.random.bool().then(|| self.random.u8(..3)) };
         let job = match &self.batching {
             Some(limits) => slots.next_batch(&mut slot, limits, self.now),
-            None => slots.next(&mut slot, succeeded, pace).map(|record| vec![record]),
+            None => {
+                slots.next(&mut slot, &mut ticket, pace);
+                ticket.map(Vec::from)
+            }
         };
         if let Some(job) = job {
             self.begin_job(node, slot, job);
