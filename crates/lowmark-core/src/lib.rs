@@ -26,6 +26,7 @@ mod policy;
 mod slab;
 mod span;
 mod store;
+pub mod varint;
 
 pub use backoff::Backoff;
 pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Notes, Unusable};

@@ -8,10 +8,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use crate::{LaneKey, TopicPartition, hash_key};
+use crate::{LaneKey, TopicPartition, hash_key, varint};
 
 const CACHE_LINE: usize = 64;
-/// Stands for the length of a key, payload or header value that is null.
+/// Stands for the length of a key or payload that is null.
 const NULL: u32 = u32::MAX;
 
 /// A borrowed record.
@@ -37,34 +37,23 @@ impl RawRecord<'_> {
     }
 }
 
-/// Headers as [`encode_header`] writes them. Iterates over their names and values.
+/// Headers as a record batch has them, without their count. Iterates over their names and values.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RawHeaders<'a>(pub &'a [u8]);
-
-impl<'a> RawHeaders<'a> {
-    fn field(&mut self) -> Option<Option<&'a [u8]>> {
-        let (length, rest) = self.0.split_first_chunk()?;
-        let length = u32::from_ne_bytes(*length);
-        let (field, rest) = rest.split_at_checked(stored(length))?;
-        self.0 = rest;
-        Some((length != NULL).then_some(field))
-    }
-}
 
 impl<'a> Iterator for RawHeaders<'a> {
     type Item = (&'a [u8], Option<&'a [u8]>);
 
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
-        Some((self.field()??, self.field()?))
+        Some((varint::take_field(&mut self.0)??, varint::take_field(&mut self.0)?))
     }
 }
 
 /// Appends a header in the form that [`RawHeaders`] reads.
 pub fn encode_header(out: &mut Vec<u8>, name: &[u8], value: Option<&[u8]>) {
-    for field in [Some(name), value] {
-        out.extend_from_slice(&length(field).to_ne_bytes());
-        out.extend_from_slice(field.unwrap_or_default());
-    }
+    varint::put_field(out, Some(name));
+    varint::put_field(out, value);
 }
 
 #[inline]
@@ -286,7 +275,10 @@ impl SlabBuilder {
         });
         self.bytes.extend_from_slice(record.key.unwrap_or_default());
         self.bytes.extend_from_slice(record.payload.unwrap_or_default());
-        self.bytes.extend_from_slice(record.headers.0);
+        // Even an empty copy is a call.
+        if !record.headers.0.is_empty() {
+            self.bytes.extend_from_slice(record.headers.0);
+        }
     }
 
     /// Finishes the slab, which must hold from one to [`Slab::MAX_RECORDS`] records.

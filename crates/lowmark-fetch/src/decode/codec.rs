@@ -1,22 +1,46 @@
 //! Opens compressed batches, up to a limit on their size.
+//!
+//! Each codec writes straight into one buffer, and starts again if that is too small. Streaming
+//! would copy every byte through a window, and need new buffers for each batch.
 
 use std::io::Read;
 
-use flate2::bufread::MultiGzDecoder;
+use flate2::{Decompress, FlushDecompress, Status};
 use zstd_safe::DCtx;
 
 /// The start of the framing that Java's snappy library (xerial) writes. Two versions follow it.
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_SIZE: usize = 16;
+const LZ4_MAGIC: &[u8] = b"\x04\x22\x4d\x18";
 const LARGEST_SPARE: usize = 512 << 10;
+
+/// A batch's records, decompressed.
+#[derive(Debug)]
+pub(super) struct Opened {
+    buffer: Vec<u8>,
+    length: usize,
+}
+
+impl Opened {
+    pub(super) fn records(&self) -> &[u8] {
+        &self.buffer[..self.length]
+    }
+
+    pub(super) fn memory(&self) -> usize {
+        self.buffer.capacity()
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.buffer.truncate(self.length);
+        self.buffer.shrink_to_fit();
+    }
+}
 
 /// The settings and working memory for one read at a time.
 pub struct Decoder {
-    pub(super) check_crcs: bool,
+    check_crcs: bool,
     /// The most bytes that a batch may open to.
-    pub(super) limit: usize,
-    /// The headers of the record being copied.
-    pub(super) headers: Vec<u8>,
+    limit: usize,
     zstd: Option<DCtx<'static>>,
     /// The buffer of a batch that has been read. Its bytes need not be zeroed again.
     spare: Vec<u8>,
@@ -25,6 +49,7 @@ pub struct Decoder {
 }
 
 enum Error {
+    /// The output does not fit.
     TooLarge,
     Invalid(String),
 }
@@ -38,19 +63,17 @@ impl<E: std::error::Error> From<E> for Error {
 impl Decoder {
     /// A decoder that refuses a batch that opens to more than `limit` bytes.
     pub fn new(check_crcs: bool, limit: usize) -> Self {
-        Self { check_crcs, limit, headers: Vec::new(), zstd: None, spare: Vec::new(), ratio: 4.0 }
+        Self { check_crcs, limit, zstd: None, spare: Vec::new(), ratio: 4.0 }
     }
 
-    pub(super) fn recycle(&mut self, opened: Option<Vec<u8>>) {
-        self.spare = opened.filter(|it| it.capacity() <= LARGEST_SPARE).unwrap_or_default();
+    pub(super) fn checks_crcs(&self) -> bool {
+        self.check_crcs
     }
 
-    /// A buffer with one byte more than expected, so that a read can find the end.
-    fn buffer(&mut self, expected: usize) -> Vec<u8> {
-        let (mut buffer, expected) = (std::mem::take(&mut self.spare), expected.min(LARGEST_SPARE));
-        buffer.reserve_exact((expected + 1).saturating_sub(buffer.len()));
-        buffer.resize(expected + 1, 0);
-        buffer
+    pub(super) fn recycle(&mut self, opened: Opened) {
+        if opened.memory() <= LARGEST_SPARE {
+            self.spare = opened.buffer;
+        }
     }
 
     /// Decompresses a batch's records. Returns `None` if they take more than `most` bytes.
@@ -59,122 +82,171 @@ impl Decoder {
         codec: u16,
         input: &[u8],
         most: usize,
-    ) -> Result<Option<Vec<u8>>, String> {
-        let limit = most.min(self.limit);
-        let expected = ((input.len() as f64 * self.ratio * 1.125) as usize + 64).min(limit);
-        let (name, opened) = match codec {
-            1 => ("gzip", drain(MultiGzDecoder::new(input), self.buffer(expected), limit)),
-            2 => ("snappy", snappy(input, limit)),
-            3 => ("lz4", lz4(input, self.buffer(expected), limit)),
-            4 => ("zstd", self.zstd(input, expected, limit)),
+    ) -> Result<Option<Opened>, String> {
+        let (name, declared) = match codec {
+            1 => ("gzip", input.last_chunk().map(|size| u32::from_le_bytes(*size) as usize)),
+            2 => ("snappy", snappy_size(input).ok()),
+            3 => ("lz4", None),
+            4 => ("zstd", zstd_size(input)),
             _ => return Err(format!("it has the unknown compression codec {codec}")),
         };
-        let mut opened = match opened {
-            Ok(opened) => opened,
-            Err(Error::Invalid(why)) => return Err(format!("its {name} data is invalid: {why}")),
-            Err(Error::TooLarge) if limit < self.limit => return Ok(None),
-            Err(Error::TooLarge) => {
-                return Err(format!(
-                    "its {name} data opens to more than the limit of {limit} bytes; \
-                     raise receive.message.max.bytes"
-                ));
-            }
-        };
-        self.ratio = (opened.len() as f64 / input.len().max(1) as f64).min(64.0);
-        if opened.capacity() - opened.len() > opened.len() / 2 || opened.capacity() > most {
-            opened.shrink_to_fit();
-        }
-        Ok(Some(opened))
-    }
-
-    /// Decompresses in one call, and starts again if the output does not fit. Streaming would
-    /// copy every byte through a window whose size the input chooses.
-    fn zstd(&mut self, input: &[u8], expected: usize, limit: usize) -> Result<Vec<u8>, Error> {
-        let mut capacity = match zstd_safe::get_frame_content_size(input) {
-            Ok(Some(size)) if size > limit as u64 => return Err(Error::TooLarge),
-            Ok(Some(size)) => size as usize,
-            Ok(None) | Err(_) => expected,
-        };
-        let context = self.zstd.get_or_insert_with(DCtx::create);
+        let limit = most.min(self.limit);
+        let predicted = ((input.len() as f64 * self.ratio * 1.25) as usize).clamp(64, 4 << 20);
+        let mut size = declared.unwrap_or(predicted).max(self.spare.len()).min(limit);
         loop {
-            let mut output = Vec::with_capacity(capacity);
-            match context.decompress(&mut output, input).map_err(zstd_safe::get_error_name) {
-                Ok(_) => return Ok(output),
-                // Without its experimental API, zstd tells errors apart only by name.
-                Err("Destination buffer is too small") if capacity < limit => {
-                    capacity = capacity.saturating_mul(4).max(4096).min(limit);
+            let mut buffer = std::mem::take(&mut self.spare);
+            if buffer.len() < size {
+                drop(buffer);
+                // The pages of a large buffer become resident only when they are written.
+                buffer = vec![0; size];
+            }
+            let output = &mut buffer[..size];
+            let result = match codec {
+                1 => gzip(input, output),
+                2 => snappy(input, output),
+                3 => lz4(input, output),
+                _ => zstd(self.zstd.get_or_insert_with(DCtx::create), input, output),
+            };
+            match result {
+                Ok(length) => {
+                    self.ratio = (length as f64 / input.len().max(1) as f64).min(64.0);
+                    return Ok(Some(Opened { buffer, length }));
                 }
-                Err("Destination buffer is too small") => return Err(Error::TooLarge),
-                Err(why) => return Err(Error::Invalid(why.into())),
+                Err(Error::Invalid(why)) => {
+                    return Err(format!("its {name} data is invalid: {why}"));
+                }
+                Err(Error::TooLarge) if size < limit => {
+                    size = size.saturating_mul(4).max(4096).min(limit);
+                }
+                Err(Error::TooLarge) if limit < self.limit => return Ok(None),
+                Err(Error::TooLarge) => {
+                    return Err(format!(
+                        "its {name} data opens to more than the limit of {limit} bytes; \
+                         raise receive.message.max.bytes"
+                    ));
+                }
             }
         }
     }
 }
 
-fn lz4(input: &[u8], buffer: Vec<u8>, limit: usize) -> Result<Vec<u8>, Error> {
-    let mut decoder = lz4::Decoder::new(input)?;
-    let output = drain(&mut decoder, buffer, limit)?;
-    decoder.finish().1.map_err(|_| Error::Invalid("the frame is cut off".into()))?;
-    Ok(output)
+fn cut_off() -> Error {
+    Error::Invalid("it is cut off".into())
 }
 
-/// Reads to the end. Unlike `read_to_end` it allocates no more than `limit`, and it gives the codec
-/// the whole buffer, which saves a copy.
-fn drain(mut source: impl Read, mut output: Vec<u8>, limit: usize) -> Result<Vec<u8>, Error> {
+fn take<'a>(input: &mut &'a [u8], length: usize) -> Result<&'a [u8], Error> {
+    input.split_off(..length).ok_or_else(cut_off)
+}
+
+fn take_array<const N: usize>(input: &mut &[u8]) -> Result<[u8; N], Error> {
+    Ok(take(input, N)?.try_into()?)
+}
+
+/// A stream may have several members, one after the other.
+fn gzip(mut input: &[u8], output: &mut [u8]) -> Result<usize, Error> {
     let mut filled = 0;
     loop {
-        match source.read(&mut output[filled..])? {
-            0 => break,
-            length => filled += length,
-        }
-        if filled > limit {
-            return Err(Error::TooLarge);
-        }
-        if filled == output.len() {
-            // Only a step at a time is zeroed, so that the rest does not become resident.
-            let step = (filled / 2).clamp(4096, 1 << 20).min(limit + 1 - filled);
-            if output.capacity() < filled + step {
-                output.reserve_exact((filled / 2).max(step).min(limit + 1 - filled));
-            }
-            output.resize(filled + step, 0);
+        let mut member = Decompress::new_gzip(15);
+        let status = member.decompress(input, &mut output[filled..], FlushDecompress::Finish)?;
+        input = &input[member.total_in() as usize..];
+        filled += member.total_out() as usize;
+        match status {
+            Status::StreamEnd if input.is_empty() => return Ok(filled),
+            Status::StreamEnd => {}
+            _ if filled == output.len() => return Err(Error::TooLarge),
+            _ => return Err(cut_off()),
         }
     }
-    output.truncate(filled);
-    Ok(output)
 }
 
-/// librdkafka writes one raw block, and Java's client writes framed blocks.
-fn snappy(input: &[u8], limit: usize) -> Result<Vec<u8>, Error> {
-    let mut size = 0_usize;
-    for_each_snappy_block(input, |block| {
-        size = size.saturating_add(snap::raw::decompress_len(block)?);
-        if size > limit { Err(Error::TooLarge) } else { Ok(()) }
-    })?;
-    let (mut output, mut filled) = (vec![0; size], 0);
-    for_each_snappy_block(input, |block| {
-        filled += snap::raw::Decoder::new().decompress(block, &mut output[filled..])?;
-        Ok(())
-    })?;
-    Ok(output)
+fn zstd_size(input: &[u8]) -> Option<usize> {
+    zstd_safe::get_frame_content_size(input).ok()??.try_into().ok()
 }
 
-fn for_each_snappy_block(
+fn zstd(context: &mut DCtx<'_>, input: &[u8], output: &mut [u8]) -> Result<usize, Error> {
+    context.decompress(output, input).map_err(|code| match zstd_safe::get_error_name(code) {
+        // Without its experimental API, zstd tells errors apart only by name.
+        "Destination buffer is too small" => Error::TooLarge,
+        why => Error::Invalid(why.into()),
+    })
+}
+
+/// Java's client and librdkafka write frames of independent blocks, without checksums. The `lz4`
+/// crate's reader allocates 160 KiB or more for each frame, so it gets only the other kinds.
+fn lz4(input: &[u8], output: &mut [u8]) -> Result<usize, Error> {
+    const INDEPENDENT_BLOCKS: u8 = 0x60;
+    const IS_STORED: u32 = 1 << 31;
+    let Some(&[INDEPENDENT_BLOCKS, descriptor, _checksum, ref blocks @ ..]) =
+        input.strip_prefix(LZ4_MAGIC)
+    else {
+        return any_lz4(input, output);
+    };
+    let largest_block = 256 << (2 * (descriptor >> 4 & 7));
+    let (mut blocks, mut filled) = (blocks, 0);
+    loop {
+        let header = u32::from_le_bytes(take_array(&mut blocks)?);
+        if header == 0 {
+            return Ok(filled);
+        }
+        let block = take(&mut blocks, (header & !IS_STORED) as usize)?;
+        let free = &mut output[filled..];
+        if header & IS_STORED != 0 {
+            free.get_mut(..block.len()).ok_or(Error::TooLarge)?.copy_from_slice(block);
+            filled += block.len();
+            continue;
+        }
+        let most = free.len().min(largest_block);
+        filled += match lz4::block::decompress_to_buffer(block, Some(most as i32), free) {
+            Ok(length) => length,
+            // liblz4 has one error for damage and for a lack of room.
+            Err(_) if most < largest_block => return Err(Error::TooLarge),
+            Err(error) => return Err(error.into()),
+        };
+    }
+}
+
+fn any_lz4(input: &[u8], output: &mut [u8]) -> Result<usize, Error> {
+    let (mut decoder, mut filled) = (lz4::Decoder::new(input)?, 0);
+    while let length @ 1.. = decoder.read(&mut output[filled..])? {
+        filled += length;
+    }
+    if decoder.read(&mut [0])? > 0 {
+        return Err(Error::TooLarge);
+    }
+    decoder.finish().1.map(|()| filled).map_err(|_| cut_off())
+}
+
+fn snappy_size(input: &[u8]) -> Result<usize, Error> {
+    sum_snappy_blocks(input, |block, _| Ok(snap::raw::decompress_len(block)?))
+}
+
+fn snappy(input: &[u8], output: &mut [u8]) -> Result<usize, Error> {
+    sum_snappy_blocks(input, |block, filled| {
+        match snap::raw::Decoder::new().decompress(block, &mut output[filled..]) {
+            Err(snap::Error::BufferTooSmall { .. }) => Err(Error::TooLarge),
+            result => Ok(result?),
+        }
+    })
+}
+
+/// librdkafka writes one raw block, and Java's client writes framed blocks. `size_of` gets each block
+/// and the sum so far.
+fn sum_snappy_blocks(
     mut input: &[u8],
-    mut visit: impl FnMut(&[u8]) -> Result<(), Error>,
-) -> Result<(), Error> {
+    mut size_of: impl FnMut(&[u8], usize) -> Result<usize, Error>,
+) -> Result<usize, Error> {
     if !input.starts_with(XERIAL_MAGIC) {
-        return visit(input);
+        return size_of(input, 0);
     }
+    let mut sum = 0_usize;
     while !input.is_empty() {
         // The header comes again where two streams were joined.
         if input.starts_with(XERIAL_MAGIC) {
-            input.read_exact(&mut [0; XERIAL_HEADER_SIZE])?;
+            take(&mut input, XERIAL_HEADER_SIZE)?;
             continue;
         }
-        let mut length = [0; 4];
-        input.read_exact(&mut length)?;
-        let block = input.split_off(..u32::from_be_bytes(length) as usize);
-        visit(block.ok_or_else(|| Error::Invalid("a block is cut off".into()))?)?;
+        let length = u32::from_be_bytes(take_array(&mut input)?);
+        sum = sum.saturating_add(size_of(take(&mut input, length as usize)?, sum)?);
     }
-    Ok(())
+    Ok(sum)
 }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use lowmark_core::{Position, RawHeaders, RawRecord, Room, Slab, TopicPartition};
+use lowmark_core::{Position, RawRecord, Room, Slab, TopicPartition};
 
 use super::batch::{HEADER_SIZE, Header, Segment};
-use super::codec::Decoder;
+use super::codec::{Decoder, Opened};
 use super::record::Record;
 use super::slabs::SlabWriter;
 
@@ -49,7 +49,7 @@ pub struct Reader {
     /// Where the current or next batch starts in the first segment.
     at: usize,
     batch: Option<Batch>,
-    opened: Option<Vec<u8>>,
+    opened: Option<Opened>,
     /// The producers whose transaction, at this point of the first segment, was aborted.
     aborted_producers: BTreeSet<i64>,
     position: Position,
@@ -113,8 +113,7 @@ impl Reader {
             }
         };
         self.needed = if let Stop::NeedsRoom(needed) = stop { needed } else { 0 };
-        decoder.headers.clear();
-        decoder.headers.shrink_to(Slab::MAX_BYTES);
+        self.opened.iter_mut().for_each(Opened::shrink);
         (slabs.finish(), stop)
     }
 
@@ -141,7 +140,7 @@ impl Reader {
 
     /// The memory that the opened batch holds.
     pub fn opened_memory(&self) -> usize {
-        self.opened.as_ref().map_or(0, Vec::capacity)
+        self.opened.as_ref().map_or(0, Opened::memory)
     }
 
     /// The memory that should do to open its next batch. It is 0 until it meets a compressed one.
@@ -206,7 +205,7 @@ impl Reader {
         let stored = &segment.bytes[self.at..][HEADER_SIZE..header.size];
         let records: &[u8] = match &mut self.opened {
             _ if header.codec() == 0 => stored,
-            Some(opened) => opened,
+            Some(opened) => opened.records(),
             None => {
                 let Some(opened) = decoder.open(header.codec(), stored, most_opened)? else {
                     let larger = most_opened.saturating_mul(4).max(LEAST_ROOM_TO_OPEN);
@@ -215,8 +214,9 @@ impl Reader {
                 };
                 // It falls slowly, because small and large batches often alternate.
                 let lowered = self.room_to_open - self.room_to_open / 16;
-                self.room_to_open = lowered.max(opened.len() / 4 * 5).max(LEAST_ROOM_TO_OPEN);
-                self.opened.insert(opened)
+                self.room_to_open =
+                    lowered.max(opened.records().len() / 4 * 5).max(LEAST_ROOM_TO_OPEN);
+                self.opened.insert(opened).records()
             }
         };
 
@@ -232,15 +232,12 @@ impl Reader {
                 return Err(format!("a record has the offset {offset}, which is out of order"));
             }
             if offset >= self.position.offset {
-                record.copy_headers(&mut decoder.headers, decoder.limit).ok_or(
-                    "a record's headers are malformed, or larger than receive.message.max.bytes",
-                )?;
                 let record = RawRecord {
                     offset,
                     timestamp: header.timestamp(record.timestamp_delta),
                     key: record.key,
                     payload: record.value,
-                    headers: RawHeaders(&decoder.headers),
+                    headers: record.headers,
                 };
                 if let Err(needed) = slabs.push(record, header.leader_epoch) {
                     return Ok(Some(Stop::NeedsRoom(needed)));
@@ -255,7 +252,9 @@ impl Reader {
         if batch.at != records.len() {
             return Err(format!("it has more bytes than its {} records", header.records));
         }
-        decoder.recycle(self.opened.take());
+        if let Some(opened) = self.opened.take() {
+            decoder.recycle(opened);
+        }
         self.leave_batch(&header);
         Ok(None)
     }
@@ -265,7 +264,7 @@ impl Reader {
         let segment = &mut self.segments[0];
         let bytes = &segment.bytes[self.at..];
         let header = Header::parse(bytes).ok().flatten().expect("the scan took only whole batches");
-        if decoder.check_crcs {
+        if decoder.checks_crcs() {
             header.check_crc(bytes)?;
         }
         let stored = &bytes[HEADER_SIZE..header.size];
@@ -322,7 +321,9 @@ fn is_abort_marker(header: &Header, stored: &[u8], decoder: &mut Decoder) -> Res
         0 => None,
         codec => decoder.open(codec, stored, usize::MAX)?,
     };
-    match Record::take(&mut opened.as_deref().unwrap_or(stored)).and_then(|record| record.key) {
+    match Record::take(&mut opened.as_ref().map_or(stored, Opened::records))
+        .and_then(|record| record.key)
+    {
         Some([_, _, high, low, ..]) => Ok([*high, *low] == [0, 0]),
         _ => Err("its control record is malformed".into()),
     }

@@ -63,8 +63,8 @@ impl SlabWriter {
         self.sealed
     }
 
-    /// Starts a slab for a record of `size` bytes. It gets the most capacity that it could use,
-    /// and sealing gives back the rest, so each record is decoded only once.
+    /// Starts a slab for a record of `size` bytes. It gets the capacity for as many such records as
+    /// fit, and sealing gives back the rest, so each record is decoded only once.
     fn begin(&mut self, size: usize, epoch: i32) -> Result<(), usize> {
         self.seal();
         let needed = Slab::footprint(1, size);
@@ -74,7 +74,10 @@ impl SlabWriter {
         self.open = if size > Slab::MAX_BYTES / 2 {
             SlabBuilder::new(1, size)
         } else {
-            SlabBuilder::new(Slab::MAX_RECORDS, Slab::MAX_BYTES)
+            SlabBuilder::new(
+                (Slab::MAX_BYTES / size.max(1)).min(Slab::MAX_RECORDS),
+                Slab::MAX_BYTES,
+            )
         };
         self.epoch = epoch;
         Ok(())

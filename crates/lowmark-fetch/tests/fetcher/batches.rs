@@ -6,9 +6,9 @@ use lowmark_core::{Attempt, Slab};
 
 pub(crate) const TRANSACTIONAL: u16 = 1 << 4;
 pub(crate) const CONTROL: u16 = 1 << 5;
-/// The last is snappy in Java's framing.
-pub(crate) const CODECS: [(u16, bool); 6] =
-    [(0, false), (1, false), (2, false), (3, false), (4, false), (2, true)];
+/// Those with `true` are snappy in Java's framing, and lz4 in linked blocks with checksums.
+pub(crate) const CODECS: [(u16, bool); 7] =
+    [(0, false), (1, false), (2, false), (3, false), (4, false), (2, true), (3, true)];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Record {
@@ -104,8 +104,14 @@ fn compress(codec: (u16, bool), plain: Vec<u8>) -> Vec<u8> {
             }
             framed
         }
-        (3, _) => {
-            let mut encoder = lz4::EncoderBuilder::new().build(Vec::new()).unwrap();
+        (3, is_linked) => {
+            let mut builder = lz4::EncoderBuilder::new();
+            if !is_linked {
+                builder.block_mode(lz4::BlockMode::Independent);
+                builder.block_checksum(lz4::liblz4::BlockChecksum::NoBlockChecksum);
+                builder.checksum(lz4::ContentChecksum::NoChecksum);
+            }
+            let mut encoder = builder.build(Vec::new()).unwrap();
             encoder.write_all(&plain).unwrap();
             encoder.finish().0
         }

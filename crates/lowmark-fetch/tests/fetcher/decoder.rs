@@ -55,6 +55,22 @@ fn every_codec_gives_the_same_records_from_any_offset_in_any_room() {
     }
 }
 
+/// The first record does not compress, and the second does far better than the decoder expects.
+#[test]
+fn a_batch_of_many_blocks_is_read_if_it_just_fits_the_limit() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let noise = Vec::from_iter(std::iter::repeat_with(|| random.u8(..)).take(150_000));
+    let record = |offset, value| Record { offset, value: Some(value), ..Record::default() };
+    let records = vec![record(0, noise), record(1, vec![0; 2_000_000])];
+    let plain = Batch { last: 1, records, ..Batch::default() };
+    let size = plain.encode().len() - 61;
+    for &codec in &CODECS[1..] {
+        let bytes = Batch { codec, ..plain.clone() }.encode();
+        assert!(read(bytes.clone(), 0, size, ROOM).0 == plain.records, "{codec:?}");
+        assert!(matches!(read(bytes, 0, size - 1, ROOM).1, Stop::Unreadable(_)), "{codec:?}");
+    }
+}
+
 #[test]
 fn a_batch_that_is_cut_off_is_left_for_the_next_fetch() {
     let (first, second) = (batch(0, 3, CODECS[0]), batch(6, 3, CODECS[0]).encode());

@@ -1,0 +1,44 @@
+//! The integers and fields within a record, as Kafka encodes them (KIP-98).
+
+/// Takes a zigzag-encoded integer of up to 64 bits.
+#[inline]
+pub fn take(bytes: &mut &[u8]) -> Option<i64> {
+    let (zigzag, rest) = match *bytes {
+        [low @ ..0x80, rest @ ..] => (u64::from(*low), rest),
+        [low, high @ ..0x80, rest @ ..] => (u64::from(low & 0x7f) | u64::from(*high) << 7, rest),
+        long => take_long(long)?,
+    };
+    *bytes = rest;
+    Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+}
+
+fn take_long(bytes: &[u8]) -> Option<(u64, &[u8])> {
+    let mut value = 0;
+    for (index, byte) in bytes.iter().enumerate().take(10) {
+        value |= u64::from(byte & 0x7f) << (7 * index);
+        if *byte < 0x80 {
+            return Some((value, &bytes[index + 1..]));
+        }
+    }
+    None
+}
+
+/// Takes a length and that many bytes. The length -1 stands for null.
+#[inline]
+pub fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
+    match take(bytes)? {
+        -1 => Some(None),
+        length => bytes.split_off(..usize::try_from(length).ok()?).map(Some),
+    }
+}
+
+/// Appends what [`take_field`] takes.
+pub(crate) fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
+    let mut zigzag = field.map_or(1, |bytes| bytes.len() << 1);
+    while zigzag >= 0x80 {
+        out.push(zigzag as u8 | 0x80);
+        zigzag >>= 7;
+    }
+    out.push(zigzag as u8);
+    out.extend_from_slice(field.unwrap_or_default());
+}
