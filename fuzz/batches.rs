@@ -22,7 +22,7 @@ fn frame(bytes: &[u8], codec: u8) -> Vec<u8> {
 
 fn read(batches: Vec<u8>, from: i64) {
     let aborted = vec![AbortedTransaction { first_offset: 1, producer_id: 0 }];
-    let Some((segment, end)) = Segment::scan(batches.into(), aborted, from).batches else { return };
+    let Some((segment, end)) = Segment::scan(batches, aborted, from).batches else { return };
     let mut reader = Reader::new(TopicPartition::new("t", 0), Position::at(from));
     reader.push(segment);
     // With the checksum on, hardly any input would reach the records.
@@ -54,7 +54,7 @@ fuzz_target!(|input: &[u8]| {
         _ => {
             let (version, names) = (12 + i16::from(from % 2), [(0, "t".to_owned())]);
             let names = names.into_iter().collect();
-            drop(lowmark_fetch::decode_fetch_reply(bytes.to_vec().into(), version, &names, true));
+            drop(lowmark_fetch::decode_fetch_reply(bytes, version, &names, true));
         }
     });
     assert!(used.bytes_max < MOST_MEMORY, "{used:?}");

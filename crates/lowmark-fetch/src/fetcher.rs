@@ -9,14 +9,14 @@ use std::time::Instant;
 use lowmark_core::fetch::{Fetch, Fetcher, Read};
 use lowmark_core::{ClientError, Owner, Room};
 
-use crate::decode::{FinishedJob, ReadJob};
+use crate::config::Config;
 use crate::net::{ConnectionThread, Connector};
 use crate::plan::{Channel, Command, Planner, Report};
-use crate::{Config, TokenHandle};
+use crate::token::TokenHandle;
 
 /// lowmark's own fetcher. It connects when it is first given a partition.
 pub struct NativeFetcher {
-    pub(crate) planner: Planner,
+    planner: Planner,
     connector: Arc<Connector>,
     threads: BTreeMap<Channel, ConnectionThread>,
     driver: Thread,
@@ -33,30 +33,9 @@ impl NativeFetcher {
         }
     }
 
-    /// Makes a new fetcher start from the brokers that another one knows.
-    pub fn learn_brokers(&mut self, other: &Self) {
-        self.planner.learn_brokers(&other.planner);
-    }
-
-    /// Why the cluster or its records are too old for this fetcher, if they are. It then fetches no
-    /// more, and another fetcher must go on for its [`owners`](Self::owners).
-    pub fn unsupported(&self) -> Option<&str> {
-        self.planner.unsupported()
-    }
-
-    /// The ownerships that it reads for.
-    pub fn owners(&self) -> Vec<Owner> {
-        self.planner.owners()
-    }
-
-    /// See [`Planner::lend`].
-    pub fn lend(&mut self, owner: Owner, room: Room) -> Option<ReadJob> {
-        self.planner.lend(owner, room)
-    }
-
-    /// See [`Planner::take_back`].
-    pub fn take_back(&mut self, job: FinishedJob) -> Option<Read> {
-        self.planner.take_back(job)
+    /// Its state, which also lends readers to other threads.
+    pub fn planner(&mut self) -> &mut Planner {
+        &mut self.planner
     }
 
     fn take_reports(&mut self, now: Instant) {
@@ -126,7 +105,8 @@ impl Fetcher for NativeFetcher {
     }
 
     fn memory(&self) -> usize {
-        self.planner.memory_in_use()
+        // A long poll may bring nothing.
+        self.planner.memory(Channel::is_backlog)
     }
 
     fn problem(&self) -> Option<String> {

@@ -12,7 +12,10 @@ use std::time::{Duration, Instant};
 use lowmark_core::fetch::{Fetch, Fetcher, FirstOffsets, Next};
 use lowmark_core::{Cause, ClientError, NO_EPOCH, Owner, Position, Room, TopicPartition};
 
-use crate::{Config, NativeFetcher, TokenHandle};
+use crate::config::Config;
+use crate::fetcher::NativeFetcher;
+use crate::plan::Planner;
+use crate::token::TokenHandle;
 
 const ONE_RECORD: Room = Room { records: 1, bytes: 0, empty: true };
 
@@ -36,13 +39,13 @@ pub fn find_truncations(
     let mut searches = BTreeMap::new();
     for (number, &(partition, from)) in positions.iter().enumerate() {
         let owner = Owner::outside_pipeline(number as u32);
-        fetcher.planner.start(fetch(owner, partition, from));
+        fetcher.planner().start(fetch(owner, partition, from));
         searches.insert(owner, Search { partition, offset: from.offset, reached: None });
     }
     let (mut found, deadline) = (FirstOffsets::new(), Instant::now() + timeout);
     while !searches.is_empty() && Instant::now() < deadline {
         fetcher.poll(Instant::now());
-        if fetcher.unsupported().is_some() {
+        if fetcher.planner().unsupported().is_some() {
             return None;
         }
         if fetcher.take_readable().is_empty() {
@@ -50,8 +53,8 @@ pub fn find_truncations(
             thread::park_timeout(wake_at.saturating_duration_since(Instant::now()));
         }
         searches.retain(|&owner, search| {
-            let Some(answer) = search.advance(&mut fetcher, owner) else { return true };
-            fetcher.planner.stop(owner);
+            let Some(answer) = search.advance(fetcher.planner(), owner) else { return true };
+            fetcher.planner().stop(owner);
             found.push((search.partition.clone(), answer));
             false
         });
@@ -63,13 +66,8 @@ pub fn find_truncations(
 }
 
 impl Search<'_> {
-    fn advance(
-        &mut self,
-        fetcher: &mut NativeFetcher,
-        owner: Owner,
-    ) -> Option<Result<i64, ClientError>> {
-        let planner = &mut fetcher.planner;
-        if self.reached.is_none() && planner.is_checked(self.partition) {
+    fn advance(&mut self, planner: &mut Planner, owner: Owner) -> Option<Result<i64, ClientError>> {
+        if self.reached.is_none() && planner.cursor(self.partition).is_checked() {
             return Some(Ok(self.offset));
         }
         loop {
@@ -77,7 +75,7 @@ impl Search<'_> {
             if let Some(slab) = read.slabs.first() {
                 return Some(Ok(slab.offsets().start));
             }
-            match (read.next, planner.truncated_at(self.partition)) {
+            match (read.next, planner.cursor(self.partition).truncated_at()) {
                 (Next::End(offset), _) => self.reached = Some(offset),
                 (Next::More, _) => {}
                 (Next::OutOfRange, Some(cut)) if self.reached.is_none() => {
@@ -90,7 +88,7 @@ impl Search<'_> {
                 // The consumer will report that batch when it reaches it.
                 (Next::Unreadable(_), _) => return Some(Ok(self.reached.unwrap_or(self.offset))),
                 _ => {
-                    let is_at_end = planner.is_caught_up(self.partition);
+                    let is_at_end = planner.cursor(self.partition).is_caught_up();
                     return self.reached.filter(|&at| is_at_end || at >= self.offset).map(Ok);
                 }
             }

@@ -8,6 +8,7 @@ use std::time::Instant;
 use lowmark_core::fetch::{Fetch, Fetcher as Fetches, Read};
 use lowmark_core::{ClientError, Owner, ParseSettingError, Room, parse_choice};
 use lowmark_fetch::decode::{FinishedJob, ReadJob};
+use lowmark_fetch::plan::Planner;
 use lowmark_fetch::{Config, NativeFetcher, TokenHandle};
 use lowmark_kafka::{Connector, ConsumerConfig, Properties, RdKafkaFetcher, TruncationSearch};
 
@@ -106,9 +107,9 @@ enum ActiveFetcher {
 }
 
 impl ActiveFetcher {
-    fn native(&mut self) -> Option<&mut NativeFetcher> {
+    fn planner(&mut self) -> Option<&mut Planner> {
         match self {
-            Self::Native(fetcher) => Some(fetcher),
+            Self::Native(fetcher) => Some(fetcher.planner()),
             Self::Librdkafka(_) => None,
         }
     }
@@ -151,7 +152,7 @@ impl<'a> Fetchers<'a> {
     pub(crate) fn fall_back_if_needed(&mut self, group: &str) -> Result<Vec<Owner>, ClientError> {
         let mut ended = Vec::new();
         for fetcher in self.catch_up.iter_mut().chain([&mut self.main]) {
-            let ActiveFetcher::Native(native) = fetcher else { continue };
+            let Some(native) = fetcher.planner() else { continue };
             let Some(why) = native.unsupported() else { continue };
             log_fallback(group, why);
             ended.extend(native.owners());
@@ -169,12 +170,12 @@ impl<'a> Fetchers<'a> {
 
     /// A read that another thread can carry out. After `None`, only [`read`](Fetches::read) can go on.
     pub(crate) fn lend(&mut self, fetch: Owner, room: Room) -> Option<ReadJob> {
-        self.of(fetch).native()?.lend(fetch, room)
+        self.of(fetch).planner()?.lend(fetch, room)
     }
 
     /// What a job has read, unless its fetch was stopped, started again or discarded since.
     pub(crate) fn take_back(&mut self, job: FinishedJob) -> Option<Read> {
-        self.of(job.owner()).native()?.take_back(job)
+        self.of(job.owner()).planner()?.take_back(job)
     }
 
     fn all(&self) -> impl Iterator<Item = &dyn Fetches> {
@@ -199,9 +200,7 @@ impl Fetches for Fetchers<'_> {
                 Some(fetcher) => fetcher,
                 none => {
                     let mut new = self.choice.start(true, self.connector, self.config)?;
-                    if let (ActiveFetcher::Native(new), ActiveFetcher::Native(main)) =
-                        (&mut new, &self.main)
-                    {
+                    if let Some((new, main)) = new.planner().zip(self.main.planner()) {
                         new.learn_brokers(main);
                     }
                     none.insert(new)

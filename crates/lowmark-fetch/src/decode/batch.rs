@@ -1,6 +1,5 @@
 //! Finds the record batches in fetched bytes. The layout is that of message format 2 (KIP-98).
 
-use bytes::Bytes;
 use lowmark_core::Position;
 
 /// A batch starts with its base offset and its length, which end here.
@@ -128,26 +127,10 @@ pub struct AbortedTransaction {
     pub producer_id: i64,
 }
 
-/// One partition's bytes from one reply.
-#[derive(Debug, Default)]
-pub struct Fetched {
-    /// Record batches, of which the last may be cut off.
-    pub bytes: Bytes,
-    /// The size of the allocation that they keep alive.
-    pub memory: usize,
-}
-
-impl From<Vec<u8>> for Fetched {
-    fn from(bytes: Vec<u8>) -> Self {
-        Self { memory: bytes.capacity(), bytes: bytes.into() }
-    }
-}
-
 /// Whole batches of one partition, from one reply.
 #[derive(Debug)]
 pub struct Segment {
-    pub(super) bytes: Bytes,
-    allocation: usize,
+    pub(super) bytes: Vec<u8>,
     /// The aborted transactions that the reader has not reached, with the next one last.
     pub(super) aborted: Vec<AbortedTransaction>,
 }
@@ -170,8 +153,7 @@ impl Segment {
     ///
     /// It checks no checksum. A damaged header may misdirect the next request, but the
     /// [`Reader`](super::Reader) never passes it.
-    pub fn scan(fetched: Fetched, mut aborted: Vec<AbortedTransaction>, from: i64) -> Scan {
-        let Fetched { mut bytes, memory: allocation } = fetched;
+    pub fn scan(mut bytes: Vec<u8>, mut aborted: Vec<AbortedTransaction>, from: i64) -> Scan {
         let mut scan = Scan::default();
         let (mut whole, mut end) = (0, None::<Position>);
         scan.defect = loop {
@@ -199,7 +181,7 @@ impl Segment {
         if let Some(end) = end.filter(|end| end.offset > from) {
             bytes.truncate(whole);
             aborted.sort_unstable_by(|a, b| b.cmp(a));
-            scan.batches = Some((Self { bytes, allocation, aborted }, end));
+            scan.batches = Some((Self { bytes, aborted }, end));
         }
         scan
     }
@@ -212,6 +194,6 @@ impl Segment {
     /// The memory that it holds, with an allowance for its place in a queue.
     pub fn memory(&self) -> usize {
         let aborted = self.aborted.capacity() * size_of::<AbortedTransaction>();
-        2 * size_of::<Self>() + self.allocation + aborted
+        2 * size_of::<Self>() + self.bytes.capacity() + aborted
     }
 }

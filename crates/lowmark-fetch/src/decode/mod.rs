@@ -10,7 +10,7 @@ mod reader;
 mod record;
 mod slabs;
 
-pub use batch::{AbortedTransaction, Defect, Fetched, LENGTH_END, Scan, Segment};
+pub use batch::{AbortedTransaction, Defect, LENGTH_END, Scan, Segment};
 pub use codec::Decoder;
 pub use job::{FinishedJob, ReadJob};
 pub use reader::{Reader, Stop};

@@ -1,76 +1,45 @@
-//! One open connection: its versions, its login, and one request at a time.
+//! One open connection: its versions, and one request at a time.
 
 use std::io::Read;
 use std::net::TcpStream;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bytes::Bytes;
 use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader};
 use kafka_protocol::protocol::{Encodable, Request};
 
-use super::shape::{self, Field};
+use super::error::Error;
+use super::shape::{self, Frame};
 use super::socket::{Connector, Stream};
-use super::{Error, sasl, wire};
-use crate::Address;
-use crate::config::TlsConfig;
+use super::wire;
+use crate::config::{Address, Config};
 use crate::plan::describe;
 
-/// A login is repeated after this part of its lifetime, as in the Java client.
-const LOG_IN_AGAIN_AT: f64 = 0.85;
-
 pub(super) struct Connection {
-    connector: Arc<Connector>,
-    pub(super) address: Address,
+    config: Arc<Config>,
+    address: Address,
     socket: TcpStream,
     stream: Box<dyn Stream>,
     versions: Vec<ApiVersion>,
     correlation_id: i32,
-    /// When the last login began, and how long after that it is to be repeated.
-    login: Option<(Instant, Duration)>,
 }
 
 impl Connection {
-    /// Connects and logs in. `on_socket` is shown each new socket before it is used.
-    pub(super) fn establish(
-        connector: &Arc<Connector>,
-        address: Address,
-        timeout: Duration,
-        on_socket: impl Fn(&TcpStream) -> Result<(), Error>,
-    ) -> Result<Self, Error> {
-        let open = |socket: TcpStream, sends_certificate| {
-            on_socket(&socket)?;
-            Self::open(connector.clone(), address.clone(), socket, sends_certificate)
-        };
-        let config = &connector.config;
-        let may_withhold =
-            config.sasl.is_some() && config.tls.as_ref().is_some_and(TlsConfig::has_certificate);
-        let mut connection = match open(connector.connect(&address, timeout)?, true) {
-            // librdkafka withholds a certificate whose issuer the broker does not list
-            // (`rd_kafka_ssl_cert_callback` in rdkafka_ssl.c), and the SASL login then still works.
-            Err(refused @ Error::Failed(_)) if may_withhold => {
-                open(connector.connect(&address, timeout)?, false).or(Err(refused))?
-            }
-            opened => opened?,
-        };
-        connection.log_in()?;
-        Ok(connection)
-    }
-
     /// Makes the TLS handshake on a new socket, and asks for the broker's versions.
-    fn open(
-        connector: Arc<Connector>,
+    pub(super) fn open(
+        connector: &Connector,
         address: Address,
         socket: TcpStream,
         sends_certificate: bool,
     ) -> Result<Self, Error> {
         let stream = connector.secure(socket.try_clone()?, &address.host, sends_certificate)?;
-        let (versions, correlation_id, login) = Default::default();
-        let mut this = Self { connector, address, socket, stream, versions, correlation_id, login };
-        let reply = this.call(&ApiVersionsRequest::default(), 0, shape::API_VERSIONS)?;
+        let versions = vec![ApiVersion::default().with_api_key(ApiVersionsRequest::KEY)];
+        let config = connector.config.clone();
+        let mut this = Self { config, address, socket, stream, versions, correlation_id: 0 };
+        let reply = this.call(&ApiVersionsRequest::default(), 0..=0)?;
         if let Some(error) = reply.error_code.err() {
             return Err(Error::Unsupported(format!("ApiVersions fails: {}", describe(error))));
         }
@@ -78,13 +47,13 @@ impl Connection {
         Ok(this)
     }
 
-    /// Gets ready for a request whose reply may take `timeout` to begin.
-    pub(super) fn prepare(&mut self, timeout: Duration) -> Result<(), Error> {
-        self.socket.set_read_timeout(Some(timeout))?;
-        match self.login {
-            Some((began, after)) if began.elapsed() >= after => self.log_in(),
-            _ => Ok(()),
-        }
+    pub(super) fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Sets how long a reply may take to begin.
+    pub(super) fn set_timeout(&self, timeout: Duration) -> Result<(), Error> {
+        Ok(self.socket.set_read_timeout(Some(timeout))?)
     }
 
     /// The newest of these versions that the broker has.
@@ -94,25 +63,25 @@ impl Connection {
             known.clone().rfind(|v| (api.min_version..=api.max_version).contains(v))
         };
         offered.and_then(common).ok_or_else(|| {
-            let name = ApiKey::try_from(R::KEY).expect("a request has a known key");
-            let (address, version) = (&self.address, known.start());
+            let (address, name, version) = (&self.address, api::<R>(), known.start());
             Error::Unsupported(format!("the broker at {address} lacks {name:?} version {version}"))
         })
     }
 
+    /// Makes a request in the newest of these versions that the broker has.
     pub(super) fn call<R: Request>(
         &mut self,
         request: &R,
-        version: i16,
-        layout: &[Field],
+        known: RangeInclusive<i16>,
     ) -> Result<R::Response, Error> {
+        let version = self.version::<R>(known)?;
         let size = self.send(request, version)?;
-        wire::decode(self.receive(size)?, version, layout).map_err(Error::Failed)
+        wire::decode(self.receive::<R>(size, version)?.fields, version)
     }
 
     /// Sends a request, and waits for the size of its reply.
     pub(super) fn send<R: Request>(&mut self, request: &R, version: i16) -> Result<usize, Error> {
-        let config = &self.connector.config;
+        let config = &self.config;
         self.correlation_id = self.correlation_id.checked_add(1).unwrap_or(0);
         let header = RequestHeader::default()
             .with_request_api_key(R::KEY)
@@ -138,24 +107,19 @@ impl Connection {
         }
     }
 
-    /// Reads the reply, with its header.
-    pub(super) fn receive(&mut self, size: usize) -> Result<Bytes, Error> {
-        let mut reply = Vec::with_capacity(size);
-        if (&mut self.stream).take(size as u64).read_to_end(&mut reply)? < size {
-            return Err(Error::failed("the broker closed the connection within a reply"));
-        }
-        if !reply.starts_with(&self.correlation_id.to_be_bytes()) {
+    pub(super) fn receive<R: Request>(
+        &mut self,
+        size: usize,
+        version: i16,
+    ) -> Result<Frame, Error> {
+        let frame = shape::read(&mut self.stream, size, api::<R>(), version)?;
+        if !frame.fields.starts_with(&self.correlation_id.to_be_bytes()) {
             return Err(Error::failed("the reply is damaged: it has the wrong correlation id"));
         }
-        Ok(reply.into())
+        Ok(frame)
     }
+}
 
-    fn log_in(&mut self) -> Result<(), Error> {
-        let (connector, began) = (self.connector.clone(), Instant::now());
-        if let Some(sasl) = &connector.config.sasl {
-            let lifetime = sasl::log_in(self, sasl, &connector.token)?;
-            self.login = lifetime.map(|lifetime| (began, lifetime.mul_f64(LOG_IN_AGAIN_AT)));
-        }
-        Ok(())
-    }
+fn api<R: Request>() -> ApiKey {
+    ApiKey::try_from(R::KEY).expect("a request has a known key")
 }

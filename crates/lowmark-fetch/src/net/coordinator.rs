@@ -3,6 +3,7 @@
 //! A broker serves one request at a time on each connection, and answers a JoinGroup only when all
 //! members have joined. Until then it still takes the old generation's commits, and lets a member leave.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,13 +13,16 @@ use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
 use kafka_protocol::messages::{FindCoordinatorRequest, LeaveGroupRequest, OffsetCommitRequest};
+use kafka_protocol::protocol::Request;
 use lowmark_core::{CommitError, Generation, Position, Refusal, TopicPartition};
 
-use super::connection::Connection;
+use super::client::Client;
+use super::error::Error;
+use super::socket::Connector;
 use super::wire::text;
-use super::{Connector, Error, shape};
+use crate::config::{Address, Config};
 use crate::plan::describe;
-use crate::{Address, Config, TokenHandle};
+use crate::token::TokenHandle;
 
 /// How long each step of a request may take.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -32,16 +36,18 @@ type Offset = (TopicPartition, Position, String);
 
 /// Its calls block. It connects at the first call, and again after a failure.
 pub struct Coordinator {
-    connector: Arc<Connector>,
+    client: Client,
+    bootstrap: Vec<Address>,
     group: String,
-    connection: Option<Connection>,
+    address: Option<Address>,
 }
 
 impl Coordinator {
     /// For the coordinator of `group`.
     pub fn new(config: Arc<Config>, token: TokenHandle, group: &str) -> Self {
-        let connector = Arc::new(Connector::new(config, token));
-        Self { connector, group: group.to_owned(), connection: None }
+        let bootstrap = config.bootstrap.clone();
+        let client = Client::new(Arc::new(Connector::new(config, token)), Box::new(|_| Ok(())));
+        Self { client, bootstrap, group: group.to_owned(), address: None }
     }
 
     /// Commits as a member of this generation.
@@ -52,7 +58,8 @@ impl Coordinator {
         let largest = offsets.iter().map(size).max().unwrap_or(1);
         let mut refusals = Vec::new();
         for part in offsets.chunks((REQUEST_BYTES / largest).max(1)) {
-            let errors = self.send_commit(member, part).map_err(|e| CommitError::Other(why(e)))?;
+            let errors =
+                self.send_commit(member, part).map_err(|e| CommitError::Other(e.to_string()))?;
             for (partition, error) in errors {
                 let why = describe(error);
                 let is_deleted = match error {
@@ -65,7 +72,7 @@ impl Coordinator {
                     }
                     _ => {
                         // The coordinator may have moved.
-                        self.connection = None;
+                        self.address = None;
                         return Err(CommitError::Other(why));
                     }
                 };
@@ -80,14 +87,10 @@ impl Coordinator {
         let request = LeaveGroupRequest::default()
             .with_group_id(text(&self.group).into())
             .with_member_id(text(member_id));
-        let left = self.with_connection(|connection| {
-            let version = connection.version::<LeaveGroupRequest>(0..=2)?;
-            match connection.call(&request, version, shape::NO_ARRAY)?.error_code.err() {
-                None | Some(ResponseError::UnknownMemberId) => Ok(()),
-                Some(error) => Err(Error::Failed(describe(error))),
-            }
-        });
-        left.map_err(why)
+        match self.call(&request, 0..=2).map_err(|error| error.to_string())?.error_code.err() {
+            None | Some(ResponseError::UnknownMemberId) => Ok(()),
+            Some(error) => Err(describe(error)),
+        }
     }
 
     /// Sends one request, and returns the partitions that have an error.
@@ -113,11 +116,8 @@ impl Coordinator {
             .with_generation_id_or_member_epoch(member.number)
             .with_member_id(text(&member.member_id))
             .with_topics(topics.collect());
-        let reply = self.with_connection(|connection| {
-            // Version 6 is the first with leader epochs (KIP-320).
-            let version = connection.version::<OffsetCommitRequest>(6..=7)?;
-            connection.call(&request, version, shape::OFFSET_COMMIT)
-        })?;
+        // Version 6 is the first with leader epochs (KIP-320).
+        let reply = self.call(&request, 6..=7)?;
         let answers = Vec::from_iter(reply.topics.iter().flat_map(|topic| {
             let name = |number| TopicPartition::new(topic.name.as_str(), number);
             topic.partitions.iter().map(move |it| (name(it.partition_index), it.error_code.err()))
@@ -128,43 +128,36 @@ impl Coordinator {
         Ok(answers.into_iter().filter_map(|(partition, error)| Some((partition, error?))).collect())
     }
 
-    fn with_connection<T>(
+    fn call<R: Request>(
         &mut self,
-        call: impl FnOnce(&mut Connection) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let mut connection = self.connection.take().map_or_else(|| self.connect(), Ok)?;
-        connection.prepare(TIMEOUT)?;
-        let answer = call(&mut connection)?;
-        self.connection = Some(connection);
-        Ok(answer)
+        request: &R,
+        known: RangeInclusive<i16>,
+    ) -> Result<R::Response, Error> {
+        let address = self.address.take().map_or_else(|| self.find(), Ok)?;
+        let reply =
+            self.client.exchange(&address, TIMEOUT, TIMEOUT, |it| it.call(request, known))?;
+        self.address = Some(address);
+        Ok(reply)
     }
 
     /// Asks the bootstrap servers in a random order, so that a bad one is not always the first.
-    fn connect(&self) -> Result<Connection, Error> {
-        let mut servers = self.connector.config.bootstrap.clone();
-        fastrand::shuffle(&mut servers);
-        let mut connected = Err(Error::failed("there is no bootstrap server"));
-        for server in servers {
-            connected = connected.or_else(|_| self.connect_through(server));
+    fn find(&mut self) -> Result<Address, Error> {
+        fastrand::shuffle(&mut self.bootstrap);
+        let mut found = Err(Error::failed("there is no bootstrap server"));
+        for server in self.bootstrap.clone() {
+            found = found.or_else(|_| self.connect_through(&server));
         }
-        connected
+        found
     }
 
-    fn connect_through(&self, server: Address) -> Result<Connection, Error> {
-        let open = |address| Connection::establish(&self.connector, address, TIMEOUT, |_| Ok(()));
-        let mut connection = open(server)?;
-        let version = connection.version::<FindCoordinatorRequest>(0..=2)?;
+    fn connect_through(&mut self, server: &Address) -> Result<Address, Error> {
         let request = FindCoordinatorRequest::default().with_key(text(&self.group));
-        let reply = connection.call(&request, version, shape::NO_ARRAY)?;
+        let reply =
+            self.client.exchange(server, TIMEOUT, TIMEOUT, |it| it.call(&request, 0..=2))?;
         if let Some(error) = reply.error_code.err() {
             return Err(Error::Failed(describe(error)));
         }
         let address = Address::new(&reply.host, reply.port.try_into().map_err(Error::failed)?);
-        if address == connection.address { Ok(connection) } else { open(address) }
+        self.client.exchange(&address, TIMEOUT, TIMEOUT, |_| Ok(address.clone()))
     }
-}
-
-fn why(error: Error) -> String {
-    let (Error::Failed(why) | Error::Unsupported(why)) = error;
-    why
 }

@@ -6,11 +6,11 @@ use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
 
 use super::connection::Connection;
+use super::error::Error;
 use super::wire::text;
-use super::{Error, shape};
-use crate::TokenHandle;
 use crate::config::Sasl;
 use crate::plan::describe;
+use crate::token::TokenHandle;
 
 /// How long a login waits for an OAUTHBEARER token.
 const TOKEN_WAIT: Duration = Duration::from_secs(5);
@@ -58,18 +58,16 @@ struct Login<'a> {
 
 impl<'a> Login<'a> {
     fn begin(connection: &'a mut Connection, mechanism: &str) -> Result<Self, Error> {
-        let version = connection.version::<SaslHandshakeRequest>(1..=1)?;
         let request = SaslHandshakeRequest::default().with_mechanism(text(mechanism));
-        match connection.call(&request, version, shape::SASL_HANDSHAKE)?.error_code.err() {
+        match connection.call(&request, 1..=1)?.error_code.err() {
             None => Ok(Self { connection, lifetime: None }),
             Some(error) => Err(Error::failed(format!("SASL {mechanism}: {}", describe(error)))),
         }
     }
 
     fn exchange(&mut self, message: Vec<u8>) -> Result<Vec<u8>, Error> {
-        let version = self.connection.version::<SaslAuthenticateRequest>(0..=1)?;
         let request = SaslAuthenticateRequest::default().with_auth_bytes(message.into());
-        let reply = self.connection.call(&request, version, shape::SASL_AUTHENTICATE)?;
+        let reply = self.connection.call(&request, 0..=1)?;
         if let Some(error) = reply.error_code.err() {
             let why = reply.error_message.map_or_else(|| describe(error), |why| why.to_string());
             return Err(Error::failed(format!("the SASL login failed: {why}")));

@@ -1,15 +1,24 @@
-//! Checks the lengths in a reply before it is decoded.
+//! Reads a reply from its socket, and checks its lengths before it is decoded.
 //!
 //! kafka-protocol 0.18 allocates for the length that an array claims before it reads any element
 //! (`Array::decode` and `CompactArray::decode` in its protocol/types.rs). So one damaged byte could
 //! make the process abort. This walks the reply, and accepts it only if every element is there.
+//!
+//! The walk reads each partition's records into an allocation of their own. In one buffer, a few
+//! records would keep the whole reply in memory, or all would have to be copied out.
+
+use std::io::{BufReader, Read};
+
+use kafka_protocol::messages::ApiKey;
+
+use super::error::Error;
 
 /// The most structures and tagged fields in a reply. Each takes many times its size once decoded.
 const MOST_ELEMENTS: usize = 250_000;
 
 /// The layout of a field, as far as its length depends on it.
 #[derive(Clone, Copy)]
-pub(super) enum Field {
+enum Field {
     Fixed(usize),
     /// A string with a length of two bytes.
     String,
@@ -17,6 +26,8 @@ pub(super) enum Field {
     Array(&'static [Field]),
     /// A string or bytes, in a flexible version (KIP-482).
     CompactBytes,
+    /// The same, for record batches.
+    Records,
     CompactInt32s,
     CompactArray(&'static [Field]),
     /// Tagged fields, with the layouts of those that kafka-protocol knows, by tag.
@@ -27,28 +38,13 @@ use Field::*;
 
 const TAGS: Field = Tags(&[]);
 
-pub(super) const API_VERSIONS: &[Field] = &[Fixed(2), Array(&[Fixed(6)])];
-pub(super) const SASL_HANDSHAKE: &[Field] = &[Fixed(2), Array(&[String])];
-/// A reply without an array needs no check.
-pub(super) const NO_ARRAY: &[Field] = &[];
-pub(super) const SASL_AUTHENTICATE: &[Field] = NO_ARRAY;
-pub(super) const OFFSET_COMMIT: &[Field] = &[Fixed(4), Array(&[String, Array(&[Fixed(6)])])];
-
 const FETCH_PARTITIONS: Field = CompactArray(&[
     Fixed(30),
     CompactArray(&[Fixed(16), TAGS]),
     Fixed(4),
-    CompactBytes,
+    Records,
     Tags(&[&[Fixed(12), TAGS], &[Fixed(8), TAGS], &[Fixed(12), TAGS]]),
 ]);
-
-/// Flexible replies start with the tagged fields of their header.
-pub(super) fn fetch(version: i16) -> &'static [Field] {
-    match version {
-        12 => &[TAGS, Fixed(10), CompactArray(&[CompactBytes, FETCH_PARTITIONS, TAGS]), TAGS],
-        _ => &[TAGS, Fixed(10), CompactArray(&[Fixed(16), FETCH_PARTITIONS, TAGS]), TAGS],
-    }
-}
 
 const BROKERS: Field = CompactArray(&[Fixed(4), CompactBytes, Fixed(4), CompactBytes, TAGS]);
 const PARTITIONS: Field =
@@ -57,43 +53,89 @@ const TOPICS: Field = CompactArray(&[Fixed(2), CompactBytes, Fixed(1), PARTITION
 const TOPICS_WITH_IDS: Field =
     CompactArray(&[Fixed(2), CompactBytes, Fixed(17), PARTITIONS, Fixed(4), TAGS]);
 
-pub(super) fn metadata(version: i16) -> &'static [Field] {
-    match version {
-        9 => &[TAGS, Fixed(4), BROKERS, CompactBytes, Fixed(4), TOPICS, Fixed(4), TAGS],
-        10 => &[TAGS, Fixed(4), BROKERS, CompactBytes, Fixed(4), TOPICS_WITH_IDS, Fixed(4), TAGS],
-        11 | 12 => &[TAGS, Fixed(4), BROKERS, CompactBytes, Fixed(4), TOPICS_WITH_IDS, TAGS],
-        _ => &[TAGS, Fixed(4), BROKERS, CompactBytes, Fixed(4), TOPICS_WITH_IDS, Fixed(2), TAGS],
+/// The first fields of a reply, after its correlation id. Flexible replies start with the tagged
+/// fields of their header.
+fn layout(api: ApiKey, version: i16) -> &'static [Field] {
+    use ApiKey::*;
+    match (api, version) {
+        (ApiVersions, _) => &[Fixed(2), Array(&[Fixed(6)])],
+        (SaslHandshake, _) => &[Fixed(2), Array(&[String])],
+        (OffsetCommit, _) => &[Fixed(4), Array(&[String, Array(&[Fixed(6)])])],
+        (Fetch, 12) => {
+            &[TAGS, Fixed(10), CompactArray(&[CompactBytes, FETCH_PARTITIONS, TAGS]), TAGS]
+        }
+        (Fetch, _) => &[TAGS, Fixed(10), CompactArray(&[Fixed(16), FETCH_PARTITIONS, TAGS]), TAGS],
+        (Metadata, 9) => &[TAGS, Fixed(4), BROKERS, CompactBytes, Fixed(4), TOPICS, Fixed(4), TAGS],
+        (Metadata, 10) => {
+            &[TAGS, Fixed(4), BROKERS, CompactBytes, Fixed(4), TOPICS_WITH_IDS, Fixed(4), TAGS]
+        }
+        (Metadata, 11 | 12) => {
+            &[TAGS, Fixed(4), BROKERS, CompactBytes, Fixed(4), TOPICS_WITH_IDS, TAGS]
+        }
+        (Metadata, _) => {
+            &[TAGS, Fixed(4), BROKERS, CompactBytes, Fixed(4), TOPICS_WITH_IDS, Fixed(2), TAGS]
+        }
+        // A reply without an array needs no check.
+        (SaslAuthenticate | FindCoordinator | LeaveGroup, _) => &[],
+        _ => unreachable!("{api:?} is never sent"),
     }
 }
 
-/// Whether a reply, after its correlation id, starts with these fields.
-pub(super) fn is_whole(bytes: &[u8], fields: &[Field]) -> bool {
-    Walk { bytes, elements_left: MOST_ELEMENTS }.fields(fields).is_some()
+/// A reply whose lengths add up.
+#[derive(Default)]
+pub(super) struct Frame {
+    /// Its header and fields, with null in the place of all records.
+    pub(super) fields: Vec<u8>,
+    /// Each partition's records, in order.
+    pub(super) records: Vec<Vec<u8>>,
 }
 
-struct Walk<'a> {
-    bytes: &'a [u8],
+/// Reads a reply of `size` bytes.
+pub(super) fn read(
+    source: impl Read,
+    size: usize,
+    api: ApiKey,
+    version: i16,
+) -> Result<Frame, Error> {
+    let source = BufReader::new(source.take(size as u64));
+    let mut walk =
+        Walk { source, bytes_left: size, elements_left: MOST_ELEMENTS, frame: Frame::default() };
+    walk.field(Fixed(4))?;
+    walk.fields(layout(api, version))?;
+    walk.keep(walk.bytes_left)?;
+    Ok(walk.frame)
+}
+
+fn damaged() -> Error {
+    Error::failed("the reply is damaged: its lengths do not add up")
+}
+
+struct Walk<R> {
+    source: R,
+    bytes_left: usize,
     elements_left: usize,
+    frame: Frame,
 }
 
-impl Walk<'_> {
-    fn fields(&mut self, fields: &[Field]) -> Option<()> {
+impl<R: Read> Walk<R> {
+    fn fields(&mut self, fields: &[Field]) -> Result<(), Error> {
         fields.iter().try_for_each(|&field| self.field(field))
     }
 
-    fn field(&mut self, field: Field) -> Option<()> {
+    fn field(&mut self, field: Field) -> Result<(), Error> {
         match field {
-            Fixed(size) => self.skip(size),
+            Fixed(size) => self.keep(size),
             String => {
                 let size = i16::from_be_bytes(self.take()?);
-                self.skip(size.max(0) as usize)
+                self.keep(size.max(0) as usize)
             }
             Array(element) => {
                 let count = i32::from_be_bytes(self.take()?);
                 self.elements(count.max(0) as usize, |walk| walk.fields(element))
             }
-            CompactBytes => self.compact_length().and_then(|size| self.skip(size)),
-            CompactInt32s => self.compact_length().and_then(|n| self.skip(n.checked_mul(4)?)),
+            CompactBytes => self.compact_length().and_then(|size| self.keep(size)),
+            Records => self.records(),
+            CompactInt32s => self.compact_length().and_then(|n| self.keep(n.saturating_mul(4))),
             CompactArray(element) => {
                 let count = self.compact_length()?;
                 self.elements(count, |walk| walk.fields(element))
@@ -104,40 +146,63 @@ impl Walk<'_> {
                     let (tag, size) = (walk.varint()?, walk.varint()?);
                     match known.get(tag) {
                         Some(fields) => walk.fields(fields),
-                        None => walk.skip(size),
+                        None => walk.keep(size),
                     }
                 })
             }
         }
     }
 
-    fn elements(&mut self, count: usize, element: impl Fn(&mut Self) -> Option<()>) -> Option<()> {
-        self.elements_left = self.elements_left.checked_sub(count)?;
+    fn elements(
+        &mut self,
+        count: usize,
+        element: impl Fn(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.elements_left = self.elements_left.checked_sub(count).ok_or_else(damaged)?;
         (0..count).try_for_each(|_| element(self))
     }
 
-    /// The length plus one is stored, and 0 stands for null.
-    fn compact_length(&mut self) -> Option<usize> {
-        Some(self.varint()?.saturating_sub(1))
+    fn records(&mut self) -> Result<(), Error> {
+        let length_at = self.frame.fields.len();
+        let size = self.compact_length()?;
+        self.frame.fields.truncate(length_at);
+        self.frame.fields.push(0);
+        self.bytes_left = self.bytes_left.checked_sub(size).ok_or_else(damaged)?;
+        // Unlike `read_exact`, this needs no zeroed buffer.
+        let mut records = Vec::with_capacity(size);
+        if self.source.by_ref().take(size as u64).read_to_end(&mut records)? < size {
+            return Err(Error::failed("the broker closed the connection within a reply"));
+        }
+        self.frame.records.push(records);
+        Ok(())
     }
 
-    fn varint(&mut self) -> Option<usize> {
+    /// The length plus one is stored, and 0 stands for null.
+    fn compact_length(&mut self) -> Result<usize, Error> {
+        Ok(self.varint()?.saturating_sub(1))
+    }
+
+    fn varint(&mut self) -> Result<usize, Error> {
         let mut value = 0_u64;
         for shift in (0..35).step_by(7) {
             let [byte] = self.take()?;
             value |= u64::from(byte & 0x7f) << shift;
             if byte < 0x80 {
-                return u32::try_from(value).ok().map(|value| value as usize);
+                return u32::try_from(value).map(|value| value as usize).map_err(|_| damaged());
             }
         }
-        None
+        Err(damaged())
     }
 
-    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
-        self.bytes.split_off(..N)?.try_into().ok()
+    fn take<const N: usize>(&mut self) -> Result<[u8; N], Error> {
+        self.keep(N)?;
+        Ok(*self.frame.fields.last_chunk().expect("they were just read"))
     }
 
-    fn skip(&mut self, size: usize) -> Option<()> {
-        self.bytes.split_off(..size).map(drop)
+    fn keep(&mut self, size: usize) -> Result<(), Error> {
+        self.bytes_left = self.bytes_left.checked_sub(size).ok_or_else(damaged)?;
+        let start = self.frame.fields.len();
+        self.frame.fields.resize(start + size, 0);
+        Ok(self.source.read_exact(&mut self.frame.fields[start..])?)
     }
 }

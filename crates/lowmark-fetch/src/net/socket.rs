@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
-use super::Error;
-use crate::{Address, Config, TokenHandle};
+use super::error::Error;
+use crate::config::{Address, Config};
+use crate::token::TokenHandle;
 
 pub(super) trait Stream: Read + Write {}
 

@@ -1,8 +1,8 @@
 //! The thread of one connection. It carries out the planner's commands, and reports the results.
 
 use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
@@ -10,10 +10,12 @@ use foldhash::HashMap;
 use kafka_protocol::messages as kafka;
 use parking_lot::Mutex;
 
+use super::client::Client;
 use super::connection::Connection;
+use super::error::Error;
 use super::socket::Connector;
-use super::{Error, shape, wire};
-use crate::Address;
+use super::wire;
+use crate::config::Config;
 use crate::plan::{Command, FetchRequest, Report, Request};
 
 /// Any broker can give metadata, so a slow one is soon given up for another.
@@ -23,6 +25,7 @@ const METADATA_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct ConnectionThread {
     commands: Sender<Command>,
     reports: Receiver<Report>,
+    /// Through this the driver can end a blocking read.
     socket: Arc<Mutex<Option<TcpStream>>>,
 }
 
@@ -30,11 +33,17 @@ impl ConnectionThread {
     /// Starts the thread. It unparks `driver` after each report.
     pub(crate) fn spawn(connector: Arc<Connector>, driver: Thread) -> std::io::Result<Self> {
         let ((commands, inbox), (outbox, reports)) = (mpsc::channel(), mpsc::channel());
-        let socket = Arc::default();
-        let shared_socket = Arc::downgrade(&socket);
+        let socket = Arc::new(Mutex::new(None));
+        let shared = Arc::downgrade(&socket);
+        let on_socket = move |socket: Option<&TcpStream>| {
+            let shared = shared.upgrade().ok_or_else(closed)?;
+            *shared.lock() = socket.map(TcpStream::try_clone).transpose()?;
+            Ok(())
+        };
         thread::Builder::new().name("lowmark-fetch".to_owned()).spawn(move || {
-            let (topics, slow_failures) = Default::default();
-            Worker { connector, inbox, outbox, driver, shared_socket, topics, slow_failures }.run();
+            let (config, topics) = (connector.config.clone(), HashMap::default());
+            let client = Client::new(connector, Box::new(on_socket));
+            Worker { config, inbox, outbox, driver, topics }.run(client);
         })?;
         Ok(Self { commands, reports, socket })
     }
@@ -62,71 +71,56 @@ impl Drop for ConnectionThread {
     }
 }
 
+fn closed() -> Error {
+    Error::failed("the connection was closed")
+}
+
 struct Worker {
-    connector: Arc<Connector>,
+    config: Arc<Config>,
     inbox: Receiver<Command>,
     outbox: Sender<Report>,
     driver: Thread,
-    /// Through this the driver can end a blocking read.
-    shared_socket: Weak<Mutex<Option<TcpStream>>>,
     /// The names of the topics in the fetch session, by id.
     topics: HashMap<u128, String>,
-    /// The requests for metadata that have failed in a row. Each doubles the next one's timeout.
-    slow_failures: u32,
 }
 
 impl Worker {
-    fn run(mut self) {
-        let mut connection = None;
+    fn run(mut self, mut client: Client) {
+        // Each failure in a row doubles the timeout of the next request for metadata.
+        let mut failures = 0;
         loop {
-            match self.inbox.recv_timeout(self.connector.config.socket.max_idle) {
-                Ok(Command::Send(address, request)) => {
-                    let result = self.exchange(&mut connection, address, &request);
-                    if result.is_err() {
-                        self.close(&mut connection);
-                    }
-                    self.slow_failures =
-                        result.as_ref().map_or(self.slow_failures + 1, |_| 0).min(4);
-                    self.report(match result {
-                        Ok(report) => report,
-                        Err(Error::Failed(why)) => Report::Failed(why),
-                        Err(Error::Unsupported(why)) => Report::Unsupported(why),
-                    });
-                }
-                Err(RecvTimeoutError::Timeout) => self.close(&mut connection),
-                Ok(Command::Proceed) => {}
+            let socket = &self.config.socket;
+            let (address, request) = match self.inbox.recv_timeout(socket.max_idle) {
+                Ok(Command::Send(address, request)) => (address, request),
                 Ok(Command::Close) | Err(RecvTimeoutError::Disconnected) => return,
-            }
-        }
-    }
-
-    fn exchange(
-        &mut self,
-        slot: &mut Option<Connection>,
-        address: Address,
-        request: &Request,
-    ) -> Result<Report, Error> {
-        let socket = &self.connector.config.socket;
-        let (setup_timeout, timeout) = match request {
-            Request::Metadata(_) => {
-                let most = METADATA_TIMEOUT * 2_u32.pow(self.slow_failures);
-                (socket.setup_timeout.min(most), socket.timeout.min(most))
-            }
-            Request::Fetch(fetch) => (socket.setup_timeout, socket.timeout + fetch.max_wait),
-        };
-        let connection = match slot.take().filter(|connection| connection.address == address) {
-            Some(connection) => slot.insert(connection),
-            None => slot.insert(self.connect(address, setup_timeout)?),
-        };
-        connection.prepare(timeout)?;
-        match request {
-            Request::Metadata(topics) => {
-                let version = connection.version::<kafka::MetadataRequest>(9..=13)?;
-                let request = wire::metadata_request(topics);
-                let reply = connection.call(&request, version, shape::metadata(version))?;
-                Ok(Report::Metadata(wire::metadata(reply)))
-            }
-            Request::Fetch(request) => self.fetch(connection, request),
+                Ok(Command::Proceed) => continue,
+                Err(RecvTimeoutError::Timeout) => {
+                    client.close();
+                    continue;
+                }
+            };
+            let result = match request {
+                Request::Metadata(topics) => {
+                    let most = METADATA_TIMEOUT * 2_u32.pow(failures);
+                    let (setup, timeout) =
+                        (socket.setup_timeout.min(most), socket.timeout.min(most));
+                    let request = wire::metadata_request(&topics);
+                    let reply =
+                        client.exchange(&address, setup, timeout, |it| it.call(&request, 9..=13));
+                    reply.map(|reply| Report::Metadata(wire::metadata(reply)))
+                }
+                Request::Fetch(request) => {
+                    let (setup, timeout) =
+                        (socket.setup_timeout, socket.timeout + request.max_wait);
+                    client.exchange(&address, setup, timeout, |it| self.fetch(it, &request))
+                }
+            };
+            failures = if result.is_ok() { 0 } else { (failures + 1).min(4) };
+            self.report(match result {
+                Ok(report) => report,
+                Err(Error::Failed(why)) => Report::Failed(why),
+                Err(Error::Unsupported(why)) => Report::Unsupported(why),
+            });
         }
     }
 
@@ -146,33 +140,16 @@ impl Worker {
                 self.topics.entry(id.0).or_insert_with(|| asked.partition.topic().to_owned());
             }
         }
-        let config = &self.connector.config;
+        let config = &self.config;
         let size = connection.send(&wire::fetch_request(request, config), version)?;
         if size > request.reserved {
             self.report(Report::Announced(size));
             let Ok(Command::Proceed) = self.inbox.recv() else {
-                return Err(Error::failed("the connection was closed"));
+                return Err(closed());
             };
         }
-        let reply = connection.receive(size)?;
-        let reply = wire::decode_fetch_reply(reply, version, &self.topics, config.read_committed);
-        reply.map(Report::Fetched).map_err(Error::Failed)
-    }
-
-    fn connect(&self, address: Address, timeout: Duration) -> Result<Connection, Error> {
-        Connection::establish(&self.connector, address, timeout, |socket| {
-            let shared = self.shared_socket.upgrade();
-            let shared = shared.ok_or_else(|| Error::failed("the connection was closed"))?;
-            *shared.lock() = Some(socket.try_clone()?);
-            Ok(())
-        })
-    }
-
-    fn close(&self, connection: &mut Option<Connection>) {
-        *connection = None;
-        if let Some(shared) = self.shared_socket.upgrade() {
-            *shared.lock() = None;
-        }
+        let frame = connection.receive::<kafka::FetchRequest>(size, version)?;
+        wire::fetch_reply(frame, version, &self.topics, config.read_committed).map(Report::Fetched)
     }
 
     fn report(&self, report: Report) {

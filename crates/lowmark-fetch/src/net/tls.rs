@@ -15,7 +15,7 @@ use openssl::x509::X509;
 use openssl::x509::verify::X509VerifyFlags;
 use parking_lot::Mutex;
 
-use super::Error;
+use super::error::Error;
 use crate::config::TlsConfig;
 
 type Fallible = Result<(), Box<dyn std::error::Error>>;

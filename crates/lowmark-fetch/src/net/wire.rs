@@ -8,17 +8,18 @@ use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic, ForgottenTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
-use kafka_protocol::messages::{self as kafka, ResponseHeader, TopicName};
+use kafka_protocol::messages::{self as kafka, ApiKey, ResponseHeader, TopicName};
 use kafka_protocol::protocol::{Decodable, HeaderVersion, StrBytes};
 use lowmark_core::{Position, TopicId, TopicPartition};
 use uuid::Uuid;
 
-use super::shape::{self, Field};
-use crate::decode::{AbortedTransaction, Fetched};
+use super::error::Error;
+use super::shape::{self, Frame};
+use crate::config::{Address, Config};
+use crate::decode::AbortedTransaction;
 use crate::plan::{
     FetchReply, FetchRequest, Leader, Metadata, PartitionReply, PartitionRequest, TopicMetadata,
 };
-use crate::{Address, Config};
 
 /// A broker's throttle is obeyed up to this long, so that a damaged field cannot stop the fetches.
 const LONGEST_THROTTLE: Duration = Duration::from_secs(60);
@@ -27,18 +28,15 @@ pub(super) fn text(text: &str) -> StrBytes {
     StrBytes::from_string(text.to_owned())
 }
 
-/// Decodes a reply, with its header, if it has the given layout.
+/// Decodes a [`Frame`]'s fields.
 pub(super) fn decode<R: Decodable + HeaderVersion>(
-    mut reply: Bytes,
+    fields: Vec<u8>,
     version: i16,
-    layout: &[Field],
-) -> Result<R, String> {
-    if !reply.get(4..).is_some_and(|rest| shape::is_whole(rest, layout)) {
-        return Err("the reply is damaged: its lengths do not add up".to_owned());
-    }
+) -> Result<R, Error> {
+    let mut reply = Bytes::from(fields);
     let header = ResponseHeader::decode(&mut reply, R::header_version(version));
     let body = header.and_then(|_| R::decode(&mut reply, version));
-    body.map_err(|error| format!("the reply is damaged: {error}"))
+    body.map_err(|error| Error::Failed(format!("the reply is damaged: {error}")))
 }
 
 pub(super) fn metadata_request(topics: &[String]) -> kafka::MetadataRequest {
@@ -106,25 +104,37 @@ pub(super) fn fetch_request(request: &FetchRequest, config: &Config) -> kafka::F
 /// Decodes a Fetch reply of version 12 or 13, with its header. `names` has the topics of version
 /// 13, which names them only by id.
 pub fn decode_fetch_reply(
-    reply: Bytes,
+    reply: &[u8],
     version: i16,
     names: &HashMap<u128, String>,
     read_committed: bool,
 ) -> Result<FetchReply, String> {
-    let size = reply.len();
-    let reply: kafka::FetchResponse = decode(reply, version, shape::fetch(version))?;
+    let frame = shape::read(reply, reply.len(), ApiKey::Fetch, version);
+    let reply = frame.and_then(|frame| fetch_reply(frame, version, names, read_committed));
+    reply.map_err(|error| error.to_string())
+}
+
+pub(super) fn fetch_reply(
+    frame: Frame,
+    version: i16,
+    names: &HashMap<u128, String>,
+    read_committed: bool,
+) -> Result<FetchReply, Error> {
+    let reply: kafka::FetchResponse = decode(frame.fields, version)?;
+    let mut records = frame.records.into_iter();
     let mut partitions = Vec::new();
     for topic in reply.responses {
+        let records = Vec::from_iter(records.by_ref().take(topic.partitions.len()));
         let name = match names.get(&topic.topic_id.as_u128()) {
             _ if version < 13 => topic.topic.as_str(),
             Some(name) => name,
             None => continue,
         };
         let first = TopicPartition::new(name, 0);
-        let convert = |data: PartitionData| {
-            partition_reply(first.sibling(data.partition_index), data, size, read_committed)
-        };
-        partitions.extend(topic.partitions.into_iter().map(convert));
+        for (data, records) in topic.partitions.into_iter().zip(records) {
+            let partition = first.sibling(data.partition_index);
+            partitions.push(partition_reply(partition, data, records, read_committed));
+        }
     }
     let throttle = Duration::from_millis(reply.throttle_time_ms.max(0) as u64);
     Ok(FetchReply {
@@ -138,7 +148,7 @@ pub fn decode_fetch_reply(
 fn partition_reply(
     partition: TopicPartition,
     data: PartitionData,
-    reply_size: usize,
+    records: Vec<u8>,
     read_committed: bool,
 ) -> PartitionReply {
     let diverging = data.diverging_epoch;
@@ -147,7 +157,6 @@ fn partition_reply(
         first_offset: transaction.first_offset,
         producer_id: transaction.producer_id.0,
     });
-    let records = data.records.unwrap_or_default();
     PartitionReply {
         partition,
         error: data.error_code.err(),
@@ -156,10 +165,6 @@ fn partition_reply(
             .then_some(Position { offset: diverging.end_offset, epoch: diverging.epoch }),
         preferred_replica: Some(data.preferred_read_replica.0).filter(|&broker| broker >= 0),
         aborted: aborted.collect(),
-        // A slice keeps the whole reply in memory, so a small part of it is copied out.
-        records: match records.len() >= reply_size - reply_size / 8 {
-            true => Fetched { bytes: records, memory: reply_size },
-            false => records.to_vec().into(),
-        },
+        records,
     }
 }

@@ -5,12 +5,12 @@
 //! second one: a job gets a limit, which counts as memory in use until the job is back.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use lowmark_core::{Owner, Position, Room, Slab, TopicPartition};
 
-use crate::Config;
+use crate::config::Config;
 use crate::decode::{Decoder, FinishedJob, ReadJob, Reader, Segment, Stop};
 
 /// No job opens a larger batch. glibc has an arena for each thread, and each arena can keep as much
@@ -178,10 +178,12 @@ impl Buffers {
         Some(buffer.reader.position())
     }
 
-    /// The ownership that has held its bytes longest and is not being read, and since when.
-    pub(super) fn oldest(&self) -> Option<(Instant, Owner)> {
+    /// The ownership that has held its bytes longest, for at least `age`, and is not being read.
+    pub(super) fn oldest(&self, age: Duration, now: Instant) -> Option<Owner> {
         let idle = self.buffers.iter().filter(|(_, buffer)| buffer.loan.is_none());
-        idle.filter_map(|(&owner, buffer)| Some((buffer.held_since()?, owner))).min()
+        let (since, owner) =
+            idle.filter_map(|(&owner, it)| Some((it.held_since()?, owner))).min()?;
+        (since + age <= now).then_some(owner)
     }
 
     pub(super) fn held(&self) -> Held {

@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use crate::{Address, Config};
+use kafka_protocol::ResponseError;
+
+use super::messages::describe;
+use crate::config::{Address, Config};
 
 pub(super) struct Cluster {
-    pub(super) brokers: BTreeMap<i32, Address>,
+    brokers: BTreeMap<i32, Address>,
     /// Who is asked for metadata.
     asked: Address,
     next_candidate: usize,
@@ -18,7 +21,7 @@ pub(super) struct Cluster {
     not_before: Option<Instant>,
     repeats: u32,
     failing_since: Option<Instant>,
-    pub(super) problem: Option<String>,
+    problem: Option<String>,
 }
 
 impl Cluster {
@@ -43,6 +46,14 @@ impl Cluster {
         if !known.brokers.is_empty() {
             (self.brokers, self.asked) = (known.brokers.clone(), known.asked.clone());
         }
+    }
+
+    pub(super) fn address(&self, broker: i32) -> Option<&Address> {
+        self.brokers.get(&broker)
+    }
+
+    pub(super) fn problem(&self) -> Option<&str> {
+        self.problem.as_deref()
     }
 
     pub(super) fn mark_stale(&mut self) {
@@ -87,10 +98,23 @@ impl Cluster {
         self.asked.clone()
     }
 
-    pub(super) fn answered(&mut self, brokers: Vec<(i32, Address)>, config: &Config, now: Instant) {
+    /// Returns whether the rest of the reply can be used.
+    pub(super) fn answered(
+        &mut self,
+        error: Option<ResponseError>,
+        brokers: Vec<(i32, Address)>,
+        config: &Config,
+        now: Instant,
+    ) -> bool {
+        if error.is_some() || brokers.is_empty() {
+            let why = error.map_or_else(|| "it names no broker".to_owned(), describe);
+            self.failed(&why, error == Some(ResponseError::RebootstrapRequired), config, now);
+            return false;
+        }
         self.brokers = brokers.into_iter().collect();
         (self.answered_at, self.failing_since, self.problem) = (Some(now), None, None);
         self.pace(config, now);
+        true
     }
 
     /// Turns to the next known broker, and after all of them to the bootstrap servers (KIP-899).
@@ -116,6 +140,11 @@ impl Cluster {
         self.next_candidate += 1;
         self.is_stale = true;
         self.pace(config, now);
+    }
+
+    pub(super) fn verify(&self) {
+        assert!(self.problem.is_none() || self.failing_since.is_some());
+        assert!(self.failing_since.is_none() || self.is_stale || self.is_asking, "it gives up");
     }
 
     fn pace(&mut self, config: &Config, now: Instant) {

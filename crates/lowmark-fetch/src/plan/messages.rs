@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use foldhash::HashMap;
 use kafka_protocol::ResponseError;
 use lowmark_core::{Position, TopicId, TopicPartition};
 
-use crate::Address;
-use crate::decode::{AbortedTransaction, Fetched};
+use crate::config::Address;
+use crate::decode::AbortedTransaction;
 
 /// Names a connection. A broker answers one request at a time on each, so it gets two: a long poll
 /// must not delay a backlog, and a backlog must not delay a new record.
@@ -21,6 +22,11 @@ pub enum Channel {
 }
 
 impl Channel {
+    /// Whether it is a [`Backlog`](Self::Backlog).
+    pub fn is_backlog(self) -> bool {
+        matches!(self, Self::Backlog(_))
+    }
+
     /// The broker that it fetches from.
     pub fn broker(self) -> Option<i32> {
         match self {
@@ -126,7 +132,7 @@ pub struct TopicMetadata {
     /// Why it cannot be read.
     pub error: Option<ResponseError>,
     /// The partitions that have a leader, by number.
-    pub leaders: Vec<(i32, Leader)>,
+    pub leaders: HashMap<i32, Leader>,
 }
 
 /// A partition's leader.
@@ -168,7 +174,7 @@ pub struct PartitionReply {
     /// The aborted transactions that overlap the records.
     pub aborted: Vec<AbortedTransaction>,
     /// Record batches, of which the last may be cut off.
-    pub records: Fetched,
+    pub records: Vec<u8>,
 }
 
 impl PartitionReply {
@@ -185,4 +191,8 @@ impl PartitionReply {
             records,
         }
     }
+}
+
+pub(crate) fn describe(error: ResponseError) -> String {
+    format!("{error:?} (error {})", error.code())
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use lowmark_core::TopicPartition;
 
-use super::{FetchRequest, PartitionRequest};
+use super::messages::{FetchRequest, PartitionRequest};
 
 #[derive(Default)]
 pub(super) struct FetchSession {

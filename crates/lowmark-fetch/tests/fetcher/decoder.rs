@@ -26,7 +26,7 @@ fn read(
     limit: usize,
     room: Room,
 ) -> (Vec<Record>, Stop, Option<Defect>) {
-    let scan = Segment::scan(bytes.into(), Vec::new(), from);
+    let scan = Segment::scan(bytes, Vec::new(), from);
     let mut reader = Reader::new(TopicPartition::new("t", 0), Position::at(from));
     scan.batches.into_iter().for_each(|(segment, _)| reader.push(segment));
     let (mut decoder, mut all) = (Decoder::new(true, limit), Vec::new());
@@ -76,7 +76,7 @@ fn a_batch_that_is_cut_off_is_left_for_the_next_fetch() {
     let (first, second) = (batch(0, 3, CODECS[0]), batch(6, 3, CODECS[0]).encode());
     for length in 0..second.len() {
         let bytes = [&first.encode()[..], &second[..length]].concat();
-        let scan = Segment::scan(bytes.into(), Vec::new(), 0);
+        let scan = Segment::scan(bytes, Vec::new(), 0);
         assert_eq!((scan.batches.unwrap().1.offset, scan.defect), (6, None));
         assert_eq!(scan.cut_off, (length >= 12).then_some(second.len()));
     }
@@ -119,5 +119,5 @@ fn a_batch_that_opens_past_the_limit_is_refused_within_that_limit() {
 fn an_old_message_format_is_told_from_damage() {
     let mut message = vec![0; 40];
     (message[11], message[16]) = (28, 1);
-    assert_eq!(Segment::scan(message.into(), Vec::new(), 0).defect, Some(Defect::OldFormat(1)));
+    assert_eq!(Segment::scan(message, Vec::new(), 0).defect, Some(Defect::OldFormat(1)));
 }

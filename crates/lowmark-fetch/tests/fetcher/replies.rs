@@ -167,15 +167,15 @@ fn a_batch_that_was_damaged_on_the_way_is_not_delivered() {
 #[test]
 fn a_broker_that_cannot_report_truncations_is_left_to_another_fetcher() {
     let mut fetcher = start(11, |_| {});
-    let why = wait(&mut fetcher, |fetcher| fetcher.unsupported().map(String::from));
+    let why = wait(&mut fetcher, |fetcher| fetcher.planner().unsupported().map(String::from));
     assert!(why.ends_with("lacks Fetch version 12"), "{why}");
-    assert_eq!(fetcher.owners(), [Owner::outside_pipeline(0)]);
+    assert_eq!(fetcher.planner().owners(), [Owner::outside_pipeline(0)]);
 }
 
 #[test]
 fn no_damage_makes_the_decoder_of_replies_panic_or_allocate_much() {
     let whole = [&[0; 4][..], &fetch_reply()].concat();
-    let decode = |reply: Vec<u8>| decode_fetch_reply(reply.into(), 12, &Default::default(), true);
+    let decode = |reply: Vec<u8>| decode_fetch_reply(&reply, 12, &Default::default(), true);
     assert_eq!(decode(whole.clone()).unwrap().partitions.len(), 1);
     let used = allocation_counter::measure(|| {
         for at in 0..whole.len() {

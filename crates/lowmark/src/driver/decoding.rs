@@ -103,3 +103,30 @@ impl Drop for Task {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use lowmark_core::fetch::Fetch;
+    use lowmark_core::{NO_EPOCH, Owner, Position, Room, TopicPartition};
+    use lowmark_fetch::Config;
+    use lowmark_fetch::plan::Planner;
+
+    use super::*;
+
+    #[test]
+    fn a_job_that_the_runtime_drops_comes_back() {
+        let config = Config::new("127.0.0.1:1", [], 0).unwrap();
+        let mut planner = Planner::new(Arc::new(config), 0);
+        let (owner, partition) = (Owner::outside_pipeline(0), TopicPartition::new("t", 0));
+        let from = Position::at(0);
+        planner.start(Fetch { owner, partition, from, leader_epoch: NO_EPOCH, topic_id: None });
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let lanes = Lanes { lane_by: None, latest_only: false };
+        let decoding = Decoding::new(runtime.handle().clone(), lanes);
+
+        decoding.spawn(planner.lend(owner, Room { records: 1, bytes: 0, empty: true }).unwrap());
+        assert!(decoding.take_finished().is_none());
+        drop(runtime);
+        assert!(planner.take_back(decoding.take_finished().unwrap()).is_some());
+    }
+}

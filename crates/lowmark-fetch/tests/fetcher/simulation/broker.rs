@@ -33,7 +33,7 @@ impl World {
                 name: name.clone(),
                 id: known.map(|(id, _)| id),
                 error: known.is_none().then_some(UnknownTopicOrPartition),
-                leaders: Vec::from_iter(known.map(|(_, leader)| (0, leader))),
+                leaders: known.map(|(_, leader)| (0, leader)).into_iter().collect(),
             }
         };
         let topics = topics.iter().map(&mut describe).collect();
@@ -90,14 +90,14 @@ impl World {
             let limit =
                 if self.setup.is_tiered && !is_first { 0 } else { asked.max_bytes.min(left) };
             let part = self.read(broker, asked, request.gives_rack, limit, is_first);
-            left = left.saturating_sub(part.records.bytes.len());
+            left = left.saturating_sub(part.records.len());
             parts.push(part);
         }
         let is_news = |part: &PartitionReply| {
             part.error.is_some()
                 || part.diverges_at.is_some()
                 || part.preferred_replica.is_some()
-                || !part.records.bytes.is_empty()
+                || !part.records.is_empty()
         };
         if may_wait && !parts.iter().any(is_news) {
             self.sessions.insert(id, session);
@@ -171,7 +171,7 @@ impl World {
             }
         }
         bytes.shrink_to_fit();
-        (reply.aborted, reply.records) = (log.aborted_from(offset), bytes.into());
+        (reply.aborted, reply.records) = (log.aborted_from(offset), bytes);
         reply
     }
 }

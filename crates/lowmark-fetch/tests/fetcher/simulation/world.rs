@@ -251,7 +251,7 @@ impl World {
         // Beyond the limit: a long poll, one reply and one opened batch.
         let largest = 4 * self.setup.value_bytes + 1000;
         assert!(
-            self.planner.memory() <= MEMORY_LIMIT + (1 << 20) + 2 * largest,
+            self.planner.memory(|_| true) <= MEMORY_LIMIT + (1 << 20) + 2 * largest,
             "too much is held"
         );
         let timeout = self.planner.timeout();
@@ -388,5 +388,5 @@ fn broker(channel: Channel) -> i32 {
 }
 
 fn size(reply: &FetchReply) -> usize {
-    reply.partitions.iter().map(|part| part.records.bytes.len()).sum()
+    reply.partitions.iter().map(|part| part.records.len()).sum()
 }
