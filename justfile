@@ -18,6 +18,7 @@ lint:
     cargo fmt --manifest-path benches/peers/krafka/Cargo.toml --check
     cargo clippy --workspace --all-targets --features criterion -- -D warnings
     cargo clippy --workspace --test upgrade -- -D warnings
+    cargo clippy -p lowmark-core --features shuttle --test interleavings -- -D warnings
     cargo clippy --manifest-path fuzz/Cargo.toml -- -D warnings
     RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps
     mypy --strict --cache-dir target/mypy examples/relay
@@ -98,7 +99,11 @@ combine from="0" to="4":
 simulate seeds="0..1000000":
     LOWMARK_SEEDS={{ seeds }} cargo test --profile simulation -p lowmark-core --test core every_schedule -- --nocapture
 
-# The same for the fetcher's state machine.
+# Run the pipeline's driver, workers and controls on threads, in so many orders of their steps.
+interleave orders="20000":
+    LOWMARK_ORDERS={{ orders }} cargo test -p lowmark-core --features shuttle --test interleavings
+
+# Run the fetcher's state machine on virtual time.
 simulate-fetcher seeds="0..100000":
     LOWMARK_SEEDS={{ seeds }} cargo test --profile simulation -p lowmark-fetch --test fetcher every_schedule -- --nocapture
 

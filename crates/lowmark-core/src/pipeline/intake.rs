@@ -50,7 +50,7 @@ impl Intake<'_> {
     /// The room for records that a fetcher would otherwise throw away. The read-ahead does not limit it.
     pub fn spare_room(self, owner: Owner) -> Option<Room> {
         self.0.look(|scheduler| {
-            scheduler.entry(owner).filter(|_| !scheduler.is_closed())?;
+            scheduler.partitions.get(owner).filter(|_| !scheduler.is_closed())?;
             let bytes = scheduler.memory.room_in_equal_share(owner.index());
             Some(Room { records: usize::MAX, bytes, empty: false })
         })
@@ -77,7 +77,7 @@ impl Intake<'_> {
     pub fn take_resumable(self) -> Vec<Owner> {
         self.0.schedule(|scheduler| {
             if let Some((index, has_more)) = scheduler.memory.resume_one()
-                && let Some(entry) = scheduler.entry_at(index)
+                && let Some(entry) = scheduler.partitions.at(index)
             {
                 let (owner, second_fetch) = (entry.owner, entry.second_fetch);
                 scheduler.update(owner, |partition| partition.reading().stop_waiting());
@@ -100,7 +100,7 @@ impl Intake<'_> {
     /// The ownership that a fetch reads for, unless the fetch has ended.
     pub(crate) fn owner_of(self, fetch: Owner) -> Option<Owner> {
         self.0.look(|scheduler| {
-            let entry = scheduler.entry_at(fetch.index())?;
+            let entry = scheduler.partitions.at(fetch.index())?;
             (entry.owner == fetch || entry.second_fetch == Some(fetch)).then_some(entry.owner)
         })
     }
@@ -116,7 +116,10 @@ impl Intake<'_> {
                 return None;
             }
             let index = scheduler.reclaim.next_partition()?;
-            Some((scheduler.entry_at(index).map(|it| it.owner), scheduler.memory.equal_share()))
+            Some((
+                scheduler.partitions.at(index).map(|it| it.owner),
+                scheduler.memory.equal_share(),
+            ))
         };
         while records < RECORDS_PER_STEP
             && let Some((owner, share)) = self.0.schedule(next)
@@ -142,13 +145,13 @@ impl Intake<'_> {
     /// in [`take_resumable`](Self::take_resumable).
     pub(crate) fn plan_second_fetch(self, owner: Owner, may_read: bool) -> SecondFetchChange {
         let plan = |scheduler: &mut Scheduler| {
-            let name = owner.second_fetch(scheduler.next_generation());
+            let name = owner.second_fetch(scheduler.partitions.next_generation());
             let share = scheduler.memory.equal_share();
             let (change, name, is_wanted) = scheduler.update(owner, |partition| {
                 let change = partition.reading().plan(may_read, name, share);
                 (change, partition.reading().second_fetch(), partition.reading().wanted().is_some())
             })?;
-            scheduler.set_second_fetch(owner, name);
+            scheduler.partitions[owner.index()].second_fetch = name;
             scheduler.driver.resumable.extend(name.filter(|_| is_wanted));
             Some(change)
         };

@@ -11,7 +11,7 @@ use super::ids::Owner;
 use super::limits::Limits;
 use super::partition::Partition;
 use super::scheduler::{Scheduler, SharedPartition};
-use super::sync::{AtomicBool, AtomicUsize, Mutex};
+use super::sync::{AtomicBool, AtomicUsize, Mutex, MutexGuard};
 
 /// Runs what the pipeline needs. It is called with no lock held, from any thread.
 pub trait Executor: Send + Sync {
@@ -105,9 +105,10 @@ impl Locks {
         owner: Owner,
         change: impl FnOnce(&mut Partition) -> T,
     ) -> Option<T> {
-        let find = |it: &Scheduler| Some((it.entry(owner)?.partition.clone(), it.surroundings()));
+        let find =
+            |it: &Scheduler| Some((it.partitions.get(owner)?.partition.clone(), it.surroundings()));
         let (partition, surroundings) = self.look(find)?;
-        let mut partition = partition.lock();
+        let mut partition = lock_unless_released(&partition)?;
         surroundings.into_iter().for_each(|it| partition.set_surroundings(it));
         let result = change(&mut partition);
         let report = partition.report();
@@ -122,14 +123,15 @@ impl Locks {
         owner: Owner,
         read: impl FnOnce(&mut Partition) -> T,
     ) -> Option<T> {
-        let partition = self.look(|scheduler| Some(scheduler.entry(owner)?.partition.clone()))?;
-        let mut partition = partition.lock();
-        // The ownership may have ended between the two locks.
-        (!partition.is_released()).then(|| read(&mut partition))
+        let partition =
+            self.look(|scheduler| Some(scheduler.partitions.get(owner)?.partition.clone()))?;
+        lock_unless_released(&partition).map(|mut partition| read(&mut partition))
     }
 
     pub(super) fn partitions(&self) -> Vec<SharedPartition> {
-        self.look(|scheduler| scheduler.entries().map(|entry| entry.partition.clone()).collect())
+        self.look(|scheduler| {
+            scheduler.partitions.iter().map(|entry| entry.partition.clone()).collect()
+        })
     }
 
     /// Whether a worker may start another record in its turn, at a partition with so many running. One with
@@ -152,4 +154,9 @@ impl Hints {
             self.least_load.store(least_load, Relaxed);
         }
     }
+}
+
+/// The ownership may have ended since the partition was looked up.
+fn lock_unless_released(partition: &SharedPartition) -> Option<MutexGuard<'_, Partition>> {
+    Some(partition.lock()).filter(|partition| !partition.is_released())
 }

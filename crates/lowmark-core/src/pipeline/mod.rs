@@ -232,7 +232,7 @@ impl Pipeline {
     /// Aborts the ownerships with these leases, so that no record of theirs starts before the driver has
     /// heard that they must be loaded again.
     pub fn abort_leases(&self, leases: &[Lease]) {
-        for owner in self.0.look(Scheduler::owners) {
+        for owner in self.0.look(|it| it.partitions.owners()) {
             if self.0.read(owner, |it| it.lease()).flatten().is_some_and(|it| leases.contains(&it))
             {
                 self.abort(owner);
@@ -273,14 +273,14 @@ impl Pipeline {
 
     /// Ends every back-off and deferral. A record that waits for a delay or a rate limit waits on.
     pub fn retry_now(&self) {
-        for owner in self.0.look(Scheduler::owners) {
+        for owner in self.0.look(|it| it.partitions.owners()) {
             self.0.change(owner, |partition| partition.end_backoffs(None));
         }
     }
 
     /// The partition of an ownership, unless that has ended.
     pub fn partition(&self, owner: Owner) -> Option<TopicPartition> {
-        self.0.look(|scheduler| Some(scheduler.entry(owner)?.name.clone()))
+        self.0.look(|scheduler| Some(scheduler.partitions.get(owner)?.name.clone()))
     }
 
     /// How far an ownership has come, unless it has ended.
@@ -308,7 +308,7 @@ impl Pipeline {
 
     /// The totals so far. Only the driver may ask, because it alone ends ownerships.
     pub fn counters(&self) -> Counters {
-        let mut totals = self.0.look(Scheduler::past_counters);
+        let mut totals = self.0.look(|it| it.partitions.past_counters());
         self.0.partitions().iter().for_each(|partition| totals += partition.lock().counters());
         totals
     }
@@ -325,7 +325,8 @@ impl Pipeline {
 }
 
 fn apply_pauses(scheduler: &mut Scheduler) {
-    let states = scheduler.entries().map(|it| (it.owner, scheduler.pauses.contains(&it.name)));
+    let states =
+        scheduler.partitions.iter().map(|it| (it.owner, scheduler.pauses.contains(&it.name)));
     for (owner, is_paused) in Vec::from_iter(states) {
         let pause = |partition: &mut Partition| partition.set_paused(is_paused);
         if is_paused {

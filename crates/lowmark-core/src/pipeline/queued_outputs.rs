@@ -29,9 +29,9 @@ impl QueuedOutputs<'_> {
             if !scheduler.outputs.is_write_due() {
                 return false;
             }
-            let entries = owners.filter_map(|owner| scheduler.entry(owner));
+            let entries = owners.filter_map(|owner| scheduler.partitions.get(owner));
             let is_due =
-                scheduler.outputs.is_enough(entries.map(|it| it.summary.outputs.writable).sum());
+                scheduler.outputs.is_enough(entries.map(|it| it.summary().outputs.writable).sum());
             mark_if(!is_due, Mark::OutputsOfOtherPartitions);
             is_due
         })
@@ -40,7 +40,7 @@ impl QueuedOutputs<'_> {
     /// An ownership's records for a write of about `most_bytes`.
     pub(crate) fn select(self, owner: Owner, most_bytes: usize, only_tried: bool) -> Selection {
         let share = self.0.look(|scheduler| {
-            let own = scheduler.entry(owner)?.summary.outputs;
+            let own = scheduler.partitions.get(owner)?.summary().outputs;
             Some(scheduler.outputs.share_of_write(own, most_bytes))
         });
         let share = if most_bytes == usize::MAX { Some(most_bytes) } else { share };
@@ -54,8 +54,9 @@ impl QueuedOutputs<'_> {
             scheduler.outputs.set_writing(is_writing);
             let is_limited = scheduler.outputs.holds_back_too_much();
             let is_concerned =
-                |it: &&Entry| it.summary.outputs.held_back > 0 || it.summary.is_limited;
-            for owner in Vec::from_iter(scheduler.entries().filter(is_concerned).map(|it| it.owner))
+                |it: &&Entry| it.summary().outputs.held_back > 0 || it.summary().is_limited;
+            for owner in
+                Vec::from_iter(scheduler.partitions.iter().filter(is_concerned).map(|it| it.owner))
             {
                 scheduler.update(owner, |partition| partition.limit_starts(is_limited));
             }

@@ -158,7 +158,7 @@ impl Slots {
                     }
                 }
                 if let Some(FailedBatch { limit, successes }) = failed_batch {
-                    run.iter().for_each(|it| partition.note_failed_batch(it.id, limit, successes));
+                    partition.halving().note_failure(run, limit, successes);
                 }
             });
             counted.resize(end, false);
@@ -173,9 +173,11 @@ impl Slots {
         if !matches!(settlement, Settlement::RetryBatch(_) | Settlement::Halve(_)) {
             return None;
         }
-        let successes = self.0.look(Scheduler::successes);
+        let successes = self.0.look(|it| it.partitions.successes());
         let keeps_failing = |run: &[Ticket]| {
-            self.0.read(run[0].owner(), |it| it.keeps_failing(run, successes)).unwrap_or(false)
+            self.0
+                .read(run[0].owner(), |it| it.halving().keeps_failing(run, successes))
+                .unwrap_or(false)
         };
         let is_halved = matches!(settlement, Settlement::Halve(_))
             || batch.chunk_by(same_owner).any(keeps_failing);

@@ -25,10 +25,7 @@ fn one_partition_can_use_all_of_the_pool_but_the_others_minimums() {
     );
     admit(&pipeline, busy, 0, 14_500);
     assert_eq!(pipeline.usage().memory, 14_500);
-    assert_eq!(
-        pipeline.intake().room(busy),
-        Some(Room { records: 16_383, bytes: 500, empty: false })
-    );
+    assert_eq!(pipeline.intake().room(busy), Some(Room { records: 577, bytes: 500, empty: false }));
     assert_eq!(
         pipeline.intake().room(other),
         Some(Room { records: READ_AHEAD / 112, bytes: 1500, empty: true })

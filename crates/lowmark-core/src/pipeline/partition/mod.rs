@@ -3,9 +3,12 @@
 
 mod chunk;
 mod delay;
+mod gate;
+mod halving;
 mod lane_rate;
 mod laneless;
 mod lanes;
+mod markers;
 mod output_queue;
 mod parked_lanes;
 mod parking;
@@ -26,8 +29,11 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Instant;
 
-use self::chunk::{History, Place};
+use self::chunk::Place;
+use self::gate::{Gate, RunState};
+use self::halving::Halving;
 pub use self::laneless::LaneFault;
+use self::markers::Markers;
 pub(super) use self::output_queue::OutputBytes;
 use self::output_queue::OutputQueue;
 pub use self::output_queue::RefusedRecord;
@@ -51,32 +57,14 @@ pub use self::window::Admitted;
 use super::ids::{Id, Owner};
 use super::limits::Limits;
 use super::ticket::{AttemptKind, Counters, Settlement, Ticket};
-use crate::{Decision, Delivery, Lease, Marker, Outputs, Position, Span};
-
-/// A batch that fails as a whole is halved from this failure on, though its records are retried.
-const HALVE_AFTER_FAILURES: u32 = 3;
-
-/// It only moves forward.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum RunState {
-    Open,
-    /// No record starts; the running ones still count.
-    Draining,
-    /// No result counts any more.
-    Aborted,
-    /// Its records are gone, though workers may still have tickets for them.
-    Released,
-}
+use crate::{Decision, Delivery, Lease, Marker, Outputs, Position, Slab, Span};
 
 /// Two workers on neighbouring partitions must not share a cache line.
 #[repr(align(128))]
 pub(crate) struct Partition {
-    state: RunState,
-    is_paused: bool,
+    gate: Gate,
     /// Whether every record finishes through `outputs`.
     has_outputs: bool,
-    /// Whether a record has come back since the last report, after the drain began.
-    has_settled: bool,
     queue: RunQueue,
     reported: Summary,
     reading: ReadingState,
@@ -84,10 +72,7 @@ pub(crate) struct Partition {
     outputs: OutputQueue,
     resolutions: Resolutions,
     stuck: StuckRecords,
-    /// Present if a store has markers for its records.
-    lease: Option<Lease>,
-    /// The serial of the last snapshot with lane entries for that store. New markers get it.
-    serial: u64,
+    markers: Option<Markers>,
 }
 
 /// # For the workers
@@ -112,7 +97,8 @@ impl Partition {
     /// batch. Returns `false` if one did not fit.
     pub(super) fn fill_batch(
         &mut self,
-        (kind, most): (AttemptKind, usize),
+        kind: AttemptKind,
+        most: usize,
         now: Instant,
         batch: &mut Vec<Ticket>,
         mut fits: impl FnMut(usize, Option<NonZeroU16>) -> bool,
@@ -143,7 +129,7 @@ impl Partition {
 
     /// Takes a record out of the batch that is being gathered.
     pub(super) fn leave_batch(&mut self, ticket: Ticket) {
-        self.has_settled |= self.state != RunState::Open;
+        self.gate.note_return();
         self.queue.put_back(ticket.id);
     }
 
@@ -151,13 +137,11 @@ impl Partition {
     /// earlier one of its lane, or its ownership was aborted.
     #[inline]
     pub(super) fn settle(&mut self, ticket: &Ticket, settlement: Settlement) -> bool {
-        if self.state != RunState::Open {
-            self.has_settled = true;
-        }
-        if self.state == RunState::Released {
+        self.gate.note_return();
+        if self.gate.state() == RunState::Released {
             return false;
         }
-        let (id, counts) = (ticket.id, self.state != RunState::Aborted);
+        let (id, counts) = (ticket.id, self.gate.state() != RunState::Aborted);
         match (self.queue.place(id), settlement) {
             (Place::Running | Place::Held, _) if !counts => self.queue.recall(id),
             (Place::Running | Place::Held, Settlement::Finished(outcome)) if self.has_outputs => {
@@ -169,7 +153,7 @@ impl Partition {
                 self.rules.finish_superseded(&mut self.queue, id);
                 self.queue.remove(id, outcome);
             }
-            (Place::Running | Place::Held, _) => self.settle_unfinished(id, settlement),
+            (Place::Running | Place::Held, _) => self.queue.settle_unfinished(id, settlement),
             (Place::Refused, _) if counts => self.settle_refused(ticket, settlement),
             // The batch's failure counts for a record that was taken back, too.
             (Place::Waiting, Settlement::RetryBatch(_)) => {
@@ -186,34 +170,15 @@ impl Partition {
         self.queue.note_error(ticket.attempt.offset(), text);
     }
 
-    /// Whether a record's batch seems to fail for a record of its own: it has failed several times, and
-    /// the count of `successes` has changed since the last time. There may be nothing else to run, so the
-    /// batch with the oldest record needs no such success. In an outage that adds a few batches for each
-    /// partition, and not one for each record.
-    pub(super) fn keeps_failing(&self, tickets: &[Ticket], successes: u8) -> bool {
-        let (window, oldest) = (&self.queue.window, self.queue.window.oldest());
-        let keeps_failing = |&Ticket { id, .. }: &Ticket| {
-            let first = self.rules.superseded_by(id).first().unwrap_or(&id);
-            window.cell(id).failures >= HALVE_AFTER_FAILURES - 1
-                && (window.cell(id).successes_seen != successes || oldest == Some(*first))
-        };
-        tickets.iter().any(keeps_failing)
-    }
-
-    /// Notes that a record's batch has failed as a whole. With a `limit`, its later batches are smaller.
-    pub(super) fn note_failed_batch(&mut self, id: Id, limit: Option<NonZeroU16>, successes: u8) {
-        if self.state != RunState::Released {
-            let cell = self.queue.window.cell_mut(id);
-            cell.batch_limit = limit.or(cell.batch_limit);
-            cell.successes_seen = successes;
-        }
+    pub(super) fn halving(&mut self) -> Halving<'_> {
+        Halving { queue: &mut self.queue, rules: &self.rules }
     }
 
     /// The markers for a record's transaction: those of the records that it has superseded, and its own.
     pub(super) fn markers(&self, ticket: &Ticket) -> Option<impl Iterator<Item = Marker>> {
-        let (lease, serial) = (self.lease?, self.serial);
+        let markers = self.markers?;
         let ids = self.rules.superseded_by(ticket.id).iter().copied().chain([ticket.id]);
-        Some(ids.map(move |id| Marker { lease, span: self.queue.window.span(id), serial }))
+        Some(ids.map(move |id| markers.of(self.queue.window.span(id))))
     }
 
     #[inline]
@@ -246,7 +211,7 @@ impl Partition {
         self.reported = Summary {
             serial: self.reported.serial + 1,
             has_work: self.has_work(),
-            may_start: self.may_start(),
+            may_start: self.gate.may_start(),
             running: self.queue.running(),
             succeeded: self.queue.counters.succeeded,
             bytes: self.bytes(),
@@ -260,7 +225,7 @@ impl Partition {
             owner: self.queue.owner(),
             summary: self.reported,
             has_room: self.reading.take_room(&self.queue),
-            is_drained: std::mem::take(&mut self.has_settled) && self.draining() == 0,
+            is_drained: self.gate.take_returned() && self.draining() == 0,
             steps,
         }
     }
@@ -278,7 +243,7 @@ impl Partition {
     /// Finds the next record that may start. The caller begins it or puts it back.
     #[inline]
     fn take(&mut self, kind: AttemptKind) -> Option<Id> {
-        while self.may_start() && self.is_within_limit(kind) {
+        while self.gate.may_start() && self.is_within_limit(kind) {
             let id = self.queue.lanes.take(kind, &mut self.queue.window)?;
             if let Some(id) = self.rules.choose(&mut self.queue, id) {
                 return Some(id);
@@ -293,36 +258,6 @@ impl Partition {
         self.rules.count_start(&self.queue, id);
     }
 
-    fn settle_unfinished(&mut self, id: Id, settlement: Settlement) {
-        let queue = &mut self.queue;
-        queue.recall(id);
-        match settlement {
-            Settlement::Finished(_) => unreachable!("it is finished"),
-            Settlement::PutBack => queue.put_back(id),
-            Settlement::Halve(at) => queue.set_timer(id, at),
-            Settlement::Defer(at) => {
-                queue.set_timer(id, at);
-                queue.window.cell_mut(id).history = History::Deferred;
-                queue.counters.deferrals += 1;
-            }
-            Settlement::Retry(at) => {
-                queue.set_timer(id, at);
-                queue.count_failure(id);
-                queue.counters.retries += 1;
-            }
-            Settlement::RetryBatch(at) => {
-                queue.set_timer(id, at);
-                queue.count_batch_failure(id);
-                queue.counters.retries += 1;
-            }
-            Settlement::Hold => {
-                queue.count_failure(id);
-                queue.occupy(id, Place::Held);
-            }
-            Settlement::Stop => queue.count_failure(id),
-        }
-    }
-
     fn settle_refused(&mut self, ticket: &Ticket, settlement: Settlement) {
         self.outputs.settle_refused(&mut self.queue, ticket, settlement);
         let offset = ticket.attempt.offset();
@@ -333,20 +268,16 @@ impl Partition {
 
     #[inline]
     fn advance_resolutions(&mut self) {
-        let is_aborted = self.state >= RunState::Aborted;
+        let is_aborted = self.gate.state() >= RunState::Aborted;
         self.resolutions.advance(&mut self.queue, &mut self.outputs, is_aborted);
-    }
-
-    #[inline]
-    fn may_start(&self) -> bool {
-        self.state == RunState::Open && !self.is_paused
     }
 
     #[inline]
     fn has_work(&self) -> [bool; 2] {
         let RunQueue { lanes, window, .. } = &self.queue;
-        let has_work =
-            |kind| self.may_start() && lanes.has_work(kind, window) && self.is_within_limit(kind);
+        let has_work = |kind| {
+            self.gate.may_start() && lanes.has_work(kind, window) && self.is_within_limit(kind)
+        };
         [has_work(AttemptKind::First), has_work(AttemptKind::Retry)]
     }
 
@@ -369,7 +300,8 @@ impl Partition {
 
     /// The records that a revoke waits for. After an abort those are only the ones with a handler.
     fn draining(&self) -> usize {
-        self.queue.running() - if self.state == RunState::Aborted { self.queue.held() } else { 0 }
+        self.queue.running()
+            - if self.gate.state() == RunState::Aborted { self.queue.held() } else { 0 }
     }
 }
 
@@ -377,10 +309,8 @@ impl Partition {
 impl Partition {
     pub(super) fn new(owner: Owner, limits: &Limits, start: Position, restored: Restored) -> Self {
         Self {
-            state: RunState::Open,
-            is_paused: false,
+            gate: Gate::default(),
             has_outputs: false,
-            has_settled: false,
             queue: RunQueue::new(owner, limits.order, start, restored),
             reported: Summary::default(),
             reading: ReadingState::default(),
@@ -388,8 +318,7 @@ impl Partition {
             outputs: OutputQueue::default(),
             resolutions: Resolutions::default(),
             stuck: StuckRecords::default(),
-            lease: None,
-            serial: 0,
+            markers: None,
         }
     }
 
@@ -399,12 +328,11 @@ impl Partition {
 
     /// Its records get markers under this lease. `serial` is that of the store's last checkpoint.
     pub(crate) fn use_markers(&mut self, lease: Lease, serial: u64) {
-        self.lease = Some(lease);
-        self.serial = serial;
+        self.markers = Some(Markers::new(lease, serial));
     }
 
     pub(super) fn lease(&self) -> Option<Lease> {
-        self.lease
+        self.markers.map(Markers::lease)
     }
 
     pub(super) fn set_surroundings(&mut self, surroundings: Surroundings) {
@@ -412,27 +340,28 @@ impl Partition {
     }
 
     pub(super) fn set_paused(&mut self, is_paused: bool) {
-        self.is_paused = is_paused;
+        self.gate.set_paused(is_paused);
     }
 
     pub(super) fn drain(&mut self) {
-        self.state = self.state.max(RunState::Draining);
+        self.gate.move_to(RunState::Draining);
     }
 
     pub(super) fn abort(&mut self) {
         self.queue.window.cancel();
-        self.state = self.state.max(RunState::Aborted);
+        self.gate.move_to(RunState::Aborted);
     }
 
     /// Takes everything out, because a worker may still have its turn here.
     pub(super) fn release(&mut self, limits: &Limits) -> Self {
-        let empty = Self::new(self.queue.owner(), limits, Position::at(0), Restored::default());
-        let reported = self.reported;
-        std::mem::replace(self, Self { state: RunState::Released, reported, ..empty })
+        let mut empty = Self::new(self.queue.owner(), limits, Position::at(0), Restored::default());
+        empty.gate.move_to(RunState::Released);
+        empty.reported = self.reported;
+        std::mem::replace(self, empty)
     }
 
     pub(super) fn is_released(&self) -> bool {
-        self.state == RunState::Released
+        self.gate.state() == RunState::Released
     }
 
     /// Takes records in, and says how many more may come.
@@ -441,18 +370,18 @@ impl Partition {
             state: &mut self.reading,
             queue: &mut self.queue,
             rules: &mut self.rules,
-            is_open: self.state == RunState::Open,
-            is_paused: self.is_paused,
+            is_open: self.gate.state() == RunState::Open,
+            is_paused: self.gate.is_paused(),
             may_overdraw: self.outputs.holds_back(),
         }
     }
 
     /// Registers records as unfinished. Returns what was unusual, of which a refusal is the last.
-    pub(crate) fn admit(&mut self, slabs: Vec<Arc<crate::Slab>>) -> Vec<Admitted> {
+    pub(crate) fn admit(&mut self, slabs: Vec<Arc<Slab>>) -> Vec<Admitted> {
         let unusual = self.reading().admit(slabs);
         // The store is about to void its markers from there on, and would void a new record's too.
         let is_disproved = |it: &Admitted| matches!(it, Admitted::CheckpointDisproved(_));
-        if self.lease.is_some() && unusual.iter().any(is_disproved) {
+        if self.markers.is_some() && unusual.iter().any(is_disproved) {
             self.abort();
         }
         unusual
@@ -479,7 +408,7 @@ impl Partition {
         decision: Decision,
         request: u64,
     ) -> Result<(), Resolution> {
-        if self.state != RunState::Open {
+        if self.gate.state() != RunState::Open {
             return Err(Resolution::NotOwned);
         }
         self.resolutions.add(&mut self.queue, offset, decision, request)
@@ -492,13 +421,12 @@ impl Partition {
         purpose: SnapshotFor,
         selection: &Selection,
     ) -> Snapshot {
-        let has_markers = self.lease.is_some();
+        let has_markers = self.markers.is_some();
         self.queue.window.toggle_claimed(selection.ids());
-        let snapshot = Snapshot::take(&self.queue, &self.rules, limits, purpose, has_markers);
+        let mut snapshot = Snapshot::take(&self.queue, &self.rules, limits, purpose, has_markers);
         self.queue.window.toggle_claimed(selection.ids());
-        // This is under the snapshot's lock, so that no record in its entries gets a lower serial.
-        self.serial += u64::from(has_markers && !snapshot.checkpoint.lanes.is_empty());
-        Snapshot { serial: self.serial, ..snapshot }
+        self.markers.iter_mut().for_each(|markers| markers.number(&mut snapshot));
+        snapshot
     }
 
     /// The first `most` spans that are finished from the watermark on, as far as spans alone can say it.
@@ -551,34 +479,10 @@ impl Partition {
     }
 
     pub(super) fn progress(&self) -> Progress {
-        let window = &self.queue.window;
-        let watermark = window.watermark();
-        let oldest = window.oldest().filter(|&id| window.offset(id) == watermark);
-        // A delayed backlog is expected to fill the memory.
-        let has_work = self.has_work()[AttemptKind::First as usize]
-            || oldest.is_some_and(|id| self.rules.delay_ends_at(&self.queue, id).is_some());
-        Progress {
-            watermark: window.position(watermark),
-            read: window.position(window.read()),
-            buffered: window.unfinished(),
-            running: self.draining(),
-            failing: self.queue.failing(),
-            full: self.reading.is_full(),
-            waits_for_room: self.reading.waits_for_memory() && self.may_start() && !has_work,
-            parked_lanes: window.parked.len(),
-            parked_records: window
-                .parked
-                .entries()
-                .map(|it| it.records)
-                .fold(0, u64::saturating_add),
-            is_at_parking_limit: self.reading.is_at_parking_limit(),
-            queued: self.outputs.len(),
-            waits_for_outputs: self.outputs.start_below().is_some(),
-            oldest: oldest.map(|id| Oldest {
-                timestamp: window.record(id).timestamp,
-                failures: window.cell(id).failures,
-            }),
-        }
+        let is_out_of_work = self.gate.may_start() && !self.has_work()[AttemptKind::First as usize];
+        let progress = Progress::of(&self.queue, &self.rules, &self.reading, &self.outputs);
+        let waits_for_room = progress.waits_for_room && is_out_of_work;
+        Progress { running: self.draining(), waits_for_room, ..progress }
     }
 
     /// Also checks that the scheduler has heard all that it must. No worker may be in a call.

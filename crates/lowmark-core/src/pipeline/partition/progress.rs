@@ -1,5 +1,9 @@
 //! What an ownership shows of itself.
 
+use super::output_queue::OutputQueue;
+use super::reading::ReadingState;
+use super::rules::Rules;
+use super::run_queue::RunQueue;
 use crate::Position;
 
 /// How far one ownership has come.
@@ -40,4 +44,42 @@ pub struct Oldest {
     pub timestamp: i64,
     /// Its failed attempts.
     pub failures: u32,
+}
+
+impl Progress {
+    /// As far as a partition's parts tell it.
+    pub(super) fn of(
+        queue: &RunQueue,
+        rules: &Rules,
+        reading: &ReadingState,
+        outputs: &OutputQueue,
+    ) -> Self {
+        let window = &queue.window;
+        let watermark = window.watermark();
+        let oldest = window.oldest().filter(|&id| window.offset(id) == watermark);
+        // A delayed backlog is expected to fill the memory.
+        let is_delayed = oldest.is_some_and(|id| rules.delay_ends_at(queue, id).is_some());
+        Self {
+            watermark: window.position(watermark),
+            read: window.position(window.read()),
+            buffered: window.unfinished(),
+            running: queue.running(),
+            failing: queue.failing(),
+            full: reading.is_full(),
+            waits_for_room: reading.waits_for_memory() && !is_delayed,
+            parked_lanes: window.parked.len(),
+            parked_records: window
+                .parked
+                .entries()
+                .map(|it| it.records)
+                .fold(0, u64::saturating_add),
+            is_at_parking_limit: reading.is_at_parking_limit(),
+            queued: outputs.len(),
+            waits_for_outputs: outputs.start_below().is_some(),
+            oldest: oldest.map(|id| Oldest {
+                timestamp: window.record(id).timestamp,
+                failures: window.cell(id).failures,
+            }),
+        }
+    }
 }

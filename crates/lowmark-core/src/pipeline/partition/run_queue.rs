@@ -11,7 +11,7 @@ use super::lanes::Lanes;
 use super::restored::Restored;
 use super::window::Window;
 use crate::pipeline::ids::{Id, Owner};
-use crate::pipeline::ticket::{Counters, Outcome, Ticket};
+use crate::pipeline::ticket::{Counters, Outcome, Settlement, Ticket};
 use crate::{Order, Outputs, Position};
 
 /// The most failing records, and the most running ones, that a partition keeps notes on: its oldest.
@@ -144,6 +144,36 @@ impl RunQueue {
         self.recall(id);
         if !self.window.cell(id).follows {
             self.make_ready(id);
+        }
+    }
+
+    /// Takes a record back from its worker, to wait or to be held.
+    pub(super) fn settle_unfinished(&mut self, id: Id, settlement: Settlement) {
+        self.recall(id);
+        match settlement {
+            Settlement::Finished(_) => unreachable!("it is finished"),
+            Settlement::PutBack => self.put_back(id),
+            Settlement::Halve(at) => self.set_timer(id, at),
+            Settlement::Defer(at) => {
+                self.set_timer(id, at);
+                self.window.cell_mut(id).history = History::Deferred;
+                self.counters.deferrals += 1;
+            }
+            Settlement::Retry(at) => {
+                self.set_timer(id, at);
+                self.count_failure(id);
+                self.counters.retries += 1;
+            }
+            Settlement::RetryBatch(at) => {
+                self.set_timer(id, at);
+                self.count_batch_failure(id);
+                self.counters.retries += 1;
+            }
+            Settlement::Hold => {
+                self.count_failure(id);
+                self.occupy(id, Place::Held);
+            }
+            Settlement::Stop => self.count_failure(id),
         }
     }
 

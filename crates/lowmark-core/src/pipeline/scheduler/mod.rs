@@ -11,12 +11,10 @@ mod rate;
 mod ready;
 mod reclaim;
 mod slot_count;
+mod table;
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::Instant;
-
-use ::slab::Slab as Arena;
 
 use self::open_batch::OpenBatch;
 pub(super) use self::output_memory::OutputMemory;
@@ -26,19 +24,18 @@ use self::rate::Rate;
 use self::ready::ReadyPartitions;
 use self::reclaim::Reclaim;
 use self::slot_count::SlotCount;
+use self::table::PartitionTable;
+pub(super) use self::table::{Entry, SharedPartition};
 use super::ids::Owner;
 use super::limits::{BatchLimits, Limits};
-use super::partition::{Partition, Report, ResolveStep, Restored, Summary, Surroundings};
-use super::sync::Mutex;
-use super::ticket::{AttemptKind, Counters, Ticket};
+use super::partition::{Partition, Report, ResolveStep, Restored, Surroundings};
+use super::ticket::{AttemptKind, Ticket};
 use crate::clock::Clock;
 use crate::{Position, TopicPartition};
 
 /// The most records in a turn within the shard of the worker's thread, and in any other turn.
 const HOME_TURN: usize = 128;
 const TURN: usize = 24;
-
-pub(super) type SharedPartition = Arc<Mutex<Partition>>;
 
 /// A slot, and the right to start some records of one partition in it, one after another.
 pub(super) struct Turn {
@@ -51,20 +48,6 @@ pub(super) struct Turn {
     pub(super) started: u8,
     /// Whether more workers are needed, if the partition has more than one record ready.
     pub(super) needs_workers: bool,
-}
-
-/// What the scheduler knows of a partition without its lock.
-pub(super) struct Entry {
-    pub(super) name: TopicPartition,
-    pub(super) owner: Owner,
-    pub(super) partition: SharedPartition,
-    pub(super) summary: Summary,
-    /// The name of its second fetch.
-    pub(super) second_fetch: Option<Owner>,
-    /// The workers that have a turn at it.
-    turns: usize,
-    /// Its records in the open batch.
-    batched: usize,
 }
 
 /// What waits for the driver.
@@ -80,6 +63,7 @@ pub(super) struct DriverTasks {
 }
 
 pub(super) struct Scheduler {
+    pub(super) partitions: PartitionTable,
     pub(super) slots: SlotCount,
     pub(super) memory: MemoryPool,
     pub(super) outputs: OutputMemory,
@@ -89,23 +73,13 @@ pub(super) struct Scheduler {
     /// Only the rules of lanes and the end of a bounded run need it.
     pub(super) clock: Option<Clock>,
     limits: Limits,
-    partitions: Arena<Entry>,
     ready: ReadyPartitions,
     rate: Option<Rate>,
     open_batch: OpenBatch,
-    /// Each partition's first timer.
-    timers: BTreeSet<(Instant, Owner)>,
     /// The timeout as it was when the lock was last released.
     last_timeout: Option<Instant>,
     /// The runtime's threads.
     threads: usize,
-    /// How many partitions have records that run or can start.
-    busy_partitions: usize,
-    /// Changes whenever a report shows that a handler has succeeded.
-    successes: u8,
-    /// The totals of the ownerships that have ended.
-    counters: Counters,
-    generation: u32,
     is_closed: bool,
 }
 
@@ -121,23 +95,21 @@ impl Scheduler {
             driver: DriverTasks::default(),
             clock: None,
             limits,
-            partitions: Arena::new(),
+            partitions: PartitionTable::default(),
             ready: ReadyPartitions::new(1),
             rate: limits.rate.map(Rate::new),
             open_batch: OpenBatch::default(),
-            timers: BTreeSet::new(),
             last_timeout: None,
             threads: 1,
-            busy_partitions: 0,
-            successes: 0,
-            counters: Counters::default(),
-            generation: 0,
             is_closed: false,
         }
     }
 
     pub(super) fn set_threads(&mut self, threads: usize) {
-        assert!(self.partitions.is_empty(), "the partitions are in their shards already");
+        assert!(
+            self.partitions.iter().next().is_none(),
+            "the partitions are in their shards already"
+        );
         self.threads = threads;
         self.ready = ReadyPartitions::new(threads);
     }
@@ -148,23 +120,17 @@ impl Scheduler {
         start: Position,
         restored: Restored,
     ) -> Owner {
-        let owner = Owner::new(self.partitions.vacant_key(), self.next_generation());
-        let mut partition = Partition::new(owner, &self.limits, start, restored);
-        partition.set_paused(self.pauses.contains(&name));
-        if self.outputs.is_used() {
-            partition.use_outputs();
-        }
-        if self.is_closed {
-            partition.drain();
-        }
-        self.partitions.insert(Entry {
-            name,
-            owner,
-            partition: Arc::new(Mutex::new(partition)),
-            summary: Summary::default(),
-            second_fetch: None,
-            turns: 0,
-            batched: 0,
+        let is_paused = self.pauses.contains(&name);
+        let owner = self.partitions.insert(name, |owner| {
+            let mut partition = Partition::new(owner, &self.limits, start, restored);
+            partition.set_paused(is_paused);
+            if self.outputs.is_used() {
+                partition.use_outputs();
+            }
+            if self.is_closed {
+                partition.drain();
+            }
+            partition
         });
         self.memory.add(owner.index());
         self.driver.is_needed |= self.memory.waiting().next().is_some();
@@ -177,8 +143,7 @@ impl Scheduler {
         let limits = self.limits;
         self.withdraw(owner, Partition::abort)?;
         let ended = self.update(owner, |partition| partition.release(&limits))?;
-        self.counters += ended.counters();
-        self.partitions.remove(owner.index());
+        self.partitions.remove(owner, ended.counters());
         self.ready.remove(owner.index());
         self.memory.remove(owner.index());
         Some(ended)
@@ -188,37 +153,14 @@ impl Scheduler {
     pub(super) fn close(&mut self) {
         self.is_closed = true;
         self.open_batch.flush();
-        self.owners().into_iter().for_each(|owner| _ = self.update(owner, Partition::drain));
+        self.partitions
+            .owners()
+            .into_iter()
+            .for_each(|owner| _ = self.update(owner, Partition::drain));
     }
 
     pub(super) fn is_closed(&self) -> bool {
         self.is_closed
-    }
-
-    pub(super) fn entry(&self, owner: Owner) -> Option<&Entry> {
-        self.partitions.get(owner.index()).filter(|entry| entry.owner == owner)
-    }
-
-    /// The partition with this index, of whichever ownership.
-    pub(super) fn entry_at(&self, index: usize) -> Option<&Entry> {
-        self.partitions.get(index)
-    }
-
-    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.partitions.iter().map(|(_, entry)| entry)
-    }
-
-    pub(super) fn owners(&self) -> Vec<Owner> {
-        self.entries().map(|entry| entry.owner).collect()
-    }
-
-    pub(super) fn set_second_fetch(&mut self, owner: Owner, name: Option<Owner>) {
-        self.partitions[owner.index()].second_fetch = name;
-    }
-
-    pub(super) fn next_generation(&mut self) -> u32 {
-        self.generation = self.generation.wrapping_add(1);
-        self.generation
     }
 
     pub(super) fn surroundings(&self) -> Option<Surroundings> {
@@ -234,7 +176,7 @@ impl Scheduler {
         owner: Owner,
         change: impl FnOnce(&mut Partition) -> T,
     ) -> Option<T> {
-        let mut partition = self.entry(owner)?.partition.lock();
+        let mut partition = self.partitions.get(owner)?.partition.lock();
         self.surroundings().into_iter().for_each(|it| partition.set_surroundings(it));
         let result = change(&mut partition);
         let report = partition.report();
@@ -249,8 +191,7 @@ impl Scheduler {
         owner: Owner,
         change: impl FnOnce(&mut Partition) -> T,
     ) -> Option<T> {
-        self.entry(owner)?;
-        let was_batched = std::mem::take(&mut self.partitions[owner.index()].batched) > 0;
+        let was_batched = std::mem::take(&mut self.partitions.get_mut(owner)?.batched) > 0;
         let mut batch = std::mem::take(&mut self.open_batch);
         let result = self.update(owner, |partition| {
             if was_batched {
@@ -273,24 +214,15 @@ impl Scheduler {
         driver.steps.extend(steps);
 
         let index = owner.index();
-        let Some(entry) = self.partitions.get_mut(index).filter(|it| it.owner == owner) else {
-            return;
-        };
-        let old = entry.summary;
-        if old.serial < new.serial {
-            entry.summary = new;
-            let is_busy = |it: Summary| usize::from(it.has_work.contains(&true) || it.running > 0);
-            self.busy_partitions = self.busy_partitions - is_busy(old) + is_busy(new);
-            self.successes = self.successes.wrapping_add((old.succeeded < new.succeeded).into());
-            if old.timeout != new.timeout {
-                old.timeout.into_iter().for_each(|at| _ = self.timers.remove(&(at, owner)));
-                self.timers.extend(new.timeout.map(|at| (at, owner)));
-            }
+        if let Some(old) = self.partitions.replace_summary(owner, new) {
             driver.is_needed |= new.needs_plan && driver.plans.insert(owner);
             driver.is_needed |= self.outputs.change(old.outputs, new.outputs);
             driver.is_needed |= self.memory.set_bytes(index, new.bytes, new.has_records);
         }
-        self.ready.set(index, entry.summary.has_work, entry.turns.max(entry.summary.running));
+        if let Some(entry) = self.partitions.get(owner) {
+            let load = entry.turns.max(entry.summary().running);
+            self.ready.set(index, entry.summary().has_work, load);
+        }
     }
 }
 
@@ -332,8 +264,8 @@ impl Scheduler {
         if let Some(rate) = &mut self.rate {
             rate.take_back(usize::from(turn.granted - 1), usize::from(turn.granted - turn.started));
         }
-        if self.entry(report.owner).is_some() {
-            self.partitions[report.owner.index()].turns -= 1;
+        if let Some(entry) = self.partitions.get_mut(report.owner) {
+            entry.turns -= 1;
         }
         self.hear(report);
     }
@@ -388,7 +320,7 @@ impl Scheduler {
                 break;
             };
             let (before, most) = (batch.len(), batch.space(limits).min(self.tokens()));
-            let fill = |partition: &mut _| batch.fill(partition, (kind, most), limits, now);
+            let fill = |partition: &mut _| batch.fill(partition, kind, most, limits, now);
             has_space = self.update(self.partitions[index].owner, fill) == Some(true);
             let added = batch.len() - before;
             self.partitions[index].batched += added;
@@ -403,8 +335,10 @@ impl Scheduler {
     /// Ends the linger if a partition waits for memory that only the open batch can free.
     pub(super) fn flush_if_it_cannot_grow(&mut self) {
         let waits_for_batch = |index: usize| {
-            let Entry { batched, summary, .. } = self.partitions[index];
-            batched > 0 && summary.running == batched && !self.memory.has_needed_room(index)
+            let entry = &self.partitions[index];
+            entry.batched > 0
+                && entry.summary().running == entry.batched
+                && !self.memory.has_needed_room(index)
         };
         if self.open_batch.timeout().is_some()
             && self.ready.is_empty()
@@ -442,7 +376,7 @@ impl Scheduler {
 /// # Time and figures
 impl Scheduler {
     pub(super) fn timeout(&self) -> Option<Instant> {
-        let timer = self.timers.first().map(|&(at, _)| at);
+        let timer = self.partitions.timeout();
         let refill = self.rate.as_ref().and_then(Rate::timeout);
         [timer, refill, self.open_batch.timeout(), self.reclaim.timeout()]
             .into_iter()
@@ -457,7 +391,7 @@ impl Scheduler {
         self.rate.iter_mut().for_each(|rate| rate.refill(now));
         self.open_batch.handle_timeout(now);
         self.note_timeout();
-        self.timers.iter().take_while(|(at, _)| *at <= now).map(|&(_, owner)| owner).collect()
+        self.partitions.due(now)
     }
 
     /// See [`Reclaim::begin_step`].
@@ -465,7 +399,7 @@ impl Scheduler {
     pub(super) fn begin_reclaim(&mut self, now: Instant) -> bool {
         // Retries do not count as work, because they can be ready for ever.
         let is_out_of_work = |index: usize| {
-            let summary = &self.partitions[index].summary;
+            let summary = self.partitions[index].summary();
             summary.may_start && !summary.has_work[AttemptKind::First as usize]
         };
         let is_due = self.reclaim.begin_step(&self.memory, is_out_of_work, now);
@@ -495,16 +429,7 @@ impl Scheduler {
 
     /// Each busy partition's part of `bytes` for each thread.
     pub(super) fn share_of(&self, bytes: usize) -> usize {
-        bytes * self.threads.max(2) / self.busy_partitions.max(1)
-    }
-
-    pub(super) fn successes(&self) -> u8 {
-        self.successes
-    }
-
-    /// The totals of the ownerships that have ended.
-    pub(super) fn past_counters(&self) -> Counters {
-        self.counters
+        bytes * self.threads.max(2) / self.partitions.busy().max(1)
     }
 
     pub(super) fn verify(&self) {
@@ -512,12 +437,13 @@ impl Scheduler {
         self.memory.verify();
         self.open_batch.verify();
         self.rate.iter().for_each(Rate::verify);
-        assert_eq!(self.open_batch.len(), self.entries().map(|entry| entry.batched).sum());
-        assert!(self.entries().map(|entry| entry.turns).sum::<usize>() <= self.slots.busy());
-        assert_eq!(self.timers.len(), self.entries().filter_map(|it| it.summary.timeout).count());
-        for entry in self.entries() {
-            entry.partition.lock().verify(&entry.summary);
-            assert_eq!(self.memory.bytes(entry.owner.index()), entry.summary.bytes);
+        assert_eq!(self.open_batch.len(), self.partitions.iter().map(|entry| entry.batched).sum());
+        assert!(
+            self.partitions.iter().map(|entry| entry.turns).sum::<usize>() <= self.slots.busy()
+        );
+        self.partitions.verify();
+        for entry in self.partitions.iter() {
+            assert_eq!(self.memory.bytes(entry.owner.index()), entry.summary().bytes);
         }
     }
 }

@@ -65,7 +65,8 @@ impl OpenBatch {
     pub(super) fn fill(
         &mut self,
         partition: &mut Partition,
-        (kind, most): (AttemptKind, usize),
+        kind: AttemptKind,
+        most: usize,
         limits: &BatchLimits,
         now: Instant,
     ) -> bool {
@@ -82,7 +83,7 @@ impl OpenBatch {
             }
             fits
         };
-        let all_fit = partition.fill_batch((kind, most), now, &mut self.tickets, fits);
+        let all_fit = partition.fill_batch(kind, most, now, &mut self.tickets, fits);
         if was_empty && !self.tickets.is_empty() {
             self.deadline = Some(now + limits.linger);
         }
