@@ -31,6 +31,8 @@ struct World {
 
 #[derive(Default)]
 struct Ledger {
+    /// Whether the driver waits only for the last record.
+    is_finishing: bool,
     running_jobs: usize,
     /// The lanes with a running record.
     busy: BTreeSet<(Owner, i64)>,
@@ -129,7 +131,7 @@ impl World {
         let may_be_last = own.map(|(_, offsets)| offsets.len()).sum::<usize>() >= RECORDS as usize;
         drop(ledger);
         // The pipeline does not wake the driver for a success, and the test must end.
-        if may_be_last {
+        if may_be_last && self.ledger.lock().unwrap().is_finishing {
             self.wake_driver();
         }
     }
@@ -181,6 +183,7 @@ impl World {
 
     /// Runs until these ownerships' records have all finished, and checks what is left.
     fn finish(&self, now: &mut Instant, owners: &[Owner]) {
+        self.ledger.lock().unwrap().is_finishing = true;
         self.drive(now, || {
             let ledger = self.ledger.lock().unwrap();
             let finished = ledger.finished.iter().filter(|((owner, _), _)| owners.contains(owner));
@@ -248,7 +251,13 @@ fn controls_from_another_thread_leave_no_record_waiting() {
 fn the_end_of_a_drain_wakes_the_driver_and_nothing_starts_after_it() {
     explore(|world, owners| {
         let (pipeline, mut now) = (&world.pipeline, world.began);
+        while pipeline.progress(owners[0]).is_some_and(|it| it.running == 0 && it.buffered > 0) {
+            pipeline.handle_timeout(now);
+            now += Duration::from_millis(1);
+            thread::yield_now();
+        }
         pipeline.drain(owners[0]);
+        *world.is_woken.lock().unwrap() = false;
         world.drive(&mut now, || pipeline.progress(owners[0]).unwrap().running == 0);
         let drained = pipeline.progress(owners[0]).unwrap();
         thread::yield_now();
