@@ -1,7 +1,7 @@
 //! The fetcher's decisions: which partitions go in which request, what each reply leads to, and
 //! what may be held in memory. There is no I/O, clock or thread here.
 //!
-//! The [`Planner`] calls its parts, and they do not call each other.
+//! Only the [`Planner`] changes its parts. A cursor reads the connections, and the sizes read the cursors.
 
 mod buffers;
 mod cluster;
