@@ -280,7 +280,9 @@ impl Meter {
             *threads.entry(thread.name.clone()).or_default() += busy_cores;
             loads.push(ThreadLoad { name: thread.name.clone(), busy_cores });
         }
-        let serial = loads.into_iter().filter(|thread| !thread.name.starts_with("tokio-"));
+        // There are as many of these threads as cores.
+        let is_in_pool = |name: &str| name.starts_with("tokio-") || name == "lowmark-decode";
+        let serial = loads.into_iter().filter(|thread| !is_in_pool(&thread.name));
         let handled = self.handled();
         let mut latencies = self.latencies.lock().expect("no handler panics");
         latencies.sort();

@@ -22,6 +22,7 @@ on_both!(
     a_delay_counts_from_the_timestamp_or_else_from_now,
 );
 on_embedded!(
+    lane_by_may_take_tokios_blocking_locks,
     a_panic_in_lane_by_fails_that_record_alone,
     a_lane_by_that_panics_on_every_record_stops_the_consumer,
     a_lane_keeps_to_its_rate_without_failing,
@@ -101,6 +102,18 @@ fn another_lane_by_repeats_work_and_skips_none(s: &Scenario) {
     member.stop();
     assert_eq!(others(), HEALTHY);
     assert_eq!(logged(&[&s.group, "WARN", "lane_by"]).len(), 1);
+}
+
+fn lane_by_may_take_tokios_blocking_locks(s: &Scenario) {
+    write_tenants(s, RECORDS);
+    let lock = tokio::sync::Mutex::new(());
+    let lane = move |record: &Record| {
+        let _guard = lock.blocking_lock();
+        record.key().map(Vec::from)
+    };
+    let member = s.member().with(|builder| builder.lane_by("key", lane)).run(succeed);
+    s.until_commit(0, RECORDS);
+    member.stop();
 }
 
 fn a_panic_in_lane_by_fails_that_record_alone(s: &Scenario) {

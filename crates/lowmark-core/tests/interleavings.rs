@@ -278,3 +278,31 @@ fn no_result_or_report_of_an_ownership_counts_for_the_next() {
         world.finish(&mut world.began.clone(), &owners);
     });
 }
+
+#[test]
+fn a_failed_batch_comes_back_whole() {
+    let run = || {
+        let world = World::new(None);
+        let pipeline = Pipeline::new(Limits { rate: None, ..*world.pipeline.limits() });
+        world.pipeline.detach();
+        for partition in (0..2).map(|partition| TopicPartition::new("t", partition)) {
+            let mut slab = SlabBuilder::new(1, 0);
+            slab.push(RawRecord::default());
+            let owner = pipeline.own(partition.clone(), Position::at(0), Vec::new());
+            pipeline.intake().admit(owner, vec![slab.build(partition, 0)]);
+        }
+        let limits = BatchLimits { records: 2, bytes: usize::MAX, linger: Duration::ZERO };
+        let (slots, mut slot, now) = (pipeline.slots(), Slot::default(), world.began);
+        let batch = slots.next_batch(&mut slot, &limits, now).unwrap();
+        let driver = thread::spawn(move || {
+            (0..2).for_each(|_| pipeline.handle_timeout(now));
+        });
+        let _ = slots.settle_all(batch, &[Settlement::RetryBatch(now); 2], &[]);
+        for _ in 0..2 {
+            let again = slots.next_batch(&mut slot, &limits, now);
+            assert!(again.is_none_or(|batch| batch.len() == 2));
+        }
+        driver.join().unwrap();
+    };
+    Runner::new(RandomScheduler::new_from_seed(1, 1000), Config::new()).run(run);
+}

@@ -154,9 +154,9 @@ impl Builder {
     /// # ;
     /// ```
     ///
-    /// The function runs on the thread that reads, so it must be quick. If it panics, that is a permanent
-    /// failure of the record. The consumer stops if it panics for 100 records in a row, or if a parked record
-    /// gets no lane or another one when it is read again.
+    /// The function runs as records are decoded, for several partitions at once, so it must be quick. If it
+    /// panics, that is a permanent failure of the record. The consumer stops if it panics for 100 records in a
+    /// row, or if a parked record gets no lane or another one when it is read again.
     ///
     /// It must always give a record the same lane, because checkpoints describe stuck lanes by its
     /// results. **Change `name` whenever the function changes**, or records can be skipped. What had

@@ -69,7 +69,7 @@ impl FetcherChoice {
     /// Makes a fetcher, which unparks the calling thread.
     fn start(
         &self,
-        is_catch_up: bool,
+        is_second_fetch: bool,
         connector: &Connector,
         config: &ConsumerConfig,
     ) -> Result<ActiveFetcher, ClientError> {
@@ -77,7 +77,7 @@ impl FetcherChoice {
             return Ok(ActiveFetcher::Librdkafka(RdKafkaFetcher::new(connector, config)?));
         };
         let native =
-            if is_catch_up { Arc::new(native.with_least_memory()) } else { native.clone() };
+            if is_second_fetch { Arc::new(native.with_least_memory()) } else { native.clone() };
         Ok(ActiveFetcher::Native(Box::new(NativeFetcher::new(native, self.token.clone()))))
     }
 
@@ -97,8 +97,8 @@ pub(crate) struct Fetchers<'a> {
     connector: &'a Connector,
     config: &'a ConsumerConfig,
     main: ActiveFetcher,
-    catch_up: Option<ActiveFetcher>,
-    catch_up_fetches: BTreeSet<Owner>,
+    second: Option<ActiveFetcher>,
+    second_fetches: BTreeSet<Owner>,
 }
 
 enum ActiveFetcher {
@@ -137,21 +137,14 @@ impl<'a> Fetchers<'a> {
         config: &'a ConsumerConfig,
     ) -> Result<Self, ClientError> {
         let main = choice.start(false, connector, config)?;
-        Ok(Self {
-            choice,
-            connector,
-            config,
-            main,
-            catch_up: None,
-            catch_up_fetches: BTreeSet::new(),
-        })
+        Ok(Self { choice, connector, config, main, second: None, second_fetches: BTreeSet::new() })
     }
 
     /// Changes to librdkafka's fetcher, if lowmark's own has met a broker or a message format that
     /// is too old for it. Returns the fetches that have ended with that.
     pub(crate) fn fall_back_if_needed(&mut self, group: &str) -> Result<Vec<Owner>, ClientError> {
         let mut ended = Vec::new();
-        for fetcher in self.catch_up.iter_mut().chain([&mut self.main]) {
+        for fetcher in self.second.iter_mut().chain([&mut self.main]) {
             let Some(native) = fetcher.planner() else { continue };
             let Some(why) = native.unsupported() else { continue };
             log_fallback(group, why);
@@ -165,7 +158,7 @@ impl<'a> Fetchers<'a> {
     /// back, because a new one would meet the same log.
     pub(crate) fn close_if_unused(&mut self) {
         let is_native = |it: &mut ActiveFetcher| matches!(it, ActiveFetcher::Native(_));
-        self.catch_up.take_if(|fetcher| self.catch_up_fetches.is_empty() && is_native(fetcher));
+        self.second.take_if(|fetcher| self.second_fetches.is_empty() && is_native(fetcher));
     }
 
     /// A read that another thread can carry out. After `None`, only [`read`](Fetches::read) can go on.
@@ -179,24 +172,24 @@ impl<'a> Fetchers<'a> {
     }
 
     fn all(&self) -> impl Iterator<Item = &dyn Fetches> {
-        [&self.main].into_iter().chain(&self.catch_up).map(ActiveFetcher::get)
+        [&self.main].into_iter().chain(&self.second).map(ActiveFetcher::get)
     }
 
     fn all_mut(&mut self) -> impl Iterator<Item = &mut dyn Fetches> {
-        [&mut self.main].into_iter().chain(&mut self.catch_up).map(ActiveFetcher::get_mut)
+        [&mut self.main].into_iter().chain(&mut self.second).map(ActiveFetcher::get_mut)
     }
 
     fn of(&mut self, fetch: Owner) -> &mut ActiveFetcher {
-        self.catch_up.as_mut().filter(|_| fetch.is_catch_up()).unwrap_or(&mut self.main)
+        self.second.as_mut().filter(|_| fetch.is_second_fetch()).unwrap_or(&mut self.main)
     }
 }
 
 impl Fetches for Fetchers<'_> {
     fn start(&mut self, fetches: Vec<Fetch>) -> Result<(), ClientError> {
         let (again, first): (Vec<_>, Vec<_>) =
-            fetches.into_iter().partition(|it| it.owner.is_catch_up());
+            fetches.into_iter().partition(|it| it.owner.is_second_fetch());
         if !again.is_empty() {
-            let fetcher = match &mut self.catch_up {
+            let fetcher = match &mut self.second {
                 Some(fetcher) => fetcher,
                 none => {
                     let mut new = self.choice.start(true, self.connector, self.config)?;
@@ -206,14 +199,14 @@ impl Fetches for Fetchers<'_> {
                     none.insert(new)
                 }
             };
-            self.catch_up_fetches.extend(again.iter().map(|fetch| fetch.owner));
+            self.second_fetches.extend(again.iter().map(|fetch| fetch.owner));
             fetcher.get_mut().start(again)?;
         }
         self.main.get_mut().start(first)
     }
 
     fn stop(&mut self, owners: &[Owner]) -> Result<(), ClientError> {
-        owners.iter().for_each(|owner| _ = self.catch_up_fetches.remove(owner));
+        owners.iter().for_each(|owner| _ = self.second_fetches.remove(owner));
         self.all_mut().try_for_each(|fetcher| fetcher.stop(owners))
     }
 

@@ -17,6 +17,7 @@ use tokio::sync::{mpsc, watch};
 use crate::metrics::Meters;
 use crate::problems::Problems;
 use crate::requests::{CommitRequests, Requests};
+use crate::worker::Beat;
 use crate::{Committed, Error, OutputStatus, PartitionStatus, State, Status};
 
 /// What the `run` future is told.
@@ -55,6 +56,7 @@ pub(crate) struct Shared {
     pub(crate) inbox: Mutex<Vec<Event>>,
     /// Every worker, to interrupt it.
     workers: Mutex<Arena<Waker>>,
+    pub(crate) beat: Beat,
     pub(crate) problems: Problems,
     pub(crate) meters: Meters,
     pub(crate) commits: CommitRequests,
@@ -78,12 +80,13 @@ impl Shared {
             has_dead_letters,
             pipeline: member.pipeline().clone(),
             slots: member.pipeline().slots(),
-            assignment: Mutex::new(Arc::new(member.partitions())),
+            assignment: Mutex::new(Arc::new(member.assignment())),
             is_transaction_outdated: AtomicBool::new(false),
             fetcher_memory: AtomicUsize::new(0),
             figures: Mutex::default(),
             inbox: Mutex::default(),
             workers: Mutex::default(),
+            beat: Beat::default(),
             problems: Problems::new(group),
             meters: Meters::new(group),
             commits: CommitRequests::default(),
@@ -104,7 +107,7 @@ impl Shared {
 
     pub(crate) fn publish(&self, member: &Member) {
         self.is_transaction_outdated.store(member.is_transaction_outdated(), Ordering::SeqCst);
-        let assignment = Arc::new(member.partitions());
+        let assignment = Arc::new(member.assignment());
         *self.assignment.lock() = assignment;
     }
 

@@ -148,7 +148,7 @@ impl Member {
             Event::Reload(leases) => self.reload(&leases, now),
             Event::Shutdown => self.shut_down(self.settings.drain_timeout, now),
             Event::Abandon => {
-                self.abort(&self.assignment());
+                self.abort(&self.assigned_names());
                 self.shut_down(Duration::ZERO, now);
             }
         }
@@ -347,12 +347,12 @@ impl Member {
     }
 
     /// The assigned partitions.
-    pub fn assignment(&self) -> Vec<TopicPartition> {
+    pub fn assigned_names(&self) -> Vec<TopicPartition> {
         self.assigned.keys().cloned().collect()
     }
 
     /// The assigned partitions, for the status and the metrics.
-    pub fn partitions(&self) -> Assignment {
+    pub fn assignment(&self) -> Assignment {
         let has_commit_timer = self.commits.schedule().has_interval();
         Assignment::new(&self.assigned, self.pipeline.clone(), self.state(), has_commit_timer)
     }

@@ -170,7 +170,7 @@ impl Member {
 impl Member {
     /// Ends the ownerships with these leases at once, and loads their partitions again.
     pub(super) fn reload(&mut self, leases: &[Lease], now: Instant) {
-        for name in self.assignment() {
+        for name in self.assigned_names() {
             let partition = &mut self.assigned[&name];
             if partition.lease().is_some_and(|lease| leases.contains(&lease)) {
                 mark(Mark::Reloaded);
@@ -185,7 +185,7 @@ impl Member {
     /// Ends every ownership, because only the group's commits can tell which records are finished.
     pub(super) fn reload_all(&mut self, why: CommitError, now: Instant) {
         mark(Mark::TransactionInDoubt);
-        let partitions = self.assignment();
+        let partitions = self.assigned_names();
         self.report_uncommitted(&partitions, why);
         partitions.iter().for_each(|name| self.locate_anew(name, None, now));
     }

@@ -298,6 +298,8 @@ impl Rebalances {
         };
         Some(match current.stage {
             Stage::Locating(_) if is_overdue => self.go_on(Stage::BeforeHook, now),
+            // `on_revoke` must be told of that loss.
+            Stage::Draining if !is_overdue && current.awaits_reload(facts) => return None,
             Stage::Draining | Stage::Aborting if running == 0 => self.go_on(Stage::BeforeHook, now),
             Stage::Draining if is_overdue => {
                 let partitions = current.partitions.clone();
@@ -456,6 +458,13 @@ impl Rebalance {
         let owner = |it| facts.restarts.aborted(it).or_else(|| facts.assigned.owner(it));
         let progress = self.partitions.iter().filter_map(|it| facts.pipeline.progress(owner(it)?));
         progress.map(|progress| progress.running).sum()
+    }
+
+    /// Whether a worker has aborted an ownership, and its [`Event::Reload`](super::Event) is on the way.
+    fn awaits_reload(&self, facts: &Facts) -> bool {
+        let mut owners =
+            self.partitions.iter().filter_map(|it| facts.assigned.get(it)?.kept_owner());
+        owners.any(|owner| facts.pipeline.read(owner, |it| it.is_aborted()) == Some(true))
     }
 }
 

@@ -116,6 +116,14 @@ impl Assignment {
         self.partitions.iter().all(|it| it.owner.is_some())
     }
 
+    /// Whether each one's commit is at its watermark, with no record beyond that which may have finished.
+    pub fn is_committed(&self) -> bool {
+        self.views().iter().all(|PartitionView { progress, committed, .. }| {
+            progress
+                .is_none_or(|it| *committed == Some(it.watermark.offset) && it.watermark == it.read)
+        })
+    }
+
     /// The leases of all ownerships.
     pub fn leases(&self) -> Vec<Lease> {
         self.partitions.iter().filter_map(|it| it.lease).collect()

@@ -102,8 +102,14 @@ impl Writes {
         {
             return None;
         }
-        let selections = Vec::from_iter(owners.map(|it| (it, self.select(it, false, pipeline))));
-        self.send(&selections, Vec::new(), pipeline, now)
+        let select = |owner| (owner, self.select(owner, false, pipeline));
+        let write =
+            self.send(&Vec::from_iter(owners.clone().map(select)), Vec::new(), pipeline, now);
+        // Outputs that came after the selection wake nobody, if they are fewer than those held back.
+        if write.is_none() && pipeline.outputs().is_write_due(owners) {
+            pipeline.request_wakeup();
+        }
+        write
     }
 
     /// Sends the selected records' outputs and the commits, unless there are neither.

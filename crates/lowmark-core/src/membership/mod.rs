@@ -283,7 +283,7 @@ impl Membership {
         if !member.is_settled() || !self.events.is_empty() {
             return false;
         }
-        let partitions = member.assignment();
+        let partitions = member.assigned_names();
         if !partitions.is_empty() {
             if self.is_stuck {
                 self.unanswered.revoked_unasked();

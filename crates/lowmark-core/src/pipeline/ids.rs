@@ -27,7 +27,7 @@ impl Owner {
 
     /// Whether it names a second fetch. A fetcher reads a partition from one position at a time, so
     /// this needs another fetcher.
-    pub fn is_catch_up(self) -> bool {
+    pub fn is_second_fetch(self) -> bool {
         self.index & Self::SECOND_FETCH != 0
     }
 

@@ -92,7 +92,7 @@ impl Intake<'_> {
     /// again, so that is worth it only if a slot has no work, or if the ownership may never read them.
     pub fn should_free_fetched(self, fetch: Owner) -> bool {
         let only_fails = |partition: &mut Partition| partition.reading().only_fails();
-        fetch.is_catch_up()
+        fetch.is_second_fetch()
             || self.0.look(Scheduler::lacks_work)
             || !self.0.look(Scheduler::is_closed) && self.0.read(fetch, only_fails) == Some(true)
     }

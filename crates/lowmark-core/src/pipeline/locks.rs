@@ -138,7 +138,7 @@ impl Locks {
     /// a quick handler soon ends its turn anyway. Any other makes way for a partition with fewer slots.
     #[inline]
     pub(super) fn may_stay(&self, running: usize, is_quick: bool) -> bool {
-        let is_fair = || (running.max(1)..).contains(&self.hints.least_load.load(Relaxed));
+        let is_fair = || self.hints.least_load.load(Relaxed) >= running.max(1);
         !self.hints.recalls_workers.load(Relaxed) && (is_quick || is_fair())
     }
 }

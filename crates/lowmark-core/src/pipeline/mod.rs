@@ -111,7 +111,7 @@ impl Pipeline {
         self.0.change(owner, change)
     }
 
-    /// The same, for a call that changes nothing.
+    /// The same, for a call that changes nothing that the scheduler keeps track of.
     pub(crate) fn read<T>(
         &self,
         owner: Owner,
@@ -174,9 +174,7 @@ impl Pipeline {
 
     /// Ends the back-offs and the linger that are due, refills the rate limit, and frees memory.
     pub fn handle_timeout(&self, now: Instant) {
-        for owner in self.0.schedule(|scheduler| scheduler.handle_timeout(now)) {
-            self.0.change(owner, |partition| partition.end_backoffs(Some(now)));
-        }
+        self.0.schedule(|scheduler| scheduler.handle_timeout(now));
         self.intake().reclaim(now);
     }
 
@@ -273,9 +271,7 @@ impl Pipeline {
 
     /// Ends every back-off and deferral. A record that waits for a delay or a rate limit waits on.
     pub fn retry_now(&self) {
-        for owner in self.0.look(|it| it.partitions.owners()) {
-            self.0.change(owner, |partition| partition.end_backoffs(None));
-        }
+        self.0.schedule(|scheduler| scheduler.end_backoffs(scheduler.partitions.owners(), None));
     }
 
     /// The partition of an ownership, unless that has ended.

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use super::limits::BatchLimits;
 use super::locks::Locks;
+use super::partition::Partition;
 use super::scheduler::{Scheduler, Turn};
 use super::ticket::{AttemptKind, Settlement, Ticket};
 use crate::Marker;
@@ -23,7 +24,7 @@ pub struct Slot(Holding);
 
 #[derive(Default)]
 enum Holding {
-    /// The scheduler counts it among the workers that are about to ask for a slot.
+    /// Until it has asked for a slot, the scheduler counts it among the workers that are about to.
     #[default]
     Nothing,
     Turn(Turn),
@@ -146,22 +147,33 @@ impl Slots {
     ) -> Settled {
         assert_eq!(tickets.len(), settlements.len());
         let failed_batch = self.judge_failed_batch(&tickets, settlements[0]);
-        let mut counted = Vec::with_capacity(tickets.len());
-        for run in tickets.chunk_by(same_owner) {
-            let end = counted.len() + run.len();
-            self.0.change(run[0].owner(), |partition| {
-                for ticket in run {
-                    let index = counted.len();
-                    counted.push(partition.settle(ticket, settlements[index]));
-                    if let Some(Some(text)) = errors.get(index).filter(|_| counted[index]) {
-                        partition.note_error(ticket, text);
-                    }
+        let mut counted = vec![false; tickets.len()];
+        let mut settle_run = |first: usize, run: &[Ticket], partition: &mut Partition| {
+            for (index, ticket) in (first..).zip(run) {
+                counted[index] = partition.settle(ticket, settlements[index]);
+                if let Some(Some(text)) = errors.get(index).filter(|_| counted[index]) {
+                    partition.note_error(ticket, text);
                 }
-                if let Some(FailedBatch { limit, successes }) = failed_batch {
-                    partition.halving().note_failure(run, limit, successes);
+            }
+            if let Some(FailedBatch { limit, successes }) = failed_batch {
+                partition.halving().note_failure(run, limit, successes);
+            }
+        };
+        let runs = tickets.chunk_by(same_owner).scan(0, |end, run| {
+            let first = std::mem::replace(end, *end + run.len());
+            Some((first, run))
+        });
+        if failed_batch.is_some() {
+            // No worker may gather a part of it before the rest is back.
+            self.0.schedule(|scheduler| {
+                for (first, run) in runs {
+                    scheduler.update(run[0].owner(), |it| settle_run(first, run, it));
                 }
             });
-            counted.resize(end, false);
+        } else {
+            for (first, run) in runs {
+                self.0.change(run[0].owner(), |it| settle_run(first, run, it));
+            }
         }
         let is_held =
             |&(index, _): &(usize, _)| counted[index] && settlements[index] == Settlement::Hold;

@@ -16,7 +16,7 @@ fn the_timer_commits_a_snapshot_and_only_news() {
     // What finishes while it is in flight is not part of it.
     test.finish(&started[0]);
     assert_eq!((test.wait(), test.answer(Ok(()))), ("nothing".into(), "ok []".into()));
-    assert_eq!(test.member.partitions().views()[0].committed, Some(0));
+    assert_eq!(test.member.assignment().views()[0].committed, Some(0));
     assert_eq!(test.wait(), "1000: commit 3+4..5");
     test.answer(Ok(()));
     assert_eq!(test.wait(), "20000: commit 3+4..5");

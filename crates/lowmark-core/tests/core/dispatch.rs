@@ -235,3 +235,21 @@ fn tokens_that_a_turn_holds_make_no_burst_larger_and_are_not_lost() {
     slow.end(DONE);
     assert_eq!((without_lent, burst()), (78, 23));
 }
+
+#[test]
+fn quick_handlers_take_only_the_slots_that_they_can_use_until_they_turn_slow() {
+    let pipeline = TestPipeline::new(Limits { concurrency: 500, ..LIMITS });
+    fill(&pipeline, 0, None, 1000);
+    let start_asked = |is_quick| {
+        let start = || pipeline.take_worker().then(|| pipeline.start_at(pace(is_quick)));
+        Vec::from_iter(std::iter::from_fn(start).flatten())
+    };
+    pipeline.handle_timeout(Instant::now());
+    let quick = start_asked(true).len();
+    assert!((64..70).contains(&quick), "{quick}");
+    let unasked = std::iter::from_fn(|| pipeline.start_at(pace(true))).count();
+    assert_eq!(quick + unasked, 128);
+
+    (0..2).for_each(|_| pipeline.handle_timeout(pipeline.timeout().unwrap()));
+    assert_eq!((start_asked(false).len(), pipeline.timeout()), (500 - 128, None));
+}

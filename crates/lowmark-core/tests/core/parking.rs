@@ -15,7 +15,7 @@ struct Reading {
     test: TestMember,
     key: fn(i64) -> String,
     main: (Owner, i64),
-    catch_up: Option<(Owner, i64)>,
+    second_fetch: Option<(Owner, i64)>,
     /// The offsets at which second fetches have started.
     starts: Vec<i64>,
     last_commit: Option<Commit>,
@@ -37,8 +37,8 @@ impl Reading {
         let mut test = TestMember::with_limits(SETTINGS, limits);
         test.assign(0, LookupResult { log: log_end(END), ..found(Some((0, metadata))) });
         let main = (test.fetches[0].owner, 0);
-        let (catch_up, starts, last_commit, notices, epoch) = Default::default();
-        Self { test, key, main, catch_up, starts, last_commit, notices, epoch }
+        let (second_fetch, starts, last_commit, notices, epoch) = Default::default();
+        Self { test, key, main, second_fetch, starts, last_commit, notices, epoch }
     }
 
     fn slab(&self, offsets: Range<i64>) -> Arc<Slab> {
@@ -69,14 +69,16 @@ impl Reading {
             let event = match action {
                 Action::Fetch(fetches) => {
                     let fetch = (fetches[0].owner, fetches[0].from.offset);
-                    match fetch.0.is_catch_up() {
-                        true => self.catch_up = Some(fetch).inspect(|it| self.starts.push(it.1)),
+                    match fetch.0.is_second_fetch() {
+                        true => {
+                            self.second_fetch = Some(fetch).inspect(|it| self.starts.push(it.1))
+                        }
                         false => self.main = fetch,
                     }
                     continue;
                 }
                 Action::StopFetching(owners) => {
-                    self.catch_up.take_if(|(fetch, _)| owners.contains(fetch));
+                    self.second_fetch.take_if(|(fetch, _)| owners.contains(fetch));
                     continue;
                 }
                 Action::Commit { mut commits, .. } => {
@@ -103,9 +105,9 @@ impl Reading {
     fn run(&mut self, end: i64, fails: impl Fn(&[u8], i64) -> bool) -> Vec<i64> {
         let (mut finished, mut idle_steps) = (Vec::new(), 0);
         while idle_steps < 150 {
-            let before = (finished.len(), self.main, self.catch_up);
-            if let Some(fetch) = self.catch_up {
-                self.catch_up = Some((fetch.0, self.read(fetch, end)));
+            let before = (finished.len(), self.main, self.second_fetch);
+            if let Some(fetch) = self.second_fetch {
+                self.second_fetch = Some((fetch.0, self.read(fetch, end)));
             }
             self.main.1 = self.read(self.main, end);
             assert!(self.test.pipeline.usage().memory <= BUDGET);
@@ -119,14 +121,14 @@ impl Reading {
             self.test.now += ms(10);
             self.test.member.tick(self.test.now);
             self.act();
-            let is_idle = before == (finished.len(), self.main, self.catch_up);
+            let is_idle = before == (finished.len(), self.main, self.second_fetch);
             idle_steps = if is_idle { idle_steps + 1 } else { 0 };
         }
         finished
     }
 
     fn progress(&self) -> Progress {
-        self.test.member.partitions().views()[0].progress.unwrap()
+        self.test.member.assignment().views()[0].progress.unwrap()
     }
 
     fn checkpoint(&self) -> &Checkpoint {
@@ -174,7 +176,7 @@ fn a_dead_lane_keeps_its_first_record_and_is_read_again_in_one_pass() {
     assert_eq!((reading.starts.len(), reading.test.pipeline.counters().parked > 1000), (0, true));
 
     assert_eq!(reading.run(30_000, never), thirds(0..30_000));
-    assert_eq!((&reading.starts, reading.catch_up), (&vec![3], None));
+    assert_eq!((&reading.starts, reading.second_fetch), (&vec![3], None));
     assert_eq!((reading.checkpoint().offset, reading.progress().parked_lanes), (30_000, 0));
 }
 

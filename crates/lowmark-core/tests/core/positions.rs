@@ -183,7 +183,7 @@ fn a_logs_description_gives_lag_and_lead_and_notices_a_new_topic() {
             compaction: None,
         };
         test.tell(Event::LogsDescribed(vec![(name(0), log)]));
-        let view = test.member.partitions().views().remove(0);
+        let view = test.member.assignment().views().remove(0);
         (view.lag, view.lead, test.member.timeout().map(|at| at - test.now))
     };
     assert_eq!(describe(10, 100, Some(1)), (Some(70), Some(20), Some(ms(1000))));

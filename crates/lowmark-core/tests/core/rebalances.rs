@@ -14,7 +14,10 @@ fn the_state_follows_the_members_life() {
     assert_eq!(test.member.state(), State::Starting);
     test.find(Some(found(Some((0, "")))));
     test.end_hook(true);
-    assert_eq!((test.member.state(), test.member.assignment()), (State::Running, vec![name(0)]));
+    assert_eq!(
+        (test.member.state(), test.member.assigned_names()),
+        (State::Running, vec![name(0)])
+    );
     test.revoke(0, false);
     test.tell(Event::Joined);
     assert_eq!((test.member.state(), test.member.is_settled()), (State::Rebalancing, false));

@@ -148,7 +148,7 @@ fn a_reload_ends_only_the_ownership_with_that_lease() {
     test.reload([Lease { generation: 69, ..LEASE }]);
     let markers = |test: &TestMember| test.pipeline.slots().markers(&started[1].tickets.borrow());
     assert_eq!(markers(&test).unwrap()[0].lease, LEASE);
-    assert_eq!(test.member.partitions().leases(), [LEASE]);
+    assert_eq!(test.member.assignment().leases(), [LEASE]);
     test.reload([LEASE]);
     assert_eq!(test.finish(&started[0]), "Interrupt, reloading");
     assert!(started[1].attempt.is_aborted());
@@ -185,6 +185,16 @@ fn a_partition_that_is_going_is_not_loaded_again() {
     let ends = Vec::from_iter(started.iter().map(|it| test.finish(it)));
     assert_eq!(ends, ["", "", "", "", "Revoke { lost: true } hook"]);
     assert_eq!(test.end_hook(true), "unassign");
+}
+
+#[test]
+fn a_drain_that_ends_before_the_driver_hears_of_a_reload_is_a_loss() {
+    let (mut test, started) = running();
+    test.revoke(0, false);
+    test.pipeline.abort_leases(&[LEASE]);
+    assert!(started.iter().all(|it| test.finish(it).is_empty()));
+    let actions = test.tell(Event::Reload(vec![LEASE]));
+    assert!(actions.contains("Revoke { lost: true } hook"), "{actions}");
 }
 
 /// The store is at 0, and has a checkpoint of serial 4 in which 10 to 19 are finished.

@@ -135,6 +135,11 @@ impl TestPipeline {
         if has_work { concurrency.saturating_sub(busy_slots) } else { 0 }
     }
 
+    /// Whether it has asked for a worker, which the test must then play.
+    pub(crate) fn take_worker(&self) -> bool {
+        self.executor.take_worker()
+    }
+
     pub(crate) fn take_wakeup(&self) -> bool {
         self.executor.take_wakeup()
     }

@@ -120,7 +120,7 @@ impl Consumer {
                 },
                 // The client can take longer to destroy itself. That goes on in the background.
                 () = &mut deadline, if stopping => {
-                    if !shared.assignment().names().is_empty() {
+                    if !shared.assignment().is_committed() {
                         let message = "the last commit was not acknowledged within close_timeout";
                         shared.fail(Error::new(ErrorKind::Commit, message));
                     }

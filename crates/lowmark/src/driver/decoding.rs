@@ -1,13 +1,17 @@
-//! Runs the fetcher's read jobs on the handlers' runtime, and brings them back to the driver.
+//! Runs the fetcher's read jobs on threads of their own, and brings them back to the driver.
+//!
+//! On the handlers' runtime, a job would wait behind every task that is ready, and the slots would run
+//! dry meanwhile. `lane_by` could not use tokio's blocking locks there either.
 
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread::{self, Thread};
+use std::thread;
 
 use lowmark_core::Slab;
 use lowmark_fetch::decode::{FinishedJob, ReadJob};
-use tokio::runtime::Handle;
+use tokio::runtime::{Builder, Runtime};
 
 use crate::lanes::LaneBy;
 
@@ -33,25 +37,22 @@ impl Lanes {
     }
 }
 
-enum Returned {
-    Ran(thread::Result<FinishedJob>),
-    /// The runtime is shutting down.
-    Dropped(ReadJob),
-}
-
-/// The jobs on the runtime. Each unparks the thread that made this when it comes back.
+/// The jobs under way. Each unparks the thread that has spawned it when it comes back.
 pub(super) struct Decoding {
-    runtime: Handle,
+    /// Only its pool of blocking threads is used, which starts them on demand and ends idle ones.
+    threads: Runtime,
     lanes: Lanes,
-    outbox: Sender<Returned>,
-    returned: Receiver<Returned>,
-    driver: Thread,
+    outbox: Sender<thread::Result<FinishedJob>>,
+    returned: Receiver<thread::Result<FinishedJob>>,
 }
 
 impl Decoding {
-    pub(super) fn new(runtime: Handle, lanes: Lanes) -> Self {
+    pub(super) fn new(threads: usize, lanes: Lanes) -> io::Result<Self> {
+        let mut builder = Builder::new_current_thread();
+        let threads =
+            builder.max_blocking_threads(threads).thread_name("lowmark-decode").build()?;
         let (outbox, returned) = mpsc::channel();
-        Self { runtime, lanes, outbox, returned, driver: thread::current() }
+        Ok(Self { threads, lanes, outbox, returned })
     }
 
     pub(super) fn lanes(&self) -> &Lanes {
@@ -59,74 +60,16 @@ impl Decoding {
     }
 
     pub(super) fn spawn(&self, job: ReadJob) {
-        let task =
-            Task { job: Some(job), outbox: self.outbox.clone(), driver: self.driver.clone() };
-        let lanes = self.lanes.clone();
-        self.runtime.spawn(async move { task.run(&lanes) });
+        let (lanes, outbox, driver) = (self.lanes.clone(), self.outbox.clone(), thread::current());
+        self.threads.spawn_blocking(move || {
+            // Nobody listens once the driver has ended.
+            let _ = outbox.send(catch_unwind(AssertUnwindSafe(|| lanes.decode(job))));
+            driver.unpark();
+        });
     }
 
-    /// The next job that is back. One that the runtime has dropped runs here, and one that has
-    /// panicked makes this panic.
+    /// The next job that is back. One that has panicked makes this panic.
     pub(super) fn take_finished(&self) -> Option<FinishedJob> {
-        Some(match self.returned.try_recv().ok()? {
-            Returned::Ran(result) => result.unwrap_or_else(|panic| resume_unwind(panic)),
-            Returned::Dropped(job) => self.lanes.decode(job),
-        })
-    }
-}
-
-/// It sends its job back, whether it runs or is dropped.
-struct Task {
-    job: Option<ReadJob>,
-    outbox: Sender<Returned>,
-    driver: Thread,
-}
-
-impl Task {
-    fn run(mut self, lanes: &Lanes) {
-        if let Some(job) = self.job.take() {
-            self.send(Returned::Ran(catch_unwind(AssertUnwindSafe(|| lanes.decode(job)))));
-        }
-    }
-
-    fn send(&self, returned: Returned) {
-        // Nobody listens once the driver has ended.
-        let _ = self.outbox.send(returned);
-        self.driver.unpark();
-    }
-}
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        if let Some(job) = self.job.take() {
-            self.send(Returned::Dropped(job));
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use lowmark_core::fetch::Fetch;
-    use lowmark_core::{NO_EPOCH, Owner, Position, Room, TopicPartition};
-    use lowmark_fetch::Config;
-    use lowmark_fetch::plan::Planner;
-
-    use super::*;
-
-    #[test]
-    fn a_job_that_the_runtime_drops_comes_back() {
-        let config = Config::new("127.0.0.1:1", [], 0).unwrap();
-        let mut planner = Planner::new(Arc::new(config), 0);
-        let (owner, partition) = (Owner::outside_pipeline(0), TopicPartition::new("t", 0));
-        let from = Position::at(0);
-        planner.start(Fetch { owner, partition, from, leader_epoch: NO_EPOCH, topic_id: None });
-        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-        let lanes = Lanes { lane_by: None, latest_only: false };
-        let decoding = Decoding::new(runtime.handle().clone(), lanes);
-
-        decoding.spawn(planner.lend(owner, Room { records: 1, bytes: 0, empty: true }).unwrap());
-        assert!(decoding.take_finished().is_none());
-        drop(runtime);
-        assert!(planner.take_back(decoding.take_finished().unwrap()).is_some());
+        Some(self.returned.try_recv().ok()?.unwrap_or_else(|panic| resume_unwind(panic)))
     }
 }

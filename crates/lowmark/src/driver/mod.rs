@@ -170,6 +170,8 @@ fn drive(shared: &Arc<Shared>, member: &mut Member, setup: &DriverSetup) -> Resu
         Fetchers::new(&setup.fetcher, &setup.connector, &setup.config).map_err(Error::client)?;
     let limits = &setup.settings.limits;
     let lanes = Lanes { lane_by: setup.lane_by.clone(), latest_only: limits.lanes.latest_only };
+    let threads = setup.runtime.metrics().num_workers();
+    let decoding = Decoding::new(threads, lanes).map_err(|it| Error::new(ErrorKind::Client, it))?;
     let mut driver = Driver {
         shared,
         setup,
@@ -187,8 +189,8 @@ fn drive(shared: &Arc<Shared>, member: &mut Member, setup: &DriverSetup) -> Resu
         start_by: Some(Instant::now() + setup.settings.startup_timeout),
         events: Vec::new(),
         readable: BTreeSet::new(),
-        reads: ReadQueue::new(setup.runtime.metrics().num_workers(), limits.memory_budget),
-        decoding: Decoding::new(setup.runtime.clone(), lanes),
+        reads: ReadQueue::new(threads, limits.memory_budget),
+        decoding,
         hook: None,
         commit_sent: None,
         publisher: Publisher::default(),
@@ -203,7 +205,7 @@ fn drive(shared: &Arc<Shared>, member: &mut Member, setup: &DriverSetup) -> Resu
     shared.fetcher_memory.store(0, Ordering::Relaxed);
     shared.problems.clear(Source::Fetch);
     shared.problems.clear(Source::Coordinator);
-    driver.publish();
+    driver.publish_figures();
     driver.store_tasks = StoreTasks::default();
     // If the cluster is out of reach, a lookup may be stuck. It is then left to end by itself.
     if driver.leave_group(close_by) && driver.start_by.is_none() {
@@ -238,7 +240,8 @@ impl Driver<'_> {
             let now = Instant::now();
             if publish_at <= now {
                 publish_at = now + metrics::PERIOD;
-                self.publish();
+                self.shared.beat.advance();
+                self.publish_figures();
                 self.fetcher.close_if_unused();
                 self.observe_session();
                 self.follow_patterns();
@@ -258,7 +261,8 @@ impl Driver<'_> {
     /// Gives the member its events and the time, and carries out its actions. Returns when the
     /// member is next due.
     fn step_member(&mut self) -> Option<Instant> {
-        // A commit that was asked for before an event goes before it, so the requests are taken last.
+        // A commit that was asked for before an event must go before it. So the requests are taken after
+        // the inbox, and handled before it.
         let mut inbox = std::mem::take(&mut *self.shared.inbox.lock());
         self.events.extend(self.shared.commits.take_events(self.member));
         self.events.append(&mut inbox);
@@ -283,7 +287,7 @@ impl Driver<'_> {
         timeout
     }
 
-    fn publish(&mut self) {
+    fn publish_figures(&mut self) {
         self.shared.publish(self.member);
         self.shared.pipeline.sample_running(Instant::now());
         let (usage, totals) = (self.shared.usage(), self.shared.pipeline.counters());

@@ -100,7 +100,7 @@ impl ReadQueue {
         }
         self.waiting.insert(fetch, bytes.max(JOB_ROOM));
         // Parked lanes come first, or the partition's first fetch would take the room that they need.
-        match fetch.is_catch_up() {
+        match fetch.is_second_fetch() {
             true => self.order.push_front(fetch),
             false => self.order.push_back(fetch),
         }

@@ -1,7 +1,7 @@
 //! Moves records from the fetcher into the member, as far as there is room. A full partition is
 //! not read, and the fetcher stops fetching it when its own buffer is full too.
 //!
-//! Most reads are jobs on the handlers' runtime. The driver reads by itself what is small, and what
+//! Most reads are jobs for the decoding threads. The driver reads by itself what is small, and what
 //! needs all of the room or of the fetcher's memory.
 
 use std::sync::atomic::Ordering;
@@ -17,6 +17,13 @@ use crate::{Error, fetcher};
 
 /// The fetcher is polled after so many bytes were read, so that its next request goes out meanwhile.
 const BYTES_PER_POLL: usize = 1 << 20;
+
+/// What a read has given the member.
+struct Taken {
+    bytes: usize,
+    /// Whether there may be more to read at once.
+    has_more: bool,
+}
 
 impl Driver<'_> {
     /// Takes in the jobs that are back, and reads each readable partition at most once. A fetch that
@@ -78,7 +85,7 @@ impl Driver<'_> {
             None if self.reads.has_jobs() => None,
             None => {
                 self.reads.pop();
-                Some(self.read_in_place(fetch, room).0)
+                Some(self.read_in_place(fetch, room).bytes)
             }
         }
     }
@@ -93,24 +100,23 @@ impl Driver<'_> {
             return 0;
         };
         let next = self.reads.after_job(fetch, next, !slabs.is_empty());
-        self.admit(fetch, Read { slabs, next }).0
+        self.admit(fetch, Read { slabs, next }).bytes
     }
 
-    fn read_in_place(&mut self, owner: Owner, room: Room) -> (usize, bool) {
+    fn read_in_place(&mut self, owner: Owner, room: Room) -> Taken {
         let mut read = self.fetcher.read(owner, room);
         self.decoding.lanes().apply(&mut read.slabs);
         self.admit(owner, read)
     }
 
-    /// Returns the bytes that were read, and whether there may be more to read at once.
-    fn admit(&mut self, owner: Owner, read: Read) -> (usize, bool) {
+    fn admit(&mut self, owner: Owner, read: Read) -> Taken {
         let (next, bytes) = (read.next.clone(), read.slabs.iter().map(|slab| slab.size()).sum());
         if next != Next::Empty || !read.slabs.is_empty() {
             self.member.admit(owner, read, Instant::now());
         }
         let has_more = next == Next::More;
         self.continue_after(owner, next);
-        (bytes, has_more)
+        Taken { bytes, has_more }
     }
 
     /// A stuck partition must not keep the memory that another needs for its fetch. The member takes
@@ -122,7 +128,7 @@ impl Driver<'_> {
             return false;
         }
         while let Some(room) = self.member.spare_room(owner)
-            && self.read_in_place(owner, self.reads.beside_jobs(room)).1
+            && self.read_in_place(owner, self.reads.beside_jobs(room)).has_more
         {}
         self.fetcher.discard(owner);
         true

@@ -81,7 +81,7 @@ pub(super) fn action(action: &Action) {
         Action::Fetch(fetches) => {
             for fetch in fetches {
                 let (offset, epoch) = (fetch.from.offset, fetch.from.epoch);
-                let for_parked_lanes = fetch.owner.is_catch_up();
+                let for_parked_lanes = fetch.owner.is_second_fetch();
                 debug!(
                     epoch,
                     for_parked_lanes, "fetching {} from offset {offset}", fetch.partition

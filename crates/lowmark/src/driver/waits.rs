@@ -51,7 +51,7 @@ impl Driver<'_> {
             problems.clear(Source::Coordinator);
         }
         // Without partitions, no later commit could succeed and clear it.
-        if problems.has(Source::Commit) && self.member.assignment().is_empty() {
+        if problems.has(Source::Commit) && self.member.assigned_names().is_empty() {
             problems.clear(Source::Commit);
         }
     }

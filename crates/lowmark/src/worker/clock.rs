@@ -15,6 +15,18 @@ const TIME_SLICE: Duration = Duration::from_micros(100);
 /// The most attempts between two readings.
 const LONGEST_STRIDE: u8 = 16;
 
+/// The driver advances it once a second, and each worker then reads the clock after its present attempt.
+/// So one whose handler has turned slow does not pass for quick until its stride ends.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Beat(AtomicU8);
+
+impl Beat {
+    pub(crate) fn advance(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
 pub(crate) struct WorkerClock {
     read_at: Instant,
     /// When the present stride of attempts began.
@@ -24,6 +36,8 @@ pub(crate) struct WorkerClock {
     /// The attempts in a stride, at whose end it reads the clock, and those that have ended in this one.
     stride: u8,
     attempts: u8,
+    /// The [`Beat`] as it was after the last attempt.
+    beat: u8,
     /// Whether a handler has waited in this stride.
     has_waited: bool,
     /// See [`Pace::quick_on`].
@@ -41,6 +55,7 @@ impl WorkerClock {
             running_nanos: 0,
             stride: 1,
             attempts: 0,
+            beat: 0,
             has_waited: false,
             quick_on: None,
             timer: None,
@@ -61,12 +76,14 @@ impl WorkerClock {
     /// it reads the clock after each one.
     #[inline]
     #[must_use]
-    pub(super) fn end_attempt(&mut self, is_exact: bool) -> bool {
+    pub(super) fn end_attempt(&mut self, is_exact: bool, beat: &Beat) -> bool {
         self.attempts += 1;
-        if is_exact || self.attempts >= self.stride {
+        let last_beat = std::mem::replace(&mut self.beat, beat.0.load(Ordering::Relaxed));
+        let ends_stride = self.attempts >= self.stride || self.beat != last_beat;
+        if is_exact || ends_stride {
             self.read_at = Instant::now();
         }
-        self.attempts >= self.stride && self.end_stride()
+        ends_stride && self.end_stride()
     }
 
     /// The worker has its thread again.
@@ -111,4 +128,22 @@ fn thread_number() -> u8 {
     static THREADS: AtomicU8 = AtomicU8::new(0);
     thread_local!(static NUMBER: u8 = THREADS.fetch_add(1, Ordering::Relaxed));
     NUMBER.with(|&number| number)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_worker_that_turns_slow_is_not_quick_after_the_next_beat() {
+        let (mut clock, beat) = (WorkerClock::new(), Beat::default());
+        while clock.stride < LONGEST_STRIDE {
+            let _ = clock.end_attempt(false, &beat);
+        }
+        assert!(clock.pace().quick_on.is_some());
+        clock.stride_began -= Duration::from_secs(1);
+        beat.advance();
+        assert!(clock.end_attempt(false, &beat), "it has kept its thread for a second");
+        assert_eq!(clock.pace().quick_on, None);
+    }
 }

@@ -10,6 +10,7 @@ mod span;
 mod work;
 
 pub(crate) use self::attempt::{AttemptContext, Ended, attempt};
+pub(crate) use self::clock::Beat;
 pub(crate) use self::clock::WorkerClock;
 pub(crate) use self::pool::WorkerPool;
 pub(crate) use self::settle::Settler;

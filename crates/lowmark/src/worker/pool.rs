@@ -66,7 +66,7 @@ impl<W: Work> WorkerPool<W> {
                 // The box keeps a second copy of the handler's future out of every worker.
                 Box::pin(self.settle(job, ended, &mut clock)).await;
             }
-            if clock.end_attempt(self.needs_exact_time) {
+            if clock.end_attempt(self.needs_exact_time, &self.context.shared.beat) {
                 self.rest(&mut slot, current.take());
                 tokio::task::yield_now().await;
                 clock.end_yield();

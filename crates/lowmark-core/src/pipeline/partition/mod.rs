@@ -307,6 +307,10 @@ impl Partition {
 
 /// # For the driver and the user
 impl Partition {
+    pub(crate) fn is_aborted(&self) -> bool {
+        self.gate.state() == RunState::Aborted
+    }
+
     pub(super) fn new(owner: Owner, limits: &Limits, start: Position, restored: Restored) -> Self {
         Self {
             gate: Gate::default(),

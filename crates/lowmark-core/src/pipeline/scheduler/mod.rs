@@ -7,6 +7,7 @@ mod open_batch;
 mod output_memory;
 mod pauses;
 mod pool;
+mod quick_turns;
 mod rate;
 mod ready;
 mod reclaim;
@@ -20,6 +21,7 @@ use self::open_batch::OpenBatch;
 pub(super) use self::output_memory::OutputMemory;
 use self::pauses::Pauses;
 pub(super) use self::pool::MemoryPool;
+use self::quick_turns::QuickTurns;
 use self::rate::Rate;
 use self::ready::ReadyPartitions;
 use self::reclaim::Reclaim;
@@ -43,6 +45,8 @@ pub(super) struct Turn {
     pub(super) kind: AttemptKind,
     /// The thread that the worker was on, if its handler was quick.
     pub(super) thread: Option<u8>,
+    /// If so, the period in which it counts among the [`QuickTurns`].
+    period: Option<u8>,
     /// How many records it may start. It has a token of the rate limit for each.
     pub(super) granted: u8,
     pub(super) started: u8,
@@ -74,6 +78,7 @@ pub(super) struct Scheduler {
     pub(super) clock: Option<Clock>,
     limits: Limits,
     ready: ReadyPartitions,
+    quick_turns: QuickTurns,
     rate: Option<Rate>,
     open_batch: OpenBatch,
     /// The timeout as it was when the lock was last released.
@@ -97,6 +102,7 @@ impl Scheduler {
             limits,
             partitions: PartitionTable::default(),
             ready: ReadyPartitions::new(1),
+            quick_turns: QuickTurns::new(1),
             rate: limits.rate.map(Rate::new),
             open_batch: OpenBatch::default(),
             last_timeout: None,
@@ -112,6 +118,7 @@ impl Scheduler {
         );
         self.threads = threads;
         self.ready = ReadyPartitions::new(threads);
+        self.quick_turns = QuickTurns::new(threads);
     }
 
     pub(super) fn own(
@@ -230,7 +237,8 @@ impl Scheduler {
 impl Scheduler {
     /// Takes a slot for the partition whose turn it is, if it can in `thread`'s shard.
     pub(super) fn begin_turn(&mut self, thread: Option<u8>) -> Option<Turn> {
-        if self.slots.free() == 0 || self.tokens() == 0 {
+        let is_spare = thread.is_some() && self.quick_turns.are_too_many();
+        if self.slots.free() == 0 || self.tokens() == 0 || is_spare {
             return None;
         }
         let ready = self.ready.kinds();
@@ -247,11 +255,13 @@ impl Scheduler {
         let slots = self.slots.concurrency();
         let further = self.rate.as_mut().map_or(most, |rate| rate.spend_and_lend(most, slots));
         let partition = entry.partition.clone();
+        let period = thread.map(|_| self.quick_turns.begin());
         let needs_workers = self.workers_needed() > 0;
         Some(Turn {
             partition,
             kind,
             thread,
+            period,
             granted: 1 + further as u8,
             started: 0,
             needs_workers,
@@ -261,6 +271,7 @@ impl Scheduler {
     /// Takes a turn's slot and unspent tokens back. The report is from after its last record.
     pub(super) fn end_turn(&mut self, turn: &Turn, report: Report) {
         self.slots.give_back(turn.kind);
+        turn.period.into_iter().for_each(|period| self.quick_turns.end(period));
         if let Some(rate) = &mut self.rate {
             rate.take_back(usize::from(turn.granted - 1), usize::from(turn.granted - turn.started));
         }
@@ -364,7 +375,8 @@ impl Scheduler {
     /// They start two at a time. tokio runs the last spawned task on the spawning thread (its "LIFO
     /// slot", tokio-rs/tokio#4941), and that thread may be about to run a handler that uses the CPU.
     pub(super) fn workers_needed(&self) -> usize {
-        if self.has_work() { self.slots.workers_needed(2 * self.threads).min(2) } else { 0 }
+        let is_useful = self.has_work() && !self.quick_turns.are_enough();
+        if is_useful { self.slots.workers_needed(2 * self.threads).min(2) } else { 0 }
     }
 
     /// How many records the rate limit and the queued outputs let start now.
@@ -378,20 +390,34 @@ impl Scheduler {
     pub(super) fn timeout(&self) -> Option<Instant> {
         let timer = self.partitions.timeout();
         let refill = self.rate.as_ref().and_then(Rate::timeout);
-        [timer, refill, self.open_batch.timeout(), self.reclaim.timeout()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            timer,
+            refill,
+            self.quick_turns.timeout(),
+            self.open_batch.timeout(),
+            self.reclaim.timeout(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
-    /// Refills the rate limit and ends the linger. Returns the partitions whose timers are due.
-    #[must_use]
-    pub(super) fn handle_timeout(&mut self, now: Instant) -> Vec<Owner> {
+    /// Refills the rate limit, and ends the linger and the back-offs that are due.
+    pub(super) fn handle_timeout(&mut self, now: Instant) {
         self.clock.iter_mut().for_each(|clock| clock.note_time(now));
         self.rate.iter_mut().for_each(|rate| rate.refill(now));
         self.open_batch.handle_timeout(now);
+        self.quick_turns.handle_timeout(now);
+        self.end_backoffs(self.partitions.due(now), Some(now));
         self.note_timeout();
-        self.partitions.due(now)
+    }
+
+    /// Ends those that are due, or all. No worker can gather meanwhile, so a batch that has failed
+    /// comes back whole, however many partitions it spans.
+    pub(super) fn end_backoffs(&mut self, owners: Vec<Owner>, due_by: Option<Instant>) {
+        for owner in owners {
+            self.update(owner, |partition| partition.end_backoffs(due_by));
+        }
     }
 
     /// See [`Reclaim::begin_step`].
@@ -436,6 +462,7 @@ impl Scheduler {
         self.ready.verify();
         self.memory.verify();
         self.open_batch.verify();
+        self.quick_turns.verify();
         self.rate.iter().for_each(Rate::verify);
         assert_eq!(self.open_batch.len(), self.partitions.iter().map(|entry| entry.batched).sum());
         assert!(

@@ -40,7 +40,7 @@ pub(super) struct Node {
     pub(super) client: Client,
     pub(super) readers: BTreeMap<usize, Reader>,
     /// The second fetches, for parked lanes.
-    pub(super) catch_ups: BTreeMap<usize, Reader>,
+    pub(super) second_fetches: BTreeMap<usize, Reader>,
     pub(super) jobs: BTreeMap<u64, Job>,
     pub(super) paused: Vec<usize>,
     /// The commit requests that have no answer yet.
@@ -102,7 +102,7 @@ impl Node {
             membership: Membership::new(world.protocol == Protocol::Consumer),
             client: Client::new(0, world.protocol),
             readers: BTreeMap::new(),
-            catch_ups: BTreeMap::new(),
+            second_fetches: BTreeMap::new(),
             jobs: BTreeMap::new(),
             paused: Vec::new(),
             requests: Vec::new(),
@@ -290,7 +290,7 @@ impl World {
             } else if let Some(event) = node.membership.poll() {
                 self.handle(node, event);
             } else if node.membership.tick(&node.member, &node.client.state, self.now) {
-                assert!(node.member.assignment().is_empty());
+                assert!(node.member.assigned_names().is_empty());
                 let has_waited = node.client.died_at.is_some_and(|at| at + ms(1000) <= self.now);
                 assert!(
                     has_waited || node.client.is_stuck || node.client.has_outlived_session,
@@ -305,7 +305,7 @@ impl World {
             }
         }
         for owner in node.member.pipeline().intake().take_resumable() {
-            let readers = node.readers.values_mut().chain(node.catch_ups.values_mut());
+            let readers = node.readers.values_mut().chain(node.second_fetches.values_mut());
             readers.filter(|r| r.owner == owner).for_each(|r| r.waits = false);
             self.plan_fetch(node);
         }
@@ -453,9 +453,9 @@ impl World {
     pub(super) fn observe(&mut self, node: &mut Node) {
         self.after(ms(400), Step::Observe(node.number));
         let describe = |p: TopicPartition| (p.clone(), self.logs[number(&p)].state());
-        let logs = node.member.assignment().into_iter().map(describe).collect();
+        let logs = node.member.assigned_names().into_iter().map(describe).collect();
         self.answer_lookup(node, Event::LogsDescribed(logs));
-        self.check_leases(node, &node.member.partitions().leases());
+        self.check_leases(node, &node.member.assignment().leases());
         node.membership.observe(&node.client.state, node.member.state(), self.now);
         node.member.tick(self.now);
         self.drive(node);

@@ -11,6 +11,9 @@ use super::keys::Panics;
 use super::workers::tag;
 use super::world::{Step, World, ms};
 
+/// A job's part of the room.
+const JOB_ROOM: usize = Slab::footprint(4, 4 * 17);
+
 pub(super) struct Reader {
     pub(super) owner: Owner,
     /// The oracle's number for the ownership.
@@ -18,6 +21,8 @@ pub(super) struct Reader {
     pub(super) position: Position,
     /// Whether it waits for room or for a new fetch.
     pub(super) waits: bool,
+    /// The room that a job has got at an earlier step. Anything may have happened since.
+    job: Option<Room>,
     pub(super) is_stopped: bool,
     /// Whether its ownership ended without a commit of all that had finished.
     pub(super) may_repeat_work: bool,
@@ -27,25 +32,32 @@ impl World {
     pub(super) fn start_fetches(&mut self, node: &mut Node, fetches: Vec<Fetch>) {
         for Fetch { partition, owner, from: position, .. } in fetches {
             let partition = number(&partition);
-            if owner.is_catch_up() {
+            if owner.is_second_fetch() {
                 let Reader { ownership, is_stopped, .. } = node.readers[&partition];
                 let reader = Reader {
                     owner,
                     ownership,
                     position,
                     waits: false,
+                    job: None,
                     is_stopped,
                     may_repeat_work: false,
                 };
                 assert!(!is_stopped, "parked lanes are read after their ownership");
-                assert!(node.catch_ups.insert(partition, reader).is_none(), "two second fetches");
+                assert!(
+                    node.second_fetches.insert(partition, reader).is_none(),
+                    "two second fetches"
+                );
                 continue;
             }
             let ownership = match node.readers.get(&partition) {
                 Some(reader) if reader.owner == owner => reader.ownership,
                 earlier => {
                     assert!(earlier.is_none_or(|it| it.is_stopped), "an old fetch was not stopped");
-                    assert!(!node.catch_ups.contains_key(&partition), "a second fetch goes on");
+                    assert!(
+                        !node.second_fetches.contains_key(&partition),
+                        "a second fetch goes on"
+                    );
                     let lanes = (node.member.order(), node.rules);
                     let start = (node.known.get(&partition), node.looked_up[&partition]);
                     self.oracle.own(&self.logs[partition], start, lanes)
@@ -56,6 +68,7 @@ impl World {
                 ownership,
                 position,
                 waits: false,
+                job: None,
                 is_stopped: false,
                 may_repeat_work: false,
             };
@@ -65,7 +78,7 @@ impl World {
     }
 
     pub(super) fn stop_fetches(&mut self, node: &mut Node, owners: &[Owner]) {
-        node.catch_ups.retain(|_, reader| !owners.contains(&reader.owner));
+        node.second_fetches.retain(|_, reader| !owners.contains(&reader.owner));
         // A seek goes on when the commit before it takes too long.
         let sought = Vec::from_iter(node.readers.keys().copied().filter(|&it| node.is_seeking(it)));
         for (partition, reader) in node.readers.iter_mut().filter(|it| owners.contains(&it.1.owner))
@@ -90,17 +103,34 @@ impl World {
     pub(super) fn fetch(&mut self, node: &mut Node) {
         node.fetching = false;
         let mut has_more = false;
-        for (&partition, reader) in node.catch_ups.iter_mut().chain(&mut node.readers) {
+        let jobs =
+            node.second_fetches.values().chain(node.readers.values()).filter_map(|it| it.job);
+        let mut lent: usize = jobs.map(|room| room.bytes).sum();
+        for (&partition, reader) in node.second_fetches.iter_mut().chain(&mut node.readers) {
             if reader.waits || reader.is_stopped {
                 continue;
             }
-            let Some(room) = node.member.room(reader.owner) else {
+            let job = reader.job.take();
+            let Some(room) = job.or_else(|| node.member.room(reader.owner)) else {
                 reader.waits = true;
                 continue;
             };
+            // As in the driver, reads that overlap never count on the same memory.
+            let room = job.unwrap_or(Room { bytes: room.bytes.saturating_sub(lent), ..room });
+            lent -= job.map_or(0, |it| it.bytes);
+            if job.is_none() && room.bytes < JOB_ROOM && lent > 0 {
+                has_more = true;
+                continue;
+            }
+            if job.is_none() && room.bytes >= JOB_ROOM && self.random.u8(..4) == 0 {
+                reader.job = Some(Room { bytes: JOB_ROOM, empty: false, ..room });
+                lent += JOB_ROOM;
+                has_more = true;
+                continue;
+            }
             let loses_lanes = self.keys.panics == Panics::OnLaterReads
                 && node.rules.name.is_some()
-                && reader.owner.is_catch_up()
+                && reader.owner.is_second_fetch()
                 && self.happens(30);
             node.has_lost_lane |= loses_lanes;
             let read =
@@ -139,7 +169,7 @@ impl World {
         let records = log.from(offset);
         let Some(first) = records.first() else {
             // A second fetch that found nothing new would be asked again at once.
-            if reader.owner.is_catch_up() && reader.position.offset == log.bounds.end {
+            if reader.owner.is_second_fetch() && reader.position.offset == log.bounds.end {
                 return nothing(Next::Empty);
             }
             reader.position.offset = log.bounds.end;
@@ -172,13 +202,13 @@ impl World {
             let new = records[..count].iter().filter(|r| r.offset >= reader.position.offset);
             // A second fetch can pass the first one, and its records there are left out.
             let read = || {
-                member.partitions().views().into_iter().find(|it| it.partition == name(partition))
+                member.assignment().views().into_iter().find(|it| it.partition == name(partition))
             };
-            let read = reader.owner.is_catch_up().then(|| read()?.progress).flatten();
+            let read = reader.owner.is_second_fetch().then(|| read()?.progress).flatten();
             let end = read.map_or(i64::MAX, |progress| progress.read.offset);
             self.oracle.deliver(
                 reader.ownership,
-                !reader.owner.is_catch_up(),
+                !reader.owner.is_second_fetch(),
                 new.filter(|record| record.offset < end),
             );
             reader.position = Position { offset: last.offset + 1, epoch: last.epoch };

@@ -249,7 +249,7 @@ impl World {
                 };
             }
             let views = || {
-                Vec::from_iter(self.nodes.iter().flatten().map(|it| it.member.partitions().views()))
+                Vec::from_iter(self.nodes.iter().flatten().map(|it| it.member.assignment().views()))
             };
             assert!(
                 at < self.faults_end_at + RECOVERY && steps < 200_000,
