@@ -10,8 +10,11 @@ use lowmark_kafka::{ConsumerConfig, LogReader};
 
 use crate::options::{ConnectionArgs, OutputFormat};
 use crate::records::print::{VALUE_BYTES, describe, to_json};
-use crate::records::{at_commit, readable, readable_from};
+use crate::records::{from_commit, readable, readable_from};
 use crate::text::json_line;
+
+/// Each may fetch a megabyte.
+const PARTITIONS_AT_ONCE: usize = 64;
 
 /// Print records, or those that hold a group up. It never joins or changes a group.
 #[derive(Args)]
@@ -92,10 +95,11 @@ impl ShowArgs {
         });
         let logs = readable(admin, config, &Vec::from_iter(commits.keys().cloned()))?;
         let (mut reader, mut has_lag) = (LogReader::new(config)?, false);
-        for (partition, log) in &logs {
-            if let Some(record) =
-                at_commit(&mut reader, partition, log, commits[partition].position.offset)?
-            {
+        let ranges = Vec::from_iter(logs.iter().map(|(partition, log)| {
+            (partition.clone(), from_commit(log, commits[partition].position.offset))
+        }));
+        for ranges in ranges.chunks(PARTITIONS_AT_ONCE) {
+            for record in reader.first_records(ranges.iter().cloned())? {
                 self.print(&record)?;
                 has_lag = true;
             }

@@ -182,7 +182,10 @@ async fn rewind<DB: SqlDatabase>(store: &SqlStore<DB>, options: &RewindArgs) -> 
     }
     for (partition, &to) in &targets {
         store.rewind(group, partition, to).await?;
-        if let Some(watermark) = store.offsets(group).await?.get(partition).filter(|&&at| at < to) {
+    }
+    let stored = store.offsets(group).await?;
+    for (partition, &to) in &targets {
+        if let Some(watermark) = stored.get(partition).filter(|&&at| at < to) {
             tell!(
                 "warning: nothing was skipped, and {partition} stays at offset {watermark}: a rewind only \
                  runs finished records again. To pass a record, use `lowmark store skip`."

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use lowmark_core::{Attempt, TopicPartition};
+use lowmark_core::TopicPartition;
+use lowmark_kafka::ConsumerConfig;
 use lowmark_kafka::admin::{Admin, Point};
-use lowmark_kafka::{ConsumerConfig, LogReader};
 
 /// The offsets that a reader can get from each partition now.
 pub(crate) fn readable(
@@ -50,13 +50,7 @@ pub(crate) fn readable_from(
     Ok(offset..log.end)
 }
 
-/// The record that a group's commit waits for, unless the group has no lag there.
-pub(crate) fn at_commit(
-    reader: &mut LogReader,
-    partition: &TopicPartition,
-    log: &Range<i64>,
-    commit: i64,
-) -> Result<Option<Attempt>> {
-    let mut records = reader.seek(partition.clone(), commit.max(log.start)..log.end)?.take(1);
-    records.next().transpose().context(partition.to_string())
+/// The offsets that a group with this commit has still to run.
+pub(crate) fn from_commit(log: &Range<i64>, commit: i64) -> Range<i64> {
+    commit.max(log.start)..log.end
 }

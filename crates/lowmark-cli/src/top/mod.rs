@@ -21,7 +21,7 @@ use tokio::sync::mpsc;
 use self::state::TopState;
 use crate::options::{ConnectionArgs, MonitorArgs, period};
 use crate::records::print::{VALUE_BYTES, describe};
-use crate::records::{at_commit, readable};
+use crate::records::{from_commit, readable};
 use crate::text::{printable, wants_colour};
 
 /// Watch groups live, the worst first.
@@ -110,7 +110,8 @@ async fn read_record(
         let log = readable(admin, config, std::slice::from_ref(&partition))?
             .remove(&partition)
             .unwrap_or_default();
-        let record = at_commit(&mut LogReader::new(config)?, &partition, &log, commit)?;
+        let range = (partition.clone(), from_commit(&log, commit));
+        let record = LogReader::new(config)?.first_records([range])?.pop();
         Ok(record.map_or(format!("No record holds {partition}."), |it| describe(&it, VALUE_BYTES)))
     });
     read.await.unwrap_or_else(|error| printable(&format!("{error:#}")))
