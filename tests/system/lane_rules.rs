@@ -105,7 +105,8 @@ fn another_lane_by_repeats_work_and_skips_none(s: &Scenario) {
 }
 
 fn lane_by_may_take_tokios_blocking_locks(s: &Scenario) {
-    write_tenants(s, RECORDS);
+    s.create(1);
+    s.write(keyed((0..RECORDS).map(|n| n.to_string())));
     let lock = tokio::sync::Mutex::new(());
     let lane = move |record: &Record| {
         let _guard = lock.blocking_lock();
