@@ -34,6 +34,7 @@ impl SteadyLoad {
             concurrency: usize::MAX,
             memory_budget: usize::MAX,
             rate: None,
+            read_ahead: lowmark_core::ReadAheadLimits::DEFAULT,
             parking: ParkingLimits::DEFAULT,
             lanes: lowmark_core::LaneRules::NONE,
         };

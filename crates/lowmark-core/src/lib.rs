@@ -45,8 +45,8 @@ pub use output::{Delivery, OutputMode, OutputRecord, Outputs, Write, Written};
 pub use parse::{ParseSettingError, parse_choice};
 pub use pipeline::{
     Admitted, BatchLimits, Counters, Executor, Intake, LaneFault, Limits, Oldest, Outcome, Owner,
-    Pace, ParkingLimits, Pipeline, Progress, RefusedRecord, Resolution, ResolveStep, Restored,
-    Room, Settled, Settlement, Slot, Slots, Stuck, Ticket, Usage,
+    Pace, ParkingLimits, Pipeline, Progress, ReadAheadLimits, RefusedRecord, Resolution,
+    ResolveStep, Restored, Room, Settled, Settlement, Slot, Slots, Stuck, Ticket, Usage,
 };
 pub use policy::{Class, Decision, Policy};
 pub use slab::{Attempt, RawHeaders, RawRecord, Slab, SlabBuilder, encode_header};

@@ -35,6 +35,10 @@ marks! {
     SupersededAhead,
     /// A record does not supersede the one before it, whose key only has the same hash.
     OtherKeyInLane,
+    /// Reading has waited for the queues behind busy lanes, and they have shrunk.
+    QueuesMoved,
+    /// They have not, and reading goes on without them.
+    QueuesExempted,
     /// A second fetch brings records of a parked lane.
     SecondFetch,
     /// A second fetch finds another leader's record than the first.

@@ -71,6 +71,10 @@ impl World {
             concurrency: thread_rng().gen_range(1..4),
             memory_budget: if one_in(2) { 3 * Slab::footprint(2, 2) } else { 1 << 20 },
             rate: one_in(2).then_some(400),
+            read_ahead: ReadAheadLimits {
+                bytes_per_thread: 0,
+                least_records: if one_in(2) { 2 } else { 256 },
+            },
             parking: ParkingLimits { lanes: 0, ..ParkingLimits::DEFAULT },
             lanes: LaneRules::NONE,
         };
@@ -145,7 +149,7 @@ impl World {
         let intake = self.pipeline.intake();
         while let Some(from) = self.pipeline.progress(owner).map(|it| it.read.offset)
             && from < RECORDS
-            && let Some(room) = intake.room(owner)
+            && let Some(room) = intake.room(owner, self.began)
         {
             let mut slab = SlabBuilder::new(2, 2);
             for offset in from..from + SLAB_RECORDS {

@@ -73,6 +73,7 @@ impl Fixture {
             concurrency: 1,
             memory_budget: 1,
             rate: None,
+            read_ahead: lowmark_core::ReadAheadLimits::DEFAULT,
             parking: lowmark_core::ParkingLimits::DEFAULT,
             lanes: lowmark_core::LaneRules::NONE,
         };

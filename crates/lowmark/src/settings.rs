@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
-use lowmark_core::{Backoff, LONGEST_WAIT, LaneRules, Limits, ParkingLimits, Policy, TopicId};
+use lowmark_core::{
+    Backoff, LONGEST_WAIT, LaneRules, Limits, ParkingLimits, Policy, ReadAheadLimits, TopicId,
+};
 use lowmark_kafka::{ConsumerConfig, OutputConfig, ProducerConfig, Properties};
 
 use crate::fetcher::FetcherChoice;
@@ -99,6 +101,7 @@ impl Settings {
                 concurrency: 256,
                 memory_budget: 256 << 20,
                 rate: None,
+                read_ahead: ReadAheadLimits::DEFAULT,
                 parking: ParkingLimits::DEFAULT,
                 lanes: LaneRules::NONE,
             },

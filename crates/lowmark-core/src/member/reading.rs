@@ -274,11 +274,11 @@ impl Member {
 
     /// How much may be read from a fetch now. After `None`, read again when the fetch shows in
     /// [`take_resumable`](crate::Intake::take_resumable) or is started again. Ask for the second fetches first.
-    pub fn room(&mut self, fetch: Owner) -> Option<Room> {
+    pub fn room(&mut self, fetch: Owner, now: Instant) -> Option<Room> {
         let (owner, name) = self.fetching(fetch)?;
         match fetch == owner {
             true if self.assigned[&name].is_at_end() => None,
-            true => self.pipeline.intake().room(owner),
+            true => self.pipeline.intake().room(owner, now),
             false => self.pipeline.intake().second_fetch_room(owner),
         }
     }

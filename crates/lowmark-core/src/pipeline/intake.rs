@@ -4,14 +4,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::ids::Owner;
+use super::limits::ReadAheadLimits;
 use super::locks::Locks;
 use super::partition::{Admitted, Partition, SecondFetchChange};
 use super::scheduler::Scheduler;
 use crate::Slab;
 
-/// For each of the runtime's threads, the bytes of the records that are read and have not joined a lane. The
-/// busy partitions share them. More would only wait, and drop out of the CPU cache.
-const READ_AHEAD: usize = 4 << 20;
 /// A step of freeing memory looks at no further partition after so many records, or so many bytes freed.
 const RECORDS_PER_STEP: usize = 50_000;
 const BYTES_PER_STEP: usize = 16 << 20;
@@ -34,14 +32,16 @@ pub struct Intake<'a>(pub(super) &'a Locks);
 impl Intake<'_> {
     /// The room that an ownership has. With none, it shows in [`take_resumable`](Self::take_resumable)
     /// once it has some.
-    pub fn room(self, owner: Owner) -> Option<Room> {
+    pub fn room(self, owner: Owner, now: Instant) -> Option<Room> {
         self.0.schedule(|scheduler| {
             if scheduler.update(owner, |it| it.reading().waits_for_second_fetch())? {
                 return None;
             }
-            let (index, read_ahead) = (owner.index(), scheduler.share_of(READ_AHEAD));
+            let ReadAheadLimits { bytes_per_thread, least_records } = self.0.limits.read_ahead;
+            let (index, share) = (owner.index(), scheduler.share_of(bytes_per_thread));
             scheduler.memory.stop_waiting(index);
-            let records = scheduler.update(owner, |it| it.reading().room(read_ahead))??;
+            let records =
+                scheduler.update(owner, |it| it.reading().room(share, least_records, now))??;
             let memory = &scheduler.memory;
             Some(Room { records, bytes: memory.room(index), empty: memory.takes_any_size(index) })
         })

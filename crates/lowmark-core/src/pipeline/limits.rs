@@ -15,6 +15,8 @@ pub struct Limits {
     pub memory_budget: usize,
     /// The most attempts to start per second.
     pub rate: Option<u32>,
+    /// How much is read before it is needed.
+    pub read_ahead: ReadAheadLimits,
     /// The limits of parked lanes.
     pub parking: ParkingLimits,
     /// The optional rules of lanes.
@@ -30,6 +32,20 @@ pub struct BatchLimits {
     pub bytes: usize,
     /// When its first record has waited this long.
     pub linger: Duration,
+}
+
+/// The size of the read-ahead.
+#[derive(Clone, Copy, Debug)]
+pub struct ReadAheadLimits {
+    /// The busy partitions share so many bytes for each of the runtime's threads.
+    pub bytes_per_thread: usize,
+    /// The records of a paused partition, and the least of any other.
+    pub least_records: usize,
+}
+
+impl ReadAheadLimits {
+    /// The consumer's limits. Only tests have others.
+    pub const DEFAULT: Self = Self { bytes_per_thread: 4 << 20, least_records: 256 };
 }
 
 /// The limits of parked lanes, and of their entries in a checkpoint.

@@ -26,7 +26,7 @@ use std::time::{Instant, SystemTime};
 
 pub use self::ids::Owner;
 pub use self::intake::{Intake, Room};
-pub use self::limits::{BatchLimits, Limits, ParkingLimits};
+pub use self::limits::{BatchLimits, Limits, ParkingLimits, ReadAheadLimits};
 pub use self::locks::Executor;
 use self::locks::Locks;
 pub use self::partition::{

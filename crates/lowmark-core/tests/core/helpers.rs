@@ -15,6 +15,7 @@ pub(crate) const LIMITS: Limits = Limits {
     concurrency: 100,
     memory_budget: 1 << 30,
     rate: None,
+    read_ahead: ReadAheadLimits::DEFAULT,
     parking: ParkingLimits::DEFAULT,
     lanes: LaneRules::NONE,
 };

@@ -1,5 +1,7 @@
 //! Back-pressure.
 
+use std::time::Instant;
+
 use lowmark_core::*;
 
 use crate::helpers::*;
@@ -20,14 +22,17 @@ fn one_partition_can_use_all_of_the_pool_but_the_others_minimums() {
     let pipeline = TestPipeline::new(Limits { memory_budget: 16_000, ..LIMITS });
     let [busy, other] = [0, 1].map(|partition| fill(&pipeline, partition, None, 0));
     assert_eq!(
-        pipeline.intake().room(busy),
+        pipeline.intake().room(busy, Instant::now()),
         Some(Room { records: READ_AHEAD / 112, bytes: 15_000, empty: true })
     );
     admit(&pipeline, busy, 0, 14_500);
     assert_eq!(pipeline.usage().memory, 14_500);
-    assert_eq!(pipeline.intake().room(busy), Some(Room { records: 577, bytes: 500, empty: false }));
     assert_eq!(
-        pipeline.intake().room(other),
+        pipeline.intake().room(busy, Instant::now()),
+        Some(Room { records: 577, bytes: 500, empty: false })
+    );
+    assert_eq!(
+        pipeline.intake().room(other, Instant::now()),
         Some(Room { records: READ_AHEAD / 112, bytes: 1500, empty: true })
     );
     let spare = [busy, other].map(|owner| pipeline.intake().spare_room(owner).unwrap().bytes);
@@ -40,7 +45,7 @@ fn one_partition_can_use_all_of_the_pool_but_the_others_minimums() {
     pipeline.release(other);
     assert_eq!(pipeline.intake().take_resumable(), [busy]);
     pipeline.drain(busy);
-    assert_eq!(pipeline.intake().room(busy), None);
+    assert_eq!(pipeline.intake().room(busy, Instant::now()), None);
 }
 
 #[test]
@@ -72,10 +77,10 @@ fn records_that_do_not_fit_are_taken_only_up_to_a_limit() {
     let pipeline = TestPipeline::new(Limits { memory_budget: 1000, ..LIMITS });
     let owners = [0, 1, 2].map(|partition| fill(&pipeline, partition, None, 0));
     for &owner in &owners[..2] {
-        assert!(pipeline.intake().room(owner).unwrap().empty);
+        assert!(pipeline.intake().room(owner, Instant::now()).unwrap().empty);
         admit(&pipeline, owner, 0, 8 << 20);
     }
-    assert!(!pipeline.intake().room(owners[2]).unwrap().empty);
+    assert!(!pipeline.intake().room(owners[2], Instant::now()).unwrap().empty);
     pipeline.intake().want_room(owners[2], 8 << 20);
     assert!(pipeline.take_wakeup(), "the driver must look for memory to reclaim");
     pipeline.handle_timeout(std::time::Instant::now());
@@ -116,14 +121,17 @@ fn reading_stays_a_little_ahead_of_starting() {
         let owner = fill(&pipeline, 0, None, records - 128);
         pipeline.admit(owner, slab(0, 0, None, records - 128..records));
         (1..=neighbours).for_each(|partition| _ = fill(&pipeline, partition, None, each));
-        assert_eq!(pipeline.intake().room(owner), None);
+        assert_eq!(pipeline.intake().room(owner, Instant::now()), None);
         let mut started = 0;
         while pipeline.intake().take_resumable().is_empty() {
             let job = pipeline.start().unwrap();
             started += usize::from(job.attempt.partition().partition() == 0);
             job.end(DONE);
         }
-        assert_eq!((started, pipeline.intake().room(owner).unwrap().records), (2, room));
+        assert_eq!(
+            (started, pipeline.intake().room(owner, Instant::now()).unwrap().records),
+            (2, room)
+        );
     }
 }
 
@@ -135,22 +143,22 @@ fn the_read_ahead_is_shared_by_the_busy_partitions() {
     (3..20).for_each(|partition| _ = fill(&pipeline, partition, None, 0));
     let jobs = pipeline.start_all();
     assert_eq!(
-        (jobs.len(), pipeline.intake().room(idle).unwrap().records),
+        (jobs.len(), pipeline.intake().room(idle, Instant::now()).unwrap().records),
         (6, READ_AHEAD / 2 / 112)
     );
     for job in jobs.iter().filter(|job| job.attempt.partition().partition() == 1) {
         job.end(DONE);
     }
     assert_eq!(
-        pipeline.intake().room(busy).unwrap().records,
+        pipeline.intake().room(busy, Instant::now()).unwrap().records,
         READ_AHEAD / (Slab::footprint(5, 50) / 5)
     );
     pipeline.release(leaving);
     fill(&pipeline, 20, None, 1);
-    assert_eq!(pipeline.intake().room(idle).unwrap().records, READ_AHEAD / 112);
+    assert_eq!(pipeline.intake().room(idle, Instant::now()).unwrap().records, READ_AHEAD / 112);
     fill(&pipeline, 21, None, 1);
     pipeline.set_paused(vec![name(21)], true);
-    assert_eq!(pipeline.intake().room(idle).unwrap().records, READ_AHEAD / 112);
+    assert_eq!(pipeline.intake().room(idle, Instant::now()).unwrap().records, READ_AHEAD / 112);
 }
 
 #[test]
@@ -158,12 +166,36 @@ fn a_paused_partition_is_hardly_read() {
     let pipeline = TestPipeline::new(LIMITS);
     pipeline.set_all_paused(true);
     let owner = fill(&pipeline, 0, None, 0);
-    assert_eq!(pipeline.intake().room(owner).unwrap().records, 256);
+    assert_eq!(pipeline.intake().room(owner, Instant::now()).unwrap().records, 256);
 }
 
 #[test]
 fn a_stuck_partition_lane_is_not_read_for() {
     let pipeline = TestPipeline::new(Limits { order: Order::Partition, ..LIMITS });
     let owner = fill(&pipeline, 0, None, 64_000);
-    assert_eq!((pipeline.start_all().len(), pipeline.intake().room(owner)), (1, None));
+    assert_eq!(
+        (pipeline.start_all().len(), pipeline.intake().room(owner, Instant::now())),
+        (1, None)
+    );
+}
+
+#[test]
+fn reading_waits_for_a_lanes_queue_only_while_that_moves() {
+    for moves in [true, false] {
+        let (pipeline, now) = (TestPipeline::new(LIMITS), Instant::now());
+        let owner = fill(&pipeline, 0, Some("key"), 60_000);
+        let mut worker = pipeline.start_all().remove(0);
+        assert_eq!(pipeline.intake().room(owner, now), None);
+        assert_eq!(pipeline.timeout(), Some(now + ms(20)));
+        if moves {
+            while pipeline.intake().take_resumable().is_empty() {
+                worker = pipeline.go_on(worker, pace(true)).unwrap();
+            }
+        } else {
+            pipeline.handle_timeout(now + ms(20));
+            assert_eq!(pipeline.intake().take_resumable(), [owner]);
+        }
+        let room = pipeline.intake().room(owner, now).unwrap().records;
+        assert_eq!((room < 10_000, pipeline.timeout()), (moves, None), "{room}");
+    }
 }

@@ -52,7 +52,7 @@ impl Reading {
 
     /// Reads one slab from a fetch, if it has room, and returns its new position.
     fn read(&mut self, (fetch, from): (Owner, i64), end: i64) -> i64 {
-        let room = self.test.member.room(fetch).filter(|_| from < end);
+        let room = self.test.member.room(fetch, self.test.now).filter(|_| from < end);
         let Some(room) = room else { return from };
         let slab = self.slab(from..end.min(from + 100));
         let (next, read) = match slab.size() <= room.bytes {

@@ -210,9 +210,9 @@ fn a_partition_is_not_read_while_its_position_is_verified() {
     let (mut test, _) = TestMember::running(SETTINGS, 5);
     let owner = test.fetches[0].owner;
     test.read(vec![slab(0, 1, None, 3..8)], Next::More);
-    assert_eq!((test.member.room(owner), test.pipeline.take_wakeup()), (None, true));
+    assert_eq!((test.member.room(owner, test.now), test.pipeline.take_wakeup()), (None, true));
     assert_eq!([test.wait(), test.find(Some(found(None)))], ["250: locate", "fetch [5]"]);
-    assert!(test.member.room(owner).is_some());
+    assert!(test.member.room(owner, test.now).is_some());
 }
 
 #[test]

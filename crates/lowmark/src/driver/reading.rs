@@ -67,7 +67,7 @@ impl Driver<'_> {
     /// Reads the queue's first fetch, or gives it a job. Returns the bytes that the driver has read,
     /// or `None` if the fetch must wait for the jobs.
     fn read_first(&mut self, fetch: Owner) -> Option<usize> {
-        let Some(room) = self.member.room(fetch) else {
+        let Some(room) = self.member.room(fetch, Instant::now()) else {
             self.reads.pop();
             return Some(0);
         };

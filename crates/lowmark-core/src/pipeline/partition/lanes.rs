@@ -36,12 +36,14 @@ pub(super) struct Lanes {
     ready: [BinaryHeap<Reverse<(i64, Id)>>; 2],
     /// The records that ever found their lane busy on their first read.
     queued: u64,
+    /// The records that are behind another of their lane now.
+    following: usize,
 }
 
 impl Lanes {
     pub(super) fn new(order: Order) -> Self {
         let (busy, hasher, ready) = Default::default();
-        Self { order, busy, hasher, ready, queued: 0 }
+        Self { order, busy, hasher, ready, queued: 0, following: 0 }
     }
 
     #[inline]
@@ -112,6 +114,7 @@ impl Lanes {
         let next = window.cell(id).next.expect("it is not the tail");
         let lane = entry.get_mut();
         lane.head = next;
+        self.following -= 1;
         lane.queued_bytes -= window.footprint(next);
         window.cell_mut(next).follows = false;
         window.parked.note_queue(hash, lane.queued_bytes);
@@ -137,6 +140,7 @@ impl Lanes {
             Entry::Occupied(lane) => {
                 let lane = lane.into_mut();
                 lane.queued_bytes += window.footprint(id);
+                self.following += 1;
                 let previous = std::mem::replace(&mut lane.tail, id);
                 window.cell_mut(id).follows = true;
                 window.cell_mut(previous).next = Some(id);
@@ -159,6 +163,7 @@ impl Lanes {
             next = window.cell(id).next;
             lane.queued_bytes -= window.footprint(id);
             window.park(hash, id);
+            self.following -= 1;
             dropped += 1;
         }
         dropped
@@ -181,7 +186,14 @@ impl Lanes {
         self.queued
     }
 
+    #[inline]
+    pub(super) fn following(&self) -> usize {
+        self.following
+    }
+
     pub(super) fn verify(&self, window: &Window) {
+        let following = self.busy.iter().flat_map(|lane| window.lane_from(lane.head).skip(1));
+        assert_eq!(self.following, following.count());
         for lane in &self.busy {
             let ids = Vec::from_iter(window.lane_from(lane.head));
             assert!(

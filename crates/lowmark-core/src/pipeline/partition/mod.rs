@@ -13,6 +13,7 @@ mod output_queue;
 mod parked_lanes;
 mod parking;
 mod progress;
+mod read_ahead;
 mod reading;
 mod report;
 mod resolve;
@@ -41,7 +42,7 @@ pub(crate) use self::output_queue::Selection;
 pub(crate) use self::parked_lanes::Missing;
 pub use self::progress::{Oldest, Progress};
 pub(crate) use self::reading::Reading;
-use self::reading::ReadingState;
+use self::reading::{ReadingState, unstarted};
 pub(super) use self::report::{Report, Summary};
 use self::resolve::Resolutions;
 pub use self::resolve::{Resolution, ResolveStep};
@@ -194,7 +195,7 @@ impl Partition {
         let has_more_outputs = || self.outputs.bytes().writable > reported.outputs.writable / 8 * 9;
         self.bytes() != reported.bytes
             || self.has_work() != reported.has_work
-            || self.reading.has_room_again(&self.queue)
+            || self.reading.read_ahead.has_room_again(unstarted(&self.queue, &self.rules))
             || self.queue.window.parked.has_changed() != reported.needs_plan
             || !self.resolutions.is_idle()
             || self.rules.are_set()
@@ -208,6 +209,7 @@ impl Partition {
         while let Some(id) = self.rules.take_overflow() {
             steps.push(ResolveStep::Supersede(self.queue.ticket(id)));
         }
+        let has_room = self.reading.read_ahead.take_room(unstarted(&self.queue, &self.rules));
         self.reported = Summary {
             serial: self.reported.serial + 1,
             has_work: self.has_work(),
@@ -224,7 +226,7 @@ impl Partition {
         Report {
             owner: self.queue.owner(),
             summary: self.reported,
-            has_room: self.reading.take_room(&self.queue),
+            has_room,
             is_drained: self.gate.take_returned() && self.draining() == 0,
             steps,
         }
@@ -295,7 +297,9 @@ impl Partition {
 
     #[inline]
     fn timeout(&self) -> Option<Instant> {
-        self.queue.first_timer().into_iter().chain(self.rules.timeout()).min()
+        let timeouts =
+            [self.queue.first_timer(), self.rules.timeout(), self.reading.read_ahead.timeout()];
+        timeouts.into_iter().flatten().min()
     }
 
     /// The records that a revoke waits for. After an abort those are only the ones with a handler.
@@ -394,7 +398,10 @@ impl Partition {
     /// Ends the back-offs that are due. Without a time it ends them all; a record that waits for a
     /// delay or a rate limit then waits on.
     pub(super) fn end_backoffs(&mut self, now: Option<Instant>) {
-        now.into_iter().for_each(|now| self.rules.handle_timeout(now));
+        if let Some(now) = now {
+            self.rules.handle_timeout(now);
+            self.reading.read_ahead.handle_timeout(unstarted(&self.queue, &self.rules), now);
+        }
         while self.queue.first_timer().is_some_and(|at| now.is_none_or(|now| at <= now))
             && let Some(id) = self.queue.pop_timer()
         {
@@ -492,6 +499,7 @@ impl Partition {
     /// Also checks that the scheduler has heard all that it must. No worker may be in a call.
     pub(super) fn verify(&self, known: &Summary) {
         self.queue.verify();
+        self.reading.read_ahead.verify();
         self.rules.verify(&self.queue);
         self.outputs.verify(&self.queue);
         assert_eq!(known.serial, self.reported.serial, "a report was dropped");

@@ -123,9 +123,14 @@ impl ParkedLanes {
     /// Parks a record as it is read, if its lane is parked, and returns whether it is. With
     /// `is_counted`, the lane's count is from a checkpoint's entry and includes the record already.
     #[inline]
-    pub(super) fn take_in(&mut self, hash: u64, record: &RawRecord<'_>, is_counted: bool) -> bool {
+    pub(super) fn take_in<'a>(
+        &mut self,
+        hash: u64,
+        record: impl FnOnce() -> RawRecord<'a>,
+        is_counted: bool,
+    ) -> bool {
         let Some(lane) = self.lanes.get_mut(&hash) else { return false };
-        lane.add(record);
+        lane.add(&record());
         lane.records -= u64::from(is_counted);
         true
     }

@@ -2,9 +2,11 @@
 //! is freed for more.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::parked_lanes::Missing;
 use super::parking::{Parking, may_park};
+use super::read_ahead::{ReadAhead, Unstarted};
 use super::rules::Rules;
 use super::run_queue::RunQueue;
 use super::second_fetch::{SecondFetch, SecondFetchChange};
@@ -12,25 +14,14 @@ use super::window::Admitted;
 use crate::Slab;
 use crate::pipeline::ids::Owner;
 
-/// The read-ahead of a paused partition, and the least of any other.
-const LEAST_READ_AHEAD: usize = 256;
-/// Reading resumes once there is room for this many records, or for half of the read-ahead.
-const REFILL: usize = 8192;
 /// A partition counts as stuck after so many failures in a row.
 const ONLY_FAILS: u32 = 3;
 
-/// What the first fetch waits for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Full {
-    /// For the fresh records to fall to so many.
-    ReadAhead(usize),
-    /// For room in the memory pool.
-    Memory,
-}
-
 #[derive(Default)]
 pub(super) struct ReadingState {
-    full: Option<Full>,
+    pub(super) read_ahead: ReadAhead,
+    /// Whether the first fetch waits for room in the memory pool.
+    waits_for_memory: bool,
     /// Whether the second fetch waits for memory. The first then waits too.
     second_fetch_waits: bool,
     /// What a record of the last slab counts against the budget.
@@ -40,23 +31,12 @@ pub(super) struct ReadingState {
 }
 
 impl ReadingState {
-    /// Whether reading waits for the read-ahead to shrink, and it has.
-    #[inline]
-    pub(super) fn has_room_again(&self, queue: &RunQueue) -> bool {
-        matches!(self.full, Some(Full::ReadAhead(low)) if queue.window.fresh() <= low)
-    }
-
-    /// The same, and ends that wait.
-    pub(super) fn take_room(&mut self, queue: &RunQueue) -> bool {
-        self.has_room_again(queue) && self.full.take().is_some()
-    }
-
     pub(super) fn is_full(&self) -> bool {
-        self.full.is_some()
+        self.waits_for_memory || self.read_ahead.waits()
     }
 
     pub(super) fn waits_for_memory(&self) -> bool {
-        self.full == Some(Full::Memory)
+        self.waits_for_memory
     }
 
     pub(super) fn is_at_parking_limit(&self) -> bool {
@@ -83,17 +63,31 @@ pub(in crate::pipeline) struct Wanted {
     pub(in crate::pipeline) may_overdraw: bool,
 }
 
+#[inline]
+pub(super) fn unstarted(queue: &RunQueue, rules: &Rules) -> Unstarted {
+    // Under `latest_only`, a longer queue has more to leave out. Those in a batch are not waiting.
+    let following = if rules.is_latest_only() { 0 } else { queue.lanes.following() };
+    Unstarted { fresh: queue.window.fresh(), queued: following.saturating_sub(queue.running()) }
+}
+
 /// # The first fetch
 impl Reading<'_> {
-    /// How many records may be read, if those that have not joined a lane may have `bytes`. With no
-    /// room, the partition's report says when there is some.
-    pub(in crate::pipeline) fn room(self, bytes: usize) -> Option<usize> {
+    /// How many records may be read, if the read-ahead may have `bytes`, or else `least` records. With
+    /// no room, the partition's report says when there is some.
+    pub(in crate::pipeline) fn room(
+        self,
+        bytes: usize,
+        least: usize,
+        now: Instant,
+    ) -> Option<usize> {
+        self.state.waits_for_memory = false;
+        if !self.is_open {
+            self.state.read_ahead.stop_waiting();
+            return None;
+        }
         let records = bytes / self.state.record_bytes.max(Slab::RECORD_OVERHEAD);
-        let read_ahead = if self.is_paused { 0 } else { records }.max(LEAST_READ_AHEAD);
-        let low = read_ahead - (read_ahead / 2).min(REFILL);
-        let fresh = self.queue.window.fresh();
-        self.state.full = (self.is_open && fresh > low).then_some(Full::ReadAhead(low));
-        (self.is_open && fresh <= low).then(|| read_ahead - fresh)
+        let wanted = if self.is_paused { least } else { records.max(least) };
+        self.state.read_ahead.room(wanted, unstarted(self.queue, self.rules), now)
     }
 
     pub(in crate::pipeline) fn waits_for_second_fetch(self) -> bool {
@@ -101,11 +95,12 @@ impl Reading<'_> {
     }
 
     pub(in crate::pipeline) fn wait_for_memory(self) {
-        self.state.full = Some(Full::Memory);
+        self.state.read_ahead.stop_waiting();
+        self.state.waits_for_memory = true;
     }
 
     pub(in crate::pipeline) fn stop_waiting(self) {
-        self.state.full = None;
+        self.state.waits_for_memory = false;
         self.state.second_fetch_waits = false;
     }
 

@@ -115,8 +115,13 @@ impl Window {
         let (mut chosen, mut admitted, read) = (0, Admitted::Yes, self.read);
         for index in (0..slab.len()).filter(|&index| slab.offset(index) >= read) {
             let (offset, hash) = (slab.offset(index), slab.lane_hash(index));
-            self.advance(offset);
-            let known = self.restored.pass(offset, slab.epoch(), hash);
+            let known = match self.restored.is_used_up() {
+                true => Known::Nothing,
+                false => {
+                    self.advance(offset);
+                    self.restored.pass(offset, slab.epoch(), hash)
+                }
+            };
             if known == Known::Disproved {
                 admitted = Admitted::CheckpointDisproved(offset);
             }
@@ -124,7 +129,7 @@ impl Window {
                 continue;
             }
             let is_counted = known == Known::Excepted(false);
-            let is_parked = |hash| self.parked.take_in(hash, &slab.record(index), is_counted);
+            let is_parked = |hash| self.parked.take_in(hash, || slab.record(index), is_counted);
             if !hash.is_some_and(is_parked) {
                 chosen |= 1 << index;
             }

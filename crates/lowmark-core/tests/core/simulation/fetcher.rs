@@ -111,7 +111,7 @@ impl World {
                 continue;
             }
             let job = reader.job.take();
-            let Some(room) = job.or_else(|| node.member.room(reader.owner)) else {
+            let Some(room) = job.or_else(|| node.member.room(reader.owner, self.now)) else {
                 reader.waits = true;
                 continue;
             };

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use lowmark_core::marks::{self, Mark};
 use lowmark_core::{
     BatchLimits, Commit, CommitError, Event, LaneRules, Limits, Order, OutOfRange, Outcome,
-    OutputMode, ParkingLimits, Settings, Start, State, StoreKind, Ticket, TopicId,
+    OutputMode, ParkingLimits, ReadAheadLimits, Settings, Start, State, StoreKind, Ticket, TopicId,
 };
 
 use super::broker::Log;
@@ -140,6 +140,10 @@ impl World {
             memory_budget: pick(r, [1, 4000, 4000, 1 << 20]),
             rate: pick(r, [None, None, None, Some(200)]),
             lanes: LaneRules::NONE,
+            read_ahead: ReadAheadLimits {
+                bytes_per_thread: 0,
+                least_records: pick(r, [4, 16, 1000, 1000]),
+            },
             parking: ParkingLimits {
                 lanes: pick(r, [1, 3, 1024]),
                 long_lane: pick(r, [1, 3]),
