@@ -27,9 +27,8 @@ impl<DB: Dialect> StorePool<DB> {
 
     /// Runs the scripts that follow a version.
     pub(crate) async fn migrate_from(&self, version: usize) -> Result<(), Error> {
-        let (before, after) = DB::AROUND_MIGRATION;
-        for (from, script) in DB::MIGRATIONS.iter().enumerate().skip(version) {
-            let Err(error) = self.write(format!("{before}{script}{after}")).await else {
+        for from in version..DB::MIGRATIONS.len() {
+            let Err(error) = self.write(DB::migration(from)).await else {
                 if from > 0 {
                     tracing::info!(target: "lowmark", "upgraded lowmark's tables from version {from}");
                 }

@@ -29,9 +29,6 @@ pub enum GroupLockMode {
 pub trait Dialect: Database {
     /// The script of each schema version, from 1.
     const MIGRATIONS: &'static [&'static str];
-    /// The SQL before and after a migration script, which makes it safe to run from several
-    /// processes at once.
-    const AROUND_MIGRATION: (&'static str, &'static str);
     /// A query for one row of two texts, for [`check_server`](Self::check_server).
     const DESCRIBE_SERVER: &'static str;
     /// Whether only one transaction can write at a time.
@@ -56,6 +53,9 @@ pub trait Dialect: Database {
     const AROUND_FENCE: (&'static str, &'static str) = ("", "");
     /// The words before and after the body of an INSERT that leaves out the rows which exist.
     const AROUND_INSERT: (&'static str, &'static str) = ("INSERT", "ON CONFLICT DO NOTHING");
+
+    /// The script that follows a version, made safe to run from several processes at once.
+    fn migration(from: usize) -> String;
 
     /// Judges the server's version, and a setting. The error names the server, and says what it lacks.
     fn check_server(version: &str, setting: Option<&str>) -> Result<(), String>;

@@ -13,11 +13,6 @@ impl Dialect for sqlx::MySql {
         include_str!("../../migrations/mysql/1.sql"),
         include_str!("../../migrations/mysql/2.sql"),
     ];
-    // MySQL commits each DDL statement by itself, so every statement of a script is safe to repeat.
-    const AROUND_MIGRATION: (&'static str, &'static str) = (
-        "DO GET_LOCK('lowmark_migration', 3600);",
-        "COMMIT; DO RELEASE_LOCK('lowmark_migration');",
-    );
     const DESCRIBE_SERVER: &'static str = "SELECT version(), max(engine) \
          FROM information_schema.tables WHERE table_schema = database() \
          AND table_name IN ('lowmark_offsets', 'lowmark_done') AND engine <> 'InnoDB';";
@@ -63,6 +58,15 @@ impl Dialect for sqlx::MySql {
             "SET @lowmark_autocommit = @@autocommit, @lowmark_wait = @@wait_timeout, \
              @lowmark_write = @@net_write_timeout, \
              autocommit = 0, wait_timeout = {seconds}, net_write_timeout = {seconds}; {begin}"
+        )
+    }
+
+    /// MySQL commits each DDL statement by itself, so every statement of a script is safe to repeat.
+    fn migration(from: usize) -> String {
+        let script = Self::MIGRATIONS[from];
+        format!(
+            "DO GET_LOCK('lowmark_migration', 3600);{script}\
+             COMMIT; DO RELEASE_LOCK('lowmark_migration');"
         )
     }
 

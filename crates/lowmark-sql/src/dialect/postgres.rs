@@ -14,10 +14,6 @@ impl Dialect for sqlx::Postgres {
         include_str!("../../migrations/postgres/1.sql"),
         include_str!("../../migrations/postgres/2.sql"),
     ];
-    const AROUND_MIGRATION: (&'static str, &'static str) = (
-        "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(1819244398, 0);",
-        "COMMIT;",
-    );
     const DESCRIBE_SERVER: &'static str = "SELECT version(), NULL;";
     const BEGIN: &'static str = "BEGIN ISOLATION LEVEL READ COMMITTED;";
     const UNDO: &'static str = "ROLLBACK TO SAVEPOINT lowmark;";
@@ -36,6 +32,22 @@ impl Dialect for sqlx::Postgres {
             return Ok(());
         }
         Err(format!("{version}: it needs PostgreSQL 12 or later"))
+    }
+
+    /// A script that changes nothing still locks both tables, and could deadlock with the reads of the
+    /// process that has just run it. So the version is read again under the lock.
+    fn migration(from: usize) -> String {
+        let script = Self::MIGRATIONS[from];
+        format!(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(1819244398, 0); \
+             DO $$ BEGIN \
+                 IF to_regclass('lowmark_schema') IS NOT NULL THEN \
+                     IF (SELECT max(version) FROM lowmark_schema) > {from} THEN RETURN; END IF; \
+                 END IF; \
+                 {script} \
+             END $$; \
+             COMMIT;"
+        )
     }
 
     fn begin_handler(idle: Duration) -> String {

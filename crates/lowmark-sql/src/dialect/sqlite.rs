@@ -12,7 +12,6 @@ impl Dialect for sqlx::Sqlite {
         include_str!("../../migrations/sqlite/1.sql"),
         include_str!("../../migrations/sqlite/2.sql"),
     ];
-    const AROUND_MIGRATION: (&'static str, &'static str) = (Self::BEGIN, "COMMIT;");
     const DESCRIBE_SERVER: &'static str =
         "SELECT sqlite_version(), journal_mode FROM pragma_journal_mode;";
     const HAS_ONE_WRITER: bool = true;
@@ -21,6 +20,10 @@ impl Dialect for sqlx::Sqlite {
     const UNDO: &'static str = "SAVEPOINT lowmark; ROLLBACK; BEGIN;";
     // sqlx skips its ROLLBACK if no transaction is open (sqlx-sqlite's `src/connection/worker.rs`).
     const AFTER_HANDLERS: &'static str = "";
+
+    fn migration(from: usize) -> String {
+        format!("{}{}COMMIT;", Self::BEGIN, Self::MIGRATIONS[from])
+    }
 
     fn check_server(version: &str, journal_mode: Option<&str>) -> Result<(), String> {
         match journal_mode {
