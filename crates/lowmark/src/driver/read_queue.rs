@@ -10,8 +10,6 @@ use lowmark_core::{Owner, Room};
 
 /// A job's part of the room, unless its first record needs more.
 const JOB_ROOM: usize = 2 << 20;
-/// Records are decoded in jobs until they hold this much, or an eighth of the budget.
-const LEAST_DECODED_IN_JOBS: usize = 16 << 20;
 
 /// The fetches that wait for a read, in order, and those that a job is reading.
 pub(super) struct ReadQueue {
@@ -21,6 +19,7 @@ pub(super) struct ReadQueue {
     /// The room that each job has got.
     running: BTreeMap<Owner, usize>,
     most_jobs: usize,
+    /// Jobs decode until the records hold this much.
     most_decoded: usize,
 }
 
@@ -32,7 +31,7 @@ impl ReadQueue {
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             most_jobs: threads + 1,
-            most_decoded: (memory_budget / 8).max(LEAST_DECODED_IN_JOBS),
+            most_decoded: memory_budget / 8,
         }
     }
 
@@ -57,10 +56,12 @@ impl ReadQueue {
     ///
     /// With much decoded, the handlers are behind, and the driver decodes by itself. glibc has an
     /// arena for each thread, and one arena cannot use what is free in another. So if any thread
-    /// could fill the pool, the process could hold it several times.
+    /// could fill the pool, the process could hold it several times. A small budget has no jobs at all.
     pub(super) fn room_for_job(&self, fetch: Owner, room: Room, decoded: usize) -> Option<Room> {
         let bytes = self.waiting[&fetch];
-        let is_free = bytes <= self.beside_jobs(room).bytes && decoded <= self.most_decoded;
+        let in_jobs =
+            Room { bytes: room.bytes.min(self.most_decoded.saturating_sub(decoded)), ..room };
+        let is_free = bytes <= self.beside_jobs(in_jobs).bytes;
         is_free.then_some(Room { bytes, empty: false, ..room })
     }
 
@@ -111,12 +112,14 @@ impl ReadQueue {
 mod tests {
     use super::*;
 
+    const BUDGET: usize = 256 << 20;
+
     const fn room(bytes: usize) -> Room {
         Room { records: 100, bytes, empty: true }
     }
 
     fn queue(threads: usize) -> ReadQueue {
-        let mut queue = ReadQueue::new(threads, 0);
+        let mut queue = ReadQueue::new(threads, BUDGET);
         (0..10).for_each(|number| queue.push(Owner::outside_pipeline(number)));
         queue
     }
@@ -136,12 +139,12 @@ mod tests {
         let part = Room { empty: false, ..room(JOB_ROOM) };
         assert_eq!(begin_jobs(&mut queue(16), room(4 * JOB_ROOM - 1), 0), [part; 3]);
         assert_eq!(begin_jobs(&mut queue(1), room(usize::MAX), 0), [part; 2]);
-        assert_eq!(begin_jobs(&mut queue(16), room(usize::MAX), LEAST_DECODED_IN_JOBS + 1), []);
+        assert_eq!(begin_jobs(&mut queue(16), room(usize::MAX), BUDGET / 8 - JOB_ROOM), [part]);
     }
 
     #[test]
     fn a_record_that_is_larger_than_a_jobs_room_fits_the_next_job() {
-        let (mut queue, fetch) = (ReadQueue::new(1, 0), Owner::outside_pipeline(0));
+        let (mut queue, fetch) = (ReadQueue::new(1, BUDGET), Owner::outside_pipeline(0));
         queue.push(fetch);
         queue.begin_job();
         queue.push(fetch);
