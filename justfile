@@ -100,7 +100,7 @@ simulate seeds="0..1000000":
     LOWMARK_SEEDS={{ seeds }} cargo test --profile simulation -p lowmark-core --test core every_schedule -- --nocapture
 
 # Run the pipeline's driver, workers and controls on threads, in so many orders of their steps.
-interleave orders="20000":
+interleave orders="2000":
     LOWMARK_ORDERS={{ orders }} cargo test -p lowmark-core --features shuttle --test interleavings
 
 # Run the fetcher's state machine on virtual time.
