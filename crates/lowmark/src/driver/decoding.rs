@@ -1,7 +1,7 @@
 //! Runs the fetcher's read jobs on threads of their own, and brings them back to the driver.
 //!
-//! On the handlers' runtime, a job would wait behind every task that is ready, and the slots would run
-//! dry meanwhile. `lane_by` could not use tokio's blocking locks there either.
+//! On the handlers' runtime, a job would wait behind every task that is ready, and free slots would have
+//! no records meanwhile. `lane_by` could not use tokio's blocking locks there either.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};

@@ -142,7 +142,7 @@ impl Partition {
         if self.gate.state() == RunState::Released {
             return false;
         }
-        let (id, counts) = (ticket.id, self.gate.state() != RunState::Aborted);
+        let (id, counts) = (ticket.id, !self.is_aborted());
         match (self.queue.place(id), settlement) {
             (Place::Running | Place::Held, _) if !counts => self.queue.recall(id),
             (Place::Running | Place::Held, Settlement::Finished(outcome)) if self.has_outputs => {
@@ -304,13 +304,13 @@ impl Partition {
 
     /// The records that a revoke waits for. After an abort those are only the ones with a handler.
     fn draining(&self) -> usize {
-        self.queue.running()
-            - if self.gate.state() == RunState::Aborted { self.queue.held() } else { 0 }
+        self.queue.running() - if self.is_aborted() { self.queue.held() } else { 0 }
     }
 }
 
 /// # For the driver and the user
 impl Partition {
+    #[inline]
     pub(crate) fn is_aborted(&self) -> bool {
         self.gate.state() == RunState::Aborted
     }

@@ -10,7 +10,8 @@ use crate::marks::{Mark, mark};
 
 /// Reading resumes once there is room for this many records, or for half of the read-ahead.
 const REFILL: usize = 8192;
-/// Reading waits so long for the queues to shrink. Twice their records then no longer count.
+/// How long reading waits for the lanes' queues to shrink. After that, the queues may grow to twice their
+/// size before they count against the read-ahead again.
 const QUEUE_WAIT: Duration = Duration::from_millis(20);
 
 /// A partition's records that have not started.
@@ -24,9 +25,9 @@ pub(super) struct Unstarted {
 
 #[derive(Default)]
 pub(super) struct ReadAhead {
-    /// Reading waits until no more records than this count.
+    /// While reading waits: the number of counted records at which it resumes.
     low: Option<usize>,
-    /// So many queued records do not count.
+    /// How many queued records are left out of the count.
     exempt: usize,
     /// When the wait for the queued records ends.
     timeout: Option<Instant>,
