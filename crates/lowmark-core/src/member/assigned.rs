@@ -375,6 +375,11 @@ impl AssignedPartition {
         Fetch { owner, partition, from, leader_epoch: self.leader_epoch, topic_id: self.topic_id }
     }
 
+    /// The epoch of the last leader whose log is known to have had the read position.
+    pub(super) fn last_leader_epoch(&self, pipeline: &Pipeline) -> i32 {
+        self.progress(pipeline).map_or(NO_EPOCH, |it| it.read.epoch).max(self.leader_epoch)
+    }
+
     /// The log's end, if reading may skip restored spans. A compacted log is read through, because only
     /// a tombstone that was seen can be missed later.
     pub(super) fn may_skip_below(&self) -> Option<i64> {

@@ -50,6 +50,8 @@ struct Target {
     end: LogEnd,
     /// Whether the group's commit has been seen to reach it.
     is_committed: bool,
+    /// Whether the member's position has been sent to a lookup for it.
+    is_checked: bool,
 }
 
 /// What a check of the goals reads.
@@ -65,6 +67,8 @@ pub(super) struct Facts<'a> {
 /// What must follow a check of the goals.
 pub(super) enum GoalStep {
     Act(Action),
+    /// Look up whether the log still has the partition's read position.
+    CheckPosition(TopicPartition),
     /// Commit now, because other members may wait for that.
     Commit,
     ShutDown,
@@ -82,6 +86,10 @@ impl Goals {
 
     pub(super) fn request_catch_up(&mut self, request: u64) {
         self.unasked.push(Purpose::CatchUp(request));
+    }
+
+    pub(super) fn ask_again_now(&mut self) {
+        (self.answered_at, self.check_at) = (None, None);
     }
 
     pub(super) fn forget_catch_up(&mut self, request: u64) {
@@ -105,8 +113,9 @@ impl Goals {
         self.check_at = Some(now);
         let is_end = purposes.contains(&Purpose::End);
         if !purposes.is_empty() {
-            let target = |(partition, end)| (partition, Target { end, is_committed: false });
-            self.found.push(Goal { purposes, targets: goals.into_iter().map(target).collect() });
+            let target = |end| Target { end, is_committed: false, is_checked: false };
+            let targets = goals.into_iter().map(|(name, end)| (name, target(end))).collect();
+            self.found.push(Goal { purposes, targets });
         }
         is_end.then_some(stops)
     }
@@ -131,10 +140,10 @@ impl Goals {
             let finished_below = committed_below(&found);
             for goal in &mut self.found {
                 // The lookup has checked only the end of a bounded run against the log.
-                let is_checked = goal.is_end();
+                let is_end = goal.is_end();
                 let Some(target) = goal.targets.get_mut(&partition) else { continue };
-                target.follow_log(&found, end_diverged_at.filter(|_| is_checked));
-                if is_checked {
+                target.follow_log(&found, end_diverged_at.filter(|_| is_end));
+                if is_end {
                     target.end.position.epoch = found.leader_epoch;
                 }
                 let offset = target.end.position.offset;
@@ -167,14 +176,17 @@ impl Goals {
         }
         self.check_at = Some(now + CHECK_PERIOD);
         let mut waits_for_others = false;
-        for goal in std::mem::take(&mut self.found) {
+        for mut goal in std::mem::take(&mut self.found) {
             if let Some(fault) = goal.find_unreadable_end(&facts) {
                 steps.push(GoalStep::Fail(fault));
                 return steps;
             }
+            let doubted = goal.take_doubted(&facts);
             // With a store, a group's commit can be ahead of the truth until its partition is loaded. So a
             // member first takes its assignment, and then trusts only its watermarks for that.
-            let has_finished = facts.is_running && goal.unfinished(&facts).next().is_none();
+            let has_finished =
+                facts.is_running && doubted.is_empty() && goal.unfinished(&facts).next().is_none();
+            steps.extend(doubted.into_iter().map(GoalStep::CheckPosition));
             if has_finished && goal.have_others_finished(facts.assigned) {
                 facts.is_running &= !goal.is_end();
                 goal.reach(&mut steps);
@@ -250,6 +262,25 @@ impl Goal {
         facts.assigned.iter().filter(|(name, partition)| {
             self.targets.get(*name).is_some_and(|it| !it.is_reached(partition, facts.pipeline))
         })
+    }
+
+    /// The member's own partitions that have reached their targets under an earlier leader than the one
+    /// that has given the end. A truncation may have put other records at those offsets, and a fetch would
+    /// notice that only later.
+    fn take_doubted(&mut self, facts: &Facts) -> Vec<TopicPartition> {
+        let mut doubted = Vec::new();
+        for (name, target) in self.targets.iter_mut().filter(|(_, it)| !it.is_checked) {
+            let Position { offset, epoch } = target.end.position;
+            if let Some(partition) = facts.assigned.get(name)
+                && offset > 0
+                && partition.last_leader_epoch(facts.pipeline) < epoch
+                && target.is_reached(partition, facts.pipeline)
+            {
+                target.is_checked = true;
+                doubted.push(name.clone());
+            }
+        }
+        doubted
     }
 
     fn have_others_finished(&self, assigned: &AssignedPartitions) -> bool {

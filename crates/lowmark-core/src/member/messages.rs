@@ -15,6 +15,8 @@ use crate::{
 /// Something that the member must know of.
 #[derive(Debug)]
 pub enum Event {
+    /// The cluster has answered a new client, whose lookups were refused until now.
+    ClusterAnswered,
     /// The group has taken this member in, perhaps without an assignment.
     Joined,
     /// The group adds these partitions, and waits for [`Action::Assign`].

@@ -120,6 +120,7 @@ impl Member {
         }
         self.pipeline.note_time(now);
         match event {
+            Event::ClusterAnswered => self.goals.ask_again_now(),
             Event::Joined => self.rebalances.joined(),
             Event::Assigned(partitions) => self.rebalances.queue_assignment(partitions),
             Event::Revoked { partitions, lost } => self.revoked(partitions, lost),
@@ -241,6 +242,7 @@ impl Member {
         for step in self.goals.check(facts, now) {
             match step {
                 GoalStep::Act(action) => self.actions.push_back(action),
+                GoalStep::CheckPosition(name) => self.check_position_at(&name, now),
                 GoalStep::Commit => self.commits.schedule_mut().cut_interval_short(),
                 GoalStep::ShutDown => self.shut_down(self.settings.drain_timeout, now),
                 GoalStep::Fail(fault) => self.fail(fault, now),

@@ -198,7 +198,7 @@ impl Member {
         self.check_position_at(name, now + LOOKUP_DELAY);
     }
 
-    fn check_position_at(&mut self, name: &TopicPartition, at: Instant) {
+    pub(super) fn check_position_at(&mut self, name: &TopicPartition, at: Instant) {
         if let Some(owner) = self.assigned.get_mut(name).and_then(|it| it.begin_check()) {
             self.plan_second_fetch(owner);
             self.lookups.ask_by(at);

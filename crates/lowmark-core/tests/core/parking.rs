@@ -257,6 +257,17 @@ fn a_record_of_another_epoch_on_the_second_read_is_a_truncation() {
     assert_eq!(finished.len(), 1 + 29_997);
 }
 
+/// As in a recreated topic, whose leader epochs begin anew, on a broker that fetches by name.
+#[test]
+fn a_record_in_memory_is_not_taken_again_under_a_parked_lanes_key() {
+    let mut reading =
+        Reading::new(|n| if n == 15_001 { "dead too".to_owned() } else { every_third_is_dead(n) });
+    reading.run(30_000, is_dead);
+    reading.key = |n| if n == 15_001 { "dead".to_owned() } else { every_third_is_dead(n) };
+    assert_eq!(reading.run(30_000, |key, _| key == b"dead too"), thirds(0..30_000));
+    assert_eq!(reading.run(30_000, never), [15_001]);
+}
+
 /// Neither fetch can notice this: the first may have no room, and the second waits at the log's end.
 #[test]
 fn a_log_that_ends_before_a_parked_lane_is_looked_up() {

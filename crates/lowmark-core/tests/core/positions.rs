@@ -283,6 +283,31 @@ fn a_wait_that_is_dropped_asks_nothing_more() {
 }
 
 #[test]
+fn a_watermark_from_an_earlier_leader_is_checked_before_it_reaches_a_goal() {
+    for (diverged_at, follows) in [(None, "CaughtUp(1)"), (Some(5), "Truncated")] {
+        let mut test = TestMember::new(MANUAL);
+        test.assign(0, found(Some((10, ""))));
+        test.tell(Event::CatchUpRequested(1));
+        let end = LogEnd { position: Position { offset: 10, epoch: 1 }, topic_id: None };
+        let ends = EndOffsets { goals: [(name(0), end)].into(), stops: [(name(0), 10)].into() };
+        let actions = test.tell(Event::EndsFound(Some(ends)));
+        assert!(actions.ends_with("locate") && !actions.contains("CaughtUp"), "{actions}");
+        let found = LookupResult { leader_epoch: 1, diverged_at, ..found(None) };
+        let actions = test.find(Some(found)) + &test.wait();
+        assert!(actions.contains(follows), "{actions}");
+        assert_eq!(actions.contains("CaughtUp"), diverged_at.is_none(), "{actions}");
+    }
+}
+
+#[test]
+fn the_ends_are_looked_up_as_soon_as_the_cluster_has_answered() {
+    let mut test = TestMember::new(MANUAL);
+    assert_eq!(test.tell(Event::CatchUpRequested(1)), "FindEnds(None)");
+    assert_eq!(test.tell(Event::EndsFound(None)), "");
+    assert_eq!(test.tell(Event::ClusterAnswered), "FindEnds(None)");
+}
+
+#[test]
 fn a_cut_that_a_seek_has_overtaken_spares_later_checkpoints() {
     let mut test = TestMember::new(SETTINGS);
     test.member.use_outputs(OutputMode::ExactlyOnce, Some(ms(1000)));

@@ -57,6 +57,7 @@ impl Driver<'_> {
             }
         }
         self.start_by = None;
+        self.events.push(Event::ClusterAnswered);
         self.shared.problems.note_started();
     }
 

@@ -11,6 +11,7 @@ macro_rules! debug {
 /// Rebalances are left out, because `group.rs` logs them.
 pub(super) fn event(event: &Event) {
     match event {
+        Event::ClusterAnswered => debug!("the cluster has answered"),
         Event::Joined => debug!("joined the group"),
         Event::Located(answers) => {
             for (query, found) in answers {

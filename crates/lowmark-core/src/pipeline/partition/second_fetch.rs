@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::chunk::{Chunk, bits};
 use super::laneless::LaneFault;
@@ -121,10 +121,14 @@ impl SecondFetch {
         };
         let lanes = HashMap::from_iter(parked.positions().filter(takes_part));
         let mut reached = cursor.offset;
+        // One of these can come with a parked lane's key if `lane_by` has changed its answer, or if the topic
+        // was recreated and the broker fetches by name.
+        let last = slabs.last().map_or(reached, |slab| slab.offsets().end);
+        let in_memory = queue.window.offsets_around(reached..last);
         let mut admitted = Admitted::Yes;
         for slab in slabs {
             let next = slab.offsets().end;
-            admitted = self.admit_slab(queue, slab, &lanes, reached);
+            admitted = self.admit_slab(queue, slab, &lanes, &in_memory, reached);
             if admitted != Admitted::Yes {
                 break;
             }
@@ -147,6 +151,7 @@ impl SecondFetch {
         queue: &mut RunQueue,
         slab: Arc<Slab>,
         lanes: &HashMap<u64, i64>,
+        in_memory: &HashSet<i64>,
         least: i64,
     ) -> Admitted {
         let window = &mut queue.window;
@@ -175,7 +180,7 @@ impl SecondFetch {
             if slab.has_failed_lane(index) {
                 return Admitted::Untrusted(LaneFault::PanickedLater(offset));
             }
-            chosen |= 1 << index;
+            chosen |= u128::from(!in_memory.contains(&offset)) << index;
         }
         if chosen == 0 {
             return Admitted::Yes;

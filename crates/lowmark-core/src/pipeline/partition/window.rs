@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ::slab::Slab as Arena;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::chunk::{Cell, Chunk, bits};
 use super::laneless::{LaneFault, Laneless};
@@ -305,6 +305,14 @@ impl Window {
         })
     }
 
+    /// The offsets of the unfinished records in memory, in the slabs that overlap these.
+    pub(super) fn offsets_around(&self, offsets: Range<i64>) -> HashSet<i64> {
+        let before_end =
+            self.by_offset.range(..(offsets.end, 0)).map(|&(_, key)| &self.chunks[key]);
+        let around = before_end.filter(|chunk| offsets.start < chunk.slab.offsets().end);
+        around.flat_map(|chunk| bits(chunk.unfinished).map(|bit| chunk.offset(bit))).collect()
+    }
+
     pub(super) fn watermark(&self) -> i64 {
         let in_memory = self.oldest().map(|id| self.offset(id));
         let parked = self.parked.entries().map(|lane| lane.from);
@@ -456,6 +464,8 @@ impl Window {
     pub(super) fn verify(&self) {
         let chunks = || self.chunks.iter().map(|(_, chunk)| chunk);
         assert_eq!(self.unfinished, self.records().count());
+        let offsets = self.offsets_around(i64::MIN..i64::MAX);
+        assert_eq!(self.unfinished, offsets.len(), "two records have one offset");
         assert_eq!(self.fresh, chunks().map(|it| it.fresh.count_ones() as usize).sum());
         assert_eq!(self.bytes, chunks().map(|it| it.slab.size()).sum());
         assert!(chunks().all(|it| it.fresh & !it.unfinished == 0 && it.claimed == 0));

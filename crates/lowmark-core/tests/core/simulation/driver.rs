@@ -388,7 +388,7 @@ impl World {
             }
             Action::CaughtUp(request) => self.caught_up(node, request),
             Action::EndReached => {
-                self.check_finished(node, node.end.as_ref().expect("it was found").0);
+                self.check_finished(node.end.as_ref().expect("it was found").0);
                 self.begin_stop(node);
             }
             Action::Write(write) => self.write(node, write),

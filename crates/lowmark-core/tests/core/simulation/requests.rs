@@ -119,10 +119,7 @@ impl World {
                     panic!("request {request} is answered twice");
                 };
                 if let Some((_, id)) = tag.filter(|_| resolution == Resolution::AlreadyFinished) {
-                    assert!(
-                        self.is_finished_or_gone(node, id),
-                        "record {id} is said to be finished"
-                    );
+                    assert!(self.is_finished_or_gone(id), "record {id} is said to be finished");
                 }
             }
         }
@@ -175,23 +172,17 @@ impl World {
         let Some(Asked::CatchUp(records)) = node.asked.remove(&request) else {
             panic!("request {request} is answered twice");
         };
-        self.check_finished(node, records);
+        self.check_finished(records);
     }
 
     /// All of the first so many records have finished.
-    pub(super) fn check_finished(&self, node: &Node, records: usize) {
-        let unfinished = (0..records).find(|&id| !self.is_finished_or_gone(node, id));
+    pub(super) fn check_finished(&self, records: usize) {
+        let unfinished = (0..records).find(|&id| !self.is_finished_or_gone(id));
         assert_eq!(unfinished, None, "the end is said to be reached too soon");
     }
 
-    /// A node cannot know of a record that has replaced one that it has read, until it notices the rewrite.
-    fn is_finished_or_gone(&self, node: &Node, id: usize) -> bool {
+    fn is_finished_or_gone(&self, id: usize) -> bool {
         self.oracle.is_finished(id)
-            || self.logs.iter().enumerate().all(|(partition, log)| {
-                let reader = node.readers.get(&partition);
-                let is_hidden =
-                    |record| reader.is_some_and(|it| self.oracle.is_misled(it.ownership, record));
-                log.records.iter().find(|record| record.id == id).is_none_or(is_hidden)
-            })
+            || self.logs.iter().all(|log| log.records.iter().all(|record| record.id != id))
     }
 }
