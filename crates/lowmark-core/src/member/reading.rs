@@ -264,6 +264,11 @@ impl Member {
         self.pipeline.partition(self.pipeline.intake().owner_of(fetch)?)
     }
 
+    /// Whether [`admit`](Self::admit) would take a fetch's records now.
+    pub fn is_reading(&self, fetch: Owner) -> bool {
+        self.fetching(fetch).is_some()
+    }
+
     /// The ownership that a fetch reads for and its partition, unless reading has stopped.
     fn fetching(&self, fetch: Owner) -> Option<(Owner, TopicPartition)> {
         let owner = self.pipeline.intake().owner_of(fetch)?;

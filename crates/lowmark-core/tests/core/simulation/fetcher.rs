@@ -198,7 +198,8 @@ impl World {
         // The member must refuse a new leader's records at offsets that it has already read.
         let diverges = first.offset < reader.position.offset && first.epoch > reader.position.epoch;
         let last = records[count - 1];
-        if !diverges && last.offset >= reader.position.offset {
+        // What a job brings back during a check of the position is fetched again.
+        if !diverges && last.offset >= reader.position.offset && member.is_reading(reader.owner) {
             let new = records[..count].iter().filter(|r| r.offset >= reader.position.offset);
             // A second fetch can pass the first one, and its records there are left out.
             let read = || {

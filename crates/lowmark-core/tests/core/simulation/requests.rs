@@ -119,7 +119,10 @@ impl World {
                     panic!("request {request} is answered twice");
                 };
                 if let Some((_, id)) = tag.filter(|_| resolution == Resolution::AlreadyFinished) {
-                    assert!(self.is_finished_or_gone(id), "record {id} is said to be finished");
+                    assert!(
+                        self.is_finished_or_gone(id) || self.has_replaced_a_read_record(node, id),
+                        "record {id} is said to be finished"
+                    );
                 }
             }
         }
@@ -179,6 +182,14 @@ impl World {
     pub(super) fn check_finished(&self, records: usize) {
         let unfinished = (0..records).find(|&id| !self.is_finished_or_gone(id));
         assert_eq!(unfinished, None, "the end is said to be reached too soon");
+    }
+
+    /// An answer about an offset is about the record that the node has read there, until it notices a rewrite.
+    fn has_replaced_a_read_record(&self, node: &Node, id: usize) -> bool {
+        node.readers.iter().any(|(&partition, reader)| {
+            let record = self.logs[partition].records.iter().find(|record| record.id == id);
+            record.is_some_and(|record| self.oracle.is_misled(reader.ownership, record))
+        })
     }
 
     fn is_finished_or_gone(&self, id: usize) -> bool {
