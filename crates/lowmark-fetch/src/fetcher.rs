@@ -58,7 +58,8 @@ impl NativeFetcher {
             (Entry::Occupied(thread), Command::Close) => drop(thread.remove()),
             (Entry::Occupied(thread), command) => thread.get().send(command),
             (Entry::Vacant(place), command @ Command::Send(..)) => {
-                match ConnectionThread::spawn(self.connector.clone(), self.driver.clone()) {
+                let (connector, spares) = (self.connector.clone(), self.planner.spares());
+                match ConnectionThread::spawn(connector, spares, self.driver.clone()) {
                     Ok(thread) => place.insert(thread).send(command),
                     Err(error) => {
                         let why = format!("no thread can be started: {error}");

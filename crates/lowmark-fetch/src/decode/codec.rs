@@ -4,9 +4,12 @@
 //! would copy every byte through a window, and need new buffers for each batch.
 
 use std::io::Read;
+use std::sync::Arc;
 
 use flate2::{Decompress, FlushDecompress, Status};
 use zstd_safe::DCtx;
+
+use super::spares::SpareBuffers;
 
 /// The start of the framing that Java's snappy library (xerial) writes. Two versions follow it.
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
@@ -46,6 +49,8 @@ pub struct Decoder {
     spare: Vec<u8>,
     /// The last batch's opened size over its compressed size, which predicts the next one's.
     ratio: f64,
+    /// Where the buffers of segments go once they are read.
+    segments: Option<Arc<SpareBuffers>>,
 }
 
 enum Error {
@@ -63,7 +68,18 @@ impl<E: std::error::Error> From<E> for Error {
 impl Decoder {
     /// A decoder that refuses a batch that opens to more than `limit` bytes.
     pub fn new(check_crcs: bool, limit: usize) -> Self {
-        Self { check_crcs, limit, zstd: None, spare: Vec::new(), ratio: 4.0 }
+        Self { check_crcs, limit, zstd: None, spare: Vec::new(), ratio: 4.0, segments: None }
+    }
+
+    /// Makes it give the buffers of segments back.
+    pub fn recycling(self, segments: Arc<SpareBuffers>) -> Self {
+        Self { segments: Some(segments), ..self }
+    }
+
+    pub(super) fn recycle_segment(&self, bytes: Vec<u8>) {
+        if let Some(spares) = &self.segments {
+            spares.give_back(bytes);
+        }
     }
 
     pub(super) fn checks_crcs(&self) -> bool {

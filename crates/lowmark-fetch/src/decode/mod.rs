@@ -9,8 +9,10 @@ mod job;
 mod reader;
 mod record;
 mod slabs;
+mod spares;
 
 pub use batch::{AbortedTransaction, Defect, LENGTH_END, Scan, Segment};
 pub use codec::Decoder;
 pub use job::{FinishedJob, ReadJob};
 pub use reader::{Reader, Stop};
+pub use spares::SpareBuffers;

@@ -255,7 +255,7 @@ impl Reader {
         if let Some(opened) = self.opened.take() {
             decoder.recycle(opened);
         }
-        self.leave_batch(&header);
+        self.leave_batch(&header, decoder);
         Ok(None)
     }
 
@@ -285,7 +285,7 @@ impl Reader {
         }
         let is_delivered = header.last_offset < self.position.offset;
         if is_aborted || is_delivered || header.is_control() || header.records == 0 {
-            self.leave_batch(&header);
+            self.leave_batch(&header, decoder);
         } else {
             let (records_left, least_offset) = (header.records, header.base_offset);
             self.batch = Some(Batch { header, at: 0, records_left, least_offset });
@@ -293,7 +293,7 @@ impl Reader {
         Ok(())
     }
 
-    fn leave_batch(&mut self, header: &Header) {
+    fn leave_batch(&mut self, header: &Header, decoder: &Decoder) {
         // Compaction keeps a batch's last offset, even when it removes that record.
         if header.last_offset >= self.position.offset {
             self.position = Position { offset: header.last_offset + 1, epoch: header.leader_epoch };
@@ -303,6 +303,7 @@ impl Reader {
         if let Some(segment) = self.segments.pop_front_if(|segment| segment.size() == self.at) {
             self.size -= segment.size();
             self.memory -= segment.memory();
+            decoder.recycle_segment(segment.bytes);
             self.at = 0;
             self.aborted_producers.clear();
             if self.segments.is_empty() {

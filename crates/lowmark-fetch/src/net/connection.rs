@@ -12,7 +12,7 @@ use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader};
 use kafka_protocol::protocol::{Encodable, Request};
 
 use super::error::Error;
-use super::shape::{self, Frame};
+use super::shape::{self, Allocate, Frame};
 use super::socket::{Connector, Stream};
 use super::wire;
 use crate::config::{Address, Config};
@@ -76,7 +76,7 @@ impl Connection {
     ) -> Result<R::Response, Error> {
         let version = self.version::<R>(known)?;
         let size = self.send(request, version)?;
-        wire::decode(self.receive::<R>(size, version)?.fields, version)
+        wire::decode(self.receive::<R>(size, version, &Vec::with_capacity)?.fields, version)
     }
 
     /// Sends a request, and waits for the size of its reply.
@@ -111,8 +111,9 @@ impl Connection {
         &mut self,
         size: usize,
         version: i16,
+        allocate: Allocate<'_>,
     ) -> Result<Frame, Error> {
-        let frame = shape::read(&mut self.stream, size, api::<R>(), version)?;
+        let frame = shape::read(&mut self.stream, size, api::<R>(), version, allocate)?;
         if !frame.fields.starts_with(&self.correlation_id.to_be_bytes()) {
             return Err(Error::failed("the reply is damaged: it has the wrong correlation id"));
         }

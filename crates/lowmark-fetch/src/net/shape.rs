@@ -90,16 +90,25 @@ pub(super) struct Frame {
     pub(super) records: Vec<Vec<u8>>,
 }
 
+/// Gives an empty buffer for so many bytes of records.
+pub(super) type Allocate<'a> = &'a dyn Fn(usize) -> Vec<u8>;
+
 /// Reads a reply of `size` bytes.
 pub(super) fn read(
     source: impl Read,
     size: usize,
     api: ApiKey,
     version: i16,
+    allocate: Allocate<'_>,
 ) -> Result<Frame, Error> {
     let source = BufReader::new(source.take(size as u64));
-    let mut walk =
-        Walk { source, bytes_left: size, elements_left: MOST_ELEMENTS, frame: Frame::default() };
+    let mut walk = Walk {
+        source,
+        allocate,
+        bytes_left: size,
+        elements_left: MOST_ELEMENTS,
+        frame: Frame::default(),
+    };
     walk.field(Fixed(4))?;
     walk.fields(layout(api, version))?;
     walk.keep(walk.bytes_left)?;
@@ -110,14 +119,15 @@ fn damaged() -> Error {
     Error::failed("the reply is damaged: its lengths do not add up")
 }
 
-struct Walk<R> {
+struct Walk<'a, R> {
     source: R,
+    allocate: Allocate<'a>,
     bytes_left: usize,
     elements_left: usize,
     frame: Frame,
 }
 
-impl<R: Read> Walk<R> {
+impl<R: Read> Walk<'_, R> {
     fn fields(&mut self, fields: &[Field]) -> Result<(), Error> {
         fields.iter().try_for_each(|&field| self.field(field))
     }
@@ -169,7 +179,7 @@ impl<R: Read> Walk<R> {
         self.frame.fields.push(0);
         self.bytes_left = self.bytes_left.checked_sub(size).ok_or_else(damaged)?;
         // Unlike `read_exact`, this needs no zeroed buffer.
-        let mut records = Vec::with_capacity(size);
+        let mut records = (self.allocate)(size);
         if self.source.by_ref().take(size as u64).read_to_end(&mut records)? < size {
             return Err(Error::failed("the broker closed the connection within a reply"));
         }

@@ -16,6 +16,7 @@ use super::error::Error;
 use super::socket::Connector;
 use super::wire;
 use crate::config::Config;
+use crate::decode::SpareBuffers;
 use crate::plan::{Command, FetchRequest, Report, Request};
 
 /// Any broker can give metadata, so a slow one is soon given up for another.
@@ -31,7 +32,11 @@ pub(crate) struct ConnectionThread {
 
 impl ConnectionThread {
     /// Starts the thread. It unparks `driver` after each report.
-    pub(crate) fn spawn(connector: Arc<Connector>, driver: Thread) -> std::io::Result<Self> {
+    pub(crate) fn spawn(
+        connector: Arc<Connector>,
+        spares: Arc<SpareBuffers>,
+        driver: Thread,
+    ) -> std::io::Result<Self> {
         let ((commands, inbox), (outbox, reports)) = (mpsc::channel(), mpsc::channel());
         let socket = Arc::new(Mutex::new(None));
         let shared = Arc::downgrade(&socket);
@@ -43,7 +48,7 @@ impl ConnectionThread {
         thread::Builder::new().name("lowmark-fetch".to_owned()).spawn(move || {
             let (config, topics) = (connector.config.clone(), HashMap::default());
             let client = Client::new(connector, Box::new(on_socket));
-            Worker { config, inbox, outbox, driver, topics }.run(client);
+            Worker { config, inbox, outbox, driver, topics, spares }.run(client);
         })?;
         Ok(Self { commands, reports, socket })
     }
@@ -82,6 +87,7 @@ struct Worker {
     driver: Thread,
     /// The names of the topics in the fetch session, by id.
     topics: HashMap<u128, String>,
+    spares: Arc<SpareBuffers>,
 }
 
 impl Worker {
@@ -148,7 +154,8 @@ impl Worker {
                 return Err(closed());
             };
         }
-        let frame = connection.receive::<kafka::FetchRequest>(size, version)?;
+        let frame =
+            connection.receive::<kafka::FetchRequest>(size, version, &|it| self.spares.take(it))?;
         wire::fetch_reply(frame, version, &self.topics, config.read_committed).map(Report::Fetched)
     }
 

@@ -109,7 +109,7 @@ pub fn decode_fetch_reply(
     names: &HashMap<u128, String>,
     read_committed: bool,
 ) -> Result<FetchReply, String> {
-    let frame = shape::read(reply, reply.len(), ApiKey::Fetch, version);
+    let frame = shape::read(reply, reply.len(), ApiKey::Fetch, version, &Vec::with_capacity);
     let reply = frame.and_then(|frame| fetch_reply(frame, version, names, read_committed));
     reply.map_err(|error| error.to_string())
 }

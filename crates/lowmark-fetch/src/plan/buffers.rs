@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use lowmark_core::{Owner, Position, Room, Slab, TopicPartition};
 
 use crate::config::Config;
-use crate::decode::{Decoder, FinishedJob, ReadJob, Reader, Segment, Stop};
+use crate::decode::{Decoder, FinishedJob, ReadJob, Reader, Segment, SpareBuffers, Stop};
 
 /// No job opens a larger batch. glibc has an arena for each thread, and each arena can keep as much
 /// as it has once held.
@@ -90,17 +90,23 @@ pub(super) struct Buffers {
     /// The sums over the buffers and the jobs.
     held: Held,
     idle_decoders: Vec<Decoder>,
+    spares: Arc<SpareBuffers>,
 }
 
 impl Buffers {
     pub(super) fn new(config: Arc<Config>) -> Self {
         Self {
+            spares: Arc::new(SpareBuffers::new(config.memory_limit / 4)),
             config,
             buffers: HashMap::default(),
             jobs: HashMap::default(),
             held: Held::default(),
             idle_decoders: Vec::new(),
         }
+    }
+
+    pub(super) fn spares(&self) -> &Arc<SpareBuffers> {
+        &self.spares
     }
 
     pub(super) fn insert(&mut self, owner: Owner, partition: TopicPartition, position: Position) {
@@ -219,7 +225,9 @@ impl Buffers {
         reserved: usize,
     ) -> Option<ReadJob> {
         let buffer = self.buffers.get_mut(&owner).filter(|buffer| buffer.loan.is_none())?;
-        let new_decoder = || Decoder::new(self.config.check_crcs, self.config.max_reply_bytes);
+        let Config { check_crcs, max_reply_bytes, .. } = *self.config;
+        let new_decoder =
+            || Decoder::new(check_crcs, max_reply_bytes).recycling(self.spares.clone());
         let decoder = self.idle_decoders.pop().unwrap_or_else(new_decoder);
         let job = ReadJob::new(owner, buffer.reader.take(), decoder, room, most_opened);
         buffer.loan = Some(Loan { serial: job.serial, unread: job.reader.unread() });

@@ -15,7 +15,7 @@ use super::cursor::{Cursor, Lag, Turn};
 use super::messages::{Channel, Command, FetchReply, Metadata, PartitionReply, Report, Request};
 use super::sizes::Sizes;
 use crate::config::Config;
-use crate::decode::{FinishedJob, ReadJob, Stop};
+use crate::decode::{FinishedJob, ReadJob, SpareBuffers, Stop};
 
 /// Bytes are thrown away only if they have been held for this long.
 const HELD_FOR_LONG: Duration = Duration::from_millis(500);
@@ -279,6 +279,10 @@ impl Planner {
         }
     }
 
+    pub(crate) fn spares(&self) -> Arc<SpareBuffers> {
+        self.buffers.spares().clone()
+    }
+
     pub(crate) fn cursor(&self, partition: &TopicPartition) -> &Cursor {
         &self.cursors[partition]
     }
@@ -352,7 +356,12 @@ impl Planner {
             }
             with_backlog += usize::from(cursor.lag() != Lag::CaughtUp);
         }
-        self.sizes.update(with_backlog, self.buffers.oldest(HELD_FOR_LONG, now).is_some());
+        let has_held_for_long = self.buffers.oldest(HELD_FOR_LONG, now).is_some();
+        self.sizes.update(with_backlog, has_held_for_long);
+        // The spares are outside the memory limit. They pay only while a backlog is read quickly.
+        if with_backlog == 0 || has_held_for_long {
+            self.buffers.spares().clear();
+        }
         for channel in self.connections.keep(brokers) {
             self.commands.push_back((channel, Command::Close));
             self.in_flight_on(channel).for_each(|cursor| cursor.take_no_reply(now));
