@@ -25,11 +25,14 @@ pub enum Ended<F> {
     Aborted,
     /// It failed, and named no record.
     Failed(F),
-    /// It named the records that failed. This has an entry for each record of the job.
-    SomeFailed(Box<[Option<F>]>),
+    /// It named the records that failed.
+    SomeFailed(Failures<F>),
     /// The same, and its work for the other records was rolled back.
-    RolledBack(Box<[Option<F>]>),
+    RolledBack(Failures<F>),
 }
+
+/// An entry for each record of a job. It is boxed so that an [`Ended`] moves in two registers.
+pub type Failures<F> = Box<Vec<Option<F>>>;
 
 /// What [`decide`] needs besides the attempt.
 #[derive(Clone, Copy, Debug)]
@@ -126,11 +129,11 @@ impl Rerun {
         let Ended::RolledBack(mut failures) = before else { panic!("nothing was to run again") };
         let more = match again {
             Ended::Succeeded => return Ended::SomeFailed(failures),
-            Ended::Failed(failure) if self.indexes.len() == 1 => Box::new([Some(failure)]),
+            Ended::Failed(failure) if self.indexes.len() == 1 => Box::new(vec![Some(failure)]),
             Ended::SomeFailed(more) | Ended::RolledBack(more) => more,
             Ended::Aborted | Ended::Failed(_) => return again,
         };
-        for (index, failure) in self.indexes.into_iter().zip(more) {
+        for (index, failure) in self.indexes.into_iter().zip(*more) {
             failures[index] = failure;
         }
         Ended::RolledBack(failures)

@@ -31,7 +31,7 @@ pub mod varint;
 pub use backoff::Backoff;
 pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Notes, Unusable};
 pub use client::{Cause, ClientError, ClientState};
-pub use decide::{Circumstances, Classify, Decided, Ended, Rerun, Verdict, decide};
+pub use decide::{Circumstances, Classify, Decided, Ended, Failures, Rerun, Verdict, decide};
 pub use lane::{LaneKey, LaneRules, Order, hash_key};
 pub use log::{LONGEST_WAIT, LogBounds, NO_EPOCH, Position, TopicId, TopicPartition};
 pub use member::{

@@ -199,7 +199,14 @@ impl Slab {
         self
     }
 
+    /// [`RawRecord::size`], without a look at the record's bytes.
     #[inline]
+    pub(crate) fn record_size(&self, index: usize) -> usize {
+        let entry = &self.entries[index];
+        stored(entry.key) + stored(entry.payload) + entry.headers as usize
+    }
+
+    #[inline(always)]
     pub(crate) fn record(&self, index: usize) -> RawRecord<'_> {
         let entry = &self.entries[index];
         let (key, rest) = self.bytes[entry.start as usize..].split_at(stored(entry.key));
@@ -215,7 +222,7 @@ impl Slab {
 
     /// A copy with only the records at these indexes, which must rise.
     pub(crate) fn select(&self, indexes: &[usize]) -> Arc<Self> {
-        let bytes = indexes.iter().map(|&index| self.record(index).size()).sum();
+        let bytes = indexes.iter().map(|&index| self.record_size(index)).sum();
         let mut copy = SlabBuilder::new(indexes.len(), bytes);
         for &index in indexes {
             let Entry { lane, lane_hash, .. } = self.entries[index];
@@ -227,6 +234,12 @@ impl Slab {
         slab.secret_hashes = secret_hashes.copied().collect();
         slab.has_failed_lanes = indexes.iter().any(|&index| self.has_failed_lane(index));
         copy
+    }
+
+    #[inline]
+    fn stamp(&self, index: u8, number: u32) -> Stamp {
+        let cancellations = &self.entries[usize::from(index)].cancellations;
+        Stamp::new(index, number, cancellations.load(Ordering::Acquire))
     }
 
     pub(crate) fn cancel(&self) {
@@ -297,39 +310,88 @@ impl SlabBuilder {
 }
 
 /// One attempt at one record. It keeps the record's slab alive.
-#[derive(Clone)]
 pub struct Attempt {
     slab: Arc<Slab>,
-    index: u8,
-    number: u32,
-    cancellations: u32,
+    stamp: Stamp,
+}
+
+/// Which record of a slab it is, which attempt, and the low bits of the record's count of cancellations.
+/// It is one word, so that an [`Attempt`] moves in two registers. A CPU stalls on a wide load of narrow stores.
+#[derive(Clone, Copy)]
+struct Stamp(u64);
+
+impl Stamp {
+    #[inline]
+    fn new(index: u8, number: u32, cancellations: u32) -> Self {
+        Self(u64::from(index) | u64::from(number) << 8 | u64::from(cancellations) << 40)
+    }
+
+    #[inline]
+    fn index(self) -> u8 {
+        self.0 as u8
+    }
+
+    #[inline]
+    fn number(self) -> u32 {
+        (self.0 >> 8) as u32
+    }
+
+    #[inline]
+    fn cancellations(self) -> u32 {
+        (self.0 >> 40) as u32
+    }
+
+    #[inline]
+    fn has_cancellations(self, count: u32) -> bool {
+        self.cancellations() == Self::new(0, 0, count).cancellations()
+    }
+}
+
+impl Clone for Attempt {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self { slab: self.slab.clone(), stamp: self.stamp }
+    }
+
+    #[inline]
+    fn clone_from(&mut self, other: &Self) {
+        self.set(&other.slab, other.stamp);
+    }
 }
 
 impl Attempt {
     /// Attempt `number`, from 1, at the slab's record `index`.
     #[inline]
     pub fn new(slab: Arc<Slab>, index: u8, number: u32) -> Self {
-        let cancellations = slab.entries[usize::from(index)].cancellations.load(Ordering::Acquire);
-        Self { slab, index, number, cancellations }
+        Self { stamp: slab.stamp(index, number), slab }
     }
 
-    /// Becomes another attempt. Within one slab that spares two changes of the reference count, which are
-    /// a tenth of a quick record's cost.
+    /// Becomes another attempt.
     #[inline]
     pub(crate) fn replace(&mut self, slab: &Arc<Slab>, index: u8, number: u32) {
+        self.set(slab, slab.stamp(index, number));
+    }
+
+    /// Within one slab it spares two changes of the reference count, which are a tenth of a quick record's cost.
+    #[inline]
+    fn set(&mut self, slab: &Arc<Slab>, stamp: Stamp) {
         if !Arc::ptr_eq(&self.slab, slab) {
             self.slab = slab.clone();
         }
-        self.index = index;
-        self.number = number;
-        self.cancellations = self.counter().load(Ordering::Acquire);
+        self.stamp = stamp;
+    }
+
+    /// Whether its slab has more than [`Slab::MAX_BYTES`].
+    #[inline]
+    pub fn is_large(&self) -> bool {
+        self.slab.bytes.len() > Slab::MAX_BYTES
     }
 
     /// If it is its slab's first record, brings the slab into this core's cache. Another core has usually
     /// written it. One pass lets the CPU fetch many lines at once, while each record would wait for its own.
     #[inline]
     pub(crate) fn prefetch_slab(&self) {
-        if self.index == 0 && self.slab.len() > 1 {
+        if self.index() == 0 && self.slab.len() > 1 {
             let Slab { entries, bytes, .. } = &*self.slab;
             black_box(entries.iter().fold(0, |sum, entry| sum ^ entry.offset));
             black_box(bytes.iter().step_by(CACHE_LINE).fold(0, |sum, byte| sum ^ byte));
@@ -339,13 +401,13 @@ impl Attempt {
     /// The record's offset.
     #[inline]
     pub fn offset(&self) -> i64 {
-        self.slab.offset(self.index.into())
+        self.slab.offset(self.index())
     }
 
     /// The record.
-    #[inline]
+    #[inline(always)]
     pub fn record(&self) -> RawRecord<'_> {
-        self.slab.record(self.index.into())
+        self.slab.record(self.index())
     }
 
     /// The record's partition.
@@ -356,13 +418,13 @@ impl Attempt {
 
     /// The record's slab, and its index there.
     pub(crate) fn place(&self) -> (&Slab, usize) {
-        (&self.slab, self.index.into())
+        (&self.slab, self.index())
     }
 
     /// Whether its lane is [`LaneKey::Failed`].
     #[inline]
     pub fn has_failed_lane(&self) -> bool {
-        self.slab.has_failed_lane(self.index.into())
+        self.slab.has_failed_lane(self.index())
     }
 
     /// The record's leader epoch.
@@ -373,12 +435,15 @@ impl Attempt {
     /// The attempt's number, from 1.
     #[inline]
     pub fn number(&self) -> u32 {
-        self.number
+        self.stamp.number()
     }
 
     /// The same attempt under another number.
     pub fn numbered(&self, number: u32) -> Self {
-        Self { number, ..self.clone() }
+        Self {
+            stamp: Stamp::new(self.stamp.index(), number, self.stamp.cancellations()),
+            ..self.clone()
+        }
     }
 
     /// Whether the record's ownership was aborted.
@@ -390,16 +455,22 @@ impl Attempt {
     /// Whether the ownership was aborted, or this attempt alone was cancelled.
     #[inline]
     pub fn is_cancelled(&self) -> bool {
-        self.is_aborted() || self.counter().load(Ordering::Acquire) != self.cancellations
+        self.is_aborted() || !self.stamp.has_cancellations(self.counter().load(Ordering::Acquire))
     }
 
     /// Cancels this attempt for the holders of its clones. `self` and later attempts stay live.
     pub fn cancel_clones(&mut self) {
-        self.cancellations = self.counter().fetch_add(1, Ordering::AcqRel).wrapping_add(1);
+        let count = self.counter().fetch_add(1, Ordering::AcqRel).wrapping_add(1);
+        self.stamp = Stamp::new(self.stamp.index(), self.number(), count);
+    }
+
+    #[inline]
+    fn index(&self) -> usize {
+        self.stamp.index().into()
     }
 
     #[inline]
     fn counter(&self) -> &AtomicU32 {
-        &self.slab.entries[usize::from(self.index)].cancellations
+        &self.slab.entries[self.index()].cancellations
     }
 }

@@ -3,13 +3,19 @@
 /// Takes a zigzag-encoded integer of up to 64 bits.
 #[inline]
 pub fn take(bytes: &mut &[u8]) -> Option<i64> {
-    let (zigzag, rest) = match *bytes {
-        [low @ ..0x80, rest @ ..] => (u64::from(*low), rest),
-        [low, high @ ..0x80, rest @ ..] => (u64::from(low & 0x7f) | u64::from(*high) << 7, rest),
-        long => take_long(long)?,
+    take_zigzag(bytes).map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+}
+
+#[inline(always)]
+fn take_zigzag(bytes: &mut &[u8]) -> Option<u64> {
+    let (&low, rest) = bytes.split_first()?;
+    let (zigzag, rest) = match rest {
+        _ if low < 0x80 => (u64::from(low), rest),
+        [high @ ..0x80, rest @ ..] => (u64::from(low & 0x7f) | u64::from(*high) << 7, rest),
+        _ => take_long(bytes)?,
     };
     *bytes = rest;
-    Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+    Some(zigzag)
 }
 
 fn take_long(bytes: &[u8]) -> Option<(u64, &[u8])> {
@@ -26,10 +32,11 @@ fn take_long(bytes: &[u8]) -> Option<(u64, &[u8])> {
 /// Takes a length and that many bytes. The length -1 stands for null.
 #[inline]
 pub fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
-    match take(bytes)? {
-        -1 => Some(None),
-        length => bytes.split_off(..usize::try_from(length).ok()?).map(Some),
+    let zigzag = take_zigzag(bytes)?;
+    if zigzag & 1 == 1 {
+        return (zigzag == 1).then_some(None);
     }
+    bytes.split_off(..usize::try_from(zigzag >> 1).ok()?).map(Some)
 }
 
 /// Appends what [`take_field`] takes.

@@ -85,9 +85,9 @@ impl FailedRecords {
         let Some(failed) = Self::within(failure).filter(|_| !failure.is_fatal()) else {
             return ended;
         };
-        let failures = Box::from_iter(job.iter().map(|record| failed.of(&record.attempt).cloned()));
+        let failures = Vec::from_iter(job.iter().map(|record| failed.of(&record.attempt).cloned()));
         if failures.iter().flatten().count() == failed.0.len() {
-            Ended::SomeFailed(failures)
+            Ended::SomeFailed(failures.into())
         } else {
             ended
         }

@@ -45,6 +45,10 @@ impl LaneBy {
     }
 
     fn call(&self, attempt: Attempt, secret: Option<&RandomState>) -> std::thread::Result<LaneKey> {
-        catch_unwind(AssertUnwindSafe(|| (self.function)(&Record(attempt), secret)))
+        let record = Record::new(attempt);
+        let lane = catch_unwind(AssertUnwindSafe(|| (self.function)(&record, secret)));
+        // A slab that has another reference must be copied to change its lanes.
+        record.0.release();
+        lane
     }
 }

@@ -69,6 +69,7 @@ mod problems;
 mod properties;
 mod record;
 mod requests;
+mod reused;
 mod router;
 #[cfg(feature = "serde")]
 mod serialize;

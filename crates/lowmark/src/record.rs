@@ -6,13 +6,14 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use lowmark_core::{Attempt, NO_EPOCH, RawHeaders, RawRecord, SlabBuilder, Ticket, encode_header};
 
 use crate::TopicPartition;
+use crate::reused::Reused;
 
 /// One attempt at one Kafka record.
 ///
 /// A clone is cheap: it shares a block of up to 16 KiB with its neighbours. Keeping a record after
 /// it has finished keeps that block too, outside the memory budget.
 #[derive(Clone)]
-pub struct Record(pub(crate) Attempt);
+pub struct Record(pub(crate) Reused);
 
 /// One of a record's headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -130,11 +131,20 @@ impl Record {
     pub(crate) fn alone(partition: TopicPartition, raw: RawRecord<'_>, attempt: u32) -> Self {
         let mut slab = SlabBuilder::new(1, raw.size());
         slab.push(raw);
-        Self(Attempt::new(slab.build(partition, NO_EPOCH), 0, attempt))
+        Self::new(Attempt::new(slab.build(partition, NO_EPOCH), 0, attempt))
+    }
+
+    pub(crate) fn new(attempt: Attempt) -> Self {
+        Self(Reused::new(attempt))
+    }
+
+    #[inline]
+    pub(crate) fn of(started: &Ticket) -> Self {
+        Self(Reused::clone_of(&started.attempt))
     }
 
     pub(crate) fn all(started: &[Ticket]) -> Vec<Self> {
-        started.iter().map(|record| Self(record.attempt.clone())).collect()
+        started.iter().map(Self::of).collect()
     }
 }
 
@@ -230,7 +240,7 @@ impl RecordBuilder {
             TopicPartition::new(self.topic.as_deref().unwrap_or("test"), self.partition);
         let record = Record::alone(partition, raw, self.attempt.unwrap_or(1));
         if self.cancelled {
-            record.0.clone().cancel_clones();
+            Attempt::clone(&record.0).cancel_clones();
         }
         record
     }

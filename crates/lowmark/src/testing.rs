@@ -117,7 +117,7 @@ impl Broker {
                 for attempt in
                     reader.seek(partition, start?.position.offset..end?.position.offset)?
                 {
-                    records.push(Record(attempt?));
+                    records.push(Record::new(attempt?));
                 }
             }
             Ok(records)

@@ -69,8 +69,9 @@ impl Slots {
         }
     }
 
-    /// Returns whether it has started a record.
-    #[inline]
+    /// Returns whether it has started a record. Within the caller's loop, the compiler would compute the
+    /// addresses for all rare cases first.
+    #[inline(never)]
     fn next_in_turn(&self, turn: &mut Turn, ticket: &mut Option<Ticket>, pace: Pace) -> bool {
         let mut partition = turn.partition.lock();
         if let Some(succeeded) = ticket {

@@ -30,8 +30,8 @@ fn job() -> Vec<Ticket> {
     pipeline.start_all().iter().flat_map(|it| it.tickets.take()).collect()
 }
 
-fn naming(offsets: &[i64], class: Class) -> Box<[Option<Failure>]> {
-    (0..6).map(|offset| offsets.contains(&offset).then_some(Failure(class))).collect()
+fn naming(offsets: &[i64], class: Class) -> Failures<Failure> {
+    Box::new((0..6).map(|offset| offsets.contains(&offset).then_some(Failure(class))).collect())
 }
 
 /// The decision in words, with each wait in milliseconds.
@@ -127,7 +127,7 @@ fn after_a_rollback_the_rest_runs_again_before_anything_is_settled() {
         assert_eq!(Vec::from_iter(offsets), expected);
         rerun.end(&mut job, ended, again)
     };
-    let again = Ended::RolledBack([None, Some(Failure(Class::Permanent)), None].into());
+    let again = Ended::RolledBack(vec![None, Some(Failure(Class::Permanent)), None].into());
     let ended = run_again(ended, &[0, 3, 5], again);
     let ended = run_again(ended, &[0, 5], Ended::Succeeded);
     assert!(job.is_sorted_by_key(|it| it.attempt.offset()));

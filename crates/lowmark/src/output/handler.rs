@@ -88,7 +88,7 @@ impl<H: OutputHandler> Runner for OneWithOutput<H> {
     ) -> Ended {
         let mut outbox = Outbox::new();
         let attempt = attempt(context, clock, records, false, |job| {
-            self.0.handle(Record(job[0].attempt.clone()), &mut outbox)
+            self.0.handle(Record::of(&job[0]), &mut outbox)
         });
         let (span, ended) = (attempt.span(), attempt.await);
         if matches!(ended, Ended::Succeeded) {

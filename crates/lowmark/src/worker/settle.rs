@@ -144,7 +144,7 @@ impl Settler {
         proposed: Decision,
     ) -> Result<Decision, Failure> {
         let Some(on_failure) = &self.on_failure else { return Ok(proposed) };
-        let record = Record(attempt);
+        let record = Record::new(attempt);
         let misuse = match catch_unwind(AssertUnwindSafe(|| on_failure(&record, failure, proposed)))
         {
             Ok(Decision::DeadLetter) if self.dead_letters.is_none() => {

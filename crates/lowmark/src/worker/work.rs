@@ -29,7 +29,7 @@ impl<H: Handler> Runner for One<H> {
         clock: &'a mut WorkerClock,
         records: &'a mut [Ticket],
     ) -> impl Future<Output = Ended> + Send {
-        attempt(context, clock, records, false, |job| self.0.handle(Record(job[0].attempt.clone())))
+        attempt(context, clock, records, false, |job| self.0.handle(Record::of(&job[0])))
     }
 }
 

@@ -27,9 +27,8 @@ pub(super) enum Place {
 }
 
 /// What has happened to a record, besides its failures.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum History {
-    #[default]
     New,
     /// It has been given to a slot or a batch. Such a record is never dropped.
     Started,
@@ -38,7 +37,7 @@ pub(super) enum History {
 }
 
 /// What the pipeline knows of an unfinished record.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Cell {
     /// The next record of its lane.
     pub(super) next: Option<Id>,
@@ -56,11 +55,28 @@ pub(super) struct Cell {
 }
 
 impl Cell {
+    pub(super) const NEW: Self = Self {
+        next: None,
+        follows: false,
+        place: Place::Waiting,
+        history: History::New,
+        failures: 0,
+        batch_failures: 0,
+        batch_limit: None,
+        successes_seen: 0,
+    };
+
     #[inline]
     pub(super) fn next_attempt(&self) -> AttemptKind {
         let is_retry =
             self.failures > 0 || self.batch_limit.is_some() || self.history == History::Deferred;
         if is_retry { AttemptKind::Retry } else { AttemptKind::First }
+    }
+
+    /// The number of its next attempt.
+    #[inline]
+    pub(super) fn next_number(&self) -> u32 {
+        self.failures.saturating_add(1)
     }
 
     pub(super) fn has_started(&self) -> bool {
@@ -71,26 +87,47 @@ impl Cell {
 /// Bit `i` of a mask stands for record `i` of the slab as it was read.
 pub(super) struct Chunk {
     pub(super) slab: Arc<Slab>,
-    pub(super) cells: Box<[Cell]>,
+    /// They are made when the first one changes, so that they are in the cache of a worker's core.
+    cells: Box<[Cell]>,
     pub(super) unfinished: u128,
     /// The records that have not joined a lane.
     pub(super) fresh: u128,
     /// During a transaction's snapshot, the unfinished records that the transaction finishes.
     pub(super) claimed: u128,
-    /// The records that a compacted slab still has. It is 0 for a slab as it was read.
-    kept: u128,
+    /// The records that a compacted slab still has. A slab as it was read has no such mask.
+    kept: Option<Box<u128>>,
 }
 
 impl Chunk {
     pub(super) fn new(slab: Arc<Slab>, unfinished: u128, fresh: u128) -> Self {
-        let mut cells: Box<[_]> = vec![Cell::default(); slab.len()].into();
-        // Another core has written the slab's entries, so they are read here only if need be.
-        if slab.has_failed_lanes() {
-            for (index, cell) in cells.iter_mut().enumerate() {
-                cell.batch_limit = NonZeroU16::new(slab.has_failed_lane(index).into());
+        let mut chunk =
+            Self { slab, cells: Box::default(), unfinished, fresh, claimed: 0, kept: None };
+        if chunk.slab.has_failed_lanes() {
+            for index in 0..chunk.slab.len() {
+                let limit = NonZeroU16::new(chunk.slab.has_failed_lane(index).into());
+                chunk.cell_mut(index).batch_limit = limit;
             }
         }
-        Self { slab, cells, unfinished, fresh, claimed: 0, kept: 0 }
+        chunk
+    }
+
+    #[inline]
+    pub(super) fn cell(&self, index: usize) -> &Cell {
+        self.cells.get(index).unwrap_or(&Cell::NEW)
+    }
+
+    #[inline]
+    pub(super) fn cell_mut(&mut self, index: usize) -> &mut Cell {
+        if index >= self.cells.len() {
+            return self.make_cells(index);
+        }
+        &mut self.cells[index]
+    }
+
+    #[cold]
+    fn make_cells(&mut self, index: usize) -> &mut Cell {
+        self.cells = vec![Cell::NEW; self.slab.len()].into();
+        &mut self.cells[index]
     }
 
     pub(super) fn unclaimed(&self) -> u128 {
@@ -100,8 +137,7 @@ impl Chunk {
     /// A record's index in the slab and in the cells.
     #[inline]
     pub(super) fn index(&self, bit: u32) -> usize {
-        let index = if self.kept == 0 { bit } else { (self.kept & ((1 << bit) - 1)).count_ones() };
-        index as usize
+        self.kept.as_deref().map_or(bit, |&kept| bits_below(kept, bit)) as usize
     }
 
     #[inline]
@@ -119,8 +155,8 @@ impl Chunk {
     pub(super) fn compact(&mut self) {
         let indexes = Vec::from_iter(bits(self.unfinished).map(|bit| self.index(bit)));
         self.slab = self.slab.select(&indexes);
-        self.cells = indexes.iter().map(|&index| self.cells[index]).collect();
-        self.kept = self.unfinished;
+        self.cells = indexes.iter().map(|&index| *self.cell(index)).collect();
+        self.kept = Some(Box::new(self.unfinished));
     }
 
     /// The offsets of each run of neighbours in `mask`. The log has no other record within a run.
@@ -132,6 +168,12 @@ impl Chunk {
             Some(self.offset(first)..self.offset(end - 1) + 1)
         })
     }
+}
+
+#[cold]
+#[inline(never)]
+fn bits_below(mask: u128, bit: u32) -> u32 {
+    (mask & ((1 << bit) - 1)).count_ones()
 }
 
 /// The set bits, from the lowest.

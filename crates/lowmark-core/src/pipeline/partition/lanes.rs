@@ -65,8 +65,10 @@ impl Lanes {
             return Some(id);
         }
         while kind == AttemptKind::First && !self.only_lane_is_busy(window) {
-            let id = window.take_fresh()?;
-            let Some(previous) = self.join(window, id) else { return Some(id) };
+            let (id, lane) = window.take_fresh(self.order)?;
+            let Some(previous) = lane.and_then(|it| self.join(window, it, id)) else {
+                return Some(id);
+            };
             self.queued += 1;
             if window.cell(previous).place == Place::Batched {
                 return Some(id);
@@ -91,40 +93,36 @@ impl Lanes {
         self.ready.iter_mut().for_each(|ready| ready.retain(|Reverse((_, ready))| *ready != id));
     }
 
-    /// Hands the lane that `id` heads to its next record, and lets that start.
-    #[inline]
-    pub(super) fn leave(&mut self, window: &mut Window, id: Id) {
-        let next = self.advance(window, id);
+    /// Hands the lane that `id` heads to its `next` record, and lets that start.
+    #[inline(always)]
+    pub(super) fn leave(&mut self, window: &mut Window, hash: u64, id: Id, next: Option<Id>) {
+        self.advance(window, hash, id, next);
         if let Some(next) = next.filter(|&it| window.cell(it).place == Place::Waiting) {
             self.make_ready(window, next);
         }
     }
 
-    /// The same, but the caller starts that record, which this returns.
-    #[inline]
-    pub(super) fn advance(&mut self, window: &mut Window, id: Id) -> Option<Id> {
-        let hash = window.lane(self.order, id)?;
+    /// The same, but the caller starts that record.
+    #[inline(always)]
+    pub(super) fn advance(&mut self, window: &mut Window, hash: u64, id: Id, next: Option<Id>) {
         let entry = self.busy.find_entry(self.hasher.hash_one(hash), |lane| lane.head == id);
         let mut entry = entry.expect("an unfinished record is in its lane");
-        if entry.get().tail == id {
+        let Some(next) = next else {
             entry.remove();
-            window.parked.note_queue(hash, 0);
-            return None;
-        }
-        let next = window.cell(id).next.expect("it is not the tail");
+            return window.parked.note_queue(hash, 0);
+        };
         let lane = entry.get_mut();
         lane.head = next;
         self.following -= 1;
         lane.queued_bytes -= window.footprint(next);
         window.cell_mut(next).follows = false;
         window.parked.note_queue(hash, lane.queued_bytes);
-        Some(next)
     }
 
     /// Puts every fresh record in its lane.
     pub(super) fn join_fresh(&mut self, window: &mut Window) {
-        while let Some(id) = window.take_fresh() {
-            match self.join(window, id) {
+        while let Some((id, lane)) = window.take_fresh(self.order) {
+            match lane.and_then(|lane| self.join(window, lane, id)) {
                 None => self.make_ready(window, id),
                 Some(_) => self.queued += 1,
             }
@@ -132,9 +130,9 @@ impl Lanes {
     }
 
     /// Puts a record at the end of its lane, and returns the record before it.
-    #[inline]
-    pub(super) fn join(&mut self, window: &mut Window, id: Id) -> Option<Id> {
-        let (hash, hasher) = (window.lane(self.order, id)?, &self.hasher);
+    #[inline(always)]
+    pub(super) fn join(&mut self, window: &mut Window, hash: u64, id: Id) -> Option<Id> {
+        let hasher = &self.hasher;
         let is_same = |lane: &Lane| lane.hash == hash;
         match self.busy.entry(hasher.hash_one(hash), is_same, |lane| hasher.hash_one(lane.hash)) {
             Entry::Occupied(lane) => {

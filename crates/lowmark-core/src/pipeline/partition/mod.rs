@@ -111,7 +111,7 @@ impl Partition {
         for _ in 0..most {
             let Some(id) = follower.or_else(|| self.take(kind)) else { break };
             let window = &self.queue.window;
-            if !fits(window.record(id).size(), window.cell(id).batch_limit) {
+            if !fits(window.size(id), window.cell(id).batch_limit) {
                 self.queue.put_back(id);
                 return false;
             }
@@ -149,10 +149,8 @@ impl Partition {
                 self.outputs.push(&mut self.queue, ticket, outcome);
             }
             (Place::Running | Place::Held, Settlement::Finished(outcome)) => {
-                self.queue.vacate(id);
-                self.queue.leave_lane(id);
                 self.rules.finish_superseded(&mut self.queue, id);
-                self.queue.remove(id, outcome);
+                self.queue.finish(id, outcome);
             }
             (Place::Running | Place::Held, _) => self.queue.settle_unfinished(id, settlement),
             (Place::Refused, _) if counts => self.settle_refused(ticket, settlement),
@@ -193,13 +191,17 @@ impl Partition {
         let reported = &self.reported;
         // Outputs grow with every record, so the scheduler hears of them in steps of an eighth.
         let has_more_outputs = || self.outputs.bytes().writable > reported.outputs.writable / 8 * 9;
+        let is_closer = |at: Instant| reported.timeout.is_none_or(|known| at < known);
+        let has_closer_timeout = || {
+            self.queue.first_timer().is_some_and(is_closer)
+                || self.rules.timeout().is_some_and(is_closer)
+        };
         self.bytes() != reported.bytes
             || self.has_work() != reported.has_work
             || self.reading.read_ahead.has_room_again(unstarted(&self.queue, &self.rules))
             || self.queue.window.parked.has_changed() != reported.needs_plan
             || !self.resolutions.is_idle()
-            || self.rules.are_set()
-                && (self.timeout() != reported.timeout || self.rules.has_overflow())
+            || self.rules.are_set() && (has_closer_timeout() || self.rules.has_overflow())
             || self.has_outputs && has_more_outputs()
     }
 

@@ -172,7 +172,7 @@ impl Rules {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn delay_ends_at(
     delay: &Option<Delay>,
     queue: &RunQueue,

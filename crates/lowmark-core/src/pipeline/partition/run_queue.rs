@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::chunk::{History, Place};
+use super::chunk::{Cell, History, Place};
 use super::lanes::Lanes;
 use super::restored::Restored;
 use super::window::Window;
@@ -124,9 +124,10 @@ impl RunQueue {
     #[inline]
     pub(super) fn replace_ticket(&self, id: Id, settled: &mut Option<Ticket>) {
         let Some(ticket) = settled else { return *settled = Some(self.ticket(id)) };
+        let (cell, slab, index) = self.window.parts(id);
         ticket.id = id;
-        ticket.batch_failures = self.window.cell(id).batch_failures;
-        self.window.replace_attempt(id, &mut ticket.attempt);
+        ticket.batch_failures = cell.batch_failures;
+        ticket.attempt.replace(slab, index, cell.next_number());
         ticket.outputs = Outputs::default();
     }
 
@@ -177,27 +178,42 @@ impl RunQueue {
         }
     }
 
-    /// Lets the lane that a record heads go on.
-    #[inline]
+    /// Lets the lane that a record heads go on, while the record stays unfinished.
     pub(super) fn leave_lane(&mut self, id: Id) {
-        debug_assert!(!self.window.cell(id).follows, "a lane finishes in order");
-        self.failures_in_a_row = 0;
-        self.lanes.leave(&mut self.window, id);
+        self.hand_on(self.lane(id), id, *self.window.cell(id));
     }
 
-    /// Forgets and counts a record that has left its lane, and is finished.
+    /// Finishes a record that is with a worker, and lets its lane go on.
     #[inline]
-    pub(super) fn remove(&mut self, id: Id, outcome: Outcome) {
+    pub(super) fn finish(&mut self, id: Id, outcome: Outcome) {
+        let (cell, lane) = self.remove(id, outcome);
+        self.running -= 1;
+        self.held -= usize::from(cell.place == Place::Held);
+        self.hand_on(lane, id, cell);
+    }
+
+    #[inline(always)]
+    fn hand_on(&mut self, lane: Option<u64>, id: Id, cell: Cell) {
+        debug_assert!(!cell.follows, "a lane finishes in order");
+        self.failures_in_a_row = 0;
+        if let Some(lane) = lane {
+            self.lanes.leave(&mut self.window, lane, id, cell.next);
+        }
+    }
+
+    /// Forgets and counts a record that is finished. Returns its cell and its lane.
+    #[inline(always)]
+    pub(super) fn remove(&mut self, id: Id, outcome: Outcome) -> (Cell, Option<u64>) {
         if self.failing > 0 && self.window.cell(id).failures > 0 {
             self.note_recovered(id);
         }
-        self.window.remove(id);
         *match outcome {
             Outcome::Succeeded => &mut self.counters.succeeded,
             Outcome::Skipped => &mut self.counters.skipped,
             Outcome::DeadLettered => &mut self.counters.dead_lettered,
             Outcome::Superseded => &mut self.counters.superseded,
         } += 1;
+        self.window.remove(self.lanes.order(), id)
     }
 
     fn note_recovered(&mut self, id: Id) {

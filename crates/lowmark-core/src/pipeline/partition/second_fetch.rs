@@ -197,7 +197,8 @@ impl SecondFetch {
         }
         let key = window.insert(chunk);
         for id in bits(chosen).map(|bit| Id::new(key, bit)) {
-            if queue.lanes.join(&mut queue.window, id).is_none() {
+            let hash = queue.lane(id).expect("a parked record has a lane");
+            if queue.lanes.join(&mut queue.window, hash, id).is_none() {
                 queue.make_ready(id);
             }
         }

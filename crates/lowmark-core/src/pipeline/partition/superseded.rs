@@ -63,7 +63,8 @@ impl Superseded {
         while let Some(next) = successor(queue, id).filter(|_| replaced.bytes <= allowed) {
             replaced.bytes += queue.window.footprint(id);
             replaced.ids.push(id);
-            queue.lanes.advance(&mut queue.window, id);
+            let lane = queue.lane(id).expect("it has a successor");
+            queue.lanes.advance(&mut queue.window, lane, id, Some(next));
             id = next;
         }
         if !replaced.ids.is_empty() {

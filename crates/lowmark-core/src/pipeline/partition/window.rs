@@ -197,24 +197,19 @@ impl Window {
         self.restored.not_found(self.read).filter(|&(hash, _)| !self.parked.contains(hash))
     }
 
-    /// Takes the oldest fresh record.
-    #[inline]
-    pub(super) fn take_fresh(&mut self) -> Option<Id> {
+    /// Takes the oldest fresh record, with its lane.
+    #[inline(always)]
+    pub(super) fn take_fresh(&mut self, order: Order) -> Option<(Id, Option<u64>)> {
         let key = *self.fresh_chunks.front()?;
         let chunk = &mut self.chunks[key];
         let bit = chunk.fresh.trailing_zeros();
+        let lane = lane_of(order, &chunk.slab, chunk.index(bit));
         chunk.fresh &= chunk.fresh - 1;
-        if bit == 0 {
-            // The driver's core has written the cells; see `Attempt::prefetch_slab`.
-            std::hint::black_box(
-                chunk.cells.iter().step_by(4).fold(0, |sum, it| sum ^ it.failures),
-            );
-        }
         if chunk.fresh == 0 {
             self.fresh_chunks.pop_front();
         }
         self.fresh -= 1;
-        Some(Id::new(key, bit))
+        Some((Id::new(key, bit), lane))
     }
 
     /// The offset of the oldest fresh record.
@@ -232,21 +227,29 @@ impl Window {
     pub(super) fn park(&mut self, hash: u64, id: Id) {
         let chunk = &self.chunks[id.chunk()];
         self.parked.add(hash, &chunk.slab.record(chunk.index(id.bit())));
-        self.remove(id);
+        self.remove(Order::Unordered, id);
     }
 
-    /// Forgets a record.
-    #[inline]
-    pub(super) fn remove(&mut self, id: Id) {
+    /// Forgets a record, and returns its cell and its lane.
+    #[inline(always)]
+    pub(super) fn remove(&mut self, order: Order, id: Id) -> (Cell, Option<u64>) {
         let chunk = &mut self.chunks[id.chunk()];
-        chunk.unfinished &= !(1 << id.bit());
-        chunk.cells[chunk.index(id.bit())] = Cell::default();
+        let index = chunk.index(id.bit());
+        let lane = lane_of(order, &chunk.slab, index);
+        let cell = std::mem::replace(chunk.cell_mut(index), Cell::NEW);
         self.unfinished -= 1;
+        chunk.unfinished &= !(1 << id.bit());
         if chunk.unfinished == 0 {
-            let slab = self.chunks.remove(id.chunk()).slab;
-            self.by_offset.remove(&(slab.offset(0), id.chunk()));
-            self.bytes -= slab.size();
+            self.remove_chunk(id.chunk());
         }
+        (cell, lane)
+    }
+
+    #[inline(never)]
+    fn remove_chunk(&mut self, key: usize) {
+        let slab = self.chunks.remove(key).slab;
+        self.by_offset.remove(&(slab.offset(0), key));
+        self.bytes -= slab.size();
     }
 
     /// Compacts sparse slabs, until it has freed `enough` bytes. Returns the bytes freed.
@@ -375,13 +378,13 @@ impl Window {
     #[inline]
     pub(super) fn cell(&self, id: Id) -> &Cell {
         let (chunk, index) = self.find(id);
-        &chunk.cells[index]
+        chunk.cell(index)
     }
 
     #[inline]
     pub(super) fn cell_mut(&mut self, id: Id) -> &mut Cell {
         let chunk = &mut self.chunks[id.chunk()];
-        &mut chunk.cells[chunk.index(id.bit())]
+        chunk.cell_mut(chunk.index(id.bit()))
     }
 
     /// A record, and those after it in its lane.
@@ -421,21 +424,27 @@ impl Window {
     /// What a record counts against the budget, without its share of the slab.
     #[inline]
     pub(super) fn footprint(&self, id: Id) -> usize {
-        Slab::RECORD_OVERHEAD + self.record(id).size()
+        Slab::RECORD_OVERHEAD + self.size(id)
+    }
+
+    /// See [`RawRecord::size`].
+    #[inline]
+    pub(super) fn size(&self, id: Id) -> usize {
+        let (chunk, index) = self.find(id);
+        chunk.slab.record_size(index)
+    }
+
+    /// A record's cell, its slab and its index there.
+    #[inline]
+    pub(super) fn parts(&self, id: Id) -> (&Cell, &Arc<Slab>, u8) {
+        let (chunk, index) = self.find(id);
+        (chunk.cell(index), &chunk.slab, index as u8)
     }
 
     #[inline]
     pub(super) fn attempt(&self, id: Id) -> Attempt {
-        let (chunk, index) = self.find(id);
-        let number = chunk.cells[index].failures.saturating_add(1);
-        Attempt::new(chunk.slab.clone(), index as u8, number)
-    }
-
-    /// The same, in place of an earlier attempt.
-    #[inline]
-    pub(super) fn replace_attempt(&self, id: Id, attempt: &mut Attempt) {
-        let (chunk, index) = self.find(id);
-        attempt.replace(&chunk.slab, index as u8, chunk.cells[index].failures.saturating_add(1));
+        let (cell, slab, index) = self.parts(id);
+        Attempt::new(slab.clone(), index, cell.next_number())
     }
 
     pub(super) fn read(&self) -> i64 {
