@@ -4,6 +4,7 @@
 //! A slab costs three allocations for up to 128 records and pins at most 16 KiB.
 
 use std::hint::black_box;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -236,6 +237,12 @@ impl Slab {
         copy
     }
 
+    /// Brings its entries into this core's cache. Another core has usually written them. One pass lets the
+    /// CPU fetch many lines at once, while each record would wait for its own.
+    pub(crate) fn prefetch_entries(&self) {
+        black_box(self.entries.iter().fold(0, |sum, entry| sum ^ entry.offset));
+    }
+
     #[inline]
     fn stamp(&self, index: u8, number: u32) -> Stamp {
         let cancellations = &self.entries[usize::from(index)].cancellations;
@@ -257,6 +264,15 @@ impl SlabBuilder {
     /// Makes room for this many records and bytes.
     pub fn new(records: usize, bytes: usize) -> Self {
         Self { entries: Vec::with_capacity(records), bytes: Vec::with_capacity(bytes) }
+    }
+
+    /// Brings its memory into this core's cache, by filling it. The allocator gives out what a worker has just
+    /// read and freed, and each record's small stores would wait for that worker's core to give a line up.
+    #[must_use]
+    pub fn prefilled(mut self) -> Self {
+        self.entries.spare_capacity_mut().fill_with(MaybeUninit::zeroed);
+        self.bytes.spare_capacity_mut().fill(MaybeUninit::zeroed());
+        black_box(self)
     }
 
     /// Copies a record in. Offsets must rise.
@@ -387,14 +403,11 @@ impl Attempt {
         self.slab.bytes.len() > Slab::MAX_BYTES
     }
 
-    /// If it is its slab's first record, brings the slab into this core's cache. Another core has usually
-    /// written it. One pass lets the CPU fetch many lines at once, while each record would wait for its own.
+    /// If it is its slab's first record, does for the slab's bytes what [`Slab::prefetch_entries`] does.
     #[inline]
-    pub(crate) fn prefetch_slab(&self) {
+    pub(crate) fn prefetch_bytes(&self) {
         if self.index() == 0 && self.slab.len() > 1 {
-            let Slab { entries, bytes, .. } = &*self.slab;
-            black_box(entries.iter().fold(0, |sum, entry| sum ^ entry.offset));
-            black_box(bytes.iter().step_by(CACHE_LINE).fold(0, |sum, byte| sum ^ byte));
+            black_box(self.slab.bytes.iter().step_by(CACHE_LINE).fold(0, |sum, byte| sum ^ byte));
         }
     }
 

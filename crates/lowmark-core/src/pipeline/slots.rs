@@ -60,7 +60,7 @@ impl Slots {
             if let Holding::Turn(turn) = &mut slot.0
                 && self.next_in_turn(turn, ticket, pace)
             {
-                return ticket.iter().for_each(|ticket| ticket.attempt.prefetch_slab());
+                return ticket.iter().for_each(|ticket| ticket.attempt.prefetch_bytes());
             }
             *ticket = None;
             if !self.change_turn(slot, pace) {
@@ -115,11 +115,12 @@ impl Slots {
         now: Instant,
     ) -> Option<Vec<Ticket>> {
         let give_back = slot.give_back();
-        let (kind, batch) = self.0.schedule(|scheduler| {
+        let (kind, mut batch) = self.0.schedule(|scheduler| {
             give_back(scheduler);
             scheduler.begin_batch(limits, now)
         })?;
         slot.0 = Holding::Batch(kind);
+        batch.sort_by_key(|ticket| (ticket.owner(), ticket.attempt.offset()));
         Some(batch)
     }
 
@@ -142,7 +143,7 @@ impl Slots {
     /// Settles the records of an attempt. `errors` has the text of each one's failure, or is empty.
     pub fn settle_all(
         &self,
-        tickets: Vec<Ticket>,
+        mut tickets: Vec<Ticket>,
         settlements: &[Settlement],
         errors: &[Option<Arc<str>>],
     ) -> Settled {
@@ -176,10 +177,10 @@ impl Slots {
                 self.0.change(run[0].owner(), |it| settle_run(first, run, it));
             }
         }
-        let is_held =
-            |&(index, _): &(usize, _)| counted[index] && settlements[index] == Settlement::Hold;
-        let held = tickets.into_iter().enumerate().filter(is_held).map(|(_, it)| it).collect();
-        Settled { counted, held }
+        let mut are_held =
+            counted.iter().zip(settlements).map(|it| it == (&true, &Settlement::Hold));
+        tickets.retain(|_| are_held.next() == Some(true));
+        Settled { counted, held: tickets }
     }
 
     fn judge_failed_batch(&self, batch: &[Ticket], settlement: Settlement) -> Option<FailedBatch> {

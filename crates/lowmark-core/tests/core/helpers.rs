@@ -15,7 +15,7 @@ pub(crate) const LIMITS: Limits = Limits {
     concurrency: 100,
     memory_budget: 1 << 30,
     rate: None,
-    read_ahead: ReadAheadLimits { bytes_per_thread: 2 << 20, ..ReadAheadLimits::DEFAULT },
+    read_ahead: ReadAheadLimits::DEFAULT,
     parking: ParkingLimits::DEFAULT,
     lanes: LaneRules::NONE,
 };

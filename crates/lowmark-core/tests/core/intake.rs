@@ -114,12 +114,13 @@ fn fetched_bytes_are_given_up_only_for_an_idle_slot_or_by_a_partition_that_only_
 fn reading_stays_a_little_ahead_of_starting() {
     // Only the neighbours that have work count. The last slab's records count as 124 bytes each.
     for (neighbours, each, read_ahead, room) in
-        [(63, 0, READ_AHEAD / 124, 8192), (7, 9, READ_AHEAD / 8 / 124, 4228), (999, 9, 256, 128)]
+        [(63, 0, READ_AHEAD / 124, 8192), (7, 9, READ_AHEAD / 8 / 124, 6342), (999, 9, 256, 192)]
     {
         let pipeline = TestPipeline::new(LIMITS);
         let records = (read_ahead - room + 2) as i64;
-        let owner = fill(&pipeline, 0, None, records - 128);
-        pipeline.admit(owner, slab(0, 0, None, records - 128..records));
+        let last_slab = (records - 128).max(0)..records;
+        let owner = fill(&pipeline, 0, None, last_slab.start);
+        pipeline.admit(owner, slab(0, 0, None, last_slab));
         (1..=neighbours).for_each(|partition| _ = fill(&pipeline, partition, None, each));
         assert_eq!(pipeline.intake().room(owner, Instant::now()), None);
         let mut started = 0;

@@ -74,10 +74,8 @@ impl SlabWriter {
         self.open = if size > Slab::MAX_BYTES / 2 {
             SlabBuilder::new(1, size)
         } else {
-            SlabBuilder::new(
-                (Slab::MAX_BYTES / size.max(1)).min(Slab::MAX_RECORDS),
-                Slab::MAX_BYTES,
-            )
+            let records = (Slab::MAX_BYTES / size.max(1)).min(Slab::MAX_RECORDS);
+            SlabBuilder::new(records, Slab::MAX_BYTES).prefilled()
         };
         self.epoch = epoch;
         Ok(())

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use crate::marks::{Mark, mark};
 
-/// Reading resumes once there is room for this many records, or for half of the read-ahead.
+/// Reading resumes once there is room for this many records, or for three quarters of the read-ahead.
+/// Smaller reads would wake the driver and the decoding threads too often.
 const REFILL: usize = 8192;
 /// How long reading waits for the lanes' queues to shrink. After that, the queues may grow to twice their
 /// size before they count against the read-ahead again.
@@ -36,7 +37,7 @@ pub(super) struct ReadAhead {
 impl ReadAhead {
     /// How many records may be read, if `wanted` may wait. With none, a wait begins.
     pub(super) fn room(&mut self, wanted: usize, has: Unstarted, now: Instant) -> Option<usize> {
-        let low = wanted - (wanted / 2).min(REFILL);
+        let low = wanted - (wanted / 4 * 3).min(REFILL);
         self.exempt = self.exempt.min(2 * has.queued);
         let counted = self.counted(has);
         if counted <= low {

@@ -203,6 +203,9 @@ impl Window {
         let key = *self.fresh_chunks.front()?;
         let chunk = &mut self.chunks[key];
         let bit = chunk.fresh.trailing_zeros();
+        if bit == 0 {
+            chunk.slab.prefetch_entries();
+        }
         let lane = lane_of(order, &chunk.slab, chunk.index(bit));
         chunk.fresh &= chunk.fresh - 1;
         if chunk.fresh == 0 {

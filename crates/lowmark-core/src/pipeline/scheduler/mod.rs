@@ -453,10 +453,9 @@ impl Scheduler {
             || self.rate.as_ref().is_some_and(Rate::needs_timer)
     }
 
-    /// Each busy partition's part of `bytes` for each thread. Few threads get as much as four, because
-    /// smaller reads would wake the driver and the decoding threads too often.
+    /// Each busy partition's part of `bytes` for each thread.
     pub(super) fn share_of(&self, bytes: usize) -> usize {
-        bytes * self.threads.max(4) / self.partitions.busy().max(1)
+        bytes * self.threads.max(2) / self.partitions.busy().max(1)
     }
 
     pub(super) fn verify(&self) {

@@ -94,10 +94,8 @@ impl OpenBatch {
         has_space
     }
 
-    /// Takes the batch, sorted by partition and offset.
     pub(super) fn take(&mut self) -> (AttemptKind, Vec<Ticket>) {
-        let Self { kind, mut tickets, .. } = std::mem::take(self);
-        tickets.sort_by_key(|ticket| (ticket.owner(), ticket.attempt.offset()));
+        let Self { kind, tickets, .. } = std::mem::take(self);
         (kind, tickets)
     }
 
