@@ -7,6 +7,7 @@
 //! mean, and turns them into [`Event`]s. A [`Member`] turns events and the time into [`Action`]s,
 //! and its [`Pipeline`] decides which record runs next. [`decide`] says what becomes of that record.
 
+mod attempt;
 mod backoff;
 mod checkpoint;
 mod checkpoint_growth;
@@ -28,6 +29,7 @@ mod span;
 mod store;
 pub mod varint;
 
+pub use attempt::Attempt;
 pub use backoff::Backoff;
 pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Notes, Unusable};
 pub use client::{Cause, ClientError, ClientState};
@@ -49,7 +51,7 @@ pub use pipeline::{
     ResolveStep, Restored, Room, Settled, Settlement, Slot, Slots, Stuck, Ticket, Usage,
 };
 pub use policy::{Class, Decision, Policy};
-pub use slab::{Attempt, RawHeaders, RawRecord, Slab, SlabBuilder, encode_header};
+pub use slab::{RawHeaders, RawRecord, Slab, SlabBuilder, encode_header};
 pub use span::{Span, append_span};
 pub use store::{
     Lease, Marker, Rewind, SavedCheckpoint, StoreChange, StoreKind, Stored, StoredCommit,

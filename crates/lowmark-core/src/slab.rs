@@ -86,7 +86,6 @@ struct Entry {
     lane: LaneKind,
     payload: u32,
     headers: u32,
-    /// How many attempts at this record were cancelled.
     cancellations: AtomicU32,
 }
 
@@ -123,6 +122,17 @@ impl Slab {
         Self::footprint(self.len(), self.bytes.len())
     }
 
+    #[inline]
+    pub(crate) fn is_large(&self) -> bool {
+        self.bytes.len() > Self::MAX_BYTES
+    }
+
+    #[inline]
+    pub(crate) fn partition(&self) -> &TopicPartition {
+        &self.partition
+    }
+
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.entries.len()
     }
@@ -175,15 +185,10 @@ impl Slab {
         }
     }
 
-    /// A first attempt at each of its records.
-    pub fn attempts(self: &Arc<Self>) -> impl Iterator<Item = Attempt> {
-        (0..self.len()).map(|index| Attempt::new(self.clone(), index as u8, 1))
-    }
-
-    /// The same records, in the lanes that `lane_of` gives them in place of their keys'.
-    pub fn with_lanes(mut self: Arc<Self>, lane_of: impl Fn(Attempt) -> LaneKey) -> Arc<Self> {
-        let lanes = Vec::from_iter(self.attempts().map(lane_of));
-        // The function may have kept a record.
+    /// The same records, in these lanes in place of their keys'.
+    pub fn with_lanes(mut self: Arc<Self>, lanes: Vec<LaneKey>) -> Arc<Self> {
+        assert_eq!(lanes.len(), self.len());
+        // The user's function may have kept a record.
         if Arc::strong_count(&self) > 1 {
             self = self.select(&Vec::from_iter(0..self.len()));
         }
@@ -243,10 +248,20 @@ impl Slab {
         black_box(self.entries.iter().fold(0, |sum, entry| sum ^ entry.offset));
     }
 
+    /// The same for its records' bytes.
+    pub(crate) fn prefetch_bytes(&self) {
+        black_box(self.bytes.iter().step_by(CACHE_LINE).fold(0, |sum, byte| sum ^ byte));
+    }
+
+    /// How many attempts at a record were cancelled.
     #[inline]
-    fn stamp(&self, index: u8, number: u32) -> Stamp {
-        let cancellations = &self.entries[usize::from(index)].cancellations;
-        Stamp::new(index, number, cancellations.load(Ordering::Acquire))
+    pub(crate) fn cancellations(&self, index: usize) -> &AtomicU32 {
+        &self.entries[index].cancellations
+    }
+
+    #[inline]
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Ordering::Acquire)
     }
 
     pub(crate) fn cancel(&self) {
@@ -322,168 +337,5 @@ impl SlabBuilder {
             has_failed_lanes: false,
             cancelled: AtomicBool::new(false),
         })
-    }
-}
-
-/// One attempt at one record. It keeps the record's slab alive.
-pub struct Attempt {
-    slab: Arc<Slab>,
-    stamp: Stamp,
-}
-
-/// Which record of a slab it is, which attempt, and the low bits of the record's count of cancellations.
-/// It is one word, so that an [`Attempt`] moves in two registers. A CPU stalls on a wide load of narrow stores.
-#[derive(Clone, Copy)]
-struct Stamp(u64);
-
-impl Stamp {
-    #[inline]
-    fn new(index: u8, number: u32, cancellations: u32) -> Self {
-        Self(u64::from(index) | u64::from(number) << 8 | u64::from(cancellations) << 40)
-    }
-
-    #[inline]
-    fn index(self) -> u8 {
-        self.0 as u8
-    }
-
-    #[inline]
-    fn number(self) -> u32 {
-        (self.0 >> 8) as u32
-    }
-
-    #[inline]
-    fn cancellations(self) -> u32 {
-        (self.0 >> 40) as u32
-    }
-
-    #[inline]
-    fn has_cancellations(self, count: u32) -> bool {
-        self.cancellations() == Self::new(0, 0, count).cancellations()
-    }
-}
-
-impl Clone for Attempt {
-    #[inline]
-    fn clone(&self) -> Self {
-        Self { slab: self.slab.clone(), stamp: self.stamp }
-    }
-
-    #[inline]
-    fn clone_from(&mut self, other: &Self) {
-        self.set(&other.slab, other.stamp);
-    }
-}
-
-impl Attempt {
-    /// Attempt `number`, from 1, at the slab's record `index`.
-    #[inline]
-    pub fn new(slab: Arc<Slab>, index: u8, number: u32) -> Self {
-        Self { stamp: slab.stamp(index, number), slab }
-    }
-
-    /// Becomes another attempt.
-    #[inline]
-    pub(crate) fn replace(&mut self, slab: &Arc<Slab>, index: u8, number: u32) {
-        self.set(slab, slab.stamp(index, number));
-    }
-
-    /// Within one slab it spares two changes of the reference count, which are a tenth of a quick record's cost.
-    #[inline]
-    fn set(&mut self, slab: &Arc<Slab>, stamp: Stamp) {
-        if !Arc::ptr_eq(&self.slab, slab) {
-            self.slab = slab.clone();
-        }
-        self.stamp = stamp;
-    }
-
-    /// Whether its slab has more than [`Slab::MAX_BYTES`].
-    #[inline]
-    pub fn is_large(&self) -> bool {
-        self.slab.bytes.len() > Slab::MAX_BYTES
-    }
-
-    /// If it is its slab's first record, does for the slab's bytes what [`Slab::prefetch_entries`] does.
-    #[inline]
-    pub(crate) fn prefetch_bytes(&self) {
-        if self.index() == 0 && self.slab.len() > 1 {
-            black_box(self.slab.bytes.iter().step_by(CACHE_LINE).fold(0, |sum, byte| sum ^ byte));
-        }
-    }
-
-    /// The record's offset.
-    #[inline]
-    pub fn offset(&self) -> i64 {
-        self.slab.offset(self.index())
-    }
-
-    /// The record.
-    #[inline(always)]
-    pub fn record(&self) -> RawRecord<'_> {
-        self.slab.record(self.index())
-    }
-
-    /// The record's partition.
-    #[inline]
-    pub fn partition(&self) -> &TopicPartition {
-        &self.slab.partition
-    }
-
-    /// The record's slab, and its index there.
-    pub(crate) fn place(&self) -> (&Slab, usize) {
-        (&self.slab, self.index())
-    }
-
-    /// Whether its lane is [`LaneKey::Failed`].
-    #[inline]
-    pub fn has_failed_lane(&self) -> bool {
-        self.slab.has_failed_lane(self.index())
-    }
-
-    /// The record's leader epoch.
-    pub fn epoch(&self) -> i32 {
-        self.slab.epoch
-    }
-
-    /// The attempt's number, from 1.
-    #[inline]
-    pub fn number(&self) -> u32 {
-        self.stamp.number()
-    }
-
-    /// The same attempt under another number.
-    pub fn numbered(&self, number: u32) -> Self {
-        Self {
-            stamp: Stamp::new(self.stamp.index(), number, self.stamp.cancellations()),
-            ..self.clone()
-        }
-    }
-
-    /// Whether the record's ownership was aborted.
-    #[inline]
-    pub fn is_aborted(&self) -> bool {
-        self.slab.cancelled.load(Ordering::Acquire)
-    }
-
-    /// Whether the ownership was aborted, or this attempt alone was cancelled.
-    #[inline]
-    pub fn is_cancelled(&self) -> bool {
-        self.is_aborted() || !self.stamp.has_cancellations(self.counter().load(Ordering::Acquire))
-    }
-
-    /// Cancels this attempt for the holders of its clones. `self` and later attempts stay live.
-    pub fn cancel_clones(&mut self) {
-        let count = self.counter().fetch_add(1, Ordering::AcqRel).wrapping_add(1);
-        self.stamp = Stamp::new(self.stamp.index(), self.number(), count);
-    }
-
-    #[inline]
-    fn index(&self) -> usize {
-        self.stamp.index().into()
-    }
-
-    #[inline]
-    fn counter(&self) -> &AtomicU32 {
-        &self.slab.entries[self.index()].cancellations
     }
 }

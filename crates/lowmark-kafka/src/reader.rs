@@ -122,7 +122,8 @@ impl RangeReader {
     /// Returns an error that may pass, if the read had one.
     fn take(&mut self, read: Read) -> Result<Option<Error>, Error> {
         for slab in read.slabs {
-            self.fetched.extend(slab.attempts().filter(|it| self.offsets.contains(&it.offset())));
+            self.fetched
+                .extend(Attempt::all(&slab).filter(|it| self.offsets.contains(&it.offset())));
             self.offsets.start = self.offsets.start.max(slab.offsets().end);
         }
         match read.next {

@@ -12,10 +12,10 @@ use crate::{Failure, Record};
 #[derive(Clone)]
 pub(crate) struct LaneBy {
     function: Arc<Function>,
-    secret: RandomState,
+    /// The seed of the second hash, which only `latest_only` needs.
+    secret: Option<RandomState>,
 }
 
-/// It gets the seed for the second hash, if that is needed.
 type Function = dyn Fn(&Record, Option<&RandomState>) -> LaneKey + Send + Sync;
 
 impl LaneBy {
@@ -27,26 +27,36 @@ impl LaneBy {
             let secret_hash = secret.map_or(0, |secret| secret.hash_one(key.as_ref()));
             LaneKey::Shared { hash: hash_key(key.as_ref()), secret_hash }
         };
-        Self { function: Arc::new(function), secret: RandomState::new() }
+        Self { function: Arc::new(function), secret: None }
     }
 
-    /// Puts a slab's records in their lanes. No lock may be held.
-    pub(crate) fn apply(&self, slab: Arc<Slab>, latest_only: bool) -> Arc<Slab> {
-        let secret = latest_only.then_some(&self.secret);
-        slab.with_lanes(|attempt| self.call(attempt, secret).unwrap_or(LaneKey::Failed))
+    /// Says whether `latest_only` is set.
+    pub(crate) fn under(self, latest_only: bool) -> Self {
+        Self { secret: latest_only.then(RandomState::new), ..self }
+    }
+
+    /// Puts the slabs' records in their lanes. No lock may be held.
+    pub(crate) fn apply(&self, slabs: &mut Vec<Arc<Slab>>) {
+        let with_lanes = |slab: Arc<Slab>| {
+            let lanes = Attempt::all(&slab).map(|it| self.call(it).unwrap_or(LaneKey::Failed));
+            let lanes = lanes.collect();
+            slab.with_lanes(lanes)
+        };
+        *slabs = slabs.drain(..).map(with_lanes).collect();
     }
 
     /// The failure of a record for which the function panicked. It is called again for the message.
     pub(crate) fn failure(&self, attempt: &Attempt) -> Option<Failure> {
         attempt.has_failed_lane().then(|| {
-            let panic = self.call(attempt.clone(), None).err();
+            let panic = self.call(attempt.clone()).err();
             Failure::lane_by_panicked(panic.unwrap_or(Box::new("only when the record was read")))
         })
     }
 
-    fn call(&self, attempt: Attempt, secret: Option<&RandomState>) -> std::thread::Result<LaneKey> {
+    fn call(&self, attempt: Attempt) -> std::thread::Result<LaneKey> {
         let record = Record::new(attempt);
-        let lane = catch_unwind(AssertUnwindSafe(|| (self.function)(&record, secret)));
+        let lane =
+            catch_unwind(AssertUnwindSafe(|| (self.function)(&record, self.secret.as_ref())));
         // A slab that has another reference must be copied to change its lanes.
         record.0.release();
         lane

@@ -7,7 +7,7 @@ use super::assigned::AssignedPartition;
 use super::partitions::AssignedPartitions;
 use super::settings::End;
 use crate::fetch::{Next, Read};
-use crate::{Attempt, Pipeline, Slab, TopicPartition};
+use crate::{Attempt, Pipeline, TopicPartition};
 
 /// The offset at which each partition's reading stops.
 pub(super) type Stops = BTreeMap<TopicPartition, i64>;
@@ -72,7 +72,7 @@ impl RunEnd {
         let from = partition.progress(pipeline).map_or(0, |progress| progress.read.offset);
         let stop = self.stop(name).unwrap_or_else(|| self.stop_by_time(&read)).max(from);
         let reaching = read.slabs.iter().filter(|slab| slab.offsets().end > stop);
-        let end = reaching.flat_map(Slab::attempts).map(|it| it.offset()).find(|&it| it >= stop);
+        let end = reaching.flat_map(Attempt::all).map(|it| it.offset()).find(|&it| it >= stop);
         let Some(end) = end else { return Cut { read, reaches_end: false } };
         let slabs = read.slabs.into_iter().filter_map(|slab| slab.below(end)).collect();
         Cut { read: Read { slabs, next: Next::End(end) }, reaches_end: true }
@@ -84,7 +84,7 @@ impl RunEnd {
         let millis = self.time_since_epoch().unwrap_or_default().as_millis();
         let is_early =
             |it: &Attempt| !it.record().timestamp.try_into().is_ok_and(|it: u128| it >= millis);
-        let early = read.slabs.iter().flat_map(Slab::attempts).filter(is_early);
+        let early = read.slabs.iter().flat_map(Attempt::all).filter(is_early);
         early.map(|it| it.offset() + 1).max().unwrap_or(0)
     }
 

@@ -69,7 +69,7 @@ impl Consumer {
             given_up,
             shared.clone(),
         ));
-        let lane_by = callbacks.lane_by;
+        let lane_by = callbacks.lane_by.map(|it| it.under(settings.limits.lanes.latest_only));
         WorkerPool::start(work, settler.clone(), lane_by.clone(), &settings, &shared, &runtime);
         shared.commits.open();
 

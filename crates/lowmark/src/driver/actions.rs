@@ -24,8 +24,8 @@ impl Driver<'_> {
                 self.client.unassign(&partitions)
             }
             Action::Assign(_) | Action::Unassign(_) => Ok(()),
-            Action::Fetch(fetches) => self.fetcher.start(fetches),
-            Action::StopFetching(owners) => self.fetcher.stop(&owners),
+            Action::Fetch(fetches) => self.reading.fetcher().start(fetches),
+            Action::StopFetching(owners) => self.reading.fetcher().stop(&owners),
             Action::Locate(queries) => return self.locate(queries),
             Action::RunHook { serial, hook, partitions } => {
                 return self.run_hook(serial, hook, partitions);
@@ -47,7 +47,7 @@ impl Driver<'_> {
                 return drop(self.setup.runtime.spawn(settle));
             }
             Action::Report { requests, offsets, result, is_partial } => {
-                return self.report(&requests, offsets, result, is_partial);
+                return self.reporter.report(&requests, offsets, result, is_partial);
             }
             // The lookup thread of a new client takes no question until the cluster has answered.
             Action::FindEnds(_) if self.start_by.is_some() => {
@@ -62,7 +62,7 @@ impl Driver<'_> {
             Action::FindBounds(serial, partitions) => {
                 return self.lookups.ask(Question::Bounds(serial, partitions));
             }
-            Action::ShowOpenTransaction(open) => return self.show_open_transaction(open),
+            Action::ShowOpenTransaction(open) => return self.reporter.show_open_transaction(open),
             Action::FindEnds(time) => {
                 return self.lookups.ask(Question::Ends(self.setup.settings.sources.clone(), time));
             }
@@ -73,7 +73,7 @@ impl Driver<'_> {
             Action::SeekEnded(request, result) => return self.shared.seeks.answer(request, result),
             Action::Resolve(ResolveStep::Interrupt) => return self.shared.interrupt(),
             Action::Resolve(ResolveStep::GiveUp(record, decision, last_error)) => {
-                self.report_resolved(&record.attempt, decision);
+                self.reporter.report_resolved(&record.attempt, decision);
                 return self.setup.settler.resolve(record, decision, last_error.as_deref());
             }
             Action::Resolve(ResolveStep::Supersede(record)) => {
@@ -87,8 +87,8 @@ impl Driver<'_> {
                 self.shared.figures.lock().has_reached_end = true;
                 return self.shared.notify(Notification::Stopping);
             }
-            Action::Notify(notice) => return self.notify(notice),
-            Action::Fail(fault) => return self.fail(fault),
+            Action::Notify(notice) => return self.reporter.notify(notice),
+            Action::Fail(fault) => return self.reporter.fail(fault),
             Action::Close(deadline) => return self.close_by = Some(deadline),
         };
         // A dead client refuses every call, and reports the cause as an event.

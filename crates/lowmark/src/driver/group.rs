@@ -222,7 +222,8 @@ impl Driver<'_> {
             (self.client, self.lookups) = connect(self.shared, self.setup, Vec::new())?;
             // The fallback has the old client's certificates too. The member has no partitions now.
             let DriverSetup { fetcher, connector, config, .. } = self.setup;
-            self.fetcher = Fetchers::new(fetcher, connector, config).map_err(Error::client)?;
+            *self.reading.fetcher() =
+                Fetchers::new(fetcher, connector, config).map_err(Error::client)?;
             (self.bypass, self.unanswered_heartbeats) = (None, 0);
             (self.commit_sent, self.start_by) = (None, Some(Instant::now() + LONGEST_WAIT));
         }

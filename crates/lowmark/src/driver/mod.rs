@@ -24,23 +24,22 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Instant, SystemTime};
 
-use lowmark_core::fetch::Fetcher;
-use lowmark_core::{Event, LONGEST_WAIT, Member, Membership, Owner};
+use lowmark_core::{Event, LONGEST_WAIT, Member, Membership};
 use lowmark_kafka::{Connector, ConsumerConfig, GroupClient, LookupClient};
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
 
 use self::bypass::Bypass;
-use self::decoding::{Decoding, Lanes};
 use self::lookups::Lookups;
 use self::matching::MatchingTopics;
-use self::read_queue::ReadQueue;
+use self::reading::Reading;
+use self::reports::Reporter;
 use self::stalls::StallReporter;
 use self::store_tasks::StoreTasks;
 use self::trace::BackPressureTrace;
 use self::unassigned::UnassignedPartitions;
 use crate::dead_letter::DeadLetterWriter;
-use crate::fetcher::{FetcherChoice, Fetchers};
+use crate::fetcher::FetcherChoice;
 use crate::hooks::Callback;
 use crate::lanes::LaneBy;
 use crate::metrics::{self, Publisher};
@@ -78,9 +77,8 @@ struct Driver<'a> {
     member: &'a mut Member,
     client: GroupClient,
     membership: Membership,
-    fetcher: Fetchers<'a>,
-    /// The fetcher's problem, as the status shows it.
-    fetch_problem: Option<String>,
+    reading: Reading<'a>,
+    reporter: Reporter<'a>,
     lookups: Lookups,
     store_tasks: StoreTasks,
     /// Set until the cluster has answered: when to give up.
@@ -95,10 +93,6 @@ struct Driver<'a> {
     bypass: Option<Bypass>,
     /// The events that the member has not been given yet.
     events: Vec<Event>,
-    /// The fetches that may have both records and room, and are not queued yet.
-    readable: BTreeSet<Owner>,
-    reads: ReadQueue,
-    decoding: Decoding,
     hook: Option<AbortHandle>,
     commit_sent: Option<Instant>,
     publisher: Publisher,
@@ -166,20 +160,14 @@ fn drive(shared: &Arc<Shared>, member: &mut Member, setup: &DriverSetup) -> Resu
     let creates = setup.settings.properties.get("allow.auto.create.topics") == Some("true");
     let required = if creates { Vec::new() } else { setup.settings.sources.named() };
     let (client, lookups) = connect(shared, setup, required)?;
-    let fetcher =
-        Fetchers::new(&setup.fetcher, &setup.connector, &setup.config).map_err(Error::client)?;
-    let limits = &setup.settings.limits;
-    let lanes = Lanes { lane_by: setup.lane_by.clone(), latest_only: limits.lanes.latest_only };
-    let threads = setup.runtime.metrics().num_workers();
-    let decoding = Decoding::new(threads, lanes).map_err(|it| Error::new(ErrorKind::Client, it))?;
     let mut driver = Driver {
         shared,
         setup,
         member,
         client,
         membership: Membership::new(setup.config.has_consumer_protocol()),
-        fetcher,
-        fetch_problem: None,
+        reading: Reading::new(shared, setup)?,
+        reporter: Reporter::new(shared, setup),
         lookups,
         store_tasks: StoreTasks::default(),
         subscribed: Vec::new(),
@@ -188,9 +176,6 @@ fn drive(shared: &Arc<Shared>, member: &mut Member, setup: &DriverSetup) -> Resu
         bypass: None,
         start_by: Some(Instant::now() + setup.settings.startup_timeout),
         events: Vec::new(),
-        readable: BTreeSet::new(),
-        reads: ReadQueue::new(threads, limits.memory_budget),
-        decoding,
         hook: None,
         commit_sent: None,
         publisher: Publisher::default(),
@@ -235,14 +220,14 @@ impl Driver<'_> {
             }
             let bypass_at = self.bypass_blocked_commit();
             self.replace_client_if_due()?;
-            self.read()?;
+            self.reading.read(self.member)?.into_iter().for_each(|error| self.client_failed(error));
 
             let now = Instant::now();
             if publish_at <= now {
                 publish_at = now + metrics::PERIOD;
                 self.shared.beat.advance();
                 self.publish_figures();
-                self.fetcher.close_if_unused();
+                self.reading.fetcher().close_if_unused();
                 self.observe_session();
                 self.follow_patterns();
                 self.renew_certificates();
@@ -250,8 +235,8 @@ impl Driver<'_> {
                 self.show_waits();
             }
             self.take_membership_events();
-            if self.events.is_empty() && self.readable.is_empty() {
-                let timeouts = [timeout, self.fetcher.timeout(), self.start_by, bypass_at];
+            if self.events.is_empty() {
+                let timeouts = [timeout, self.reading.timeout(now), self.start_by, bypass_at];
                 let wake_at = timeouts.into_iter().flatten().fold(publish_at, Instant::min);
                 thread::park_timeout(wake_at.saturating_duration_since(now).min(longest_park));
             }
@@ -273,7 +258,7 @@ impl Driver<'_> {
         self.shared.pipeline.set_clock(now, wall);
         self.events.drain(..).for_each(|event| self.member.handle(event, now));
         self.member.tick(now);
-        self.readable.extend(self.shared.pipeline.intake().take_resumable());
+        self.reading.resume();
         let actions = Vec::from_iter(std::iter::from_fn(|| self.member.poll()));
         let timeout = self.member.timeout();
         if has_events || !actions.is_empty() {

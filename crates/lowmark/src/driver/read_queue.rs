@@ -3,7 +3,7 @@
 //! The partitions' room is in one pool, which a job's records enter only when the job is back. So
 //! each job gets a part of the room, and later ones do not count on that part.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use lowmark_core::fetch::Next;
 use lowmark_core::{Owner, Room};
@@ -13,6 +13,8 @@ const JOB_ROOM: usize = 2 << 20;
 
 /// The fetches that wait for a read, in order, and those that a job is reading.
 pub(super) struct ReadQueue {
+    /// They join the order in the next round, because the member may first start them again.
+    readable: BTreeSet<Owner>,
     order: VecDeque<Owner>,
     /// The room that each waiting fetch's job would get.
     waiting: BTreeMap<Owner, usize>,
@@ -27,6 +29,7 @@ impl ReadQueue {
     /// There is one job more than threads, so that a thread need not wait for the driver.
     pub(super) fn new(threads: usize, memory_budget: usize) -> Self {
         Self {
+            readable: BTreeSet::new(),
             order: VecDeque::new(),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
@@ -35,9 +38,18 @@ impl ReadQueue {
         }
     }
 
-    /// Queues a fetch, unless it has a job, whose result says whether there is more.
-    pub(super) fn push(&mut self, fetch: Owner) {
-        self.push_needing(fetch, 0);
+    /// Notes fetches that may have both records and room.
+    pub(super) fn add(&mut self, fetches: impl IntoIterator<Item = Owner>) {
+        self.readable.extend(fetches);
+    }
+
+    pub(super) fn needs_round(&self) -> bool {
+        !self.readable.is_empty()
+    }
+
+    /// Queues those, unless they have a job, whose result says whether there is more.
+    pub(super) fn begin_round(&mut self) {
+        std::mem::take(&mut self.readable).into_iter().for_each(|fetch| self.push(fetch, 0));
     }
 
     /// The fetch whose turn it is, unless it must wait for a job to come back.
@@ -90,12 +102,12 @@ impl ReadQueue {
         let Next::NeedsRoom(bytes) = next else { return next };
         // After records, the member may first have to start the fetch again.
         if !has_records {
-            self.push_needing(fetch, bytes);
+            self.push(fetch, bytes);
         }
         Next::More
     }
 
-    fn push_needing(&mut self, fetch: Owner, bytes: usize) {
+    fn push(&mut self, fetch: Owner, bytes: usize) {
         if self.running.contains_key(&fetch) || self.waiting.contains_key(&fetch) {
             return;
         }
@@ -120,7 +132,8 @@ mod tests {
 
     fn queue(threads: usize) -> ReadQueue {
         let mut queue = ReadQueue::new(threads, BUDGET);
-        (0..10).for_each(|number| queue.push(Owner::outside_pipeline(number)));
+        queue.add((0..10).map(Owner::outside_pipeline));
+        queue.begin_round();
         queue
     }
 
@@ -145,9 +158,11 @@ mod tests {
     #[test]
     fn a_record_that_is_larger_than_a_jobs_room_fits_the_next_job() {
         let (mut queue, fetch) = (ReadQueue::new(1, BUDGET), Owner::outside_pipeline(0));
-        queue.push(fetch);
+        queue.add([fetch]);
+        queue.begin_round();
         queue.begin_job();
-        queue.push(fetch);
+        queue.add([fetch]);
+        queue.begin_round();
         assert_eq!(queue.first(), None);
         queue.end_job(fetch);
         assert_eq!(queue.after_job(fetch, Next::NeedsRoom(3 * JOB_ROOM), false), Next::More);

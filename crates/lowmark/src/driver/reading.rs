@@ -8,15 +8,30 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use lowmark_core::fetch::{Fetcher, Next, Read};
-use lowmark_core::{Owner, Room};
+use lowmark_core::{ClientError, Member, Owner, Room};
 use lowmark_fetch::decode::FinishedJob;
 
-use super::Driver;
+use super::DriverSetup;
+use super::decoding::Decoding;
+use super::read_queue::ReadQueue;
+use crate::fetcher::{self, Fetchers};
 use crate::problems::Source;
-use crate::{Error, fetcher};
+use crate::shared::Shared;
+use crate::{Error, ErrorKind};
 
 /// The fetcher is polled after so many bytes were read, so that its next request goes out meanwhile.
 const BYTES_PER_POLL: usize = 1 << 20;
+
+pub(super) struct Reading<'a> {
+    shared: &'a Shared,
+    setup: &'a DriverSetup,
+    fetcher: Fetchers<'a>,
+    /// The fetcher's problem, as the status shows it.
+    problem: Option<String>,
+    errors: Vec<ClientError>,
+    queue: ReadQueue,
+    decoding: Decoding,
+}
 
 /// What a read has given the member.
 struct Taken {
@@ -25,112 +40,151 @@ struct Taken {
     has_more: bool,
 }
 
-impl Driver<'_> {
-    /// Takes in the jobs that are back, and reads each readable partition at most once. A fetch that
-    /// has more is queued only in the next call, because the member may first start it again.
-    pub(super) fn read(&mut self) -> Result<(), Error> {
-        self.poll_fetcher()?;
-        std::mem::take(&mut self.readable).into_iter().for_each(|fetch| self.reads.push(fetch));
+impl<'a> Reading<'a> {
+    /// Its fetcher and its jobs unpark the calling thread.
+    pub(super) fn new(shared: &'a Shared, setup: &'a DriverSetup) -> Result<Self, Error> {
+        let DriverSetup { fetcher, connector, config, runtime, lane_by, settings, .. } = setup;
+        let threads = runtime.metrics().num_workers();
+        Ok(Self {
+            shared,
+            setup,
+            fetcher: Fetchers::new(fetcher, connector, config).map_err(Error::client)?,
+            problem: None,
+            errors: Vec::new(),
+            queue: ReadQueue::new(threads, settings.limits.memory_budget),
+            decoding: Decoding::new(threads, lane_by.clone())
+                .map_err(|error| Error::new(ErrorKind::Client, error))?,
+        })
+    }
+
+    pub(super) fn fetcher(&mut self) -> &mut Fetchers<'a> {
+        &mut self.fetcher
+    }
+
+    /// Queues the fetches whose partitions have room again.
+    pub(super) fn resume(&mut self) {
+        self.queue.add(self.shared.pipeline.intake().take_resumable());
+    }
+
+    /// When [`read`](Self::read) is next due, unless the thread is unparked.
+    pub(super) fn timeout(&self, now: Instant) -> Option<Instant> {
+        if self.queue.needs_round() { Some(now) } else { self.fetcher.timeout() }
+    }
+
+    /// Takes in the jobs that are back, and reads each readable partition at most once. Returns the
+    /// errors that the fetcher has reported.
+    pub(super) fn read(&mut self, member: &mut Member) -> Result<Vec<ClientError>, Error> {
+        self.poll_fetcher(member)?;
+        self.queue.begin_round();
         while let Some(job) = self.decoding.take_finished() {
-            self.finish_job(job);
+            self.finish_job(member, job);
         }
         let mut bytes = 0;
-        while let Some(read) = self.reads.first().and_then(|fetch| self.read_first(fetch)) {
+        while let Some(read) = self.queue.first().and_then(|fetch| self.read_first(member, fetch)) {
             bytes += read;
             if bytes >= BYTES_PER_POLL {
                 bytes = 0;
-                self.poll_fetcher()?;
+                self.poll_fetcher(member)?;
             }
         }
-        self.poll_fetcher()?;
-        while self.free_fetcher_memory() {
-            self.poll_fetcher()?;
+        self.poll_fetcher(member)?;
+        while self.free_fetcher_memory(member) {
+            self.poll_fetcher(member)?;
         }
         self.publish_fetcher_state();
-        Ok(())
+        Ok(std::mem::take(&mut self.errors))
     }
 
-    fn poll_fetcher(&mut self) -> Result<(), Error> {
-        while let Some(error) = self.fetcher.poll(Instant::now()) {
-            self.client_failed(error);
-        }
+    fn poll_fetcher(&mut self, member: &mut Member) -> Result<(), Error> {
+        self.errors.extend(std::iter::from_fn(|| self.fetcher.poll(Instant::now())));
         let ended = self.fetcher.fall_back_if_needed(&self.shared.group);
-        for owner in ended.map_err(Error::client)? {
+        for fetch in ended.map_err(Error::client)? {
             // librdkafka does not check the position that it starts from, so a lookup does.
-            let read = Read { slabs: Vec::new(), next: Next::OutOfRange };
-            self.member.admit(owner, read, Instant::now());
+            member.admit(fetch, Read { slabs: Vec::new(), next: Next::OutOfRange }, Instant::now());
         }
-        self.readable.extend(self.fetcher.take_readable());
+        self.queue.add(self.fetcher.take_readable());
         Ok(())
     }
 
     /// Reads the queue's first fetch, or gives it a job. Returns the bytes that the driver has read,
     /// or `None` if the fetch must wait for the jobs.
-    fn read_first(&mut self, fetch: Owner) -> Option<usize> {
-        let Some(room) = self.member.room(fetch, Instant::now()) else {
-            self.reads.pop();
+    fn read_first(&mut self, member: &mut Member, fetch: Owner) -> Option<usize> {
+        let Some(room) = member.room(fetch, Instant::now()) else {
+            self.queue.pop();
             return Some(0);
         };
-        let part = self.reads.room_for_job(fetch, room, self.shared.pipeline.usage().memory);
+        let part = self.queue.room_for_job(fetch, room, self.shared.pipeline.usage().memory);
         match part.and_then(|part| self.fetcher.lend(fetch, part)) {
             Some(job) if job.is_small() => {
-                self.reads.begin_job();
-                Some(self.finish_job(self.decoding.lanes().decode(job)))
+                self.queue.begin_job();
+                Some(self.finish_job(member, self.decoding.run_here(job)))
             }
             Some(job) => {
-                self.reads.begin_job();
+                self.queue.begin_job();
                 self.decoding.spawn(job);
                 Some(0)
             }
-            None if self.reads.has_jobs() => None,
+            None if self.queue.has_jobs() => None,
             None => {
-                self.reads.pop();
-                Some(self.read_in_place(fetch, room).bytes)
+                self.queue.pop();
+                Some(self.read_in_place(member, fetch, room).bytes)
             }
         }
     }
 
     /// Returns the bytes that the job has read.
-    fn finish_job(&mut self, job: FinishedJob) -> usize {
+    fn finish_job(&mut self, member: &mut Member, job: FinishedJob) -> usize {
         let fetch = job.owner();
-        self.reads.end_job(fetch);
+        self.queue.end_job(fetch);
         let Some(Read { slabs, next }) = self.fetcher.take_back(job) else {
             // The fetch that has replaced it may have become readable meanwhile.
-            self.readable.insert(fetch);
+            self.queue.add([fetch]);
             return 0;
         };
-        let next = self.reads.after_job(fetch, next, !slabs.is_empty());
-        self.admit(fetch, Read { slabs, next }).bytes
+        let next = self.queue.after_job(fetch, next, !slabs.is_empty());
+        self.admit(member, fetch, Read { slabs, next }).bytes
     }
 
-    fn read_in_place(&mut self, owner: Owner, room: Room) -> Taken {
-        let mut read = self.fetcher.read(owner, room);
-        self.decoding.lanes().apply(&mut read.slabs);
-        self.admit(owner, read)
+    fn read_in_place(&mut self, member: &mut Member, fetch: Owner, room: Room) -> Taken {
+        let mut read = self.fetcher.read(fetch, room);
+        self.setup.lane_by.iter().for_each(|it| it.apply(&mut read.slabs));
+        self.admit(member, fetch, read)
     }
 
-    fn admit(&mut self, owner: Owner, read: Read) -> Taken {
+    fn admit(&mut self, member: &mut Member, fetch: Owner, read: Read) -> Taken {
         let (next, bytes) = (read.next.clone(), read.slabs.iter().map(|slab| slab.size()).sum());
         if next != Next::Empty || !read.slabs.is_empty() {
-            self.member.admit(owner, read, Instant::now());
+            member.admit(fetch, read, Instant::now());
         }
         let has_more = next == Next::More;
-        self.continue_after(owner, next);
+        match next {
+            Next::Empty | Next::NeedsRoom(_) | Next::Unreadable(_) => {}
+            Next::More | Next::End(_) => self.queue.add([fetch]),
+            Next::Failed(error) => {
+                self.queue.add([fetch]);
+                self.errors.extend(member.partition(fetch).map(|it| error.context(it)));
+            }
+            Next::OutOfRange => {
+                if let Some(partition) = member.partition(fetch) {
+                    tracing::debug!(target: "lowmark", "the position in {partition} is to be checked");
+                }
+            }
+        }
         Taken { bytes, has_more }
     }
 
     /// A stuck partition must not keep the memory that another needs for its fetch. The member takes
     /// what it can of those records, and the rest is fetched again later. Returns whether it has
     /// freed any.
-    fn free_fetcher_memory(&mut self) -> bool {
-        let Some(owner) = self.fetcher.blocker(Instant::now()) else { return false };
-        if !self.shared.pipeline.intake().should_free_fetched(owner) {
+    fn free_fetcher_memory(&mut self, member: &mut Member) -> bool {
+        let Some(fetch) = self.fetcher.blocker(Instant::now()) else { return false };
+        if !self.shared.pipeline.intake().should_free_fetched(fetch) {
             return false;
         }
-        while let Some(room) = self.member.spare_room(owner)
-            && self.read_in_place(owner, self.reads.beside_jobs(room)).has_more
+        while let Some(room) = member.spare_room(fetch)
+            && self.read_in_place(member, fetch, self.queue.beside_jobs(room)).has_more
         {}
-        self.fetcher.discard(owner);
+        self.fetcher.discard(fetch);
         true
     }
 
@@ -138,30 +192,12 @@ impl Driver<'_> {
         let share = fetcher::share_of(self.setup.settings.limits.memory_budget);
         self.shared.fetcher_memory.store(self.fetcher.memory().min(share), Ordering::Relaxed);
         let problem = self.fetcher.problem();
-        if problem != self.fetch_problem {
+        if problem != self.problem {
             match &problem {
                 Some(problem) => self.shared.problems.set(Source::Fetch, problem.clone()),
                 None => self.shared.problems.clear(Source::Fetch),
             }
-            self.fetch_problem = problem;
-        }
-    }
-
-    fn continue_after(&mut self, owner: Owner, next: Next) {
-        match next {
-            Next::Empty | Next::NeedsRoom(_) | Next::Unreadable(_) => {}
-            Next::More | Next::End(_) => _ = self.readable.insert(owner),
-            Next::Failed(error) => {
-                self.readable.insert(owner);
-                if let Some(partition) = self.member.partition(owner) {
-                    self.client_failed(error.context(partition));
-                }
-            }
-            Next::OutOfRange => {
-                if let Some(partition) = self.member.partition(owner) {
-                    tracing::debug!(target: "lowmark", "the position in {partition} is to be checked");
-                }
-            }
+            self.problem = problem;
         }
     }
 }

@@ -6,13 +6,22 @@ use lowmark_core::{
     Attempt, CommitError, Decision, Fault, Hook, LaneFault, Notice, Reset, Unusable,
 };
 
-use super::Driver;
+use super::DriverSetup;
 use crate::metrics::Count;
 use crate::problems::Source;
-use crate::shared::Notification;
+use crate::shared::{Notification, Shared};
 use crate::{Committed, Error, ErrorKind, TopicPartition};
 
-impl Driver<'_> {
+pub(super) struct Reporter<'a> {
+    shared: &'a Shared,
+    setup: &'a DriverSetup,
+}
+
+impl<'a> Reporter<'a> {
+    pub(super) fn new(shared: &'a Shared, setup: &'a DriverSetup) -> Self {
+        Self { shared, setup }
+    }
+
     pub(super) fn fail(&self, fault: Fault) {
         self.shared.fail(explain(fault, self.cost_of_lost_commit()));
     }

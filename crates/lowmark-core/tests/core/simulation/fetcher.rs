@@ -217,7 +217,7 @@ impl World {
         let mut slab = slab.build(name(partition), first.epoch);
         if lane_name.is_some() {
             let keys = self.keys.named(lane_name);
-            slab = slab.with_lanes(|attempt: Attempt| {
+            let lanes = Attempt::all(&slab).map(|attempt| {
                 let record = &log.from(attempt.offset())[0];
                 match keys.lane(record).zip(keys.lane_key(record)) {
                     _ if loses_lanes || keys.panics_for(record) => LaneKey::Failed,
@@ -225,6 +225,8 @@ impl World {
                     None => LaneKey::Own,
                 }
             });
+            let lanes = lanes.collect();
+            slab = slab.with_lanes(lanes);
         }
         Read { slabs: vec![slab], next: Next::More }
     }
