@@ -36,6 +36,7 @@ impl SteadyLoad {
             rate: None,
             read_ahead: lowmark_core::ReadAheadLimits::DEFAULT,
             parking: ParkingLimits::DEFAULT,
+            quick_workers: Limits::QUICK_WORKERS,
             lanes: lowmark_core::LaneRules::NONE,
         };
         let pipeline = Pipeline::new(limits);

@@ -35,6 +35,8 @@ marks! {
     SupersededAhead,
     /// A record does not supersede the one before it, whose key only has the same hash.
     OtherKeyInLane,
+    /// A quick worker ends, because there are too many.
+    SpareQuickWorker,
     /// Reading has waited for the queues behind busy lanes, and they have shrunk.
     QueuesMoved,
     /// They have not, and reading goes on without them.

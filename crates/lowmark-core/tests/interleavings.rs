@@ -67,6 +67,7 @@ fn lane(ticket: &Ticket) -> (Owner, i64) {
 impl World {
     fn new(batches: Option<BatchLimits>) -> Arc<Self> {
         let limits = Limits {
+            quick_workers: Limits::QUICK_WORKERS,
             order: Order::Key,
             concurrency: thread_rng().gen_range(1..4),
             memory_budget: if one_in(2) { 3 * Slab::footprint(2, 2) } else { 1 << 20 },

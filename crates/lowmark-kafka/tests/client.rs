@@ -75,6 +75,7 @@ impl Fixture {
             rate: None,
             read_ahead: lowmark_core::ReadAheadLimits::DEFAULT,
             parking: lowmark_core::ParkingLimits::DEFAULT,
+            quick_workers: Limits::QUICK_WORKERS,
             lanes: lowmark_core::LaneRules::NONE,
         };
         let (lookup, pipeline) = (

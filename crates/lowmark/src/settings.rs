@@ -103,6 +103,7 @@ impl Settings {
                 rate: None,
                 read_ahead: ReadAheadLimits::DEFAULT,
                 parking: ParkingLimits::DEFAULT,
+                quick_workers: Limits::QUICK_WORKERS,
                 lanes: LaneRules::NONE,
             },
             member: lowmark_core::Settings {

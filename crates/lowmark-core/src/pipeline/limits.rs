@@ -21,6 +21,13 @@ pub struct Limits {
     pub parking: ParkingLimits,
     /// The optional rules of lanes.
     pub lanes: LaneRules,
+    /// With so many quick workers for each thread none is added, and with twice as many one ends.
+    pub quick_workers: usize,
+}
+
+impl Limits {
+    /// The consumer's [`quick_workers`](Self::quick_workers). Only tests have another.
+    pub const QUICK_WORKERS: usize = 64;
 }
 
 /// When a batch goes out.

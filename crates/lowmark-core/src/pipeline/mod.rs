@@ -51,6 +51,8 @@ pub struct Usage {
     pub busy_slots: usize,
     /// Whether a record may be ready, which a free slot could start now.
     pub has_work: bool,
+    /// Whether quick handlers keep the threads busy, so that the free slots wait for a while.
+    pub has_enough_workers: bool,
     /// The bytes that the decoded records and the queued outputs count against the budget.
     pub memory: usize,
     /// The queued outputs' part of those.
@@ -296,6 +298,7 @@ impl Pipeline {
             concurrency: scheduler.slots.concurrency(),
             busy_slots: scheduler.slots.busy(),
             has_work: scheduler.has_work(),
+            has_enough_workers: scheduler.has_enough_workers(),
             memory: scheduler.memory.used() + scheduler.outputs.used(),
             output_memory: scheduler.outputs.used(),
             are_outputs_full: scheduler.outputs.is_full(),

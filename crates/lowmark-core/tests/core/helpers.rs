@@ -17,6 +17,7 @@ pub(crate) const LIMITS: Limits = Limits {
     rate: None,
     read_ahead: ReadAheadLimits::DEFAULT,
     parking: ParkingLimits::DEFAULT,
+    quick_workers: Limits::QUICK_WORKERS,
     lanes: LaneRules::NONE,
 };
 pub(crate) const SETTINGS: Settings = Settings {

@@ -33,6 +33,7 @@ use super::limits::{BatchLimits, Limits};
 use super::partition::{Partition, Report, ResolveStep, Restored, Surroundings};
 use super::ticket::{AttemptKind, Ticket};
 use crate::clock::Clock;
+use crate::marks::{Mark, mark_if};
 use crate::{Position, TopicPartition};
 
 /// The most records in a turn within the shard of the worker's thread, and in any other turn.
@@ -102,7 +103,7 @@ impl Scheduler {
             limits,
             partitions: PartitionTable::default(),
             ready: ReadyPartitions::new(1),
-            quick_turns: QuickTurns::new(1),
+            quick_turns: QuickTurns::new(limits.quick_workers),
             rate: limits.rate.map(Rate::new),
             open_batch: OpenBatch::default(),
             last_timeout: None,
@@ -118,7 +119,7 @@ impl Scheduler {
         );
         self.threads = threads;
         self.ready = ReadyPartitions::new(threads);
-        self.quick_turns = QuickTurns::new(threads);
+        self.quick_turns = QuickTurns::new(threads * self.limits.quick_workers);
     }
 
     pub(super) fn own(
@@ -238,6 +239,7 @@ impl Scheduler {
     /// Takes a slot for the partition whose turn it is, if it can in `thread`'s shard.
     pub(super) fn begin_turn(&mut self, thread: Option<u8>) -> Option<Turn> {
         let is_spare = thread.is_some() && self.quick_turns.are_too_many();
+        mark_if(is_spare, Mark::SpareQuickWorker);
         if self.slots.free() == 0 || self.tokens() == 0 || is_spare {
             return None;
         }
@@ -364,6 +366,11 @@ impl Scheduler {
         self.open_batch.is_due() || !self.ready.is_empty() && self.tokens() > 0
     }
 
+    /// Whether quick handlers keep the threads busy, so that no worker is added.
+    pub(super) fn has_enough_workers(&self) -> bool {
+        self.quick_turns.are_enough()
+    }
+
     /// Whether a slot is free, and no record is ready for it.
     pub(super) fn lacks_work(&self) -> bool {
         self.slots.free() > 0 && self.ready.is_empty() && !self.is_closed
@@ -375,7 +382,7 @@ impl Scheduler {
     /// They start two at a time. tokio runs the last spawned task on the spawning thread (its "LIFO
     /// slot", tokio-rs/tokio#4941), and that thread may be about to run a handler that uses the CPU.
     pub(super) fn workers_needed(&self) -> usize {
-        let is_useful = self.has_work() && !self.quick_turns.are_enough();
+        let is_useful = self.has_work() && !self.has_enough_workers();
         if is_useful { self.slots.workers_needed(2 * self.threads).min(2) } else { 0 }
     }
 

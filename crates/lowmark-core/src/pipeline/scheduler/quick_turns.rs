@@ -5,8 +5,6 @@
 
 use std::time::{Duration, Instant};
 
-/// With so many for each thread no worker is added, and with twice as many a quick one ends.
-const ENOUGH_PER_THREAD: usize = 64;
 /// A turn counts in the period in which it began and in the next. By then its handler has turned slow.
 const PERIOD: Duration = Duration::from_millis(10);
 
@@ -20,8 +18,8 @@ pub(super) struct QuickTurns {
 }
 
 impl QuickTurns {
-    pub(super) fn new(threads: usize) -> Self {
-        Self { enough: threads * ENOUGH_PER_THREAD, counts: [0; 2], period: 0, period_ends: None }
+    pub(super) fn new(enough: usize) -> Self {
+        Self { enough, counts: [0; 2], period: 0, period_ends: None }
     }
 
     pub(super) fn are_enough(&self) -> bool {

@@ -88,31 +88,31 @@ fn run_to(mark: Mark, seed: u64) {
 /// The outputs that could make a write due are those of a lost or revoked partition.
 #[test]
 fn outputs_that_cannot_be_written_make_no_transaction_due() {
-    run_to(Mark::OutputsOfOtherPartitions, 6);
+    run_to(Mark::OutputsOfOtherPartitions, 10);
 }
 
 #[test]
 fn a_record_below_the_cut_gets_the_next_transaction() {
-    run_to(Mark::RetriedWriteCutToNothing, 304);
+    run_to(Mark::RetriedWriteCutToNothing, 53);
 }
 
 /// A checkpoint is too long for the broker until more of its gaps have closed.
 #[test]
 fn a_transaction_grows_until_its_checkpoint_fits() {
-    run_to(Mark::TransactionTooLarge, 9);
+    run_to(Mark::TransactionTooLarge, 53);
 }
 
 #[test]
 fn outputs_behind_a_retried_refusal_are_written() {
-    run_to(Mark::RefusedOutputRetried, 6);
+    run_to(Mark::RefusedOutputRetried, 38);
 }
 
 #[test]
 fn a_parked_tombstone_that_is_removed_is_reported() {
-    run_to(Mark::TombstoneRemoved, 15);
+    run_to(Mark::TombstoneRemoved, 2275);
 }
 
 #[test]
 fn a_bounded_run_ends_after_a_truncation() {
-    run_to(Mark::EndLowered, 12);
+    run_to(Mark::EndLowered, 88);
 }

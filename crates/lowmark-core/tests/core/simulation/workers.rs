@@ -210,6 +210,13 @@ impl World {
 
     pub(super) fn check_no_stall(&mut self, node: &Node) {
         let usage = node.member.pipeline().usage();
+        if usage.has_enough_workers {
+            let timeout = node.member.pipeline().timeout();
+            return assert!(
+                timeout.is_some_and(|at| at <= self.now + ms(10)),
+                "slots wait for long"
+            );
+        }
         assert!(!usage.has_work || usage.busy_slots >= usage.concurrency, "no worker was started");
         let is_free = usage.busy_slots < usage.concurrency && !usage.are_outputs_full;
         let waits = self.batching.is_some()

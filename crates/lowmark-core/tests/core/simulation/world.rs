@@ -140,6 +140,7 @@ impl World {
             memory_budget: pick(r, [1, 4000, 4000, 1 << 20]),
             rate: pick(r, [None, None, None, Some(200)]),
             lanes: LaneRules::NONE,
+            quick_workers: pick(r, [1, Limits::QUICK_WORKERS]),
             read_ahead: ReadAheadLimits {
                 bytes_per_thread: 0,
                 least_records: pick(r, [4, 16, 1000, 1000]),
