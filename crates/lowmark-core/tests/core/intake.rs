@@ -163,6 +163,19 @@ fn the_read_ahead_is_shared_by_the_busy_partitions() {
 }
 
 #[test]
+fn latest_only_reads_far_ahead_only_once_its_handlers_are_slow() {
+    let lanes = LaneRules { latest_only: true, ..LaneRules::NONE };
+    let (pipeline, now) = (TestPipeline::new(Limits { lanes, ..LIMITS }), Instant::now());
+    pipeline.set_clock(now, std::time::UNIX_EPOCH);
+    let owner = fill(&pipeline, 0, None, 64_000);
+    let _running = pipeline.start_all();
+    assert_eq!(pipeline.intake().room(owner, now), None);
+    pipeline.handle_timeout(now + ms(20));
+    assert_eq!(pipeline.intake().take_resumable(), [owner]);
+    assert!(pipeline.intake().room(owner, now).unwrap().records > 60_000);
+}
+
+#[test]
 fn a_paused_partition_is_hardly_read() {
     let pipeline = TestPipeline::new(LIMITS);
     pipeline.set_all_paused(true);

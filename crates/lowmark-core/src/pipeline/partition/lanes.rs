@@ -189,6 +189,12 @@ impl Lanes {
         self.following
     }
 
+    /// The records that head their lanes, and wait for a slot for their first attempts.
+    #[inline]
+    pub(super) fn ready_first_attempts(&self) -> usize {
+        self.ready[AttemptKind::First as usize].len()
+    }
+
     pub(super) fn verify(&self, window: &Window) {
         let following = self.busy.iter().flat_map(|lane| window.lane_from(lane.head).skip(1));
         assert_eq!(self.following, following.count());

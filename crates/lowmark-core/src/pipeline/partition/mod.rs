@@ -198,7 +198,7 @@ impl Partition {
         };
         self.bytes() != reported.bytes
             || self.has_work() != reported.has_work
-            || self.reading.read_ahead.has_room_again(unstarted(&self.queue, &self.rules))
+            || self.reading.read_ahead.has_room_again(unstarted(&self.queue))
             || self.queue.window.parked.has_changed() != reported.needs_plan
             || !self.resolutions.is_idle()
             || self.rules.are_set() && (has_closer_timeout() || self.rules.has_overflow())
@@ -211,7 +211,7 @@ impl Partition {
         while let Some(id) = self.rules.take_overflow() {
             steps.push(ResolveStep::Supersede(self.queue.ticket(id)));
         }
-        let has_room = self.reading.read_ahead.take_room(unstarted(&self.queue, &self.rules));
+        let has_room = self.reading.read_ahead.take_room(unstarted(&self.queue));
         self.reported = Summary {
             serial: self.reported.serial + 1,
             has_work: self.has_work(),
@@ -402,7 +402,7 @@ impl Partition {
     pub(super) fn end_backoffs(&mut self, now: Option<Instant>) {
         if let Some(now) = now {
             self.rules.handle_timeout(now);
-            self.reading.read_ahead.handle_timeout(unstarted(&self.queue, &self.rules), now);
+            self.reading.read_ahead.handle_timeout(unstarted(&self.queue), now);
         }
         while self.queue.first_timer().is_some_and(|at| now.is_none_or(|now| at <= now))
             && let Some(id) = self.queue.pop_timer()

@@ -20,7 +20,7 @@ const QUEUE_WAIT: Duration = Duration::from_millis(20);
 pub(super) struct Unstarted {
     /// Those that have not joined a lane.
     pub(super) fresh: usize,
-    /// Those behind another record of their lane.
+    /// Those that have, and wait for their lane or for a slot.
     pub(super) queued: usize,
 }
 

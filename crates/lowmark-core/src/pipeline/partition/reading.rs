@@ -64,10 +64,13 @@ pub(in crate::pipeline) struct Wanted {
 }
 
 #[inline]
-pub(super) fn unstarted(queue: &RunQueue, rules: &Rules) -> Unstarted {
-    // Under `latest_only`, a longer queue has more to leave out. Those in a batch are not waiting.
-    let following = if rules.is_latest_only() { 0 } else { queue.lanes.following() };
-    Unstarted { fresh: queue.window.fresh(), queued: following.saturating_sub(queue.running()) }
+pub(super) fn unstarted(queue: &RunQueue) -> Unstarted {
+    // Those in a batch are not waiting.
+    let following = queue.lanes.following().saturating_sub(queue.running());
+    Unstarted {
+        fresh: queue.window.fresh(),
+        queued: following + queue.lanes.ready_first_attempts(),
+    }
 }
 
 /// # The first fetch
@@ -87,7 +90,7 @@ impl Reading<'_> {
         }
         let records = bytes / self.state.record_bytes.max(Slab::RECORD_OVERHEAD);
         let wanted = if self.is_paused { least } else { records.max(least) };
-        self.state.read_ahead.room(wanted, unstarted(self.queue, self.rules), now)
+        self.state.read_ahead.room(wanted, unstarted(self.queue), now)
     }
 
     pub(in crate::pipeline) fn waits_for_second_fetch(self) -> bool {
