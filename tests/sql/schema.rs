@@ -19,6 +19,7 @@ on!(every_database:
 );
 
 on!(servers: a_user_who_may_not_alter_old_tables_is_told_the_step);
+on!([postgres]: a_migration_outlasts_a_deadlock_with_a_running_member);
 
 /// The store can be used from any task.
 const _: fn(SqlStore<sqlx::Postgres>, lowmark::TopicPartition) = |store, partition| {
@@ -38,6 +39,24 @@ fn many_processes_migrate_at_once<DB: Sql>(_: &Scenario, db: &AccountsDb<DB>) {
         block_on(futures::future::try_join_all(stores.iter().map(SqlStore::migrate))).unwrap();
         assert_eq!(db.query("SELECT version FROM lowmark_schema ORDER BY 1"), [[1], [2]]);
     }
+}
+
+fn a_migration_outlasts_a_deadlock_with_a_running_member(
+    s: &Scenario,
+    db: &AccountsDb<sqlx::Postgres>,
+) {
+    restore(s, db, 1);
+    let mut member = block_on(db.pool(1).begin()).unwrap();
+    block_on(sqlx::raw_sql("SELECT FROM lowmark_offsets").execute(&mut *member)).unwrap();
+    let store = db.store(1);
+    let migration = s.runtime().spawn(async move { store.migrate().await });
+    let waits = "SELECT count(*) FROM pg_locks WHERE relation = 'lowmark_offsets'::regclass AND NOT granted";
+    until_eq(|| db.query(waits), [[1]]);
+    // The server ends the migration, which has waited longer, unless this comes over a second late.
+    let _ = block_on(sqlx::raw_sql("SELECT FROM lowmark_done").execute(&mut *member));
+    block_on(member.rollback()).unwrap();
+    block_on(migration).unwrap().unwrap();
+    assert_eq!(version(db), 2);
 }
 
 fn the_scripts_alone_make_the_tables<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) {

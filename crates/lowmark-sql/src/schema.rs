@@ -28,7 +28,7 @@ impl<DB: Dialect> StorePool<DB> {
     /// Runs the scripts that follow a version.
     pub(crate) async fn migrate_from(&self, version: usize) -> Result<(), Error> {
         for from in version..DB::MIGRATIONS.len() {
-            let Err(error) = self.write(DB::migration(from)).await else {
+            let Err(error) = self.run_script(from).await else {
                 if from > 0 {
                     tracing::info!(target: "lowmark", "upgraded lowmark's tables from version {from}");
                 }
@@ -47,5 +47,15 @@ impl<DB: Dialect> StorePool<DB> {
             });
         }
         Ok(())
+    }
+
+    /// A script locks both tables, and the members that are running take them in either order.
+    async fn run_script(&self, from: usize) -> Result<(), Error> {
+        loop {
+            match self.write(DB::migration(from)).await {
+                Err(Error::Database(sqlx::Error::Database(it))) if DB::is_deadlock(&*it) => {}
+                result => return result,
+            }
+        }
     }
 }

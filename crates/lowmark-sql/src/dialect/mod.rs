@@ -81,6 +81,11 @@ pub trait Dialect: Database {
     /// Whether an error says that the user lacks a privilege.
     fn is_denied(error: &dyn DatabaseError) -> bool;
 
+    /// Whether an error says that a migration's script was rolled back to end a deadlock.
+    fn is_deadlock(_error: &dyn DatabaseError) -> bool {
+        false
+    }
+
     /// Whether an error says that the disk is full or broken. The other codes of an outage can also
     /// come from a handler's own mistake.
     fn is_storage_failure(error: &dyn DatabaseError) -> bool;

@@ -87,6 +87,10 @@ impl Dialect for sqlx::Postgres {
         has_code(error, &["42501"])
     }
 
+    fn is_deadlock(error: &dyn DatabaseError) -> bool {
+        has_code(error, &["40P01"])
+    }
+
     fn is_storage_failure(error: &dyn DatabaseError) -> bool {
         has_code(error, &["53100", "58030"])
     }
