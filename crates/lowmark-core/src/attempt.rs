@@ -124,7 +124,7 @@ impl Attempt {
         (&self.slab, self.index())
     }
 
-    /// Whether its lane is [`LaneKey::Failed`].
+    /// Whether its lane is [`LaneKey::Failed`](crate::LaneKey::Failed).
     #[inline]
     pub fn has_failed_lane(&self) -> bool {
         self.slab.has_failed_lane(self.index())

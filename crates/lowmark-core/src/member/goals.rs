@@ -181,11 +181,12 @@ impl Goals {
                 steps.push(GoalStep::Fail(fault));
                 return steps;
             }
-            let doubted = goal.take_doubted(&facts);
             // With a store, a group's commit can be ahead of the truth until its partition is loaded. So a
             // member first takes its assignment, and then trusts only its watermarks for that.
-            let has_finished =
-                facts.is_running && doubted.is_empty() && goal.unfinished(&facts).next().is_none();
+            let is_reached = facts.is_running && goal.unfinished(&facts).next().is_none();
+            // Workers move the watermarks meanwhile, so the doubts come second and miss none of those.
+            let doubted = goal.take_doubted(&facts);
+            let has_finished = is_reached && doubted.is_empty();
             steps.extend(doubted.into_iter().map(GoalStep::CheckPosition));
             if has_finished && goal.have_others_finished(facts.assigned) {
                 facts.is_running &= !goal.is_end();
