@@ -51,8 +51,9 @@ fn a_migration_outlasts_a_deadlock_with_a_running_member(
     let store = db.store(1);
     let migration = s.runtime().spawn(async move { store.migrate().await });
     let waits = "SELECT count(*) FROM pg_locks WHERE relation = 'lowmark_offsets'::regclass AND NOT granted";
-    until_eq(|| db.query(waits), [[1]]);
-    // The server ends the migration, which has waited longer, unless this comes over a second late.
+    until_eq(|| db.value(waits), 1);
+    // This read closes the deadlock. PostgreSQL rolls back the migration, unless its one check for a
+    // deadlock (`deadlock_timeout`, 1 s) has already passed. The read then fails instead.
     let _ = block_on(sqlx::raw_sql("SELECT FROM lowmark_done").execute(&mut *member));
     block_on(member.rollback()).unwrap();
     block_on(migration).unwrap().unwrap();

@@ -49,7 +49,8 @@ impl<DB: Dialect> StorePool<DB> {
         Ok(())
     }
 
-    /// A script locks both tables, and the members that are running take them in either order.
+    /// Runs a script, and again after a deadlock. It locks both tables, and a running member may lock
+    /// them in the opposite order.
     async fn run_script(&self, from: usize) -> Result<(), Error> {
         loop {
             match self.write(DB::migration(from)).await {

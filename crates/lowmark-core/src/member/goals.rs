@@ -184,7 +184,8 @@ impl Goals {
             // With a store, a group's commit can be ahead of the truth until its partition is loaded. So a
             // member first takes its assignment, and then trusts only its watermarks for that.
             let is_reached = facts.is_running && goal.unfinished(&facts).next().is_none();
-            // Workers move the watermarks meanwhile, so the doubts come second and miss none of those.
+            // This must come second. A worker could otherwise move a watermark to its target between the
+            // two calls, and that position would not be checked against the log.
             let doubted = goal.take_doubted(&facts);
             let has_finished = is_reached && doubted.is_empty();
             steps.extend(doubted.into_iter().map(GoalStep::CheckPosition));
