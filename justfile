@@ -27,7 +27,7 @@ lint:
 features:
     for features in '' postgres mysql sqlite; do cargo check -p lowmark-sql --features "$features" || exit; done
     for features in json opentelemetry serde testing; do cargo check -p lowmark --features $features || exit; done
-    for features in '' tls tls-vendored; do for crate in lowmark-fetch lowmark lowmark-lag; do cargo check -p $crate --features "$features" || exit; done; done
+    for features in '' tls tls-vendored; do for crate in lowmark-wire lowmark lowmark-lag; do cargo check -p $crate --features "$features" || exit; done; done
 
 # Apache Kafka on 127.0.0.1:9092, until Ctrl-C.
 kafka:
@@ -105,7 +105,7 @@ interleave orders="2000":
 
 # Run the fetcher's state machine on virtual time.
 simulate-fetcher seeds="0..100000":
-    LOWMARK_SEEDS={{ seeds }} cargo test --profile simulation -p lowmark-fetch --test fetcher every_schedule -- --nocapture
+    LOWMARK_SEEDS={{ seeds }} cargo test --profile simulation -p lowmark-wire --test fetcher every_schedule -- --nocapture
 
 # Run the client layer's tests under valgrind.
 valgrind rebalances="1000":

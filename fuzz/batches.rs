@@ -5,7 +5,7 @@
 
 use libfuzzer_sys::fuzz_target;
 use lowmark_core::{Position, Room, TopicPartition};
-use lowmark_fetch::decode::{AbortedTransaction, Decoder, Reader, Segment, Stop};
+use lowmark_wire::decode::{AbortedTransaction, Decoder, Reader, Segment, Stop};
 
 const LIMIT: usize = 1 << 20;
 /// The C libraries of lz4 and zstd allocate by themselves, which libFuzzer's own limit covers.
@@ -54,7 +54,7 @@ fuzz_target!(|input: &[u8]| {
         _ => {
             let (version, names) = (12 + i16::from(from % 2), [(0, "t".to_owned())]);
             let names = names.into_iter().collect();
-            drop(lowmark_fetch::decode_fetch_reply(bytes, version, &names, true));
+            drop(lowmark_wire::decode_fetch_reply(bytes, version, &names, true));
         }
     });
     assert!(used.bytes_max < MOST_MEMORY, "{used:?}");

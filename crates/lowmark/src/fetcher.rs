@@ -7,10 +7,10 @@ use std::time::Instant;
 
 use lowmark_core::fetch::{Fetch, Fetcher as Fetches, Read};
 use lowmark_core::{ClientError, Owner, ParseSettingError, Room, parse_choice};
-use lowmark_fetch::decode::{FinishedJob, ReadJob};
-use lowmark_fetch::plan::Planner;
-use lowmark_fetch::{Config, NativeFetcher, TokenHandle};
 use lowmark_kafka::{Connector, ConsumerConfig, Properties, RdKafkaFetcher, TruncationSearch};
+use lowmark_wire::decode::{FinishedJob, ReadJob};
+use lowmark_wire::plan::Planner;
+use lowmark_wire::{FetchConfig, NativeFetcher, TokenHandle};
 
 /// What reads the records from the brokers; see [`fetcher`](crate::Builder::fetcher).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub(crate) fn share_of(memory_budget: usize) -> usize {
 
 /// The settings of lowmark's own fetcher, if that is the one to start with.
 pub(crate) struct FetcherChoice {
-    native: Option<Arc<Config>>,
+    native: Option<Arc<FetchConfig>>,
     pub(crate) token: TokenHandle,
 }
 
@@ -52,7 +52,7 @@ impl FetcherChoice {
         memory_budget: usize,
     ) -> Self {
         let native =
-            match (wanted, Config::new(brokers, properties.iter(), share_of(memory_budget))) {
+            match (wanted, FetchConfig::new(brokers, properties.iter(), share_of(memory_budget))) {
                 (Fetcher::Librdkafka, _) => None,
                 (Fetcher::Auto, Ok(config)) => Some(Arc::new(config)),
                 (Fetcher::Auto, Err(why)) => {
@@ -85,7 +85,7 @@ impl FetcherChoice {
     pub(crate) fn truncation_search(&self) -> TruncationSearch {
         let (native, token) = (self.native.clone(), self.token.clone());
         Box::new(move |positions, timeout| {
-            lowmark_fetch::find_truncations(native.as_ref()?, token.clone(), positions, timeout)
+            lowmark_wire::find_truncations(native.as_ref()?, token.clone(), positions, timeout)
         })
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use lowmark_core::{Backoff, LONGEST_WAIT};
-use lowmark_fetch::TokenHandle;
 use lowmark_kafka::{Connector, Token};
+use lowmark_wire::TokenHandle;
 
 use crate::hooks::Callback;
 use crate::problems::Source;
@@ -65,7 +65,7 @@ pub(crate) async fn refresh(
         let lifetime = token.expires.duration_since(SystemTime::now()).unwrap_or_default();
         connector.set_token(token.clone())?;
         let Token { value, extensions, expires, .. } = token;
-        fetcher.set(lowmark_fetch::Token { value, extensions, expires });
+        fetcher.set(lowmark_wire::Token { value, extensions, expires });
         Ok::<_, crate::Failure>(lifetime.min(LONGEST_WAIT))
     };
     let mut failures = 0;

@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use lowmark_core::{CommitError, Generation, Position, TopicPartition};
-use lowmark_fetch::{Config, Coordinator};
+use lowmark_wire::{Coordinator, FetchConfig};
 
 use super::DriverSetup;
 
@@ -31,7 +31,7 @@ impl Bypass {
     /// calling thread is unparked for each result.
     pub(super) fn start(setup: &DriverSetup) -> Option<Self> {
         let DriverSetup { settings, fetcher, .. } = setup;
-        let config = Config::new(&settings.brokers, settings.properties.iter(), 0).ok()?;
+        let config = FetchConfig::new(&settings.brokers, settings.properties.iter(), 0).ok()?;
         let (config, token, group) =
             (Arc::new(config), fetcher.token.clone(), settings.group.clone());
         let ((requests, inbox), (outbox, answers)) = (mpsc::channel(), mpsc::channel());

@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
-use lowmark_fetch::decode::{FinishedJob, ReadJob};
+use lowmark_wire::decode::{FinishedJob, ReadJob};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::lanes::LaneBy;

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use lowmark_core::fetch::{Fetcher, Next, Read};
 use lowmark_core::{ClientError, Member, Owner, Room};
-use lowmark_fetch::decode::FinishedJob;
+use lowmark_wire::decode::FinishedJob;
 
 use super::DriverSetup;
 use super::decoding::Decoding;

@@ -1,0 +1,96 @@
+//! The fetcher's settings.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::ClientConfig;
+use super::properties::{Properties, PropertyError, UnusedProperty};
+
+/// The fetcher may always use this much memory, so that a tiny budget still fetches whole batches.
+const LEAST_MEMORY: usize = 8 << 20;
+
+/// The settings of a [`NativeFetcher`](crate::NativeFetcher). `Debug` shows no secret.
+#[derive(Clone)]
+pub struct FetchConfig {
+    pub(crate) client: Arc<ClientConfig>,
+    pub(crate) memory_limit: usize,
+    /// The most room that a partition must have before its dropped bytes are fetched again. With
+    /// less, they would soon be dropped once more. More might never come free in a small budget.
+    pub(crate) refetch_room: usize,
+    pub(crate) rack: String,
+    pub(crate) read_committed: bool,
+    pub(crate) check_crcs: bool,
+    pub(crate) max_wait: Duration,
+    pub(crate) min_bytes: usize,
+    pub(crate) max_request_bytes: usize,
+    pub(crate) max_partition_bytes: usize,
+    pub(crate) error_backoff: Duration,
+    unused: Vec<UnusedProperty>,
+}
+
+impl FetchConfig {
+    /// Reads the user's librdkafka properties. `memory_limit` is for all that the fetcher holds,
+    /// and is raised to 8 MiB if it is less.
+    ///
+    /// # Errors
+    ///
+    /// Names a property that only librdkafka's fetcher can honour. That includes a name or value
+    /// that is not known here, which librdkafka will refuse if it does not know it either.
+    pub fn new<'a>(
+        brokers: &str,
+        properties: impl IntoIterator<Item = (&'a str, &'a str)>,
+        memory_limit: usize,
+    ) -> Result<Self, PropertyError> {
+        let mut set = Properties::new(properties);
+        let levels = [("read_committed", true), ("read_uncommitted", false)];
+        let max_request_bytes = set.size("fetch.max.bytes", 50 << 20)?;
+        let default_reply_bytes = (max_request_bytes + 512).clamp(100_000_000, i32::MAX as usize);
+        Ok(Self {
+            client: ClientConfig::take(brokers, &mut set, default_reply_bytes)?.into(),
+            refetch_room: (memory_limit / 2).min(1 << 20),
+            memory_limit: memory_limit.clamp(LEAST_MEMORY, usize::MAX / 16),
+            rack: set.exact_text("client.rack").unwrap_or_default(),
+            read_committed: set.choice("isolation.level", true, &levels)?,
+            // As in the Java client. Without it a damaged batch reaches the handler.
+            check_crcs: set.flag("check.crcs", true)?,
+            max_wait: set.millis("fetch.wait.max.ms", 500)?,
+            min_bytes: set.size("fetch.min.bytes", 1)?,
+            max_request_bytes,
+            // Twice librdkafka's, so that a lone partition gets several large batches at a time.
+            max_partition_bytes: set.size("max.partition.fetch.bytes", 2 << 20)?,
+            error_backoff: set.millis("fetch.error.backoff.ms", 500)?,
+            unused: set.finish()?,
+        })
+    }
+
+    /// The settings for a fetcher that needs only the first record of each partition.
+    pub(crate) fn for_probe(&self) -> Self {
+        let (memory_limit, max_partition_bytes) = (LEAST_MEMORY, 16 << 10);
+        Self { memory_limit, max_partition_bytes, rack: String::new(), ..self.clone() }
+    }
+
+    /// The same with the least memory, for a second fetcher that reads a few partitions again.
+    pub fn with_least_memory(&self) -> Self {
+        Self { memory_limit: LEAST_MEMORY, ..self.clone() }
+    }
+
+    /// The properties that were set and have no effect on fetching.
+    pub fn unused(&self) -> &[UnusedProperty] {
+        &self.unused
+    }
+
+    /// The bytes that the fetcher may hold.
+    pub fn memory_limit(&self) -> usize {
+        self.memory_limit
+    }
+}
+
+impl fmt::Debug for FetchConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FetchConfig")
+            .field("bootstrap", &self.client.bootstrap)
+            .field("memory_limit", &self.memory_limit)
+            .finish_non_exhaustive()
+    }
+}
