@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lowmark::{Builder, End, Fetcher, MemoryStore, Order};
+use lowmark::{Builder, End, MemoryStore, Order};
 use serde::{Deserialize, Serialize};
 
 /// One start in a nanosecond, which neither a consumer nor a lane reaches.
@@ -23,7 +23,6 @@ pub(crate) enum Rule {
     LatestOnly,
     Until,
     OffsetStore,
-    Librdkafka,
 }
 
 impl Rule {
@@ -50,7 +49,6 @@ impl Rule {
             Self::LatestOnly => "latest_only",
             Self::Until => "until",
             Self::OffsetStore => "offset_store",
-            Self::Librdkafka => "Fetcher::Librdkafka",
         }
     }
 
@@ -68,7 +66,6 @@ impl Rule {
             Self::LatestOnly => builder.latest_only(),
             Self::Until => builder.until(End::AtStart),
             Self::OffsetStore => builder.offset_store(MemoryStore::new()),
-            Self::Librdkafka => builder.fetcher(Fetcher::Librdkafka),
         }
     }
 }

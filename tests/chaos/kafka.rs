@@ -7,7 +7,7 @@ use fastrand::Rng;
 use lowmark_testkit::{Admin, Broker, Cluster, Entry, JavaClient, Scenario, Security};
 
 use crate::group::{self, GroupConfig};
-use crate::plan::{GROUPS, WORKERS, begin, security, uses_fallback, variant};
+use crate::plan::{GROUPS, WORKERS, begin, security, variant};
 use crate::round::{Event, Round};
 use crate::{brokers, lag};
 
@@ -44,28 +44,18 @@ fn nothing_is_lost_committed_early_or_out_of_order() {
             let round = &round;
             for group in 0..GROUPS {
                 let (variant, random) = (variant(first + number, group), random.fork());
-                let (security, fallback) =
-                    (security(first + number, group), uses_fallback(first + number, group));
+                let security = security(first + number, group);
                 let (routes, properties) =
                     (&routes[security as usize], &properties[security as usize]);
                 let config =
                     GroupConfig { variant, routes, properties, database: None, traffic: &[] };
                 let run = move || {
                     Scenario::run(Broker::Kafka(address.clone()), |s| {
-                        if fallback {
-                            s.use_fallback();
-                        }
                         run_group(s, config, lag_client, random, round);
-                        let event = if fallback {
-                            Event::RecordHandledOnFallback
-                        } else {
-                            Event::RecordHandledOver(security)
-                        };
-                        round.count(event, handled_records(s));
+                        round.count(Event::RecordHandledOver(security), handled_records(s));
                     });
                 };
-                let thread = thread::Builder::new()
-                    .name(format!("{variant:?}, {security:?}, fallback: {fallback}"));
+                let thread = thread::Builder::new().name(format!("{variant:?}, {security:?}"));
                 thread.spawn_scoped(scope, run).unwrap();
             }
             let (links, link_random) = (&links, random.fork());
@@ -76,8 +66,7 @@ fn nothing_is_lost_committed_early_or_out_of_order() {
             brokers::kill_brokers(&mut cluster, &faults, random.fork(), round);
         });
         // These are counted when a group ends, so a round cannot be extended for them.
-        let own_fetcher = Security::ALL.map(Event::RecordHandledOver);
-        for event in own_fetcher.into_iter().chain([Event::RecordHandledOnFallback]) {
+        for event in Security::ALL.map(Event::RecordHandledOver) {
             assert!(round.counted(event) >= FEWEST_RECORDS, "{event:?}: {}", round.counted(event));
         }
         assert!(round.counted(Event::CommitWithLanesChecked) > 0, "no lane was parked");

@@ -44,11 +44,6 @@ pub(crate) fn security(round: usize, group: usize) -> Security {
     Security::ALL[(group / 2 + round) % Security::ALL.len()]
 }
 
-/// Each round has one group on librdkafka's fetcher.
-pub(crate) fn uses_fallback(round: usize, group: usize) -> bool {
-    group == round % GROUPS
-}
-
 /// Returns the seed, the length, the number of rounds, and a guard that keeps other chaos tests
 /// waiting, because each needs the whole machine.
 pub(crate) fn begin(

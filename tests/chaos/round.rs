@@ -41,9 +41,8 @@ pub(crate) enum Event {
     RecordChecked,
     OutputChecked,
     DeadLetterChecked,
-    /// A record was handled by a group that connects like this and uses lowmark's own fetcher.
+    /// A record was handled by a group that connects like this.
     RecordHandledOver(Security),
-    RecordHandledOnFallback,
     CommitChecked,
     CommitWithLanesChecked,
     /// A commit had lane entries while the faults went on.

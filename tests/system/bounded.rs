@@ -5,8 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use futures::FutureExt;
 use lowmark::{End, ErrorKind, Outbox, Output, Record};
 use lowmark_testkit::{
-    Gate, Guarantee, Input, Member, Scenario, on_both, on_fallback, on_kafka, send_outputs, until,
-    until_eq,
+    Gate, Guarantee, Input, Member, Scenario, on_both, on_kafka, send_outputs, until, until_eq,
 };
 
 use crate::helpers::*;
@@ -24,10 +23,6 @@ on_kafka!(
     a_timestamp_far_ahead_does_not_end_a_run,
     nor_does_it_end_a_run_whose_end_has_not_come,
     a_run_ends_with_its_outputs_committed,
-);
-on_fallback!(
-    a_run_ends_though_a_producer_goes_on,
-    a_run_passes_transaction_markers_and_waits_for_an_open_transaction
 );
 
 fn bounded(s: &Scenario, end: End) -> Member {

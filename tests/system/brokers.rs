@@ -29,15 +29,7 @@ fn segment(s: &Scenario, kafka: &Kafka, first_offset: i64) -> PathBuf {
 fn odd_logs_and_outages() {
     with_own_kafka(
         "",
-        &[
-            offsets_above_32_bits_run,
-            a_static_member_outlasts_an_outage,
-            a_damaged_batch_is_no_gap,
-            |s, kafka| {
-                s.use_fallback();
-                a_damaged_batch_is_no_gap(s, kafka);
-            },
-        ],
+        &[offsets_above_32_bits_run, a_static_member_outlasts_an_outage, a_damaged_batch_is_no_gap],
     );
 }
 

@@ -7,7 +7,6 @@ use crate::helpers::*;
 
 on_counted_kafka!(
     a_slow_handler_downloads_nothing_twice,
-    a_slow_handler_downloads_nothing_twice_on_the_fallback,
     stuck_partitions_stop_no_other_and_download_nothing_more,
 );
 
@@ -17,17 +16,6 @@ const PARTITIONS: i32 = 200;
 const BATCH: usize = 16 << 10;
 
 fn a_slow_handler_downloads_nothing_twice(s: &Scenario, traffic: &Traffic) {
-    work_off_a_backlog(s, traffic, BUDGET);
-}
-
-/// librdkafka's queue for each partition holds 64 KiB under this budget, and takes one more fetch.
-fn a_slow_handler_downloads_nothing_twice_on_the_fallback(s: &Scenario, traffic: &Traffic) {
-    s.use_fallback();
-    work_off_a_backlog(s, traffic, BUDGET + PARTITIONS as usize * ((64 << 10) + BATCH));
-}
-
-/// `read_ahead` is how many bytes the consumer may have downloaded and not yet handled.
-fn work_off_a_backlog(s: &Scenario, traffic: &Traffic, read_ahead: usize) {
     const RECORDS: i64 = 200;
     const VALUE: usize = 2000;
     s.create(PARTITIONS);
@@ -46,7 +34,7 @@ fn work_off_a_backlog(s: &Scenario, traffic: &Traffic, read_ahead: usize) {
     let mut worker = start_measured(s, workload);
     for committed in [2000, 12_000] {
         until(|| s.total_committed(PARTITIONS) >= committed);
-        check(read_ahead);
+        check(BUDGET);
     }
     (0..PARTITIONS).for_each(|partition| s.until_commit(partition, RECORDS));
     worker.stop();

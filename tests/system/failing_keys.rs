@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use lowmark::{ErrorKind, Failure, Handler, Order, OutOfRange, Record};
 use lowmark_testkit::{
-    Gate, Guarantee, Input, Link, LinkState, Running, Scenario, logged, on_both, on_fallback,
-    on_kafka, until, until_eq,
+    Gate, Guarantee, Input, Link, LinkState, Running, Scenario, logged, on_both, on_kafka, until,
+    until_eq,
 };
 
 use crate::helpers::*;
@@ -27,7 +27,6 @@ on_kafka!(
     parked_records_that_retention_deletes_are_reported,
     parked_records_that_retention_deletes_can_stop_the_consumer,
 );
-on_fallback!(a_dead_key_is_parked_and_then_catches_up);
 
 const BUDGET: usize = 512 << 10;
 const RECORDS: i64 = 20_000;

@@ -13,7 +13,6 @@ on_counted_kafka!(
     large_batches_come_in_a_handful_of_fetches,
     a_long_fetch_wait_holds_up_no_lookup,
     an_open_transaction_is_waited_for,
-    an_open_transaction_is_waited_for_on_the_fallback,
     a_quota_is_named_as_the_problem,
 );
 
@@ -113,11 +112,6 @@ fn an_open_transaction_is_waited_for(s: &Scenario, traffic: &Traffic) {
     let fetches = hold_a_transaction_open(s, traffic);
     let shape = |fetch: &Fetch| (fetch.connection, fetch.request_bytes, fetch.max_wait);
     assert!(fetches.iter().all(|fetch| shape(fetch) == shape(&fetches[0])), "{fetches:#?}");
-}
-
-fn an_open_transaction_is_waited_for_on_the_fallback(s: &Scenario, traffic: &Traffic) {
-    s.use_fallback();
-    hold_a_transaction_open(s, traffic);
 }
 
 /// Returns the fetches that were made while the consumer waited for the transaction's end.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use lowmark::{Failure, Handler, Order, Record};
 use lowmark_core::{Checkpoint, Span};
-use lowmark_testkit::{Gate, Input, Scenario, fallback_notices};
+use lowmark_testkit::{Gate, Input, Scenario};
 use lowmark_tests::{Worker, WorkerConfig, Workload};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
@@ -76,13 +76,6 @@ pub(crate) fn checkpoint(offset: i64, order: Order, finished: &[(i64, i64)]) -> 
     Checkpoint { offset, order, topic_id: None, finished, lanes, notes: Default::default() }
         .encode(4096)
         .text
-}
-
-/// Checks that the group's consumer has fallen back to librdkafka's fetcher once, for this reason.
-#[track_caller]
-pub(crate) fn expect_fallback(group: &str, reason: &str) {
-    let notices = fallback_notices(group);
-    assert!(notices.len() == 1 && notices[0].contains(reason), "{notices:?}");
 }
 
 /// A list that handlers and hooks add to.

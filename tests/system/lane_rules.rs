@@ -6,8 +6,7 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use lowmark::{Batching, Builder, End, Failure, Handler, Record};
 use lowmark_testkit::{
-    Gate, Guarantee, Input, Scenario, letter_topic, logged, on_both, on_embedded, on_fallback,
-    until, until_eq,
+    Gate, Guarantee, Input, Scenario, letter_topic, logged, on_both, on_embedded, until, until_eq,
 };
 use rdkafka::Message;
 use rdkafka::message::Headers;
@@ -32,7 +31,6 @@ on_embedded!(
     a_deferral_is_no_failed_attempt,
     all_rules_hold_together_in_batches,
 );
-on_fallback!(a_dead_tenant_is_parked_and_a_restart_repeats_nothing);
 
 const BUDGET: usize = 256 << 10;
 /// The records that were read add to the table of a rate limit when they start.

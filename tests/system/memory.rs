@@ -1,8 +1,6 @@
 //! Back-pressure, and the bound on memory.
 
-use lowmark_testkit::{
-    Input, Scenario, on_both, on_embedded, on_fallback, on_kafka, until, until_eq,
-};
+use lowmark_testkit::{Input, Scenario, on_both, on_embedded, on_kafka, until, until_eq};
 use lowmark_tests::Workload;
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 
@@ -11,11 +9,6 @@ use crate::helpers::*;
 on_both!(a_full_partition_holds_back_no_other, a_record_larger_than_the_budget_runs);
 on_embedded!(a_fetch_error_behind_a_full_partition_is_not_lost);
 on_kafka!(a_backlog_of_many_budgets_stays_out_of_resident_memory);
-on_fallback!(
-    a_full_partition_holds_back_no_other,
-    a_record_larger_than_the_budget_runs,
-    a_backlog_of_many_budgets_stays_out_of_resident_memory,
-);
 
 /// Each partition has 32 budgets' worth, which is twice what the whole process is allowed. The
 /// consumer reads all of partition 1 while partition 0 is held, so it has had the time to read all
@@ -61,8 +54,6 @@ fn a_record_larger_than_the_budget_runs(s: &Scenario) {
     member.stop();
 }
 
-/// librdkafka queues a fetch error behind the records, and then stops fetching. Dropping that queue
-/// must not drop the error.
 fn a_fetch_error_behind_a_full_partition_is_not_lost(s: &Scenario) {
     s.create(1);
     s.fill(0, 300);
@@ -71,12 +62,9 @@ fn a_fetch_error_behind_a_full_partition_is_not_lost(s: &Scenario) {
     until_eq(|| s.calls(0), [0]);
     let out_of_range = RDKafkaRespErr::RD_KAFKA_RESP_ERR_OFFSET_OUT_OF_RANGE;
     s.embedded().fail_next(RDKafkaApiKey::Fetch, &[out_of_range]);
-    // The lag is refreshed every 3 s. Two refreshes are longer than librdkafka's fetcher keeps the
-    // queue of a partition that is not read.
-    for lag in [301, 302] {
-        s.fill(0, 1);
-        until_eq(|| member.partition(0, |p| p.lag), Some(lag));
-    }
+    // The lag is refreshed every 3 s.
+    s.fill(0, 2);
+    until_eq(|| member.partition(0, |p| p.lag), Some(302));
     gate.open();
     s.until_commit(0, 302);
     member.stop();

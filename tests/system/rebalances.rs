@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use lowmark::{Batching, ErrorKind, Record, Revoked, TopicPartition};
 use lowmark_testkit::{
-    Gate, Input, Member, Running, Scenario, logged, on_both, on_embedded, on_fallback, on_kafka,
-    until, until_eq,
+    Gate, Input, Member, Running, Scenario, logged, on_both, on_embedded, on_kafka, until, until_eq,
 };
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 
@@ -13,11 +12,6 @@ use crate::helpers::*;
 
 // The embedded broker refuses commits during a classic rebalance.
 on_kafka!(eager_hands_over, cooperative_hands_over, eager_drains, cooperative_drains);
-on_fallback!(
-    eager_hands_over,
-    consumer_protocol_hands_over,
-    a_full_partition_goes_on_after_a_rebalance
-);
 on_both!(
     consumer_protocol_hands_over,
     consumer_protocol_drains,

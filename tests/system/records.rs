@@ -5,12 +5,11 @@ use std::time::UNIX_EPOCH;
 use lowmark::Record;
 use lowmark_core::{OutputRecord, encode_header};
 use lowmark_kafka::{Connector, ConsumerConfig, Producer, ProducerConfig, Properties};
-use lowmark_testkit::{Entry, Input, Log, Scenario, on_both, on_fallback};
+use lowmark_testkit::{Entry, Input, Log, Scenario, on_both};
 
 use crate::helpers::*;
 
 on_both!(null_and_empty_stay_apart, odd_headers_are_readable, every_codec_is_read);
-on_fallback!(odd_headers_are_readable);
 
 pub(crate) const ODD_HEADERS: [(&[u8], Option<&[u8]>); 6] = [
     (b"null", None),
@@ -24,8 +23,7 @@ pub(crate) const ODD_HEADERS: [(&[u8], Option<&[u8]>); 6] = [
 /// Writes the topic's first record. rdkafka's own producer cannot write these headers.
 pub(crate) fn write_odd_headers(s: &Scenario) {
     let none = Properties::default();
-    let config =
-        ProducerConfig::new(&ConsumerConfig::new(&s.brokers, "g", &none, 1).unwrap(), &none);
+    let config = ProducerConfig::new(&ConsumerConfig::new(&s.brokers, "g", &none).unwrap(), &none);
     let producer = Producer::new(&Connector::default(), &config.unwrap()).unwrap();
     let mut headers = Vec::new();
     ODD_HEADERS.iter().for_each(|(name, value)| encode_header(&mut headers, name, *value));

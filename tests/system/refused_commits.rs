@@ -53,7 +53,7 @@ fn a_forbidden_topic_is_named_and_the_other_is_committed() {
 
 fn a_commit_that_is_larger_than_a_batch_is_split(s: &Scenario) {
     s.create(300);
-    let config = ConsumerConfig::new(&s.brokers, &s.group, &Properties::default(), 1 << 20);
+    let config = ConsumerConfig::new(&s.brokers, &s.group, &Properties::default());
     let mut client = GroupClient::new(&Connector::default(), &config.unwrap()).unwrap();
     let partitions = Vec::from_iter((0..300).map(|number| TopicPartition::new(&s.topic, number)));
     until(|| {

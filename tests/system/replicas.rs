@@ -122,18 +122,13 @@ fn a_commit_from_an_earlier_leader_is_checked_over_a_slow_network(
 
     let link = &setup.cluster.links[0];
     link.set(LinkState::Delayed(ms(650)));
-    let start = |partition| {
-        let member = s.bare_member().with(|b| b.partitions(&s.topic, [partition]));
-        member.with(|b| b.startup_timeout(ms(90_000)).set("fetch.wait.max.ms", 45_000)).run(succeed)
-    };
-    let native = start(0);
-    s.use_fallback();
-    let fallback = start(1);
+    let member = s.bare_member().with(|b| b.partitions(&s.topic, [0, 1]));
+    let member = member.with(|b| b.startup_timeout(ms(90_000)).set("fetch.wait.max.ms", 45_000));
+    let member = member.run(succeed);
     until_eq(|| [0, 1].map(|partition| s.calls(partition)), [all(0..6), all(0..6)]);
     link.set(LinkState::Up);
     (0..2).for_each(|partition| s.until_commit(partition, 6));
-    native.stop();
-    fallback.stop();
+    member.stop();
 }
 
 /// Node 2 misses offsets 6 to 9, and then becomes the leader. Before the member can reach it,

@@ -2,8 +2,7 @@
 
 use lowmark::{ErrorKind, Order, OutOfRange};
 use lowmark_testkit::{
-    Broker, Guarantee, Input, Kafka, KafkaOptions, Scenario, logged, on_fallback, on_kafka, until,
-    until_eq,
+    Broker, Guarantee, Input, Kafka, KafkaOptions, Scenario, logged, on_kafka, until, until_eq,
 };
 
 use crate::helpers::*;
@@ -16,12 +15,6 @@ on_kafka!(
     retention_under_the_eager_protocol,
     a_recreated_topic_runs_from_its_start,
     a_commit_from_an_earlier_topic_is_ignored,
-);
-on_fallback!(
-    a_commit_beyond_the_end_starts_over,
-    retention_that_passed_the_commit_is_reported,
-    buffered_records_run_after_retention_deletes_them,
-    a_recreated_topic_runs_from_its_start,
 );
 
 fn a_commit_beyond_the_end_starts_over(s: &Scenario) {
@@ -158,10 +151,6 @@ fn a_commit_from_an_earlier_topic_is_ignored(s: &Scenario) {
 fn truncation_runs_every_new_record() {
     let mut kafka = Kafka::start(KafkaOptions::default()).unwrap();
     Scenario::run(Broker::Kafka(kafka.address()), |s| truncate_under_consumers(s, &mut kafka));
-    Scenario::run(Broker::Kafka(kafka.address()), |s| {
-        s.use_fallback();
-        truncate_under_consumers(s, &mut kafka);
-    });
 }
 
 fn truncate_under_consumers(s: &Scenario, kafka: &mut Kafka) {

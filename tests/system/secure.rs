@@ -34,7 +34,6 @@ fn consume(
     let builder =
         Consumer::builder(format!("127.0.0.1:{port}"), format!("{}{}", s.group, s.next_member()));
     let builder = builder.topic(&s.topic).dead_letter("letters").commit_interval(ms(50));
-    let builder = builder.fetcher(s.fetcher());
     let consumer = settings(builder.startup_timeout(ms(20_000))).build()?;
     let control = consumer.control();
     let run = s.runtime().spawn(consumer.run(async |_: Record| Err(Failure::permanent("bad"))));
@@ -58,7 +57,6 @@ fn each_kind_of_login_works_and_each_refusal_is_named() {
     let broker = Broker::Kafka(secure.kafka.address());
     logins_and_refusals(&secure);
     for scenario in [
-        the_fallback_logs_in,
         what_librdkafka_tolerates_is_tolerated,
         a_session_is_renewed_on_its_connection,
         a_handshake_that_is_dropped_is_tried_again,
@@ -166,35 +164,6 @@ fn with_password(builder: Builder, mechanism: &str) -> Builder {
         .set("sasl.mechanism", mechanism)
         .set("sasl.username", "ann")
         .set("sasl.password", PASSWORD)
-}
-
-fn the_fallback_logs_in(s: &Scenario, secure: &SecureKafka) {
-    s.create(1);
-    s.fill(0, 1);
-    s.exempt(0, 0..1);
-    let letters = || s.admin.read("letters", 0).unwrap().len();
-    let before = letters();
-    let sasl = |b: Builder| {
-        b.set("security.protocol", "sasl_ssl").set("ssl.ca.location", &secure.broker_cert)
-    };
-
-    // Only librdkafka makes unsigned tokens, so this property chooses its fetcher.
-    let unsigned = |b| {
-        sasl(b)
-            .set("sasl.mechanism", "OAUTHBEARER")
-            .set("enable.sasl.oauthbearer.unsecure.jwt", true)
-            .set("sasl.oauthbearer.config", "principal=ann")
-    };
-    consume(s, secure.sasl, unsigned).unwrap();
-    expect_fallback(&s.group, "enable.sasl.oauthbearer.unsecure.jwt");
-
-    s.use_fallback();
-    consume(s, secure.mutual, |b| with_client_certificate(b, secure)).unwrap();
-    consume(s, secure.sasl, |b| with_password(sasl(b), "SCRAM-SHA-512")).unwrap();
-    let with_token =
-        |b| sasl(b).set("sasl.mechanism", "OAUTHBEARER").oauth_token(async || Ok(token(HOUR)));
-    consume(s, secure.sasl, with_token).unwrap();
-    assert_eq!(letters(), before + 4);
 }
 
 /// librdkafka drops a value's leading space, and withholds a certificate of an unknown issuer.

@@ -4,7 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use lowmark::{Error, ErrorKind, MemoryStore, Outbox, Output, Record, SeekTo, TopicPartition};
 use lowmark_testkit::{
-    Gate, Guarantee, Input, Member, Running, Scenario, on_both, on_embedded, on_fallback, on_kafka,
+    Gate, Guarantee, Input, Member, Running, Scenario, on_both, on_embedded, on_kafka,
     send_outputs, until, until_eq,
 };
 
@@ -17,7 +17,6 @@ on_kafka!(
     a_seek_finds_a_time,
     a_seek_is_committed_between_transactions
 );
-on_fallback!(a_seek_goes_back_and_forward);
 
 fn prepare(s: &Scenario, inputs: impl IntoIterator<Item = Input>) {
     s.disable_checker(Guarantee::Fenced, "a seek lowers the commit");

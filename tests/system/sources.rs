@@ -3,9 +3,7 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use lowmark::Start;
-use lowmark_testkit::{
-    Guarantee, Input, Scenario, on_both, on_fallback, on_kafka, until, until_eq,
-};
+use lowmark_testkit::{Guarantee, Input, Scenario, on_both, on_kafka, until, until_eq};
 
 use crate::helpers::*;
 
@@ -16,7 +14,6 @@ on_both!(
     latest_starts_at_the_end_and_stays_there
 );
 on_kafka!(a_new_partition_is_read_whole_even_from_latest, a_start_time_finds_its_offset);
-on_fallback!(several_topics, latest_starts_at_the_end_and_stays_there);
 
 fn total_committed(member: &lowmark_testkit::Running) -> i64 {
     member.control.status().partitions.iter().filter_map(|partition| partition.committed).sum()

@@ -1,13 +1,12 @@
 //! How a test starts and controls the worker process.
 
-use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use lowmark::{Fetcher, Order};
-use lowmark_testkit::{Entry, FALLBACK_NOTICE, Ledger, Resource, Scenario, until};
+use lowmark::Order;
+use lowmark_testkit::{Entry, Ledger, Resource, Scenario, until};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
@@ -97,8 +96,6 @@ pub struct WorkerConfig {
     pub ledger: PathBuf,
     pub member: u32,
     pub instance: usize,
-    /// Whether it asks for librdkafka's fetcher.
-    pub fallback: bool,
     /// More of the client's properties.
     pub properties: Vec<(String, String)>,
     /// The URL of the SQL store to run on, if any.
@@ -118,7 +115,6 @@ impl WorkerConfig {
             ledger: s.ledger.path().to_owned(),
             member: s.next_member(),
             instance: 0,
-            fallback: s.fetcher() == Fetcher::Librdkafka,
             properties: vec![("client.id".to_owned(), s.group.clone())],
             database: None,
             workload: None,
@@ -157,8 +153,6 @@ pub struct Worker {
     pub member: u32,
     child: Child,
     ledger: Ledger,
-    /// Its log, if it must use lowmark's own fetcher.
-    log_to_check: Option<PathBuf>,
 }
 
 impl Worker {
@@ -167,8 +161,7 @@ impl Worker {
         let mut command = Command::new(program);
         command.arg(serde_json::to_string(config).unwrap()).stdin(Stdio::piped());
         let ledger = Ledger::open(&config.ledger).unwrap();
-        let log_to_check = (!config.fallback).then(|| config.log_file());
-        Self { member: config.member, child: command.spawn().unwrap(), ledger, log_to_check }
+        Self { member: config.member, child: command.spawn().unwrap(), ledger }
     }
 
     /// Tells it when to kill itself.
@@ -221,12 +214,6 @@ impl Drop for Worker {
         self.signal(Signal::KILL);
         if !self.child.wait().unwrap().success() {
             self.ledger.add([Entry::Killed { member: self.member }]);
-        }
-        // A worker that is killed at once has no log yet.
-        if let Some(Ok(log)) = self.log_to_check.as_ref().map(fs::read) {
-            let log = String::from_utf8_lossy(&log);
-            let notice = log.lines().find(|l| l.contains(" INFO ") && l.contains(FALLBACK_NOTICE));
-            assert!(notice.is_none() || std::thread::panicking(), "{notice:?}");
         }
     }
 }

@@ -11,11 +11,11 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::Context;
-use lowmark::{
-    Batching, Builder, Consumer, Control, ErrorKind, FailedRecords, Failure, Fetcher, Record,
-};
+use lowmark::{Batching, Builder, Consumer, Control, ErrorKind, FailedRecords, Failure, Record};
 use lowmark_sql::SqlStore;
-use lowmark_testkit::{Gate, Ledger, Recorder, Sql, apply_record, letter_topic};
+use lowmark_testkit::{
+    Gate, Ledger, Recorder, Sql, allowed_resident_bytes, apply_record, letter_topic,
+};
 use lowmark_tests::{
     DEAD_KEYS, EXIT_COMMIT_FAILED, Instruction, KillPoint, ORDERS, Protocol, Variant, WorkerConfig,
     mended_file,
@@ -24,7 +24,7 @@ use rustix::process::{Signal, getpid, kill_process};
 use sqlx::pool::PoolOptions;
 use tokio::time::sleep;
 
-use crate::memory::{MemoryBound, MemoryWatcher};
+use crate::memory::MemoryWatcher;
 
 /// The budget of a worker without a workload. It is small, so that its memory bound is tight.
 const MEMORY_BUDGET: usize = 32 << 20;
@@ -63,8 +63,8 @@ async fn main() -> anyhow::Result<ExitCode> {
         Some(workload) => (workload.memory_budget, workload.largest_batch),
         None => (MEMORY_BUDGET, LARGEST_BATCH),
     };
-    let bound = MemoryBound { budget, largest_batch, fallback: config.fallback };
-    let _memory = MemoryWatcher::start(recorder.clone(), consumer.control(), bound);
+    let bound = allowed_resident_bytes(budget as u64, largest_batch as u64);
+    let _memory = MemoryWatcher::start(recorder.clone(), bound);
     tokio::spawn(recorder.clone().tick(consumer.control()));
     let released = Gate::default();
     let stdin_released = released.clone();
@@ -174,7 +174,6 @@ fn kill_self_within(microseconds: u64) {
 
 fn builder(config: &WorkerConfig) -> Builder {
     let builder = Consumer::builder(&config.brokers, &config.group).topic(&config.topic);
-    let builder = if config.fallback { builder.fetcher(Fetcher::Librdkafka) } else { builder };
     let builder = config.properties.iter().fold(builder, |b, (name, value)| b.set(name, value));
     if let Some(workload) = &config.workload {
         return builder

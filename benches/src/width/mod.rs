@@ -60,8 +60,7 @@ fn ways() -> Vec<Way> {
         Way::new("1% skipped", LowmarkSkipping),
         Way::new("1% dead-lettered", LowmarkDeadLettering),
     ];
-    let others =
-        [Rule::PartitionOrder, Rule::Unordered, Rule::Until, Rule::OffsetStore, Rule::Librdkafka];
+    let others = [Rule::PartitionOrder, Rule::Unordered, Rule::Until, Rule::OffsetStore];
     for rule in Rule::COMBINABLE.into_iter().chain(others) {
         ways.push(Way::new(rule.name(), Lowmark).with(&[rule]));
     }

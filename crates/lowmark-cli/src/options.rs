@@ -56,7 +56,7 @@ impl ConnectionArgs {
                 _ => _ = properties.set(name, value),
             }
         }
-        Ok(ConsumerConfig::new(&self.bootstrap_server, group, &properties, 256 << 20)?)
+        Ok(ConsumerConfig::new(&self.bootstrap_server, group, &properties)?)
     }
 
     /// Runs work that blocks, once a broker has answered.

@@ -5,15 +5,15 @@ use std::io::{self, Write};
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
 use lowmark_core::{Attempt, TopicPartition};
+use lowmark_kafka::ConsumerConfig;
 use lowmark_kafka::admin::Admin;
-use lowmark_kafka::{ConsumerConfig, LogReader};
 
 use crate::options::{ConnectionArgs, OutputFormat};
 use crate::records::print::{VALUE_BYTES, describe, to_json};
-use crate::records::{from_commit, readable, readable_from};
+use crate::records::{from_commit, log_reader, readable, readable_from};
 use crate::text::json_line;
 
-/// Each may fetch a megabyte.
+/// Each keeps its record in memory until all have one.
 const PARTITIONS_AT_ONCE: usize = 64;
 
 /// Print records, or those that hold a group up. It never joins or changes a group.
@@ -63,8 +63,8 @@ impl ShowArgs {
         let ((topic, number), offset) = named.context("give --topic, --partition and --offset")?;
         let partition = TopicPartition::new(topic, number);
         let offsets = readable_from(admin, config, &partition, offset)?;
-        let (mut reader, mut first) = (LogReader::new(config)?, None);
-        for record in reader.seek(partition.clone(), offsets)?.take(self.count as usize) {
+        let (mut reader, mut first) = (log_reader(config)?, None);
+        for record in reader.seek(partition.clone(), offsets).take(self.count as usize) {
             let record = record?;
             first.get_or_insert(record.offset());
             self.print(&record)?;
@@ -94,7 +94,7 @@ impl ShowArgs {
                 .is_ok()
         });
         let logs = readable(admin, config, &Vec::from_iter(commits.keys().cloned()))?;
-        let (mut reader, mut has_lag) = (LogReader::new(config)?, false);
+        let (mut reader, mut has_lag) = (log_reader(config)?, false);
         let ranges = Vec::from_iter(logs.iter().map(|(partition, log)| {
             (partition.clone(), from_commit(log, commits[partition].position.offset))
         }));

@@ -115,11 +115,6 @@ const CONSUMER_PINS: &[Pinned] = &[
         values: &["error"],
         reason: "the client would skip records without a word; use `start` and `out_of_range`",
     },
-    Pinned {
-        names: &["enable.partition.eof"],
-        values: &["true", "t", "1"],
-        reason: "without it the commit would stay behind a transaction's marker",
-    },
     Pinned { names: &["group.id"], values: &[], reason: "give the group to `Consumer::builder`" },
     Pinned { names: BROKER_LISTS, values: &[], reason: "give the brokers to `Consumer::builder`" },
 ];
@@ -169,32 +164,9 @@ pub struct ConsumerConfig(pub(crate) Properties);
 
 impl ConsumerConfig {
     /// Adds lowmark's settings to the user's, and checks them all. It uses no network.
-    pub fn new(
-        brokers: &str,
-        group: &str,
-        user: &Properties,
-        memory_budget: usize,
-    ) -> Result<Self, Error> {
-        // Once the queues are split, their limits apply to each partition.
-        let prefetch = (memory_budget / 256).clamp(64 << 10, 1 << 20);
+    pub fn new(brokers: &str, group: &str, user: &Properties) -> Result<Self, Error> {
         let mut all = Properties::default();
         all.set("client.id", "lowmark")
-            .set("queued.max.messages.kbytes", prefetch >> 10)
-            .set("queued.min.messages", prefetch >> 7)
-            // librdkafka does not fetch a partition whose queue is full
-            // (`rd_kafka_toppar_fetch_decide` in rdkafka_fetcher.c), so one fetch must not fill it.
-            .set("max.partition.fetch.bytes", prefetch / 4)
-            // If this is unset, `rd_kafka_conf_finalize` in rdkafka_conf.c lowers it to the limit
-            // of one queue.
-            .set("fetch.max.bytes", 50 << 20)
-            // A partition whose queue was full waits this long. The default is a second.
-            .set("fetch.queue.backoff.ms", 2)
-            // librdkafka has one fetch at a time at each broker (`rd_kafka_broker_consumer_serve`
-            // in rdkafka_broker.c). A fetch for idle partitions delays a busy one by up to this
-            // long.
-            .set("fetch.wait.max.ms", 20)
-            // Without this a damaged batch reaches the handler. The Java client checks by default.
-            .set("check.crcs", true)
             // New partitions and matching topics are found this soon.
             .set("topic.metadata.refresh.interval.ms", 30_000);
         if !user.has_consumer_protocol() {
@@ -239,13 +211,14 @@ impl ConsumerConfig {
         self.0.get("sasl.mechanism").or(self.0.get("sasl.mechanisms"))
     }
 
-    /// The properties of a consumer that reads the same records and joins no group. It keeps the
-    /// `group.id`, because librdkafka assigns partitions only with one (`rd_kafka_assign0` in
-    /// rdkafka_subscription.c).
-    pub(crate) fn for_fetcher(&self) -> Self {
-        let mut all = self.0.clone();
-        all.remove("group.instance.id");
-        Self(all)
+    /// The brokers, as they were given.
+    pub fn brokers(&self) -> &str {
+        self.0.get("bootstrap.servers").expect("`new` sets it")
+    }
+
+    /// The user's properties, with lowmark's.
+    pub fn properties(&self) -> &Properties {
+        &self.0
     }
 
     /// What a producer starts from: the same brokers and credentials.
@@ -259,15 +232,6 @@ impl ConsumerConfig {
             .set("topic.metadata.propagation.max.ms", 2_000)
             .set("topic.metadata.refresh.interval.ms", 3_000);
         all
-    }
-
-    /// A fetcher's properties, but librdkafka may move back to where a log was truncated.
-    pub(crate) fn for_probe(&self) -> Self {
-        let mut all = self.for_fetcher().0;
-        all.set("auto.offset.reset", "earliest").set("queued.min.messages", 1);
-        // The probe fetches at the log's end, where the broker answers only after this wait.
-        all.set("fetch.wait.max.ms", 20);
-        Self(all)
     }
 }
 

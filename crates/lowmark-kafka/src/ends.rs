@@ -11,11 +11,6 @@ use lowmark_core::{
 use crate::admin::{Answers, Point};
 use crate::ffi::error::unanswered;
 use crate::lookup::LookupClient;
-use crate::{ConsumerConfig, LogReader};
-
-/// Timestamps need not rise, and the broker finds only the first record from a time on. The search for
-/// earlier ones behind it ends at so many later records in a row.
-const LATER_IN_A_ROW: usize = 1000;
 
 impl LookupClient {
     /// The end of each of these partitions and of each partition of these topics. With a `time`, that is
@@ -70,7 +65,7 @@ impl LookupClient {
             let is_safe = [NO_EPOCH, found.leader_epoch].contains(&end.epoch);
             (!is_safe && end.offset > found.log.bounds.start).then_some((partition, end))
         });
-        let mut cuts = BTreeMap::from_iter(self.find_truncations(&Vec::from_iter(to_verify))?);
+        let mut cuts = BTreeMap::from_iter(self.find_truncations(&Vec::from_iter(to_verify)));
         let existing =
             answers.iter().filter(|(_, answer)| answer.is_ok()).map(|it| (it.0, Point::End));
         let mut readable = self.admin.offsets(existing, self.reads_committed)?;
@@ -107,32 +102,17 @@ impl LookupClient {
         ends: &mut [Position],
     ) -> Result<(), Error> {
         let Point::Time(millis) = time else { unreachable!("it is a time") };
-        let mut uncommitted = self.probe.0.clone();
-        uncommitted.set("isolation.level", "read_uncommitted");
-        let mut reader = LogReader::connect(&self.connector, &ConsumerConfig(uncommitted))?;
         let first_later = self.find_point(partitions, time)?;
+        let (mut ranges, mut lowered) = (Vec::new(), Vec::new());
         for ((partition, end), first_later) in partitions.iter().zip(ends).zip(first_later) {
-            if !(0..end.offset).contains(&first_later.offset) {
-                continue;
+            if (0..end.offset).contains(&first_later.offset) {
+                ranges.push((partition, first_later.offset..end.offset));
+                lowered.push(end);
             }
-            let searched = first_later.offset..end.offset;
-            end.offset = first_later.offset;
-            let mut later_in_a_row = 0;
-            for record in reader.seek(partition.clone(), searched)? {
-                let record = match record {
-                    // A batch that cannot be decoded ends the search, or no partition would ever start.
-                    Err(error) if error.cause == Cause::Fatal => break,
-                    record => record?,
-                };
-                if record.record().timestamp >= millis {
-                    later_in_a_row += 1;
-                } else {
-                    (later_in_a_row, end.offset) = (0, record.offset() + 1);
-                }
-                if later_in_a_row == LATER_IN_A_ROW {
-                    break;
-                }
-            }
+        }
+        for (end, offset) in lowered.into_iter().zip(self.search.find_ends_before(&ranges, millis)?)
+        {
+            end.offset = offset;
         }
         Ok(())
     }

@@ -1,11 +1,10 @@
-//! lowmark's use of librdkafka: fetching, commits, admin requests, dead letters, outputs and
+//! lowmark's use of librdkafka: membership, commits, admin requests, dead letters, outputs and
 //! the embedded broker.
 //!
 //! This crate is internal. Depend on `lowmark`; anything here may change in any release.
 //!
-//! [`GroupClient`] is a group's member, [`RdKafkaFetcher`] reads records, and [`LookupClient`]
-//! finds the positions to read from. All unsafe code is in the private module `ffi`. Comments that
-//! name a C file refer to librdkafka 2.16.
+//! [`GroupClient`] is a group's member, and [`LookupClient`] finds the positions to read from. All
+//! unsafe code is in the private module `ffi`. Comments that name a C file refer to librdkafka 2.16.
 
 pub mod admin;
 mod certificates;
@@ -13,9 +12,7 @@ mod commit;
 mod compaction;
 mod config;
 mod connector;
-mod divergence;
 mod ends;
-mod fetcher;
 mod ffi;
 mod group;
 mod group_description;
@@ -23,18 +20,15 @@ pub mod java;
 mod lookup;
 mod output;
 mod producer;
-mod reader;
 mod subscription;
 
 pub use admin::Answers;
 pub use config::{ConsumerConfig, ProducerConfig, Properties};
 pub use connector::{Connector, Token};
-pub use fetcher::RdKafkaFetcher;
 pub use ffi::EmbeddedBroker;
 pub use group::{GroupClient, GroupEvent};
-pub use lookup::{LookupClient, TruncationSearch};
+pub use lookup::{LogSearch, LookupClient};
 pub use lowmark_core::{Cause, ClientError as Error};
 pub use output::{OutputConfig, OutputProducer};
 pub use producer::Producer;
-pub use reader::LogReader;
 pub use subscription::Subscription;

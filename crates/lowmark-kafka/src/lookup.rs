@@ -1,7 +1,7 @@
 //! Blocking requests for what a consumer must know: topics, log bounds and the group's commits.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::ops::Range;
 use std::time::{Duration, Instant, SystemTime};
 
 use lowmark_core::fetch::FirstOffsets;
@@ -14,8 +14,6 @@ use parking_lot::Mutex;
 use crate::admin::{Admin, Answers, Point};
 use crate::compaction::CompactionLookup;
 use crate::config::ConsumerConfig;
-use crate::connector::Connector;
-use crate::divergence::find_truncations;
 use crate::ffi::error::unanswered;
 use crate::group::GroupClient;
 use crate::subscription::{SubscribedTopics, Subscription};
@@ -25,16 +23,28 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// The most time that a search for truncations is given. Other lookups wait for it.
 const LONGEST_SEARCH: Duration = Duration::from_secs(40);
 
-/// Checks positions against their logs within a timeout, or gives `None` to leave it to librdkafka.
-pub type TruncationSearch =
-    Box<dyn Fn(&[(&TopicPartition, Position)], Duration) -> Option<FirstOffsets> + Send + Sync>;
+/// The questions about a log that only its records can answer. Its calls block.
+pub trait LogSearch: Send + Sync {
+    /// For each position, the first offset to read from it on, which is lower if the log was truncated.
+    fn find_truncations(
+        &self,
+        positions: &[(&TopicPartition, Position)],
+        timeout: Duration,
+    ) -> FirstOffsets;
+
+    /// For each range, the offset after its last record from before a time in milliseconds, or else
+    /// the range's start.
+    fn find_ends_before(
+        &self,
+        ranges: &[(&TopicPartition, Range<i64>)],
+        time: i64,
+    ) -> Result<Vec<i64>, Error>;
+}
 
 /// Asks through a group client's connections, from any thread.
 pub struct LookupClient {
     pub(crate) admin: Admin,
-    pub(crate) connector: Arc<Connector>,
-    pub(crate) probe: ConsumerConfig,
-    search: TruncationSearch,
+    pub(crate) search: Box<dyn LogSearch>,
     /// How long the last search for truncations took.
     last_search: Mutex<Duration>,
     compaction: Mutex<CompactionLookup>,
@@ -43,19 +53,16 @@ pub struct LookupClient {
 }
 
 impl LookupClient {
-    /// Shares the connections of `group`, which was made from `connector` and `config`.
+    /// Shares the connections of `group`, which was made from `config`.
     /// `is_subscribed` is false for fixed partitions.
     pub fn new(
         group: &GroupClient,
-        connector: Arc<Connector>,
         config: &ConsumerConfig,
-        search: TruncationSearch,
+        search: Box<dyn LogSearch>,
         is_subscribed: bool,
     ) -> Self {
         Self {
             admin: Admin::sharing(group.consumer(), TIMEOUT),
-            connector,
-            probe: config.for_probe(),
             search,
             last_search: Mutex::default(),
             compaction: Mutex::default(),
@@ -155,7 +162,7 @@ impl LookupClient {
         for (partition, facts) in self.start_facts(&to_start, subscribed.as_ref())? {
             fill_in(&mut answers, &partition, facts, |result, facts| result.start = Some(facts));
         }
-        for (partition, found) in self.find_truncations(&to_verify)? {
+        for (partition, found) in self.find_truncations(&to_verify) {
             fill_in(&mut answers, &partition, found, |result, at| result.diverged_at = Some(at));
         }
         Ok(answers)
@@ -228,16 +235,13 @@ impl LookupClient {
     pub(crate) fn find_truncations(
         &self,
         positions: &[(&TopicPartition, Position)],
-    ) -> Result<FirstOffsets, Error> {
+    ) -> FirstOffsets {
         if positions.is_empty() {
-            return Ok(Vec::new());
+            return Vec::new();
         }
         let timeout = (2 * *self.last_search.lock()).clamp(TIMEOUT, LONGEST_SEARCH);
         let began = Instant::now();
-        let found = match (self.search)(positions, timeout) {
-            Some(found) => Ok(found),
-            None => find_truncations(&self.connector, &self.probe, positions, timeout),
-        };
+        let found = self.search.find_truncations(positions, timeout);
         *self.last_search.lock() = began.elapsed();
         found
     }

@@ -138,8 +138,25 @@ impl Admin {
 
     /// Reads a partition from its start to its end.
     pub fn read(&self, topic: &str, partition: i32) -> Result<Vec<OwnedMessage>> {
+        self.read_all(&at(topic, partition, Offset::Beginning)?, topic)
+    }
+
+    /// The same from an offset on, under an isolation level.
+    pub fn read_from(
+        &self,
+        topic: &str,
+        partition: i32,
+        offset: i64,
+        isolation: &str,
+    ) -> Result<Vec<OwnedMessage>> {
+        let mut this = self.clone();
+        this.0.set("isolation.level", isolation);
+        this.read_all(&at(topic, partition, Offset::Offset(offset))?, topic)
+    }
+
+    fn read_all(&self, start: &TopicPartitionList, topic: &str) -> Result<Vec<OwnedMessage>> {
         let consumer = self.consumer("reader")?;
-        consumer.assign(&at(topic, partition, Offset::Beginning)?)?;
+        consumer.assign(start)?;
         let mut records = Vec::new();
         loop {
             match consumer.poll(TIMEOUT).ok_or_else(|| anyhow!("{topic} does not end"))? {

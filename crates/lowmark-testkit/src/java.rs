@@ -6,6 +6,8 @@ use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail};
 use lowmark::Record;
+use rdkafka::Message;
+use rdkafka::message::{Headers, OwnedMessage};
 
 use crate::{Input, tool_command};
 
@@ -125,6 +127,14 @@ pub fn record_line(record: &Record) -> String {
     let timestamp = since_epoch.map(|time| time.as_millis() as i64);
     let headers = record.headers().map(|header| (header.name, header.value));
     format!("{} {}", record.offset(), fields(timestamp, record.key(), record.payload(), headers))
+}
+
+/// The same for a record that librdkafka has read.
+pub fn message_line(message: &OwnedMessage) -> String {
+    let headers = message.headers().into_iter().flat_map(Headers::iter);
+    let headers = headers.map(|header| (header.key.as_bytes(), header.value));
+    let timestamp = message.timestamp().to_millis();
+    format!("{} {}", message.offset(), fields(timestamp, message.key(), message.payload(), headers))
 }
 
 fn fields<'a>(

@@ -44,13 +44,13 @@ pub use database::{DatabaseServer, Engine};
 pub use database_proxy::{DatabaseProxy, Delivery};
 pub use gate::Gate;
 pub use hold::{Hold, Request, Step};
-pub use java::{JavaClient, record_line};
+pub use java::{JavaClient, message_line, record_line};
 pub use kafka::{Kafka, KafkaOptions, shared_brokers, tool, tool_command};
 pub use ledger::{Entry, Ledger, Log, Resource};
 pub use link::{Link, LinkState};
-pub use logs::{FALLBACK_NOTICE, fallback_notices, logged};
+pub use logs::{logged, noted};
 pub use member::{Member, Running};
-pub use memory::{PeakResidentMemory, allowed_resident_bytes, librdkafka_prefetch_bytes};
+pub use memory::{PeakResidentMemory, allowed_resident_bytes};
 pub use old_kafka::OldKafka;
 pub use outputs::{
     OUTPUT_PARTITIONS, OutputAudit, OutputFaults, letter_topic, output_topic, send_outputs,
@@ -85,23 +85,6 @@ macro_rules! on_both {
             $crate::scenario_test!(embedded, $name);
             $crate::scenario_test!(kafka, $name);
         })*
-    };
-}
-
-/// Makes a test on Apache Kafka of each named scenario, whose members ask for librdkafka's fetcher.
-#[macro_export]
-macro_rules! on_fallback {
-    ($($name:ident),* $(,)?) => {
-        mod on_fallback {$(
-            #[test]
-            #[ignore = "needs Apache Kafka: run `just test-real`"]
-            fn $name() {
-                $crate::Scenario::run($crate::Broker::shared_kafka(), |s| {
-                    s.use_fallback();
-                    super::$name(s);
-                });
-            }
-        )*}
     };
 }
 

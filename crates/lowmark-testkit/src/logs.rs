@@ -10,9 +10,6 @@ use tracing_subscriber::prelude::*;
 
 static LINES: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
-/// What lowmark's log says when it chooses librdkafka's fetcher by itself.
-pub const FALLBACK_NOTICE: &str = "librdkafka's fetcher";
-
 struct Tee;
 
 impl io::Write for Tee {
@@ -47,10 +44,9 @@ pub fn logged(parts: &[&str]) -> Vec<String> {
     [" WARN ", " ERROR "].iter().flat_map(|level| lines_with(&[parts, &[level]].concat())).collect()
 }
 
-/// The lines in which a consumer said that it falls back to librdkafka's fetcher. `group` is its
-/// group, or a part of that name.
-pub fn fallback_notices(group: &str) -> Vec<String> {
-    lines_with(&[" INFO ", FALLBACK_NOTICE, group])
+/// The same for the INFO lines.
+pub fn noted(parts: &[&str]) -> Vec<String> {
+    lines_with(&[parts, &[" INFO "]].concat())
 }
 
 fn lines_with(parts: &[&str]) -> Vec<String> {

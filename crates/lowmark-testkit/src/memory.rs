@@ -11,13 +11,6 @@ pub fn allowed_resident_bytes(budget: u64, largest_batch: u64) -> u64 {
     budget + budget / 4 + 48 * MIB + largest_batch
 }
 
-/// What librdkafka's fetcher may hold outside the budget, as "Memory" in `docs/configuration.md`
-/// describes: for each partition, six times its queue's limit and one producer's batch.
-pub fn librdkafka_prefetch_bytes(budget: u64, partitions: u64) -> u64 {
-    let queue_limit = (budget / 256).clamp(64 * KIB, MIB);
-    partitions * (6 * queue_limit + MIB)
-}
-
 /// Tracks the peak of this process's resident memory.
 ///
 /// It leaves out the pages that are mapped from files. They hold the program's code, which is many

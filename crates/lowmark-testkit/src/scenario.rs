@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use lowmark::{Builder, Consumer, Fetcher, Order};
+use lowmark::{Builder, Consumer, Order};
 use lowmark_kafka::EmbeddedBroker;
 use rdkafka::Message;
 use tokio::runtime::{self, Handle};
@@ -14,7 +14,7 @@ use crate::ledger::lane;
 use crate::observer::{ObservedCommit, Observer};
 use crate::{
     Admin, Entry, Guarantee, Input, Ledger, Link, Log, Member, Recorder, TICK, Traffic, check,
-    fallback_notices, shared_brokers, until_eq,
+    shared_brokers, until_eq,
 };
 
 /// Where a scenario runs.
@@ -65,8 +65,6 @@ pub struct Scenario {
     observer: Observer,
     runtime: Handle,
     order: Cell<Order>,
-    fetcher: Cell<Fetcher>,
-    may_fall_back: Cell<bool>,
     /// The brokers, as the members reach them.
     route: RefCell<String>,
     members: Cell<u32>,
@@ -97,8 +95,6 @@ impl Scenario {
             topic: format!("lowmark-test-{id}topic"),
             runtime: runtime.handle().clone(),
             order: Cell::default(),
-            fetcher: Cell::new(Fetcher::Auto),
-            may_fall_back: Cell::default(),
             route: brokers.clone().into(),
             members: Cell::default(),
             disabled_checkers: RefCell::default(),
@@ -112,10 +108,6 @@ impl Scenario {
         // A handler that blocks must not keep a failed test from ending.
         runtime.shutdown_background();
         outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-
-        // A scenario that fell back unnoticed would prove nothing about lowmark's own fetcher.
-        let notices = fallback_notices(&this.group);
-        assert!(this.may_fall_back.get() || notices.is_empty(), "{notices:?}");
 
         this.observer.poll();
         let mut violations = check(&this.ledger.entries());
@@ -140,22 +132,6 @@ impl Scenario {
     /// Sets the order, in place of key order. Call it before writing.
     pub fn set_order(&self, order: Order) {
         self.order.set(order);
-    }
-
-    /// Makes the members that start from now on ask for librdkafka's fetcher.
-    pub fn use_fallback(&self) {
-        self.fetcher.set(Fetcher::Librdkafka);
-        self.allow_fallback();
-    }
-
-    /// Lets members choose librdkafka's fetcher by themselves, which otherwise fails the scenario.
-    pub fn allow_fallback(&self) {
-        self.may_fall_back.set(true);
-    }
-
-    /// The fetcher that members ask for.
-    pub fn fetcher(&self) -> Fetcher {
-        self.fetcher.get()
     }
 
     /// Makes the members that start from now on connect through a link, and returns their traffic.
@@ -282,7 +258,6 @@ impl Scenario {
     /// A consumer with nothing to read yet, and the client's own group timers.
     pub fn bare_member(&self) -> Member {
         let builder = Consumer::builder(self.member_brokers(), &self.group)
-            .fetcher(self.fetcher())
             .commit_interval(Duration::from_millis(50))
             .backoff(Duration::from_millis(2), Duration::from_millis(50))
             .set("topic.metadata.refresh.interval.ms", 500)

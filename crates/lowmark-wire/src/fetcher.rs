@@ -1,21 +1,19 @@
 //! Connects the planner with the connections' threads.
 
+use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::thread::{self, Thread};
 use std::time::Instant;
-
-use lowmark_core::fetch::{Fetch, Fetcher, Read};
-use lowmark_core::{ClientError, Owner, Room};
 
 use crate::config::FetchConfig;
 use crate::net::{ConnectionThread, Connector};
 use crate::plan::{Channel, Command, Planner, Report};
 use crate::token::TokenHandle;
 
-/// lowmark's own fetcher. It connects when it is first given a partition.
-pub struct NativeFetcher {
+/// Reads partitions. It connects when it is first given one. One thread makes it and calls it, and no
+/// call waits for a broker.
+pub struct Fetcher {
     planner: Planner,
     connector: Arc<Connector>,
     config: Arc<FetchConfig>,
@@ -23,8 +21,8 @@ pub struct NativeFetcher {
     driver: Thread,
 }
 
-impl NativeFetcher {
-    /// The fetcher unparks the thread that calls this.
+impl Fetcher {
+    /// The fetcher unparks the thread that calls this, when a connection has something to report.
     pub fn new(config: Arc<FetchConfig>, token: TokenHandle) -> Self {
         Self {
             planner: Planner::new(config.clone(), fastrand::u64(..)),
@@ -35,9 +33,29 @@ impl NativeFetcher {
         }
     }
 
-    /// Its state, which also lends readers to other threads.
+    /// Its state, to look at.
+    pub fn state(&self) -> &Planner {
+        &self.planner
+    }
+
+    /// Its state, to start, stop and read partitions.
     pub fn planner(&mut self) -> &mut Planner {
         &mut self.planner
+    }
+
+    /// Whether it has no partition.
+    pub fn is_idle(&self) -> bool {
+        self.planner.is_empty()
+    }
+
+    /// Does what is due. Call it after any change, at the planner's timeout, and when the thread was
+    /// unparked.
+    pub fn poll(&mut self, now: Instant) {
+        self.take_reports(now);
+        self.planner.plan(now);
+        while let Some((channel, command)) = self.planner.poll() {
+            self.carry_out(channel, command, now);
+        }
     }
 
     fn take_reports(&mut self, now: Instant) {
@@ -77,55 +95,5 @@ impl NativeFetcher {
             }
             (Entry::Vacant(_), _) => {}
         }
-    }
-}
-
-impl Fetcher for NativeFetcher {
-    fn start(&mut self, fetches: Vec<Fetch>) -> Result<(), ClientError> {
-        fetches.into_iter().for_each(|fetch| self.planner.start(fetch));
-        Ok(())
-    }
-
-    fn stop(&mut self, owners: &[Owner]) -> Result<(), ClientError> {
-        owners.iter().for_each(|&owner| self.planner.stop(owner));
-        Ok(())
-    }
-
-    fn take_readable(&mut self) -> BTreeSet<Owner> {
-        self.planner.take_readable()
-    }
-
-    fn read(&mut self, owner: Owner, room: Room) -> Read {
-        self.planner.read(owner, room)
-    }
-
-    fn poll(&mut self, now: Instant) -> Option<ClientError> {
-        self.take_reports(now);
-        self.planner.plan(now);
-        while let Some((channel, command)) = self.planner.poll() {
-            self.carry_out(channel, command, now);
-        }
-        None
-    }
-
-    fn timeout(&self) -> Option<Instant> {
-        self.planner.timeout()
-    }
-
-    fn memory(&self) -> usize {
-        // A long poll may bring nothing.
-        self.planner.memory(Channel::is_backlog)
-    }
-
-    fn problem(&self) -> Option<String> {
-        self.planner.problem().map(String::from)
-    }
-
-    fn blocker(&self, now: Instant) -> Option<Owner> {
-        self.planner.blocker(now)
-    }
-
-    fn discard(&mut self, owner: Owner) {
-        self.planner.discard(owner);
     }
 }

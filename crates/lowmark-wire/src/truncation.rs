@@ -9,11 +9,11 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use lowmark_core::fetch::{Fetch, Fetcher, FirstOffsets, Next};
+use lowmark_core::fetch::{Fetch, FirstOffsets, Next};
 use lowmark_core::{Cause, ClientError, NO_EPOCH, Owner, Position, Room, TopicPartition};
 
 use crate::config::FetchConfig;
-use crate::fetcher::NativeFetcher;
+use crate::fetcher::Fetcher;
 use crate::plan::Planner;
 use crate::token::TokenHandle;
 
@@ -28,14 +28,13 @@ struct Search<'a> {
 }
 
 /// For each position, the first offset to read from it on, which is lower if the log was truncated.
-/// It is `None` if the cluster is too old for this fetcher.
 pub fn find_truncations(
     config: &FetchConfig,
     token: TokenHandle,
     positions: &[(&TopicPartition, Position)],
     timeout: Duration,
-) -> Option<FirstOffsets> {
-    let mut fetcher = NativeFetcher::new(Arc::new(config.for_probe()), token);
+) -> FirstOffsets {
+    let mut fetcher = Fetcher::new(Arc::new(config.for_probe()), token);
     let mut searches = BTreeMap::new();
     for (number, &(partition, from)) in positions.iter().enumerate() {
         let owner = Owner::outside_pipeline(number as u32);
@@ -45,11 +44,8 @@ pub fn find_truncations(
     let (mut found, deadline) = (FirstOffsets::new(), Instant::now() + timeout);
     while !searches.is_empty() && Instant::now() < deadline {
         fetcher.poll(Instant::now());
-        if fetcher.planner().unsupported().is_some() {
-            return None;
-        }
-        if fetcher.take_readable().is_empty() {
-            let wake_at = fetcher.timeout().map_or(deadline, |at| at.min(deadline));
+        if fetcher.planner().take_readable().is_empty() {
+            let wake_at = fetcher.state().timeout().map_or(deadline, |at| at.min(deadline));
             thread::park_timeout(wake_at.saturating_duration_since(Instant::now()));
         }
         searches.retain(|&owner, search| {
@@ -59,10 +55,10 @@ pub fn find_truncations(
             false
         });
     }
-    let why = fetcher.problem().unwrap_or_else(|| "the leader did not answer in time".to_owned());
+    let why = fetcher.state().problem().unwrap_or("the leader did not answer in time");
     let unanswered = Err(ClientError::new(Cause::Transient, why));
     found.extend(searches.into_values().map(|it| (it.partition.clone(), unanswered.clone())));
-    Some(found)
+    found
 }
 
 impl Search<'_> {

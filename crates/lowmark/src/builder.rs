@@ -13,8 +13,8 @@ use crate::settings::{Callbacks, Settings, bounded};
 use crate::store::Plain;
 use crate::worker::SpanLevels;
 use crate::{
-    Assigned, Committed, Consumer, DeadLetter, Decision, End, Error, Failure, Fetcher, Level,
-    OAuthToken, OffsetStore, Order, OutOfRange, Record, Revoked, Start, TopicPartition,
+    Assigned, Committed, Consumer, DeadLetter, Decision, End, Error, Failure, Level, OAuthToken,
+    OffsetStore, Order, OutOfRange, Record, Revoked, Start, TopicPartition,
 };
 
 /// A consumer's settings; see [`Consumer::builder`]. [`build`](Self::build) checks them.
@@ -90,20 +90,6 @@ impl Builder {
     /// Sets a librdkafka property. One that would break a guarantee is refused by `build`.
     pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
         self.settings.properties.set(name, value);
-        self
-    }
-
-    /// What reads the records from the brokers. The default, [`Fetcher::Auto`], logs why if it turns
-    /// to librdkafka's fetcher. Membership and commits always go through librdkafka.
-    ///
-    /// ```
-    /// # use lowmark::{Consumer, Fetcher};
-    /// # Consumer::builder("localhost:9092", "billing")
-    /// .fetcher(Fetcher::Librdkafka)
-    /// # ;
-    /// ```
-    pub fn fetcher(mut self, fetcher: Fetcher) -> Self {
-        self.settings.fetcher = fetcher;
         self
     }
 

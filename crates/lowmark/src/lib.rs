@@ -97,7 +97,6 @@ pub use crate::control::{Committed, Control, PendingCommit};
 pub use crate::dead_letter::DeadLetter;
 pub use crate::error::{Error, ErrorKind};
 pub use crate::failure::{Failure, FailureError};
-pub use crate::fetcher::Fetcher;
 pub use crate::handler::{BatchHandler, Handler};
 pub use crate::hooks::{Assigned, Revoked};
 pub use crate::oauth::OAuthToken;

@@ -10,7 +10,7 @@ use lowmark_core::{
 };
 use lowmark_kafka::{ConsumerConfig, OutputConfig, ProducerConfig, Properties};
 
-use crate::fetcher::FetcherChoice;
+use crate::fetcher::FetcherSetup;
 use crate::hooks::Callback;
 use crate::lanes::LaneBy;
 use crate::patterns::TopicPatterns;
@@ -18,8 +18,8 @@ use crate::properties::warn_if_unused_in_set;
 use crate::store::backend::Store;
 use crate::worker::SpanLevels;
 use crate::{
-    Assigned, Committed, DeadLetter, Decision, Error, ErrorKind, Failure, Fetcher, OAuthToken,
-    Order, OutOfRange, Record, Revoked, Start, TopicPartition,
+    Assigned, Committed, DeadLetter, Decision, Error, ErrorKind, Failure, OAuthToken, Order,
+    OutOfRange, Record, Revoked, Start, TopicPartition,
 };
 
 pub(crate) type OnCommit = Box<dyn FnMut(Result<Committed, Error>) + Send>;
@@ -60,7 +60,6 @@ pub(crate) struct Settings {
     pub(crate) brokers: String,
     pub(crate) group: String,
     pub(crate) properties: Properties,
-    pub(crate) fetcher: Fetcher,
     pub(crate) sources: Sources,
     /// The ids that were given to `mirror_of`.
     pub(crate) mirrored: Vec<String>,
@@ -80,7 +79,7 @@ pub(crate) struct Settings {
 /// The clients' checked properties, and the settings that had to be parsed.
 pub(crate) struct Clients {
     pub(crate) consumer: ConsumerConfig,
-    pub(crate) fetcher: FetcherChoice,
+    pub(crate) fetcher: FetcherSetup,
     pub(crate) dead_letter: Option<(String, ProducerConfig)>,
     pub(crate) output: Option<OutputConfig>,
     pub(crate) patterns: TopicPatterns,
@@ -93,7 +92,6 @@ impl Settings {
             brokers,
             group,
             properties: Properties::default(),
-            fetcher: Fetcher::Auto,
             sources: Sources::default(),
             mirrored: Vec::new(),
             limits: Limits {
@@ -163,9 +161,8 @@ impl Settings {
             require(duration != Some(Duration::ZERO), format!("{name} must be above zero"))?;
         }
 
-        let consumer =
-            ConsumerConfig::new(&self.brokers, &self.group, &self.properties, limits.memory_budget)
-                .map_err(Error::client)?;
+        let consumer = ConsumerConfig::new(&self.brokers, &self.group, &self.properties)
+            .map_err(Error::client)?;
         let has_hook = callbacks.on_assign.is_some() || callbacks.on_revoke.is_some();
         let mut needed = member.drain_timeout + member.close_timeout + REBALANCE_SLACK;
         if has_hook {
@@ -199,8 +196,7 @@ impl Settings {
         let mirrored = self.mirrored.iter().map(parse).collect::<Result<_, _>>()?;
         self.properties.iter().for_each(|(name, _)| warn_if_unused_in_set(name));
         let names = (&*self.brokers, &*self.group);
-        let fetcher =
-            FetcherChoice::new(self.fetcher, names, &self.properties, limits.memory_budget);
+        let fetcher = FetcherSetup::new(names, &self.properties, limits.memory_budget)?;
         Ok(Clients { consumer, fetcher, dead_letter, output: None, patterns, mirrored })
     }
 

@@ -34,8 +34,9 @@ use std::time::Duration;
 
 use lowmark_kafka::admin::{Admin, Point};
 use lowmark_kafka::{
-    Connector, ConsumerConfig, EmbeddedBroker, LogReader, Producer, ProducerConfig, Properties,
+    Connector, ConsumerConfig, EmbeddedBroker, Producer, ProducerConfig, Properties,
 };
+use lowmark_wire::{FetchConfig, LogReader, TokenHandle};
 
 use crate::settings::{check_topic, require};
 use crate::{Builder, Consumer, Error, Message, Record, TopicPartition};
@@ -50,7 +51,6 @@ const SHORT_TIMERS: [(&str, &str); 3] =
 pub struct Broker {
     producer: Producer,
     admin: Admin,
-    config: ConsumerConfig,
     broker: EmbeddedBroker,
 }
 
@@ -58,16 +58,14 @@ impl Broker {
     /// Starts one without topics.
     pub fn start() -> Result<Self, Error> {
         let start = || {
-            let (broker, mut properties) = (EmbeddedBroker::start()?, Properties::default());
+            let (broker, properties) = (EmbeddedBroker::start()?, Properties::default());
             let admin = Admin::new(&broker.address(), &properties, TIMEOUT)?;
-            properties.set(SHORT_TIMERS[0].0, SHORT_TIMERS[0].1);
-            let config =
-                ConsumerConfig::new(&broker.address(), "lowmark-testing", &properties, 256 << 20)?;
+            let config = ConsumerConfig::new(&broker.address(), "lowmark-testing", &properties)?;
             let mut properties = Properties::default();
             properties.set("enable.idempotence", true).set("queue.buffering.max.messages", 0);
             let producer =
                 Producer::new(&Connector::default(), &ProducerConfig::new(&config, &properties)?)?;
-            Ok(Self { producer, admin, config, broker })
+            Ok(Self { producer, admin, broker })
         };
         start().map_err(Error::client)
     }
@@ -107,15 +105,17 @@ impl Broker {
 
     /// All of a topic's records, by partition and offset.
     pub fn read(&self, topic: &str) -> Result<Vec<Record>, Error> {
+        let config = FetchConfig::new(&self.address(), [SHORT_TIMERS[0]], 0)
+            .expect("the address and the property are valid");
         let read = || {
             let partitions = self.admin.topics([topic])?.partitions(topic)?;
             let find = |point| self.admin.offsets(partitions.iter().map(|it| (it, point)), false);
-            let (mut reader, mut records) = (LogReader::new(&self.config)?, Vec::new());
+            let (mut reader, mut records) =
+                (LogReader::new(&config, TokenHandle::default()), Vec::new());
             for ((partition, start), end) in
                 find(Point::Start)?.into_iter().zip(find(Point::End)?.into_values())
             {
-                for attempt in
-                    reader.seek(partition, start?.position.offset..end?.position.offset)?
+                for attempt in reader.seek(partition, start?.position.offset..end?.position.offset)
                 {
                     records.push(Record::new(attempt?));
                 }

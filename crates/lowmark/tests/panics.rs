@@ -49,7 +49,7 @@ impl Subscriber for FaultySubscriber {
 
 fn producer(broker: &EmbeddedBroker) -> Producer {
     let none = Properties::default();
-    let consumer = ConsumerConfig::new(&broker.address(), "writer", &none, 1 << 20).unwrap();
+    let consumer = ConsumerConfig::new(&broker.address(), "writer", &none).unwrap();
     Producer::new(&Connector::default(), &ProducerConfig::new(&consumer, &none).unwrap()).unwrap()
 }
 

@@ -24,7 +24,6 @@ fn a_property_that_breaks_a_guarantee_is_refused_under_every_name() {
         ("auto.commit.enable", "1", "have not finished"),
         ("auto.offset.reset", "latest", "use `start`"),
         ("topic.auto.offset.reset", "earliest", "use `start`"),
-        ("enable.partition.eof", "false", "marker"),
         ("group.id", "other", "`Consumer::builder`"),
         ("metadata.broker.list", BROKERS, "`Consumer::builder`"),
     ] {

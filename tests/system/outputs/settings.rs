@@ -78,7 +78,6 @@ fn a_timeout_over_the_brokers_limit_is_named(s: &Scenario) {
 fn a_broker_that_fences_no_generation_is_refused() {
     let kafka = OldKafka::start("2.1.0").unwrap();
     Scenario::run(Broker::Kafka(kafka.address()), |s| {
-        s.use_fallback();
         JavaClient::start(&s.brokers).unwrap().create_topic(&s.topic, 1, &[1], &[]).unwrap();
         expect(
             run(s.member(), Output::exactly_once(), forward).result(),

@@ -1,4 +1,4 @@
-//! lowmark's fetcher, librdkafka's and Java's client deliver the same records from the same log,
+//! lowmark, librdkafka and Java's client deliver the same records from the same log,
 //! field for field. `LOWMARK_PARITY_SEED` chooses other logs than the usual ones.
 
 mod readers;
@@ -21,16 +21,16 @@ use self::writers::{CODECS, Counts, PARTITIONS, Writers, input, now};
 #[ignore = "needs Apache Kafka: run `just test-real`"]
 fn on_the_current_release() {
     let kafka = &CountedKafka::shared().kafka;
-    Parity::run(&kafka.address(), &kafka.data(), 1, |parity, java| parity.seeded_logs(java, None));
+    Parity::run(&kafka.address(), &kafka.data(), 1, |parity, java| parity.seeded_logs(java));
 }
 
 /// Kafka 2.7 is the first release with Fetch v12. It can still store the old message formats.
 #[test]
 #[ignore = "needs Apache Kafka: run `just test-real`"]
-fn on_the_oldest_release_for_lowmarks_own_fetcher() {
+fn on_the_first_release_that_checks_epochs_in_a_fetch() {
     let kafka = OldKafka::start("2.7.0").unwrap();
     Parity::run(&kafka.address(), &kafka.data(), 2, |parity, java| {
-        parity.seeded_logs(java, None);
+        parity.seeded_logs(java);
         ["0.9.0", "0.10.2"].into_iter().for_each(|version| parity.old_format(java, version));
     });
 }
@@ -38,10 +38,10 @@ fn on_the_oldest_release_for_lowmarks_own_fetcher() {
 /// Kafka 2.1 is the first release with zstd, and the oldest that Java's client still talks to.
 #[test]
 #[ignore = "needs Apache Kafka: run `just test-real`"]
-fn on_a_release_that_needs_the_fallback() {
+fn on_the_oldest_release_for_javas_client() {
     let kafka = OldKafka::start("2.1.0").unwrap();
     Parity::run(&kafka.address(), &kafka.data(), 3, |parity, java| {
-        parity.seeded_logs(java, Some("lacks Metadata version 9"));
+        parity.seeded_logs(java);
     });
 }
 
@@ -57,8 +57,6 @@ impl Parity<'_> {
         let seed = env::var("LOWMARK_PARITY_SEED").map_or(seed, |text| text.parse().unwrap());
         let mut java = JavaClient::start(brokers).unwrap();
         Scenario::run(Broker::Kafka(brokers.to_owned()), |s| {
-            // Each reading checks for itself which fetcher it got.
-            s.allow_fallback();
             test(&mut Parity { s, data, random: Rng::with_seed(seed) }, &mut java);
         });
     }
@@ -74,7 +72,7 @@ impl Parity<'_> {
         stored_batches(self.data, topic, partition).unwrap()
     }
 
-    fn seeded_logs(&mut self, java: &mut JavaClient, fallback_reason: Option<&str>) {
+    fn seeded_logs(&mut self, java: &mut JavaClient) {
         let plain = self.create(java, "plain", &[]);
         let stamped = self.create(java, "stamped", &[("message.timestamp.type", "LogAppendTime")]);
         let compaction = [
@@ -98,7 +96,7 @@ impl Parity<'_> {
         for (topic, counts) in
             [(&plain, Some(plain_counts)), (&stamped, Some(stamped_counts)), (&compacted, None)]
         {
-            self.compare(writers.java, topic, counts, fallback_reason);
+            self.compare(writers.java, topic, counts);
         }
     }
 
@@ -126,15 +124,9 @@ impl Parity<'_> {
     }
 
     /// Compares the readers from the log's start, and from inside a batch of a transaction.
-    fn compare(
-        &mut self,
-        java: &mut JavaClient,
-        topic: &str,
-        counts: Option<Counts>,
-        fallback_reason: Option<&str>,
-    ) {
+    fn compare(&mut self, java: &mut JavaClient, topic: &str, counts: Option<Counts>) {
         for isolation in [COMMITTED, UNCOMMITTED] {
-            let whole = Reading { topic, isolation, starts: &[0, 0], fallback_reason };
+            let whole = Reading { topic, isolation, starts: &[0, 0] };
             let records = whole.compare(self.s, java);
             println!("{topic}, {isolation}: {records} records");
             if let Some(Counts { committed, all }) = counts {
@@ -169,9 +161,8 @@ impl Parity<'_> {
             java.add_producer(&name, &properties).unwrap();
             java.write(&name, topic, &inputs).unwrap();
         }
-        let fallback_reason = Some("message format");
         for (starts, records) in [(&[0, 0], 160), (&[25, 65], 70)] {
-            let reading = Reading { topic, isolation: COMMITTED, starts, fallback_reason };
+            let reading = Reading { topic, isolation: COMMITTED, starts };
             assert_eq!(reading.compare(self.s, java), records);
         }
     }

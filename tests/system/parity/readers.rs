@@ -1,7 +1,7 @@
-//! Reads a topic with Java's consumer and with each of lowmark's fetchers, and compares the records.
+//! Reads a topic with Java's consumer, librdkafka's and lowmark, and compares the records.
 
-use lowmark::{Consumer, Fetcher, Order, Record};
-use lowmark_testkit::{JavaClient, Scenario, fallback_notices, record_line, until_eq};
+use lowmark::{Consumer, Order, Record};
+use lowmark_testkit::{JavaClient, Scenario, message_line, record_line, until_eq};
 
 use crate::helpers::*;
 
@@ -15,8 +15,6 @@ pub(super) struct Reading<'a> {
     pub(super) isolation: &'a str,
     /// Where each partition starts.
     pub(super) starts: &'a [i64],
-    /// Why `Fetcher::Auto` must fall back to librdkafka's fetcher, if it must.
-    pub(super) fallback_reason: Option<&'a str>,
 }
 
 impl Reading<'_> {
@@ -27,12 +25,15 @@ impl Reading<'_> {
             expected.push(java.read(self.isolation, self.topic, partition, start).unwrap());
             ends.push(Some(java.end(self.isolation, self.topic, partition).unwrap()));
         }
-        for fetcher in [Fetcher::Auto, Fetcher::Librdkafka] {
-            let records = self.read(s, fetcher, &ends);
-            for (expected, partition) in expected.iter().zip(0..) {
-                let of_partition = records.iter().filter(|record| record.partition() == partition);
-                let lines = Vec::from_iter(of_partition.map(record_line));
-                let context = format!("{fetcher:?}, partition {partition}, {self:?}");
+        let records = self.read(s, &ends);
+        for ((expected, &start), partition) in expected.iter().zip(self.starts).zip(0..) {
+            let ours = records.iter().filter(|record| record.partition() == partition);
+            let theirs = s.admin.read_from(self.topic, partition, start, self.isolation).unwrap();
+            for (reader, lines) in [
+                ("lowmark", Vec::from_iter(ours.map(record_line))),
+                ("librdkafka", Vec::from_iter(theirs.iter().map(message_line))),
+            ] {
+                let context = format!("{reader}, partition {partition}, {self:?}");
                 for (line, expected) in lines.iter().zip(expected) {
                     assert!(line == expected, "{context}:\n{line:.600}\nJava:\n{expected:.600}");
                 }
@@ -42,14 +43,13 @@ impl Reading<'_> {
         expected.iter().map(Vec::len).sum()
     }
 
-    fn read(self, s: &Scenario, fetcher: Fetcher, ends: &[Option<i64>]) -> Vec<Record> {
+    fn read(self, s: &Scenario, ends: &[Option<i64>]) -> Vec<Record> {
         let group = format!("{}-{}-", s.group, s.next_member());
         let starts = Vec::from_iter((0..).zip(self.starts.iter().copied()));
         s.admin.commit_each(&group, self.topic, &starts).unwrap();
         let builder = Consumer::builder(&s.brokers, &group)
             .partitions(self.topic, 0..starts.len() as i32)
             .order(Order::Partition)
-            .fetcher(fetcher)
             .set("fetch.wait.max.ms", 20)
             .set("isolation.level", self.isolation);
         // A reading from the middle has small replies, which cut batches and transactions short.
@@ -66,15 +66,7 @@ impl Reading<'_> {
         let watermarks = || Vec::from_iter(control.status().partitions.iter().map(|p| p.watermark));
         until_eq(|| if run.is_finished() { ends.to_vec() } else { watermarks() }, ends);
         control.shutdown();
-        s.runtime()
-            .block_on(run)
-            .unwrap()
-            .unwrap_or_else(|e| panic!("{fetcher:?}, {self:?}: {e:?}"));
-        match self.fallback_reason {
-            _ if fetcher != Fetcher::Auto => {}
-            Some(reason) => expect_fallback(&group, reason),
-            None => assert_eq!(fallback_notices(&group), [""; 0]),
-        }
+        s.runtime().block_on(run).unwrap().unwrap_or_else(|e| panic!("{self:?}: {e:?}"));
         records.all()
     }
 }

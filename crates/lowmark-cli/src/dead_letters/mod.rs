@@ -7,13 +7,13 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
+use lowmark_kafka::ConsumerConfig;
 use lowmark_kafka::admin::Admin;
-use lowmark_kafka::{ConsumerConfig, LogReader};
 
 use self::letter::{Filter, Letter};
 use crate::options::{ConnectionArgs, OutputFormat};
 use crate::records::print::{field, to_json};
-use crate::records::readable;
+use crate::records::{log_reader, readable};
 use crate::text::{TableColumn, json_line, plain, table, timestamp};
 
 const COLUMNS: [TableColumn; 6] =
@@ -65,9 +65,9 @@ pub(crate) async fn run(options: DeadLettersArgs) -> Result<()> {
 
 fn list(admin: &Admin, config: &ConsumerConfig, options: &ListArgs) -> Result<()> {
     let partitions = admin.topics([&*options.topic])?.partitions(&options.topic)?;
-    let (mut reader, mut rows, mut count) = (LogReader::new(config)?, Vec::new(), 0);
+    let (mut reader, mut rows, mut count) = (log_reader(config)?, Vec::new(), 0);
     'all: for (partition, offsets) in readable(admin, config, &partitions)? {
-        for record in reader.seek(partition, offsets)? {
+        for record in reader.seek(partition, offsets) {
             let letter = Letter(record?);
             if !options.filter.matches(&letter) {
                 continue;

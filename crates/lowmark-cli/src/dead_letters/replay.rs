@@ -13,11 +13,12 @@ use anyhow::{Context, Result};
 use clap::Args;
 use lowmark_core::{OutputRecord, Position, StoredCommit, TopicPartition, hash_key};
 use lowmark_kafka::admin::Admin;
-use lowmark_kafka::{Connector, ConsumerConfig, LogReader, Producer, ProducerConfig, Properties};
+use lowmark_kafka::{Connector, ConsumerConfig, Producer, ProducerConfig, Properties};
+use lowmark_wire::LogReader;
 
 use super::letter::{Filter, Letter};
 use crate::options::{ConnectionArgs, confirm};
-use crate::records::readable;
+use crate::records::{log_reader, readable};
 
 /// The progress is committed after so many letters, or bytes. A kill repeats at most that much.
 const STEP_LETTERS: usize = 500;
@@ -63,7 +64,7 @@ pub(super) async fn run(options: ReplayArgs) -> Result<()> {
     connection
         .with_admin(move |admin, config| {
             let (mut replay, mut reader) =
-                (Replay::plan(admin, config, options)?, LogReader::new(config)?);
+                (Replay::plan(admin, config, options)?, log_reader(config)?);
             replay.end_before_young_letters(&mut reader)?;
             let (plan, total) = replay.describe(&mut reader)?;
             if confirm(&plan, replay.options.execute)? {
@@ -119,7 +120,7 @@ impl<'a> Replay<'a> {
     fn end_before_young_letters(&mut self, reader: &mut LogReader) -> Result<()> {
         let Some(time) = self.options.filter.moving_end() else { return Ok(()) };
         for (partition, offsets) in &mut self.left {
-            for letter in reader.seek(partition.clone(), offsets.clone())? {
+            for letter in reader.seek(partition.clone(), offsets.clone()) {
                 let letter = letter?;
                 if letter.record().timestamp >= time {
                     offsets.end = letter.offset();
@@ -134,7 +135,7 @@ impl<'a> Replay<'a> {
     fn describe(&self, reader: &mut LogReader) -> Result<(String, u64)> {
         let (mut counts, mut strays) = (BTreeMap::<Box<str>, u64>::new(), 0);
         for (partition, offsets) in &self.left {
-            for record in reader.seek(partition.clone(), offsets.clone())? {
+            for record in reader.seek(partition.clone(), offsets.clone()) {
                 match self.choose(&Letter(record?)) {
                     Some(Some(output)) => *counts.entry(output.topic).or_default() += 1,
                     Some(None) => strays += 1,
@@ -171,7 +172,7 @@ impl<'a> Replay<'a> {
         let (mut done, mut told_at) = (0, Instant::now());
         for (partition, offsets) in &self.left {
             let (letters, mut next) =
-                (reader.seek(partition.clone(), offsets.clone())?, offsets.start);
+                (reader.seek(partition.clone(), offsets.clone()), offsets.start);
             while next < offsets.end {
                 let (mut step, mut bytes) = (Vec::new(), 0);
                 while next < offsets.end && step.len() < STEP_LETTERS && bytes < STEP_BYTES {

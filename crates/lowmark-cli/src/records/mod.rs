@@ -9,6 +9,13 @@ use anyhow::{Context, Result, ensure};
 use lowmark_core::TopicPartition;
 use lowmark_kafka::ConsumerConfig;
 use lowmark_kafka::admin::{Admin, Point};
+use lowmark_wire::{FetchConfig, LogReader, TokenHandle};
+
+/// A reader of the cluster's records.
+pub(crate) fn log_reader(config: &ConsumerConfig) -> Result<LogReader> {
+    let config = FetchConfig::new(config.brokers(), config.properties().iter(), 0)?;
+    Ok(LogReader::new(&config, TokenHandle::default()))
+}
 
 /// The offsets that a reader can get from each partition now.
 pub(crate) fn readable(

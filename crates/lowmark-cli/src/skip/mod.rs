@@ -10,12 +10,12 @@ use clap::Args;
 use lowmark_core::{
     Attempt, Checkpoint, Notes, Order, Position, StoredCommit, TopicPartition, Unusable, hash_key,
 };
+use lowmark_kafka::ConsumerConfig;
 use lowmark_kafka::admin::{Admin, GroupState};
-use lowmark_kafka::{ConsumerConfig, LogReader};
 
 use self::checkpoint::{add_finished, entry_for, is_finished};
 use crate::options::{ConnectionArgs, RecordArgs, confirm};
-use crate::records::readable_from;
+use crate::records::{log_reader, readable_from};
 
 /// A running consumer commits an idle partition again within 40 s.
 const WATCH_TIME: Duration = Duration::from_secs(45);
@@ -62,9 +62,9 @@ fn skip(admin: &Admin, config: &ConsumerConfig, options: &SkipArgs) -> Result<()
         checkpoint.offset
     );
 
-    let mut reader = LogReader::new(config)?;
+    let mut reader = log_reader(config)?;
     let record = reader
-        .seek(partition.clone(), readable_from(admin, config, &partition, offset)?)?
+        .seek(partition.clone(), readable_from(admin, config, &partition, offset)?)
         .next()
         .transpose()?;
     let record = record
@@ -81,7 +81,7 @@ fn skip(admin: &Admin, config: &ConsumerConfig, options: &SkipArgs) -> Result<()
         if has_keys { "" } else { ", or is not the first unfinished record of its lane" },
     );
     if let Some(entry) = entry_for(&checkpoint, lane, offset) {
-        for earlier in reader.seek(partition.clone(), entry.from..offset)? {
+        for earlier in reader.seek(partition.clone(), entry.from..offset) {
             let earlier = earlier?;
             ensure!(
                 lane_of(&earlier) != lane,

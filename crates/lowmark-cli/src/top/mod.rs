@@ -11,7 +11,6 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use futures::future::OptionFuture;
-use lowmark_kafka::LogReader;
 use lowmark_lag::{Error, Monitor, Report, TopicPartition};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
@@ -21,7 +20,7 @@ use tokio::sync::mpsc;
 use self::state::TopState;
 use crate::options::{ConnectionArgs, MonitorArgs, period};
 use crate::records::print::{VALUE_BYTES, describe};
-use crate::records::{from_commit, readable};
+use crate::records::{from_commit, log_reader, readable};
 use crate::text::{printable, wants_colour};
 
 /// Watch groups live, the worst first.
@@ -111,7 +110,7 @@ async fn read_record(
             .remove(&partition)
             .unwrap_or_default();
         let range = (partition.clone(), from_commit(&log, commit));
-        let record = LogReader::new(config)?.first_records([range])?.pop();
+        let record = log_reader(config)?.first_records([range])?.pop();
         Ok(record.map_or(format!("No record holds {partition}."), |it| describe(&it, VALUE_BYTES)))
     });
     read.await.unwrap_or_else(|error| printable(&format!("{error:#}")))

@@ -232,7 +232,7 @@ impl Membership {
         self.session.observe(client, now);
     }
 
-    /// Decides about an error of the group client or of the fetcher.
+    /// Decides about an error of the group client.
     pub fn failed(
         &mut self,
         error: &ClientError,

@@ -1,27 +1,21 @@
 //! An instance with a `group.id`, and the calls that need one.
 
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lowmark_core::{ClientError as Error, TopicPartition};
+use lowmark_core::ClientError as Error;
 use rdkafka::bindings as sys;
 
 use super::client::Client;
 use super::error::{check, check_owned};
-use super::list::{List, topic_name};
-use super::partition_queue::PartitionQueue;
+use super::list::List;
 use super::queue::{Event, Queue};
-use super::raw::{millis, text_or_empty};
+use super::raw::text_or_empty;
 
-/// An instance that is known to have a `group.id`. It need not join the group.
-///
-/// It makes its own instance and stays on one thread, and only it gives out [`PartitionQueue`]s.
-/// So no two threads can read one partition's queue.
+/// An instance that is known to have a `group.id`.
 pub(crate) struct Consumer {
     /// Rebalances, commit results and errors.
     queue: Queue,
-    _one_thread: PhantomData<*const ()>,
 }
 
 impl Consumer {
@@ -32,7 +26,7 @@ impl Consumer {
         let queue = Queue::new_group_instance(properties)?;
         // SAFETY: the instance is live and has a group.
         check(unsafe { sys::rd_kafka_poll_set_consumer(queue.client().ptr()) })?;
-        Ok(Self { queue, _one_thread: PhantomData })
+        Ok(Self { queue })
     }
 
     pub(crate) fn client(&self) -> &Arc<Client> {
@@ -51,18 +45,6 @@ impl Consumer {
     /// The next event, without waiting.
     pub(crate) fn poll(&self) -> Option<Event<'_>> {
         self.queue.poll(Duration::ZERO)
-    }
-
-    /// Splits a partition's queue from the consumer's, permanently. Call this before the partition
-    /// is assigned, or its records could reach both queues.
-    pub(crate) fn split_queue(&self, partition: &TopicPartition) -> PartitionQueue {
-        let (topic, number) = (topic_name(partition), partition.partition());
-        // SAFETY: the instance is live, the name outlives the call, and the queue is ours. It is a
-        // partition's queue, and this is the only thread that can ask for it.
-        unsafe {
-            let queue = sys::rd_kafka_queue_get_partition(self.ptr(), topic.as_ptr(), number);
-            PartitionQueue::split(Queue::own(self.client(), queue).expect("topics are checked"))
-        }
     }
 
     pub(crate) fn subscribe(&self, topics: &List) -> Result<(), Error> {
@@ -98,16 +80,6 @@ impl Consumer {
     pub(crate) fn pause(&self, partitions: List) {
         // SAFETY: the instance is live, and nothing borrows the list, in which the call writes.
         unsafe { sys::rd_kafka_pause_partitions(self.ptr(), partitions.ptr()) };
-    }
-
-    /// Moves assigned partitions to new positions, and fails if any of them does.
-    pub(crate) fn seek(&self, positions: List, timeout: Duration) -> Result<(), Error> {
-        // SAFETY: the instance is live, and nothing borrows the list, in which the call writes. The
-        // error is ours.
-        unsafe {
-            check_owned(sys::rd_kafka_seek_partitions(self.ptr(), positions.ptr(), millis(timeout)))
-        }?;
-        positions.elements().iter().try_for_each(|element| check(element.code()))
     }
 
     /// Sends a commit. Unless this fails, its result comes from [`poll`](Self::poll).

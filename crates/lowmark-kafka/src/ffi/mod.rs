@@ -1,9 +1,8 @@
 //! Safe wrappers for librdkafka. No raw pointer or unsafe function is visible outside this module,
 //! and each wrapper keeps its instance alive for as long as it needs it.
 //!
-//! They call the raw bindings, because rdkafka's safe API has no batch reads, no result for an
-//! asynchronous commit, no leader epochs and no topic ids, and panics on header names and commit
-//! metadata that are not UTF-8.
+//! They call the raw bindings, because rdkafka's safe API has no result for an asynchronous
+//! commit, no leader epochs and no topic ids, and panics on commit metadata that is not UTF-8.
 
 #![allow(unsafe_code, reason = "this module holds all of lowmark's calls into C")]
 
@@ -14,7 +13,6 @@ mod consumer;
 pub(crate) mod error;
 mod list;
 mod mock_cluster;
-mod partition_queue;
 mod producer;
 mod queue;
 mod raw;
@@ -25,7 +23,6 @@ pub(crate) use self::client::{Client, Role};
 pub(crate) use self::consumer::Consumer;
 pub(crate) use self::list::{Element, List};
 pub use self::mock_cluster::EmbeddedBroker;
-pub(crate) use self::partition_queue::{Message, PartitionQueue};
 pub(crate) use self::producer::{Producer, ProducerEvent};
 pub(crate) use self::queue::{Event, EventKind, Queue};
 pub(crate) use self::raw::c_string;

@@ -89,11 +89,6 @@ impl Queue {
         let pointer = unsafe { sys::rd_kafka_queue_poll(self.pointer, millis(timeout)) };
         (!pointer.is_null()).then(|| Event { pointer, client: &self.client })
     }
-
-    pub(super) fn is_empty(&self) -> bool {
-        // SAFETY: the queue is live.
-        unsafe { sys::rd_kafka_queue_length(self.pointer) == 0 }
-    }
 }
 
 impl Drop for Queue {

@@ -35,10 +35,6 @@ impl ClientConfig {
         let Some(bootstrap) = bootstrap.filter(|list| !list.is_empty()) else {
             return Err(PropertyError::new("bootstrap.servers", "is not a list of host:port"));
         };
-        if !set.flag("api.version.request", true)? {
-            let reason = "is off, which is for brokers that only librdkafka can read";
-            return Err(PropertyError::new("api.version.request", reason));
-        }
         let lookups =
             [("use_all_dns_ips", false), ("resolve_canonical_bootstrap_servers_only", true)];
         if set.choice("client.dns.lookup", false, &lookups)? {

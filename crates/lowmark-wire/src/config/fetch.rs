@@ -10,7 +10,7 @@ use super::properties::{Properties, PropertyError, UnusedProperty};
 /// The fetcher may always use this much memory, so that a tiny budget still fetches whole batches.
 const LEAST_MEMORY: usize = 8 << 20;
 
-/// The settings of a [`NativeFetcher`](crate::NativeFetcher). `Debug` shows no secret.
+/// The settings of a [`Fetcher`](crate::Fetcher). `Debug` shows no secret.
 #[derive(Clone)]
 pub struct FetchConfig {
     pub(crate) client: Arc<ClientConfig>,
@@ -35,8 +35,8 @@ impl FetchConfig {
     ///
     /// # Errors
     ///
-    /// Names a property that only librdkafka's fetcher can honour. That includes a name or value
-    /// that is not known here, which librdkafka will refuse if it does not know it either.
+    /// Names a property that cannot be honoured. A name that is not known here is left to librdkafka,
+    /// and is among the [`unused`](Self::unused).
     pub fn new<'a>(
         brokers: &str,
         properties: impl IntoIterator<Item = (&'a str, &'a str)>,
@@ -73,6 +73,11 @@ impl FetchConfig {
     /// The same with the least memory, for a second fetcher that reads a few partitions again.
     pub fn with_least_memory(&self) -> Self {
         Self { memory_limit: LEAST_MEMORY, ..self.clone() }
+    }
+
+    /// The same for a fetcher that also reads open and aborted transactions.
+    pub(crate) fn uncommitted(&self) -> Self {
+        Self { read_committed: false, ..self.clone() }
     }
 
     /// The properties that were set and have no effect on fetching.

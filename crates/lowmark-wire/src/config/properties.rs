@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// A property that only librdkafka's fetcher can honour.
+/// A property that cannot be honoured.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{property} {reason}")]
 pub struct PropertyError {
@@ -36,42 +36,17 @@ const ALIASES: &[(&str, &str)] = &[
 
 // In these lists, a name that ends in a dot stands for every name that starts with it.
 
-/// They choose the fallback, whatever their value.
-const NEED_LIBRDKAFKA: &[(&str, &str)] = &[
-    ("ssl.engine.", "needs an OpenSSL engine, which only librdkafka loads"),
-    ("ssl.providers", "needs OpenSSL providers, which only librdkafka loads"),
-    ("ssl.ca.certificate.stores", "needs Windows' certificate stores, which only librdkafka reads"),
-    ("plugin.library.paths", "loads interceptors, which see only what librdkafka fetches"),
-    ("test.mock.", "starts a cluster that only librdkafka knows of"),
+/// They are refused, whatever their value.
+const REFUSED: &[(&str, &str)] = &[
+    ("ssl.engine.", "needs an OpenSSL engine, which lowmark does not load; use `ssl.providers`"),
+    #[cfg(windows)]
+    ("ssl.ca.certificate.stores", "names stores that lowmark does not read; use `ssl.ca.location`"),
+    ("plugin.library.paths", "loads interceptors, which would see no record; wrap the handler"),
+    ("test.mock.", "starts a cluster that only librdkafka knows of; use `lowmark::testing`"),
 ];
 
-/// They size librdkafka's fetch queues.
-const FOR_FETCH_QUEUES: &[&str] =
-    &["fetch.queue.backoff.ms", "queued.max.messages.kbytes", "queued.min.messages"];
-
-/// They would apply to librdkafka's fetches, and still apply to its other requests.
-const FOR_OTHER_CONNECTIONS: &[&str] = &[
-    "api.version.fallback.ms",
-    "api.version.request.timeout.ms",
-    "broker.address.ttl",
-    "broker.version.fallback",
-    "client.software.",
-    "debug",
-    "enable.metrics.push",
-    "enable.sparse.connections",
-    "max.in.flight",
-    "max.in.flight.requests.per.connection",
-    "message.copy.max.bytes",
-    "message.max.bytes",
-    "metadata.max.age.ms",
-    "socket.max.fails",
-    "statistics.interval.ms",
-    "topic.metadata.propagation.max.ms",
-    "topic.metadata.refresh.sparse",
-];
-
-/// They have nothing to do with fetching, or only under a value of another property that chooses
-/// the fallback. librdkafka honours them, or warns that they are for producers or deprecated.
+/// They have nothing to do with fetching. librdkafka honours them, or warns that they are for
+/// producers or deprecated.
 const NOT_FOR_FETCHING: &[&str] = &[
     "acks",
     "allow.auto.create.topics",
@@ -91,6 +66,7 @@ const NOT_FOR_FETCHING: &[&str] = &[
     "enable.random.seed",
     "enable_sasl_queue",
     "enabled_events",
+    "fetch.queue.backoff.ms",
     "group.",
     "heartbeat.interval.ms",
     "https.",
@@ -108,6 +84,7 @@ const NOT_FOR_FETCHING: &[&str] = &[
     "partitioner",
     "produce.offset.report",
     "queue.buffering.",
+    "queued.",
     "queuing.strategy",
     "reconnect.backoff.jitter.ms",
     "request.required.acks",
@@ -118,6 +95,9 @@ const NOT_FOR_FETCHING: &[&str] = &[
     "session.timeout.ms",
     "share.",
     "socket.blocking.max.ms",
+    // librdkafka loads them for the whole process (`rd_kafka_ssl_ctx_load_providers` in
+    // rdkafka_ssl.c), and both clients use one OpenSSL.
+    "ssl.providers",
     "sticky.partitioning.linger.ms",
     "topic.blacklist",
     "topic.metadata.refresh.fast.cnt",
@@ -125,7 +105,7 @@ const NOT_FOR_FETCHING: &[&str] = &[
     "transactional.id",
 ];
 
-const UNKNOWN_VALUE: &str = "has a value that lowmark's fetcher does not know";
+const UNKNOWN_VALUE: &str = "has a value that lowmark does not know";
 
 /// The properties that have not been taken yet. Whatever is left at the end must be accounted for.
 pub(crate) struct Properties<'a>(BTreeMap<&'a str, &'a str>);
@@ -148,8 +128,14 @@ impl<'a> Properties<'a> {
 
     pub(crate) fn number(&mut self, name: &str, default: i32) -> Result<i32, PropertyError> {
         let Some(text) = self.0.remove(name).map(str::trim) else { return Ok(default) };
-        // librdkafka reads a leading zero as octal.
-        let number = text.parse().ok().filter(|number: &i32| number.to_string() == text);
+        // librdkafka reads numbers as C does, and both clients must take the same one.
+        let number = match text.strip_prefix('0').filter(|digits| !digits.is_empty()) {
+            Some(digits) => match digits.strip_prefix(['x', 'X']) {
+                Some(digits) => i32::from_str_radix(digits, 16).ok(),
+                None => i32::from_str_radix(digits, 8).ok(),
+            },
+            None => text.parse().ok(),
+        };
         number.ok_or_else(|| PropertyError::new(name, UNKNOWN_VALUE))
     }
 
@@ -194,18 +180,13 @@ impl<'a> Properties<'a> {
                 let is_prefix = listed.ends_with('.');
                 [name, bare].iter().any(|n| n == listed || is_prefix && n.starts_with(listed))
             };
-            let reason = if let Some(need) = NEED_LIBRDKAFKA.iter().find(|need| matches(&need.0)) {
-                return Err(PropertyError::new(name, need.1));
-            } else if FOR_FETCH_QUEUES.iter().any(matches) {
-                "has no effect, because the memory budget limits what is fetched ahead"
-            } else if FOR_OTHER_CONNECTIONS.iter().any(matches) {
-                "applies to membership, commits and lookups, but not to fetching"
-            } else if NOT_FOR_FETCHING.iter().any(matches) {
-                continue;
-            } else {
-                return Err(PropertyError::new(name, "is not known to lowmark's fetcher"));
-            };
-            unused.push(UnusedProperty { property: name.into(), reason });
+            if let Some((_, reason)) = REFUSED.iter().find(|(listed, _)| matches(listed)) {
+                return Err(PropertyError::new(name, reason));
+            }
+            if !NOT_FOR_FETCHING.iter().any(matches) {
+                let reason = "applies to membership, commits and lookups, but not to fetching";
+                unused.push(UnusedProperty { property: name.into(), reason });
+            }
         }
         Ok(unused)
     }

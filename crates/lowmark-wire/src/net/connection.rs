@@ -41,7 +41,7 @@ impl Connection {
         let mut this = Self { config, address, socket, stream, versions, correlation_id: 0 };
         let reply = this.call(&ApiVersionsRequest::default(), 0..=0)?;
         if let Some(error) = reply.error_code.err() {
-            return Err(Error::Unsupported(format!("ApiVersions fails: {}", describe(error))));
+            return Err(Error::Failed(format!("ApiVersions fails: {}", describe(error))));
         }
         this.versions = reply.api_keys;
         Ok(this)

@@ -123,11 +123,7 @@ impl Worker {
                 }
             };
             failures = if result.is_ok() { 0 } else { (failures + 1).min(4) };
-            self.report(match result {
-                Ok(report) => report,
-                Err(Error::Failed(why)) => Report::Failed(why),
-                Err(Error::Unsupported(why)) => Report::Unsupported(why),
-            });
+            self.report(result.unwrap_or_else(|error| Report::Failed(error.to_string())));
         }
     }
 

@@ -45,7 +45,6 @@ pub(super) struct Outcome {
     /// Whether it has records, or its position has just been accepted.
     pub(super) is_readable: bool,
     pub(super) is_metadata_stale: bool,
-    pub(super) unsupported: Option<String>,
 }
 
 pub(crate) struct Cursor {
@@ -72,7 +71,8 @@ pub(crate) struct Cursor {
     /// When it may next go on the backlog's connection, though it has caught up.
     repoll_at: Option<Instant>,
     failures: u32,
-    problem: Option<String>,
+    /// The last error, once it is worth showing.
+    error: Option<ResponseError>,
 
     /// The size of the next batch, if a reply has cut it off.
     next_batch: Option<usize>,
@@ -108,7 +108,7 @@ impl Cursor {
             retry_at: None,
             repoll_at: None,
             failures: 0,
-            problem: None,
+            error: None,
             next_batch: None,
             usual_batch: 0,
             served: 0,
@@ -145,8 +145,13 @@ impl Cursor {
         self.ending.as_ref()
     }
 
-    pub(super) fn problem(&self) -> Option<&str> {
-        self.problem.as_deref()
+    pub(super) fn problem(&self) -> Option<String> {
+        self.error.map(|error| format!("{} cannot be fetched: {}", self.partition, describe(error)))
+    }
+
+    /// The problem, if it is that the user may not read the topic.
+    pub(crate) fn refusal(&self) -> Option<String> {
+        self.problem().filter(|_| self.error == Some(ResponseError::TopicAuthorizationFailed))
     }
 
     pub(crate) fn is_checked(&self) -> bool {
@@ -256,10 +261,6 @@ impl Cursor {
                 tracing::debug!(target: "lowmark", %partition, replica, "fetching from a follower");
                 self.move_to(Some((replica, now + REPLICA_LEASE)));
             }
-            (None, None, None) if self.omits_epoch => {
-                outcome.unsupported =
-                    Some(format!("{partition} is in a message format without leader epochs"));
-            }
             (None, None, None) => return self.take_records(part, turn),
         }
         outcome
@@ -326,8 +327,7 @@ impl Cursor {
         self.failures = self.failures.saturating_add(1);
         self.lag = Lag::Unknown;
         if self.failures >= 5 || !follows_election(error) {
-            let partition = &self.partition;
-            self.problem = Some(format!("{partition} cannot be fetched: {}", describe(error)));
+            self.error = Some(error);
         }
     }
 
@@ -370,7 +370,7 @@ impl Cursor {
     fn take_records(&mut self, part: PartitionReply, turn: Turn) -> Outcome {
         let was_checked = std::mem::replace(&mut self.is_checked, true);
         self.failures = 0;
-        self.problem = None;
+        self.error = None;
         let scan = Segment::scan(part.records, part.aborted, self.position.offset);
         let has_records = scan.batches.is_some();
         let mut outcome =
@@ -399,8 +399,7 @@ impl Cursor {
         match scan.defect {
             None => {}
             Some(Defect::OldFormat(magic)) => {
-                outcome.unsupported =
-                    Some(format!("{} has records in message format {magic}", self.partition));
+                self.ending = Some(Next::Unreadable(format!("it is in message format {magic}")));
             }
             Some(Defect::Damaged(why)) => {
                 let why = format!("the batch at offset {}: {why}", self.position.offset);

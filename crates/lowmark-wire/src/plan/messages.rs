@@ -107,8 +107,6 @@ pub enum Report {
     Fetched(FetchReply),
     /// The request failed for this reason, and the connection is closed.
     Failed(String),
-    /// The broker lacks a request or a version that is needed.
-    Unsupported(String),
 }
 
 /// A Metadata reply.

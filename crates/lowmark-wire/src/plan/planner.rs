@@ -63,7 +63,6 @@ pub struct Planner {
     replies: u64,
     plan: Plan,
     has_changed: bool,
-    unsupported: Option<String>,
 }
 
 impl Planner {
@@ -83,7 +82,6 @@ impl Planner {
             replies: 0,
             plan: Plan::default(),
             has_changed: false,
-            unsupported: None,
             config,
         }
     }
@@ -173,7 +171,8 @@ impl Planner {
         Some(Read { slabs, next })
     }
 
-    /// See [`Fetcher::blocker`](lowmark_core::fetch::Fetcher::blocker).
+    /// If a partition cannot be fetched for lack of memory, an ownership that has held its fetched
+    /// bytes for long. Read what there is room for, and then [`discard`](Self::discard) the rest.
     pub fn blocker(&self, now: Instant) -> Option<Owner> {
         if !self.plan.is_short_of_memory || self.has_changed {
             return None;
@@ -192,7 +191,6 @@ impl Planner {
     pub fn handle(&mut self, channel: Channel, report: Report, now: Instant) {
         self.has_changed = true;
         match report {
-            Report::Unsupported(why) => self.unsupported = Some(why),
             Report::Metadata(metadata) => self.take_metadata(metadata, now),
             Report::Failed(why) if channel == Channel::Metadata => {
                 tracing::debug!(target: "lowmark", "a request for metadata failed: {why}");
@@ -212,7 +210,7 @@ impl Planner {
     /// Sends the requests that are due.
     pub fn plan(&mut self, now: Instant) {
         let is_due = self.has_changed || self.plan.timeout.is_some_and(|at| at <= now);
-        if !is_due || self.unsupported.is_some() {
+        if !is_due {
             return;
         }
         self.has_changed = false;
@@ -230,7 +228,7 @@ impl Planner {
         self.plan.wake_at(self.connections.timeout(now));
         self.plan.problem = self.connections.problem(now).or_else(|| {
             let mut fetched = self.cursors.values().filter(|cursor| cursor.ending().is_none());
-            fetched.find_map(|cursor| cursor.problem().or(self.cluster.problem())).map(String::from)
+            fetched.find_map(|it| it.problem().or_else(|| self.cluster.problem().map(String::from)))
         });
     }
 
@@ -247,17 +245,6 @@ impl Planner {
     /// What kept a partition from being fetched at the last plan.
     pub fn problem(&self) -> Option<&str> {
         self.plan.problem.as_deref()
-    }
-
-    /// Why the cluster or its records are too old for this fetcher, if they are. It then fetches no
-    /// more, and another fetcher must go on for its [`owners`](Self::owners).
-    pub fn unsupported(&self) -> Option<&str> {
-        self.unsupported.as_deref()
-    }
-
-    /// The ownerships that it reads for.
-    pub fn owners(&self) -> Vec<Owner> {
-        self.cursors.values().map(Cursor::owner).collect()
     }
 
     /// The bytes that are held, or reserved for replies on the connections that count.
@@ -277,6 +264,10 @@ impl Planner {
             assert_eq!(&self.owners[&cursor.owner()], partition);
             assert!(self.buffers.get(cursor.owner()).is_some() || cursor.ending().is_some());
         }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.cursors.is_empty()
     }
 
     pub(crate) fn spares(&self) -> Arc<SpareBuffers> {
@@ -333,7 +324,6 @@ impl Planner {
             if outcome.is_metadata_stale {
                 self.cluster.mark_stale();
             }
-            self.unsupported = outcome.unsupported.or(self.unsupported.take());
         }
         self.in_flight_on(channel).for_each(|cursor| cursor.take_no_reply(now));
     }

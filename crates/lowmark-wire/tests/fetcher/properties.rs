@@ -1,4 +1,4 @@
-//! Which properties choose the fallback, and which have no effect.
+//! Which properties are refused, and which have no effect.
 
 use lowmark_wire::FetchConfig;
 
@@ -8,7 +8,7 @@ fn config(properties: &[(&'static str, &'static str)]) -> Result<FetchConfig, St
 }
 
 #[test]
-fn what_only_librdkafka_can_do_is_named() {
+fn what_cannot_be_honoured_is_named() {
     let sasl = ("security.protocol", "sasl_plaintext");
     let bearer = ("sasl.mechanisms", "OAUTHBEARER");
     for (properties, name) in [
@@ -16,9 +16,7 @@ fn what_only_librdkafka_can_do_is_named() {
         (&[sasl, bearer, ("sasl.oauthbearer.method", "OIDC")], "sasl.oauthbearer.method"),
         (&[("ssl.engine.location", "x")], "ssl.engine.location"),
         (&[("plugin.library.paths", "x")], "plugin.library.paths"),
-        (&[("api.version.request", "false")], "api.version.request"),
-        (&[("fetch.min.bytes", "010")], "fetch.min.bytes"),
-        (&[("a.property.of.the.future", "1")], "a.property.of.the.future"),
+        (&[("fetch.min.bytes", "10 kB")], "fetch.min.bytes"),
     ] {
         assert_eq!(config(properties).err().as_deref(), Some(name));
     }
@@ -27,7 +25,7 @@ fn what_only_librdkafka_can_do_is_named() {
 #[test]
 fn a_property_without_effect_is_listed_and_no_secret_is_shown() {
     let config = config(&[
-        ("queued.min.messages", "5"),
+        ("a.property.of.the.future", "5"),
         ("session.timeout.ms", "6000"),
         ("security.protocol", "SASL_PLAINTEXT"),
         ("sasl.mechanism", "PLAIN"),
@@ -35,6 +33,6 @@ fn a_property_without_effect_is_listed_and_no_secret_is_shown() {
     ])
     .unwrap();
     let unused = Vec::from_iter(config.unused().iter().map(|unused| &*unused.property));
-    assert_eq!(unused, ["queued.min.messages"]);
+    assert_eq!(unused, ["a.property.of.the.future"]);
     assert!(!format!("{config:?}").contains("hidden"));
 }

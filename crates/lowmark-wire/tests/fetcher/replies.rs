@@ -16,9 +16,9 @@ use kafka_protocol::messages::metadata_response::{
 };
 use kafka_protocol::messages::{ApiVersionsResponse, FetchResponse, MetadataResponse, TopicName};
 use kafka_protocol::protocol::Encodable;
-use lowmark_core::fetch::{Fetch, Fetcher, Next};
+use lowmark_core::fetch::{Fetch, Next};
 use lowmark_core::{NO_EPOCH, Owner, Position, Room, TopicPartition};
-use lowmark_wire::{FetchConfig, NativeFetcher, TokenHandle, decode_fetch_reply};
+use lowmark_wire::{FetchConfig, Fetcher, TokenHandle, decode_fetch_reply};
 
 use crate::batches::{Batch, Record};
 
@@ -85,10 +85,7 @@ fn serve(
     }
 }
 
-fn start(
-    newest_fetch: i16,
-    damage: impl Fn(&mut Vec<u8>) + Clone + Send + 'static,
-) -> NativeFetcher {
+fn start(newest_fetch: i16, damage: impl Fn(&mut Vec<u8>) + Clone + Send + 'static) -> Fetcher {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     thread::spawn(move || {
@@ -98,23 +95,23 @@ fn start(
         }
     });
     let config = FetchConfig::new(&address, [("reconnect.backoff.max.ms", "5")], 0).unwrap();
-    let mut fetcher = NativeFetcher::new(Arc::new(config), TokenHandle::default());
+    let mut fetcher = Fetcher::new(Arc::new(config), TokenHandle::default());
     let (owner, partition) = (Owner::outside_pipeline(0), TopicPartition::new("t", 0));
     let fetch =
         Fetch { owner, partition, from: Position::at(0), leader_epoch: NO_EPOCH, topic_id: None };
-    fetcher.start(vec![fetch]).unwrap();
+    fetcher.planner().start(fetch);
     fetcher
 }
 
-fn wait<T>(fetcher: &mut NativeFetcher, find: impl Fn(&mut NativeFetcher) -> Option<T>) -> T {
+fn wait<T>(fetcher: &mut Fetcher, find: impl Fn(&mut Fetcher) -> Option<T>) -> T {
     let deadline = Instant::now() + Duration::from_secs(60);
     loop {
-        assert_eq!(fetcher.poll(Instant::now()), None);
+        fetcher.poll(Instant::now());
         if let Some(found) = find(fetcher) {
             return found;
         }
-        assert!(Instant::now() < deadline, "it still has {:?}", fetcher.problem());
-        let wake_at = fetcher.timeout().unwrap_or(deadline);
+        assert!(Instant::now() < deadline, "it still has {:?}", fetcher.state().problem());
+        let wake_at = fetcher.state().timeout().unwrap_or(deadline);
         thread::park_timeout(wake_at.saturating_duration_since(Instant::now()));
     }
 }
@@ -139,12 +136,14 @@ fn a_bad_reply_shows_its_cause_and_its_records_are_fetched_again() {
                 damage(frame);
             }
         });
-        let problem = wait(&mut fetcher, |fetcher| fetcher.problem());
+        let problem = wait(&mut fetcher, |fetcher| fetcher.state().problem().map(String::from));
         assert!(problem.contains(cause), "{problem}");
         is_mended.store(true, Ordering::SeqCst);
         let room = Room { records: 1, bytes: 0, empty: true };
-        let slab = wait(&mut fetcher, |it| it.read(Owner::outside_pipeline(0), room).slabs.pop());
-        assert_eq!((slab.offsets(), fetcher.problem()), (0..1, None));
+        let slab = wait(&mut fetcher, |it| {
+            it.planner().read(Owner::outside_pipeline(0), room).slabs.pop()
+        });
+        assert_eq!((slab.offsets(), fetcher.state().problem()), (0..1, None));
     }
 }
 
@@ -158,18 +157,11 @@ fn a_batch_that_was_damaged_on_the_way_is_not_delivered() {
     });
     let room = Room { records: 1, bytes: 0, empty: true };
     let read = wait(&mut fetcher, |fetcher| {
-        Some(fetcher.read(Owner::outside_pipeline(0), room)).filter(|read| read.next != Next::Empty)
+        Some(fetcher.planner().read(Owner::outside_pipeline(0), room))
+            .filter(|read| read.next != Next::Empty)
     });
     assert!(read.slabs.is_empty());
     assert!(matches!(&read.next, Next::Unreadable(why) if why.contains("CRC")), "{:?}", read.next);
-}
-
-#[test]
-fn a_broker_that_cannot_report_truncations_is_left_to_another_fetcher() {
-    let mut fetcher = start(11, |_| {});
-    let why = wait(&mut fetcher, |fetcher| fetcher.planner().unsupported().map(String::from));
-    assert!(why.ends_with("lacks Fetch version 12"), "{why}");
-    assert_eq!(fetcher.planner().owners(), [Owner::outside_pipeline(0)]);
 }
 
 #[test]

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use lowmark_core::fetch::Fetcher;
 use lowmark_core::{
     Action, Commit, CommitError, Destination, Event, Hook, Position, ResolveStep, Write, Written,
 };
@@ -24,8 +23,8 @@ impl Driver<'_> {
                 self.client.unassign(&partitions)
             }
             Action::Assign(_) | Action::Unassign(_) => Ok(()),
-            Action::Fetch(fetches) => self.reading.fetcher().start(fetches),
-            Action::StopFetching(owners) => self.reading.fetcher().stop(&owners),
+            Action::Fetch(fetches) => return self.reading.fetcher().start(fetches),
+            Action::StopFetching(owners) => return self.reading.fetcher().stop(&owners),
             Action::Locate(queries) => return self.locate(queries),
             Action::RunHook { serial, hook, partitions } => {
                 return self.run_hook(serial, hook, partitions);

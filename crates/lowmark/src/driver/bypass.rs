@@ -1,12 +1,13 @@
 //! Commits and leaves the group on a second connection, while a rebalance blocks the group client's.
 
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::thread;
 
 use lowmark_core::{CommitError, Generation, Position, TopicPartition};
-use lowmark_wire::{Coordinator, FetchConfig};
+use lowmark_wire::Coordinator;
 
 use super::DriverSetup;
+use crate::fetcher::FetcherSetup;
 
 enum Request {
     Commit(Generation, Vec<(TopicPartition, Position, String)>),
@@ -27,13 +28,10 @@ pub(super) struct Bypass {
 }
 
 impl Bypass {
-    /// There is none with a property that only librdkafka can honour, such as a Kerberos login. The
-    /// calling thread is unparked for each result.
+    /// There is none if no thread can be started. The calling thread is unparked for each result.
     pub(super) fn start(setup: &DriverSetup) -> Option<Self> {
-        let DriverSetup { settings, fetcher, .. } = setup;
-        let config = FetchConfig::new(&settings.brokers, settings.properties.iter(), 0).ok()?;
-        let (config, token, group) =
-            (Arc::new(config), fetcher.token.clone(), settings.group.clone());
+        let FetcherSetup { config, token } = setup.fetcher.clone();
+        let group = setup.settings.group.clone();
         let ((requests, inbox), (outbox, answers)) = (mpsc::channel(), mpsc::channel());
         let driver = thread::current();
         let serve = move || {

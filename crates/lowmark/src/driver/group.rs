@@ -10,8 +10,7 @@ use lowmark_kafka::GroupEvent;
 use super::bypass::Bypass;
 use super::trace::names;
 use super::unassigned::{Found, Search};
-use super::{Driver, DriverSetup, connect};
-use crate::fetcher::Fetchers;
+use super::{Driver, connect};
 use crate::metrics::Count;
 use crate::output::OutputWriter;
 use crate::problems::Source;
@@ -220,10 +219,6 @@ impl Driver<'_> {
                 self.membership = next;
             }
             (self.client, self.lookups) = connect(self.shared, self.setup, Vec::new())?;
-            // The fallback has the old client's certificates too. The member has no partitions now.
-            let DriverSetup { fetcher, connector, config, .. } = self.setup;
-            *self.reading.fetcher() =
-                Fetchers::new(fetcher, connector, config).map_err(Error::client)?;
             (self.bypass, self.unanswered_heartbeats) = (None, 0);
             (self.commit_sent, self.start_by) = (None, Some(Instant::now() + LONGEST_WAIT));
         }

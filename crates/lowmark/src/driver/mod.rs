@@ -39,7 +39,7 @@ use self::store_tasks::StoreTasks;
 use self::trace::BackPressureTrace;
 use self::unassigned::UnassignedPartitions;
 use crate::dead_letter::DeadLetterWriter;
-use crate::fetcher::FetcherChoice;
+use crate::fetcher::FetcherSetup;
 use crate::hooks::Callback;
 use crate::lanes::LaneBy;
 use crate::metrics::{self, Publisher};
@@ -57,7 +57,7 @@ pub(crate) struct DriverSetup {
     pub(crate) settler: Arc<Settler>,
     pub(crate) settings: Settings,
     pub(crate) config: ConsumerConfig,
-    pub(crate) fetcher: FetcherChoice,
+    pub(crate) fetcher: FetcherSetup,
     pub(crate) patterns: TopicPatterns,
     pub(crate) connector: Arc<Connector>,
     pub(crate) on_assign: Option<Callback<Assigned>>,
@@ -139,14 +139,8 @@ fn connect(
 ) -> Result<(GroupClient, Lookups), Error> {
     let DriverSetup { connector, config, settings, .. } = setup;
     let client = GroupClient::new(connector, config).map_err(Error::client)?;
-    let search = setup.fetcher.truncation_search();
-    let lookup = LookupClient::new(
-        &client,
-        connector.clone(),
-        config,
-        search,
-        settings.sources.fixed.is_empty(),
-    );
+    let search = Box::new(setup.fetcher.clone());
+    let lookup = LookupClient::new(&client, config, search, settings.sources.fixed.is_empty());
     let period = config.metadata_refresh_interval().unwrap_or(LONGEST_WAIT);
     let matching = MatchingTopics::new(setup.patterns.clone(), period);
     let unassigned = UnassignedPartitions::default();
@@ -220,7 +214,7 @@ impl Driver<'_> {
             }
             let bypass_at = self.bypass_blocked_commit();
             self.replace_client_if_due()?;
-            self.reading.read(self.member)?.into_iter().for_each(|error| self.client_failed(error));
+            self.reading.read(self.member);
 
             let now = Instant::now();
             if publish_at <= now {

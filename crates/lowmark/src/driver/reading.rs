@@ -7,8 +7,8 @@
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use lowmark_core::fetch::{Fetcher, Next, Read};
-use lowmark_core::{ClientError, Member, Owner, Room};
+use lowmark_core::fetch::{Next, Read};
+use lowmark_core::{Member, Owner, Room};
 use lowmark_wire::decode::FinishedJob;
 
 use super::DriverSetup;
@@ -28,7 +28,6 @@ pub(super) struct Reading<'a> {
     fetcher: Fetchers<'a>,
     /// The fetcher's problem, as the status shows it.
     problem: Option<String>,
-    errors: Vec<ClientError>,
     queue: ReadQueue,
     decoding: Decoding,
 }
@@ -43,14 +42,13 @@ struct Taken {
 impl<'a> Reading<'a> {
     /// Its fetcher and its jobs unpark the calling thread.
     pub(super) fn new(shared: &'a Shared, setup: &'a DriverSetup) -> Result<Self, Error> {
-        let DriverSetup { fetcher, connector, config, runtime, lane_by, settings, .. } = setup;
+        let DriverSetup { fetcher, runtime, lane_by, settings, .. } = setup;
         let threads = runtime.metrics().num_workers();
         Ok(Self {
             shared,
             setup,
-            fetcher: Fetchers::new(fetcher, connector, config).map_err(Error::client)?,
+            fetcher: Fetchers::new(fetcher),
             problem: None,
-            errors: Vec::new(),
             queue: ReadQueue::new(threads, settings.limits.memory_budget),
             decoding: Decoding::new(threads, lane_by.clone())
                 .map_err(|error| Error::new(ErrorKind::Client, error))?,
@@ -71,10 +69,9 @@ impl<'a> Reading<'a> {
         if self.queue.needs_round() { Some(now) } else { self.fetcher.timeout() }
     }
 
-    /// Takes in the jobs that are back, and reads each readable partition at most once. Returns the
-    /// errors that the fetcher has reported.
-    pub(super) fn read(&mut self, member: &mut Member) -> Result<Vec<ClientError>, Error> {
-        self.poll_fetcher(member)?;
+    /// Takes in the jobs that are back, and reads each readable partition at most once.
+    pub(super) fn read(&mut self, member: &mut Member) {
+        self.poll_fetcher();
         self.queue.begin_round();
         while let Some(job) = self.decoding.take_finished() {
             self.finish_job(member, job);
@@ -84,26 +81,18 @@ impl<'a> Reading<'a> {
             bytes += read;
             if bytes >= BYTES_PER_POLL {
                 bytes = 0;
-                self.poll_fetcher(member)?;
+                self.poll_fetcher();
             }
         }
-        self.poll_fetcher(member)?;
+        self.poll_fetcher();
         while self.free_fetcher_memory(member) {
-            self.poll_fetcher(member)?;
+            self.poll_fetcher();
         }
         self.publish_fetcher_state();
-        Ok(std::mem::take(&mut self.errors))
     }
 
-    fn poll_fetcher(&mut self, member: &mut Member) -> Result<(), Error> {
-        self.errors.extend(std::iter::from_fn(|| self.fetcher.poll(Instant::now())));
-        let ended = self.fetcher.fall_back_if_needed(&self.shared.group);
-        for fetch in ended.map_err(Error::client)? {
-            // librdkafka does not check the position that it starts from, so a lookup does.
-            member.admit(fetch, Read { slabs: Vec::new(), next: Next::OutOfRange }, Instant::now());
-        }
-        self.queue.add(self.fetcher.take_readable());
-        Ok(())
+    fn poll_fetcher(&mut self) {
+        self.queue.add(self.fetcher.poll(Instant::now()));
     }
 
     /// Reads the queue's first fetch, or gives it a job. Returns the bytes that the driver has read,
@@ -114,7 +103,7 @@ impl<'a> Reading<'a> {
             return Some(0);
         };
         let part = self.queue.room_for_job(fetch, room, self.shared.pipeline.usage().memory);
-        match part.and_then(|part| self.fetcher.lend(fetch, part)) {
+        match part.and_then(|part| self.fetcher.of(fetch).lend(fetch, part)) {
             Some(job) if job.is_small() => {
                 self.queue.begin_job();
                 Some(self.finish_job(member, self.decoding.run_here(job)))
@@ -136,7 +125,7 @@ impl<'a> Reading<'a> {
     fn finish_job(&mut self, member: &mut Member, job: FinishedJob) -> usize {
         let fetch = job.owner();
         self.queue.end_job(fetch);
-        let Some(Read { slabs, next }) = self.fetcher.take_back(job) else {
+        let Some(Read { slabs, next }) = self.fetcher.of(fetch).take_back(job) else {
             // The fetch that has replaced it may have become readable meanwhile.
             self.queue.add([fetch]);
             return 0;
@@ -146,7 +135,7 @@ impl<'a> Reading<'a> {
     }
 
     fn read_in_place(&mut self, member: &mut Member, fetch: Owner, room: Room) -> Taken {
-        let mut read = self.fetcher.read(fetch, room);
+        let mut read = self.fetcher.of(fetch).read(fetch, room);
         self.setup.lane_by.iter().for_each(|it| it.apply(&mut read.slabs));
         self.admit(member, fetch, read)
     }
@@ -160,10 +149,6 @@ impl<'a> Reading<'a> {
         match next {
             Next::Empty | Next::NeedsRoom(_) | Next::Unreadable(_) => {}
             Next::More | Next::End(_) => self.queue.add([fetch]),
-            Next::Failed(error) => {
-                self.queue.add([fetch]);
-                self.errors.extend(member.partition(fetch).map(|it| error.context(it)));
-            }
             Next::OutOfRange => {
                 if let Some(partition) = member.partition(fetch) {
                     tracing::debug!(target: "lowmark", "the position in {partition} is to be checked");
@@ -184,7 +169,7 @@ impl<'a> Reading<'a> {
         while let Some(room) = member.spare_room(fetch)
             && self.read_in_place(member, fetch, self.queue.beside_jobs(room)).has_more
         {}
-        self.fetcher.discard(fetch);
+        self.fetcher.of(fetch).discard(fetch);
         true
     }
 
@@ -192,12 +177,12 @@ impl<'a> Reading<'a> {
         let share = fetcher::share_of(self.setup.settings.limits.memory_budget);
         self.shared.fetcher_memory.store(self.fetcher.memory().min(share), Ordering::Relaxed);
         let problem = self.fetcher.problem();
-        if problem != self.problem {
-            match &problem {
-                Some(problem) => self.shared.problems.set(Source::Fetch, problem.clone()),
+        if problem != self.problem.as_deref() {
+            match problem {
+                Some(problem) => self.shared.problems.set(Source::Fetch, problem.to_owned()),
                 None => self.shared.problems.clear(Source::Fetch),
             }
-            self.problem = problem;
+            self.problem = problem.map(String::from);
         }
     }
 }

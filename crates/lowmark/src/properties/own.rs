@@ -13,14 +13,13 @@ use crate::{Builder, Level};
 type Setter = fn(Builder, &str) -> Result<Builder, String>;
 
 /// Each name follows `lowmark.`.
-const SETTINGS: [(&str, Setter); 28] = [
+const SETTINGS: [(&str, Setter); 27] = [
     ("topics", |b, v| Ok(list(v).fold(b, Builder::topic))),
     ("topic.pattern", |b, v| Ok(b.topic_pattern(v))),
     ("start", |b, v| Ok(b.start(choice(v)?))),
     ("until", |b, v| Ok(b.until(choice(v)?))),
     ("out.of.range", |b, v| Ok(b.out_of_range(choice(v)?))),
     ("mirror.of", |b, v| Ok(list(v).fold(b, Builder::mirror_of))),
-    ("fetcher", |b, v| Ok(b.fetcher(choice(v)?))),
     ("order", |b, v| Ok(b.order(choice(v)?))),
     ("concurrency", |b, v| Ok(b.concurrency(number(v, 1)?))),
     ("rate.limit", |b, v| Ok(b.rate_limit(number(v, 1)?))),

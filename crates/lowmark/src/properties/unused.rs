@@ -27,6 +27,11 @@ const UNUSED: &[(&[&str], &str)] = &[
         "it is a producer's; use `Output::set` or `DeadLetter::set`",
     ),
     (
+        &["queued.min.messages", "queued.max.messages.kbytes", "fetch.queue.backoff.ms"],
+        "`memory_budget` (lowmark.memory.budget.bytes) limits what is fetched ahead",
+    ),
+    (&["enable.partition.eof"], "use `until` (lowmark.until), or `Control::caught_up`"),
+    (
         &["exclude.internal.topics"],
         "a pattern matches no internal topic; name one with `topic` (lowmark.topics)",
     ),
