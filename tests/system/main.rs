@@ -28,6 +28,7 @@ mod lost_assignments;
 mod memory;
 mod metrics;
 mod migration;
+mod other_brokers;
 mod outages;
 mod outputs;
 mod parity;
