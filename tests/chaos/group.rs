@@ -5,7 +5,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use lowmark_testkit::{Entry, Hold, Resource, Scenario, Step, Traffic, until, until_eq};
+use lowmark_testkit::{Entry, Hold, Request, Resource, Scenario, Step, Traffic, until, until_eq};
 use lowmark_tests::{
     EXIT_COMMIT_FAILED, KillPoint, ORDERS, Variant, Worker, WorkerConfig, mended_file,
 };
@@ -35,6 +35,13 @@ const FAULTS: [Event; 12] = {
     ]
 };
 
+/// The faults within a transaction.
+pub(crate) fn transaction_faults(has_kip_890: bool) -> Vec<Event> {
+    let late = Request::of_transaction(has_kip_890).into_iter().map(Event::RequestDeliveredLate);
+    let others = [Event::WorkerFrozenInTransaction, Event::RequestUnanswered];
+    Step::all(has_kip_890).map(Event::WorkerKilledAtStep).chain(late).chain(others).collect()
+}
+
 /// How a group's workers are set up and reach their servers.
 pub(crate) struct GroupConfig<'a> {
     pub(crate) variant: Variant,
@@ -45,6 +52,7 @@ pub(crate) struct GroupConfig<'a> {
     pub(crate) database: Option<&'a str>,
     /// With outputs, each worker's traffic, in which its transactions can be held.
     pub(crate) traffic: &'a [Traffic],
+    pub(crate) has_kip_890: bool,
 }
 
 struct Group<'a> {
@@ -160,21 +168,16 @@ impl Group<'_> {
     fn interrupt_transaction(&mut self, random: &mut Rng) {
         self.reap();
         self.start_worker(random.usize(..WORKERS));
-        let others = [Event::WorkerFrozenInTransaction, Event::RequestUnanswered];
-        let faults = Vec::from_iter(Step::all().map(Event::WorkerKilledAtStep).chain(others));
-        let (fault, any_step) =
-            (self.round.choose(&faults, random), random.choice(Vec::from_iter(Step::all())));
-        let step =
-            if let Event::WorkerKilledAtStep(step) = fault { step } else { any_step.unwrap() };
-        let mut holds = Vec::from_iter(self.config.traffic.iter().map(|it| it.hold(step)));
-        // No transaction comes while the group waits for a dead member's session to end.
-        let deadline = Instant::now() + Duration::from_secs(10);
-        while !holds.iter().any(Hold::is_reached) && Instant::now() < deadline {
-            sleep(Duration::from_millis(2));
-        }
-        let Some(slot) = holds.iter().position(Hold::is_reached) else { return };
-        let hold = holds.swap_remove(slot);
-        drop(holds);
+        let GroupConfig { traffic, has_kip_890, .. } = self.config;
+        let fault = self.round.choose(&transaction_faults(has_kip_890), random);
+        let step = match fault {
+            Event::RequestDeliveredLate(request) => return self.deliver_late(request, random),
+            Event::WorkerKilledAtStep(step) => step,
+            _ => random.choice(Vec::from_iter(Step::all(has_kip_890))).unwrap(),
+        };
+        let Some((slot, hold)) = first_reached(traffic.iter().map(|it| it.hold(step))) else {
+            return;
+        };
         let Some(worker) = &mut self.workers[slot] else { return };
         // Both are longer than a session and a transaction.
         let long = Duration::from_millis(random.u64(3500..6000));
@@ -196,6 +199,27 @@ impl Group<'_> {
             }
         }
         self.round.count(fault, 1);
+    }
+
+    /// Takes a request from a worker, and gives it to the broker when one of that worker's later transactions has
+    /// written its outputs. That transaction then goes on, or its worker is killed.
+    fn deliver_late(&mut self, request: Request, random: &mut Rng) {
+        let traffic = self.config.traffic;
+        let Some((slot, late)) = first_reached(traffic.iter().map(|it| it.hold_late(request)))
+        else {
+            return;
+        };
+        // The first of these steps may be of the same transaction.
+        let step = |step| first_reached([traffic[slot].hold(step)].into_iter());
+        drop(step(Step::After(Request::EndTxn)));
+        let Some(later) = step(Step::Before(Request::TxnOffsetCommit)) else { return };
+        late.deliver();
+        if let Some(worker) = self.workers[slot].as_mut().filter(|_| random.bool()) {
+            worker.signal(Signal::KILL);
+            until(|| worker.status().is_some());
+        }
+        drop(later);
+        self.round.count(Event::RequestDeliveredLate(request), 1);
     }
 
     fn start_worker(&mut self, slot: usize) {
@@ -227,4 +251,15 @@ impl Group<'_> {
             }
         }
     }
+}
+
+/// Waits until one of the holds is reached, and ends the others. Returns it with its index.
+fn first_reached(holds: impl Iterator<Item = Hold>) -> Option<(usize, Hold)> {
+    let holds = Vec::from_iter(holds);
+    // No transaction comes while the group waits for a dead member's session to end.
+    let deadline = Instant::now() + Duration::from_secs(10);
+    while !holds.iter().any(Hold::is_reached) && Instant::now() < deadline {
+        sleep(Duration::from_millis(2));
+    }
+    holds.into_iter().enumerate().find(|(_, hold)| hold.is_reached())
 }

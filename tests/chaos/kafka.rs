@@ -47,8 +47,14 @@ fn nothing_is_lost_committed_early_or_out_of_order() {
                 let security = security(first + number, group);
                 let (routes, properties) =
                     (&routes[security as usize], &properties[security as usize]);
-                let config =
-                    GroupConfig { variant, routes, properties, database: None, traffic: &[] };
+                let config = GroupConfig {
+                    variant,
+                    routes,
+                    properties,
+                    database: None,
+                    traffic: &[],
+                    has_kip_890: true,
+                };
                 let run = move || {
                     Scenario::run(Broker::Kafka(address.clone()), |s| {
                         run_group(s, config, lag_client, random, round);

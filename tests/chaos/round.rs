@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use lowmark_testkit::{Engine, Security, Step};
+use lowmark_testkit::{Engine, Request, Security, Step};
 use lowmark_tests::KillPoint;
 
 /// A round that is still short of a minimum this long after its planned end fails.
@@ -21,6 +21,8 @@ pub(crate) enum Event {
     WorkerFrozenInTransaction,
     /// A request of a transaction had no answer until the transaction had timed out.
     RequestUnanswered,
+    /// Such a request reached the broker during a later transaction.
+    RequestDeliveredLate(Request),
     WorkerFrozen,
     WorkerShutDown,
     CoordinatorKilled,

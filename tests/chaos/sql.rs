@@ -102,6 +102,7 @@ impl SqlRound<'_> {
                 properties: &[],
                 database: Some(url),
                 traffic: &[],
+                has_kip_890: true,
             };
             let partitions = group::run(s, config, random, self.round);
             let records = (0..partitions).flat_map(|p| s.admin.read(&s.topic, p).unwrap());

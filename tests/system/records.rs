@@ -4,27 +4,27 @@ use std::time::UNIX_EPOCH;
 
 use lowmark::Record;
 use lowmark_core::{OutputRecord, encode_header};
-use lowmark_kafka::{Connector, ConsumerConfig, Producer, ProducerConfig, Properties};
 use lowmark_testkit::{Entry, Input, Log, Scenario, on_both};
+use lowmark_wire::{ProduceConfig, Producer, Purpose, TokenHandle};
 
 use crate::helpers::*;
 
 on_both!(null_and_empty_stay_apart, odd_headers_are_readable, every_codec_is_read);
 
-pub(crate) const ODD_HEADERS: [(&[u8], Option<&[u8]>); 6] = [
+pub(crate) const ODD_HEADERS: [(&[u8], Option<&[u8]>); 7] = [
     (b"null", None),
     (b"empty", Some(b"")),
     (b"binary", Some(b"\0\xff")),
     (b"twice", Some(b"1")),
     (b"twice", Some(b"2")),
+    (b"with\0NUL", Some(b"whole")),
     (b"\xff\xfe", Some(b"not UTF-8")),
 ];
 
 /// Writes the topic's first record. rdkafka's own producer cannot write these headers.
 pub(crate) fn write_odd_headers(s: &Scenario) {
-    let none = Properties::default();
-    let config = ProducerConfig::new(&ConsumerConfig::new(&s.brokers, "g", &none).unwrap(), &none);
-    let producer = Producer::new(&Connector::default(), &config.unwrap()).unwrap();
+    let config = ProduceConfig::new(Purpose::Replay, [("bootstrap.servers", &*s.brokers)], []);
+    let mut producer = Producer::new(config.unwrap(), TokenHandle::default());
     let mut headers = Vec::new();
     ODD_HEADERS.iter().for_each(|(name, value)| encode_header(&mut headers, name, *value));
     let record = OutputRecord {
@@ -33,9 +33,7 @@ pub(crate) fn write_odd_headers(s: &Scenario) {
         headers,
         ..OutputRecord::default()
     };
-    let (done, result) = std::sync::mpsc::channel();
-    producer.send(&record, move |result| done.send(result).unwrap());
-    result.recv().unwrap().unwrap();
+    producer.write_all(&[record.into()], HOUR / 60).unwrap();
     s.ledger.add([Entry::Written { log: Log::new(&s.topic, 0), offset: 0, lane: None }]);
 }
 

@@ -43,7 +43,7 @@ pub use member::{
     TopicSet, first_new_partition,
 };
 pub use membership::{Answer, Generation, Membership, Recovery};
-pub use output::{Delivery, OutputMode, OutputRecord, Outputs, Write, Written};
+pub use output::{Delivery, EncodedOutput, OutputMode, OutputRecord, Outputs, Write, Written};
 pub use parse::{ParseSettingError, parse_choice};
 pub use pipeline::{
     Admitted, BatchLimits, Counters, Executor, Intake, LaneFault, Limits, Oldest, Outcome, Owner,

@@ -87,6 +87,8 @@ marks! {
     HeldOutputs,
     /// A record has run, and stays in its lane behind a refused output.
     BehindRefusedOutput,
+    /// An output waits for its partition.
+    OutputWaits,
     /// A refused output is to be written again.
     RefusedOutputRetried,
     /// Only partitions that a write cannot take have enough outputs for one.

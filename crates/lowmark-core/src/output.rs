@@ -1,8 +1,15 @@
 //! The records that a handler sends to Kafka, and the writes that carry them.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
-use crate::{CommitError, StoredCommit, TopicPartition};
+use crate::{CommitError, RawHeaders, StoredCommit, TopicPartition, varint};
+
+const LARGEST_SCRATCH: usize = 256 << 10;
+
+thread_local! {
+    static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
 
 /// How outputs are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,9 +38,6 @@ pub struct OutputRecord {
 }
 
 impl OutputRecord {
-    /// The allowance for this struct and its allocations.
-    const OVERHEAD: usize = 160;
-
     /// The bytes of its key, payload and headers.
     pub fn size(&self) -> usize {
         let length = |field: &Option<Box<[u8]>>| field.as_deref().map_or(0, <[u8]>::len);
@@ -41,32 +45,116 @@ impl OutputRecord {
     }
 }
 
-/// One input record's outputs. Clones share them.
+/// One input record's outputs, in one allocation. Clones share it.
+///
+/// The worker that has run the handler encodes them, while they are in its core's cache. Each is its topic, its
+/// partition, its timestamp and its [body](EncodedOutput::body).
 #[derive(Clone, Default)]
-pub struct Outputs(Option<Arc<Vec<OutputRecord>>>);
+pub struct Outputs(Option<Arc<[u8]>>);
+
+/// One of some [`Outputs`].
+#[derive(Clone, Copy)]
+pub struct EncodedOutput<'a> {
+    /// Its topic.
+    pub topic: &'a [u8],
+    /// Its partition, unless the partitioner is to choose.
+    pub partition: Option<i32>,
+    /// Milliseconds since the Unix epoch, unless it is to get the time of its write.
+    pub timestamp: Option<i64>,
+    /// Its key, value and headers, as a record batch has them.
+    pub body: &'a [u8],
+    /// Where the body begins in [`Outputs::bytes`].
+    pub start: usize,
+}
+
+impl<'a> EncodedOutput<'a> {
+    /// Its key.
+    #[inline]
+    pub fn key(&self) -> Option<&'a [u8]> {
+        varint::take_field(&mut { self.body }).flatten()
+    }
+}
 
 impl Outputs {
+    /// The allowance for the allocation.
+    const OVERHEAD: usize = 32;
+    /// Stands for no partition and no timestamp, as in Kafka's clients.
+    const NONE: i64 = -1;
+
+    /// Encodes them.
+    pub fn new(records: &[OutputRecord]) -> Self {
+        if records.is_empty() {
+            return Self(None);
+        }
+        // An `Arc` cannot grow, so they are put together in a buffer first.
+        SCRATCH.with_borrow_mut(|bytes| {
+            bytes.clear();
+            records.iter().for_each(|record| Self::put(bytes, record));
+            let outputs = Self(Some(Arc::from(&**bytes)));
+            if bytes.capacity() > LARGEST_SCRATCH {
+                *bytes = Vec::new();
+            }
+            outputs
+        })
+    }
+
+    fn put(out: &mut Vec<u8>, record: &OutputRecord) {
+        let (key, payload) = (record.key.as_deref(), record.payload.as_deref());
+        let count = RawHeaders(&record.headers).count() as i64;
+        let length = varint::field_size(key)
+            + varint::field_size(payload)
+            + varint::size(count)
+            + record.headers.len();
+        varint::put_field(out, Some(record.topic.as_bytes()));
+        varint::put(out, record.partition.map_or(Self::NONE, i64::from));
+        varint::put(out, record.timestamp.unwrap_or(Self::NONE));
+        varint::put(out, length as i64);
+        varint::put_field(out, key);
+        varint::put_field(out, payload);
+        varint::put(out, count);
+        out.extend_from_slice(&record.headers);
+    }
+
+    /// All of them, encoded.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        self.0.as_deref().unwrap_or_default()
+    }
+
     /// The outputs, in the order in which they were sent.
-    pub fn records(&self) -> &[OutputRecord] {
-        self.0.as_deref().map_or(&[], Vec::as_slice)
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = EncodedOutput<'_>> {
+        let (length, mut rest) = (self.bytes().len(), self.bytes());
+        std::iter::from_fn(move || {
+            let topic = varint::take_field(&mut rest)??;
+            let mut number = || varint::take(&mut rest).filter(|&number| number != Self::NONE);
+            let (partition, timestamp) = (number().map(|it| it as i32), number());
+            let body = varint::take_field(&mut rest)??;
+            Some(EncodedOutput {
+                topic,
+                partition,
+                timestamp,
+                body,
+                start: length - rest.len() - body.len(),
+            })
+        })
     }
 
     /// What they count against the memory budget.
     pub(crate) fn footprint(&self) -> usize {
-        self.records().iter().map(|it| OutputRecord::OVERHEAD + it.topic.len() + it.size()).sum()
+        self.0.as_ref().map_or(0, |bytes| Self::OVERHEAD + bytes.len())
     }
 }
 
-impl From<Vec<OutputRecord>> for Outputs {
-    fn from(mut records: Vec<OutputRecord>) -> Self {
-        records.shrink_to_fit();
-        Self((!records.is_empty()).then(|| Arc::new(records)))
+impl From<OutputRecord> for Outputs {
+    fn from(record: OutputRecord) -> Self {
+        Self::new(&[record])
     }
 }
 
 impl std::fmt::Debug for Outputs {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} outputs", self.records().len())
+        write!(f, "{} outputs", self.iter().count())
     }
 }
 
@@ -95,6 +183,8 @@ pub enum Delivery {
     Acknowledged,
     /// One of them is not known to be written, and another try may succeed.
     Failed,
-    /// One of them cannot be written, for this reason.
+    /// One of them is for a partition that takes no records at present, for this reason.
+    Waiting(Arc<str>),
+    /// One of them can never be written, for this reason.
     Refused(Arc<str>),
 }

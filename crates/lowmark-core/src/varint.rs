@@ -39,13 +39,37 @@ pub fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     bytes.split_off(..usize::try_from(zigzag >> 1).ok()?).map(Some)
 }
 
-/// Appends what [`take_field`] takes.
-pub(crate) fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
-    let mut zigzag = field.map_or(1, |bytes| bytes.len() << 1);
-    while zigzag >= 0x80 {
-        out.push(zigzag as u8 | 0x80);
-        zigzag >>= 7;
+#[inline]
+fn zigzag(number: i64) -> u64 {
+    (number << 1 ^ number >> 63) as u64
+}
+
+/// Appends what [`take`] takes.
+#[inline]
+pub fn put(out: &mut Vec<u8>, number: i64) {
+    let mut left = zigzag(number);
+    while left >= 0x80 {
+        out.push(left as u8 | 0x80);
+        left >>= 7;
     }
-    out.push(zigzag as u8);
+    out.push(left as u8);
+}
+
+/// How many bytes [`put`] appends.
+#[inline]
+pub fn size(number: i64) -> usize {
+    (zigzag(number) | 1).ilog2() as usize / 7 + 1
+}
+
+/// Appends what [`take_field`] takes.
+#[inline]
+pub(crate) fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
+    put(out, field.map_or(-1, |bytes| bytes.len() as i64));
     out.extend_from_slice(field.unwrap_or_default());
+}
+
+/// How many bytes [`put_field`] appends.
+#[inline]
+pub(crate) fn field_size(field: Option<&[u8]>) -> usize {
+    field.map_or(1, |bytes| size(bytes.len() as i64) + bytes.len())
 }

@@ -9,7 +9,7 @@ use crate::ffi::error::describe;
 use crate::ffi::{Consumer, Element, Event, List};
 
 /// The coordinator writes a request as one batch, which `message.max.bytes` limits to 1 MiB by default.
-pub(crate) const REQUEST_BYTES: usize = 512 << 10;
+const REQUEST_BYTES: usize = 512 << 10;
 /// A partition's record in that batch has at most this much, besides its names and its metadata.
 const RECORD_BYTES: usize = 64;
 
@@ -147,12 +147,12 @@ impl CommitSender {
 }
 
 /// What a partition's commit adds to the coordinator's batch.
-pub(crate) fn stored_size(group: usize, partition: &TopicPartition, metadata: usize) -> usize {
+fn stored_size(group: usize, partition: &TopicPartition, metadata: usize) -> usize {
     RECORD_BYTES + group + partition.topic().len() + metadata
 }
 
 /// The meaning of the coordinator's error for a whole commit.
-pub(crate) fn commit_error(code: Code, longest_metadata: usize) -> CommitError {
+fn commit_error(code: Code, longest_metadata: usize) -> CommitError {
     match code {
         Code::RD_KAFKA_RESP_ERR_OFFSET_METADATA_TOO_LARGE => {
             CommitError::TooLarge(longest_metadata)

@@ -119,26 +119,6 @@ const CONSUMER_PINS: &[Pinned] = &[
     Pinned { names: BROKER_LISTS, values: &[], reason: "give the brokers to `Consumer::builder`" },
 ];
 
-/// What every producer needs.
-pub(crate) const PRODUCER_PINS: &[Pinned] = &[
-    Pinned {
-        names: &["acks", "request.required.acks"],
-        values: &["all", "-1"],
-        reason: "a record that not every in-sync replica has can be lost",
-    },
-    Pinned {
-        names: &["delivery.report.only.error"],
-        values: &["false", "f", "0"],
-        reason: "a record is finished only on its acknowledgement",
-    },
-];
-
-pub(crate) const NO_TRANSACTIONS: &[Pinned] = &[Pinned {
-    names: &["transactional.id"],
-    values: &[],
-    reason: "only `Output::exactly_once` uses transactions",
-}];
-
 /// What another client needs in order to reach the same cluster as the same user.
 const CONNECTION_PREFIXES: &[&str] = &[
     "api.version.",
@@ -222,43 +202,7 @@ impl ConsumerConfig {
     }
 
     /// What a producer starts from: the same brokers and credentials.
-    pub(crate) fn for_producer(&self) -> Properties {
-        let mut all = Properties::default();
-        all.extend(self.0.iter().filter(|(name, _)| Properties::is_for_connecting(name)));
-        all.set("allow.auto.create.topics", false)
-            // This gives a key the same partition as the Java client does.
-            .set("partitioner", "murmur2_random")
-            // A missing topic is reported soon, and found soon once it exists.
-            .set("topic.metadata.propagation.max.ms", 2_000)
-            .set("topic.metadata.refresh.interval.ms", 3_000);
-        all
-    }
-}
-
-/// The checked properties of a dead-letter producer.
-#[derive(Clone, Debug)]
-pub struct ProducerConfig(pub(crate) Properties);
-
-impl ProducerConfig {
-    /// Starts from the consumer's brokers and credentials. It uses no network.
-    pub fn new(consumer: &ConsumerConfig, user: &Properties) -> Result<Self, Error> {
-        let mut all = consumer.for_producer();
-        all
-            // A lane waits for each of its dead letters, so none is held back for batching.
-            .set("linger.ms", 0)
-            // Only the broker limits a record's size. Batches are small, so that a large record
-            // goes in one of its own, and its refusal does not fail others.
-            .set("message.max.bytes", 1_000_000_000)
-            .set("batch.size", 16 << 10)
-            // The record may have fitted its own topic only because it was compressed. Every client
-            // and broker knows gzip.
-            .set("compression.type", "gzip")
-            // A write fails soon, so that the cause is reported. lowmark then repeats the write.
-            .set("message.timeout.ms", 10_000);
-        all.extend(user.iter());
-        all.pin(PRODUCER_PINS)?;
-        all.pin(NO_TRANSACTIONS)?;
-        all.validate(Role::Producer)?;
-        Ok(Self(all))
+    pub fn connecting(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().filter(|(name, _)| Properties::is_for_connecting(name))
     }
 }

@@ -7,7 +7,7 @@ use lowmark_core::{Cause, ClientError as Error};
 use parking_lot::Mutex;
 
 use crate::config::Properties;
-use crate::ffi::{Client, Consumer, Producer};
+use crate::ffi::{Client, Consumer};
 
 /// An OAUTHBEARER token.
 #[derive(Clone)]
@@ -53,10 +53,6 @@ impl Connector {
 
     pub(crate) fn consumer(&self, properties: &Properties) -> Result<Consumer, Error> {
         Consumer::new(properties.iter()).inspect(|consumer| self.register(consumer.client()))
-    }
-
-    pub(crate) fn producer(&self, properties: &Properties) -> Result<Producer, Error> {
-        Producer::new(properties.iter()).inspect(|producer| self.register(producer.client()))
     }
 
     /// Gives a new client the present token, and remembers it for the later ones.

@@ -18,17 +18,13 @@ mod group;
 mod group_description;
 pub mod java;
 mod lookup;
-mod output;
-mod producer;
 mod subscription;
 
 pub use admin::Answers;
-pub use config::{ConsumerConfig, ProducerConfig, Properties};
+pub use config::{ConsumerConfig, Properties};
 pub use connector::{Connector, Token};
 pub use ffi::EmbeddedBroker;
 pub use group::{GroupClient, GroupEvent};
 pub use lookup::{LogSearch, LookupClient};
 pub use lowmark_core::{Cause, ClientError as Error};
-pub use output::{OutputConfig, OutputProducer};
-pub use producer::Producer;
 pub use subscription::Subscription;

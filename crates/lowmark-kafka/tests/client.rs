@@ -1,14 +1,15 @@
 //! Goes through every call into librdkafka. `just valgrind` runs it with 1,000 rebalances.
 
 use std::ops::Range;
-use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use lowmark_core::fetch::FirstOffsets;
-use lowmark_core::{OutputRecord, Position, Query, TopicPartition, encode_header};
+use lowmark_core::{Position, Query, TopicPartition};
 use lowmark_kafka::admin::{Admin, Point};
 use lowmark_kafka::*;
+use rdkafka::ClientConfig;
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
 const TOPICS: [&str; 2] = ["left", "right"];
 const RECORDS: usize = 200;
@@ -48,20 +49,13 @@ fn config(broker: &EmbeddedBroker, properties: &[(&str, &str)]) -> Result<Consum
     ConsumerConfig::new(&broker.address(), "group", &all)
 }
 
-/// Sends records with a header, and returns their results.
-fn send(config: &ConsumerConfig, topic: &str, count: usize) -> Vec<Result<(), Error>> {
-    let config = ProducerConfig::new(config, &Properties::default()).unwrap();
-    let producer = Producer::new(&Connector::default(), &config).unwrap();
-    let (sender, results) = mpsc::channel();
-    let mut headers = Vec::new();
-    encode_header(&mut headers, b"\xff", None);
-    encode_header(&mut headers, b"extra", Some(b"1"));
-    let (topic, payload) = (topic.into(), Some(b"value"[..].into()));
-    let record = OutputRecord { topic, payload, headers, ..Default::default() };
-    for sender in std::iter::repeat_n(sender, count) {
-        producer.send(&record, move |result| _ = sender.send(result));
+fn send(broker: &EmbeddedBroker, topic: &str, count: usize) {
+    let producer: BaseProducer =
+        ClientConfig::new().set("bootstrap.servers", broker.address()).create().unwrap();
+    for _ in 0..count {
+        producer.send(BaseRecord::<(), _>::to(topic).payload("value")).unwrap();
     }
-    results.iter().take(count).collect()
+    producer.flush(TIMEOUT).unwrap();
 }
 
 impl Fixture {
@@ -70,7 +64,7 @@ impl Fixture {
         let config = config(&broker, properties).unwrap();
         for topic in TOPICS {
             broker.create_topic(topic, 1).unwrap();
-            assert_eq!(send(&config, topic, RECORDS), vec![Ok(()); RECORDS]);
+            send(&broker, topic, RECORDS);
         }
         let group = GroupClient::new(&Connector::default(), &config).unwrap();
         let lookup = LookupClient::new(&group, &config, Box::new(NoSearch), true);
@@ -193,18 +187,12 @@ fn failures_free_what_they_took() {
     }
     let (config, connector) = (config(&broker, &[]).unwrap(), Connector::default());
     broker.set_up(false).unwrap();
-    let config = ProducerConfig::new(&config, &Properties::default()).unwrap();
-    let producer = Producer::new(&connector, &config).unwrap();
+    let client = GroupClient::new(&connector, &config).unwrap();
     let (value, principal, expires) = ("token".into(), "ann".into(), SystemTime::now() + TIMEOUT);
     let extensions = vec![("name".into(), "value".into())];
     // It is refused where the client has no TLS built in, and else ignored.
     let _ = connector.set_token(Token { value, principal, expires, extensions });
-    let (sender, results) = mpsc::channel();
-    producer.send(&OutputRecord { topic: "left".into(), ..Default::default() }, move |result| {
-        _ = sender.send(result)
-    });
-    drop(producer);
-    assert!(results.recv().unwrap().is_err());
+    drop(client);
 }
 
 #[test]
@@ -213,7 +201,7 @@ fn the_group_client_sends_no_fetch() {
     for topic in [TOPICS[0], TOPICS[1], TOPICS[0]] {
         fixture.join_and_commit(topic);
         fixture.broker.track_requests();
-        assert_eq!(send(&fixture.config, topic, 1), [Ok(())]);
+        send(&fixture.broker, topic, 1);
         // An instance that was fetching would send dozens of requests during these heartbeats.
         fixture.wait(|fixture| {
             assert!(fixture.group.poll().is_none());

@@ -6,7 +6,10 @@ use anyhow::{Result, anyhow};
 use futures::executor::block_on;
 use lowmark_kafka::Properties;
 use lowmark_kafka::admin::Group;
-use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
+use rdkafka::admin::{
+    AdminClient, AdminOptions, AlterConfig, NewPartitions, NewTopic, ResourceSpecifier,
+    TopicReplication,
+};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
@@ -84,6 +87,13 @@ impl Admin {
         let more = NewPartitions::new(name, partitions.try_into()?);
         first(block_on(self.admin()?.create_partitions([&more], &options()))?)?;
         self.await_partitions(name, partitions)
+    }
+
+    /// Replaces a topic's settings with this one.
+    pub fn set_topic_config(&self, topic: &str, name: &str, value: &str) -> Result<()> {
+        let change = AlterConfig::new(ResourceSpecifier::Topic(topic)).set(name, value);
+        let results = block_on(self.admin()?.alter_configs([&change], &options()))?;
+        results.into_iter().try_for_each(|it| it.map(drop)).map_err(|(_, code)| code.into())
     }
 
     /// Deletes a topic on Apache Kafka.

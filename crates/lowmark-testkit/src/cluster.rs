@@ -58,6 +58,11 @@ pub struct Cluster {
 impl Cluster {
     /// Starts it with this many links, and waits until it serves.
     pub fn start(links: usize) -> Result<Self> {
+        Self::start_with(links, |options| options)
+    }
+
+    /// The same, with a change to each node's options.
+    pub fn start_with(links: usize, change: fn(KafkaOptions) -> KafkaOptions) -> Result<Self> {
         let mut links = (0..links).map(|_| Link::new()).collect::<Result<Vec<_>>>()?;
         let quorum = &(0..NODES).map(|_| free_port()).collect::<Result<Vec<_>>>()?;
         let certificates = tempfile::tempdir()?;
@@ -86,7 +91,8 @@ impl Cluster {
             });
         }
         let nodes = thread::scope(|scope| {
-            let start = |(index, node)| scope.spawn(move || Kafka::start_node(node, quorum, index));
+            let start =
+                |(index, node)| scope.spawn(move || Kafka::start_node(change(node), quorum, index));
             let starting: Vec<_> = options.into_iter().enumerate().map(start).collect();
             starting.into_iter().map(|node| node.join().expect("no panic")).collect::<Result<_>>()
         })?;

@@ -22,9 +22,14 @@ impl CountedKafka {
 
     /// Starts one for a test that cuts or delays the link.
     pub fn start() -> Self {
+        Self::start_with(KafkaOptions::default())
+    }
+
+    /// The same, with these options.
+    pub fn start_with(options: KafkaOptions) -> Self {
         let (mut link, port) = (Link::new().unwrap(), free_port().unwrap());
         let proxied = vec![("LINK".to_owned(), "PLAINTEXT", port, link.add(port).unwrap())];
-        let kafka = Kafka::start(KafkaOptions { proxied, ..KafkaOptions::default() }).unwrap();
+        let kafka = Kafka::start(KafkaOptions { proxied, ..options }).unwrap();
         Self { kafka, link }
     }
 

@@ -56,6 +56,23 @@ pub struct KafkaOptions {
     pub optimize: bool,
 }
 
+impl KafkaOptions {
+    /// For a broker that allows everything until [`Kafka::deny`] is called.
+    pub fn with_acls() -> Self {
+        let properties = "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer\n\
+            allow.everyone.if.no.acl.found=true";
+        Self { properties: properties.to_owned(), ..Self::default() }
+    }
+
+    /// Turns both parts of KIP-890 off: an epoch for each transaction, and the leaders' check of a write.
+    #[must_use]
+    pub fn without_kip_890(mut self) -> Self {
+        self.properties += "\ntransaction.partition.verification.enable=false\n";
+        self.format_arguments.extend(["--feature", "transaction.version=0"].map(String::from));
+        self
+    }
+}
+
 /// A running broker. Dropping it stops it and removes its files, and so does this process's death.
 pub struct Kafka {
     port: u16,
@@ -67,9 +84,7 @@ pub struct Kafka {
 impl Kafka {
     /// Starts a broker that allows everything until [`deny`](Self::deny) is called.
     pub fn with_acls() -> Result<Self> {
-        let properties = "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer\n\
-            allow.everyone.if.no.acl.found=true";
-        Self::start(KafkaOptions { properties: properties.to_owned(), ..KafkaOptions::default() })
+        Self::start(KafkaOptions::with_acls())
     }
 
     /// Denies everyone an operation on a topic, such as `Read`. It allows them the others.
@@ -83,6 +98,13 @@ impl Kafka {
             )?;
         }
         Ok(())
+    }
+
+    /// Removes a topic's ACLs, which allows everything again.
+    pub fn allow(&self, topic: &str) -> Result<()> {
+        let arguments =
+            ["--bootstrap-server", &self.address(), "--remove", "--force", "--topic", topic];
+        tool("org.apache.kafka.tools.AclCommand", &arguments).map(drop)
     }
 
     /// Starts a broker, and waits until it serves.

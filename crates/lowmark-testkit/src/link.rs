@@ -10,9 +10,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::watch;
 
-use crate::Traffic;
 use crate::hold::PlannedHold;
 use crate::traffic::{ConnectionCounter, Watched};
+use crate::{Gate, Traffic};
 
 /// What a [`Link`] does to its connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,12 +96,28 @@ async fn connect(
         counter.lock().broker_sent(bytes);
         counter.lock().answer_hold.take()
     };
-    tokio::select! {
+    let late = tokio::select! {
         biased;
-        _ = changes.wait_for(|&state| state == LinkState::Cut) => Ok(()),
-        ended = forward(requests, to_broker, &state, count_requests) => ended,
-        ended = forward(answers, to_client, &state, count_answers) => ended,
+        _ = changes.wait_for(|&state| state == LinkState::Cut) => None,
+        ended = forward(requests, to_broker, &state, count_requests) => ended?,
+        ended = forward(answers, to_client, &state, count_answers) => ended?,
+    };
+    let Some(Late { bytes, released, delivered }) = late else { return Ok(()) };
+    drop(client);
+    released.pass().await;
+    // The broker may have died meanwhile.
+    if broker.write_all(&bytes).await.is_ok() {
+        let _ = broker.read_u8().await;
     }
+    delivered.open();
+    Ok(())
+}
+
+/// The end of a request that is to reach the broker after its client has gone.
+struct Late {
+    bytes: Vec<u8>,
+    released: Gate,
+    delivered: Gate,
 }
 
 async fn forward(
@@ -109,7 +125,7 @@ async fn forward(
     mut to: impl AsyncWrite + Unpin,
     state: &watch::Receiver<LinkState>,
     count: impl Fn(&[u8]) -> Option<PlannedHold>,
-) -> io::Result<()> {
+) -> io::Result<Option<Late>> {
     let mut buffer = vec![0; 64 << 10];
     while let length @ 1.. = from.read(&mut buffer).await? {
         let state = *state.borrow();
@@ -118,9 +134,13 @@ async fn forward(
         }
         if let Some(hold) = count(&buffer[..length]) {
             hold.reached.open();
+            if let Some(delivered) = hold.delivered {
+                let bytes = buffer[..length].to_vec();
+                return Ok(Some(Late { bytes, released: hold.released, delivered }));
+            }
             hold.released.pass().await;
         }
         to.write_all(&buffer[..length]).await?;
     }
-    Ok(())
+    Ok(None)
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::hold::PlannedHold;
-use crate::{Hold, Step};
+use crate::{Gate, Hold, Request, Step};
 
 const FETCH: i16 = 1;
 const SASL_HANDSHAKE: i16 = 17;
@@ -56,6 +56,14 @@ impl Traffic {
     pub fn hold(&self, step: Step) -> Hold {
         let planned = PlannedHold::default();
         *self.hold.lock() = Some((step, planned.clone()));
+        Hold(planned)
+    }
+
+    /// Holds the next such request, and closes its client's connection, as a load balancer may. The client
+    /// goes on without it, and the broker gets it when the hold ends.
+    pub fn hold_late(&self, request: Request) -> Hold {
+        let planned = PlannedHold { delivered: Some(Gate::default()), ..PlannedHold::default() };
+        *self.hold.lock() = Some((Step::Before(request), planned.clone()));
         Hold(planned)
     }
 

@@ -52,6 +52,10 @@ impl Cluster {
         self.brokers.get(&broker)
     }
 
+    pub(crate) fn addresses(&self) -> impl ExactSizeIterator<Item = &Address> {
+        self.brokers.values()
+    }
+
     pub(crate) fn problem(&self) -> Option<&str> {
         self.problem.as_deref()
     }

@@ -1,10 +1,11 @@
-//! lowmark's own fetcher. It speaks Kafka's protocol for Metadata and Fetch, and knows nothing of
-//! groups. [`Coordinator`] uses its connections for a member that waits in a rebalance.
+//! lowmark's own client for records. It fetches them and writes them, and joins no group.
+//! [`Coordinator`] uses its connections for a member that waits in a rebalance.
 //!
 //! This crate is internal. Depend on `lowmark`; anything here may change in any release.
 //!
 //! [`plan::Planner`] makes every decision, without I/O. [`Fetcher`] connects it with one
-//! thread for each connection, and [`decode`] turns the fetched batches into slabs.
+//! thread for each connection, and [`decode`] turns the fetched batches into slabs. [`produce`] is
+//! built in the same way.
 
 #![forbid(unsafe_code)]
 
@@ -15,14 +16,18 @@ mod fetcher;
 mod log_reader;
 mod net;
 pub mod plan;
+pub mod produce;
 mod time_search;
 mod token;
 mod truncation;
 
-pub use config::{Address, FetchConfig, PropertyError, UnusedProperty};
+pub use config::{
+    Address, FetchConfig, ProduceConfig, PropertyError, Purpose, TransactionConfig, UnusedProperty,
+};
 pub use fetcher::Fetcher;
 pub use log_reader::LogReader;
 pub use net::{Coordinator, decode_fetch_reply};
+pub use produce::{Producer, Watch};
 pub use time_search::find_ends_before;
 pub use token::{Token, TokenHandle};
 pub use truncation::find_truncations;

@@ -8,7 +8,8 @@ use futures::future::BoxFuture;
 use lowmark_core::{
     Backoff, LONGEST_WAIT, LaneRules, Limits, ParkingLimits, Policy, ReadAheadLimits, TopicId,
 };
-use lowmark_kafka::{ConsumerConfig, OutputConfig, ProducerConfig, Properties};
+use lowmark_kafka::{ConsumerConfig, Properties};
+use lowmark_wire::{ProduceConfig, Purpose};
 
 use crate::fetcher::FetcherSetup;
 use crate::hooks::Callback;
@@ -80,8 +81,8 @@ pub(crate) struct Settings {
 pub(crate) struct Clients {
     pub(crate) consumer: ConsumerConfig,
     pub(crate) fetcher: FetcherSetup,
-    pub(crate) dead_letter: Option<(String, ProducerConfig)>,
-    pub(crate) output: Option<OutputConfig>,
+    pub(crate) dead_letter: Option<(String, ProduceConfig)>,
+    pub(crate) output: Option<ProduceConfig>,
     pub(crate) patterns: TopicPatterns,
     pub(crate) mirrored: Vec<TopicId>,
 }
@@ -223,7 +224,7 @@ impl Settings {
         &self,
         DeadLetter { topic, properties }: &DeadLetter,
         consumer: &ConsumerConfig,
-    ) -> Result<(String, ProducerConfig), Error> {
+    ) -> Result<(String, ProduceConfig), Error> {
         check_topic(topic)?;
         require(
             self.sources
@@ -234,8 +235,9 @@ impl Settings {
                 "the dead-letter topic {topic:?} is also consumed, so its records would circle"
             ),
         )?;
-        let config = ProducerConfig::new(consumer, properties)
-            .map_err(|error| Error::new(ErrorKind::Config, format!("dead letters: {error}")))?;
+        let config =
+            ProduceConfig::new(Purpose::DeadLetters, consumer.connecting(), properties.iter())
+                .map_err(|error| Error::new(ErrorKind::Config, format!("dead letters: {error}")))?;
         Ok((topic.clone(), config))
     }
 }

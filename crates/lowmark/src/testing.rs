@@ -29,19 +29,19 @@
 //! A rebalance of a running group takes a few seconds.
 
 use std::fmt;
-use std::sync::mpsc;
 use std::time::Duration;
 
 use lowmark_kafka::admin::{Admin, Point};
-use lowmark_kafka::{
-    Connector, ConsumerConfig, EmbeddedBroker, Producer, ProducerConfig, Properties,
-};
-use lowmark_wire::{FetchConfig, LogReader, TokenHandle};
+use lowmark_kafka::{Cause, EmbeddedBroker, Properties};
+use lowmark_wire::{FetchConfig, LogReader, ProduceConfig, Producer, Purpose, TokenHandle};
+use parking_lot::Mutex;
 
 use crate::settings::{check_topic, require};
 use crate::{Builder, Consumer, Error, Message, Record, TopicPartition};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a write waits for its topic, which may have been created since the producer last asked.
+const PATIENCE: Duration = Duration::from_secs(2);
 /// The broker lets the whole wait pass before an empty reply, and makes each rebalance last a session.
 const SHORT_TIMERS: [(&str, &str); 3] =
     [("fetch.wait.max.ms", "20"), ("session.timeout.ms", "3000"), ("heartbeat.interval.ms", "200")];
@@ -49,7 +49,7 @@ const SHORT_TIMERS: [(&str, &str); 3] =
 /// One broker, which ends when it is dropped. Its methods block for a moment, and need no runtime. An
 /// error names what was refused, such as a topic that does not exist.
 pub struct Broker {
-    producer: Producer,
+    producer: Mutex<Producer>,
     admin: Admin,
     broker: EmbeddedBroker,
 }
@@ -60,11 +60,11 @@ impl Broker {
         let start = || {
             let (broker, properties) = (EmbeddedBroker::start()?, Properties::default());
             let admin = Admin::new(&broker.address(), &properties, TIMEOUT)?;
-            let config = ConsumerConfig::new(&broker.address(), "lowmark-testing", &properties)?;
-            let mut properties = Properties::default();
-            properties.set("enable.idempotence", true).set("queue.buffering.max.messages", 0);
-            let producer =
-                Producer::new(&Connector::default(), &ProducerConfig::new(&config, &properties)?)?;
+            let address = broker.address();
+            let config =
+                ProduceConfig::new(Purpose::Replay, [("bootstrap.servers", &*address)], []);
+            let config = config.expect("the address is valid");
+            let producer = Mutex::new(Producer::new(config, TokenHandle::default()));
             Ok(Self { producer, admin, broker })
         };
         start().map_err(Error::client)
@@ -92,15 +92,9 @@ impl Broker {
 
     /// Writes messages in order, and waits until the broker has them.
     pub fn produce(&self, messages: impl IntoIterator<Item = Message>) -> Result<(), Error> {
-        let (sender, results) = mpsc::channel();
-        for Message(record) in messages {
-            let (sender, topic) = (sender.clone(), record.topic.clone());
-            self.producer.send(&record, move |result| {
-                drop(sender.send(result.map_err(|it| it.context(format!("topic {topic:?}")))));
-            });
-        }
-        drop(sender);
-        results.iter().collect::<Result<(), _>>().map_err(Error::client)
+        let records = Vec::from_iter(messages.into_iter().map(|Message(record)| record.into()));
+        let written = self.producer.lock().write_all(&records, PATIENCE);
+        written.map_err(|why| Error::client(lowmark_kafka::Error::new(Cause::Refused, &*why)))
     }
 
     /// All of a topic's records, by partition and offset.

@@ -4,7 +4,7 @@
 //! global, which is why they have a process of their own.
 
 use std::fmt::Debug;
-use std::sync::{Arc, Once, mpsc};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -14,9 +14,8 @@ use lowmark::__transactional::{
 };
 use lowmark::{Builder, Consumer, Error, Failure, Message, Outbox, Output, Record, TopicPartition};
 use lowmark_core::OutputRecord;
-use lowmark_kafka::{
-    Connector, ConsumerConfig, EmbeddedBroker, Producer, ProducerConfig, Properties,
-};
+use lowmark_kafka::EmbeddedBroker;
+use lowmark_wire::{ProduceConfig, Producer, Purpose, TokenHandle};
 use tracing::span::{Attributes, Id};
 use tracing::{Event, Metadata, Subscriber};
 
@@ -47,17 +46,13 @@ impl Subscriber for FaultySubscriber {
     fn exit(&self, _: &Id) {}
 }
 
-fn producer(broker: &EmbeddedBroker) -> Producer {
-    let none = Properties::default();
-    let consumer = ConsumerConfig::new(&broker.address(), "writer", &none).unwrap();
-    Producer::new(&Connector::default(), &ProducerConfig::new(&consumer, &none).unwrap()).unwrap()
-}
-
-fn write(producer: &Producer) -> Result<(), lowmark_kafka::Error> {
-    let (sender, result) = mpsc::channel();
+fn write(broker: &EmbeddedBroker) {
+    let config =
+        ProduceConfig::new(Purpose::Replay, [("bootstrap.servers", &*broker.address())], []);
     let record = OutputRecord { topic: "orders".into(), ..OutputRecord::default() };
-    producer.send(&record, move |result| drop(sender.send(result)));
-    result.recv_timeout(PATIENCE).expect("every write gets an answer")
+    Producer::new(config.unwrap(), TokenHandle::default())
+        .write_all(&[record.into()], PATIENCE)
+        .unwrap();
 }
 
 /// A broker with one record, and a consumer's settings for it.
@@ -66,7 +61,7 @@ fn start() -> (EmbeddedBroker, Builder) {
     SUBSCRIBE.call_once(|| tracing::subscriber::set_global_default(FaultySubscriber).unwrap());
     let broker = EmbeddedBroker::start().unwrap();
     broker.create_topic("orders", 1).unwrap();
-    write(&producer(&broker)).unwrap();
+    write(&broker);
     let builder = Consumer::builder(broker.address(), "billing").partitions("orders", [0]);
     (broker, builder.close_timeout(Duration::from_secs(1)))
 }
@@ -96,23 +91,6 @@ async fn a_panic_of_the_dead_letter_task_is_an_error() {
     let consumer = builder.dead_letter("letters").build().unwrap();
     let run = consumer.run(async |_: Record| Err(Failure::permanent("bad")));
     assert_stops(run, "the dead-letter task").await;
-}
-
-#[test]
-fn a_panic_of_a_producers_thread_fails_its_writes() {
-    let (broker, _) = start();
-    let producer = producer(&broker);
-    let record =
-        OutputRecord { topic: "orders".into(), partition: Some(0), ..OutputRecord::default() };
-    let (sender, dropped) = mpsc::channel::<()>();
-    producer.send(&record, move |_| {
-        let _sender = sender;
-        panic!("a bug")
-    });
-    dropped.recv().unwrap_err();
-    for _ in 0..2 {
-        assert!(write(&producer).unwrap_err().message.contains("panicked"));
-    }
 }
 
 /// A store that panics in the call with this name, before it returns a future.

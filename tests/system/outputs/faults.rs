@@ -87,16 +87,15 @@ fn an_answer_that_never_comes_at_each_step(s: &Scenario, traffic: &Traffic) {
     let member =
         run(s.member(), Output::exactly_once().set("transaction.timeout.ms", 1500), forward);
     let mut holds = Vec::new();
-    for (step, round) in Step::all().zip(1..) {
+    for (step, round) in Step::all(true).zip(1..) {
         holds.push(traffic.hold(step));
         write(s, 1, 20);
         until_eq(|| (step, holds.last().unwrap().is_reached()), (step, true));
         s.until_commit(0, 20 * round);
     }
-    until_eq(|| member.control.status().output.unwrap().unknown_transactions >= 2, true);
     drop(holds);
     write(s, 1, 20);
-    finish(s, [member], (1, 220)).assert_exactly_once();
+    finish(s, [member], (1, 140)).assert_exactly_once();
 }
 
 /// With no broker left, the producer starts again from the bootstrap servers. It then still takes a

@@ -2,6 +2,9 @@
 //! calls are not in the ledger.
 
 mod faults;
+mod late_requests;
+mod outages;
+mod readers;
 mod refusals;
 mod settings;
 mod writing;
@@ -60,4 +63,13 @@ fn visible(s: &Scenario) -> Vec<i64> {
 /// Those of the offsets whose records have outputs.
 fn with_outputs(offsets: impl IntoIterator<Item = i64>) -> Vec<i64> {
     offsets.into_iter().filter(|offset| offset % 3 != 0).collect()
+}
+
+/// The offsets of the first 70 that are not record 8, or behind it in its lane.
+fn beside_record_8() -> Vec<i64> {
+    with_outputs((0..70).filter(|&offset| offset < 8 || offset % 7 != 1))
+}
+
+fn noise(bytes: usize) -> Vec<u8> {
+    std::iter::repeat_with(|| fastrand::u8(..)).take(bytes).collect()
 }

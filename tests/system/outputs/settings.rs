@@ -30,10 +30,14 @@ fn what_cannot_keep_the_promise_is_refused(s: &Scenario) {
     refused(Builder::manual_commits, exactly(), "manual_commits");
     refused(|b| b.dead_letter(DeadLetter::topic("d").set("linger.ms", 1)), exactly(), "DeadLetter");
     refused(|b| b, exactly().set("bootstrap.servers", "127.0.0.1:1"), "the consumer's cluster");
-    refused(|b| b, exactly().set("acks", 1), "acks=1 is refused");
+    refused(|b| b, exactly().set("acks", 1), "acks must be `all`");
     refused(|b| b, at_least().set("transactional.id", "t"), "only `Output::exactly_once`");
     refused(|b| b, at_least().set("enable.idempotence", false), "order");
     refused(|b| b, at_least().set("no.such", 1), "no.such");
+    refused(|b| b, at_least().set("queue.buffering.max.kbytes", 1), "the memory budget");
+    refused(|b| b, at_least().set("debug", "msg"), "debug is refused: it has no effect");
+    refused(|b| b, at_least().set("compression.level", 13), "not a level of the codec");
+    refused(|b| b, exactly().set("linger.ms", 5), "commit_interval");
     assert_eq!(s.outputs(), []);
 }
 
@@ -69,7 +73,7 @@ fn a_timeout_over_the_brokers_limit_is_named(s: &Scenario) {
     expect(
         run(s.member(), output, forward).result(),
         ErrorKind::Config,
-        "max.transaction.timeout.ms",
+        "transaction.max.timeout.ms",
     );
 }
 
@@ -81,8 +85,8 @@ fn a_broker_that_fences_no_generation_is_refused() {
         JavaClient::start(&s.brokers).unwrap().create_topic(&s.topic, 1, &[1], &[]).unwrap();
         expect(
             run(s.member(), Output::exactly_once(), forward).result(),
-            ErrorKind::Output,
-            "Kafka 2.8",
+            ErrorKind::Config,
+            "Kafka 2.5",
         );
     });
 }

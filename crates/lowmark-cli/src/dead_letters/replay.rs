@@ -6,15 +6,14 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use lowmark_core::{OutputRecord, Position, StoredCommit, TopicPartition, hash_key};
+use lowmark_core::{OutputRecord, Outputs, Position, StoredCommit, TopicPartition, hash_key};
+use lowmark_kafka::ConsumerConfig;
 use lowmark_kafka::admin::Admin;
-use lowmark_kafka::{Connector, ConsumerConfig, Producer, ProducerConfig, Properties};
-use lowmark_wire::LogReader;
+use lowmark_wire::{LogReader, ProduceConfig, Producer, Purpose, TokenHandle};
 
 use super::letter::{Filter, Letter};
 use crate::options::{ConnectionArgs, confirm};
@@ -23,6 +22,8 @@ use crate::records::{log_reader, readable};
 /// The progress is committed after so many letters, or bytes. A kill repeats at most that much.
 const STEP_LETTERS: usize = 500;
 const STEP_BYTES: usize = 4 << 20;
+/// How long it waits for a partition that takes no records.
+const PATIENCE: Duration = Duration::from_secs(10);
 const PROGRESS_PERIOD: Duration = Duration::from_secs(1);
 
 /// Write the letters back to the partitions that they came from, in order.
@@ -163,10 +164,8 @@ impl<'a> Replay<'a> {
     }
 
     fn execute(&self, config: &ConsumerConfig, reader: &mut LogReader, total: u64) -> Result<()> {
-        let mut properties = Properties::default();
-        properties.set("enable.idempotence", true).set("linger.ms", 2);
-        let producer =
-            Producer::new(&Connector::default(), &ProducerConfig::new(config, &properties)?)?;
+        let config = ProduceConfig::new(Purpose::Replay, config.connecting(), [])?;
+        let mut producer = Producer::new(config, TokenHandle::default());
         // Every end is stored before the first letter can fail again and move one.
         self.save(self.left.iter().map(|(partition, offsets)| (partition, offsets.start)))?;
         let (mut done, mut told_at) = (0, Instant::now());
@@ -180,9 +179,11 @@ impl<'a> Replay<'a> {
                     next = letter.as_ref().map_or(offsets.end, |it| it.0.offset() + 1);
                     let output = letter.and_then(|letter| self.choose(&letter)?);
                     bytes += output.as_ref().map_or(0, OutputRecord::size);
-                    step.extend(output);
+                    step.extend(output.map(Outputs::from));
                 }
-                write(&producer, &step)
+                producer
+                    .write_all(&step, PATIENCE)
+                    .map_err(anyhow::Error::msg)
                     .context(format!("{done} letters are replayed; mend this and run it again"))?;
                 self.save([(partition, next)].into_iter())?;
                 done += step.len();
@@ -209,17 +210,4 @@ impl<'a> Replay<'a> {
 fn read_metadata(metadata: &[u8]) -> Option<(i64, i64)> {
     let (end, began) = str::from_utf8(metadata).ok()?.strip_prefix("replay ")?.split_once(' ')?;
     end.parse().ok().zip(began.parse().ok())
-}
-
-/// Waits until all are acknowledged.
-fn write(producer: &Producer, records: &[OutputRecord]) -> Result<()> {
-    let (sender, results) = mpsc::channel();
-    for record in records {
-        let (sender, topic) = (sender.clone(), record.topic.clone());
-        producer.send(record, move |result| {
-            drop(sender.send(result.context(format!("topic {topic:?}"))))
-        });
-    }
-    drop(sender);
-    results.iter().collect()
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::assigned::AssignedPartition;
 use super::commit_state::CommitState;
 use super::messages::{Commit, Destination, Fault};
-use super::queries::{LookupResult, Query};
+use super::queries::Query;
 use super::writes::Writes;
 use crate::checkpoint_growth::growth_limit;
 use crate::pipeline::{Selection, Snapshot, SnapshotFor};
@@ -113,13 +113,9 @@ impl Committer {
         partition: &TopicPartition,
         restored: &Result<Restored, Unusable>,
         order: Order,
-        found: &LookupResult,
     ) -> Option<Fault> {
         let why = match restored {
             _ if self.0 != Kind::Transaction => return None,
-            // librdkafka leaves the generation out before Kafka 2.5 (KIP-447), and does not say so.
-            // A topic id shows Kafka 2.8 or later.
-            _ if found.log.topic_id.is_none() => return Some(Fault::OldBroker),
             Ok(it) if !it.lanes.is_empty() && order != Order::Key => Unusable::NeedsKeyOrder,
             Err(
                 why @ (Unusable::UnknownVersion

@@ -134,11 +134,11 @@ fn find_start_fault(
     start: Position,
     restored: &Result<Restored, Unusable>,
 ) -> Option<Fault> {
-    let Facts { query, found, restorer, .. } = *facts;
+    let Facts { query, restorer, .. } = *facts;
     if query.leased().is_some_and(|(_, progress)| restorer.has_other_lanes(progress, start)) {
         return Some(Fault::StoredUnderOtherLanes(query.partition.clone()));
     }
-    facts.committer.find_start_fault(&query.partition, restored, restorer.order(), found)
+    facts.committer.find_start_fault(&query.partition, restored, restorer.order())
 }
 
 fn first_commit(

@@ -215,7 +215,7 @@ pub enum CommitError {
     /// One of several topics was refused, and the client cannot tell which. It can at the next try.
     #[error("the broker refused one of the topics")]
     SomeTopicRefused,
-    /// A write has an output that is refused. If it is a transaction, that is aborted.
+    /// A write has an output that is refused, or must wait. If it is a transaction, that is aborted.
     #[error("an output was refused")]
     OutputRefused,
     /// A transaction may have been committed, or another producer may have had the transactional id.
@@ -329,8 +329,6 @@ pub enum Fault {
     Lanes(TopicPartition, LaneFault),
     /// A bounded run has finished all that it can, and this partition has a batch that cannot be decoded.
     Unreadable(TopicPartition, Arc<str>),
-    /// Outputs are exactly once, and the broker is not known to fence transactions by generation.
-    OldBroker,
     /// A hook returned an error.
     HookFailed(Hook),
     /// A hook missed its deadline.

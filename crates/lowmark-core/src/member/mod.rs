@@ -106,11 +106,16 @@ impl Member {
 
     /// Makes every record finish through its outputs, and sets the commit interval. Call it before
     /// any event.
-    pub fn use_outputs(&mut self, mode: OutputMode, commit_interval: Option<Duration>) {
+    pub fn use_outputs(
+        &mut self,
+        mode: OutputMode,
+        commit_interval: Option<Duration>,
+        linger: Duration,
+    ) {
         self.commits.schedule_mut().set_interval(commit_interval);
         self.commits.set_committer(self.commits.committer().with_outputs(mode));
         let most_bytes = self.pipeline.outputs().enable(mode == OutputMode::AtLeastOnce);
-        self.writes = Some(Writes::new(mode, most_bytes));
+        self.writes = Some(Writes::new(mode, linger, most_bytes));
     }
 
     /// Takes in an event.

@@ -20,9 +20,13 @@ use crate::{
 const FIRST_BYTES: usize = 1 << 20;
 /// After a write that took longer, the next is smaller, so that none comes near its timeout.
 const SLOW_WRITE: Duration = Duration::from_secs(2);
+/// Outputs whose partition is down are tried again after at most this long, all in one write.
+const OUTAGE_RETRY: Duration = Duration::from_millis(500);
 
 pub(super) struct Writes {
     mode: OutputMode,
+    /// Writes without a transaction begin at least this far apart, unless one leaves outputs behind.
+    linger: Duration,
     in_flight: Option<InFlight>,
     /// The size of the next write.
     bytes: usize,
@@ -32,14 +36,16 @@ pub(super) struct Writes {
     /// Set after a refusal. The next write then has only the other records of that write, so that
     /// new refusals cannot keep them waiting.
     only_tried: bool,
-    /// When a write without a transaction may follow a failed one.
+    /// When the next write without a transaction may begin.
     retry_at: Option<Instant>,
+    outage_retry_at: Option<Instant>,
 }
 
 struct InFlight {
     records: Vec<SentRecord>,
     bytes: usize,
     sent_at: Instant,
+    has_more: bool,
 }
 
 struct SentRecord {
@@ -58,15 +64,17 @@ pub(super) struct WriteEnded {
 }
 
 impl Writes {
-    pub(super) fn new(mode: OutputMode, most_bytes: usize) -> Self {
+    pub(super) fn new(mode: OutputMode, linger: Duration, most_bytes: usize) -> Self {
         Self {
             mode,
+            linger,
             in_flight: None,
             bytes: FIRST_BYTES.min(most_bytes),
             most_bytes,
             failures: 0,
             only_tried: false,
             retry_at: None,
+            outage_retry_at: None,
         }
     }
 
@@ -121,7 +129,8 @@ impl Writes {
         pipeline: &Pipeline,
         now: Instant,
     ) -> Option<Action> {
-        let mut write = InFlight { records: Vec::new(), bytes: 0, sent_at: now };
+        let has_more = selections.iter().any(|(_, selection)| selection.has_more);
+        let mut write = InFlight { records: Vec::new(), bytes: 0, sent_at: now, has_more };
         let mut outputs = Vec::new();
         for (owner, selection) in selections {
             let add = |offset, taken, bytes| {
@@ -148,14 +157,19 @@ impl Writes {
     ) -> WriteEnded {
         let Written { deliveries, result } = written;
         let Some(write) = self.in_flight.take() else { return WriteEnded::default() };
-        self.resize(&write, &result, now);
         let is_transaction = self.mode == OutputMode::ExactlyOnce;
-        let is_refused = result == Err(CommitError::OutputRefused);
-        if is_transaction {
-            self.only_tried = is_refused;
-        } else if result.is_err() && !is_refused {
-            self.retry_at = Some(now + RETRY.delay(self.failures, 0.0));
+        self.only_tried = result == Err(CommitError::OutputRefused);
+        // A partition that is down says nothing about the size.
+        if !self.only_tried || !deliveries.iter().any(|it| matches!(it, Delivery::Waiting(_))) {
+            self.resize(&write, &result, now);
         }
+        self.retry_at = match result {
+            _ if is_transaction || self.only_tried => None,
+            Err(_) => Some(now + RETRY.delay(self.failures, 0.0)),
+            Ok(()) => Some(write.sent_at + self.linger).filter(|&at| at > now && !write.has_more),
+        };
+        self.outage_retry_at.take_if(|at| *at <= now);
+        let outage_retry_at = *self.outage_retry_at.get_or_insert(now + OUTAGE_RETRY);
         pipeline.outputs().write_ended();
 
         let is_aborted = is_transaction && result.is_err();
@@ -166,7 +180,8 @@ impl Writes {
         let mut refused = Vec::new();
         for run in write.records.chunk_by(|a, b| a.owner == b.owner) {
             let own = Vec::from_iter(run.iter().map(|it| it.offset).zip(deliveries.by_ref()));
-            let written = pipeline.change(run[0].owner, |it| it.outputs_written(own.into_iter()));
+            let written = pipeline
+                .change(run[0].owner, |it| it.outputs_written(own.into_iter(), outage_retry_at));
             refused.extend(written.into_iter().flatten());
         }
         WriteEnded { refused, committed: is_transaction.then_some(result) }
@@ -189,10 +204,8 @@ impl Writes {
 
     pub(super) fn verify(&self) {
         assert!(self.bytes > 0, "no write could take a record");
-        match self.mode {
-            OutputMode::ExactlyOnce => assert!(self.retry_at.is_none(), "commits time the retry"),
-            _ => assert!(!self.only_tried, "only a transaction is aborted for a refusal"),
-        }
+        let is_transaction = self.mode == OutputMode::ExactlyOnce;
+        assert!(!is_transaction || self.retry_at.is_none(), "commits time the retry");
         let is_waiting = self.retry_at.is_some() || self.only_tried;
         assert!(!is_waiting || self.in_flight.is_none(), "a write has overtaken a retry");
     }

@@ -310,7 +310,7 @@ fn the_ends_are_looked_up_as_soon_as_the_cluster_has_answered() {
 #[test]
 fn a_cut_that_a_seek_has_overtaken_spares_later_checkpoints() {
     let mut test = TestMember::new(SETTINGS);
-    test.member.use_outputs(OutputMode::ExactlyOnce, Some(ms(1000)));
+    test.member.use_outputs(OutputMode::ExactlyOnce, Some(ms(1000)), ms(0));
     test.assign(0, found(Some((10, ""))));
     let started = test.run(10..11);
     test.read(Vec::new(), Next::OutOfRange);

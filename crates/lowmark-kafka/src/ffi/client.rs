@@ -20,6 +20,7 @@ use super::raw::{ErrorText, c_string, text};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     Consumer,
+    /// It only hosts the embedded broker.
     Producer,
 }
 
@@ -54,7 +55,7 @@ impl Client {
         }
         let (kind, events) = match role {
             Role::Consumer => (RDKafkaType::RD_KAFKA_CONSUMER, sys::RD_KAFKA_EVENT_REBALANCE),
-            Role::Producer => (RDKafkaType::RD_KAFKA_PRODUCER, sys::RD_KAFKA_EVENT_DR),
+            Role::Producer => (RDKafkaType::RD_KAFKA_PRODUCER, 0),
         };
         let (requests, mut error) = (Arc::default(), ErrorText::new());
         if role == Role::Consumer {

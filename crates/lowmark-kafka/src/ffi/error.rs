@@ -71,48 +71,19 @@ pub(crate) fn check(code: Code) -> Result<(), Error> {
     }
 }
 
-/// An error with librdkafka's own code.
-#[derive(Clone, Debug)]
-pub(crate) struct CodedError {
-    pub(crate) code: Code,
-    /// Whether the same call may be made again, and then goes on where it was.
-    pub(crate) is_retriable: bool,
-    pub(crate) error: Error,
-}
-
-impl From<Code> for CodedError {
-    fn from(code: Code) -> Self {
-        Self { code, is_retriable: false, error: with_code(code, describe(code)) }
-    }
-}
-
 /// Turns an error object into a result, and frees it.
 ///
 /// # Safety
 ///
 /// `error` is null, or an error object that the caller owns.
-pub(super) unsafe fn check_coded(error: *mut sys::rd_kafka_error_t) -> Result<(), CodedError> {
+pub(super) unsafe fn check_owned(error: *mut sys::rd_kafka_error_t) -> Result<(), Error> {
     // SAFETY: the object is live until it is destroyed here, after its text was copied. Destroying
     // null does nothing.
     unsafe {
-        let result = check_borrowed(error).map_err(|described| CodedError {
-            code: codes::rd_kafka_error_code(error).known(),
-            is_retriable: sys::rd_kafka_error_is_retriable(error) != 0,
-            error: described,
-        });
+        let result = check_borrowed(error);
         sys::rd_kafka_error_destroy(error);
         result
     }
-}
-
-/// The same, without the code.
-///
-/// # Safety
-///
-/// `error` is null, or an error object that the caller owns.
-pub(super) unsafe fn check_owned(error: *mut sys::rd_kafka_error_t) -> Result<(), Error> {
-    // SAFETY: the caller's promise.
-    unsafe { check_coded(error) }.map_err(|coded| coded.error)
 }
 
 /// Turns an error object into a result.

@@ -13,17 +13,12 @@ mod consumer;
 pub(crate) mod error;
 mod list;
 mod mock_cluster;
-mod producer;
 mod queue;
 mod raw;
-mod transaction;
 
 pub(crate) use self::admin::{AdminClient, Replies, TopicDescription};
 pub(crate) use self::client::{Client, Role};
 pub(crate) use self::consumer::Consumer;
 pub(crate) use self::list::{Element, List};
 pub use self::mock_cluster::EmbeddedBroker;
-pub(crate) use self::producer::{Producer, ProducerEvent};
 pub(crate) use self::queue::{Event, EventKind, Queue};
-pub(crate) use self::raw::c_string;
-pub(crate) use self::transaction::GroupMember;

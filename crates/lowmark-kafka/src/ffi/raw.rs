@@ -1,6 +1,6 @@
 //! Conversions between Rust values and C strings, arrays and timeouts.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::time::Duration;
 
 use lowmark_core::{Cause, ClientError as Error};
@@ -36,13 +36,8 @@ pub(super) unsafe fn array<'a, T>(pointer: *const T, length: usize) -> Option<&'
     (!pointer.is_null()).then(|| unsafe { std::slice::from_raw_parts(pointer, length) })
 }
 
-/// The pointer and length of a field that may be null.
-pub(super) fn raw_parts(field: Option<&[u8]>) -> (*mut c_void, usize) {
-    field.map_or((std::ptr::null_mut(), 0), |bytes| (bytes.as_ptr().cast_mut().cast(), bytes.len()))
-}
-
 /// `what` names the value in the error, which must not repeat a secret.
-pub(crate) fn c_string(value: &str, what: &str) -> Result<CString, Error> {
+pub(super) fn c_string(value: &str, what: &str) -> Result<CString, Error> {
     CString::new(value).map_err(|_| Error::new(Cause::Config, format!("{what} contains a NUL")))
 }
 

@@ -4,6 +4,7 @@
 mod address;
 mod client;
 mod fetch;
+mod produce;
 mod properties;
 mod sasl;
 mod tls;
@@ -11,6 +12,7 @@ mod tls;
 pub use self::address::Address;
 pub(crate) use self::client::ClientConfig;
 pub use self::fetch::FetchConfig;
+pub use self::produce::{ProduceConfig, Purpose, TransactionConfig};
 pub use self::properties::{PropertyError, UnusedProperty};
 pub(crate) use self::sasl::Sasl;
 pub(crate) use self::tls::TlsConfig;

@@ -170,6 +170,11 @@ impl<'a> Properties<'a> {
         choice.map(|choice| choice.1).ok_or_else(|| PropertyError::new(name, UNKNOWN_VALUE))
     }
 
+    /// The names of those that were not taken.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &'a str> {
+        self.0.keys().copied()
+    }
+
     /// Accounts for every property that was not taken.
     pub(crate) fn finish(self) -> Result<Vec<UnusedProperty>, PropertyError> {
         let mut unused = Vec::new();

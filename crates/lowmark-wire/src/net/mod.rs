@@ -4,6 +4,8 @@ mod client;
 mod connection;
 mod coordinator;
 mod error;
+mod produce_requests;
+mod produce_thread;
 mod sasl;
 mod shape;
 mod socket;
@@ -13,6 +15,7 @@ mod tls;
 mod wire;
 
 pub use self::coordinator::Coordinator;
+pub(crate) use self::produce_thread::{ProduceThread, ThreadReport};
 pub(crate) use self::socket::Connector;
 pub(crate) use self::thread::ConnectionThread;
 pub use self::wire::decode_fetch_reply;

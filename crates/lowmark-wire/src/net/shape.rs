@@ -53,14 +53,50 @@ const TOPICS: Field = CompactArray(&[Fixed(2), CompactBytes, Fixed(1), PARTITION
 const TOPICS_WITH_IDS: Field =
     CompactArray(&[Fixed(2), CompactBytes, Fixed(17), PARTITIONS, Fixed(4), TAGS]);
 
+const PRODUCED_PARTITIONS: Field = CompactArray(&[
+    Fixed(30),
+    CompactArray(&[Fixed(4), CompactBytes, TAGS]),
+    CompactBytes,
+    Tags(&[&[Fixed(8), TAGS]]),
+]);
+
+const FEATURE_LIST: &[Field] = &[CompactArray(&[CompactBytes, Fixed(4), TAGS])];
+/// The header of an ApiVersions reply never has tagged fields.
+const FEATURES: &[Field] = &[
+    Fixed(2),
+    CompactArray(&[Fixed(6), TAGS]),
+    Fixed(4),
+    Tags(&[FEATURE_LIST, &[Fixed(8)], FEATURE_LIST, &[Fixed(1)]]),
+];
+
 /// The first fields of a reply, after its correlation id. Flexible replies start with the tagged
 /// fields of their header.
 fn layout(api: ApiKey, version: i16) -> &'static [Field] {
     use ApiKey::*;
     match (api, version) {
+        (ApiVersions, 3..) => FEATURES,
+        (Produce, ..=4) => &[Array(&[String, Array(&[Fixed(22)])])],
+        (Produce, 5..=7) => &[Array(&[String, Array(&[Fixed(30)])])],
+        (Produce, 8) => {
+            &[Array(&[String, Array(&[Fixed(30), Array(&[Fixed(4), String]), String])])]
+        }
+        (Produce, _) => &[
+            TAGS,
+            CompactArray(&[CompactBytes, PRODUCED_PARTITIONS, TAGS]),
+            Fixed(4),
+            Tags(&[&[BROKERS]]),
+        ],
+        (TxnOffsetCommit, _) => &[
+            TAGS,
+            Fixed(4),
+            CompactArray(&[CompactBytes, CompactArray(&[Fixed(6), TAGS]), TAGS]),
+            TAGS,
+        ],
+        (InitProducerId, 2..) | (EndTxn, 5..) => &[TAGS, Fixed(16), TAGS],
+        (InitProducerId | AddOffsetsToTxn | EndTxn, _) => &[],
         (ApiVersions, _) => &[Fixed(2), Array(&[Fixed(6)])],
         (SaslHandshake, _) => &[Fixed(2), Array(&[String])],
-        (OffsetCommit, _) => &[Fixed(4), Array(&[String, Array(&[Fixed(6)])])],
+        (OffsetCommit | AddPartitionsToTxn, _) => &[Fixed(4), Array(&[String, Array(&[Fixed(6)])])],
         (Fetch, 12) => {
             &[TAGS, Fixed(10), CompactArray(&[CompactBytes, FETCH_PARTITIONS, TAGS]), TAGS]
         }

@@ -22,7 +22,7 @@ use crate::plan::{
 };
 
 /// A broker's throttle is obeyed up to this long, so that a damaged field cannot stop the fetches.
-const LONGEST_THROTTLE: Duration = Duration::from_secs(60);
+pub(super) const LONGEST_THROTTLE: Duration = Duration::from_secs(60);
 
 pub(super) fn text(text: &str) -> StrBytes {
     StrBytes::from_string(text.to_owned())
@@ -59,10 +59,17 @@ pub(super) fn metadata(reply: kafka::MetadataResponse) -> Metadata {
             name: topic.name.as_ref()?.to_string(),
             id: (!topic.topic_id.is_nil()).then(|| TopicId(topic.topic_id.as_u128())),
             error: topic.error_code.err(),
+            partition_count: topic.partitions.len() as u32,
             leaders: leaders.collect(),
         })
     });
-    Metadata { error: reply.error_code.err(), brokers: brokers.collect(), topics: topics.collect() }
+    let cluster_id = reply.cluster_id.as_deref().unwrap_or_default().to_owned();
+    Metadata {
+        error: reply.error_code.err(),
+        cluster_id,
+        brokers: brokers.collect(),
+        topics: topics.collect(),
+    }
 }
 
 pub(super) fn fetch_request(request: &FetchRequest, config: &FetchConfig) -> kafka::FetchRequest {

@@ -114,6 +114,8 @@ pub enum Report {
 pub struct Metadata {
     /// An error of the whole request.
     pub error: Option<ResponseError>,
+    /// The cluster's id, or nothing.
+    pub cluster_id: String,
     /// The brokers, by id.
     pub brokers: Vec<(i32, Address)>,
     /// The topics that were asked for.
@@ -129,6 +131,8 @@ pub struct TopicMetadata {
     pub id: Option<TopicId>,
     /// Why it cannot be read.
     pub error: Option<ResponseError>,
+    /// How many partitions it has.
+    pub partition_count: u32,
     /// The partitions that have a leader, by number.
     pub leaders: HashMap<i32, Leader>,
 }

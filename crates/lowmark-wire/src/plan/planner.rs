@@ -287,7 +287,7 @@ impl Planner {
         Ok(())
     }
 
-    fn take_metadata(&mut self, Metadata { error, brokers, topics }: Metadata, now: Instant) {
+    fn take_metadata(&mut self, Metadata { error, brokers, topics, .. }: Metadata, now: Instant) {
         if !self.cluster.answered(error, brokers, &self.config.client, now) {
             return;
         }

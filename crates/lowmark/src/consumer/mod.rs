@@ -159,7 +159,8 @@ impl Consumer {
     /// Like [`run`](Self::run), and writes to Kafka what each handler has put in its outbox.
     ///
     /// A failed attempt sends nothing. A record whose outputs wait holds no slot, and its lane goes on.
-    /// An output that the broker refuses for good is a permanent failure of its record.
+    /// An output that is too large or invalid is a permanent failure of its record. One whose topic is missing,
+    /// forbidden or down waits for that to end.
     ///
     /// ```no_run
     /// use lowmark::{Message, Outbox, Output, Record};
@@ -223,9 +224,9 @@ impl Consumer {
 
     fn with_output(mut self, output: &Output) -> Result<Self, Error> {
         let config = output.check(&self.settings, &self.clients.consumer, self.store.is_some())?;
-        self.clients.output = Some(config);
         let interval = output.commit_interval(&self.settings);
-        self.member.use_outputs(output.mode, interval);
+        self.member.use_outputs(output.mode, interval, config.linger());
+        self.clients.output = Some(config);
         Ok(self)
     }
 }

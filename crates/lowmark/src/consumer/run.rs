@@ -45,15 +45,19 @@ impl Consumer {
             Some((topic, _)) if has_transactions => Some(DeadLetters::InTransaction(topic)),
             Some((topic, config)) => {
                 let (given_up, shared) = (given_up.clone(), shared.clone());
-                let (writer, deliver) =
-                    DeadLetterWriter::new(connector.clone(), config, topic, given_up, shared)?;
+                let (writer, deliver) = DeadLetterWriter::new(
+                    config,
+                    clients.fetcher.token.clone(),
+                    topic,
+                    given_up,
+                    shared,
+                )?;
                 tasks.spawn(deliver);
                 Some(DeadLetters::Written(letter_writer.insert(writer).clone()))
             }
         };
-        let is_fixed = !settings.sources.fixed.is_empty();
         let spawn_writer =
-            |config| OutputWriter::spawn(connector.clone(), config, is_fixed, shared.clone());
+            |config| OutputWriter::spawn(config, clients.fetcher.token.clone(), shared.clone());
         let outputs = clients.output.map(spawn_writer).transpose()?;
         if let Some(source) = callbacks.oauth_token {
             let timeout = settings.member.hook_timeout;

@@ -1,6 +1,7 @@
 //! The dead-letter topic: its settings, and the writer.
 
 mod letter;
+mod thread;
 mod writer;
 
 use std::fmt::Display;
@@ -35,7 +36,7 @@ impl DeadLetters {
             Self::InTransaction(topic) => {
                 let error = failure.short_text();
                 record.outputs =
-                    vec![letter::letter(topic, &shared.group, &record.attempt, &error)].into();
+                    letter::letter(topic, &shared.group, &record.attempt, &error).into();
                 shared.slots.settle(record, Settlement::Finished(Outcome::DeadLettered));
             }
         }
@@ -82,7 +83,8 @@ impl DeadLetter {
         Self { topic: topic.into(), properties: Properties::default() }
     }
 
-    /// Sets a librdkafka property of the producer, over what it takes from the consumer.
+    /// Sets a property of the producer, by librdkafka's name, over what it takes from the consumer. One that
+    /// would have no effect is refused.
     pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
         self.properties.set(name, value);
         self

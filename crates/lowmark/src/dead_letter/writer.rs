@@ -4,20 +4,19 @@
 use std::sync::Arc;
 
 use futures::StreamExt;
-use lowmark_core::{Outcome, Settlement, Ticket};
-use lowmark_kafka::{Cause, Connector, Producer, ProducerConfig};
-use parking_lot::{RwLock, RwLockUpgradableReadGuard};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use lowmark_core::{Delivery, Outcome, Settlement, Ticket};
+use lowmark_wire::{ProduceConfig, TokenHandle};
+use tokio::sync::{Semaphore, mpsc};
 
+use super::thread::LetterThread;
 use super::{RETRY, letter, report_refusal};
-
 use crate::consumer::panics::stop_on_panic;
 use crate::problems::Source;
 use crate::shared::Shared;
 use crate::store::GivenUp;
 use crate::{Error, Failure};
 
-/// The most letters that the client holds a copy of.
+/// The most letters that the producer holds a copy of.
 const IN_FLIGHT: usize = 256;
 
 struct Letter {
@@ -28,10 +27,7 @@ struct Letter {
 
 pub(crate) struct DeadLetterWriter {
     topic: String,
-    /// The driver thread takes it out to drop it, because that blocks.
-    producer: RwLock<Option<Producer>>,
-    connector: Arc<Connector>,
-    config: ProducerConfig,
+    thread: LetterThread,
     queue: mpsc::UnboundedSender<Letter>,
     /// One for each write in flight. A letter that backs off holds none, so that refused letters
     /// do not hold up the others.
@@ -43,17 +39,16 @@ pub(crate) struct DeadLetterWriter {
 impl DeadLetterWriter {
     /// Also returns the future that delivers the letters, which ends only if it panics.
     pub(crate) fn new(
-        connector: Arc<Connector>,
-        config: ProducerConfig,
+        config: ProduceConfig,
+        token: TokenHandle,
         topic: String,
         given_up: Arc<GivenUp>,
         shared: Arc<Shared>,
     ) -> Result<(Arc<Self>, impl Future<Output = ()> + use<>), Error> {
-        let producer = Some(Producer::new(&connector, &config).map_err(Error::client)?);
-        let (queue, mut letters) = mpsc::unbounded_channel();
-        let (producer, permits) = (producer.into(), Semaphore::new(IN_FLIGHT));
-        let writer =
-            Arc::new(Self { topic, producer, connector, config, queue, permits, given_up, shared });
+        let thread = LetterThread::spawn(config, token, shared.clone())?;
+        let ((queue, mut letters), permits) =
+            (mpsc::unbounded_channel(), Semaphore::new(IN_FLIGHT));
+        let writer = Arc::new(Self { topic, thread, queue, permits, given_up, shared });
         let deliver = {
             let writer = writer.clone();
             async move {
@@ -71,18 +66,7 @@ impl DeadLetterWriter {
     }
 
     pub(crate) fn close(&self) {
-        let producer = self.producer.write().take();
-        drop(producer);
-    }
-
-    fn renew_certificates(&self) {
-        let Some(producer) = self.producer.try_upgradable_read() else { return };
-        if producer.as_ref().is_some_and(Producer::has_old_certificates)
-            && let Ok(new) = Producer::new(&self.connector, &self.config)
-        {
-            let old = RwLockUpgradableReadGuard::upgrade(producer).replace(new);
-            drop(old);
-        }
+        self.thread.close();
     }
 
     fn enqueue(&self, letter: Letter) {
@@ -101,39 +85,24 @@ impl DeadLetterWriter {
             self.shared.slots.settle(letter.record, Settlement::PutBack);
             return self.shared.problems.clear(Source::DeadLetter);
         }
-        let written = self.write(&letter).await;
+        let record = letter::letter(&self.topic, &self.shared.group, attempt, &letter.error).into();
+        let written = self.thread.write(record).await;
         drop(permit);
         match written {
-            Ok(Ok(())) => {
+            Some(Delivery::Acknowledged) => {
                 if letter.failed_writes > 0 {
                     self.shared.problems.clear(Source::DeadLetter);
                 }
                 self.given_up.finish(letter.record, Outcome::DeadLettered);
             }
-            // This producer will write nothing more.
-            Ok(Err(error)) if error.cause == Cause::Fatal => {
-                self.shared.fail(Error::client(error.context("dead letters")));
-            }
-            Ok(Err(error)) => {
+            Some(Delivery::Waiting(error) | Delivery::Refused(error)) => {
                 report_refusal(&self.shared, &self.topic, attempt, &error);
                 letter.failed_writes = letter.failed_writes.saturating_add(1);
-                // Reading files and dropping a producer both block.
-                let writer = self.clone();
-                let _ = tokio::task::spawn_blocking(move || writer.renew_certificates()).await;
                 tokio::time::sleep(RETRY.delay(letter.failed_writes, fastrand::f64())).await;
                 self.enqueue(letter);
             }
-            Err(_closed) => {}
+            // The consumer is stopping, which leaves the record unfinished.
+            Some(Delivery::Failed) | None => {}
         }
-    }
-
-    fn write(&self, letter: &Letter) -> oneshot::Receiver<Result<(), lowmark_kafka::Error>> {
-        let record =
-            letter::letter(&self.topic, &self.shared.group, &letter.record.attempt, &letter.error);
-        let (done, result) = oneshot::channel();
-        if let Some(producer) = &*self.producer.read() {
-            producer.send(&record, move |result| drop(done.send(result)));
-        }
-        result
     }
 }

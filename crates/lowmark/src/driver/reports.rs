@@ -205,10 +205,6 @@ fn explain(fault: Fault, cost_of_lost_commit: &str) -> Error {
                 format!("{partition} has records before the end that cannot be read: {why}");
             Error::about(ErrorKind::Unreadable, Some(partition), None, None, message)
         }
-        Fault::OldBroker => Error::new(
-            ErrorKind::Output,
-            "exactly-once outputs need Kafka 2.8 or later, and this broker gives no topic ids",
-        ),
         Fault::HookFailed(hook) => {
             Error::new(ErrorKind::Hook, format!("{} did not complete", hook_name(hook)))
         }

@@ -82,11 +82,7 @@ impl Message {
     /// becomes its first millisecond.
     pub fn timestamp(self, timestamp: SystemTime) -> Self {
         let millis = timestamp.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
-        // librdkafka takes 0 for the present time.
-        Self(OutputRecord {
-            timestamp: Some(millis.try_into().unwrap_or(i64::MAX).max(1)),
-            ..self.0
-        })
+        Self(OutputRecord { timestamp: Some(millis.try_into().unwrap_or(i64::MAX)), ..self.0 })
     }
 }
 
@@ -156,7 +152,7 @@ impl Outbox {
     pub(super) fn into_outputs(mut self, span: &Span, attempt: &Attempt) -> Outputs {
         #[cfg(feature = "opentelemetry")]
         crate::trace_context::carry_on(span, attempt, &mut self.0);
-        self.0.into()
+        Outputs::new(&self.0)
     }
 }
 

@@ -7,7 +7,8 @@ mod writer;
 use std::time::Duration;
 
 use lowmark_core::{OutputMode, hash_key};
-use lowmark_kafka::{ConsumerConfig, OutputConfig, Properties};
+use lowmark_kafka::{ConsumerConfig, Properties};
+use lowmark_wire::{ProduceConfig, Purpose, TransactionConfig};
 
 pub use self::handler::{BatchOutputHandler, OutputHandler};
 pub(crate) use self::handler::{ManyWithOutput, OneWithOutput};
@@ -19,6 +20,9 @@ use crate::{Error, ErrorKind};
 /// The commit interval of exactly-once outputs, unless the user sets one. Readers see an output only
 /// when its transaction is committed.
 const TRANSACTION_INTERVAL: Duration = Duration::from_millis(100);
+/// After a crash, the next owner and `read_committed` readers wait up to this long for the open
+/// transaction. Handlers run outside the transactions, so it need not allow for them.
+const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How a handler's outputs are written; see
 /// [`Consumer::run_with_output`](crate::Consumer::run_with_output).
@@ -43,13 +47,13 @@ impl Output {
     /// `read_committed` reader sees each record's outputs once, all or none of them, and a lane's in
     /// order. The handler itself can run more than once.
     ///
-    /// The commit interval is 100 ms unless it is set. It needs Kafka 2.8 or later.
+    /// The commit interval is 100 ms unless it is set. It needs Kafka 2.5 or later.
     pub fn exactly_once() -> Self {
         Self { mode: OutputMode::ExactlyOnce, ..Self::at_least_once() }
     }
 
-    /// Sets a librdkafka property of the producer. One that would break a guarantee is refused when
-    /// the consumer is run.
+    /// Sets a property of the producer, by librdkafka's name. One that would break a guarantee, or have no
+    /// effect, is refused when the consumer is run.
     pub fn set(mut self, name: impl Into<String>, value: impl ToString) -> Self {
         self.properties.set(name, value);
         self
@@ -69,8 +73,8 @@ impl Output {
         settings: &Settings,
         consumer: &ConsumerConfig,
         has_store: bool,
-    ) -> Result<OutputConfig, Error> {
-        let id = (self.mode == OutputMode::ExactlyOnce).then(|| transactional_id(settings));
+    ) -> Result<ProduceConfig, Error> {
+        let has_transactions = self.mode == OutputMode::ExactlyOnce;
         let has_letter_properties =
             settings.dead_letter.as_ref().is_some_and(|to| to.properties.iter().next().is_some());
         for (is_used, what) in [
@@ -96,11 +100,21 @@ impl Output {
             ),
         ] {
             require(
-                id.is_none() || !is_used,
+                !has_transactions || !is_used,
                 format!("Output::exactly_once cannot be used with {what}"),
             )?;
         }
-        OutputConfig::new(consumer, &self.properties, id.as_deref())
+        let purpose = match self.mode {
+            OutputMode::AtLeastOnce => Purpose::Outputs,
+            OutputMode::ExactlyOnce => Purpose::Transactions(TransactionConfig {
+                id: transactional_id(settings),
+                timeout: TRANSACTION_TIMEOUT,
+                group: settings.group.clone(),
+                instance_id: settings.properties.get("group.instance.id").map(str::to_owned),
+                has_fixed_partitions: !settings.sources.fixed.is_empty(),
+            }),
+        };
+        ProduceConfig::new(purpose, consumer.connecting(), self.properties.iter())
             .map_err(|error| Error::new(ErrorKind::Config, format!("outputs: {error}")))
     }
 }

@@ -6,8 +6,8 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use lowmark_core::{CommitError, Delivery, Event, Generation, Write, Written};
-use lowmark_kafka::{Connector, Error as ClientError, OutputConfig, OutputProducer};
+use lowmark_core::{ClientError, CommitError, Event, Generation, Write, Written};
+use lowmark_wire::{ProduceConfig, Producer, TokenHandle, Watch};
 use parking_lot::Mutex;
 use tracing::field;
 
@@ -16,7 +16,7 @@ use crate::problems::Source;
 use crate::shared::Shared;
 use crate::{Error, ErrorKind, OutputStatus};
 
-/// The wait between tries to make the producer ready, and between looks at an idle one.
+/// The wait between looks at an idle producer.
 const PAUSE: Duration = Duration::from_millis(250);
 /// A write that has waited this long for its acknowledgements is a problem.
 const LONG_WAIT: Duration = Duration::from_secs(3);
@@ -37,19 +37,18 @@ struct WriterState {
 }
 
 struct WriterThread {
-    producer: OutputProducer,
+    producer: Producer,
     transactional_id: Option<String>,
-    /// Whether nothing but the transactional id keeps other processes from the partitions.
-    has_fixed_partitions: bool,
+    /// Why the last write has failed, and when.
+    failure: Option<(String, Instant)>,
     state: Arc<WriterState>,
     shared: Arc<Shared>,
 }
 
 impl OutputWriter {
     pub(crate) fn spawn(
-        connector: Arc<Connector>,
-        config: OutputConfig,
-        has_fixed_partitions: bool,
+        config: ProduceConfig,
+        token: TokenHandle,
         shared: Arc<Shared>,
     ) -> Result<Self, Error> {
         let (writes, inbox) = mpsc::channel();
@@ -58,11 +57,11 @@ impl OutputWriter {
             Arc::new(WriterState { readiness: Mutex::new(Err(None)), is_writing, is_closed });
         let transactional_id = config.transactional_id().map(str::to_owned);
         shared.figures.lock().output = Some(OutputStatus::new(transactional_id.clone()));
-        let producer = OutputProducer::new(connector, config);
+        let producer = Producer::new(config, token);
         let writer = WriterThread {
             producer,
             transactional_id,
-            has_fixed_partitions,
+            failure: None,
             state: state.clone(),
             shared,
         };
@@ -114,88 +113,69 @@ impl WriterThread {
     }
 
     fn serve(mut self, inbox: &mpsc::Receiver<(Write, Option<Generation>)>) {
-        self.prepare();
+        let mut is_ready = self.prepare();
         loop {
-            match inbox.recv_timeout(PAUSE) {
-                _ if self.is_closed() => return,
+            // A producer that is not ready does the waiting.
+            match inbox.recv_timeout(if is_ready { PAUSE } else { Duration::ZERO }) {
+                _ if self.state.is_closed.load(Ordering::Relaxed) => return,
                 Ok((write, generation)) => {
-                    let written = self.write(&write, generation.as_ref());
+                    let written = self.write(write, generation);
+                    // A new epoch ends a transaction that was given up, which the next lookup may wait for.
+                    is_ready = written.result.is_ok();
                     self.state.is_writing.store(false, Ordering::Relaxed);
                     self.shared.send(Event::Written(written));
                 }
-                Err(mpsc::RecvTimeoutError::Timeout) => self.prepare(),
+                Err(mpsc::RecvTimeoutError::Timeout) => is_ready = self.prepare(),
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
-    fn prepare(&mut self) {
-        let was_ready = self.producer.is_ready();
+    /// Returns whether the producer is ready.
+    fn prepare(&mut self) -> bool {
         let prepared = self.producer.prepare();
-        match &prepared {
-            Ok(()) if was_ready => return,
-            Ok(()) => self.shared.problems.clear(Source::Output),
-            Err(error) => self.shared.problems.set(Source::Output, error.to_string()),
-        }
-        let mut readiness = self.state.readiness.lock();
+        self.show_problem(prepared.clone().err().flatten().map(|error| error.to_string()));
+        let (is_ready, mut readiness) = (prepared.is_ok(), self.state.readiness.lock());
         if readiness.is_err() {
-            *readiness = prepared.map_err(Some);
+            *readiness = prepared;
             self.shared.wake_driver();
         }
+        is_ready
     }
 
-    fn write(&mut self, write: &Write, generation: Option<&Generation>) -> Written {
-        let (began, span) = (Instant::now(), self.span(write));
+    fn write(&mut self, write: Write, generation: Option<Generation>) -> Written {
+        let (began, span) = (Instant::now(), self.span(&write));
         let (shared, state) = (&self.shared, &self.state);
-        let mut goes_on = |error: Option<&ClientError>| {
+        let goes_on = || {
             if began.elapsed() >= LONG_WAIT {
-                let why = error.map_or_else(String::new, |error| format!(": {error}"));
-                shared
-                    .problems
-                    .set(Source::Output, format!("outputs wait for their acknowledgement{why}"));
+                let problem = "outputs wait for their acknowledgement".to_owned();
+                shared.problems.set(Source::Output, problem);
             }
             !state.is_closed.load(Ordering::Relaxed)
         };
         let is_outdated = || shared.is_transaction_outdated.load(Ordering::SeqCst);
-        let mut written =
-            span.in_scope(|| self.producer.write(write, generation, &is_outdated, &mut goes_on));
-        if self.transactional_id.is_some() && self.has_fixed_partitions && !self.producer.is_ready()
-        {
-            // Another process may have had the id since. Its commits are final once it is fenced.
-            while !self.producer.is_ready() && !self.is_closed() {
-                thread::sleep(PAUSE);
-                self.prepare();
-            }
-            written.result =
-                written.result.map_err(|error| CommitError::InDoubt(error.to_string()));
-        }
+        let watch = Watch { is_outdated: &is_outdated, goes_on: &goes_on };
+        let written = span.in_scope(|| self.producer.write(write, generation, &watch));
         if written.result.is_err() {
             span.record("otel.status_code", "ERROR");
         }
-        self.report(write, &written, began.elapsed());
+        self.report(&written, began.elapsed());
         written
     }
 
-    fn report(&self, write: &Write, written: &Written, took: Duration) {
+    fn report(&mut self, written: &Written, took: Duration) {
         let is_transaction = self.transactional_id.is_some();
-        match &written.result {
+        self.failure = match &written.result {
             // A transaction's failure is reported as that of a commit.
             Err(error @ CommitError::Other(_)) if !is_transaction => {
-                self.shared
-                    .problems
-                    .set(Source::Output, format!("a write of outputs failed: {error}"));
+                Some((format!("a write of outputs failed: {error}"), Instant::now()))
             }
-            _ => self.shared.problems.clear(Source::Output),
-        }
-        let results = write.outputs.iter().zip(&written.deliveries);
-        let is_kept = |it: &Delivery| {
-            *it == Delivery::Acknowledged && (written.result.is_ok() || !is_transaction)
+            _ => None,
         };
-        let outputs: u64 =
-            results.filter(|it| is_kept(it.1)).map(|it| it.0.records().len() as u64).sum();
+        self.show_problem(None);
         let mut figures = self.shared.figures.lock();
         let status = figures.output.as_mut().expect("it is set before the thread starts");
-        status.written += outputs;
+        status.written = self.producer.written_outputs();
         match written.result {
             _ if !is_transaction => {}
             Ok(()) => status.committed_transactions += 1,
@@ -204,6 +184,16 @@ impl WriterThread {
         }
         drop(figures);
         self.shared.meters.time_write(took);
+    }
+
+    /// Shows why the producer is not ready, or else why outputs wait.
+    fn show_problem(&self, not_ready: Option<String>) {
+        let failure = self.failure.as_ref().filter(|(_, at)| at.elapsed() < LONG_WAIT);
+        let waiting = || self.producer.problem().map(|why| format!("outputs wait: {why}"));
+        match not_ready.or(failure.map(|(why, _)| why.clone())).or_else(waiting) {
+            Some(problem) => self.shared.problems.set(Source::Output, problem),
+            None => self.shared.problems.clear(Source::Output),
+        }
     }
 
     fn span(&self, write: &Write) -> tracing::Span {
@@ -217,13 +207,9 @@ impl WriterThread {
             messaging.operation.name = if self.transactional_id.is_some() { "transaction" } else { "send" },
             messaging.operation.type = "send",
             messaging.consumer.group.name = self.shared.group,
-            messaging.batch.message_count = write.outputs.iter().map(|it| it.records().len() as i64).sum::<i64>(),
+            messaging.batch.message_count = write.outputs.iter().map(|it| it.iter().count() as i64).sum::<i64>(),
             lowmark.records = write.outputs.len() as i64,
             lowmark.transactional_id = self.transactional_id,
         )
-    }
-
-    fn is_closed(&self) -> bool {
-        self.state.is_closed.load(Ordering::Relaxed)
     }
 }

@@ -471,8 +471,9 @@ impl Partition {
     pub(crate) fn outputs_written<'a>(
         &mut self,
         deliveries: impl Iterator<Item = (i64, &'a Delivery)>,
+        retry_at: Instant,
     ) -> Vec<RefusedRecord> {
-        self.outputs.written(&mut self.queue, &mut self.rules, deliveries)
+        self.outputs.written(&mut self.queue, &mut self.rules, deliveries, retry_at)
     }
 
     pub(crate) fn has_started(&self) -> bool {

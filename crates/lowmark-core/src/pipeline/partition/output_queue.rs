@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use foldhash::{HashMap, HashSet};
 
@@ -26,7 +27,7 @@ enum State {
     New,
     /// A write has had them, and has not refused them.
     Tried,
-    /// They were refused. It waits for the failure policy, or for its back-off.
+    /// They were refused, or their partition is down. It waits for the failure policy, or for its back-off.
     Refused,
     /// They were refused, and are to be tried again.
     Retrying,
@@ -233,12 +234,14 @@ impl OutputQueue {
         self.insert(queue, ticket, outcome);
     }
 
-    /// Takes in the results of a write, by rising offset. Returns the records that were refused.
+    /// Takes in the results of a write, by rising offset. Returns the records that were refused. Those whose
+    /// partition is down are tried again at `retry_at`.
     pub(super) fn written<'a>(
         &mut self,
         queue: &mut RunQueue,
         rules: &mut Rules,
         deliveries: impl Iterator<Item = (i64, &'a Delivery)>,
+        retry_at: Instant,
     ) -> Vec<RefusedRecord> {
         let (mut refused, mut failed_lanes) = (Vec::new(), HashSet::default());
         for (offset, delivery) in deliveries {
@@ -257,6 +260,13 @@ impl OutputQueue {
                     queue.window.cell_mut(id).place = Place::Refused;
                     let record = queue.ticket(id);
                     refused.push(RefusedRecord { record, outcome, why: why.clone() });
+                }
+                // Only a lane's first record needs a timer. The others go in the write after its own.
+                Delivery::Waiting(_) if lane.is_none_or(|it| !failed_lanes.contains(&it)) => {
+                    mark(Mark::OutputWaits);
+                    entry.state = State::Refused;
+                    queue.set_timer(id, retry_at);
+                    self.block_lane(offset);
                 }
                 _ => {}
             }
@@ -291,6 +301,10 @@ impl OutputQueue {
             Settlement::RetryBatch(_) | Settlement::Halve(_) => unreachable!("it is settled alone"),
         }
         queue.count_failure(id);
+        self.block_lane(offset);
+    }
+
+    fn block_lane(&mut self, offset: i64) {
         let entry = self.entry(offset);
         if !std::mem::replace(&mut entry.blocks_lane, true)
             && let Some(lane) = entry.lane

@@ -86,7 +86,10 @@ impl Node {
         let executor = TestExecutor::attach(member.pipeline(), world.random.usize(1..4));
         member.pipeline().set_clock(world.now, UNIX_EPOCH + world.elapsed());
         world.store.iter().for_each(|store| member.use_store(store.kind()));
-        world.output.iter().for_each(|&it| member.use_outputs(it, world.settings.commit_interval));
+        if let Some(mode) = world.output {
+            let linger = std::time::Duration::from_millis(world.random.u64(..2) * 3);
+            member.use_outputs(mode, world.settings.commit_interval, linger);
+        }
         Self {
             number,
             member,

@@ -35,8 +35,8 @@ enum Stage {
 /// Every record has one output, which names it.
 pub(super) fn outputs_of(started: &Ticket) -> Outputs {
     let (ownership, id) = untag(started);
-    let payload = Some(tag(ownership, id).into());
-    vec![OutputRecord { payload, ..OutputRecord::default() }].into()
+    let key = Some(tag(ownership, id).into());
+    OutputRecord { key, ..OutputRecord::default() }.into()
 }
 
 impl World {
@@ -47,8 +47,8 @@ impl World {
     pub(super) fn write(&mut self, node: &mut Node, Write { outputs, commits }: Write) {
         assert!(!std::mem::replace(&mut node.is_writing, true), "two writes in flight");
         assert_eq!(commits.is_empty(), !self.is_exactly_once());
-        let payload =
-            |it: &Outputs| untag_bytes(it.records()[0].payload.as_deref().expect("it has one"));
+        let tag_of =
+            |it: &Outputs| untag_bytes(it.iter().find_map(|it| it.key()).expect("it has one"));
         let commits = Vec::from_iter(commits.into_iter().map(|(name, it)| (number(&name), it)));
         node.transaction.clone_from(&commits);
         for (partition, commit) in &commits {
@@ -63,7 +63,7 @@ impl World {
             node: node.number,
             client: node.client.number,
             generation: generation.as_ref().map_or(-1, |it| it.number),
-            records: outputs.iter().map(payload).collect(),
+            records: outputs.iter().map(tag_of).collect(),
             commits,
             stage: Stage::Produce,
         };
@@ -137,6 +137,7 @@ impl World {
         let odds = if self.random.u8(..4) == 0 { 8 } else { 300 };
         let delivery = |_| match self.happens(odds) {
             true if self.random.bool() => Delivery::Failed,
+            true if self.random.bool() => Delivery::Waiting("no leader".into()),
             true => Delivery::Refused("too large".into()),
             false => Delivery::Acknowledged,
         };
@@ -150,6 +151,11 @@ impl World {
             Some(Delivery::Failed) => Err(CommitError::Other("timed out".into())),
             Some(_) => Err(CommitError::OutputRefused),
         };
+        for (&tag, delivery) in writing.records.iter().zip(&deliveries) {
+            if matches!(delivery, Delivery::Waiting(_)) {
+                self.oracle.note_refusal(tag);
+            }
+        }
         if !self.is_exactly_once() {
             let results = writing.records.iter().zip(&deliveries);
             let written = results.filter(|(_, it)| **it == Delivery::Acknowledged);

@@ -30,6 +30,7 @@ impl World {
             let known = isolated.map_or(&self.known_leaders, |(_, known)| known);
             let known = known[index].filter(|(id, _)| *id == log.id());
             TopicMetadata {
+                partition_count: 0,
                 name: name.clone(),
                 id: known.map(|(id, _)| id),
                 error: known.is_none().then_some(UnknownTopicOrPartition),
@@ -38,6 +39,7 @@ impl World {
         };
         let topics = topics.iter().map(&mut describe).collect();
         Metadata {
+            cluster_id: String::new(),
             error: None,
             brokers: (0..BROKERS).map(|id| (id, address(id))).collect(),
             topics,

@@ -1,0 +1,198 @@
+//! Connects the sender with the connections' threads.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::panic::resume_unwind;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use lowmark_core::{ClientError, CommitError, Delivery, Generation, Outputs, Write, Written};
+
+use super::messages::{Channel, Command, Failure, Report};
+use super::sender::Sender;
+use crate::config::ProduceConfig;
+use crate::net::{Connector, ProduceThread, ThreadReport};
+use crate::token::TokenHandle;
+
+/// How often a call that waits looks up from its work.
+const BEAT: Duration = Duration::from_millis(250);
+
+/// What a write asks its caller.
+pub struct Watch<'a> {
+    /// Whether the member has given up or lost a partition of the transaction since that was planned.
+    pub is_outdated: &'a dyn Fn() -> bool,
+    /// It is called several times a second. After `false` the producer is closed, and the write ends soon.
+    pub goes_on: &'a dyn Fn() -> bool,
+}
+
+impl Default for Watch<'_> {
+    fn default() -> Self {
+        Self { is_outdated: &|| false, goes_on: &|| true }
+    }
+}
+
+/// lowmark's producer. Its calls block, and it works only during them. It connects when it first needs to.
+pub struct Producer {
+    config: Arc<ProduceConfig>,
+    sender: Sender,
+    connector: Arc<Connector>,
+    threads: BTreeMap<Channel, ProduceThread>,
+    outbox: mpsc::Sender<ThreadReport>,
+    reports: mpsc::Receiver<ThreadReport>,
+}
+
+impl Producer {
+    /// It uses no network.
+    pub fn new(config: ProduceConfig, token: TokenHandle) -> Self {
+        let (config, (outbox, reports)) = (Arc::new(config), mpsc::channel());
+        Self {
+            sender: Sender::new(config.clone(), fastrand::u64(..)),
+            connector: Arc::new(Connector::new(config.client.clone(), token)),
+            threads: BTreeMap::new(),
+            outbox,
+            reports,
+            config,
+        }
+    }
+
+    /// Works until it is [ready](Sender::readiness), or for a moment. Call it while idle too.
+    pub fn prepare(&mut self) -> Result<(), Option<ClientError>> {
+        let deadline = Instant::now() + BEAT;
+        loop {
+            self.step(&Watch::default());
+            if self.sender.readiness().is_ok() || Instant::now() >= deadline {
+                return self.sender.readiness();
+            }
+            self.wait(deadline);
+        }
+    }
+
+    /// How many outputs are acknowledged, and committed if they are in transactions.
+    pub fn written_outputs(&self) -> u64 {
+        self.sender.written_outputs()
+    }
+
+    /// Why some outputs wait.
+    pub fn problem(&self) -> Option<&str> {
+        self.sender.problem(Instant::now())
+    }
+
+    /// Carries out a write. A transaction of a subscribed member needs its `generation`.
+    pub fn write(
+        &mut self,
+        write: Write,
+        generation: Option<Generation>,
+        watch: &Watch<'_>,
+    ) -> Written {
+        let timestamp =
+            SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
+        self.sender.begin(write, generation, timestamp as i64, Instant::now());
+        loop {
+            if !(watch.goes_on)() {
+                self.sender.close();
+            }
+            self.step(watch);
+            if let Some(written) = self.sender.take_written() {
+                return written;
+            }
+            self.wait(Instant::now() + BEAT);
+        }
+    }
+
+    /// Writes without a transaction, and gives each record's own result. None is [`Delivery::Failed`].
+    pub fn write_each(&mut self, records: &[Outputs], watch: &Watch<'_>) -> Vec<Delivery> {
+        let mut results = vec![Delivery::Failed; records.len()];
+        loop {
+            let left =
+                Vec::from_iter((0..records.len()).filter(|&it| results[it] == Delivery::Failed));
+            if left.is_empty() {
+                return results;
+            }
+            let outputs = left.iter().map(|&index| records[index].clone()).collect();
+            let written = self.write(Write { outputs, commits: Vec::new() }, None, watch);
+            left.into_iter().zip(written.deliveries).for_each(|(index, it)| results[index] = it);
+            // After a refusal, the records that were held up by it go in the next write.
+            if let Some(error) = written.result.err().filter(|it| *it != CommitError::OutputRefused)
+            {
+                let failed = results.iter_mut().filter(|it| **it == Delivery::Failed);
+                let why = Arc::<str>::from(error.to_string());
+                failed.for_each(|it| *it = Delivery::Waiting(why.clone()));
+            }
+        }
+    }
+
+    /// Writes without a transaction, in order within each partition. It waits out an outage of up to
+    /// `patience`, and returns the first error otherwise.
+    pub fn write_all(&mut self, records: &[Outputs], patience: Duration) -> Result<(), Arc<str>> {
+        let (deadline, mut left) = (Instant::now() + patience, records.to_vec());
+        loop {
+            let results = self.write_each(&left, &Watch::default());
+            let mut waiting = Vec::new();
+            for (record, result) in left.into_iter().zip(results) {
+                match result {
+                    Delivery::Refused(why) => return Err(why),
+                    Delivery::Waiting(why) if Instant::now() >= deadline => return Err(why),
+                    Delivery::Acknowledged => {}
+                    _ => waiting.push(record),
+                }
+            }
+            if waiting.is_empty() {
+                return Ok(());
+            }
+            left = waiting;
+            self.wait(Instant::now() + BEAT);
+        }
+    }
+
+    /// Takes the reports that have come, and carries out what follows.
+    fn step(&mut self, watch: &Watch<'_>) {
+        while let Ok(report) = self.reports.try_recv() {
+            self.handle(report);
+        }
+        self.sender.plan(Instant::now(), watch.is_outdated);
+        while let Some(command) = self.sender.poll() {
+            self.carry_out(command);
+        }
+    }
+
+    fn wait(&mut self, deadline: Instant) {
+        let until = self.sender.timeout().map_or(deadline, |at| at.min(deadline));
+        if let Ok(report) =
+            self.reports.recv_timeout(until.saturating_duration_since(Instant::now()))
+        {
+            self.handle(report);
+        }
+    }
+
+    /// A connection's panic becomes the caller's.
+    fn handle(&mut self, (channel, report): ThreadReport) {
+        self.sender.handle(
+            channel,
+            report.unwrap_or_else(|panic| resume_unwind(panic)),
+            Instant::now(),
+        );
+    }
+
+    fn carry_out(&mut self, Command { channel, address, request }: Command) {
+        let thread = match self.threads.entry(channel) {
+            Entry::Occupied(thread) => Ok(thread.into_mut()),
+            Entry::Vacant(place) => ProduceThread::spawn(
+                channel,
+                self.connector.clone(),
+                self.config.clone(),
+                self.outbox.clone(),
+            )
+            .map(|thread| place.insert(thread)),
+        };
+        match thread {
+            Ok(thread) => thread.send(address, request),
+            Err(error) => {
+                let why = format!("no thread can be started: {error}");
+                let failure = Failure { why, was_sent: false, is_unsupported: false };
+                self.outbox
+                    .send((channel, Ok(Report::Failed(failure))))
+                    .expect("it has the receiver");
+            }
+        }
+    }
+}
