@@ -57,6 +57,7 @@ fn each_kind_of_login_works_and_each_refusal_is_named() {
     let broker = Broker::Kafka(secure.kafka.address());
     logins_and_refusals(&secure);
     for scenario in [
+        unsigned_tokens_are_made,
         what_librdkafka_tolerates_is_tolerated,
         a_session_is_renewed_on_its_connection,
         a_handshake_that_is_dropped_is_tried_again,
@@ -164,6 +165,20 @@ fn with_password(builder: Builder, mechanism: &str) -> Builder {
         .set("sasl.mechanism", mechanism)
         .set("sasl.username", "ann")
         .set("sasl.password", PASSWORD)
+}
+
+fn unsigned_tokens_are_made(s: &Scenario, secure: &SecureKafka) {
+    s.create(1);
+    s.fill(0, 1);
+    s.exempt(0, 0..1);
+    let unsigned = |b: Builder| {
+        b.set("security.protocol", "sasl_ssl")
+            .set("ssl.ca.location", &secure.broker_cert)
+            .set("sasl.mechanism", "OAUTHBEARER")
+            .set("enable.sasl.oauthbearer.unsecure.jwt", true)
+            .set("sasl.oauthbearer.config", "principal=ann scope=read,write extension_zone=test")
+    };
+    consume(s, secure.sasl, unsigned).unwrap();
 }
 
 /// librdkafka drops a value's leading space, and withholds a certificate of an unknown issuer.

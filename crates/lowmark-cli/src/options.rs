@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
+use clap::{ArgGroup, Args, ValueEnum};
 use jiff::{Span, SpanRelativeTo};
 use lowmark_kafka::admin::Admin;
 use lowmark_kafka::{ConsumerConfig, Properties};
@@ -25,12 +25,12 @@ pub(crate) enum OutputFormat {
 }
 
 #[derive(Args, Clone)]
-#[command(next_help_heading = "Connection")]
+#[command(next_help_heading = "Connection", group = cluster_group().required(true))]
 pub(crate) struct ConnectionArgs {
     /// The cluster. Put commas between several brokers.
     #[arg(long, value_name = "HOST:PORT")]
-    bootstrap_server: String,
-    /// A client's properties file, with Java's names or librdkafka's, for TLS and SASL.
+    bootstrap_server: Option<String>,
+    /// A client's properties file, with Java's names or librdkafka's, for the brokers and the login.
     #[arg(long, value_name = "FILE")]
     command_config: Option<PathBuf>,
     /// Set a librdkafka property, over the file's. Repeat it for more.
@@ -56,7 +56,7 @@ impl ConnectionArgs {
                 _ => _ = properties.set(name, value),
             }
         }
-        Ok(ConsumerConfig::new(&self.bootstrap_server, group, &properties)?)
+        Ok(ConsumerConfig::new(builder.brokers(), group, &properties)?)
     }
 
     /// Runs work that blocks, once a broker has answered.
@@ -69,20 +69,29 @@ impl ConnectionArgs {
     }
 
     fn builder(&self) -> Result<ClusterBuilder> {
-        log_in(&self.bootstrap_server, self.command_config.as_deref(), &self.property)
+        log_in(self.bootstrap_server.as_deref(), self.command_config.as_deref(), &self.property)
     }
 }
 
-/// A cluster's settings from `--command-config` and `-X`.
+/// The options of which either one names a cluster.
+pub(crate) fn cluster_group() -> ArgGroup {
+    ArgGroup::new("cluster").args(["bootstrap_server", "command_config"]).multiple(true)
+}
+
+/// A cluster's settings from `--bootstrap-server`, `--command-config` and `-X`.
 pub(crate) fn log_in(
-    brokers: &str,
+    brokers: Option<&str>,
     file: Option<&Path>,
     properties: &[String],
 ) -> Result<ClusterBuilder> {
-    let mut builder = Cluster::builder(brokers);
+    let mut builder = Cluster::builder(brokers.unwrap_or_default());
     if let Some(path) = file {
         builder = builder.properties_file(path)?;
     }
+    ensure!(
+        brokers.is_some() || !builder.brokers().is_empty(),
+        "give --bootstrap-server, or a --command-config that has bootstrap.servers"
+    );
     for text in properties {
         let (name, value) = property(text)?;
         builder = builder.set(name, value);
@@ -196,8 +205,8 @@ pub(crate) struct MonitorArgs {
 }
 
 impl MonitorArgs {
-    pub(crate) fn brokers(&self) -> &str {
-        &self.connection.bootstrap_server
+    pub(crate) fn brokers(&self) -> Result<String> {
+        Ok(self.connection.builder()?.brokers().to_owned())
     }
 
     pub(crate) fn monitor(&self) -> Result<MonitorBuilder> {

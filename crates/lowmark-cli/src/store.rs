@@ -58,7 +58,7 @@ enum StoreCommand {
 }
 
 #[derive(Args)]
-#[command(mut_arg("bootstrap_server", |it| it.required(false)))]
+#[command(mut_group("cluster", |it| it.required(false)))]
 struct SkipArgs {
     /// The consumer group.
     #[arg(long)]
@@ -76,7 +76,7 @@ struct SkipArgs {
 #[command(
     group = ArgGroup::new("which").required(true),
     group = ArgGroup::new("target").required(true),
-    mut_arg("bootstrap_server", |it| it.required(false)),
+    mut_group("cluster", |it| it.required(false)),
 )]
 struct RewindArgs {
     /// The consumer group.
@@ -95,7 +95,7 @@ struct RewindArgs {
     #[arg(long, value_name = "OFFSET", group = "target")]
     to: Option<i64>,
     /// The same by the records' timestamps: 2030-01-31T12:00:00Z, or 2h for two hours ago.
-    #[arg(long, value_name = "TIME", group = "target", value_parser = point_in_time, requires = "bootstrap_server")]
+    #[arg(long, value_name = "TIME", group = "target", value_parser = point_in_time, requires = "cluster")]
     to_time: Option<i64>,
     /// Do it.
     #[arg(long)]

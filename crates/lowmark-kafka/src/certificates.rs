@@ -7,12 +7,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use crate::config::Properties;
 use crate::ffi::Role;
 
-const FILES: [&str; 5] = [
+const FILES: [&str; 6] = [
     "ssl.ca.location",
     "ssl.certificate.location",
     "ssl.crl.location",
     "ssl.key.location",
     "ssl.keystore.location",
+    "ssl.truststore.location",
 ];
 
 /// The certificate files as they were at one moment. Take it before the client is made.

@@ -186,11 +186,6 @@ impl ConsumerConfig {
         self.0.get("group.instance.id").is_some() && !self.0.has_consumer_protocol()
     }
 
-    /// The SASL mechanism, if one is set.
-    pub fn sasl_mechanism(&self) -> Option<&str> {
-        self.0.get("sasl.mechanism").or(self.0.get("sasl.mechanisms"))
-    }
-
     /// The brokers, as they were given.
     pub fn brokers(&self) -> &str {
         self.0.get("bootstrap.servers").expect("`new` sets it")

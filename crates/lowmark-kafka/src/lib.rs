@@ -17,14 +17,16 @@ mod ffi;
 mod group;
 mod group_description;
 pub mod java;
+mod login;
 mod lookup;
 mod subscription;
 
 pub use admin::Answers;
 pub use config::{ConsumerConfig, Properties};
-pub use connector::{Connector, Token};
-pub use ffi::EmbeddedBroker;
+pub use connector::Connector;
+pub use ffi::{EmbeddedBroker, set_rdkafka_token};
 pub use group::{GroupClient, GroupEvent};
+pub use login::Login;
 pub use lookup::{LogSearch, LookupClient};
 pub use lowmark_core::{Cause, ClientError as Error};
 pub use subscription::Subscription;

@@ -8,6 +8,7 @@ use lowmark_core::fetch::FirstOffsets;
 use lowmark_core::{Position, Query, TopicPartition};
 use lowmark_kafka::admin::{Admin, Point};
 use lowmark_kafka::*;
+use lowmark_login::{Token, TokenHandle};
 use rdkafka::ClientConfig;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
@@ -185,13 +186,14 @@ fn failures_free_what_they_took() {
     for property in [("no.such.property", "1"), ("fetch.max.bytes", "1")] {
         assert_eq!(config(&broker, &[property]).unwrap_err().cause, Cause::Config);
     }
-    let (config, connector) = (config(&broker, &[]).unwrap(), Connector::default());
+    let tokens = TokenHandle::default();
+    let (config, connector) = (config(&broker, &[]).unwrap(), Connector::new(tokens.clone()));
     broker.set_up(false).unwrap();
     let client = GroupClient::new(&connector, &config).unwrap();
     let (value, principal, expires) = ("token".into(), "ann".into(), SystemTime::now() + TIMEOUT);
     let extensions = vec![("name".into(), "value".into())];
     // It is refused where the client has no TLS built in, and else ignored.
-    let _ = connector.set_token(Token { value, principal, expires, extensions });
+    let _ = tokens.supply(Ok(Token { value, principal, expires, extensions }));
     drop(client);
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lowmark_kafka::admin::Admin;
-use lowmark_kafka::{Cause, Properties};
+use lowmark_kafka::{Cause, Login, Properties};
 use parking_lot::Mutex;
 
 use crate::error::{Error, ErrorKind};
@@ -41,6 +41,7 @@ pub struct ClusterBuilder {
 
 impl Cluster {
     /// Returns a builder. `brokers` is `host:port`, or several of them with commas between.
+    /// It may be empty if a [properties file](ClusterBuilder::properties_file) has them.
     pub fn builder(brokers: impl Into<String>) -> ClusterBuilder {
         let (properties, timeout) = (Properties::default(), Duration::from_secs(10));
         ClusterBuilder { brokers: brokers.into(), properties, timeout }
@@ -138,7 +139,7 @@ impl ClusterBuilder {
     }
 
     /// Takes the connection's settings from a client's properties file, with Java's names or
-    /// librdkafka's. Its other settings, and its brokers, are left out.
+    /// librdkafka's. Its other settings are left out, and its brokers count only if there are none yet.
     ///
     /// # Errors
     ///
@@ -146,7 +147,18 @@ impl ClusterBuilder {
     pub fn properties_file(mut self, path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let read = properties::read(path, &mut self.properties);
-        read.map(|()| self).map_err(|why| Error::new(ErrorKind::Config, format!("{path:?}: {why}")))
+        let brokers =
+            read.map_err(|why| Error::new(ErrorKind::Config, format!("{path:?}: {why}")))?;
+        if self.brokers.is_empty() {
+            self.brokers = brokers.unwrap_or_default();
+        }
+        Ok(self)
+    }
+
+    /// The brokers so far, for another client of the same cluster.
+    #[doc(hidden)]
+    pub fn brokers(&self) -> &str {
+        &self.brokers
     }
 
     /// The librdkafka properties so far, with their secrets, for another client of the same cluster.
@@ -172,6 +184,11 @@ impl ClusterBuilder {
         }
         if timeout.as_millis() == 0 || timeout > LONGEST_TIMEOUT {
             return Err(Error::new(ErrorKind::Config, "the timeout must be from 1 ms to an hour"));
+        }
+        let login = Login::new(properties.iter().chain([("bootstrap.servers", &*brokers)]));
+        if login.map_err(Error::client)?.lacks_tokens() {
+            let why = "sasl.mechanism=OAUTHBEARER needs sasl.oauthbearer.token.endpoint.url";
+            return Err(Error::new(ErrorKind::Config, why));
         }
         let admin = Admin::new(&brokers, &properties, timeout).map_err(Error::client)?;
         Ok(Cluster { admin: Arc::new(Mutex::new(Arc::new(admin))), brokers: brokers.into() })

@@ -26,7 +26,10 @@
 //!
 //! # Features
 //!
-//! - `tls`: TLS and SCRAM, with the system's OpenSSL.
+//! - `aws`: the IAM login of Amazon MSK. It turns `tls` on, as `kerberos` and `oidc` do.
+//! - `kerberos`: Kerberos, with the system's Cyrus SASL.
+//! - `oidc`: tokens from an OIDC provider.
+//! - `tls`: TLS with JKS, PKCS12 or PEM stores, and SCRAM, with the system's OpenSSL.
 //! - `tls-vendored`: the same, with OpenSSL built from source and linked statically.
 
 mod ages;

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::thread::{self, Thread};
 use std::time::Instant;
 
+use crate::TokenHandle;
 use crate::config::FetchConfig;
 use crate::net::{ConnectionThread, Connector};
 use crate::plan::{Channel, Command, Planner, Report};
-use crate::token::TokenHandle;
 
 /// Reads partitions. It connects when it is first given one. One thread makes it and calls it, and no
 /// call waits for a broker.

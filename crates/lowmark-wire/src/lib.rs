@@ -18,7 +18,6 @@ mod net;
 pub mod plan;
 pub mod produce;
 mod time_search;
-mod token;
 mod truncation;
 
 pub use config::{
@@ -26,8 +25,8 @@ pub use config::{
 };
 pub use fetcher::Fetcher;
 pub use log_reader::LogReader;
+pub use lowmark_login::TokenHandle;
 pub use net::{Coordinator, decode_fetch_reply};
 pub use produce::{Producer, Watch};
 pub use time_search::find_ends_before;
-pub use token::{Token, TokenHandle};
 pub use truncation::find_truncations;

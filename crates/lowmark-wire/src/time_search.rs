@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use lowmark_core::{Cause, ClientError, TopicPartition};
 
+use crate::TokenHandle;
 use crate::config::FetchConfig;
 use crate::log_reader::LogReader;
-use crate::token::TokenHandle;
 
 /// The search ends at so many later records in a row.
 const LATER_IN_A_ROW: usize = 1000;

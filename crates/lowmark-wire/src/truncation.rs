@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 use lowmark_core::fetch::{Fetch, FirstOffsets, Next};
 use lowmark_core::{Cause, ClientError, NO_EPOCH, Owner, Position, Room, TopicPartition};
 
+use crate::TokenHandle;
 use crate::config::FetchConfig;
 use crate::fetcher::Fetcher;
 use crate::plan::Planner;
-use crate::token::TokenHandle;
 
 const ONE_RECORD: Room = Room { records: 1, bytes: 0, empty: true };
 

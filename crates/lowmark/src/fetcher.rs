@@ -31,13 +31,14 @@ impl FetcherSetup {
         (brokers, group): (&str, &str),
         properties: &Properties,
         memory_budget: usize,
+        token: TokenHandle,
     ) -> Result<Self, Error> {
         let config = FetchConfig::new(brokers, properties.iter(), share_of(memory_budget))
             .map_err(|why| Error::new(ErrorKind::Config, why))?;
         for unused in config.unused() {
             tracing::info!(target: "lowmark", group, "{} {}", unused.property, unused.reason);
         }
-        Ok(Self { config: Arc::new(config), token: TokenHandle::default() })
+        Ok(Self { config: Arc::new(config), token })
     }
 }
 

@@ -37,11 +37,14 @@
 //!
 //! # Features
 //!
+//! - `aws`: the IAM login of Amazon MSK. It turns `tls` on, as `kerberos` and `oidc` do.
 //! - `json`: `Record::json`.
+//! - `kerberos`: Kerberos, with the system's GSSAPI and Cyrus SASL.
+//! - `oidc`: tokens from an OIDC provider.
 //! - `opentelemetry`: an attempt's span continues its record's `traceparent`, and outputs carry it on.
 //! - `serde`: `Serialize` for [`Status`].
 //! - `testing`: the module `testing`, with a broker for your tests.
-//! - `tls`: TLS, SCRAM and OAUTHBEARER, with the system's OpenSSL.
+//! - `tls`: TLS with JKS, PKCS12 or PEM stores, SCRAM and OAUTHBEARER, with the system's OpenSSL.
 //! - `tls-vendored`: the same, with OpenSSL built from source and linked statically.
 
 #[doc(hidden)]

@@ -1,20 +1,18 @@
-//! Keeps the clients supplied with an OAUTHBEARER token.
+//! The user's own OAUTHBEARER tokens, and the report of a source that gives none.
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use lowmark_core::{Backoff, LONGEST_WAIT};
-use lowmark_kafka::{Connector, Token};
-use lowmark_wire::TokenHandle;
+use lowmark_core::{Cause, ClientError};
+use lowmark_kafka::Login;
+use lowmark_login::{Token, TokenHandle};
 
+use crate::Error;
 use crate::hooks::Callback;
 use crate::problems::Source;
+use crate::settings::{Settings, require};
 use crate::shared::Shared;
-
-const RETRY: Backoff = Backoff { first: Duration::from_millis(250), cap: Duration::from_secs(10) };
-/// The part of a token's lifetime after which the next one is fetched.
-const REFRESH_AT: f64 = 0.8;
 
 /// A token for SASL OAUTHBEARER; see [`oauth_token`](crate::Builder::oauth_token).
 #[derive(Clone)]
@@ -53,35 +51,52 @@ impl fmt::Debug for OAuthToken {
     }
 }
 
+/// The consumer's tokens: those that its properties ask for, or else a handle for [`refresh`].
+pub(crate) fn choose_tokens(settings: &Settings, has_own: bool) -> Result<TokenHandle, Error> {
+    let all = settings.properties.iter().chain([("bootstrap.servers", &*settings.brokers)]);
+    let login = Login::new(all).map_err(Error::client)?;
+    let is_bearer = login.properties.get("sasl.mechanism").map(str::trim) == Some("OAUTHBEARER");
+    require(!has_own || is_bearer, "oauth_token needs the property sasl.mechanism=OAUTHBEARER")?;
+    require(
+        !has_own || login.tokens.is_none(),
+        "oauth_token cannot be combined with properties that name a source of tokens",
+    )?;
+    require(
+        has_own || !login.lacks_tokens(),
+        "sasl.mechanism=OAUTHBEARER needs sasl.oauthbearer.token.endpoint.url, or `oauth_token`",
+    )?;
+    Ok(login.tokens.unwrap_or_default())
+}
+
+/// Keeps `tokens` supplied from the user's function.
 pub(crate) async fn refresh(
     source: Callback<(), OAuthToken>,
     timeout: Duration,
-    (connector, fetcher): (Arc<Connector>, TokenHandle),
-    shared: Arc<Shared>,
+    tokens: TokenHandle,
 ) {
-    let fetch = async || {
-        let answer = tokio::time::timeout(timeout, source(())).await;
-        let OAuthToken(token) = answer.map_err(|_| format!("no answer within {timeout:?}"))??;
-        let lifetime = token.expires.duration_since(SystemTime::now()).unwrap_or_default();
-        connector.set_token(token.clone())?;
-        let Token { value, extensions, expires, .. } = token;
-        fetcher.set(lowmark_wire::Token { value, extensions, expires });
-        Ok::<_, crate::Failure>(lifetime.min(LONGEST_WAIT))
-    };
-    let mut failures = 0;
     loop {
-        let wait = match fetch().await {
-            Ok(lifetime) => {
-                failures = 0;
-                shared.problems.clear(Source::Token);
-                lifetime.mul_f64(REFRESH_AT).max(RETRY.first)
-            }
-            Err(failure) => {
-                failures += 1;
-                shared.problems.set(Source::Token, format!("no OAUTHBEARER token: {failure}"));
-                RETRY.delay(failures, fastrand::f64())
-            }
+        let result = match tokio::time::timeout(timeout, source(())).await {
+            Ok(Ok(OAuthToken(token))) => Ok(token),
+            Ok(Err(failure)) => Err(failure.to_string()),
+            Err(_) => Err(format!("no answer within {timeout:?}")),
         };
+        let wait = tokens.supply(result.map_err(|why| ClientError::new(Cause::Transient, why)));
         tokio::time::sleep(wait).await;
     }
+}
+
+/// Shows each failure to get a token as a problem. A refusal of the first one stops the consumer.
+pub(crate) fn report_failures(tokens: &TokenHandle, shared: &Arc<Shared>) {
+    let shared = Arc::downgrade(shared);
+    tokens.listen(move |result| {
+        let Some(shared) = shared.upgrade() else { return false };
+        match result {
+            Ok(_) => shared.problems.clear(Source::Token),
+            Err(error) if error.cause == Cause::Refused => {
+                shared.fail(Error::client(error.clone()))
+            }
+            Err(error) => shared.problems.set(Source::Token, error.to_string()),
+        }
+        true
+    });
 }

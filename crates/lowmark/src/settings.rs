@@ -181,10 +181,7 @@ impl Settings {
                 consumer.max_poll_interval()
             ),
         )?;
-        require(
-            callbacks.oauth_token.is_none() || consumer.sasl_mechanism() == Some("OAUTHBEARER"),
-            "oauth_token needs the property sasl.mechanism=OAUTHBEARER",
-        )?;
+        let tokens = crate::oauth::choose_tokens(self, callbacks.oauth_token.is_some())?;
         let dead_letter = self.dead_letter.as_ref().map(|to| self.check_dead_letter(to, &consumer));
         let dead_letter = dead_letter.transpose()?;
         let (blacklist, dead_letters) =
@@ -197,7 +194,7 @@ impl Settings {
         let mirrored = self.mirrored.iter().map(parse).collect::<Result<_, _>>()?;
         self.properties.iter().for_each(|(name, _)| warn_if_unused_in_set(name));
         let names = (&*self.brokers, &*self.group);
-        let fetcher = FetcherSetup::new(names, &self.properties, limits.memory_budget)?;
+        let fetcher = FetcherSetup::new(names, &self.properties, limits.memory_budget, tokens)?;
         Ok(Clients { consumer, fetcher, dead_letter, output: None, patterns, mirrored })
     }
 

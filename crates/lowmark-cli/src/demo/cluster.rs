@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use lowmark_kafka::EmbeddedBroker;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
+use rdkafka::producer::{BaseProducer, FutureProducer, FutureRecord, Producer};
 use rdkafka::{ClientContext, TopicPartitionList};
 
-use super::messages::ClusterAccess;
+use super::access::ClusterAccess;
 use super::orders::{CustomerOrder, PARTITIONS};
 use super::strategy::Strategy;
 
@@ -91,13 +92,13 @@ impl DemoCluster {
     }
 
     pub(super) async fn write(&self, strategy: Strategy, orders: &[CustomerOrder]) -> Result<()> {
-        let producer: FutureProducer = self
-            .access
-            .config()
-            .set("enable.idempotence", "true")
-            .set("queue.buffering.max.messages", "0")
-            .set("message.timeout.ms", "30000")
-            .create()?;
+        let settings = [
+            ("enable.idempotence", "true"),
+            ("queue.buffering.max.messages", "0"),
+            ("message.timeout.ms", "30000"),
+        ];
+        let producer =
+            self.access.connect(&settings, DefaultClientContext, FutureProducer::<_>::client)?;
         let topic = self.name(strategy);
         let mut deliveries = Vec::new();
         for order in orders {
@@ -134,8 +135,8 @@ impl DemoCluster {
 
     /// Checks that a broker answers, and says why if none does.
     async fn check_connection(&self) -> Result<()> {
-        let client: rdkafka::producer::BaseProducer<_> =
-            self.access.config().create_with_context(LastErrorContext::default())?;
+        let client =
+            self.access.connect(&[], LastErrorContext::default(), BaseProducer::<_>::client)?;
         for _ in 0..CONNECT_ATTEMPTS {
             if client.client().fetch_cluster_id(CONNECT_WAIT).is_some() {
                 return Ok(());
@@ -154,11 +155,11 @@ impl DemoCluster {
     /// A new cluster creates `__consumer_offsets` on first use, and a plain rdkafka consumer fails
     /// until it exists. So this waits until the group's coordinator answers.
     async fn await_coordinator(&self, group: &str) -> Result<()> {
-        let client: BaseConsumer<_> = self
-            .access
-            .config()
-            .set("group.id", group)
-            .create_with_context(LastErrorContext::default())?;
+        let client = self.access.connect(
+            &[("group.id", group)],
+            LastErrorContext::default(),
+            BaseConsumer::client,
+        )?;
         let mut partitions = TopicPartitionList::new();
         partitions.add_partition(group, 0);
         let give_up_at = Instant::now() + 3 * TIMEOUT;
@@ -174,7 +175,7 @@ impl DemoCluster {
     }
 
     fn admin(&self) -> Result<AdminClient<LastErrorContext>> {
-        Ok(self.access.config().create_with_context(LastErrorContext::default())?)
+        self.access.connect(&[], LastErrorContext::default(), AdminClient::inner)
     }
 }
 

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use anyhow::Result;
-use rdkafka::consumer::{CommitMode, Consumer as _, StreamConsumer};
+use rdkafka::consumer::{CommitMode, Consumer as _, DefaultConsumerContext, StreamConsumer};
 use rdkafka::error::KafkaError;
 use rdkafka::message::OwnedMessage;
 use rdkafka::{Message, TopicPartitionList};
@@ -113,17 +113,17 @@ struct RdkafkaConsumer {
 
 impl RdkafkaConsumer {
     fn new(config: &ChildConfig, auto_commit: bool) -> Result<Self> {
-        let consumer: StreamConsumer = config
-            .access
-            .config()
-            .set("group.id", &config.name)
-            .set("auto.offset.reset", "earliest")
-            .set("enable.partition.eof", "true")
-            .set("enable.auto.commit", auto_commit.to_string())
-            .set("auto.commit.interval.ms", COMMIT_INTERVAL.as_millis().to_string())
-            .set("fetch.queue.backoff.ms", "10")
-            .set("fetch.wait.max.ms", "50")
-            .create()?;
+        let settings = [
+            ("group.id", &*config.name),
+            ("auto.offset.reset", "earliest"),
+            ("enable.partition.eof", "true"),
+            ("enable.auto.commit", &auto_commit.to_string()),
+            ("auto.commit.interval.ms", &COMMIT_INTERVAL.as_millis().to_string()),
+            ("fetch.queue.backoff.ms", "10"),
+            ("fetch.wait.max.ms", "50"),
+        ];
+        let consumer: StreamConsumer =
+            config.access.connect(&settings, DefaultConsumerContext, StreamConsumer::client)?;
         let mut partitions = TopicPartitionList::new();
         partitions.add_partition_range(&config.name, 0, PARTITIONS as i32 - 1);
         consumer.assign(&partitions)?;

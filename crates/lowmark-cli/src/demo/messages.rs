@@ -4,25 +4,10 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use rdkafka::ClientConfig;
 use serde::{Deserialize, Serialize};
 
+use super::access::ClusterAccess;
 use super::strategy::Strategy;
-
-/// How to reach the cluster.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct ClusterAccess {
-    pub(super) brokers: String,
-    pub(super) properties: Vec<(String, String)>,
-}
-
-impl ClusterAccess {
-    pub(super) fn config(&self) -> ClientConfig {
-        let mut config: ClientConfig = self.properties.iter().cloned().collect();
-        config.set("bootstrap.servers", &self.brokers);
-        config
-    }
-}
 
 /// What a child is to run. It is sent on standard input, because a password on the command line
 /// would be visible to other users.

@@ -1,5 +1,6 @@
 //! `lowmark demo`: five ways to commit, each killed in the middle of its work and audited.
 
+mod access;
 mod audit;
 mod child;
 mod cluster;
@@ -13,6 +14,7 @@ mod strategy;
 mod view;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -30,7 +32,7 @@ use crate::options::{self, OutputFormat};
 /// Each strategy handles keyed orders that take 5 ms, or 500 ms for one in a hundred. It is killed
 /// with SIGKILL halfway and restarted, and a ledger outside its process is then audited.
 #[derive(Args)]
-#[command(after_help = "\
+#[command(group = options::cluster_group(), after_help = "\
 Examples:
   lowmark demo
   lowmark demo --dead-key
@@ -41,8 +43,11 @@ pub(crate) struct DemoArgs {
     /// and deletes them.
     #[arg(long, value_name = "HOST:PORT")]
     bootstrap_server: Option<String>,
+    /// A client's properties file, with Java's names or librdkafka's, for the brokers and the login.
+    #[arg(long, value_name = "FILE")]
+    command_config: Option<PathBuf>,
     /// Set a librdkafka property, such as those of TLS or SASL. Repeat it for more.
-    #[arg(short = 'X', long, value_name = "NAME=VALUE", requires = "bootstrap_server")]
+    #[arg(short = 'X', long, value_name = "NAME=VALUE", requires = "cluster")]
     property: Vec<String>,
     /// Let one customer's orders fail, three in ten of all. Each strategy is killed once the other
     /// customers' orders have finished or stand still, and is restarted with the failure mended.
@@ -57,9 +62,14 @@ pub(crate) async fn run(options: DemoArgs) -> Result<ExitCode> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
-    let properties =
-        options.property.iter().map(|text| options::property(text)).collect::<Result<_>>()?;
-    let cluster = DemoCluster::new(options.bootstrap_server, properties)?;
+    let cluster = match (options.bootstrap_server.as_deref(), options.command_config.as_deref()) {
+        (None, None) => DemoCluster::new(None, Vec::new())?,
+        (brokers, file) => {
+            let login = options::log_in(brokers, file, &options.property)?;
+            let properties = login.properties().map(|(name, value)| (name.into(), value.into()));
+            DemoCluster::new(Some(login.brokers().to_owned()), properties.collect())?
+        }
+    };
     let outcome = tokio::select! {
         biased;
         _ = interrupt.recv() => Err(SignalKind::interrupt()),

@@ -26,11 +26,12 @@ pub(crate) struct RelayArgs {
     #[arg(
         long,
         env = "LOWMARK_BOOTSTRAP_SERVER",
+        required_unless_present = "command_config",
         value_name = "HOST:PORT",
         help_heading = "Connection"
     )]
-    bootstrap_server: String,
-    /// A client's properties file, with Java's names or librdkafka's, for TLS and SASL.
+    bootstrap_server: Option<String>,
+    /// A client's properties file, with Java's names or librdkafka's, for the brokers and the login.
     #[arg(long, env = "LOWMARK_COMMAND_CONFIG", value_name = "FILE", help_heading = "Connection")]
     command_config: Option<PathBuf>,
     /// Set a client's property, over the file's. Repeat it, or give one on each line.
@@ -188,10 +189,11 @@ impl RelayArgs {
         let lines =
             self.property.iter().flat_map(|it| it.lines()).filter(|line| !line.trim().is_empty());
         let properties = Vec::from_iter(lines.map(str::to_owned));
-        let login = log_in(&self.bootstrap_server, self.command_config.as_deref(), &properties)?;
+        let login =
+            log_in(self.bootstrap_server.as_deref(), self.command_config.as_deref(), &properties)?;
         let [first, cap] = [BACKOFF.0, BACKOFF.1].map(|it| it.as_millis().to_string());
         let defaults = [("lowmark.backoff.ms", &*first), ("lowmark.backoff.max.ms", &*cap)];
-        let names = [("bootstrap.servers", &*self.bootstrap_server), ("group.id", &*self.group)];
+        let names = [("bootstrap.servers", login.brokers()), ("group.id", &*self.group)];
         let mut builder =
             Builder::from_properties(defaults.into_iter().chain(login.properties()).chain(names))?;
         builder = self.topic.iter().fold(builder, |builder, topic| builder.topic(topic.trim()));

@@ -51,7 +51,7 @@ pub(crate) async fn run(options: TopArgs) -> Result<()> {
     if let Some(name) = first.missing_groups.first() {
         bail!("Consumer group '{name}' does not exist.");
     }
-    let mut state = TopState::new(options.monitoring.brokers(), wants_colour());
+    let mut state = TopState::new(&options.monitoring.brokers()?, wants_colour());
     state.update(Ok(first));
     let mut terminal = ratatui::try_init()?;
     let result = show(

@@ -76,7 +76,7 @@ fn each_kind_of_file_logs_in_and_each_refusal_is_named() {
     let legacy = Command::new("openssl").args(export).arg("-legacy").status();
     assert!(legacy.unwrap().success());
     let text = format!("{ssl}ssl.keystore.location={p12}\nssl.keystore.password=p12");
-    run("lag", mutual, &text).expect(1, "Convert it with `openssl pkcs12 -legacy");
+    assert_eq!(run("groups --list", mutual, &text).expect(0, "").out, "g\n");
 
     // The timeout is an hour, so the refusal is what ends each wait.
     let wrong = jaas("SCRAM-SHA-256", "scram.Scram", "hunter2");

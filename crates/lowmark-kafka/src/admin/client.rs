@@ -8,6 +8,7 @@ use rdkafka::types::RDKafkaRespErr as Code;
 
 use crate::certificates::Certificates;
 use crate::config::Properties;
+use crate::connector::Connector;
 use crate::ffi::error::unanswered;
 use crate::ffi::{AdminClient, Consumer, Event, Queue, Role};
 
@@ -52,6 +53,7 @@ impl Admin {
     fn connect(properties: &Properties, timeout: Duration) -> Result<Self, Error> {
         let certificates = Some(Certificates::read(properties, Role::Consumer));
         let (client, errors) = AdminClient::new(properties.iter(), timeout)?;
+        Connector::default().supply(client.client());
         Ok(Self { errors: Some(errors), certificates, client })
     }
 
@@ -62,6 +64,16 @@ impl Admin {
     /// Waits until a broker answers. It gives up at once on a refused login, and once every broker
     /// has refused the connection.
     pub fn reach(&self) -> Result<(), Error> {
+        let Some(tokens) = self.client.client().tokens() else { return self.reach_broker() };
+        match tokens.wait(Duration::ZERO) {
+            Ok(_) => self.reach_broker(),
+            // A connection can outlast its token, so there may be no need for a new one.
+            Err(_) if self.client.metadata(false, FIRST_WAIT).is_ok() => Ok(()),
+            Err(_) => tokens.wait(self.client.timeout()).and_then(|_| self.reach_broker()),
+        }
+    }
+
+    fn reach_broker(&self) -> Result<(), Error> {
         let errors = || std::iter::from_fn(|| self.errors.as_ref()?.poll(Duration::ZERO));
         let is_outage =
             |event: &Event<'_>| event.code() == Code::RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN;

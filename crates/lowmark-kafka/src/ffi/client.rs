@@ -2,13 +2,13 @@
 
 mod requests;
 
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{c_char, c_int};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 use std::{env, fs};
 
 use lowmark_core::{Cause, ClientError as Error};
+use lowmark_login::TokenHandle;
 use parking_lot::Mutex;
 use rdkafka::bindings as sys;
 use rdkafka::types::{RDKafkaConfRes, RDKafkaRespErr as Code, RDKafkaType};
@@ -16,6 +16,7 @@ use rdkafka::types::{RDKafkaConfRes, RDKafkaRespErr as Code, RDKafkaType};
 use self::requests::GroupRequests;
 use super::codes;
 use super::raw::{ErrorText, c_string, text};
+use crate::login::Login;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -28,6 +29,7 @@ pub(crate) struct Client {
     pointer: NonNull<sys::rd_kafka_t>,
     /// The instance has its address.
     requests: Arc<Mutex<GroupRequests>>,
+    tokens: Option<TokenHandle>,
 }
 
 // SAFETY: librdkafka's calls on an instance are thread-safe.
@@ -43,7 +45,8 @@ impl Client {
     ) -> Result<Self, Error> {
         // SAFETY: it takes no arguments, and never returns null.
         let conf = Conf(unsafe { sys::rd_kafka_conf_new() });
-        let properties = Vec::from_iter(properties);
+        let Login { properties, tokens } = Login::new(properties)?;
+        let properties = Vec::from_iter(properties.iter());
         let trust = system_trust(&properties, has_own_certificates())
             .filter(|_| cfg!(feature = "tls-vendored"));
         for &(name, value) in
@@ -68,11 +71,10 @@ impl Client {
             sys::rd_kafka_conf_set_log_cb(conf.0, Some(log));
             sys::rd_kafka_new(kind, conf.0, error.as_mut_ptr(), ErrorText::LENGTH)
         };
-        let pointer =
-            NonNull::new(client).ok_or_else(|| explain(error.into_error(Cause::Config)))?;
+        let pointer = NonNull::new(client).ok_or_else(|| error.into_error(Cause::Config))?;
         // The instance owns the configuration now.
         std::mem::forget(conf);
-        Ok(Self { pointer, requests })
+        Ok(Self { pointer, requests, tokens })
     }
 
     pub(crate) fn has_property(name: &str) -> bool {
@@ -82,6 +84,9 @@ impl Client {
     }
 
     pub(crate) fn check_property(name: &str, value: &str) -> Result<(), Error> {
+        if Login::takes(name) {
+            return Ok(());
+        }
         // SAFETY: it takes no arguments, and never returns null.
         Conf(unsafe { sys::rd_kafka_conf_new() }).set(name, value)
     }
@@ -95,43 +100,9 @@ impl Client {
         *self.requests.lock()
     }
 
-    /// Sets the OAUTHBEARER token.
-    pub(crate) fn set_token(
-        &self,
-        value: &str,
-        principal: &str,
-        expires: SystemTime,
-        extensions: &[(String, String)],
-    ) -> Result<(), Error> {
-        let value = c_string(value, "the token")?;
-        let principal = c_string(principal, "the token's principal")?;
-        let extensions = extensions.iter().flat_map(|(name, value)| [name, value]);
-        let extensions: Vec<CString> = extensions
-            .map(|text| c_string(text, "a token's extension"))
-            .collect::<Result<_, _>>()?;
-        let mut pointers: Vec<_> = extensions.iter().map(|text| text.as_ptr()).collect();
-        let expires = expires.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
-        let mut error = ErrorText::new();
-        // SAFETY: the instance is live, the strings outlive the call, and the lengths are theirs.
-        let code = unsafe {
-            sys::rd_kafka_oauthbearer_set_token(
-                self.ptr(),
-                value.as_ptr(),
-                // `rd_kafka_oauthbearer_set_token0` in rdkafka_sasl_oauthbearer.c multiplies this
-                // by 1,000 without a check for overflow.
-                expires.min(i64::MAX as u128 / 1000) as i64,
-                principal.as_ptr(),
-                pointers.as_mut_ptr(),
-                pointers.len(),
-                error.as_mut_ptr(),
-                ErrorText::LENGTH,
-            )
-        };
-        match code {
-            // `STATE` means that this instance does not use OAUTHBEARER.
-            Code::RD_KAFKA_RESP_ERR_NO_ERROR | Code::RD_KAFKA_RESP_ERR__STATE => Ok(()),
-            _ => Err(error.into_error(Cause::Refused)),
-        }
+    /// The tokens that its properties ask for, if they name a source.
+    pub(crate) fn tokens(&self) -> Option<&TokenHandle> {
+        self.tokens.as_ref()
     }
 
     /// Why the instance cannot go on, if it cannot.
@@ -243,16 +214,6 @@ fn has_own_certificates() -> bool {
 fn without_listeners(brokers: &str) -> String {
     let addresses = brokers.split([',', ' ']).map(|it| it.split_once("://").map_or(it, |it| it.1));
     Vec::from_iter(addresses).join(",")
-}
-
-/// OpenSSL 3 has RC2, with which older Java encrypts a key store, only in its legacy provider.
-fn explain(mut error: Error) -> Error {
-    let is_old = ["unsupported", "unknown cipher"].iter().any(|it| error.message.contains(it));
-    if error.message.contains("PKCS#12") && is_old {
-        error.message += "; the key store has an old cipher such as RC2. Convert it with `openssl pkcs12 \
-            -legacy -in OLD.p12 -nodes | openssl pkcs12 -export -out NEW.p12`";
-    }
-    error
 }
 
 /// librdkafka turns `metadata.max.age.ms` into microseconds in 32 bits (rdkafka_metadata_cache.c).

@@ -15,6 +15,7 @@ mod list;
 mod mock_cluster;
 mod queue;
 mod raw;
+mod token;
 
 pub(crate) use self::admin::{AdminClient, Replies, TopicDescription};
 pub(crate) use self::client::{Client, Role};
@@ -22,3 +23,4 @@ pub(crate) use self::consumer::Consumer;
 pub(crate) use self::list::{Element, List};
 pub use self::mock_cluster::EmbeddedBroker;
 pub(crate) use self::queue::{Event, EventKind, Queue};
+pub use self::token::set_rdkafka_token;

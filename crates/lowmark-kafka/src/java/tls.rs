@@ -1,16 +1,10 @@
 //! Translates Java's TLS settings, key stores and trust stores.
 
-use std::fs::File;
-use std::io::Read;
-
 use regex::Regex;
 
 use super::settings::{JavaSettings, take};
 
-/// The magic number at the start of a JKS file.
-const JKS_MAGIC: [u8; 4] = [0xfe, 0xed, 0xfe, 0xed];
-
-/// Renames the stores and their PEM text. It refuses a store that OpenSSL cannot read.
+/// Renames the stores and their PEM text.
 pub fn translate(settings: &mut JavaSettings) -> Result<(), String> {
     let protocol = settings.get("security.protocol").map(|name| name.to_ascii_uppercase());
     if protocol.is_some_and(|name| !name.ends_with("SSL")) {
@@ -40,53 +34,29 @@ pub fn translate(settings: &mut JavaSettings) -> Result<(), String> {
         }
     }
 
-    settings.remove("ssl.truststore.password");
-    let is_pem =
-        take(settings, "ssl.truststore.type").is_some_and(|kind| kind.eq_ignore_ascii_case("PEM"));
-    match take(settings, "ssl.truststore.location") {
-        Some(path) if is_pem => _ = settings.insert("ssl.ca.location".to_owned(), path),
-        Some(path) => {
-            return Err(format!(
-                "a JKS or PKCS12 trust store cannot be used. Export it with `keytool -list -rfc \
-                 -keystore {path:?} > ca.pem`, and set ssl.truststore.type=PEM and \
-                 ssl.truststore.location=ca.pem"
-            ));
+    // A store's content tells its format. PEM files get librdkafka's names, because it reads them
+    // as they are.
+    for (store, names) in [
+        ("ssl.truststore", &["ssl.ca.location"][..]),
+        ("ssl.keystore", &["ssl.certificate.location", "ssl.key.location"]),
+    ] {
+        let kind = take(settings, &format!("{store}.type")).map(|it| it.to_ascii_uppercase());
+        match kind.as_deref() {
+            Some("PEM") => {
+                if let Some(path) = take(settings, &format!("{store}.location")) {
+                    settings.extend(names.iter().map(|&name| (name.to_owned(), path.clone())));
+                }
+            }
+            Some("JKS" | "PKCS12") | None => {}
+            Some(_) => return Err(format!("{store}.type must be JKS, PKCS12 or PEM")),
         }
-        None => {}
-    }
-
-    let is_pem =
-        take(settings, "ssl.keystore.type").is_some_and(|kind| kind.eq_ignore_ascii_case("PEM"));
-    match take(settings, "ssl.keystore.location") {
-        Some(path) if is_pem => {
-            settings.extend(
-                ["ssl.certificate.location", "ssl.key.location"]
-                    .map(|name| (name.to_owned(), path.clone())),
-            );
-        }
-        // Java also reads a PKCS12 file whose type is given as JKS, so only the file's content
-        // tells which it is.
-        Some(path) if is_jks(&path) => {
-            return Err(format!(
-                "a JKS key store cannot be used. Convert it with `keytool -importkeystore \
-                 -srckeystore {path:?} -destkeystore client.p12 -deststoretype PKCS12`, and set \
-                 ssl.keystore.type=PKCS12 and ssl.keystore.location=client.p12"
-            ));
-        }
-        Some(path) => _ = settings.insert("ssl.keystore.location".to_owned(), path),
-        None => {}
     }
     Ok(())
 }
 
-fn is_jks(path: &str) -> bool {
-    let mut start = [0; 4];
-    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == JKS_MAGIC
-}
-
 /// A properties file joins continued lines into one, but OpenSSL needs PEM's line breaks. This puts
 /// them back.
-fn rewrap(text: &str) -> Option<String> {
+pub(super) fn rewrap(text: &str) -> Option<String> {
     let block =
         Regex::new(r"(-----BEGIN [^-]+-----)([^-]+)(-----END [^-]+-----)").expect("it is valid");
     let blocks = block.captures_iter(text).map(|found| {

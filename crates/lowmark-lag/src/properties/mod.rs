@@ -16,15 +16,13 @@ use lowmark_kafka::java::{JavaSettings, translate_sasl, translate_tls};
 
 const LARGEST_FILE: usize = 1 << 20;
 
-/// The prefixes of the settings that are ignored: the brokers, and Java's tuning of things that
-/// librdkafka does in its own way.
+/// The prefixes of the settings that are ignored: Java's tuning of things that librdkafka
+/// does in its own way.
 const IGNORED_PREFIXES: &[&str] = &[
-    "bootstrap.",
     "client.dns.lookup",
     "client.rack",
     "connections.",
     "reconnect.",
-    "sasl.kerberos.",
     "sasl.login.",
     "security.providers",
     "socket.connection.setup.",
@@ -35,15 +33,18 @@ const IGNORED_PREFIXES: &[&str] = &[
     "ssl.trustmanager.algorithm",
 ];
 
-pub(crate) fn read(path: &Path, into: &mut Properties) -> Result<(), String> {
+/// Returns the file's brokers, if it has any.
+pub(crate) fn read(path: &Path, into: &mut Properties) -> Result<Option<String>, String> {
     let mut bytes = Vec::new();
     let read = File::open(path)
         .and_then(|file| file.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes));
     if read.map_err(|error| error.to_string())? > LARGEST_FILE {
         return Err("it is over 1 MiB, which no properties file is".to_owned());
     }
-    translate(&bytes)?.into_iter().for_each(|(name, value)| _ = into.set(name, value));
-    Ok(())
+    let mut settings = translate(&bytes)?;
+    let brokers = settings.remove("bootstrap.servers");
+    settings.into_iter().for_each(|(name, value)| _ = into.set(name, value));
+    Ok(brokers)
 }
 
 fn translate(bytes: &[u8]) -> Result<JavaSettings, String> {
@@ -60,8 +61,16 @@ fn translate(bytes: &[u8]) -> Result<JavaSettings, String> {
     if settings.contains_key("config.providers") {
         return Err("config.providers is not supported: write the values into the file".to_owned());
     }
+    if let Some(brokers) = settings.remove("metadata.broker.list") {
+        settings.entry("bootstrap.servers".to_owned()).or_insert(brokers);
+    }
     settings.retain(|name, _| Properties::is_for_connecting(name));
     translate_sasl(&mut settings)?;
+    for name in ["sasl.login.callback.handler.class", "sasl.login.class"] {
+        if settings.get(name).is_some_and(|class| !class.is_empty()) {
+            return Err(format!("{name} names Java code, which lowmark cannot run"));
+        }
+    }
     translate_tls(&mut settings)?;
     settings.retain(|name, value| {
         !value.is_empty()

@@ -1,7 +1,6 @@
 use super::*;
 
 const SCRAM: &str = r#"# From the platform team
-bootstrap.servers=elsewhere:9092
 key.deserializer=org.apache.kafka.common.serialization.StringDeserializer
 security.protocol=SASL_SSL
 sasl.mechanism=SCRAM-SHA-512
@@ -69,6 +68,49 @@ fn librdkafkas_names_pass() {
 }
 
 #[test]
+fn each_vendors_login_becomes_properties() {
+    let oauth = "sasl.mechanism=OAUTHBEARER\nsasl.login.callback.handler.class=";
+    for (text, expected) in [
+        (
+            format!(
+                "{oauth}org.apache.kafka.common.security.oauthbearer.secured.OAuthBearerLoginCallbackHandler\n\
+                 sasl.jaas.config=M required clientId='a' extension_identityPoolId='p1,p2';"
+            ),
+            &[
+                "sasl.mechanism=OAUTHBEARER",
+                "sasl.oauthbearer.client.credentials.client.id=a",
+                r"sasl.oauthbearer.extensions=identityPoolId=p1\,p2",
+            ][..],
+        ),
+        (
+            format!(
+                "{oauth}io.strimzi.kafka.oauth.client.JaasClientOauthLoginCallbackHandler\n\
+                 sasl.jaas.config=M required oauth.access.token.location=\"/run/token\";"
+            ),
+            &["sasl.mechanism=OAUTHBEARER", "sasl.oauthbearer.token.endpoint.url=file:/run/token"],
+        ),
+        (
+            format!(
+                "{oauth}software.amazon.msk.auth.iam.IAMOAuthBearerLoginCallbackHandler\n\
+                 sasl.jaas.config=M required awsProfileName=\"ops\" awsDebugCreds=true;"
+            ),
+            &["sasl.aws.profile=ops", "sasl.mechanism=AWS_MSK_IAM"],
+        ),
+        (
+            "sasl.kerberos.kinit.cmd=/opt/kinit\nsasl.jaas.config=a.Krb5LoginModule required \
+             useKeyTab=true storeKey=true keyTab=\"/ann's keytab\" principal=\"PC$@A\";"
+                .to_owned(),
+            &[
+                r"sasl.kerberos.kinit.cmd='/opt/kinit' -k -t '/ann'\''s keytab' 'PC$@A'",
+                "sasl.kerberos.principal=PC$@A",
+            ],
+        ),
+    ] {
+        assert_eq!(translated(text), expected);
+    }
+}
+
+#[test]
 fn pem_on_continued_lines_gets_its_lines_back() {
     let text = format!(
         "ssl.keystore.key=-----BEGIN PRIVATE KEY----- \\\n {} \\\n  BB== \\\n-----END PRIVATE KEY-----",
@@ -89,17 +131,23 @@ fn settings_that_the_protocol_does_not_use_do_no_harm() {
 
 #[test]
 fn what_cannot_be_used_says_what_to_do_and_no_secret() {
-    let jks = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&jks, [0xfe, 0xed, 0xfe, 0xed, 0]).unwrap();
     let sasl = "security.protocol=SASL_SSL\n";
+    let jaas = |mechanism, options| {
+        format!("{sasl}sasl.mechanism={mechanism}\nsasl.jaas.config=M required {options};")
+    };
     for (text, advice) in [
+        ("ssl.keystore.type=PKCS11".to_owned(), "JKS, PKCS12 or PEM"),
+        (format!("{sasl}sasl.jaas.config=M required password=hunter2;"), "set sasl.mechanism"),
+        (format!("{sasl}sasl.login.callback.handler.class=com.shop.Tokens"), "names Java code"),
         (
-            "ssl.truststore.location=a.jks\nssl.truststore.password=hunter2".to_owned(),
-            "keytool -list -rfc",
+            format!("{sasl}sasl.oauthbearer.jwt.retriever.class=a.JwtBearerJwtRetriever"),
+            "Java code",
         ),
-        (format!("ssl.keystore.location={}", jks.path().display()), "keytool -importkeystore"),
-        (format!("{sasl}sasl.mechanism=AWS_MSK_IAM"), "use PLAIN, SCRAM"),
-        (sasl.to_owned(), "Kerberos"),
+        (jaas("OAUTHBEARER", "oauth.refresh.token=hunter2"), "option oauth.refresh.token"),
+        (jaas("AWS_MSK_IAM", "awsProfile=hunter2"), "option awsProfile,"),
+        (jaas("GSSAPI", "useKeyTab=true principal=ann"), "needs keyTab"),
+        (jaas("GSSAPI", "principal=ann"), "useTicketCache=true"),
+        (jaas("GSSAPI", "useTicketCache=true ticketCache=\"/no/cache\""), "KRB5CCNAME"),
         (
             format!(
                 "{sasl}sasl.mechanism=PLAIN\nsasl.jaas.config=M required username=\"a\"\npassword=\"hunter2\";"

@@ -77,7 +77,7 @@ impl ClientConfig {
             rebootstrap_after: rebootstraps.then_some(rebootstrap_after),
             socket: SocketConfig::take(set)?,
             tls: Some(TlsConfig::take(set)?).filter(|_| has_tls),
-            sasl: Sasl::take(set, has_sasl)?,
+            sasl: Sasl::take(brokers, set, has_sasl)?,
         })
     }
 }

@@ -10,6 +10,8 @@ pub(crate) struct TlsConfig {
     pub(crate) verify_host: bool,
     pub(crate) ca_location: Option<String>,
     pub(crate) ca_pem: Option<String>,
+    pub(crate) truststore_location: Option<String>,
+    pub(crate) truststore_password: Option<String>,
     pub(crate) crl_location: Option<String>,
     pub(crate) certificate_location: Option<String>,
     pub(crate) certificate_pem: Option<String>,
@@ -43,20 +45,28 @@ impl TlsConfig {
     }
 
     pub(super) fn take(set: &mut Properties<'_>) -> Result<Self, PropertyError> {
+        let mut filled = |name| set.text(name).filter(|text| !text.is_empty());
+        let (truststore_location, truststore_password) =
+            (filled("ssl.truststore.location"), filled("ssl.truststore.password"));
+        let (keystore_location, keystore_password) =
+            (filled("ssl.keystore.location"), filled("ssl.keystore.password"));
+        let key_password = filled("ssl.key.password");
         let algorithms = [("https", true), ("none", false)];
         Ok(Self {
             verify_certificate: set.flag("enable.ssl.certificate.verification", true)?,
             verify_host: set.choice("ssl.endpoint.identification.algorithm", true, &algorithms)?,
             ca_location: set.text("ssl.ca.location"),
             ca_pem: set.text("ssl.ca.pem"),
+            truststore_location,
+            truststore_password,
             crl_location: set.text("ssl.crl.location"),
             certificate_location: set.text("ssl.certificate.location"),
             certificate_pem: set.text("ssl.certificate.pem"),
             key_location: set.text("ssl.key.location"),
             key_pem: set.text("ssl.key.pem"),
-            key_password: set.text("ssl.key.password"),
-            keystore_location: set.text("ssl.keystore.location"),
-            keystore_password: set.text("ssl.keystore.password"),
+            key_password,
+            keystore_location,
+            keystore_password,
             cipher_suites: set.text("ssl.cipher.suites"),
             curves: set.text("ssl.curves.list"),
             signature_algorithms: set.text("ssl.sigalgs.list"),

@@ -20,9 +20,9 @@ use super::client::Client;
 use super::error::Error;
 use super::socket::Connector;
 use super::wire::text;
+use crate::TokenHandle;
 use crate::config::{Address, FetchConfig};
 use crate::plan::describe;
-use crate::token::TokenHandle;
 
 /// How long each step of a request may take.
 const TIMEOUT: Duration = Duration::from_secs(5);

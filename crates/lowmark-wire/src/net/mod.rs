@@ -4,6 +4,8 @@ mod client;
 mod connection;
 mod coordinator;
 mod error;
+#[cfg(feature = "kerberos")]
+mod kerberos;
 mod produce_requests;
 mod produce_thread;
 mod sasl;

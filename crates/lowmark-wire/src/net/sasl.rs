@@ -1,4 +1,4 @@
-//! SASL logins: PLAIN (RFC 4616), SCRAM (RFC 5802) and OAUTHBEARER (RFC 7628).
+//! SASL logins: PLAIN (RFC 4616), SCRAM (RFC 5802), OAUTHBEARER (RFC 7628) and Kerberos.
 
 use std::time::Duration;
 
@@ -8,14 +8,15 @@ use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
 use super::connection::Connection;
 use super::error::Error;
 use super::wire::text;
+use crate::TokenHandle;
 use crate::config::Sasl;
 use crate::plan::describe;
-use crate::token::TokenHandle;
 
 /// How long a login waits for an OAUTHBEARER token.
 const TOKEN_WAIT: Duration = Duration::from_secs(5);
 
 /// Logs in, and returns how long the broker accepts that login, if it sets a limit (KIP-368).
+/// `token` serves an OAUTHBEARER login whose properties name no source of tokens.
 pub(super) fn log_in(
     connection: &mut Connection,
     sasl: &Sasl,
@@ -32,10 +33,15 @@ pub(super) fn log_in(
             scram(&mut login, mechanism, username, password)?;
             Ok(login.lifetime)
         }
-        Sasl::OAuthBearer => {
-            let token = token.wait(TOKEN_WAIT);
-            let token =
-                token.ok_or_else(|| Error::failed("there is no valid OAUTHBEARER token"))?;
+        #[cfg(feature = "kerberos")]
+        Sasl::Kerberos { service, principal } => {
+            let host = connection.address().host.clone();
+            let mut login = Login::begin(connection, "GSSAPI")?;
+            super::kerberos::log_in(service, &host, principal.as_deref(), |it| login.exchange(it))?;
+            Ok(login.lifetime)
+        }
+        Sasl::OAuthBearer(own) => {
+            let token = own.as_ref().unwrap_or(token).wait(TOKEN_WAIT).map_err(Error::failed)?;
             let extensions =
                 token.extensions.iter().map(|(name, value)| format!("{name}={value}\x01"));
             let extensions = String::from_iter(extensions);

@@ -8,8 +8,8 @@ use std::time::Duration;
 use socket2::{Domain, Socket, Type};
 
 use super::error::Error;
+use crate::TokenHandle;
 use crate::config::{Address, ClientConfig};
-use crate::token::TokenHandle;
 
 pub(super) trait Stream: Read + Write {}
 

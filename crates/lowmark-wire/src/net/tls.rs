@@ -1,11 +1,11 @@
 //! TLS through the OpenSSL that librdkafka links. Each `ssl.*` property is applied as
 //! `rd_kafka_ssl_ctx_init` in librdkafka's rdkafka_ssl.c applies it.
 
+use std::fs;
 use std::net::{IpAddr, TcpStream};
 use std::path::Path;
-use std::{env, fs};
 
-use openssl::pkcs12::Pkcs12;
+use lowmark_login::stores;
 use openssl::pkey::PKey;
 use openssl::ssl::{
     HandshakeError, Ssl, SslContext, SslContextBuilder, SslMethod, SslMode, SslStream,
@@ -80,7 +80,7 @@ fn load(config: &TlsConfig) -> Result<SslContext, String> {
         false => SslVerifyMode::NONE,
     });
     let location = config.ca_location.clone().filter(|location| location != "probe");
-    if location.is_none() && config.ca_pem.is_none() {
+    if location.is_none() && config.ca_pem.is_none() && config.truststore_location.is_none() {
         trust_system(&mut builder);
     }
     let context = &mut builder;
@@ -100,8 +100,10 @@ fn load(config: &TlsConfig) -> Result<SslContext, String> {
     apply("ssl.sigalgs.list", algorithms, &|it, list| Ok(it.set_sigalgs_list(list)?))?;
     apply("ssl.ca.location", &location, &trust_location)?;
     apply("ssl.ca.pem", &config.ca_pem, &|it, pem| {
-        let certificates = X509::stack_from_pem(pem.as_bytes())?;
-        Ok(certificates.into_iter().try_for_each(|ca| it.cert_store_mut().add_cert(ca))?)
+        trust(it, X509::stack_from_pem(pem.as_bytes())?)
+    })?;
+    apply("ssl.truststore.location", &config.truststore_location, &|it, path| {
+        trust(it, stores::read_trust_store(path, config.truststore_password.as_deref())?)
     })?;
     apply("ssl.crl.location", &config.crl_location, &|it, path| {
         it.set_ca_file(path)?;
@@ -116,10 +118,10 @@ fn load(config: &TlsConfig) -> Result<SslContext, String> {
     apply("ssl.key.location", &config.key_location, &|it, path| use_key(it, &fs::read(path)?))?;
     apply("ssl.key.pem", &config.key_pem, &|it, pem| use_key(it, pem.as_bytes()))?;
     apply("ssl.keystore.location", &config.keystore_location, &|it, path| {
-        let password = config.keystore_password.as_deref().unwrap_or_default();
-        let store = Pkcs12::from_der(&fs::read(path)?)?.parse2(password)?;
-        use_chain(it, store.cert.into_iter().chain(store.ca.into_iter().flatten()))?;
-        Ok(it.set_private_key(&*store.pkey.ok_or("it has no private key")?)?)
+        let [password, key_password] = [&config.keystore_password, &config.key_password];
+        let own = stores::read_key_store(path, password.as_deref(), key_password.as_deref())?;
+        use_chain(it, own.chain)?;
+        Ok(it.set_private_key(&own.key)?)
     })?;
     Ok(builder.build())
 }
@@ -128,6 +130,10 @@ fn use_chain(context: &mut SslContextBuilder, chain: impl IntoIterator<Item = X5
     let mut chain = chain.into_iter();
     context.set_certificate(&*chain.next().ok_or("it has no certificate")?)?;
     Ok(chain.try_for_each(|issuer| context.add_extra_chain_cert(issuer))?)
+}
+
+fn trust(context: &mut SslContextBuilder, certificates: Vec<X509>) -> Fallible {
+    Ok(certificates.into_iter().try_for_each(|ca| context.cert_store_mut().add_cert(ca))?)
 }
 
 fn trust_location(context: &mut SslContextBuilder, location: &str) -> Fallible {
@@ -142,13 +148,5 @@ fn trust_location(context: &mut SslContextBuilder, location: &str) -> Fallible {
 /// place that cannot be read is left out, and a handshake that needed it then says what is missing.
 fn trust_system(context: &mut SslContextBuilder) {
     let _ = context.set_default_verify_paths();
-    // These say where OpenSSL is to look, so no other place is added.
-    if ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().all(|name| env::var_os(name).is_some()) {
-        return;
-    }
-    let found = openssl_probe::probe();
-    let _ = found.cert_file.map(|file| context.set_ca_file(file));
-    for folder in &found.cert_dir {
-        let _ = context.load_verify_locations(None, Some(folder));
-    }
+    let _ = trust(context, stores::system_certificates());
 }

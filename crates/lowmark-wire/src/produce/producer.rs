@@ -10,9 +10,9 @@ use lowmark_core::{ClientError, CommitError, Delivery, Generation, Outputs, Writ
 
 use super::messages::{Channel, Command, Failure, Report};
 use super::sender::Sender;
+use crate::TokenHandle;
 use crate::config::ProduceConfig;
 use crate::net::{Connector, ProduceThread, ThreadReport};
-use crate::token::TokenHandle;
 
 /// How often a call that waits looks up from its work.
 const BEAT: Duration = Duration::from_millis(250);

@@ -12,8 +12,8 @@ fn what_cannot_be_honoured_is_named() {
     let sasl = ("security.protocol", "sasl_plaintext");
     let bearer = ("sasl.mechanisms", "OAUTHBEARER");
     for (properties, name) in [
-        (&[sasl][..], "sasl.mechanism"),
-        (&[sasl, bearer, ("sasl.oauthbearer.method", "OIDC")], "sasl.oauthbearer.method"),
+        (&[sasl, ("sasl.mechanism", "NTLM")][..], "sasl.mechanism"),
+        (&[sasl, bearer, ("sasl.oauthbearer.method", "SAML")], "sasl.oauthbearer.method"),
         (&[("ssl.engine.location", "x")], "ssl.engine.location"),
         (&[("plugin.library.paths", "x")], "plugin.library.paths"),
         (&[("fetch.min.bytes", "10 kB")], "fetch.min.bytes"),

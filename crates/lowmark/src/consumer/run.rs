@@ -28,7 +28,8 @@ impl Consumer {
         // Made first, so that a runtime without timers panics here and not in a worker.
         let mut deadline = std::pin::pin!(sleep_until(Instant::now()));
         let shared = guard.shared.clone();
-        let connector = Arc::new(Connector::default());
+        let tokens = clients.fetcher.token.clone();
+        let connector = Arc::new(Connector::new(tokens.clone()));
 
         let mut tasks = tokio::task::JoinSet::new();
         if let Some(store) = &store {
@@ -59,10 +60,9 @@ impl Consumer {
         let spawn_writer =
             |config| OutputWriter::spawn(config, clients.fetcher.token.clone(), shared.clone());
         let outputs = clients.output.map(spawn_writer).transpose()?;
+        oauth::report_failures(&tokens, &shared);
         if let Some(source) = callbacks.oauth_token {
-            let timeout = settings.member.hook_timeout;
-            let receivers = (connector.clone(), clients.fetcher.token.clone());
-            let tokens = oauth::refresh(source, timeout, receivers, shared.clone());
+            let tokens = oauth::refresh(source, settings.member.hook_timeout, tokens);
             let watched = shared.clone();
             tasks.spawn(async move { _ = stop_on_panic(&watched, "the token task", tokens).await });
         }

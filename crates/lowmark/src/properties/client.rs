@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use lowmark_core::parse_choice;
 use lowmark_kafka::Properties;
-use lowmark_kafka::java::{JavaSettings, translate_sasl, translate_tls};
+use lowmark_kafka::java::{JAVA_LOGIN_PROPERTIES, JavaSettings, translate_sasl, translate_tls};
 
 use super::own::{millis, switch};
 use crate::{Builder, Start};
@@ -31,11 +31,8 @@ pub(super) fn translate(all: &mut JavaSettings) -> Result<(), String> {
     if let Some(brokers) = all.remove(ALIASES[0].0) {
         all.entry(ALIASES[0].1.to_owned()).or_insert(brokers);
     }
-    // Without these it is librdkafka's login, which may also be OAUTHBEARER or Kerberos.
-    if ["sasl.jaas.config", "sasl.client.callback.handler.class"]
-        .iter()
-        .any(|it| all.contains_key(*it))
-    {
+    // Without these it is librdkafka's login, which calls on the builder may complete.
+    if JAVA_LOGIN_PROPERTIES.iter().any(|it| all.contains_key(*it)) {
         translate_sasl(all)?;
     }
     translate_tls(all)

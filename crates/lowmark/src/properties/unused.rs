@@ -14,6 +14,7 @@ const UNUSED: &[(&[&str], &str)] = &[
             "value.deserializer.",
             "schema.registry.",
             "basic.auth.",
+            "bearer.auth.",
             "specific.avro.reader",
         ],
         "decode in the handler, with `Record::json` or from `Record::payload`",
@@ -45,7 +46,25 @@ const UNUSED: &[(&[&str], &str)] = &[
         &["metric.reporters", "metrics.", "auto.include.jmx.reporter"],
         "install a recorder for the `metrics` crate",
     ),
-    (&["sasl.login."], "for tokens, use `oauth_token`"),
+    (
+        &["sasl.login.callback.handler.class", "sasl.login.class"],
+        "it names Java code; for tokens, use `oauth_token`",
+    ),
+    (
+        &["sasl.login."],
+        "a token is renewed after 80% of its lifetime, and a failed request is repeated",
+    ),
+    (&["sasl.kerberos.ticket.renew."], "use sasl.kerberos.min.time.before.relogin"),
+    (
+        &[
+            "sasl.oauthbearer.clock.skew.seconds",
+            "sasl.oauthbearer.expected.",
+            "sasl.oauthbearer.jwks.",
+            "sasl.oauthbearer.jwt.validator.class",
+            "sasl.oauthbearer.scope.claim.name",
+        ],
+        "the broker checks a token",
+    ),
     (
         &[
             "security.providers",

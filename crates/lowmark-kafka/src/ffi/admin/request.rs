@@ -40,6 +40,10 @@ impl AdminClient {
         Self { client: consumer.client().clone(), timeout }
     }
 
+    pub(crate) fn client(&self) -> &Arc<Client> {
+        &self.client
+    }
+
     pub(crate) fn timeout(&self) -> Duration {
         self.timeout
     }
