@@ -111,9 +111,9 @@ simulate-fetcher seeds="0..100000":
 valgrind rebalances="1000":
     LOWMARK_REBALANCES={{ rebalances }} cargo test --test client --config 'target."cfg(all())".runner = ["valgrind", "--leak-check=full", "--errors-for-leak-kinds=definite,indirect", "--show-possibly-lost=no", "--error-exitcode=1"]'
 
-# Fuzz the decoders of checkpoints, batches and Fetch replies. It needs cargo-fuzz.
+# Fuzz the decoders of checkpoints, batches and replies. It needs cargo-fuzz.
 fuzz seconds="60":
-    for target in checkpoint batches; do cargo fuzz run --sanitizer none --debug-assertions $target -- -max_total_time={{ seconds }} || exit; done
+    for target in checkpoint batches replies; do cargo fuzz run --sanitizer none --debug-assertions $target -- -max_total_time={{ seconds }} || exit; done
 
 # Check that the core's tests notice changes to its code. It needs cargo-mutants.
 mutants *arguments:

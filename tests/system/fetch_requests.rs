@@ -14,6 +14,8 @@ on_counted_kafka!(
     a_long_fetch_wait_holds_up_no_lookup,
     an_open_transaction_is_waited_for,
     a_quota_is_named_as_the_problem,
+    the_least_size_of_a_fetch_holds_after_a_backlog,
+    a_consumer_that_stops_closes_its_fetch_session,
 );
 
 /// The broker can name a new partition in its metadata before it serves it.
@@ -82,6 +84,39 @@ fn large_batches_come_in_a_handful_of_fetches(s: &Scenario, traffic: &Traffic) {
     println!("{needed} fetches, {} bytes", traffic.fetched_bytes());
     assert!(needed <= 10, "{fetches:#?}");
     assert!(traffic.fetched_bytes() <= 96 * 300_000 * 3 / 2);
+}
+
+/// Partition 0 has no backlog, so it is in a long poll when the other one catches up.
+fn the_least_size_of_a_fetch_holds_after_a_backlog(s: &Scenario, traffic: &Traffic) {
+    const WAIT: Duration = ms(3000);
+    s.create(2);
+    let inputs = backlog(1..2, 20, |input, _| input.payload(vec![7; 100_000]));
+    s.write_to(&s.topic, inputs, &[("batch.num.messages", "1")], None);
+    let member = s.member().with(|b| {
+        let b = b.set("max.partition.fetch.bytes", 500_000);
+        b.set("fetch.min.bytes", 400_000).set("fetch.wait.max.ms", WAIT.as_millis())
+    });
+    let member = member.run(succeed);
+    s.until_commit(1, 20);
+    let (before, began) = (traffic.fetches().len(), Instant::now());
+    (0..5).for_each(|_| (0..2).for_each(|partition| s.fill(partition, 1)));
+    s.until_commit(0, 5);
+    s.until_commit(1, 25);
+    let fetches = traffic.fetches().len() - before;
+    let most = 2 + began.elapsed().div_duration_f64(WAIT) as usize;
+    assert!(fetches <= most, "{fetches} fetches, where {most} would do");
+    member.stop();
+}
+
+fn a_consumer_that_stops_closes_its_fetch_session(s: &Scenario, traffic: &Traffic) {
+    s.create(1);
+    let member = s.member().run(succeed);
+    let last_session = || traffic.fetches().last().and_then(|fetch| fetch.session);
+    until(|| last_session().is_some_and(|(_, epoch)| epoch > 0));
+    let (id, _) = last_session().unwrap();
+    member.stop();
+    let is_close = |fetch: &Fetch| fetch.session == Some((id, -1)) && fetch.reply_bytes.is_some();
+    until(|| traffic.fetches().iter().any(is_close));
 }
 
 fn a_long_fetch_wait_holds_up_no_lookup(s: &Scenario, traffic: &Traffic) {

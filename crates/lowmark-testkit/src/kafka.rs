@@ -10,6 +10,7 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::daemon::{Daemon, Launch, free_port, run};
+use crate::segments::truncate_segments;
 
 /// Small internal topics, and groups that form and expire quickly.
 const PROPERTIES: &str = "
@@ -168,16 +169,7 @@ impl Kafka {
     /// election would, and starts the broker again. Each offset must begin a batch.
     pub fn truncate_logs(&mut self, topic: &str, partitions: &[(i32, i64)]) -> Result<()> {
         self.kill();
-        for (partition, from) in partitions {
-            let segment = self.data().join(format!("{topic}-{partition}/{:020}.log", 0));
-            let bytes = fs::read(&segment)?;
-            // A batch starts with its first offset and the length of its rest.
-            let mut at = 0;
-            while i64::from_be_bytes(bytes[at..at + 8].try_into()?) != *from {
-                at += 12 + u32::from_be_bytes(bytes[at + 8..at + 12].try_into()?) as usize;
-            }
-            fs::write(segment, &bytes[..at])?;
-        }
+        truncate_segments(&self.data(), topic, partitions)?;
         self.restart()
     }
 

@@ -1,4 +1,4 @@
-//! Reads a broker's segment files, so that a test can check that its log has the shape it needs.
+//! Reads and cuts a broker's segment files, so that a test's log has the shape it needs.
 
 use std::fs;
 use std::ops::Range;
@@ -47,4 +47,19 @@ pub fn stored_batches(data: &Path, topic: &str, partition: i32) -> Result<Vec<St
     }
     batches.sort_by_key(|batch| batch.offsets.start);
     Ok(batches)
+}
+
+/// Truncates each partition's log at an offset, which must begin a batch of its first segment.
+pub(crate) fn truncate_segments(data: &Path, topic: &str, partitions: &[(i32, i64)]) -> Result<()> {
+    for (partition, from) in partitions {
+        let segment = data.join(format!("{topic}-{partition}/{:020}.log", 0));
+        let bytes = fs::read(&segment)?;
+        // A batch starts with its first offset and the length of its rest.
+        let mut at = 0;
+        while i64::from_be_bytes(bytes[at..at + 8].try_into()?) != *from {
+            at += 12 + u32::from_be_bytes(bytes[at + 8..at + 12].try_into()?) as usize;
+        }
+        fs::write(segment, &bytes[..at])?;
+    }
+    Ok(())
 }

@@ -31,6 +31,8 @@ pub struct Fetch {
     pub sent: Instant,
     /// How long it lets the broker wait for records.
     pub max_wait: Duration,
+    /// The id and the epoch of its fetch session, from version 7 on.
+    pub session: Option<(i32, i32)>,
     /// Its size.
     pub request_bytes: usize,
     /// The size of its reply, once all of that has passed.
@@ -165,6 +167,8 @@ impl ConnectionCounter {
         let wait_at = 14 + client_id.len() + usize::from(version >= 12);
         let wait_at = wait_at + if version <= 14 { 4 } else { 0 };
         let max_wait = Duration::from_millis(u32::from_be_bytes(field(head, wait_at)?).into());
+        let number = |at| field(head, wait_at + at).map(i32::from_be_bytes);
+        let session = number(13).zip(number(17)).filter(|_| version >= 7);
         let Self { port, connection, logins, .. } = *self;
         let (sent, reply_bytes) = (Instant::now(), None);
         let mut fetches = traffic.fetches.lock();
@@ -175,6 +179,7 @@ impl ConnectionCounter {
             logins,
             sent,
             max_wait,
+            session,
             request_bytes,
             reply_bytes,
         });

@@ -22,6 +22,7 @@ pub(crate) struct Cluster {
     repeats: u32,
     failing_since: Option<Instant>,
     problem: Option<String>,
+    random: fastrand::Rng,
 }
 
 impl Cluster {
@@ -38,6 +39,7 @@ impl Cluster {
             repeats: 0,
             failing_since: None,
             problem: None,
+            random: random.fork(),
         }
     }
 
@@ -153,6 +155,8 @@ impl Cluster {
 
     fn pace(&mut self, config: &ClientConfig, now: Instant) {
         (self.is_asking, self.repeats) = (false, self.repeats.saturating_add(1));
-        self.not_before = Some(now + config.metadata_backoff.delay(self.repeats, 0.0));
+        // All the clients of a broker lose it at once, and must not all come back at once.
+        self.not_before =
+            Some(now + config.metadata_backoff.delay(self.repeats, self.random.f64()));
     }
 }

@@ -42,6 +42,7 @@ fn on_the_oldest_release_for_javas_client() {
     let kafka = OldKafka::start("2.1.0").unwrap();
     Parity::run(&kafka.address(), &kafka.data(), 3, |parity, java| {
         parity.seeded_logs(java);
+        ["0.9.0", "0.10.2"].into_iter().for_each(|version| parity.old_format(java, version));
     });
 }
 

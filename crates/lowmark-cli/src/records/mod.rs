@@ -13,7 +13,8 @@ use lowmark_wire::{FetchConfig, LogReader, TokenHandle};
 
 /// A reader of the cluster's records.
 pub(crate) fn log_reader(config: &ConsumerConfig) -> Result<LogReader> {
-    let config = FetchConfig::new(config.brokers(), config.properties().iter(), 0)?;
+    // The reader limits its memory by itself.
+    let config = FetchConfig::new(config.brokers(), config.properties().iter(), usize::MAX)?;
     Ok(LogReader::new(&config, TokenHandle::default()))
 }
 

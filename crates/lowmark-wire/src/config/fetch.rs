@@ -10,6 +10,9 @@ use super::properties::{Properties, PropertyError, UnusedProperty};
 /// The fetcher may always use this much memory, so that a tiny budget still fetches whole batches.
 const LEAST_MEMORY: usize = 8 << 20;
 
+/// The default of `fetch.max.bytes`. Larger replies would delay the first records.
+const USUAL_REQUEST_BYTES: usize = 8 << 20;
+
 /// The settings of a [`Fetcher`](crate::Fetcher). `Debug` shows no secret.
 #[derive(Clone)]
 pub struct FetchConfig {
@@ -44,9 +47,15 @@ impl FetchConfig {
     ) -> Result<Self, PropertyError> {
         let mut set = Properties::new(properties);
         let levels = [("read_committed", true), ("read_uncommitted", false)];
-        let max_request_bytes = set.size("fetch.max.bytes", 50 << 20)?;
-        let default_reply_bytes = (max_request_bytes + 512).clamp(100_000_000, i32::MAX as usize);
-        Ok(Self {
+        let is_set =
+            ["fetch.max.bytes", "max.partition.fetch.bytes"].map(|name| (name, set.has(name)));
+        let min_bytes = set.size("fetch.min.bytes", 1)?;
+        // Twice librdkafka's, so that a lone partition gets several large batches at a time.
+        let max_partition_bytes = set.size("max.partition.fetch.bytes", 2 << 20)?;
+        let usual = USUAL_REQUEST_BYTES.max(min_bytes).max(max_partition_bytes);
+        let max_request_bytes = set.size("fetch.max.bytes", usual as i32)?;
+        let default_reply_bytes = (2 * max_request_bytes).clamp(100_000_000, i32::MAX as usize);
+        let mut this = Self {
             client: ClientConfig::take(brokers, &mut set, default_reply_bytes)?.into(),
             refetch_room: (memory_limit / 2).min(1 << 20),
             memory_limit: memory_limit.clamp(LEAST_MEMORY, usize::MAX / 16),
@@ -55,24 +64,55 @@ impl FetchConfig {
             // As in the Java client. Without it a damaged batch reaches the handler.
             check_crcs: set.flag("check.crcs", true)?,
             max_wait: set.millis("fetch.wait.max.ms", 500)?,
-            min_bytes: set.size("fetch.min.bytes", 1)?,
+            min_bytes,
             max_request_bytes,
-            // Twice librdkafka's, so that a lone partition gets several large batches at a time.
-            max_partition_bytes: set.size("max.partition.fetch.bytes", 2 << 20)?,
+            max_partition_bytes,
             error_backoff: set.millis("fetch.error.backoff.ms", 500)?,
             unused: set.finish()?,
-        })
+        };
+        this.check_min_bytes()?;
+        for ((name, is_set), bytes) in
+            is_set.into_iter().zip([max_request_bytes, max_partition_bytes])
+        {
+            let reason = this.why_cut(bytes).filter(|_| is_set);
+            this.unused
+                .extend(reason.map(|reason| UnusedProperty { property: name.into(), reason }));
+        }
+        Ok(this)
+    }
+
+    fn check_min_bytes(&self) -> Result<(), PropertyError> {
+        let reason = if self.min_bytes > self.memory_limit / 4 {
+            "is over a sixteenth of the memory budget; raise `memory_budget`"
+        } else if self.min_bytes > self.max_request_bytes.max(1) {
+            "is over fetch.max.bytes"
+        } else if self.min_bytes > self.client.max_reply_bytes / 2 {
+            "is over half of receive.message.max.bytes"
+        } else {
+            return Ok(());
+        };
+        Err(PropertyError::new("fetch.min.bytes", reason))
+    }
+
+    /// Why no request asks for so many bytes, if none does. A smaller one is still within that limit.
+    fn why_cut(&self, bytes: usize) -> Option<&'static str> {
+        if bytes > self.memory_limit / 8 * 3 {
+            Some("is not reached: a fetch asks for at most 3/32 of `memory_budget`")
+        } else if bytes > self.client.max_reply_bytes / 2 {
+            Some("is not reached: a fetch asks for at most half of receive.message.max.bytes")
+        } else {
+            None
+        }
     }
 
     /// The settings for a fetcher that needs only the first record of each partition.
     pub(crate) fn for_probe(&self) -> Self {
-        let (memory_limit, max_partition_bytes) = (LEAST_MEMORY, 16 << 10);
-        Self { memory_limit, max_partition_bytes, rack: String::new(), ..self.clone() }
+        Self { max_partition_bytes: 16 << 10, rack: String::new(), ..self.with_least_memory() }
     }
 
-    /// The same with the least memory, for a second fetcher that reads a few partitions again.
+    /// The same with the least memory, for a fetcher of records that are in the log already.
     pub fn with_least_memory(&self) -> Self {
-        Self { memory_limit: LEAST_MEMORY, ..self.clone() }
+        Self { memory_limit: LEAST_MEMORY, min_bytes: 1, ..self.clone() }
     }
 
     /// The same for a fetcher that also reads open and aborted transactions.
@@ -80,7 +120,7 @@ impl FetchConfig {
         Self { read_committed: false, ..self.clone() }
     }
 
-    /// The properties that were set and have no effect on fetching.
+    /// The properties that were set and have no effect on fetching, or not their full one.
     pub fn unused(&self) -> &[UnusedProperty] {
         &self.unused
     }

@@ -116,6 +116,10 @@ impl<'a> Properties<'a> {
         Self(properties.into_iter().map(|(name, value)| (usual(name), value)).collect())
     }
 
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     /// librdkafka drops the white space at the start of a text (`rd_kafka_anyconf_set_prop` in
     /// rdkafka_conf.c).
     pub(crate) fn text(&mut self, name: &str) -> Option<String> {

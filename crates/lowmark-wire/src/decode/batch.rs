@@ -1,10 +1,13 @@
-//! Finds the record batches in fetched bytes. The layout is that of message format 2 (KIP-98).
+//! Finds the record batches in fetched bytes. The layout is that of message format 2 (KIP-98). A
+//! [message](super::message) of an older format starts in the same way, and stands for a batch.
 
-use lowmark_core::Position;
+use lowmark_core::{NO_EPOCH, Position};
+
+use super::message::{self, Message};
 
 /// A batch starts with its base offset and its length, which end here.
 pub const LENGTH_END: usize = 12;
-pub(super) const HEADER_SIZE: usize = 61;
+const HEADER_SIZE: usize = 61;
 const MAGIC_AT: usize = 16;
 /// The checksum covers the batch from here on.
 const CHECKED_FROM: usize = 21;
@@ -12,6 +15,8 @@ const CHECKED_FROM: usize = 21;
 /// The fields of a batch's header.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Header {
+    /// Whether it is a message in format 0 or 1. Until that is opened, it seems to have one record.
+    pub(super) is_message: bool,
     pub(super) base_offset: i64,
     pub(super) last_offset: i64,
     /// The bytes of the whole batch.
@@ -23,15 +28,6 @@ pub(super) struct Header {
     max_timestamp: i64,
     pub(super) producer_id: i64,
     pub(super) records: u32,
-}
-
-/// Why fetched bytes cannot be read from some point on.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Defect {
-    /// They are in message format 0 or 1.
-    OldFormat(u8),
-    /// They are not a valid batch.
-    Damaged(String),
 }
 
 fn field<const N: usize>(header: &[u8; HEADER_SIZE], at: usize) -> [u8; N] {
@@ -46,18 +42,18 @@ fn declared_size(bytes: &[u8]) -> Option<i64> {
 
 impl Header {
     /// Reads the header at the start of `bytes`. Returns `None` if the batch is cut off.
-    pub(super) fn parse(bytes: &[u8]) -> Result<Option<Self>, Defect> {
-        let damaged = |why: String| Err(Defect::Damaged(why));
+    pub(super) fn parse(bytes: &[u8]) -> Result<Option<Self>, String> {
         let Some(size) = declared_size(bytes) else { return Ok(None) };
         match bytes.get(MAGIC_AT) {
             None => return Ok(None),
             Some(2) => {}
-            // The smallest message of format 0 has 26 bytes.
-            Some(&magic @ (0 | 1)) if size >= 26 => return Err(Defect::OldFormat(magic)),
-            Some(magic) => return damaged(format!("it has magic {magic} and {size} bytes")),
+            Some(0 | 1) if size >= message::SMALLEST as i64 => {
+                return bytes.get(..size as usize).map(Self::of_message).transpose();
+            }
+            Some(magic) => return Err(format!("it has magic {magic} and {size} bytes")),
         }
         if size < HEADER_SIZE as i64 {
-            return damaged(format!("its size of {size} bytes is less than a header"));
+            return Err(format!("its size of {size} bytes is less than a header"));
         }
         let Some(header) = bytes.first_chunk().filter(|_| bytes.len() as i64 >= size) else {
             return Ok(None);
@@ -67,11 +63,12 @@ impl Header {
         let records = i32::from_be_bytes(field(header, 57));
         let last_offset = base_offset.saturating_add(last_delta.into());
         if base_offset < 0 || last_delta < 0 || last_offset == i64::MAX || records < 0 {
-            return damaged(format!(
+            return Err(format!(
                 "it claims {records} records at offsets {base_offset} to {last_offset}"
             ));
         }
         Ok(Some(Self {
+            is_message: false,
             base_offset,
             last_offset,
             size: size as usize,
@@ -85,9 +82,55 @@ impl Header {
         }))
     }
 
-    /// Checks the CRC-32C of the batch at the start of `bytes`.
+    fn of_message(mut bytes: &[u8]) -> Result<Self, String> {
+        let size = bytes.len();
+        let message = Message::take(&mut bytes).ok_or("it is a malformed message")?;
+        if !(0..i64::MAX).contains(&message.offset) {
+            return Err(format!("it claims the offset {}", message.offset));
+        }
+        Ok(Self {
+            is_message: true,
+            base_offset: message.offset,
+            last_offset: message.offset,
+            size,
+            leader_epoch: NO_EPOCH,
+            crc: message.crc,
+            attributes: message.attributes.into(),
+            base_timestamp: 0,
+            max_timestamp: message.timestamp,
+            producer_id: -1,
+            records: 1,
+        })
+    }
+
+    /// The records of the batch at the start of `bytes`, as they are stored.
+    pub(super) fn stored<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
+        let mut whole = &bytes[..self.size];
+        match (self.is_message, self.codec()) {
+            (false, _) => &whole[HEADER_SIZE..],
+            (true, 0) => whole,
+            (true, _) => Message::take(&mut whole).and_then(|it| it.value).unwrap_or_default(),
+        }
+    }
+
+    /// Checks that each record can have an offset of its own.
+    pub(super) fn check_count(&self) -> Result<(), String> {
+        let Self { base_offset, last_offset, records, .. } = *self;
+        if base_offset < 0 || last_offset - base_offset < i64::from(records) - 1 {
+            return Err(format!(
+                "it has {records} records at offsets {base_offset} to {last_offset}"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Checks the checksum of the batch at the start of `bytes`.
     pub(super) fn check_crc(&self, bytes: &[u8]) -> Result<(), String> {
-        match crc_fast::crc32_iscsi(&bytes[CHECKED_FROM..self.size]) {
+        let found = match self.is_message {
+            true => crc_fast::crc32_iso_hdlc(&bytes[MAGIC_AT..self.size]),
+            false => crc_fast::crc32_iscsi(&bytes[CHECKED_FROM..self.size]),
+        };
+        match found {
             crc if crc == self.crc => Ok(()),
             crc => Err(format!("it fails its CRC check: {crc:#010x} is not {:#010x}", self.crc)),
         }
@@ -145,7 +188,7 @@ pub struct Scan {
     /// The size of the batch that was cut off at the end, if its length was there.
     pub cut_off: Option<usize>,
     /// What is wrong with the bytes after the whole batches.
-    pub defect: Option<Defect>,
+    pub defect: Option<String>,
 }
 
 impl Segment {
@@ -159,8 +202,7 @@ impl Segment {
         scan.defect = loop {
             match Header::parse(&bytes[whole..]) {
                 Ok(Some(header)) if end.is_some_and(|end| header.base_offset < end.offset) => {
-                    let why = format!("it goes back to offset {}", header.base_offset);
-                    break Some(Defect::Damaged(why));
+                    break Some(format!("it goes back to offset {}", header.base_offset));
                 }
                 Ok(Some(header)) => {
                     whole += header.size;

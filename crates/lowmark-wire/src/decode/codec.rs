@@ -14,6 +14,7 @@ use super::spares::SpareBuffers;
 /// The start of the framing that Java's snappy library (xerial) writes. Two versions follow it.
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_SIZE: usize = 16;
+const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const LZ4_MAGIC: &[u8] = b"\x04\x22\x4d\x18";
 const LARGEST_SPARE: usize = 512 << 10;
 
@@ -158,7 +159,8 @@ fn take_array<const N: usize>(input: &mut &[u8]) -> Result<[u8; N], Error> {
     Ok(take(input, N)?.try_into()?)
 }
 
-/// A stream may have several members, one after the other.
+/// A stream may have several members, one after the other. Other bytes may follow the last: Java's
+/// `GZIPInputStream` stops at them, so a broker stores such a batch.
 fn gzip(mut input: &[u8], output: &mut [u8]) -> Result<usize, Error> {
     let mut filled = 0;
     loop {
@@ -167,7 +169,7 @@ fn gzip(mut input: &[u8], output: &mut [u8]) -> Result<usize, Error> {
         input = &input[member.total_in() as usize..];
         filled += member.total_out() as usize;
         match status {
-            Status::StreamEnd if input.is_empty() => return Ok(filled),
+            Status::StreamEnd if !input.starts_with(GZIP_MAGIC) => return Ok(filled),
             Status::StreamEnd => {}
             _ if filled == output.len() => return Err(Error::TooLarge),
             _ => return Err(cut_off()),
@@ -189,6 +191,9 @@ fn zstd(context: &mut DCtx<'_>, input: &[u8], output: &mut [u8]) -> Result<usize
 
 /// Java's client and librdkafka write frames of independent blocks, without checksums. The `lz4`
 /// crate's reader allocates 160 KiB or more for each frame, so it gets only the other kinds.
+///
+/// In message format 0 the checksum of the frame's header is wrong (KIP-57). A broker writes every such
+/// frame itself, and it is of the first kind, whose checksum is not looked at.
 fn lz4(input: &[u8], output: &mut [u8]) -> Result<usize, Error> {
     const INDEPENDENT_BLOCKS: u8 = 0x60;
     const IS_STORED: u32 = 1 << 31;

@@ -6,12 +6,13 @@
 mod batch;
 mod codec;
 mod job;
+mod message;
 mod reader;
 mod record;
 mod slabs;
 mod spares;
 
-pub use batch::{AbortedTransaction, Defect, LENGTH_END, Scan, Segment};
+pub use batch::{AbortedTransaction, LENGTH_END, Scan, Segment};
 pub use codec::Decoder;
 pub use job::{FinishedJob, ReadJob};
 pub use reader::{Reader, Stop};

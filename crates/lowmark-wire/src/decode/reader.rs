@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use lowmark_core::{Position, RawRecord, Room, Slab, TopicPartition};
 
-use super::batch::{HEADER_SIZE, Header, Segment};
+use super::batch::{Header, Segment};
 use super::codec::{Decoder, Opened};
+use super::message::{Message, MessageSet};
 use super::record::Record;
 use super::slabs::SlabWriter;
 
@@ -39,6 +40,76 @@ struct Batch {
     records_left: u32,
     /// The lowest offset that its next record may have.
     least_offset: i64,
+    /// In an old format, once the messages are counted: the offset that the first one has.
+    first_message: Option<i64>,
+}
+
+impl Batch {
+    /// Completes the header of a message in an old format. Returns its `first_message`.
+    fn count_messages(&mut self, set: &[u8]) -> Result<i64, String> {
+        if let Some(first) = self.first_message {
+            return Ok(first);
+        }
+        let MessageSet { count, first, base_offset } =
+            MessageSet::walk(set, self.header.last_offset)?;
+        let mut header = self.header;
+        (header.base_offset, header.records) = (base_offset, count);
+        header.check_count()?;
+        *self = Self { first_message: Some(first), ..Self::new(header) };
+        Ok(first)
+    }
+
+    fn new(header: Header) -> Self {
+        let (records_left, least_offset) = (header.records, header.base_offset);
+        Self { header, at: 0, records_left, least_offset, first_message: None }
+    }
+
+    /// Gives `slabs` its next records from `position` on, and moves that past them. `take` takes one off
+    /// the front of its bytes.
+    #[inline(always)]
+    fn read<'a>(
+        &mut self,
+        records: &'a [u8],
+        take: impl Fn(&mut &'a [u8]) -> Option<Record<'a>>,
+        position: &mut Position,
+        slabs: &mut SlabWriter,
+    ) -> Result<Option<Stop>, String> {
+        let header = self.header;
+        let takes_all = header.codec() != 0 && records.len() <= MOST_AT_ONCE;
+        while self.records_left > 0 {
+            if !takes_all && slabs.is_full() {
+                return Ok(Some(Stop::Full));
+            }
+            let mut rest = &records[self.at..];
+            let record = take(&mut rest).ok_or("a record is malformed or missing")?;
+            // Kafka stores a plain batch without a look at its records' offsets
+            // (`assignOffsetsNonCompressed` in LogValidator.java). With two records at one offset, a
+            // commit could not lie between them. So each gets the nearest one that leaves the others theirs.
+            let most = header.last_offset - i64::from(self.records_left - 1);
+            let offset = header.base_offset.saturating_add(record.offset_delta);
+            let offset = offset.max(self.least_offset).min(most);
+            if offset >= position.offset {
+                let record = RawRecord {
+                    offset,
+                    timestamp: header.timestamp(record.timestamp_delta),
+                    key: record.key,
+                    payload: record.value,
+                    headers: record.headers,
+                };
+                if let Err(needed) = slabs.push(record, header.leader_epoch) {
+                    return Ok(Some(Stop::NeedsRoom(needed)));
+                }
+                *position = Position { offset: offset + 1, epoch: header.leader_epoch };
+            }
+            self.at = records.len() - rest.len();
+            self.records_left -= 1;
+            self.least_offset = offset + 1;
+        }
+        if self.at != records.len() {
+            return Err(format!("it has more bytes than its {} records", header.records));
+        }
+        Ok(None)
+    }
 }
 
 /// One partition's fetched batches, and how far they have been read.
@@ -202,7 +273,7 @@ impl Reader {
         }
         let Some(batch) = &mut self.batch else { return self.enter_batch(decoder).map(|()| None) };
         let header = batch.header;
-        let stored = &segment.bytes[self.at..][HEADER_SIZE..header.size];
+        let stored = header.stored(&segment.bytes[self.at..]);
         let records: &[u8] = match &mut self.opened {
             _ if header.codec() == 0 => stored,
             Some(opened) => opened.records(),
@@ -220,37 +291,19 @@ impl Reader {
             }
         };
 
-        let takes_all = header.codec() != 0 && records.len() <= MOST_AT_ONCE;
-        while batch.records_left > 0 {
-            if !takes_all && slabs.is_full() {
-                return Ok(Some(Stop::Full));
-            }
-            let mut rest = &records[batch.at..];
-            let record = Record::take(&mut rest).ok_or("a record is malformed or missing")?;
-            let offset = header.base_offset.saturating_add(record.offset_delta);
-            if offset < batch.least_offset || offset > header.last_offset {
-                return Err(format!("a record has the offset {offset}, which is out of order"));
-            }
-            if offset >= self.position.offset {
-                let record = RawRecord {
-                    offset,
-                    timestamp: header.timestamp(record.timestamp_delta),
-                    key: record.key,
-                    payload: record.value,
-                    headers: record.headers,
-                };
-                if let Err(needed) = slabs.push(record, header.leader_epoch) {
-                    return Ok(Some(Stop::NeedsRoom(needed)));
-                }
-                self.position = Position { offset: offset + 1, epoch: header.leader_epoch };
-                self.reported = offset + 1;
-            }
-            batch.at = records.len() - rest.len();
-            batch.records_left -= 1;
-            batch.least_offset = offset + 1;
+        let before = self.position;
+        let result = if header.is_message {
+            let first = batch.count_messages(records)?;
+            let take = |bytes: &mut _| Some(Message::take(bytes)?.record(first));
+            batch.read(records, take, &mut self.position, slabs)
+        } else {
+            batch.read(records, Record::take, &mut self.position, slabs)
+        };
+        if self.position != before {
+            self.reported = self.position.offset;
         }
-        if batch.at != records.len() {
-            return Err(format!("it has more bytes than its {} records", header.records));
+        if result != Ok(None) {
+            return result;
         }
         if let Some(opened) = self.opened.take() {
             decoder.recycle(opened);
@@ -267,7 +320,7 @@ impl Reader {
         if decoder.checks_crcs() {
             header.check_crc(bytes)?;
         }
-        let stored = &bytes[HEADER_SIZE..header.size];
+        let stored = header.stored(bytes);
 
         // An aborted transaction runs from its first offset to its producer's abort marker.
         while let Some(begun) = segment.aborted.pop_if(|t| t.first_offset <= header.last_offset) {
@@ -287,8 +340,8 @@ impl Reader {
         if is_aborted || is_delivered || header.is_control() || header.records == 0 {
             self.leave_batch(&header, decoder);
         } else {
-            let (records_left, least_offset) = (header.records, header.base_offset);
-            self.batch = Some(Batch { header, at: 0, records_left, least_offset });
+            header.check_count()?;
+            self.batch = Some(Batch::new(header));
         }
         Ok(())
     }

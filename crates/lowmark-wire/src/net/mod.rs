@@ -3,6 +3,7 @@
 mod client;
 mod connection;
 mod coordinator;
+mod epochs;
 mod error;
 #[cfg(feature = "kerberos")]
 mod kerberos;
@@ -17,7 +18,8 @@ mod tls;
 mod wire;
 
 pub use self::coordinator::Coordinator;
+pub use self::epochs::decode_epoch_reply;
 pub(crate) use self::produce_thread::{ProduceThread, ThreadReport};
 pub(crate) use self::socket::Connector;
 pub(crate) use self::thread::ConnectionThread;
-pub use self::wire::decode_fetch_reply;
+pub use self::wire::{decode_fetch_reply, decode_metadata_reply};

@@ -49,7 +49,9 @@ impl Requests {
             Request::Metadata(topics) => {
                 let request = wire::metadata_request(&topics)
                     .with_allow_auto_topic_creation(self.config.creates_topics);
-                return Ok(Report::Metadata(wire::metadata(connection.call(&request, 9..=13)?)));
+                return Ok(Report::Metadata(wire::metadata(
+                    connection.call(&request, wire::METADATA_VERSIONS)?,
+                )));
             }
             Request::Produce(request) => {
                 return self.produce(connection, &request).map(Report::Produced);

@@ -24,10 +24,14 @@ enum Field {
     String,
     /// An array with a length of four bytes.
     Array(&'static [Field]),
+    /// The same, of numbers.
+    Int32s,
+    /// Record batches with a length of four bytes.
+    Records,
     /// A string or bytes, in a flexible version (KIP-482).
     CompactBytes,
     /// The same, for record batches.
-    Records,
+    CompactRecords,
     CompactInt32s,
     CompactArray(&'static [Field]),
     /// Tagged fields, with the layouts of those that kafka-protocol knows, by tag.
@@ -42,7 +46,7 @@ const FETCH_PARTITIONS: Field = CompactArray(&[
     Fixed(30),
     CompactArray(&[Fixed(16), TAGS]),
     Fixed(4),
-    Records,
+    CompactRecords,
     Tags(&[&[Fixed(12), TAGS], &[Fixed(8), TAGS], &[Fixed(12), TAGS]]),
 ]);
 
@@ -68,6 +72,20 @@ const FEATURES: &[Field] = &[
     Fixed(4),
     Tags(&[FEATURE_LIST, &[Fixed(8)], FEATURE_LIST, &[Fixed(1)]]),
 ];
+
+// Before the flexible versions. A name has the first version with its layout.
+const ABORTED: Field = Array(&[Fixed(16)]);
+const FETCH_TOPICS_4: Field = Array(&[String, Array(&[Fixed(22), ABORTED, Records])]);
+const FETCH_TOPICS_5: Field = Array(&[String, Array(&[Fixed(30), ABORTED, Records])]);
+const FETCH_TOPICS_11: Field = Array(&[String, Array(&[Fixed(30), ABORTED, Fixed(4), Records])]);
+const BROKERS_1: Field = Array(&[Fixed(4), String, Fixed(4), String]);
+const PARTITIONS_0: Field = Array(&[Fixed(10), Int32s, Int32s]);
+const PARTITIONS_5: Field = Array(&[Fixed(10), Int32s, Int32s, Int32s]);
+const PARTITIONS_7: Field = Array(&[Fixed(14), Int32s, Int32s, Int32s]);
+const TOPICS_1: Field = Array(&[Fixed(2), String, Fixed(1), PARTITIONS_0]);
+const TOPICS_5: Field = Array(&[Fixed(2), String, Fixed(1), PARTITIONS_5]);
+const TOPICS_7: Field = Array(&[Fixed(2), String, Fixed(1), PARTITIONS_7]);
+const TOPICS_8: Field = Array(&[Fixed(2), String, Fixed(1), PARTITIONS_7, Fixed(4)]);
 
 /// The first fields of a reply, after its correlation id. Flexible replies start with the tagged
 /// fields of their header.
@@ -97,10 +115,19 @@ fn layout(api: ApiKey, version: i16) -> &'static [Field] {
         (ApiVersions, _) => &[Fixed(2), Array(&[Fixed(6)])],
         (SaslHandshake, _) => &[Fixed(2), Array(&[String])],
         (OffsetCommit | AddPartitionsToTxn, _) => &[Fixed(4), Array(&[String, Array(&[Fixed(6)])])],
+        (OffsetForLeaderEpoch, _) => &[Fixed(4), Array(&[String, Array(&[Fixed(18)])])],
+        (Fetch, 4) => &[Fixed(4), FETCH_TOPICS_4],
+        (Fetch, 5 | 6) => &[Fixed(4), FETCH_TOPICS_5],
+        (Fetch, 7..=10) => &[Fixed(10), FETCH_TOPICS_5],
+        (Fetch, 11) => &[Fixed(10), FETCH_TOPICS_11],
         (Fetch, 12) => {
             &[TAGS, Fixed(10), CompactArray(&[CompactBytes, FETCH_PARTITIONS, TAGS]), TAGS]
         }
         (Fetch, _) => &[TAGS, Fixed(10), CompactArray(&[Fixed(16), FETCH_PARTITIONS, TAGS]), TAGS],
+        (Metadata, 4) => &[Fixed(4), BROKERS_1, String, Fixed(4), TOPICS_1],
+        (Metadata, 5 | 6) => &[Fixed(4), BROKERS_1, String, Fixed(4), TOPICS_5],
+        (Metadata, 7) => &[Fixed(4), BROKERS_1, String, Fixed(4), TOPICS_7],
+        (Metadata, 8) => &[Fixed(4), BROKERS_1, String, Fixed(4), TOPICS_8],
         (Metadata, 9) => &[TAGS, Fixed(4), BROKERS, CompactBytes, Fixed(4), TOPICS, Fixed(4), TAGS],
         (Metadata, 10) => {
             &[TAGS, Fixed(4), BROKERS, CompactBytes, Fixed(4), TOPICS_WITH_IDS, Fixed(4), TAGS]
@@ -176,11 +203,13 @@ impl<R: Read> Walk<'_, R> {
                 self.keep(size.max(0) as usize)
             }
             Array(element) => {
-                let count = i32::from_be_bytes(self.take()?);
-                self.elements(count.max(0) as usize, |walk| walk.fields(element))
+                let count = self.length()?;
+                self.elements(count, |walk| walk.fields(element))
             }
+            Int32s => self.length().and_then(|count| self.keep(count.saturating_mul(4))),
+            Records => self.records(Self::length, &(-1_i32).to_be_bytes()),
             CompactBytes => self.compact_length().and_then(|size| self.keep(size)),
-            Records => self.records(),
+            CompactRecords => self.records(Self::compact_length, &[0]),
             CompactInt32s => self.compact_length().and_then(|n| self.keep(n.saturating_mul(4))),
             CompactArray(element) => {
                 let count = self.compact_length()?;
@@ -208,11 +237,15 @@ impl<R: Read> Walk<'_, R> {
         (0..count).try_for_each(|_| element(self))
     }
 
-    fn records(&mut self) -> Result<(), Error> {
+    fn records(
+        &mut self,
+        length: fn(&mut Self) -> Result<usize, Error>,
+        null: &[u8],
+    ) -> Result<(), Error> {
         let length_at = self.frame.fields.len();
-        let size = self.compact_length()?;
+        let size = length(self)?;
         self.frame.fields.truncate(length_at);
-        self.frame.fields.push(0);
+        self.frame.fields.extend_from_slice(null);
         self.bytes_left = self.bytes_left.checked_sub(size).ok_or_else(damaged)?;
         // Unlike `read_exact`, this needs no zeroed buffer.
         let mut records = (self.allocate)(size);
@@ -221,6 +254,11 @@ impl<R: Read> Walk<'_, R> {
         }
         self.frame.records.push(records);
         Ok(())
+    }
+
+    /// -1 stands for null.
+    fn length(&mut self) -> Result<usize, Error> {
+        Ok(i32::from_be_bytes(self.take()?).max(0) as usize)
     }
 
     /// The length plus one is stored, and 0 stands for null.

@@ -14,8 +14,8 @@ use super::client::Client;
 use super::connection::Connection;
 use super::error::Error;
 use super::socket::Connector;
-use super::wire;
-use crate::config::FetchConfig;
+use super::{epochs, wire};
+use crate::config::{Address, FetchConfig};
 use crate::decode::SpareBuffers;
 use crate::plan::{Command, FetchRequest, Report, Request};
 
@@ -99,6 +99,9 @@ impl Worker {
             let socket = &self.config.client.socket;
             let (address, request) = match self.inbox.recv_timeout(socket.max_idle) {
                 Ok(Command::Send(address, request)) => (address, request),
+                Ok(Command::EndSession(address, id)) => {
+                    return self.end_session(&mut client, &address, id);
+                }
                 Ok(Command::Close) | Err(RecvTimeoutError::Disconnected) => return,
                 Ok(Command::Proceed) => continue,
                 Err(RecvTimeoutError::Timeout) => {
@@ -112,8 +115,9 @@ impl Worker {
                     let (setup, timeout) =
                         (socket.setup_timeout.min(most), socket.timeout.min(most));
                     let request = wire::metadata_request(&topics);
-                    let reply =
-                        client.exchange(&address, setup, timeout, |it| it.call(&request, 9..=13));
+                    let reply = client.exchange(&address, setup, timeout, |it| {
+                        it.call(&request, wire::METADATA_VERSIONS)
+                    });
                     reply.map(|reply| Report::Metadata(wire::metadata(reply)))
                 }
                 Request::Fetch(request) => {
@@ -127,14 +131,16 @@ impl Worker {
         }
     }
 
-    /// Version 12 is the first that reports a truncation (KIP-595), and 13 has topic ids (KIP-516).
+    /// Version 4 is the first with transactions (KIP-98), and 13 has topic ids (KIP-516).
     fn fetch(
         &mut self,
         connection: &mut Connection,
         request: &FetchRequest,
     ) -> Result<Report, Error> {
         let newest = if request.has_topic_ids { 13 } else { 12 };
-        let version = connection.version::<kafka::FetchRequest>(12..=newest)?;
+        let version = connection.version::<kafka::FetchRequest>(4..=newest)?;
+        let is_old = version < wire::FETCH_CHECKS_EPOCHS;
+        let epoch_ends = if is_old { epochs::ask(connection, request)? } else { None };
         if request.session_epoch <= 0 {
             self.topics.clear();
         }
@@ -144,7 +150,7 @@ impl Worker {
             }
         }
         let config = &self.config;
-        let size = connection.send(&wire::fetch_request(request, config), version)?;
+        let size = connection.send(&wire::fetch_request(request, config, version), version)?;
         if size > request.reserved {
             self.report(Report::Announced(size));
             let Ok(Command::Proceed) = self.inbox.recv() else {
@@ -153,7 +159,23 @@ impl Worker {
         }
         let frame =
             connection.receive::<kafka::FetchRequest>(size, version, &|it| self.spares.take(it))?;
-        wire::fetch_reply(frame, version, &self.topics, config.read_committed).map(Report::Fetched)
+        let mut reply = wire::fetch_reply(frame, version, &self.topics, config.read_committed)?;
+        epoch_ends.inspect(|ends| ends.apply(request, &mut reply));
+        Ok(Report::Fetched(reply))
+    }
+
+    /// A request with the epoch -1 and no partitions ends a session (KIP-227).
+    fn end_session(&mut self, client: &mut Client, address: &Address, session_id: i32) {
+        let request = FetchRequest {
+            session_id,
+            session_epoch: -1,
+            reserved: usize::MAX,
+            ..Default::default()
+        };
+        let socket = &self.config.client.socket;
+        let (setup, timeout) = (socket.setup_timeout, socket.timeout);
+        let result = client.exchange(address, setup, timeout, |it| self.fetch(it, &request));
+        self.report(result.unwrap_or_else(|error| Report::Failed(error.to_string())));
     }
 
     fn report(&self, report: Report) {

@@ -1,5 +1,6 @@
 //! Converts between the planner's messages and those of Kafka's protocol.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,7 +11,7 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{self as kafka, ApiKey, ResponseHeader, TopicName};
 use kafka_protocol::protocol::{Decodable, HeaderVersion, StrBytes};
-use lowmark_core::{Position, TopicId, TopicPartition};
+use lowmark_core::{NO_EPOCH, Position, TopicId, TopicPartition};
 use uuid::Uuid;
 
 use super::error::Error;
@@ -23,6 +24,11 @@ use crate::plan::{
 
 /// A broker's throttle is obeyed up to this long, so that a damaged field cannot stop the fetches.
 pub(super) const LONGEST_THROTTLE: Duration = Duration::from_secs(60);
+
+/// Version 4 is the first that can leave a missing topic uncreated. It came with Fetch version 4.
+pub(super) const METADATA_VERSIONS: RangeInclusive<i16> = 4..=13;
+/// From this version on, the leader checks a position's epoch in a Fetch (KIP-595).
+pub(super) const FETCH_CHECKS_EPOCHS: i16 = 12;
 
 pub(super) fn text(text: &str) -> StrBytes {
     StrBytes::from_string(text.to_owned())
@@ -44,6 +50,12 @@ pub(super) fn metadata_request(topics: &[String]) -> kafka::MetadataRequest {
     kafka::MetadataRequest::default()
         .with_topics(Some(topics.iter().map(topic).collect()))
         .with_allow_auto_topic_creation(false)
+}
+
+/// Decodes a Metadata reply of version 4 to 13, with its header.
+pub fn decode_metadata_reply(reply: &[u8], version: i16) -> Result<Metadata, String> {
+    let frame = shape::read(reply, reply.len(), ApiKey::Metadata, version, &Vec::with_capacity);
+    frame.and_then(|it| decode(it.fields, version)).map(metadata).map_err(|it| it.to_string())
 }
 
 pub(super) fn metadata(reply: kafka::MetadataResponse) -> Metadata {
@@ -72,7 +84,11 @@ pub(super) fn metadata(reply: kafka::MetadataResponse) -> Metadata {
     }
 }
 
-pub(super) fn fetch_request(request: &FetchRequest, config: &FetchConfig) -> kafka::FetchRequest {
+pub(super) fn fetch_request(
+    request: &FetchRequest,
+    config: &FetchConfig,
+    version: i16,
+) -> kafka::FetchRequest {
     let int = |number: usize| i32::try_from(number).unwrap_or(i32::MAX);
     let same_topic = |a: &PartitionRequest, b: &PartitionRequest| {
         a.topic_id == b.topic_id && a.partition.topic() == b.partition.topic()
@@ -80,11 +96,12 @@ pub(super) fn fetch_request(request: &FetchRequest, config: &FetchConfig) -> kaf
     let name = |asked: &PartitionRequest| TopicName(text(asked.partition.topic()));
     let id = |asked: &PartitionRequest| Uuid::from_u128(asked.topic_id.map_or(0, |id| id.0));
     let partition = |asked: &PartitionRequest| {
+        let epoch = if version < FETCH_CHECKS_EPOCHS { NO_EPOCH } else { asked.position.epoch };
         FetchPartition::default()
             .with_partition(asked.partition.partition())
             .with_current_leader_epoch(asked.leader_epoch)
             .with_fetch_offset(asked.position.offset)
-            .with_last_fetched_epoch(asked.position.epoch)
+            .with_last_fetched_epoch(epoch)
             .with_partition_max_bytes(int(asked.max_bytes))
     };
     // A topic may come several times, which keeps the order of the partitions (KIP-74).
@@ -108,7 +125,7 @@ pub(super) fn fetch_request(request: &FetchRequest, config: &FetchConfig) -> kaf
         .with_rack_id(text(if request.gives_rack { &config.rack } else { "" }))
 }
 
-/// Decodes a Fetch reply of version 12 or 13, with its header. `names` has the topics of version
+/// Decodes a Fetch reply of version 4 to 13, with its header. `names` has the topics of version
 /// 13, which names them only by id.
 pub fn decode_fetch_reply(
     reply: &[u8],
@@ -143,11 +160,14 @@ pub(super) fn fetch_reply(
             partitions.push(partition_reply(partition, data, records, read_committed));
         }
     }
-    let throttle = Duration::from_millis(reply.throttle_time_ms.max(0) as u64);
+    // Before version 8 the broker has already held the reply back for that long (KIP-219).
+    let throttle = if version < 8 { 0 } else { reply.throttle_time_ms.max(0) };
+    let throttle = Duration::from_millis(throttle as u64);
     Ok(FetchReply {
         error: reply.error_code.err(),
         throttle: throttle.min(LONGEST_THROTTLE),
         session_id: reply.session_id,
+        is_old: version < FETCH_CHECKS_EPOCHS,
         partitions,
     })
 }

@@ -60,6 +60,18 @@ impl Broker {
     fn connection(&mut self, channel: Channel) -> &mut Connection {
         if channel.is_backlog() { &mut self.backlog } else { &mut self.long_poll }
     }
+
+    /// A session that is left open keeps its place in the broker's cache, which holds 1,000. A long
+    /// poll blocks its own connection, so the other one ends the session.
+    fn close(self, id: i32) -> Vec<(Channel, Command)> {
+        let mut commands = vec![(Channel::LongPoll(id), Command::Close)];
+        if self.backlog.request.is_some() || self.session.id().is_none() {
+            commands.push((Channel::Backlog(id), Command::Close));
+        }
+        let end = self.session.id().map(|session| Command::EndSession(self.address, session));
+        commands.extend(end.map(|end| (Channel::Backlog(id), end)));
+        commands
+    }
 }
 
 /// Two connections to each broker that is fetched from.
@@ -69,12 +81,11 @@ pub(super) struct Connections {
 }
 
 impl Connections {
-    /// Keeps connections to these brokers, and to no others. Returns those to close.
+    /// Keeps connections to these brokers, and to no others. Returns the commands that close those.
     #[must_use]
-    pub(super) fn keep(&mut self, wanted: BTreeMap<i32, &Address>) -> Vec<Channel> {
+    pub(super) fn keep(&mut self, wanted: BTreeMap<i32, &Address>) -> Vec<(Channel, Command)> {
         let unused = self.brokers.extract_if(.., |id, it| wanted.get(id) != Some(&&it.address));
-        let closed =
-            unused.flat_map(|(id, _)| [Channel::LongPoll(id), Channel::Backlog(id)]).collect();
+        let closed = unused.flat_map(|(id, broker)| broker.close(id)).collect();
         for (id, address) in wanted {
             self.brokers.entry(id).or_insert_with(|| Broker {
                 address: address.clone(),
@@ -109,7 +120,7 @@ impl Connections {
     ) -> Command {
         let broker = self.broker(channel).expect("it was idle");
         // A partition's part of a reply has about 40 bytes besides its records.
-        request.reserved = request.max_bytes + 64 * request.partitions.len() + 1024;
+        request.reserved += 64 * request.partitions.len() + 1024;
         broker.connection(channel).request = Some(InFlight {
             overdue_at: now + request.max_wait + OVERDUE,
             reserved: request.reserved,

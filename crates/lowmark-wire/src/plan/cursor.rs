@@ -9,14 +9,27 @@ use lowmark_core::{NO_EPOCH, Owner, Position, TopicId, TopicPartition};
 use super::connections::Connections;
 use super::messages::{Channel, Leader, PartitionReply, PartitionRequest, TopicMetadata, describe};
 use crate::config::FetchConfig;
-use crate::decode::{Defect, LENGTH_END, Segment};
+use crate::decode::{LENGTH_END, Segment};
 
 /// The time between the polls of a partition that waits to join a long poll.
-const REPOLL: Duration = Duration::from_millis(10);
+pub(super) const REPOLL: Duration = Duration::from_millis(10);
 /// How long a replica is read before the leader is asked again. It is that of the Java client.
 const REPLICA_LEASE: Duration = Duration::from_secs(300);
 /// After a replica has failed, the leader is read for this long, or it would name the same one.
 const LEADER_ONLY: Duration = Duration::from_secs(30);
+
+/// An old broker may refuse a leader epoch so often, before the metadata is taken to be stuck.
+const MOST_FENCED: u32 = 5;
+
+/// Whether a request for a partition gives `client.rack`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Rack {
+    /// It is read from a follower, which may refuse a client without a rack.
+    Needed,
+    Allowed,
+    /// The leader must answer by itself, and not name a follower.
+    Withheld,
+}
 
 /// What the last reply said about the records beyond the position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +46,8 @@ pub(super) struct Turn {
     pub(super) number: u64,
     /// Whether the partition was the first in a request for a backlog.
     pub(super) was_first: bool,
+    /// See [`FetchReply::is_old`](super::FetchReply::is_old).
+    pub(super) is_old: bool,
     pub(super) jitter: f64,
     pub(super) now: Instant,
 }
@@ -64,6 +79,10 @@ pub(crate) struct Cursor {
     is_checked: bool,
     /// Set when the leader has refused the position with its epoch: it is asked again without.
     omits_epoch: bool,
+    /// How often old brokers have refused a leader epoch as too low since one was taken, and the
+    /// highest that they have refused.
+    fenced: u32,
+    fenced_epoch: i32,
 
     /// The connection whose reply counts for this partition.
     in_flight: Option<Channel>,
@@ -104,6 +123,8 @@ impl Cursor {
             leader_only_until: None,
             is_checked: false,
             omits_epoch: false,
+            fenced: 0,
+            fenced_epoch: NO_EPOCH,
             in_flight: None,
             retry_at: None,
             repoll_at: None,
@@ -179,11 +200,17 @@ impl Cursor {
     pub(super) fn next_request(
         &self,
         connections: &Connections,
+        config: &FetchConfig,
     ) -> Option<(Channel, Option<Instant>)> {
         let broker = self.broker().filter(|_| self.in_flight.is_none() && self.ending.is_none())?;
         let (channel, retry_at) = connections.idle(broker, self.is_caught_up())?;
-        let repoll_at = self.repoll_at.filter(|_| self.is_caught_up() && channel.is_backlog());
-        Some((channel, retry_at.max(self.retry_at).max(repoll_at)))
+        let is_polled = self.is_caught_up() && channel.is_backlog();
+        // Such a poll cannot wait for `fetch.min.bytes`, so the partition waits for the next long poll,
+        // if it can join that.
+        if is_polled && config.min_bytes > 1 && self.rack() != Rack::Withheld {
+            return None;
+        }
+        Some((channel, retry_at.max(self.retry_at).max(self.repoll_at.filter(|_| is_polled))))
     }
 
     pub(super) fn send_on(&mut self, channel: Channel) {
@@ -239,6 +266,11 @@ impl Cursor {
             (Some(error), ..) => {
                 tracing::debug!(target: "lowmark", %partition, ?error, "a fetch was refused");
                 self.fail(error);
+                if turn.is_old && error == ResponseError::FencedLeaderEpoch {
+                    (self.fenced, self.is_checked) = (self.fenced.saturating_add(1), false);
+                    self.fenced_epoch =
+                        self.fenced_epoch.max(self.leader.map_or(NO_EPOCH, |it| it.epoch));
+                }
                 let wait = match follows_election(error) {
                     true => config.client.retry_backoff.delay(self.failures, turn.jitter),
                     false => config.error_backoff,
@@ -283,17 +315,31 @@ impl Cursor {
         self.move_to(None);
     }
 
-    pub(super) fn may_be_redirected(&self, now: Instant) -> bool {
+    pub(super) fn rack(&self) -> Rack {
         // A position from the present leader's epoch cannot have been truncated.
         let is_current = self.leader.is_some_and(|leader| leader.epoch == self.position.epoch);
-        (self.is_checked || is_current) && self.leader_only_until.is_none_or(|until| until <= now)
+        let stays_at_leader = self.leader_only_until.is_some() || self.omits_leader_epoch();
+        match self.replica {
+            Some(_) => Rack::Needed,
+            None if (self.is_checked || is_current) && !stays_at_leader => Rack::Allowed,
+            None => Rack::Withheld,
+        }
+    }
+
+    /// Before Kafka 2.4, the metadata can have an old leader epoch for as long as a reassignment takes
+    /// (KAFKA-9212). The leader then refuses every request that names it.
+    fn omits_leader_epoch(&self) -> bool {
+        self.fenced >= MOST_FENCED && self.leader.is_some_and(|it| it.epoch <= self.fenced_epoch)
     }
 
     /// Whether a position that is out of range may be so only because the log has no epochs. A log in
     /// message format 0 or 1 has none, and its leader then refuses any fetch that names one
     /// (`readRecords` in Kafka's Partition.scala).
     fn log_may_lack_epochs(&self) -> bool {
-        let is_known = |leader: Leader| (0..=leader.epoch).contains(&self.position.epoch);
+        let is_known = |leader: Leader| {
+            let newest = if leader.epoch == NO_EPOCH { i32::MAX } else { leader.epoch };
+            (0..=newest).contains(&self.position.epoch)
+        };
         !self.is_checked && !self.omits_epoch && self.leader.is_some_and(is_known)
     }
 
@@ -309,7 +355,8 @@ impl Cursor {
         }
     }
 
-    pub(super) fn end_replica_lease(&mut self, now: Instant) {
+    pub(super) fn end_leases(&mut self, now: Instant) {
+        self.leader_only_until.take_if(|until| *until <= now);
         if self.replica.is_some_and(|(_, until)| until <= now) && self.in_flight.is_none() {
             self.move_to(None);
         }
@@ -350,11 +397,13 @@ impl Cursor {
         // leader has checked the position, and the leader epoch tells of the next election.
         let omits_epoch = self.replica.is_some() || self.omits_epoch;
         let epoch = if omits_epoch { NO_EPOCH } else { self.position.epoch };
+        let leader = self.leader.filter(|_| !self.omits_leader_epoch());
         PartitionRequest {
             partition: self.partition().clone(),
             topic_id: self.topic_id,
             position: Position { epoch, ..self.position },
-            leader_epoch: self.leader.map_or(NO_EPOCH, |leader| leader.epoch),
+            needs_check: !self.is_checked && epoch != NO_EPOCH,
+            leader_epoch: leader.map_or(NO_EPOCH, |leader| leader.epoch),
             max_bytes,
         }
     }
@@ -371,7 +420,16 @@ impl Cursor {
         let was_checked = std::mem::replace(&mut self.is_checked, true);
         self.failures = 0;
         self.error = None;
+        if !self.omits_leader_epoch() {
+            (self.fenced, self.fenced_epoch) = (0, NO_EPOCH);
+        }
         let scan = Segment::scan(part.records, part.aborted, self.position.offset);
+        // Without the leader's epoch, only a later one in the records shows an election.
+        let is_later = |(_, end): &(_, Position)| end.epoch > self.position.epoch;
+        if was_checked && self.omits_leader_epoch() && scan.batches.as_ref().is_some_and(is_later) {
+            (self.is_checked, self.lag) = (false, Lag::Unknown);
+            return Outcome::default();
+        }
         let has_records = scan.batches.is_some();
         let mut outcome =
             Outcome { is_readable: has_records || !was_checked, ..Outcome::default() };
@@ -396,15 +454,9 @@ impl Cursor {
                 self.retry_at = Some(turn.now + REPOLL);
             }
         }
-        match scan.defect {
-            None => {}
-            Some(Defect::OldFormat(magic)) => {
-                self.ending = Some(Next::Unreadable(format!("it is in message format {magic}")));
-            }
-            Some(Defect::Damaged(why)) => {
-                let why = format!("the batch at offset {}: {why}", self.position.offset);
-                self.ending = Some(Next::Unreadable(why));
-            }
+        if let Some(why) = scan.defect {
+            let why = format!("the batch at offset {}: {why}", self.position.offset);
+            self.ending = Some(Next::Unreadable(why));
         }
         outcome
     }

@@ -45,6 +45,8 @@ pub enum Command {
     Proceed,
     /// Close the connection, and report nothing more of its request.
     Close,
+    /// End this fetch session at the broker, and then close. No request is in flight.
+    EndSession(Address, i32),
 }
 
 /// A request to a broker.
@@ -90,6 +92,8 @@ pub struct PartitionRequest {
     pub topic_id: Option<TopicId>,
     /// The offset to read from, and the epoch to check it with (KIP-320).
     pub position: Position,
+    /// Whether the leader has still to check that position. Only an old Fetch needs to be told.
+    pub needs_check: bool,
     /// The epoch of the leader, as the metadata has it.
     pub leader_epoch: i32,
     /// The most bytes for this partition.
@@ -155,6 +159,8 @@ pub struct FetchReply {
     pub throttle: Duration,
     /// The fetch session, or 0.
     pub session_id: i32,
+    /// Whether its version is below 12.
+    pub is_old: bool,
     /// Within a session, only the partitions for which something has changed.
     pub partitions: Vec<PartitionReply>,
 }

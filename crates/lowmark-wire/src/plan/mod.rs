@@ -6,10 +6,12 @@
 mod buffers;
 mod connections;
 mod cursor;
+mod epoch_ends;
 mod messages;
 mod planner;
 mod session;
 mod sizes;
 
+pub use self::epoch_ends::EpochEnds;
 pub use self::messages::*;
 pub use self::planner::Planner;

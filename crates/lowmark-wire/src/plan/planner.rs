@@ -10,7 +10,7 @@ use lowmark_core::{Owner, Room, TopicPartition};
 
 use super::buffers::{Buffer, Buffers};
 use super::connections::Connections;
-use super::cursor::{Cursor, Lag, Turn};
+use super::cursor::{Cursor, Lag, REPOLL, Rack, Turn};
 use super::messages::{Channel, Command, FetchReply, Metadata, PartitionReply, Report, Request};
 use super::sizes::Sizes;
 use crate::cluster::Cluster;
@@ -153,7 +153,7 @@ impl Planner {
         let cursor = self.cursors.get_mut(&self.owners[&owner]).expect("it has a buffer");
         // A plan visits every partition, so a read asks for one only if a request could follow.
         self.has_changed |= (unread..unread_before).contains(&self.sizes.wanted_bytes())
-            && cursor.next_request(&self.connections).is_some();
+            && cursor.next_request(&self.connections, &self.config).is_some();
         let next = match stop {
             Stop::Full | Stop::NeedsOpening => Next::More,
             Stop::NeedsRoom(bytes) => Next::NeedsRoom(bytes),
@@ -266,6 +266,10 @@ impl Planner {
         }
     }
 
+    pub(crate) fn stop_all(&mut self) {
+        Vec::from_iter(self.owners.keys().copied()).into_iter().for_each(|owner| self.stop(owner));
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.cursors.is_empty()
     }
@@ -312,7 +316,8 @@ impl Planner {
             };
             self.replies += 1;
             let was_first = channel.is_backlog() && first.as_ref() == Some(&part.partition);
-            let turn = Turn { number: self.replies, was_first, jitter: self.random.f64(), now };
+            let (is_old, jitter) = (reply.is_old, self.random.f64());
+            let turn = Turn { number: self.replies, was_first, is_old, jitter, now };
             let outcome = cursor.take_reply(part, turn, &self.config);
             if outcome.is_readable || cursor.ending().is_some() {
                 self.readable.insert(cursor.owner());
@@ -333,7 +338,7 @@ impl Planner {
         let (mut brokers, mut lacks_broker, mut with_backlog) = (BTreeMap::new(), false, 0);
         let silent = self.connections.silent_brokers(now);
         for cursor in self.cursors.values_mut().filter(|cursor| cursor.ending().is_none()) {
-            cursor.end_replica_lease(now);
+            cursor.end_leases(now);
             if cursor.broker().is_some_and(|broker| silent.contains(&broker)) {
                 cursor.leave_replica(now);
             }
@@ -352,8 +357,8 @@ impl Planner {
         if with_backlog == 0 || has_held_for_long {
             self.buffers.spares().clear();
         }
-        for channel in self.connections.keep(brokers) {
-            self.commands.push_back((channel, Command::Close));
+        for (channel, command) in self.connections.keep(brokers) {
+            self.commands.push_back((channel, command));
             self.in_flight_on(channel).for_each(|cursor| cursor.take_no_reply(now));
         }
         lacks_broker
@@ -393,7 +398,8 @@ impl Planner {
     fn candidates(&mut self, now: Instant) -> Vec<(Channel, Vec<Candidate>)> {
         let mut due = BTreeMap::<Channel, Vec<Candidate>>::new();
         for cursor in self.cursors.values() {
-            let Some((channel, not_before)) = cursor.next_request(&self.connections) else {
+            let Some((channel, not_before)) = cursor.next_request(&self.connections, &self.config)
+            else {
                 continue;
             };
             let buffer = self.buffers.get(cursor.owner()).expect("its fetch has not ended");
@@ -410,9 +416,24 @@ impl Planner {
         }
         let backlogs = due.iter_mut().filter(|(channel, _)| channel.is_backlog());
         backlogs.for_each(|(_, candidates)| candidates.sort_unstable());
+        for (&channel, candidates) in &mut due {
+            self.agree_on_rack(channel, candidates, now);
+        }
         let mut due = Vec::from_iter(due);
         due.sort_by(|(_, a), (_, b)| a[0].cmp(&b[0]));
         due
+    }
+
+    /// A request gives the rack for all of its partitions or for none, so some may have to wait for
+    /// the next one. A long poll is for those that are read from a follower, because that lasts.
+    fn agree_on_rack(&mut self, channel: Channel, candidates: &mut Vec<Candidate>, now: Instant) {
+        let rack = |candidate: &Candidate| self.cursors[&candidate.partition].rack();
+        let decides =
+            |&rack: &Rack| rack == Rack::Needed || rack == Rack::Withheld && channel.is_backlog();
+        let Some(chosen) = candidates.iter().map(rack).find(decides) else { return };
+        let count = candidates.len();
+        candidates.retain(|candidate| [chosen, Rack::Allowed].contains(&rack(candidate)));
+        self.plan.wake_at((candidates.len() < count).then_some(now + REPOLL));
     }
 
     /// Returns whether there was memory for a request.
@@ -431,7 +452,7 @@ impl Planner {
         request.gives_rack = true;
         for asked in &request.partitions {
             let cursor = self.cursors.get_mut(&asked.partition).expect("it is a candidate");
-            request.gives_rack &= cursor.may_be_redirected(now);
+            request.gives_rack &= cursor.rack() != Rack::Withheld;
             cursor.send_on(channel);
         }
         self.commands.push_back((channel, self.connections.send(channel, request, now)));

@@ -41,6 +41,11 @@ impl FetchSession {
         (self.id, self.epoch) = (id, if id == 0 { 0 } else { next });
     }
 
+    /// Its id, if the broker keeps one.
+    pub(super) fn id(&self) -> Option<i32> {
+        (self.id != 0).then_some(self.id)
+    }
+
     /// It is unknown what the broker has, so the next request begins again.
     pub(super) fn reset(&mut self) {
         self.epoch = 0;

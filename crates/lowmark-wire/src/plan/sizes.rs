@@ -11,14 +11,14 @@ use super::cursor::{Cursor, Lag};
 use super::messages::FetchRequest;
 use crate::config::FetchConfig;
 
-/// The partitions with a backlog share this many bytes of prefetch, if the memory limit allows.
+/// The partitions with a backlog share this many bytes of prefetch, or twice the largest fetch
+/// size that is set, if the memory limit allows.
 const PREFETCH: usize = 32 << 20;
 /// A broker's cost for each partition in a request makes smaller reads slow.
 const LEAST_PARTITION_BYTES: usize = 64 << 10;
 /// Reads of this size are quicker still. With slow handlers they would leave many partitions
 /// without memory, so they are for when all that is fetched is read at once.
 const QUICK_PARTITION_BYTES: usize = 256 << 10;
-const MOST_REQUEST_BYTES: usize = 8 << 20;
 /// The range of a long poll's size. A partition that has more goes on the other connection.
 const LEAST_POLL_BYTES: usize = 16 << 10;
 const MOST_POLL_BYTES: usize = 1 << 20;
@@ -44,7 +44,8 @@ impl Sizes {
 
     pub(super) fn update(&mut self, with_backlog: usize, has_held_for_long: bool) {
         // A partition is fetched when it is down to the wanted bytes, so it holds up to twice that.
-        let share = PREFETCH.min(self.backlog_limit()) / 2 / with_backlog.max(1);
+        let largest = self.config.max_partition_bytes.max(self.config.max_request_bytes);
+        let share = PREFETCH.max(2 * largest).min(self.backlog_limit()) / 2 / with_backlog.max(1);
         self.wanted_bytes = share.max(LEAST_PARTITION_BYTES).min(self.config.max_partition_bytes);
         if has_held_for_long {
             self.read_quickly = 0;
@@ -72,13 +73,16 @@ impl Sizes {
         brokers: usize,
     ) -> FetchRequest {
         let share = self.config.memory_limit / 4 / brokers;
-        let max_bytes =
+        let reserved =
             share.clamp(LEAST_POLL_BYTES, MOST_POLL_BYTES).min(self.most_request_bytes());
+        // A broker waits for no more than it may send. A reply above the reservation waits for memory.
+        let max_bytes = reserved.max(self.config.min_bytes);
         let each = max_bytes.min(self.config.max_partition_bytes);
         FetchRequest {
             max_wait: self.config.max_wait,
-            min_bytes: self.config.min_bytes.min(max_bytes),
+            min_bytes: self.config.min_bytes,
             max_bytes,
+            reserved,
             partitions: cursors.map(|cursor| cursor.request(each)).collect(),
             ..FetchRequest::default()
         }
@@ -116,6 +120,7 @@ impl Sizes {
                 request.max_wait = self.config.max_wait;
             }
         }
+        request.reserved = request.max_bytes;
         request
     }
 
@@ -128,7 +133,6 @@ impl Sizes {
     }
 
     fn most_request_bytes(&self) -> usize {
-        let configured = self.config.max_request_bytes.min(self.config.client.max_reply_bytes / 2);
-        configured.clamp(1, MOST_REQUEST_BYTES)
+        self.config.max_request_bytes.min(self.config.client.max_reply_bytes / 2).max(1)
     }
 }

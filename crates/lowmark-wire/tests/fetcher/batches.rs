@@ -27,6 +27,8 @@ pub(crate) struct Batch {
     pub(crate) flags: u16,
     pub(crate) producer: i64,
     pub(crate) records: Vec<Record>,
+    /// The zeros after the records.
+    pub(crate) padding: usize,
 }
 
 impl Batch {
@@ -45,7 +47,7 @@ impl Batch {
             }
             field(&mut records, Some(&body));
         }
-        let records = compress(self.codec, records);
+        let records = [compress(self.codec, records), vec![0; self.padding]].concat();
         let mut bytes = [
             &self.base.to_be_bytes()[..],
             &(49 + records.len() as i32).to_be_bytes(),
@@ -64,6 +66,43 @@ impl Batch {
         bytes[17..21].copy_from_slice(&crc.to_be_bytes());
         bytes
     }
+}
+
+/// The records as messages in format 0 or 1. With a codec they are in one wrapper, whose timestamp
+/// counts if `is_stamped`. A message's own timestamp is 1000 more than its offset.
+pub(crate) fn messages(
+    magic: u8,
+    codec: (u16, bool),
+    is_stamped: bool,
+    records: &[Record],
+) -> Vec<u8> {
+    let message =
+        |offset: i64, attributes: u8, time: i64, key: Option<&[u8]>, value: Option<&[u8]>| {
+            let mut body = vec![magic, attributes];
+            body.extend(time.to_be_bytes().iter().filter(|_| magic == 1));
+            for field in [key, value] {
+                body.extend(field.map_or(-1, |bytes| bytes.len() as i32).to_be_bytes());
+                body.extend(field.unwrap_or_default());
+            }
+            let (size, crc) = (4 + body.len() as u32, crc_fast::crc32_iso_hdlc(&body));
+            [&offset.to_be_bytes()[..], &size.to_be_bytes(), &crc.to_be_bytes(), &body].concat()
+        };
+    // After compaction, the relative offsets need not start at 0.
+    let base = if magic == 1 && codec.0 != 0 { records[0].offset - 3 } else { 0 };
+    let plain = |it: &Record| {
+        message(it.offset - base, 0, 1000 + it.offset, it.key.as_deref(), it.value.as_deref())
+    };
+    let set = Vec::from_iter(records.iter().flat_map(plain));
+    if codec.0 == 0 {
+        return set;
+    }
+    let mut value = compress(codec, set);
+    if magic == 0 && codec == (3, false) {
+        // The checksum of the frame's header is wrong in this format.
+        value[6] ^= 0xff;
+    }
+    let attributes = codec.0 as u8 | u8::from(is_stamped) << 3;
+    message(records[records.len() - 1].offset, attributes, 5, None, Some(&value))
 }
 
 /// The records of a slab.

@@ -4,4 +4,5 @@ mod batches;
 mod decoder;
 mod properties;
 mod replies;
+mod requests;
 mod simulation;

@@ -1,4 +1,4 @@
-//! Damaged and oversized replies, and a broker that is too old, over a real socket.
+//! Damaged and oversized replies, and errors of a whole connection, over a real socket.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -21,6 +21,9 @@ use lowmark_core::{NO_EPOCH, Owner, Position, Room, TopicPartition};
 use lowmark_wire::{FetchConfig, Fetcher, TokenHandle, decode_fetch_reply};
 
 use crate::batches::{Batch, Record};
+
+const FETCH: u8 = 1;
+const API_VERSIONS: u8 = 18;
 
 /// A reply after its size and correlation id. `header` is empty unless the version is flexible.
 fn body(header: &[u8], message: &impl Encodable, version: i16) -> Vec<u8> {
@@ -46,12 +49,8 @@ fn fetch_reply() -> Vec<u8> {
     )
 }
 
-/// Answers as the only broker of a cluster, and lets `damage` change each framed Fetch reply.
-fn serve(
-    mut socket: TcpStream,
-    newest_fetch: i16,
-    damage: &dyn Fn(&mut Vec<u8>),
-) -> std::io::Result<()> {
+/// Answers as the only broker of a cluster, and lets `damage` change each framed reply with this API key.
+fn serve(mut socket: TcpStream, key: u8, damage: &dyn Fn(&mut Vec<u8>)) -> std::io::Result<()> {
     loop {
         let mut size = [0; 4];
         socket.read_exact(&mut size)?;
@@ -59,8 +58,8 @@ fn serve(
         socket.read_exact(&mut request)?;
         let api = |key, newest| ApiVersion::default().with_api_key(key).with_max_version(newest);
         let reply = match request[1] {
-            18 => {
-                let apis = vec![api(1, newest_fetch), api(3, 9)];
+            API_VERSIONS => {
+                let apis = vec![api(1, 12), api(3, 9)];
                 body(&[], &ApiVersionsResponse::default().with_api_keys(apis), 0)
             }
             3 => {
@@ -78,20 +77,20 @@ fn serve(
             _ => fetch_reply(),
         };
         let mut frame = [&(reply.len() as u32 + 4).to_be_bytes(), &request[4..8], &reply].concat();
-        if request[1] == 1 {
+        if request[1] == key {
             damage(&mut frame);
         }
         socket.write_all(&frame)?;
     }
 }
 
-fn start(newest_fetch: i16, damage: impl Fn(&mut Vec<u8>) + Clone + Send + 'static) -> Fetcher {
+fn start(key: u8, damage: impl Fn(&mut Vec<u8>) + Clone + Send + 'static) -> Fetcher {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     thread::spawn(move || {
         for socket in listener.incoming().map_while(Result::ok) {
             let damage = damage.clone();
-            thread::spawn(move || serve(socket, newest_fetch, &damage));
+            thread::spawn(move || serve(socket, key, &damage));
         }
     });
     let config = FetchConfig::new(&address, [("reconnect.backoff.max.ms", "5")], 0).unwrap();
@@ -131,7 +130,7 @@ fn a_bad_reply_shows_its_cause_and_its_records_are_fetched_again() {
     for (damage, cause) in cases {
         let is_mended = Arc::new(AtomicBool::new(false));
         let flag = is_mended.clone();
-        let mut fetcher = start(12, move |frame| {
+        let mut fetcher = start(FETCH, move |frame| {
             if !flag.load(Ordering::SeqCst) {
                 damage(frame);
             }
@@ -150,7 +149,7 @@ fn a_bad_reply_shows_its_cause_and_its_records_are_fetched_again() {
 #[test]
 fn a_batch_that_was_damaged_on_the_way_is_not_delivered() {
     let batch = Batch { records: vec![Record::default()], ..Batch::default() }.encode();
-    let mut fetcher = start(12, move |frame| {
+    let mut fetcher = start(FETCH, move |frame| {
         let at = frame.windows(batch.len()).position(|bytes| bytes == batch).unwrap();
         // This is in its timestamp, which only the checksum can tell from a good one.
         frame[at + 30] ^= 1;
@@ -162,6 +161,22 @@ fn a_batch_that_was_damaged_on_the_way_is_not_delivered() {
     });
     assert!(read.slabs.is_empty());
     assert!(matches!(&read.next, Next::Unreadable(why) if why.contains("CRC")), "{:?}", read.next);
+}
+
+#[test]
+fn an_error_of_api_versions_is_tried_again() {
+    let has_failed = Arc::new(AtomicBool::new(false));
+    let flag = has_failed.clone();
+    let mut fetcher = start(API_VERSIONS, move |frame| {
+        if !flag.swap(true, Ordering::SeqCst) {
+            // UNKNOWN_SERVER_ERROR
+            frame[8..10].fill(0xff);
+        }
+    });
+    let room = Room { records: 1, bytes: 0, empty: true };
+    let slab =
+        wait(&mut fetcher, |it| it.planner().read(Owner::outside_pipeline(0), room).slabs.pop());
+    assert!(slab.offsets() == (0..1) && has_failed.load(Ordering::SeqCst));
 }
 
 #[test]

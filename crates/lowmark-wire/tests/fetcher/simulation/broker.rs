@@ -3,7 +3,8 @@
 use kafka_protocol::ResponseError::{self, *};
 use lowmark_core::NO_EPOCH;
 use lowmark_wire::plan::{
-    FetchReply, FetchRequest, Leader, Metadata, PartitionReply, PartitionRequest, TopicMetadata,
+    EpochEnds, FetchReply, FetchRequest, Leader, Metadata, PartitionReply, PartitionRequest,
+    TopicMetadata,
 };
 
 use super::world::{BROKERS, World, address, ms, number};
@@ -22,8 +23,8 @@ impl World {
             let index: usize = name.parse().unwrap();
             let log = &self.logs[index];
             if !is_stale {
-                self.known_leaders[index] =
-                    Some((log.id(), Leader { broker: log.leader, epoch: log.epoch }));
+                let epoch = if self.setup.has_stale_epochs { 0 } else { log.epoch };
+                self.known_leaders[index] = Some((log.id(), Leader { broker: log.leader, epoch }));
             }
             // A broker that lags may have an old leader, or not know a new topic.
             let isolated = self.isolated.as_ref().filter(|(isolated, _)| *isolated == broker);
@@ -105,7 +106,7 @@ impl World {
             self.sessions.insert(id, session);
             return None;
         }
-        let mut reply = FetchReply::default();
+        let mut reply = FetchReply { is_old: self.setup.is_old, ..FetchReply::default() };
         if self.happens(30) {
             reply.throttle = ms(self.random.u64(1..400));
         } else {
@@ -122,7 +123,27 @@ impl World {
             reply.session_id = id;
             self.sessions.insert(id, session);
         }
+        if self.setup.is_old {
+            self.epoch_ends(broker, request).apply(request, &mut reply);
+        }
         Some(reply)
+    }
+
+    /// The reply to OffsetForLeaderEpoch.
+    fn epoch_ends(&mut self, broker: i32, request: &FetchRequest) -> EpochEnds {
+        let mut ends = EpochEnds::default();
+        for asked in request.partitions.iter().filter(|asked| asked.needs_check) {
+            assert_eq!(request.session_epoch, -1, "a session may leave the partition out");
+            let (fails, log) = (self.happens(20), &self.logs[number(&asked.partition)]);
+            let end = match asked.leader_epoch {
+                _ if fails => Err(OffsetNotAvailable),
+                epoch if epoch != NO_EPOCH && epoch != log.epoch => Err(FencedLeaderEpoch),
+                _ if broker != log.leader => Err(NotLeaderOrFollower),
+                _ => Ok(log.end_of_epoch(asked.position.epoch)),
+            };
+            ends.0.insert(asked.partition.clone(), end);
+        }
+        ends
     }
 
     fn read(
@@ -142,12 +163,15 @@ impl World {
             PartitionReply { error: None, end: log.stable, ..failed(UnknownServerError) };
         if asked.topic_id != Some(log.id()) {
             return failed(UnknownTopicId);
-        } else if asked.leader_epoch != log.epoch {
+        } else if asked.leader_epoch != log.epoch && asked.leader_epoch != NO_EPOCH {
             return failed(FencedLeaderEpoch);
+        } else if broker != log.leader && (asked.leader_epoch == NO_EPOCH || broker != 0) {
+            return failed(NotLeaderOrFollower);
         } else if broker == log.leader && has_rack && self.setup.has_racks && broker != 0 {
             return PartitionReply { preferred_replica: Some(0), ..reply };
         }
-        if asked.position.epoch != NO_EPOCH {
+        assert!(broker == log.leader || has_rack, "a follower is not told the rack");
+        if asked.position.epoch != NO_EPOCH && !self.setup.is_old {
             assert_eq!(broker, log.leader, "a follower is asked to check an epoch");
             let end = log.end_of_epoch(asked.position.epoch).filter(|_| offset >= log.start);
             let Some(end) = end else { return failed(OffsetOutOfRange) };

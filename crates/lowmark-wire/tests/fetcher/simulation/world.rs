@@ -39,6 +39,11 @@ pub(super) struct Setup {
     pub(super) has_faults: bool,
     pub(super) has_racks: bool,
     pub(super) is_tiered: bool,
+    /// Whether the brokers stop at Fetch version 11, which has no topic ids and checks no epochs.
+    pub(super) is_old: bool,
+    /// Whether the metadata's leader epochs never rise (KAFKA-9212).
+    pub(super) has_stale_epochs: bool,
+    pub(super) min_bytes: &'static str,
     pub(super) prints: bool,
 }
 
@@ -51,12 +56,16 @@ impl Setup {
         has_faults: false,
         has_racks: false,
         is_tiered: false,
+        is_old: false,
+        has_stale_epochs: false,
+        min_bytes: "1",
         prints: false,
     };
 
     pub(super) fn random(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let is_large = random.u8(..20) == 0;
+        let is_old = random.u8(..3) == 0;
         let partitions = if is_large { 10 } else { random.usize(1..6) };
         Self {
             partitions,
@@ -66,6 +75,9 @@ impl Setup {
             has_faults: true,
             has_racks: random.u8(..3) == 0,
             is_tiered: random.u8(..5) == 0,
+            is_old,
+            has_stale_epochs: is_old && random.u8(..3) == 0,
+            min_bytes: if random.u8(..5) == 0 { "100" } else { "1" },
             prints: false,
         }
     }
@@ -119,7 +131,11 @@ pub(super) struct World {
 impl World {
     pub(super) fn new(seed: u64, setup: Setup) -> Self {
         let (mut random, now) = (Rng::with_seed(seed + 1), Instant::now());
-        let properties = [("client.rack", "near"), ("reconnect.backoff.max.ms", "1000")];
+        let properties = [
+            ("client.rack", "near"),
+            ("reconnect.backoff.max.ms", "1000"),
+            ("fetch.min.bytes", setup.min_bytes),
+        ];
         let config = FetchConfig::new("seed:3,seed:1,seed:2", properties, MEMORY_LIMIT).unwrap();
         let mut log = |index: usize| {
             let mut log = Log::default();
@@ -271,6 +287,11 @@ impl World {
                 self.throttled_until.remove(&broker(channel));
                 return drop(self.in_flight.remove(&channel));
             }
+            Command::EndSession(_, id) => {
+                assert!(!self.in_flight.contains_key(&channel), "its connection is busy");
+                self.throttled_until.remove(&broker(channel));
+                return drop(self.sessions.remove(&id));
+            }
             Command::Proceed => {
                 let (serial, reply) = self.in_flight.get_mut(&channel).expect("it is in flight");
                 let step = Step::Report(channel, *serial, Report::Fetched(reply.take().unwrap()));
@@ -358,6 +379,8 @@ impl World {
             52 => {
                 (log.start, log.resets) = (self.random.i64(log.start..=log.stable), log.resets + 1)
             }
+            // A fetch by name cannot tell a recreated topic from the old one.
+            53 if self.setup.is_old => {}
             53 => log.recreate(serial.into()),
             54 if self.isolated.is_none() && self.hung.is_none() => {
                 self.isolated = Some((leader, self.known_leaders.clone()));
