@@ -107,6 +107,10 @@ interleave orders="2000":
 simulate-fetcher seeds="0..100000":
     LOWMARK_SEEDS={{ seeds }} cargo test --profile simulation -p lowmark-wire --test fetcher every_schedule -- --nocapture
 
+# Run the producer's state machine on virtual time.
+simulate-producer seeds="0..100000":
+    LOWMARK_SEEDS={{ seeds }} cargo test --profile simulation -p lowmark-wire --test producer every_schedule -- --nocapture
+
 # Run the client layer's tests under valgrind.
 valgrind rebalances="1000":
     LOWMARK_REBALANCES={{ rebalances }} cargo test --test client --config 'target."cfg(all())".runner = ["valgrind", "--leak-check=full", "--errors-for-leak-kinds=definite,indirect", "--show-possibly-lost=no", "--error-exitcode=1"]'

@@ -23,7 +23,6 @@ struct Fixture {
     group: GroupClient,
     lookup: LookupClient,
     rebalances: usize,
-    config: ConsumerConfig,
     broker: EmbeddedBroker,
 }
 
@@ -69,7 +68,7 @@ impl Fixture {
         }
         let group = GroupClient::new(&Connector::default(), &config).unwrap();
         let lookup = LookupClient::new(&group, &config, Box::new(NoSearch), true);
-        Self { group, lookup, rebalances: 0, config, broker }
+        Self { group, lookup, rebalances: 0, broker }
     }
 
     fn wait<T>(&mut self, mut find: impl FnMut(&mut Self) -> Option<T>) -> T {

@@ -134,21 +134,19 @@ fn a_partition_without_a_leader_holds_only_its_lane() {
 /// Event Hubs throttles with the first error. The last comes from a broker that has just started.
 fn passing_errors_fail_no_record(s: &Scenario) {
     prepare(s, 1, 0);
-    let output = Output::at_least_once().set("delivery.timeout.ms", 1);
-    let member = run(skipping(s), output, forward);
     let errors = [
         Code::RD_KAFKA_RESP_ERR_POLICY_VIOLATION,
         Code::RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED,
         Code::RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART,
     ];
     for (error, round) in errors.into_iter().zip(1..) {
-        s.embedded().fail_next(RDKafkaApiKey::Produce, &[error; 3]);
         write(s, 1, 100);
+        s.embedded().fail_next(RDKafkaApiKey::Produce, &[error; 3]);
+        let member = s.bare_member().with(|b| b.partitions(&s.topic, [0]).skip_failed());
+        let member = run(member, Output::at_least_once().set("delivery.timeout.ms", 1), forward);
         until(|| member.has_problem("outputs wait"));
-        s.until_commit(0, 100 * round);
-        until(|| member.control.status().problems.is_empty());
+        finish(s, [member], (1, 100 * round)).assert_at_least_once();
     }
-    finish(s, [member], (1, 300)).assert_at_least_once();
 }
 
 fn a_refused_codec_is_left_out(s: &Scenario) {

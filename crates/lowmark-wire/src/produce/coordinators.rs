@@ -125,6 +125,11 @@ impl Coordinators {
         })
     }
 
+    /// Sends nothing before this time.
+    pub(super) fn wait_until(&mut self, at: Instant) {
+        self.retry_at = Some(at);
+    }
+
     /// The next request is another one, so it need not wait for the last one's back-off.
     pub(super) fn move_on(&mut self) {
         (self.failures, self.retry_at) = (0, None);

@@ -10,6 +10,8 @@ pub(super) struct Identity {
     producer: Option<ProducerId>,
     /// The number of each partition's next record.
     sequences: HashMap<TopicPartition, i32>,
+    /// The transactions in a row that have cost it its epoch.
+    losses: u32,
 }
 
 impl Identity {
@@ -22,6 +24,13 @@ impl Identity {
         if std::mem::replace(&mut self.producer, producer) != producer {
             self.sequences.clear();
         }
+    }
+
+    /// Goes on after a transaction. Returns how many before it, in a row, have also left it without an epoch.
+    pub(super) fn follow(&mut self, next: Option<ProducerId>) -> u32 {
+        self.set(next);
+        self.losses = if next.is_some() { 0 } else { self.losses.saturating_add(1) };
+        self.losses.saturating_sub(1)
     }
 
     /// A producer without a transactional id raises its epoch by itself (KIP-360). Unlike a new id, that

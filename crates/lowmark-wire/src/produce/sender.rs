@@ -362,7 +362,11 @@ impl Sender {
             ));
         }
         let Some(ended) = transaction.ended().cloned() else { return Stage::Sending(sending) };
-        self.identity.set(ended.producer);
+        // Two processes with one transactional id would otherwise fence each other before either commits.
+        if let losses @ 1.. = self.identity.follow(ended.producer) {
+            let wait = config.client.retry_backoff.delay(losses, destinations.random().f64());
+            self.coordinators.wait_until(now + wait);
+        }
         match ended.result {
             Ok(()) => self.written_outputs += queues.written() as u64,
             Err(_) => deliveries.fail_all(),

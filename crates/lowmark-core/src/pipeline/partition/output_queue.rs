@@ -244,6 +244,7 @@ impl OutputQueue {
         retry_at: Instant,
     ) -> Vec<RefusedRecord> {
         let (mut refused, mut failed_lanes) = (Vec::new(), HashSet::default());
+        let mut waiting_lanes = HashSet::default();
         for (offset, delivery) in deliveries {
             let entry = self.entry(offset);
             let (id, lane, outcome) = (entry.id, entry.lane, entry.outcome);
@@ -255,18 +256,20 @@ impl OutputQueue {
                     queue.remove(id, outcome);
                     continue;
                 }
-                Delivery::Refused(why) => {
-                    entry.state = State::Refused;
-                    queue.window.cell_mut(id).place = Place::Refused;
-                    let record = queue.ticket(id);
-                    refused.push(RefusedRecord { record, outcome, why: why.clone() });
-                }
-                // Only a lane's first record needs a timer. The others go in the write after its own.
-                Delivery::Waiting(_) if lane.is_none_or(|it| !failed_lanes.contains(&it)) => {
+                // Only a lane's first such record needs a timer. The others go in the write after its own.
+                Delivery::Waiting(_) if lane.is_some_and(|it| !waiting_lanes.insert(it)) => {}
+                Delivery::Waiting(_) if outcome != Outcome::DeadLettered => {
                     mark(Mark::OutputWaits);
                     entry.state = State::Refused;
                     queue.set_timer(id, retry_at);
                     self.block_lane(offset);
+                }
+                // A dead letter is tried again whatever has stopped it, and that is reported.
+                Delivery::Refused(why) | Delivery::Waiting(why) => {
+                    entry.state = State::Refused;
+                    queue.window.cell_mut(id).place = Place::Refused;
+                    let record = queue.ticket(id);
+                    refused.push(RefusedRecord { record, outcome, why: why.clone() });
                 }
                 _ => {}
             }

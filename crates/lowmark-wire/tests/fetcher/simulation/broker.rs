@@ -31,7 +31,7 @@ impl World {
             let known = isolated.map_or(&self.known_leaders, |(_, known)| known);
             let known = known[index].filter(|(id, _)| *id == log.id());
             TopicMetadata {
-                partition_count: 0,
+                partition_count: 1,
                 name: name.clone(),
                 id: known.map(|(id, _)| id),
                 error: known.is_none().then_some(UnknownTopicOrPartition),

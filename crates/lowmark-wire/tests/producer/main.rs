@@ -1,0 +1,3 @@
+//! The producer's decisions, without a broker.
+
+mod simulation;
