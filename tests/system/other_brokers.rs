@@ -44,12 +44,25 @@ fn a_backlog_and_new_records_run_once(s: &Scenario) {
     }
 }
 
-/// Kafka 0.11.0 has Fetch version 5, no fetch sessions, and no leader epochs for clients.
+/// Kafka 0.11.0 has Fetch version 5, no fetch sessions, no leader epochs for clients, and no
+/// request for a login's messages.
 #[test]
 #[ignore = "needs Apache Kafka: run `just test-real`"]
 fn the_oldest_release_is_read() {
     let kafka = OldKafka::start("0.11.0.3").unwrap();
     Scenario::run(Broker::Kafka(kafka.address()), a_backlog_and_new_records_run_once);
+    Scenario::run(Broker::Kafka(kafka.address()), |s| {
+        s.create(1);
+        s.fill(0, 5);
+        s.route_to(kafka.sasl_address());
+        let member = s.member().with(|b| {
+            let b = b.set("security.protocol", "sasl_plaintext").set("sasl.mechanism", "PLAIN");
+            b.set("sasl.username", "ann").set("sasl.password", "secret")
+        });
+        let member = member.run(succeed);
+        s.until_commit(0, 5);
+        member.stop();
+    });
 }
 
 /// Kafka 2.1 has Fetch version 10. Each log grows past its old end, so only the epoch shows the loss.

@@ -25,6 +25,12 @@
         </exclusion>
       </exclusions>
     </dependency>
+    <!-- Kafka 0.11 uses a class that Java 11 has dropped. -->
+    <dependency>
+      <groupId>javax.xml.bind</groupId>
+      <artifactId>jaxb-api</artifactId>
+      <version>2.3.1</version>
+    </dependency>
     <dependency>
       <groupId>org.slf4j</groupId>
       <artifactId>slf4j-simple</artifactId>

@@ -76,9 +76,17 @@ impl Admin {
         partitions: i32,
         settings: &[(&str, &str)],
     ) -> Result<()> {
-        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(-1));
-        topic.config = settings.to_vec();
-        first(block_on(self.admin()?.create_topics([&topic], &options()))?)?;
+        let admin = self.admin()?;
+        let create = |replicas| {
+            let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(replicas));
+            topic.config = settings.to_vec();
+            block_on(admin.create_topics([&topic], &options()))
+        };
+        first(match create(-1) {
+            // Before Kafka 2.4, a request cannot leave the number of replicas to the broker (KIP-464).
+            Err(KafkaError::AdminOp(RDKafkaErrorCode::UnsupportedFeature)) => create(1),
+            result => result,
+        }?)?;
         self.await_partitions(name, partitions)
     }
 

@@ -10,6 +10,8 @@ use super::{Address, Sasl, TlsConfig};
 #[derive(Clone)]
 pub(crate) struct ClientConfig {
     pub(crate) bootstrap: Vec<Address>,
+    /// Whether the bootstrap servers go by their canonical names in TLS and Kerberos (KIP-235).
+    pub(crate) has_aliases: bool,
     pub(crate) client_id: String,
     /// The limit of a reply, and of a batch once it is opened.
     pub(crate) max_reply_bytes: usize,
@@ -37,10 +39,7 @@ impl ClientConfig {
         };
         let lookups =
             [("use_all_dns_ips", false), ("resolve_canonical_bootstrap_servers_only", true)];
-        if set.choice("client.dns.lookup", false, &lookups)? {
-            let reason = "asks for canonical names, which only librdkafka looks up";
-            return Err(PropertyError::new("client.dns.lookup", reason));
-        }
+        let has_aliases = set.choice("client.dns.lookup", false, &lookups)?;
         let protocols = [
             ("plaintext", (false, false)),
             ("ssl", (true, false)),
@@ -61,6 +60,7 @@ impl ClientConfig {
         let retry_cap = set.millis("retry.backoff.max.ms", 1000)?;
         Ok(Self {
             bootstrap,
+            has_aliases,
             client_id: set.text("client.id").unwrap_or_else(|| "lowmark".into()),
             max_reply_bytes: set.size("receive.message.max.bytes", default_reply_bytes as i32)?,
             retry_backoff: Backoff { first: set.millis("retry.backoff.ms", 100)?, cap: retry_cap },

@@ -21,6 +21,9 @@ use crate::plan::describe;
 pub(super) struct Connection {
     config: Arc<ClientConfig>,
     address: Address,
+    /// See [`Connector::host_name`].
+    #[cfg(feature = "kerberos")]
+    pub(super) host_name: String,
     socket: TcpStream,
     stream: Box<dyn Stream>,
     versions: Vec<ApiVersion>,
@@ -35,10 +38,20 @@ impl Connection {
         socket: TcpStream,
         sends_certificate: bool,
     ) -> Result<Self, Error> {
-        let stream = connector.secure(socket.try_clone()?, &address.host, sends_certificate)?;
+        let host_name = connector.host_name(&address, &socket)?;
+        let stream = connector.secure(socket.try_clone()?, &host_name, sends_certificate)?;
         let versions = vec![ApiVersion::default().with_api_key(ApiVersionsRequest::KEY)];
         let config = connector.config.clone();
-        let mut this = Self { config, address, socket, stream, versions, correlation_id: 0 };
+        let mut this = Self {
+            config,
+            address,
+            #[cfg(feature = "kerberos")]
+            host_name,
+            socket,
+            stream,
+            versions,
+            correlation_id: 0,
+        };
         let reply = this.call(&ApiVersionsRequest::default(), 0..=0)?;
         if let Some(error) = reply.error_code.err() {
             return Err(Error::Failed(format!("ApiVersions fails: {}", describe(error))));
@@ -81,16 +94,28 @@ impl Connection {
 
     /// Sends a request, and waits for the size of its reply.
     pub(super) fn send<R: Request>(&mut self, request: &R, version: i16) -> Result<usize, Error> {
-        let config = &self.config;
         self.correlation_id = self.correlation_id.checked_add(1).unwrap_or(0);
         let header = RequestHeader::default()
             .with_request_api_key(R::KEY)
             .with_request_api_version(version)
             .with_correlation_id(self.correlation_id)
-            .with_client_id(Some(wire::text(&config.client_id)));
+            .with_client_id(Some(wire::text(&self.config.client_id)));
         let mut frame = vec![0; 4];
         header.encode(&mut frame, R::header_version(version)).map_err(Error::failed)?;
         request.encode(&mut frame, version).map_err(Error::failed)?;
+        self.send_frame(frame)
+    }
+
+    /// Sends bytes that are no request, and returns the answer.
+    pub(super) fn exchange_bytes(&mut self, bytes: &[u8]) -> Result<Vec<u8>, Error> {
+        let mut answer = vec![0; self.send_frame([&[0; 4], bytes].concat())?];
+        self.stream.read_exact(&mut answer)?;
+        Ok(answer)
+    }
+
+    /// Puts a frame's size in its first four bytes, sends it, and waits for the size of the reply.
+    fn send_frame(&mut self, mut frame: Vec<u8>) -> Result<usize, Error> {
+        let config = &self.config;
         let size = (frame.len() - 4) as u32;
         frame[..4].copy_from_slice(&size.to_be_bytes());
         self.stream.write_all(&frame)?;

@@ -35,7 +35,7 @@ pub(super) fn log_in(
         }
         #[cfg(feature = "kerberos")]
         Sasl::Kerberos { service, principal } => {
-            let host = connection.address().host.clone();
+            let host = connection.host_name.clone();
             let mut login = Login::begin(connection, "GSSAPI")?;
             super::kerberos::log_in(service, &host, principal.as_deref(), |it| login.exchange(it))?;
             Ok(login.lifetime)
@@ -59,19 +59,29 @@ pub(super) fn log_in(
 
 struct Login<'a> {
     connection: &'a mut Connection,
+    /// Before Kafka 1.0, the messages after the handshake are not wrapped in requests (KIP-152). Such a
+    /// broker refuses a login by closing the connection.
+    is_bare: bool,
     lifetime: Option<Duration>,
 }
 
 impl<'a> Login<'a> {
     fn begin(connection: &'a mut Connection, mechanism: &str) -> Result<Self, Error> {
         let request = SaslHandshakeRequest::default().with_mechanism(text(mechanism));
-        match connection.call(&request, 1..=1)?.error_code.err() {
-            None => Ok(Self { connection, lifetime: None }),
+        // Kerberos' last message has no answer unless it is wrapped, and each exchange here waits for one.
+        let oldest = i16::from(mechanism == "GSSAPI");
+        let version = connection.version::<SaslHandshakeRequest>(oldest..=1)?;
+        match connection.call(&request, version..=version)?.error_code.err() {
+            None => Ok(Self { connection, is_bare: version == 0, lifetime: None }),
             Some(error) => Err(Error::failed(format!("SASL {mechanism}: {}", describe(error)))),
         }
     }
 
     fn exchange(&mut self, message: Vec<u8>) -> Result<Vec<u8>, Error> {
+        if self.is_bare {
+            let answer = self.connection.exchange_bytes(&message);
+            return answer.map_err(|why| Error::failed(format!("the SASL login failed: {why}")));
+        }
         let request = SaslAuthenticateRequest::default().with_auth_bytes(message.into());
         let reply = self.connection.call(&request, 0..=1)?;
         if let Some(error) = reply.error_code.err() {

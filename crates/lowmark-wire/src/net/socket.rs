@@ -51,6 +51,16 @@ impl Connector {
         Err(error.into())
     }
 
+    /// The name that the broker at the other end of `socket` must prove to have. As in the Java client,
+    /// an address without a name stands for itself.
+    pub(super) fn host_name(&self, address: &Address, socket: &TcpStream) -> io::Result<String> {
+        if !self.config.has_aliases || !self.config.bootstrap.contains(address) {
+            return Ok(address.host.clone());
+        }
+        let ip = socket.peer_addr()?.ip();
+        Ok(dns_lookup::lookup_addr(&ip).unwrap_or_else(|_| ip.to_string()))
+    }
+
     #[cfg_attr(not(feature = "tls"), expect(unused_variables, reason = "only TLS needs them"))]
     pub(super) fn secure(
         &self,

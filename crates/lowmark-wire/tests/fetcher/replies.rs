@@ -93,7 +93,11 @@ fn start(key: u8, damage: impl Fn(&mut Vec<u8>) + Clone + Send + 'static) -> Fet
             thread::spawn(move || serve(socket, key, &damage));
         }
     });
-    let config = FetchConfig::new(&address, [("reconnect.backoff.max.ms", "5")], 0).unwrap();
+    fetch_from(&address, &[("reconnect.backoff.max.ms", "5")])
+}
+
+fn fetch_from(address: &str, properties: &[(&str, &str)]) -> Fetcher {
+    let config = FetchConfig::new(address, properties.iter().copied(), 0).unwrap();
     let mut fetcher = Fetcher::new(Arc::new(config), TokenHandle::default());
     let (owner, partition) = (Owner::outside_pipeline(0), TopicPartition::new("t", 0));
     let fetch =
@@ -193,4 +197,25 @@ fn no_damage_makes_the_decoder_of_replies_panic_or_allocate_much() {
         }
     });
     assert!(used.bytes_max < 64 << 10, "{used:?}");
+}
+
+/// A TLS handshake starts with the name that the client expects, unless that is an IP address.
+#[cfg(feature = "tls")]
+#[test]
+fn a_bootstrap_server_can_go_by_its_canonical_name() {
+    let name = dns_lookup::lookup_addr(&[127, 0, 0, 1].into()).unwrap();
+    for (lookup, is_named) in
+        [("use_all_dns_ips", false), ("resolve_canonical_bootstrap_servers_only", true)]
+    {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let mut fetcher =
+            fetch_from(&address, &[("security.protocol", "ssl"), ("client.dns.lookup", lookup)]);
+        fetcher.poll(Instant::now());
+        let (mut socket, mut header) = (listener.accept().unwrap().0, [0; 5]);
+        socket.read_exact(&mut header).unwrap();
+        let mut hello = vec![0; u16::from_be_bytes([header[3], header[4]]).into()];
+        socket.read_exact(&mut hello).unwrap();
+        assert_eq!(hello.windows(name.len()).any(|bytes| bytes == name.as_bytes()), is_named);
+    }
 }
