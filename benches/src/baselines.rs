@@ -1,16 +1,21 @@
 //! The consumers that teams commonly write on rdkafka. The two that run records concurrently keep
-//! no order.
+//! no order. Its producer is here too.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use lowmark_testkit::output_topic;
 use rdkafka::config::FromClientConfig;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, StreamConsumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::producer::{BaseRecord, DefaultProducerContext, Producer, ThreadedProducer};
 use rdkafka::util::Timeout;
 use rdkafka::{ClientConfig, Message};
 use tokio::sync::Semaphore;
 
 use crate::meter::{FETCH_TUNING, Meter, RunConfig};
+use crate::topic::TopicSpec;
 
 const SLOTS: usize = 1_000;
 
@@ -98,4 +103,30 @@ pub(crate) async fn barrier(meter: &Meter) -> Result<()> {
         consumer.commit(&consumer.position()?, mode).context("the barrier's commit failed")?;
     }
     Ok(())
+}
+
+/// Writes records like those of the usual topic from memory, idempotently and with lz4. It reads nothing, and has
+/// no transactions.
+pub(crate) fn producer_alone(meter: &Meter) -> Result<()> {
+    let config = &meter.config;
+    let producer: ThreadedProducer<DefaultProducerContext> =
+        ClientConfig::from_iter(config.properties.clone())
+            .set("bootstrap.servers", &config.brokers)
+            .set("enable.idempotence", "true")
+            .set("compression.type", "lz4")
+            .set("partitioner", "murmur2_random")
+            .set("linger.ms", "20")
+            .create()?;
+    let (topic, spec) = (output_topic(&config.group), TopicSpec::usual(config.records, 0));
+    let inputs = Vec::from_iter(spec.inputs().take(spec.keys as usize));
+    for input in inputs.iter().cycle().take(config.records as usize) {
+        let (key, value) =
+            input.key.as_deref().zip(input.payload.as_deref()).context("it has both")?;
+        while let Err((error, _)) = producer.send(BaseRecord::to(&topic).key(key).payload(value)) {
+            ensure!(error == KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), error);
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        meter.count(1);
+    }
+    Ok(producer.flush(Timeout::Never)?)
 }

@@ -79,6 +79,7 @@ impl BenchCase {
         match self.contender {
             LowmarkExactlyOnce
             | LowmarkAtLeastOnce
+            | RdkafkaProducer
             | KafkaStreams
             | ParallelConsumerTransactional
             | ParallelConsumerTransactionalEager => Some(self.records),

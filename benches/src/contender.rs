@@ -32,6 +32,7 @@ pub(crate) enum Contender {
     TaskPerRecord,
     SyncCommit,
     Barrier,
+    RdkafkaProducer,
     Ruststream,
     ParallelConsumer,
     ParallelConsumerReactor,
@@ -91,6 +92,7 @@ impl Contender {
             | TaskPerRecord
             | SyncCommit
             | Barrier
+            | RdkafkaProducer
             | Ruststream
             | ParallelConsumer
             | ParallelConsumerReactor

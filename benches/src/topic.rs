@@ -117,7 +117,7 @@ impl TopicSpec {
     }
 
     /// A key stays in one partition. Without skew, every filled partition gets as many records.
-    fn inputs(self) -> impl Iterator<Item = Input> {
+    pub(crate) fn inputs(self) -> impl Iterator<Item = Input> {
         let mut random = fastrand::Rng::with_seed(1);
         let ranks = if self.is_skewed { self.keys } else { 0 };
         let weights = Vec::from_iter((1..=ranks).scan(0.0, |sum, rank| {

@@ -251,6 +251,7 @@ impl Workload {
                 &[
                     (LowmarkExactlyOnce, 3_200_000),
                     (LowmarkAtLeastOnce, 3_200_000),
+                    (RdkafkaProducer, 3_200_000),
                     (KafkaStreams, 3_200_000),
                     (ParallelConsumerTransactional, 160_000),
                 ],

@@ -125,7 +125,7 @@ fn a_topic_that_is_down_holds_the_lane(s: &Scenario) {
 }
 
 fn a_missing_topic_holds_the_lane(s: &Scenario) {
-    let member = hold_5(s, letters(s).into(), "Unknown topic");
+    let member = hold_5(s, letters(s).into(), "the topic does not exist");
     s.create_topic(&letters(s), 1, &[]);
     s.until_commit(0, 8);
     member.stop();
@@ -138,7 +138,7 @@ fn a_letter_that_is_too_large_is_kept(s: &Scenario) {
         "6 waits for a letter that is never written",
     );
     s.create_topic(&letters(s), 1, &[("max.message.bytes", "1000")]);
-    hold_5(s, letters(s).into(), "too large; raise that topic's max.message.bytes").stop();
+    hold_5(s, letters(s).into(), "too many; raise that topic's max.message.bytes").stop();
     assert_eq!((s.committed(0), origins(s)), (Some(5), vec![]));
 }
 
@@ -190,7 +190,7 @@ fn a_letter_without_a_key_for_a_compacted_topic_names_the_cure(s: &Scenario) {
     s.fill(0, 1);
     let member = s.member().timeouts(ms(200), ms(5000)).with(|b| b.dead_letter(letters(s)));
     let member = member.run(give_up);
-    until(|| member.has_problem("takes no record without a key"));
+    until(|| member.has_problem("a compacted topic needs a key"));
     member.stop();
 }
 

@@ -26,7 +26,10 @@ pub use config::{
 pub use fetcher::Fetcher;
 pub use log_reader::LogReader;
 pub use lowmark_login::TokenHandle;
-pub use net::{Coordinator, decode_epoch_reply, decode_fetch_reply, decode_metadata_reply};
+pub use net::{
+    Coordinator, PRODUCER_REQUESTS, decode_epoch_reply, decode_fetch_reply, decode_metadata_reply,
+    decode_producer_reply,
+};
 pub use produce::{Producer, Watch};
 pub use time_search::find_ends_before;
 pub use truncation::find_truncations;

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use axum::routing::get;
-use lowmark::{Control, Message, Outbox, Output, Record};
+use lowmark::{Control, Message, Outbox, Record};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use metrics_util::MetricKindMask;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -52,6 +52,7 @@ pub(crate) async fn run(options: RelayArgs) -> Result<()> {
         serve(address, consumer.control(), admin_token(options.admin_token_file.as_deref())?)
             .await?;
     }
+    let output = options.output()?;
     let Some(topic) = options.output_topic.map(Arc::<str>::from) else {
         return Ok(consumer
             .run(async move |record: Record| service.post(&record).await.map(drop))
@@ -64,8 +65,6 @@ pub(crate) async fn run(options: RelayArgs) -> Result<()> {
         }
         Ok(())
     };
-    let output =
-        if options.exactly_once { Output::exactly_once() } else { Output::at_least_once() };
     Ok(consumer.run_with_output(output, handler).await?)
 }
 

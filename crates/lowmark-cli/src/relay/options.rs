@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{ArgGroup, Args};
-use lowmark::{Builder, End, Order, Start};
+use lowmark::{Builder, DeadLetter, End, Order, Output, Start};
 
-use crate::options::{duration, log_in, period, whole_name_regex};
+use crate::options::{duration, log_in, period, property, whole_name_regex};
 
 /// Send each record to an HTTP service, thousands at once and in key order.
 #[derive(Args)]
@@ -166,6 +166,15 @@ pub(crate) struct RelayArgs {
     /// Write those bodies and the dead letters in transactions. The service can still be called twice.
     #[arg(long, env = "LOWMARK_EXACTLY_ONCE", value_parser = BoolishValueParser::new(), help_heading = "Failures and outputs")]
     pub(super) exactly_once: bool,
+    /// Set a property of the producer that writes both, such as compression.type=none. Repeat it, or give one on each line.
+    #[arg(
+        long,
+        env = "LOWMARK_PRODUCER_PROPERTY",
+        hide_env_values = true,
+        value_name = "NAME=VALUE",
+        help_heading = "Failures and outputs"
+    )]
+    producer_property: Vec<String>,
 
     /// Serve /metrics, the probes and the admin routes here.
     #[arg(long, env = "LOWMARK_LISTEN", value_name = "ADDRESS:PORT", help_heading = "Operating")]
@@ -186,9 +195,7 @@ impl RelayArgs {
                 "the topic {output:?} is also a source, so the relay would read its own outputs"
             );
         }
-        let lines =
-            self.property.iter().flat_map(|it| it.lines()).filter(|line| !line.trim().is_empty());
-        let properties = Vec::from_iter(lines.map(str::to_owned));
+        let properties = Vec::from_iter(lines(&self.property).map(str::to_owned));
         let login =
             log_in(self.bootstrap_server.as_deref(), self.command_config.as_deref(), &properties)?;
         let [first, cap] = [BACKOFF.0, BACKOFF.1].map(|it| it.as_millis().to_string());
@@ -207,7 +214,7 @@ impl RelayArgs {
         builder = self.memory_budget.into_iter().fold(builder, Builder::memory_budget);
         builder = self.drain_timeout.into_iter().fold(builder, Builder::drain_timeout);
         builder = self.max_attempts.into_iter().fold(builder, Builder::max_attempts);
-        builder = self.dead_letter.as_deref().into_iter().fold(builder, Builder::dead_letter);
+        builder = self.letters()?.into_iter().fold(builder, Builder::dead_letter);
         if let Some(name) = self.order_by_header.clone() {
             builder = builder.lane_by(format!("header {name}"), move |record| {
                 record.header(&name).map(<[u8]>::to_vec)
@@ -216,10 +223,46 @@ impl RelayArgs {
         Ok(builder)
     }
 
+    pub(super) fn output(&self) -> Result<Output> {
+        let output =
+            if self.exactly_once { Output::exactly_once() } else { Output::at_least_once() };
+        Ok(self
+            .producer_properties()?
+            .into_iter()
+            .fold(output, |it, (name, value)| it.set(name, value)))
+    }
+
+    fn letters(&self) -> Result<Option<DeadLetter>> {
+        let mut properties = self.producer_properties()?;
+        ensure!(
+            properties.is_empty() || self.dead_letter.is_some() || self.output_topic.is_some(),
+            "--producer-property has no effect without --output-topic or --dead-letter"
+        );
+        // The letters then go through the output's producer.
+        if self.exactly_once {
+            properties.clear();
+        }
+        let with_properties = |topic| {
+            properties
+                .iter()
+                .fold(DeadLetter::topic(topic), |it, (name, value)| it.set(name, value))
+        };
+        Ok(self.dead_letter.as_ref().map(with_properties))
+    }
+
+    fn producer_properties(&self) -> Result<Vec<(String, String)>> {
+        lines(&self.producer_property).map(property).collect()
+    }
+
     /// The builder reports a pattern that is not valid.
     fn reads(&self, topic: &str) -> bool {
         let pattern = self.topic_pattern.as_deref().and_then(|it| whole_name_regex(it).ok());
         self.topic.iter().any(|it| it.trim() == topic)
             || pattern.is_some_and(|it| it.is_match(topic))
     }
+}
+
+/// A variable can hold several values of a flag only as lines.
+fn lines(values: &[String]) -> impl Iterator<Item = &str> {
+    values.iter().flat_map(|it| it.lines()).filter(|line| !line.trim().is_empty())
 }

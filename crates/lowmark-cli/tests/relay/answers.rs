@@ -20,6 +20,7 @@ on_embedded!(
     a_few_records_that_always_fail_are_not_an_outage,
     a_service_that_hangs_uses_up_few_attempts,
     bodies_become_outputs,
+    the_producer_takes_properties,
 );
 on_kafka!(bodies_become_outputs_in_transactions);
 
@@ -142,6 +143,17 @@ fn echo(s: &Scenario, flags: &str) {
 
 fn bodies_become_outputs(s: &Scenario) {
     echo(s, "");
+}
+
+fn the_producer_takes_properties(s: &Scenario) {
+    write(s, texts(["longer than the limit"]));
+    let service = Service::start(async |request| request.body);
+    let flags = format!("--output-topic {}.out --producer-property message.max.bytes=10", s.topic);
+    let log = Process::start(s, &mut relay(s, &service.url, &flags)).ends_with(1);
+    assert!(log.contains("see the producer's message.max.bytes"), "{log}");
+    let flags = format!("--dead-letter {}.dead --producer-property debug=all", s.topic);
+    let log = Process::start(s, &mut relay(s, &service.url, &flags)).ends_with(1);
+    assert!(log.contains("dead letters: debug is refused"), "{log}");
 }
 
 fn bodies_become_outputs_in_transactions(s: &Scenario) {

@@ -178,11 +178,6 @@ unsafe extern "C" fn log(
         _ if facility == "FAIL" || facility == "FATAL" => {
             tracing::debug!(target: "librdkafka", facility, "{line}")
         }
-        // A transaction that meets a rebalance is aborted and repeated, and a new cluster gives no
-        // producer id at first. lowmark gets these errors too, and logs them if they last.
-        _ if facility == "TXNERR" || facility == "GETPID" => {
-            tracing::debug!(target: "librdkafka", facility, "{line}")
-        }
         ..=3 => tracing::error!(target: "librdkafka", facility, "{line}"),
         4 => tracing::warn!(target: "librdkafka", facility, "{line}"),
         5 | 6 => tracing::info!(target: "librdkafka", facility, "{line}"),

@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use lowmark_login::{TOKEN_PROPERTIES, TokenHandle};
+
 use super::ClientConfig;
 use super::properties::{Properties, PropertyError};
 use crate::produce::{Codec, Partitioner};
@@ -64,6 +66,8 @@ pub struct TransactionConfig {
 #[derive(Clone)]
 pub struct ProduceConfig {
     pub(crate) client: Arc<ClientConfig>,
+    /// The tokens that its properties ask for, if they name a source.
+    pub(crate) tokens: Option<TokenHandle>,
     pub(crate) transaction: Option<TransactionConfig>,
     pub(crate) is_idempotent: bool,
     pub(crate) creates_topics: bool,
@@ -102,16 +106,24 @@ impl ProduceConfig {
         let refuse = |name, reason| Err(PropertyError::new(name, reason));
         // A key moves when its topic grows, so new partitions are looked for often.
         let defaults = [("topic.metadata.refresh.interval.ms", "3000")];
-        let mut set =
-            Properties::new(defaults.into_iter().chain(connecting).chain(own.iter().copied()));
+        let all = Vec::from_iter(defaults.into_iter().chain(connecting).chain(own.iter().copied()));
+        let tokens = TokenHandle::for_properties(all.iter().copied())
+            .map_err(|error| PropertyError::new(error.property, error.reason))?;
+        let mut set = Properties::new(all);
         let brokers = set.text("bootstrap.servers").unwrap_or_default();
-        let config =
-            Self::take(purpose, ClientConfig::take(&brokers, &mut set, 100_000_000)?, &mut set)?;
+        let client = ClientConfig::take(&brokers, &mut set, 100_000_000)?;
+        let config = Self { tokens, ..Self::take(purpose, client, &mut set)? };
         if config.transaction.is_some() && is_own("bootstrap.servers") {
             let reason = "is refused: a transaction commits the group's offsets, so it must be on the consumer's cluster";
             return refuse("bootstrap.servers", reason);
         }
-        let unused = set.names().chain(["socket.timeout.ms"]).find(|name| is_own(name));
+        let is_for_tokens =
+            |name: &&str| config.tokens.is_some() && TOKEN_PROPERTIES.contains(name);
+        let unused = set
+            .names()
+            .filter(|name| !is_for_tokens(name))
+            .chain(["socket.timeout.ms"])
+            .find(|name| is_own(name));
         let Some(name) = unused else { return Ok(config) };
         let known = NO_EFFECT.iter().find(|(start, _)| name.starts_with(start));
         refuse(
@@ -173,6 +185,7 @@ impl ProduceConfig {
             Some(set.millis("delivery.timeout.ms", 2000)?).filter(|it| !it.is_zero());
         Ok(Self {
             client: client.into(),
+            tokens: None,
             is_idempotent,
             creates_topics: set.flag("allow.auto.create.topics", false)?,
             partitioner: set.choice(

@@ -7,6 +7,7 @@ mod epochs;
 mod error;
 #[cfg(feature = "kerberos")]
 mod kerberos;
+mod produce_replies;
 mod produce_requests;
 mod produce_thread;
 mod sasl;
@@ -19,6 +20,7 @@ mod wire;
 
 pub use self::coordinator::Coordinator;
 pub use self::epochs::decode_epoch_reply;
+pub use self::produce_replies::{PRODUCER_REQUESTS, decode_producer_reply};
 pub(crate) use self::produce_thread::{ProduceThread, ThreadReport};
 pub(crate) use self::socket::Connector;
 pub(crate) use self::thread::ConnectionThread;

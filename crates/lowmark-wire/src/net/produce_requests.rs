@@ -1,15 +1,11 @@
-//! Converts between the sender's messages and those of Kafka's protocol.
+//! Makes the sender's requests in Kafka's protocol.
 //!
 //! A request's version tells the broker whether the producer follows KIP-890. So the versions that say so are
 //! used only on a cluster that has the feature, and there always.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::Duration;
 
-use foldhash::HashMap;
-use kafka_protocol::ResponseError;
-use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTopic;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::txn_offset_commit_request::{
@@ -20,14 +16,13 @@ use lowmark_core::{Generation, StoredCommit, TopicPartition};
 
 use super::connection::Connection;
 use super::error::Error;
+use super::produce_replies::{Answered, answer, answer_of_partitions, produce_reply};
 use super::wire::{self, text};
 use crate::config::{Address, ProduceConfig, TransactionConfig};
 use crate::produce::{
-    BatchEncoder, BatchReply, CoordinatorKind, Denied, Granted, ProduceReply, ProduceRequest,
-    ProducerId, Report, Request,
+    BatchEncoder, CoordinatorKind, Granted, ProduceReply, ProduceRequest, ProducerId, Report,
+    Request,
 };
-
-type Answered = Result<Result<Granted, Denied>, Error>;
 
 pub(super) struct Requests {
     config: Arc<ProduceConfig>,
@@ -98,22 +93,7 @@ impl Requests {
         let has_kip_890 = request.producer.is_some_and(|it| it.has_kip_890);
         let reply = connection.call(&message, if has_kip_890 { 12..=12 } else { 3..=11 })?;
 
-        let mut answers = HashMap::default();
-        for topic in &reply.responses {
-            answers.extend(
-                topic.partition_responses.iter().map(|it| ((topic.name.as_str(), it.index), it)),
-            );
-        }
-        let batches = request.batches.iter().map(|batch| {
-            let answer = answers.get(&(batch.partition.topic(), batch.partition.partition()))?;
-            let invalid = answer.record_errors.iter().map(|it| it.batch_index as usize);
-            Some(BatchReply { error: answer.error_code.err(), invalid: invalid.collect() })
-        });
-        let throttle = Duration::from_millis(reply.throttle_time_ms.max(0) as u64);
-        Ok(ProduceReply {
-            throttle: throttle.min(wire::LONGEST_THROTTLE),
-            batches: batches.collect::<Option<_>>().ok_or_else(lacks_partition)?,
-        })
+        produce_reply(&reply, &request.batches)
     }
 
     fn find_coordinator(&self, connection: &mut Connection, kind: CoordinatorKind) -> Answered {
@@ -272,31 +252,4 @@ fn check_transactions(connection: &mut Connection) -> Result<bool, Error> {
     Ok(features
         .iter()
         .any(|it| it.name.as_str() == "transaction.version" && it.max_version_level >= 2))
-}
-
-fn answer(code: i16, granted: Granted) -> Result<Granted, Denied> {
-    code.err().map_or(Ok(granted), |error| Err(Denied { error, partitions: Vec::new() }))
-}
-
-fn answer_of_partitions<'a>(
-    codes: HashMap<TopicPartition, i16>,
-    asked: impl Iterator<Item = &'a TopicPartition>,
-) -> Answered {
-    let errors = asked.map(|partition| Some((partition, codes.get(partition)?.err())));
-    let errors = errors.collect::<Option<Vec<_>>>().ok_or_else(lacks_partition)?;
-    // The other partitions of a request that fails have this error.
-    let is_consequence = |&error: &ResponseError| error == ResponseError::OperationNotAttempted;
-    let Some(error) = errors.iter().filter_map(|&(_, error)| error).min_by_key(is_consequence)
-    else {
-        return Ok(Ok(Granted::Done));
-    };
-    let concerned = errors.into_iter().filter(|&(_, own)| own == Some(error));
-    Ok(Err(Denied {
-        error,
-        partitions: concerned.map(|(partition, _)| partition.clone()).collect(),
-    }))
-}
-
-fn lacks_partition() -> Error {
-    Error::failed("the reply is damaged: it lacks a partition")
 }

@@ -42,12 +42,15 @@ pub struct Producer {
 }
 
 impl Producer {
-    /// It uses no network.
+    /// It uses no network. It logs in with `token`, unless its properties name a source of tokens.
     pub fn new(config: ProduceConfig, token: TokenHandle) -> Self {
         let (config, (outbox, reports)) = (Arc::new(config), mpsc::channel());
         Self {
             sender: Sender::new(config.clone(), fastrand::u64(..)),
-            connector: Arc::new(Connector::new(config.client.clone(), token)),
+            connector: Arc::new(Connector::new(
+                config.client.clone(),
+                config.tokens.clone().unwrap_or(token),
+            )),
             threads: BTreeMap::new(),
             outbox,
             reports,

@@ -181,7 +181,7 @@ impl Queue {
             }
             BatchError::TooLarge if length > 1 => topic.shrink_batches(bytes),
             BatchError::TooLarge => {
-                topic.restore_batches(context.config);
+                topic.note_large_record();
                 let bytes = self.items[0].size as usize;
                 self.refuse(|index| index == 0, Refusal::TooLarge { bytes }, context);
             }

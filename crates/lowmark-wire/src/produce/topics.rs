@@ -28,6 +28,8 @@ pub(super) struct Topic {
     used_at: Instant,
     /// The most bytes of a batch with several records. No error gives the topic's own limit.
     batch_bytes: usize,
+    /// Whether one record of the last write was too large, which may be why its batches were.
+    had_large_record: bool,
     codec: Codec,
     outages: BTreeMap<i32, Outage>,
 }
@@ -84,9 +86,10 @@ impl Topic {
         self.batch_bytes = self.batch_bytes.min(bytes / 2);
     }
 
-    /// Notes that one record was too large, which is why the batches with it were.
-    pub(super) fn restore_batches(&mut self, config: &ProduceConfig) {
-        self.batch_bytes = config.batch_bytes;
+    /// Notes that one record was too large. The rest of its write keeps the small batches, because it may have
+    /// many more such records.
+    pub(super) fn note_large_record(&mut self) {
+        self.had_large_record = true;
     }
 
     fn update(&mut self, reply: Option<TopicMetadata>) {
@@ -130,10 +133,14 @@ impl Topics {
             metadata: None,
             used_at: now,
             batch_bytes: config.batch_bytes,
+            had_large_record: false,
             codec: config.codec,
             outages: BTreeMap::new(),
         });
         topic.used_at = now;
+        if std::mem::take(&mut topic.had_large_record) {
+            topic.batch_bytes = config.batch_bytes;
+        }
         topic
     }
 

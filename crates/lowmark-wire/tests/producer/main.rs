@@ -1,3 +1,5 @@
 //! The producer's decisions, without a broker.
 
+mod batches;
+mod replies;
 mod simulation;
