@@ -448,7 +448,7 @@ impl Partition {
     }
 
     /// See [`OutputQueue::select`].
-    pub(super) fn select_outputs(&self, most_bytes: usize, only_tried: bool) -> Selection {
+    pub(super) fn select_outputs(&mut self, most_bytes: usize, only_tried: bool) -> Selection {
         self.outputs.select(most_bytes, only_tried)
     }
 

@@ -4,7 +4,6 @@
 //! outputs are written before that record's, because a write never takes a record without the earlier
 //! ones of its lane.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -31,9 +30,12 @@ enum State {
     Refused,
     /// They were refused, and are to be tried again.
     Retrying,
+    /// It no longer counts, and is about to be removed or replaced.
+    Released,
 }
 
 struct Entry {
+    offset: i64,
     id: Id,
     lane: Option<u64>,
     outcome: Outcome,
@@ -46,8 +48,10 @@ struct Entry {
 
 #[derive(Default)]
 pub(super) struct OutputQueue {
-    /// By offset, which within a lane is the order in which they ran.
-    entries: BTreeMap<i64, Entry>,
+    /// The first `sorted` are by offset, which within a lane is the order in which they ran. Workers only
+    /// append, and a write sorts the rest in.
+    entries: Vec<Entry>,
+    sorted: usize,
     /// For each lane that waits for refused outputs, the number of their records. The next record of
     /// such a lane stays in it, so that no further one starts.
     blocked: HashMap<u64, usize>,
@@ -170,11 +174,12 @@ impl OutputQueue {
 
     /// The first records that can be written, until they have `most_bytes`. With `only_tried` those
     /// are records that a write has had without refusing them.
-    pub(super) fn select(&self, most_bytes: usize, only_tried: bool) -> Selection {
+    pub(super) fn select(&mut self, most_bytes: usize, only_tried: bool) -> Selection {
+        self.sort();
         let mut selection = Selection { only_tried, ..Selection::default() };
         let (mut refusals, mut skipped_lanes) = (Refusals::default(), HashSet::default());
         let mut bytes = 0;
-        for (&offset, entry) in self.entries.iter().filter(|(_, it)| !refusals.hold_back(it)) {
+        for entry in self.entries.iter().filter(|it| !refusals.hold_back(it)) {
             if bytes >= most_bytes {
                 selection.has_more = true;
                 break;
@@ -185,7 +190,7 @@ impl OutputQueue {
                 selection.has_more = true;
                 skipped_lanes.extend(entry.lane);
             } else {
-                selection.records.push((offset, entry.id));
+                selection.records.push((entry.offset, entry.id));
                 bytes += entry.bytes;
             }
         }
@@ -198,8 +203,9 @@ impl OutputQueue {
         let mut wanted = selection.records.iter().peekable();
         let mut refusals = Refusals::default();
         self.held_back = HeldBack::default();
-        for (&offset, entry) in &mut self.entries {
-            let is_refused = refusals.hold_back(entry);
+        self.sort();
+        for entry in &mut self.entries {
+            let (offset, is_refused) = (entry.offset, refusals.hold_back(entry));
             if wanted.next_if(|&&(wanted, _)| wanted == offset).is_some() {
                 entry.state = if entry.state == State::New { State::Tried } else { entry.state };
                 add(offset, entry.outputs.clone(), entry.bytes);
@@ -212,7 +218,7 @@ impl OutputQueue {
 
     /// Whether a record's outputs were refused, and are not being tried again.
     pub(super) fn is_refused(&self, offset: i64) -> bool {
-        self.entries.get(&offset).is_some_and(|entry| entry.state == State::Refused)
+        self.find(offset).is_some_and(|index| self.entries[index].state == State::Refused)
     }
 
     /// Lets a write take a refused record's outputs again.
@@ -231,7 +237,8 @@ impl OutputQueue {
             queue.vacate(ticket.id);
             queue.leave_lane(ticket.id);
         }
-        self.insert(queue, ticket, outcome);
+        let entry = self.admit(queue, ticket, outcome);
+        self.entries.push(entry);
     }
 
     /// Takes in the results of a write, by rising offset. Returns the records that were refused. Those whose
@@ -245,13 +252,18 @@ impl OutputQueue {
     ) -> Vec<RefusedRecord> {
         let (mut refused, mut failed_lanes) = (Vec::new(), HashSet::default());
         let mut waiting_lanes = HashSet::default();
+        let mut index = 0;
         for (offset, delivery) in deliveries {
-            let entry = self.entry(offset);
+            index += self.entries[index..]
+                .iter()
+                .position(|it| it.offset == offset)
+                .expect("it is queued");
+            let entry = &mut self.entries[index];
             let (id, lane, outcome) = (entry.id, entry.lane, entry.outcome);
             match delivery {
                 // A lane finishes in order, so its later outputs are written again after a failure.
                 Delivery::Acknowledged if lane.is_none_or(|it| !failed_lanes.contains(&it)) => {
-                    self.remove(queue, offset);
+                    self.release(queue, index);
                     rules.finish_superseded(queue, id);
                     queue.remove(id, outcome);
                     continue;
@@ -275,6 +287,12 @@ impl OutputQueue {
             }
             failed_lanes.extend(lane);
         }
+        let before = self.entries.len();
+        self.entries.retain(|entry| entry.state != State::Released);
+        self.sorted -= before - self.entries.len();
+        if self.entries.capacity() > 4 * self.entries.len() {
+            self.entries.shrink_to(2 * self.entries.len());
+        }
         refused
     }
 
@@ -289,8 +307,9 @@ impl OutputQueue {
         let (id, offset) = (ticket.id, ticket.attempt.offset());
         match how {
             Settlement::Finished(outcome) => {
-                self.remove(queue, offset);
-                self.insert(queue, ticket, outcome);
+                let index = self.find(offset).expect("the record is queued");
+                self.release(queue, index);
+                self.entries[index] = self.admit(queue, ticket, outcome);
                 return self.forget_held_back();
             }
             Settlement::Retry(at) | Settlement::Defer(at) => {
@@ -322,29 +341,45 @@ impl OutputQueue {
         self.start_below = None;
     }
 
-    fn entry(&mut self, offset: i64) -> &mut Entry {
-        self.entries.get_mut(&offset).expect("the record is queued")
+    fn sort(&mut self) {
+        if std::mem::replace(&mut self.sorted, self.entries.len()) < self.entries.len() {
+            self.entries.sort_by_key(|entry| entry.offset);
+        }
     }
 
-    fn insert(&mut self, queue: &mut RunQueue, ticket: &Ticket, outcome: Outcome) {
+    /// The index of a record, if a write has looked at it.
+    fn find(&self, offset: i64) -> Option<usize> {
+        self.entries[..self.sorted].binary_search_by_key(&offset, |entry| entry.offset).ok()
+    }
+
+    fn entry(&mut self, offset: i64) -> &mut Entry {
+        let index = self.find(offset).expect("the record is queued");
+        &mut self.entries[index]
+    }
+
+    /// Counts a record as queued, and returns its entry.
+    fn admit(&mut self, queue: &mut RunQueue, ticket: &Ticket, outcome: Outcome) -> Entry {
         let (id, outputs) = (ticket.id, ticket.outputs.clone());
         queue.window.cell_mut(id).place = Place::Queued;
         // The record counts too, so that records with small outputs cannot fill the memory pool.
         let bytes = ENTRY_BYTES + outputs.footprint().max(queue.window.footprint(id));
-        let lane = queue.lane(id);
-        let entry =
-            Entry { id, lane, outcome, outputs, bytes, state: State::New, blocks_lane: false };
-        self.entries.insert(ticket.attempt.offset(), entry);
+        let (offset, lane) = (ticket.attempt.offset(), queue.lane(id));
         self.bytes += bytes;
+        Entry { offset, id, lane, outcome, outputs, bytes, state: State::New, blocks_lane: false }
     }
 
-    fn remove(&mut self, queue: &mut RunQueue, offset: i64) {
-        let entry = self.entries.remove(&offset).expect("the record is queued");
+    /// Undoes [`admit`](Self::admit) and [`block_lane`](Self::block_lane).
+    fn release(&mut self, queue: &mut RunQueue, index: usize) {
+        let entry = &mut self.entries[index];
+        let blocked = entry.lane.filter(|_| entry.blocks_lane);
         self.bytes -= entry.bytes;
-        if matches!(entry.state, State::Refused | State::Retrying) {
+        if matches!(
+            std::mem::replace(&mut entry.state, State::Released),
+            State::Refused | State::Retrying
+        ) {
             self.forget_held_back();
         }
-        let Some(lane) = entry.lane.filter(|_| entry.blocks_lane) else { return };
+        let Some(lane) = blocked else { return };
         let blockers = self.blocked.get_mut(&lane).expect("the lane is blocked");
         *blockers -= 1;
         if *blockers == 0 {
@@ -357,11 +392,12 @@ impl OutputQueue {
     }
 
     pub(super) fn verify(&self, queue: &RunQueue) {
-        assert_eq!(self.bytes, self.entries.values().map(|entry| entry.bytes).sum());
+        assert_eq!(self.bytes, self.entries.iter().map(|entry| entry.bytes).sum());
+        assert!(self.entries[..self.sorted].is_sorted_by(|a, b| a.offset < b.offset));
         assert!(self.held_back.bytes <= self.bytes);
         let has_run = |&id: &Id| matches!(queue.place(id), Place::Queued | Place::Refused);
         assert_eq!(self.entries.len(), queue.window.records().filter(has_run).count());
-        let blockers = self.entries.values().filter(|it| it.blocks_lane && it.lane.is_some());
+        let blockers = self.entries.iter().filter(|it| it.blocks_lane && it.lane.is_some());
         assert_eq!(blockers.count(), self.blocked.values().sum());
     }
 }

@@ -88,12 +88,12 @@ fn run_to(mark: Mark, seed: u64) {
 /// The outputs that could make a write due are those of a lost or revoked partition.
 #[test]
 fn outputs_that_cannot_be_written_make_no_transaction_due() {
-    run_to(Mark::OutputsOfOtherPartitions, 10);
+    run_to(Mark::OutputsOfOtherPartitions, 13);
 }
 
 #[test]
 fn a_record_below_the_cut_gets_the_next_transaction() {
-    run_to(Mark::RetriedWriteCutToNothing, 53);
+    run_to(Mark::RetriedWriteCutToNothing, 275);
 }
 
 /// A checkpoint is too long for the broker until more of its gaps have closed.
@@ -104,7 +104,7 @@ fn a_transaction_grows_until_its_checkpoint_fits() {
 
 #[test]
 fn outputs_behind_a_retried_refusal_are_written() {
-    run_to(Mark::RefusedOutputRetried, 38);
+    run_to(Mark::RefusedOutputRetried, 6);
 }
 
 #[test]
