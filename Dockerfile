@@ -2,7 +2,7 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /lowmark
 COPY . .
-RUN cargo build --release --locked -p lowmark-cli && strip target/release/lowmark
+RUN cargo build --release --locked -p lowmark-cli --features aws && strip target/release/lowmark
 
 FROM debian:bookworm-slim
 # TLS trusts the system's certificates, unless it is given others.

@@ -1,3 +1,6 @@
+# The logins that a first build leaves out, for their build time and their C libraries.
+logins := "lowmark-cli/aws,lowmark-cli/kerberos"
+
 # List the recipes.
 default:
     @just --list
@@ -10,24 +13,30 @@ test:
 test-real:
     cargo test -- --ignored
 
+# OIDC, MSK IAM, Kerberos and Java's stores, on Apache Kafka and a KDC.
+test-logins:
+    cargo test --features {{ logins }} --test logins
+
 # rustfmt, clippy, rustdoc and mypy, on all code.
 lint:
     cargo fmt --all --check
     cargo fmt --manifest-path fuzz/Cargo.toml --check
     cargo fmt --manifest-path benches/peers/ruststream/Cargo.toml --check
     cargo fmt --manifest-path benches/peers/krafka/Cargo.toml --check
-    cargo clippy --workspace --all-targets --features criterion -- -D warnings
-    cargo clippy --workspace --test upgrade -- -D warnings
+    cargo clippy --workspace --all-targets --features criterion,{{ logins }} -- -D warnings
+    cargo clippy --workspace --test upgrade --features {{ logins }} -- -D warnings
+    cargo clippy -p lowmark-login -- -D warnings
     cargo clippy -p lowmark-core --features shuttle --test interleavings -- -D warnings
     cargo clippy --manifest-path fuzz/Cargo.toml -- -D warnings
-    RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps
-    mypy --strict --cache-dir target/mypy examples/relay
+    RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps --features {{ logins }}
+    mypy --strict --cache-dir target/mypy examples/relay crates/lowmark-cli/tests/logins
 
 # Check that each feature builds on its own.
 features:
     for features in '' postgres mysql sqlite; do cargo check -p lowmark-sql --features "$features" || exit; done
     for features in json opentelemetry serde testing; do cargo check -p lowmark --features $features || exit; done
     for features in '' tls tls-vendored; do for crate in lowmark-wire lowmark lowmark-lag; do cargo check -p $crate --features "$features" || exit; done; done
+    for features in aws kerberos oidc; do for crate in lowmark lowmark-lag; do cargo check -p $crate --features $features || exit; done; done
 
 # Apache Kafka on 127.0.0.1:9092, until Ctrl-C.
 kafka:
@@ -39,7 +48,7 @@ produce topic:
 
 # The `lowmark` command as one file in target/dist. It needs only glibc, libgcc and zlib.
 dist:
-    cargo build --release --locked -p lowmark-cli
+    cargo build --release --locked -p lowmark-cli --features aws
     mkdir -p target/dist
     strip -o "target/dist/lowmark-$(rustc --print host-tuple)" target/release/lowmark
 
@@ -115,9 +124,9 @@ simulate-producer seeds="0..100000":
 valgrind rebalances="1000":
     LOWMARK_REBALANCES={{ rebalances }} cargo test --test client --config 'target."cfg(all())".runner = ["valgrind", "--leak-check=full", "--errors-for-leak-kinds=definite,indirect", "--show-possibly-lost=no", "--error-exitcode=1"]'
 
-# Fuzz the decoders of checkpoints, batches and replies. It needs cargo-fuzz.
+# Fuzz the decoders of checkpoints, JKS files, batches and replies. It needs cargo-fuzz.
 fuzz seconds="60":
-    for target in checkpoint batches replies; do cargo fuzz run --sanitizer none --debug-assertions $target -- -max_total_time={{ seconds }} || exit; done
+    for target in checkpoint batches replies logins; do cargo fuzz run --features tls --sanitizer none --debug-assertions $target -- -max_total_time={{ seconds }} || exit; done
 
 # Check that the core's tests notice changes to its code. It needs cargo-mutants.
 mutants *arguments:

@@ -37,6 +37,9 @@ impl Source {
         const UNSECURED: &str = "enable.sasl.oauthbearer.unsecure.jwt";
         let is_oidc = match properties.get(METHOD).map(str::to_ascii_lowercase).as_deref() {
             Some("oidc") => true,
+            Some("default") if properties.get(Oidc::URL).is_some() => {
+                return refuse(METHOD, "must be oidc, because a token endpoint is set");
+            }
             Some("default") => false,
             Some(_) => return refuse(METHOD, "must be oidc or default"),
             // Java has no such property.

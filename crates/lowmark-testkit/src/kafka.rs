@@ -39,6 +39,8 @@ log.cleaner.dedupe.buffer.size=16777216
 log.index.size.max.bytes=1048576
 ";
 
+const NEEDS_JAVA: &str = "Apache Kafka needs Java 17 or later";
+
 /// How a broker differs from the usual one.
 #[derive(Clone, Debug, Default)]
 pub struct KafkaOptions {
@@ -55,6 +57,10 @@ pub struct KafkaOptions {
     pub format_arguments: Vec<String>,
     /// Whether the JVM compiles for speed, and not for a quick start.
     pub optimize: bool,
+    /// More options for the JVM.
+    pub java_options: Vec<String>,
+    /// Java source files with classes that `properties` name.
+    pub plugins: Vec<PathBuf>,
 }
 
 impl KafkaOptions {
@@ -78,6 +84,7 @@ impl KafkaOptions {
 pub struct Kafka {
     port: u16,
     optimize: bool,
+    java_options: Vec<String>,
     jvm: Option<Daemon>,
     folder: TempDir,
 }
@@ -129,7 +136,13 @@ impl Kafka {
         let advertised = list(|(name, _, _, port)| format!("{name}://127.0.0.1:{port}"));
         let protocols = list(|(name, protocol, ..)| format!("{name}:{protocol}"));
         let voters = quorum.iter().zip(1..).map(|(port, id)| format!("{id}@127.0.0.1:{port}"));
-        let mut kafka = Self { port, optimize: options.optimize, jvm: None, folder };
+        let (optimize, java_options) = (options.optimize, options.java_options);
+        let mut kafka = Self { port, optimize, java_options, jvm: None, folder };
+        if !options.plugins.is_empty() {
+            let mut javac = Command::new("javac");
+            javac.args(["-proc:none", "-cp", class_path()?, "-d"]).arg(kafka.plugins());
+            run(javac.args(&options.plugins))?;
+        }
         let properties = format!(
             "{PROPERTIES}node.id={}\nlisteners={bound}\nadvertised.listeners={advertised}\n\
              listener.security.protocol.map={protocols}\n\
@@ -145,7 +158,9 @@ impl Kafka {
         let file = file.to_str().context("the temporary folder's name is not UTF-8")?;
         let mut format = vec!["format", "-t", "bG93bWFyay10ZXN0a2l0MQ", "-c", file];
         format.extend(options.format_arguments.iter().map(String::as_str));
-        tool("kafka.tools.StorageTool", &format)?;
+        // The tool loads the classes that the properties name.
+        let classes = format!("{}:{}", class_path()?, kafka.plugins().display());
+        run(java_command(&classes, "kafka.tools.StorageTool").args(format)).context(NEEDS_JAVA)?;
         kafka.restart()?;
         Ok(kafka)
     }
@@ -158,6 +173,10 @@ impl Kafka {
     /// The folder with a folder for each partition.
     pub fn data(&self) -> PathBuf {
         self.folder.path().join("data")
+    }
+
+    fn plugins(&self) -> PathBuf {
+        self.folder.path().join("plugins")
     }
 
     /// Stops it with SIGKILL, and keeps its files.
@@ -179,7 +198,9 @@ impl Kafka {
         let compiler =
             if self.optimize { "-XX:TieredStopAtLevel=4" } else { "-XX:TieredStopAtLevel=1" };
         let (mut command, folder) = (Command::new("java"), self.folder.path());
-        command.args(["-Xmx1g", "-XX:-UsePerfData", compiler, "-cp", class_path()?, "kafka.Kafka"]);
+        command.args(["-Xmx1g", "-XX:-UsePerfData", compiler]).args(&self.java_options);
+        let classes = format!("{}:{}", class_path()?, self.plugins().display());
+        command.args(["-cp", &classes, "kafka.Kafka"]);
         command.arg(folder.join("server.properties"));
         let (name, ready, signal) = ("Kafka", "Kafka Server started", Signal::KILL);
         self.jvm =
@@ -202,15 +223,19 @@ pub fn shared_brokers() -> String {
 
 /// Runs one of Kafka's own tools, and returns what it printed.
 pub fn tool(main_class: &str, arguments: &[&str]) -> Result<String> {
-    run(tool_command(main_class)?.args(arguments)).context("Apache Kafka needs Java 17 or later")
+    run(tool_command(main_class)?.args(arguments)).context(NEEDS_JAVA)
 }
 
 /// The command of one of Kafka's own tools.
 pub fn tool_command(main_class: &str) -> Result<Command> {
+    Ok(java_command(class_path()?, main_class))
+}
+
+fn java_command(classes: &str, main_class: &str) -> Command {
     let mut java = Command::new("java");
-    java.args(["-XX:TieredStopAtLevel=1", "-XX:-UsePerfData", "-cp", class_path()?]);
+    java.args(["-XX:TieredStopAtLevel=1", "-XX:-UsePerfData", "-cp", classes]);
     java.args(["-Dorg.slf4j.simpleLogger.defaultLogLevel=error", main_class]);
-    Ok(java)
+    java
 }
 
 fn class_path() -> Result<&'static str> {

@@ -1,6 +1,6 @@
 //! The layout of a JKS file, as OpenJDK's `sun.security.provider.JavaKeyStore` documents it.
 //!
-//! The crates for this format are not kept up, and one would add a second `syn` to every build.
+//! The crate `jks` would add a dozen crates to every build with TLS, among them an old `syn`.
 
 /// The start of every JKS file.
 pub const MAGIC: [u8; 4] = [0xfe, 0xed, 0xfe, 0xed];
