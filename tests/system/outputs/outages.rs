@@ -115,17 +115,20 @@ fn a_partition_without_a_leader_holds_only_its_lane() {
     let mut cluster = Cluster::start(0).unwrap();
     Scenario::run(Broker::Kafka(cluster.brokers()), |s| {
         let mut java = JavaClient::start(&s.brokers).unwrap();
-        java.create_topic(&s.topic, 1, &[1, 2], &[]).unwrap();
-        java.create_topic(&output_topic(&s.topic), OUTPUT_PARTITIONS, &[1, 2], &[]).unwrap();
-        java.create_topic(&letter_topic(&s.topic), 1, &[1, 2], &[]).unwrap();
-        java.create_topic("alone", 1, &[3], &[("min.insync.replicas", "1")]).unwrap();
-        write(s, 1, 35);
-        // The group's topic needs all three brokers when it is made.
+        java.create_topic(&s.topic, 1, &[1, 2, 3], &[]).unwrap();
         s.seed_commit(0, 0, "");
-        cluster.nodes[2].kill();
+        let coordinator = cluster.leaders("__consumer_offsets").unwrap()[0];
+        let (victim, other) = ((coordinator + 1) % 3, (coordinator + 2) % 3);
+        let survivors = [coordinator as i32 + 1, other as i32 + 1];
+        java.assign(&s.topic, 0, &[survivors[0], survivors[1], victim as i32 + 1]).unwrap();
+        java.create_topic(&output_topic(&s.topic), OUTPUT_PARTITIONS, &survivors, &[]).unwrap();
+        java.create_topic(&letter_topic(&s.topic), 1, &survivors, &[]).unwrap();
+        java.create_topic("alone", 1, &[victim as i32 + 1], &[("min.insync.replicas", "1")]).unwrap();
+        write(s, 1, 35);
+        cluster.nodes[victim].kill();
         let to = (Message::to("alone"), "alone[0] takes no records at present");
         hold_record_8(s, skipping(s), Output::at_least_once(), to, || {
-            cluster.nodes[2].restart().unwrap()
+            cluster.nodes[victim].restart().unwrap()
         });
         assert_eq!(s.admin.read("alone", 0).unwrap().len(), 1);
     });

@@ -16,19 +16,16 @@ const LENGTH_END: usize = 12;
 /// The checksum ends here, and covers the rest of the batch.
 const CHECKED_FROM: usize = 21;
 const IS_TRANSACTIONAL: u16 = 1 << 4;
-/// A larger buffer is not kept for the next batch.
-const LARGEST_SPARE: usize = 2 << 20;
 
 /// The settings and working memory for one batch at a time.
 pub(crate) struct BatchEncoder {
     is_transactional: bool,
     compressor: Compressor,
-    records: Vec<u8>,
 }
 
 impl BatchEncoder {
     pub(crate) fn new(is_transactional: bool, level: Option<i32>) -> Self {
-        Self { is_transactional, compressor: Compressor::new(level), records: Vec::new() }
+        Self { is_transactional, compressor: Compressor::new(level) }
     }
 
     pub(crate) fn encode(
@@ -37,21 +34,17 @@ impl BatchEncoder {
         outputs: &[Outputs],
         producer: Option<ProducerId>,
     ) -> io::Result<Vec<u8>> {
-        self.records.clear();
-        put_records(&mut self.records, &batch.items, outputs);
-        let mut bytes = Vec::with_capacity(HEADER_SIZE + self.records.len());
+        let records = encode_records(&batch.items, outputs);
+        let mut bytes = Vec::with_capacity(HEADER_SIZE + records.len());
         // What does not shrink is sent as it is, which spares the broker and the readers the codec.
         let mut codec = batch.codec;
         loop {
             bytes.resize(HEADER_SIZE, 0);
-            self.compressor.compress(codec, &self.records, &mut bytes)?;
-            if codec == Codec::None || bytes.len() < HEADER_SIZE + self.records.len() {
+            self.compressor.compress(codec, &records, &mut bytes)?;
+            if codec == Codec::None || bytes.len() < HEADER_SIZE + records.len() {
                 break;
             }
             codec = Codec::None;
-        }
-        if self.records.capacity() > LARGEST_SPARE {
-            self.records = Vec::new();
         }
         let attributes = codec as u16 | if self.is_transactional { IS_TRANSACTIONAL } else { 0 };
         put_header(&mut bytes, batch, attributes, producer)?;
@@ -59,7 +52,9 @@ impl BatchEncoder {
     }
 }
 
-fn put_records(out: &mut Vec<u8>, items: &[Item], outputs: &[Outputs]) {
+fn encode_records(items: &[Item], outputs: &[Outputs]) -> Vec<u8> {
+    let mut records = Vec::with_capacity(items.iter().map(|item| item.batch_bytes()).sum());
+    let out = &mut records;
     let base_timestamp = items[0].timestamp;
     for (item, offset_delta) in items.iter().zip(0..) {
         let (body, time_delta) = (item.body(outputs), item.timestamp.wrapping_sub(base_timestamp));
@@ -71,6 +66,7 @@ fn put_records(out: &mut Vec<u8>, items: &[Item], outputs: &[Outputs]) {
         varint::put(out, offset_delta);
         out.extend_from_slice(body);
     }
+    records
 }
 
 /// Fills in the start of `bytes`, which has the records behind it.

@@ -130,6 +130,12 @@ pub struct Item {
 }
 
 impl Item {
+    /// About what it adds to a batch: its body, its length and its deltas.
+    #[inline]
+    pub(super) fn batch_bytes(self) -> usize {
+        self.size as usize + 8
+    }
+
     /// Its key, value and headers.
     #[inline]
     pub fn body(self, outputs: &[Outputs]) -> &[u8] {

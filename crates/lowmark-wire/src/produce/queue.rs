@@ -18,8 +18,6 @@ use super::identity::Identity;
 use super::messages::{Batch, BatchReply, Item};
 use crate::config::ProduceConfig;
 
-/// About what a record adds to a batch besides its body.
-const RECORD_OVERHEAD: usize = 8;
 /// The wait while the coordinator ends the last transaction, which takes it a few milliseconds.
 pub(super) const TOO_EARLY: Backoff =
     Backoff { first: Duration::from_millis(1), cap: Duration::from_millis(50) };
@@ -139,10 +137,10 @@ impl Queue {
         };
         let (mut length, mut bytes) = (0, 0);
         for item in self.items.iter().take(most_records) {
-            if length > 0 && bytes + size(item) > most_bytes {
+            if length > 0 && bytes + item.batch_bytes() > most_bytes {
                 break;
             }
-            (length, bytes) = (length + 1, bytes + size(item));
+            (length, bytes) = (length + 1, bytes + item.batch_bytes());
         }
         (length, bytes)
     }
@@ -303,7 +301,7 @@ impl Queue {
     }
 
     fn bytes(&self, length: usize) -> usize {
-        self.items.range(..length).map(size).sum()
+        self.items.range(..length).map(|item| item.batch_bytes()).sum()
     }
 
     pub(super) fn verify(&self) {
@@ -314,8 +312,4 @@ impl Queue {
             "a batch in doubt has changed"
         );
     }
-}
-
-fn size(item: &Item) -> usize {
-    item.size as usize + RECORD_OVERHEAD
 }
