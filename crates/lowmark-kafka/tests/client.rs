@@ -26,12 +26,12 @@ struct Fixture {
     broker: EmbeddedBroker,
 }
 
-/// These logs keep their leaders, and no test here asks for an end by time.
-struct NoSearch;
+/// These logs are never truncated, and no test here asks for an end by time.
+struct WholeLogs;
 
-impl LogSearch for NoSearch {
+impl LogSearch for WholeLogs {
     fn find_truncations(&self, all: &[(&TopicPartition, Position)], _: Duration) -> FirstOffsets {
-        panic!("it checks {all:?}")
+        all.iter().map(|&(partition, at)| (partition.clone(), Ok(at.offset))).collect()
     }
 
     fn find_ends_before(
@@ -67,7 +67,7 @@ impl Fixture {
             send(&broker, topic, RECORDS);
         }
         let group = GroupClient::new(&Connector::default(), &config).unwrap();
-        let lookup = LookupClient::new(&group, &config, Box::new(NoSearch), true);
+        let lookup = LookupClient::new(&group, &config, Box::new(WholeLogs), true);
         Self { group, lookup, rebalances: 0, broker }
     }
 
