@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
+use kafka_protocol::ResponseError::*;
 use lowmark_core::fetch::Fetch;
 use lowmark_core::{Owner, Position, TopicPartition};
 use lowmark_wire::plan::{
-    Channel, Command, FetchReply, FetchRequest, Leader, Metadata, PartitionReply, Planner, Report,
-    Request, TopicMetadata,
+    Channel, Command, EpochEnds, FetchReply, FetchRequest, Leader, Metadata, PartitionReply,
+    Planner, Report, Request, TopicMetadata,
 };
 use lowmark_wire::{Address, FetchConfig};
 
@@ -56,13 +57,13 @@ impl Fixture {
     }
 
     /// Lets time pass until the next Fetch request, and gives it a reply without records.
-    fn fetch(&mut self, change: impl FnOnce(&mut PartitionReply)) -> FetchRequest {
+    fn fetch(&mut self) -> FetchRequest {
         loop {
             self.planner.plan(self.now);
             match self.planner.poll() {
                 Some((channel, Command::Send(_, Request::Fetch(request)))) => {
                     let (diverges_at, preferred_replica, aborted, records) = Default::default();
-                    let mut part = PartitionReply {
+                    let part = PartitionReply {
                         partition: TopicPartition::new("t", 0),
                         error: None,
                         end: 0,
@@ -71,7 +72,6 @@ impl Fixture {
                         aborted,
                         records,
                     };
-                    change(&mut part);
                     let reply = FetchReply { partitions: vec![part], ..FetchReply::default() };
                     self.planner.handle(channel, Report::Fetched(reply), self.now);
                     return request;
@@ -89,9 +89,9 @@ fn fetch_sizes_above_the_usual_ones_are_asked_for() {
     let sizes = [("max.partition.fetch.bytes", "33554432"), ("fetch.min.bytes", "12582912")];
     let mut fixture = Fixture::new(&sizes, 0, Instant::now());
     fixture.take_metadata();
-    let backlog = fixture.fetch(|_| {});
+    let backlog = fixture.fetch();
     assert_eq!((backlog.max_bytes, backlog.partitions[0].max_bytes), (32 * MIB, 32 * MIB));
-    let poll = fixture.fetch(|_| {});
+    let poll = fixture.fetch();
     assert_eq!([poll.min_bytes, poll.max_bytes, poll.partitions[0].max_bytes], [12 * MIB; 3]);
 }
 
@@ -117,4 +117,27 @@ fn consumers_that_lose_a_broker_at_once_connect_again_at_different_times() {
         planner.timeout().unwrap()
     };
     assert_eq!(BTreeSet::from_iter((0..20).map(next_try)).len(), 20);
+}
+
+#[test]
+fn only_a_check_that_no_client_may_make_is_left_out() {
+    let mut fixture = Fixture::new(&[], 0, Instant::now());
+    fixture.take_metadata();
+    let request = fixture.fetch();
+    let partition = &request.partitions[0].partition;
+    for (answer, expected) in [
+        (Some(Err(ClusterAuthorizationFailed)), None),
+        (Some(Err(TopicAuthorizationFailed)), Some(TopicAuthorizationFailed)),
+        (Some(Ok(None)), Some(OffsetOutOfRange)),
+        (None, Some(UnknownServerError)),
+    ] {
+        let part = PartitionReply {
+            error: None,
+            ..PartitionReply::failed(partition.clone(), UnknownServerError)
+        };
+        let mut reply = FetchReply { partitions: vec![part], ..FetchReply::default() };
+        let ends = EpochEnds(answer.map(|it| (partition.clone(), it)).into_iter().collect());
+        ends.apply(&request, &mut reply);
+        assert_eq!(reply.partitions[0].error, expected);
+    }
 }
