@@ -123,7 +123,8 @@ fn a_partition_without_a_leader_holds_only_its_lane() {
         java.assign(&s.topic, 0, &[survivors[0], survivors[1], victim as i32 + 1]).unwrap();
         java.create_topic(&output_topic(&s.topic), OUTPUT_PARTITIONS, &survivors, &[]).unwrap();
         java.create_topic(&letter_topic(&s.topic), 1, &survivors, &[]).unwrap();
-        java.create_topic("alone", 1, &[victim as i32 + 1], &[("min.insync.replicas", "1")]).unwrap();
+        java.create_topic("alone", 1, &[victim as i32 + 1], &[("min.insync.replicas", "1")])
+            .unwrap();
         write(s, 1, 35);
         cluster.nodes[victim].kill();
         let to = (Message::to("alone"), "alone[0] takes no records at present");

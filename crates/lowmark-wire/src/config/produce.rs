@@ -70,6 +70,8 @@ pub struct ProduceConfig {
     pub(crate) tokens: Option<TokenHandle>,
     pub(crate) transaction: Option<TransactionConfig>,
     pub(crate) is_idempotent: bool,
+    /// Whether a write sends a partition nothing behind an output that it refuses.
+    pub(crate) stops_at_refusal: bool,
     pub(crate) creates_topics: bool,
     pub(crate) partitioner: Partitioner,
     pub(crate) codec: Codec,
@@ -140,6 +142,7 @@ impl ProduceConfig {
         let is_for_letters = matches!(purpose, Purpose::DeadLetters | Purpose::Replay);
         // A letter may be written twice anyway, and before Kafka 2.8 idempotence needs a further ACL.
         let may_repeat = matches!(purpose, Purpose::DeadLetters);
+        let stops_at_refusal = matches!(purpose, Purpose::Replay);
         let transaction = match purpose {
             Purpose::Transactions(given) => Some(TransactionConfig {
                 timeout: Duration::from_millis(positive(
@@ -187,6 +190,7 @@ impl ProduceConfig {
             client: client.into(),
             tokens: None,
             is_idempotent,
+            stops_at_refusal,
             creates_topics: set.flag("allow.auto.create.topics", false)?,
             partitioner: set.choice(
                 "partitioner",

@@ -6,12 +6,12 @@ use foldhash::HashMap;
 use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::{self as kafka, ApiKey};
-use lowmark_core::TopicPartition;
+use lowmark_core::{TopicPartition, varint};
 
 use super::error::Error;
 use super::shape;
 use super::wire::{LONGEST_THROTTLE, decode};
-use crate::produce::{Batch, BatchReply, Denied, Granted, ProduceReply};
+use crate::produce::{Batch, BatchReply, Denied, Granted, ProduceReply, ProduceRequest};
 
 pub(super) type Answered = Result<Result<Granted, Denied>, Error>;
 
@@ -70,6 +70,21 @@ pub(super) fn produce_reply(
         throttle: throttle.min(LONGEST_THROTTLE),
         batches: batches.collect::<Option<_>>().ok_or_else(lacks_partition)?,
     })
+}
+
+/// Before version 8, a compacted topic calls a batch corrupt if a record has no key (KIP-467).
+pub(super) fn name_records_without_keys(reply: &mut ProduceReply, request: &ProduceRequest) {
+    for (answer, batch) in reply.batches.iter_mut().zip(&request.batches) {
+        let lacks_key = |&index: &usize| {
+            varint::take_field(&mut batch.items[index].body(&request.outputs)) == Some(None)
+        };
+        if answer.error == Some(ResponseError::CorruptMessage) {
+            answer.invalid = (0..batch.items.len()).filter(lacks_key).collect();
+            if !answer.invalid.is_empty() {
+                answer.error = Some(ResponseError::InvalidRecord);
+            }
+        }
+    }
 }
 
 pub(super) fn answer(code: i16, granted: Granted) -> Result<Granted, Denied> {

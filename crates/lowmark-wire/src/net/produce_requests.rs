@@ -16,7 +16,9 @@ use lowmark_core::{Generation, StoredCommit, TopicPartition};
 
 use super::connection::Connection;
 use super::error::Error;
-use super::produce_replies::{Answered, answer, answer_of_partitions, produce_reply};
+use super::produce_replies::{
+    Answered, answer, answer_of_partitions, name_records_without_keys, produce_reply,
+};
 use super::wire::{self, text};
 use crate::config::{Address, ProduceConfig, TransactionConfig};
 use crate::produce::{
@@ -91,9 +93,13 @@ impl Requests {
             .with_timeout_ms(timeout.as_millis() as i32)
             .with_topic_data(topics);
         let has_kip_890 = request.producer.is_some_and(|it| it.has_kip_890);
-        let reply = connection.call(&message, if has_kip_890 { 12..=12 } else { 3..=11 })?;
-
-        produce_reply(&reply, &request.batches)
+        let versions = if has_kip_890 { 12..=12 } else { 3..=11 };
+        let mut reply =
+            produce_reply(&connection.call(&message, versions.clone())?, &request.batches)?;
+        if connection.version::<kafka::ProduceRequest>(versions)? < 8 {
+            name_records_without_keys(&mut reply, request);
+        }
+        Ok(reply)
     }
 
     fn find_coordinator(&self, connection: &mut Connection, kind: CoordinatorKind) -> Answered {

@@ -53,6 +53,11 @@ impl Brokers {
         clock.has_reached(self.0.get(&broker).and_then(|it| it.throttled_until))
     }
 
+    /// A broker whose quota allows no request.
+    pub(super) fn throttling(&self, now: Instant) -> Option<i32> {
+        self.0.iter().find(|(_, it)| it.throttled_until > Some(now)).map(|(&broker, _)| broker)
+    }
+
     pub(super) fn take_idle(&mut self, broker: i32) -> Option<Channel> {
         let known = self.0.get_mut(&broker)?;
         let number = known.find(State::Idle)?;

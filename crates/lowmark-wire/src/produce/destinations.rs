@@ -65,6 +65,10 @@ impl Destinations {
         self.obstacle.as_ref().filter(|(_, at)| now < *at + PROBLEM_LASTS).map(|(why, _)| &**why)
     }
 
+    pub(super) fn has_brokers(&self) -> bool {
+        self.cluster.addresses().len() > 0
+    }
+
     pub(super) fn any_broker(&mut self) -> Option<Address> {
         self.random.choice(self.cluster.addresses()).cloned()
     }
@@ -100,11 +104,12 @@ impl Destinations {
         partition: &TopicPartition,
         now: Instant,
     ) -> Option<Arc<str>> {
-        if let Err(why) = self.leader(partition) {
-            return Some(waits(partition, &why));
-        }
+        let leader = match self.leader(partition) {
+            Ok(leader) => leader,
+            Err(why) => return Some(waits(partition, &why)),
+        };
         let outage = self.topics.get(partition.topic()).outage(partition.partition())?;
-        (now < outage.retry_at).then(|| outage.why.clone())
+        (now < outage.retry_at && outage.leader == Some(leader)).then(|| outage.why.clone())
     }
 
     /// Notes that outputs wait.
@@ -112,17 +117,23 @@ impl Destinations {
         self.obstacle = Some((why.clone(), now));
     }
 
-    /// Notes that a write has given a partition up. Returns the reason for its outputs.
+    /// Notes that a write has given a partition up, for `pause` at least. Returns the reason for its outputs.
     pub(super) fn give_up(
         &mut self,
         partition: &TopicPartition,
         why: &str,
+        pause: Duration,
         now: Instant,
     ) -> Arc<str> {
         let (why, topic) = (waits(partition, why), self.topics.get_mut(partition.topic()));
         let tries = topic.outage(partition.partition()).map_or(1, |it| it.tries.saturating_add(1));
-        let retry_at = now + self.config.client.retry_backoff.delay(tries, self.random.f64());
-        topic.set_outage(partition.partition(), Outage { why: why.clone(), retry_at, tries });
+        let backoff = self.config.client.retry_backoff.delay(tries, self.random.f64());
+        let (retry_at, leader) =
+            (now + backoff.max(pause), topic.leader(partition.partition()).ok());
+        topic.set_outage(
+            partition.partition(),
+            Outage { why: why.clone(), retry_at, leader, tries },
+        );
         self.show(&why, now);
         why
     }

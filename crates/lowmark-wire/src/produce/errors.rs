@@ -66,6 +66,13 @@ pub(super) fn explain(code: Code) -> String {
         Code::ClusterAuthorizationFailed => "the user lacks IdempotentWrite on the cluster",
         Code::TransactionalIdAuthorizationFailed => "the user may not use this transactional.id",
         Code::PolicyViolation => "the broker throttles it, or has a policy against it",
+        Code::InvalidTimestamp => {
+            "this machine's clock is outside the topic's limits for timestamps"
+        }
+        Code::ConcurrentTransactions => {
+            "the last transaction has not ended; it cannot while one of its partitions is down or \
+             short of replicas"
+        }
         Code::InvalidTransactionTimeout => {
             "transaction.timeout.ms is over the broker's transaction.max.timeout.ms"
         }

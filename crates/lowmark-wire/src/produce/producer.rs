@@ -16,6 +16,8 @@ use crate::net::{Connector, ProduceThread, ThreadReport};
 
 /// How often a call that waits looks up from its work.
 const BEAT: Duration = Duration::from_millis(250);
+/// A write that has taken this long says so.
+const LONG_WAIT: Duration = Duration::from_secs(3);
 
 /// What a write asks its caller.
 pub struct Watch<'a> {
@@ -23,11 +25,13 @@ pub struct Watch<'a> {
     pub is_outdated: &'a dyn Fn() -> bool,
     /// It is called several times a second. After `false` the producer is closed, and the write ends soon.
     pub goes_on: &'a dyn Fn() -> bool,
+    /// It is called several times a second once the write is slow, with the reason if that is known.
+    pub on_long_wait: &'a dyn Fn(Option<String>),
 }
 
 impl Default for Watch<'_> {
     fn default() -> Self {
-        Self { is_outdated: &|| false, goes_on: &|| true }
+        Self { is_outdated: &|| false, goes_on: &|| true, on_long_wait: &drop }
     }
 }
 
@@ -89,7 +93,8 @@ impl Producer {
     ) -> Written {
         let timestamp =
             SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
-        self.sender.begin(write, generation, timestamp as i64, Instant::now());
+        let began = Instant::now();
+        self.sender.begin(write, generation, timestamp as i64, began);
         loop {
             if !(watch.goes_on)() {
                 self.sender.close();
@@ -97,6 +102,9 @@ impl Producer {
             self.step(watch);
             if let Some(written) = self.sender.take_written() {
                 return written;
+            }
+            if began.elapsed() >= LONG_WAIT {
+                (watch.on_long_wait)(self.sender.waits_for(Instant::now()));
             }
             self.wait(Instant::now() + BEAT);
         }
@@ -129,20 +137,22 @@ impl Producer {
     pub fn write_all(&mut self, records: &[Outputs], patience: Duration) -> Result<(), Arc<str>> {
         let (deadline, mut left) = (Instant::now() + patience, records.to_vec());
         loop {
-            let results = self.write_each(&left, &Watch::default());
-            let mut waiting = Vec::new();
-            for (record, result) in left.into_iter().zip(results) {
-                match result {
-                    Delivery::Refused(why) => return Err(why),
-                    Delivery::Waiting(why) if Instant::now() >= deadline => return Err(why),
-                    Delivery::Acknowledged => {}
-                    _ => waiting.push(record),
+            let write = Write { outputs: left.clone(), commits: Vec::new() };
+            let Written { deliveries, result } = self.write(write, None, &Watch::default());
+            let Err(error) = result else { return Ok(()) };
+            let mut reason = Arc::from(error.to_string());
+            for delivery in &deliveries {
+                match delivery {
+                    Delivery::Refused(why) => return Err(why.clone()),
+                    Delivery::Waiting(why) => reason = why.clone(),
+                    Delivery::Acknowledged | Delivery::Failed => {}
                 }
             }
-            if waiting.is_empty() {
-                return Ok(());
+            if Instant::now() >= deadline {
+                return Err(reason);
             }
-            left = waiting;
+            let mut deliveries = deliveries.iter();
+            left.retain(|_| deliveries.next() != Some(&Delivery::Acknowledged));
             self.wait(Instant::now() + BEAT);
         }
     }

@@ -21,6 +21,8 @@ use crate::config::ProduceConfig;
 /// The wait while the coordinator ends the last transaction, which takes it a few milliseconds.
 pub(super) const TOO_EARLY: Backoff =
     Backoff { first: Duration::from_millis(1), cap: Duration::from_millis(50) };
+/// The wait after a try that has made the running records begin again.
+const AFTER_LOST_OWNERSHIPS: Duration = Duration::from_secs(30);
 
 /// What a write's queues read and change.
 pub(super) struct Context<'a> {
@@ -29,6 +31,17 @@ pub(super) struct Context<'a> {
     pub(super) identity: &'a mut Identity,
     pub(super) deliveries: &'a mut Deliveries,
     pub(super) clock: &'a mut Clock,
+}
+
+impl Context<'_> {
+    pub(super) fn has_kip_890(&self) -> bool {
+        self.identity.producer().is_some_and(|it| it.has_kip_890)
+    }
+
+    /// Without KIP-890 the next transaction has the same epoch, so a batch in doubt could join it.
+    pub(super) fn doubt_ends_epoch(&self) -> bool {
+        self.config.transaction.is_some() && !self.has_kip_890()
+    }
 }
 
 /// What a queue's step means for the rest of its write.
@@ -48,6 +61,8 @@ pub(super) struct Queue {
     partition: TopicPartition,
     /// Those that are neither written nor given up.
     items: VecDeque<Item>,
+    /// The timestamp of those whose handler has set none.
+    stamp: i64,
     /// The length and codec of the batch in flight.
     in_flight: Option<(usize, Codec)>,
     /// The length of a batch that may have been stored. Only the same one may have its sequence number.
@@ -68,6 +83,7 @@ impl Queue {
     pub(super) fn new(
         partition: TopicPartition,
         items: Vec<Item>,
+        stamp: i64,
         destinations: &Destinations,
     ) -> Self {
         let topic = destinations.topics.get(partition.topic());
@@ -75,6 +91,7 @@ impl Queue {
             is_probe: topic.outage(partition.partition()).is_some(),
             partition,
             items: items.into(),
+            stamp,
             in_flight: None,
             in_doubt: None,
             suspects: 0,
@@ -148,6 +165,7 @@ impl Queue {
     pub(super) fn send(&mut self, length: usize, context: &Context<'_>) -> Batch {
         let codec = context.destinations.topics.get(self.partition.topic()).codec();
         self.in_flight = Some((length, codec));
+        self.failing_since.get_or_insert(context.clock.now());
         Batch {
             partition: self.partition.clone(),
             sequence: context.identity.sequence(&self.partition),
@@ -183,7 +201,9 @@ impl Queue {
                 let bytes = self.items[0].size as usize;
                 self.refuse(|index| index == 0, Refusal::TooLarge { bytes }, context);
             }
-            BatchError::InvalidRecord => self.find_invalid(length, code, &reply.invalid, context),
+            BatchError::InvalidRecord => {
+                return self.find_invalid(length, code, &reply.invalid, context);
+            }
             BatchError::InternalTopic => self.refuse(|_| true, Refusal::TopicName, context),
             BatchError::Codec if codec != Codec::None => {
                 if topic.codec() != Codec::None {
@@ -214,15 +234,28 @@ impl Queue {
         context: &mut Context<'_>,
     ) -> Effect {
         let (length, _) = self.in_flight.take().expect("a failure follows a batch");
-        if was_sent {
-            self.in_doubt = Some(length);
+        if !was_sent {
+            return self.failed(why, context);
         }
-        self.failed(why, context)
+        self.in_doubt = Some(length);
+        // A broker answers a request that is too large only by closing the connection.
+        let why = &match self.bytes(length) {
+            bytes if bytes <= context.config.request_bytes => why.to_owned(),
+            bytes => format!(
+                "{why}; are an output's {bytes} bytes over the broker's socket.request.max.bytes?"
+            ),
+        };
+        if context.doubt_ends_epoch() {
+            self.give_up(why, context)
+        } else {
+            self.failed(why, context)
+        }
     }
 
     /// Makes the outputs that are left wait.
     pub(super) fn give_up(&mut self, why: &str, context: &mut Context<'_>) -> Effect {
-        let why = context.destinations.give_up(&self.partition, why, context.clock.now());
+        let (pause, now) = (self.pause(context), context.clock.now());
+        let why = context.destinations.give_up(&self.partition, why, pause, now);
         self.items.drain(..).for_each(|item| context.deliveries.wait(item.record, &why));
         Effect::GaveUp
     }
@@ -232,6 +265,19 @@ impl Queue {
         if self.in_flight.is_none() {
             deliveries.fail(self.items.drain(..));
         }
+    }
+
+    /// The least wait until the partition's next try. Each try holds up all other outputs, so it grows with the cost.
+    fn pause(&self, context: &Context<'_>) -> Duration {
+        let Some(since) = self.failing_since.filter(|_| self.is_probe) else {
+            return Duration::ZERO;
+        };
+        let is_fixed =
+            context.config.transaction.as_ref().is_some_and(|it| it.has_fixed_partitions);
+        if is_fixed && self.is_in_doubt() && context.doubt_ends_epoch() {
+            return AFTER_LOST_OWNERSHIPS;
+        }
+        (context.clock.now() - since) * 2
     }
 
     fn acknowledged(&mut self, length: usize, context: &mut Context<'_>) -> Effect {
@@ -269,18 +315,23 @@ impl Queue {
         code: Code,
         named: &[usize],
         context: &mut Context<'_>,
-    ) {
+    ) -> Effect {
         let mut is_invalid = vec![length == 1; length];
         named.iter().filter(|&&index| index < length).for_each(|&index| is_invalid[index] = true);
-        if is_invalid.contains(&true) {
-            self.refuse(
-                |index| is_invalid.get(index) == Some(&true),
-                Refusal::Invalid(code),
-                context,
-            );
-        } else {
+        if !is_invalid.contains(&true) {
             self.suspects = length;
+            return Effect::None;
         }
+        if code == Code::InvalidTimestamp {
+            for (is_invalid, item) in is_invalid.iter_mut().zip(&self.items) {
+                *is_invalid &= item.timestamp != self.stamp;
+            }
+            if !is_invalid.contains(&true) {
+                return self.give_up(&explain(code), context);
+            }
+        }
+        self.refuse(|index| is_invalid.get(index) == Some(&true), Refusal::Invalid(code), context);
+        Effect::None
     }
 
     fn refuse(
@@ -298,6 +349,9 @@ impl Queue {
             !is_refused
         });
         self.suspects = 0;
+        if context.config.stops_at_refusal {
+            self.stop(context.deliveries);
+        }
     }
 
     fn bytes(&self, length: usize) -> usize {

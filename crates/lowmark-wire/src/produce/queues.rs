@@ -35,9 +35,10 @@ impl Queues {
     pub(super) fn new(
         outputs: Arc<Vec<Outputs>>,
         routed: Routed,
+        stamp: i64,
         destinations: &Destinations,
     ) -> Self {
-        let queue = |(partition, items)| Queue::new(partition, items, destinations);
+        let queue = |(partition, items)| Queue::new(partition, items, stamp, destinations);
         Self {
             outputs,
             queues: routed.into_iter().map(queue).collect(),
@@ -128,11 +129,9 @@ impl Queues {
             };
             self.apply(index, effect);
         }
-        // Without KIP-890 the next transaction has the same epoch, so this request could join it.
         if let Report::Failed(failure) = report
             && failure.was_sent
-            && context.config.transaction.is_some()
-            && !has_kip_890(context)
+            && context.doubt_ends_epoch()
         {
             self.produced.is_in_doubt = true;
             self.stop(&format!("outputs got no answer: {}", failure.why));
@@ -160,7 +159,7 @@ impl Queues {
     fn is_joining(&self, broker: i32, context: &Context<'_>) -> bool {
         let of_broker = |number| Channel::Leader { broker, number };
         let requests = self.in_flight.range(of_broker(0)..=of_broker(usize::MAX));
-        has_kip_890(context)
+        context.has_kip_890()
             && requests.flat_map(|(_, sent)| sent).any(|&it| self.queues[it].written() == 0)
     }
 
@@ -173,7 +172,7 @@ impl Queues {
     ) -> ProduceRequest {
         // All partitions join the transaction in the first request.
         let is_first =
-            has_kip_890(context) && ready.iter().any(|&it| self.queues[it].written() == 0);
+            context.has_kip_890() && ready.iter().any(|&it| self.queues[it].written() == 0);
         let most_bytes = context.config.request_bytes / if is_first { ready.len() } else { 1 };
         let (mut batches, mut total) = (Vec::new(), 0);
         for &index in ready.iter() {
@@ -197,8 +196,4 @@ impl Queues {
         self.queues.iter().for_each(Queue::verify);
         assert_eq!(self.in_flight.len(), destinations.brokers.busy());
     }
-}
-
-fn has_kip_890(context: &Context<'_>) -> bool {
-    context.identity.producer().is_some_and(|it| it.has_kip_890)
 }

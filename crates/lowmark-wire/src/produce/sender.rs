@@ -101,6 +101,15 @@ impl Sender {
         self.destinations.problem(now)
     }
 
+    /// What holds the present write up, if that is known.
+    pub fn waits_for(&self, now: Instant) -> Option<String> {
+        let error = self.coordinators.error().cloned().or_else(|| self.error());
+        let throttling = self.destinations.brokers.throttling(now);
+        let quota =
+            throttling.map(|broker| format!("the user is over its quota on broker {broker}"));
+        error.map(|it| it.message).or(quota)
+    }
+
     /// Begins a write. A transaction of a subscribed member needs its `generation`. `timestamp` is for the
     /// outputs that have none.
     pub fn begin(
@@ -112,6 +121,7 @@ impl Sender {
     ) {
         assert!(matches!(self.stage, Stage::Idle), "one write is under way at a time");
         assert_eq!(write.commits.is_empty(), self.config.transaction.is_none());
+        self.destinations.topics.forget_unused(now);
         self.stage = Stage::Preparing(Box::new(Prepared {
             outputs: Arc::new(write.outputs),
             offsets: Offsets { generation, commits: write.commits },
@@ -198,7 +208,8 @@ impl Sender {
                 clock,
             ));
         }
-        self.destinations.plan(wants_epoch, clock, &mut self.commands);
+        let needs_brokers = wants_epoch || matches!(self.stage, Stage::Sending(_));
+        self.destinations.plan(needs_brokers, clock, &mut self.commands);
         self.timeout = clock.next();
     }
 
@@ -295,7 +306,7 @@ impl Sender {
         deliveries: Deliveries,
         now: Instant,
     ) -> Stage {
-        let queues = Queues::new(prepared.outputs, routed, &self.destinations);
+        let queues = Queues::new(prepared.outputs, routed, prepared.timestamp, &self.destinations);
         let transaction = self.config.transaction.as_ref().zip(self.identity.producer()).map(
             |(config, producer)| {
                 Transaction::new(
@@ -360,6 +371,12 @@ impl Sender {
                 (config, destinations),
                 clock,
             ));
+            if !self.coordinators.is_asking() && !destinations.has_brokers() {
+                transaction.note_no_broker(
+                    destinations.cluster_problem().unwrap_or("no broker is known"),
+                    clock,
+                );
+            }
         }
         let Some(ended) = transaction.ended().cloned() else { return Stage::Sending(sending) };
         // Two processes with one transactional id would otherwise fence each other before either commits.

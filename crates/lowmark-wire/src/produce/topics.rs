@@ -17,8 +17,9 @@ const FORGOTTEN_AFTER: Duration = Duration::from_secs(300);
 /// A partition's outage, from the write that gave it up until it takes a batch.
 pub(super) struct Outage {
     pub(super) why: Arc<str>,
-    /// When a write may try it again.
+    /// When a write may try it again, unless it has another leader than this one.
     pub(super) retry_at: Instant,
+    pub(super) leader: Option<i32>,
     pub(super) tries: u32,
 }
 

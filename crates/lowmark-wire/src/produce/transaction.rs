@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use kafka_protocol::ResponseError as Code;
 use lowmark_core::{CommitError, Generation, StoredCommit, TopicPartition};
 
+use super::clock::Clock;
 use super::coordinators::Answer;
 use super::errors::explain;
 use super::messages::{CoordinatorKind, Denied, Granted, ProducerId, Request};
@@ -117,6 +118,13 @@ impl Transaction {
     /// From now on no request is repeated.
     pub(super) fn hurry(&mut self, now: Instant) {
         (self.timeout, self.deadline) = (Duration::ZERO, now);
+    }
+
+    /// Notes that its next request has no broker to go to.
+    pub(super) fn note_no_broker(&mut self, why: &str, clock: &mut Clock) {
+        if clock.has_reached(self.deadline) {
+            self.give_up(why);
+        }
     }
 
     /// Takes the result of its outputs.

@@ -1,70 +1,27 @@
 //! How large the batches are, after a broker has found one too large.
 
-use std::sync::Arc;
-use std::time::Instant;
+use kafka_protocol::ResponseError::MessageTooLarge;
+use lowmark_core::Delivery;
+use lowmark_wire::Purpose;
 
-use kafka_protocol::ResponseError;
-use lowmark_core::{Delivery, OutputRecord, Write};
-use lowmark_wire::plan::{Leader, Metadata, TopicMetadata};
-use lowmark_wire::produce::{
-    BatchReply, Granted, ProduceReply, ProducerId, Report, Request, Sender,
-};
-use lowmark_wire::{Address, ProduceConfig, Purpose};
+use crate::script::{Reply, Script, output};
 
-fn sender() -> Sender {
-    let config = ProduceConfig::new(Purpose::Outputs, [("bootstrap.servers", "broker")], []);
-    Sender::new(Arc::new(config.unwrap()), 0)
-}
-
-fn metadata() -> Metadata {
-    let leaders = [(0, Leader { broker: 0, epoch: 0 })].into_iter().collect();
-    let topic =
-        TopicMetadata { name: "t".into(), id: None, error: None, partition_count: 1, leaders };
-    Metadata {
-        brokers: vec![(0, Address::new("broker", 1))],
-        topics: vec![topic],
-        ..Metadata::default()
-    }
+fn sender() -> Script {
+    Script::new(Purpose::Outputs)
 }
 
 /// Writes values of these sizes to a topic with this limit. Returns how many were refused, and the batches sent.
-fn write(sender: &mut Sender, sizes: &[usize], limit: usize) -> (usize, usize) {
-    let record = |&size| OutputRecord {
-        topic: "t".into(),
-        payload: Some(vec![0; size].into()),
-        ..Default::default()
-    };
-    let (outputs, now) = (sizes.iter().map(|size| record(size).into()).collect(), Instant::now());
-    sender.begin(Write { outputs, commits: Vec::new() }, None, 0, now);
-    let mut batches = 0;
-    loop {
-        sender.plan(now, &|| false);
-        if let Some(written) = sender.take_written() {
-            return (
-                written.deliveries.iter().filter(|it| **it != Delivery::Acknowledged).count(),
-                batches,
-            );
+fn write(script: &mut Script, sizes: &[usize], limit: usize) -> (usize, usize) {
+    let (outputs, mut batches) = (Vec::from_iter(sizes.iter().map(|&it| output("t", it))), 0);
+    let written = script.write(&outputs, |sizes| {
+        batches += 1;
+        if sizes.iter().sum::<usize>() > limit {
+            Reply::Error(MessageTooLarge)
+        } else {
+            Reply::Taken
         }
-        let command = sender.poll().expect("it waits for nothing");
-        let report = match command.request {
-            Request::Metadata(_) => Report::Metadata(metadata()),
-            Request::Connect => Report::Connected,
-            Request::Produce(request) => {
-                batches += 1;
-                let bytes: usize =
-                    request.batches[0].items.iter().map(|it| it.body(&request.outputs).len()).sum();
-                let error = (bytes > limit).then_some(ResponseError::MessageTooLarge);
-                let batches = vec![BatchReply { error, ..BatchReply::default() }];
-                Report::Produced(ProduceReply { batches, ..ProduceReply::default() })
-            }
-            _ => Report::Answered(Ok(Granted::Producer(ProducerId {
-                id: 1,
-                epoch: 0,
-                has_kip_890: false,
-            }))),
-        };
-        sender.handle(command.channel, report, now);
-    }
+    });
+    (written.deliveries.iter().filter(|it| **it != Delivery::Acknowledged).count(), batches)
 }
 
 #[test]

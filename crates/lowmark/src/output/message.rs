@@ -73,7 +73,7 @@ impl Message {
         self
     }
 
-    /// Sets the partition, in place of the partitioner's choice.
+    /// Sets the partition, in place of the partitioner's choice. As in librdkafka, -1 sets none.
     pub fn partition(self, partition: i32) -> Self {
         Self(OutputRecord { partition: Some(partition), ..self.0 })
     }

@@ -18,8 +18,8 @@ use crate::{Error, ErrorKind, OutputStatus};
 
 /// The wait between looks at an idle producer.
 const PAUSE: Duration = Duration::from_millis(250);
-/// A write that has waited this long for its acknowledgements is a problem.
-const LONG_WAIT: Duration = Duration::from_secs(3);
+/// A write's failure is shown as a problem for this long.
+const FAILURE_LASTS: Duration = Duration::from_secs(3);
 
 /// `Ok` once the producer has been ready; until then, the last reason why not.
 type Readiness = Result<(), Option<ClientError>>;
@@ -146,15 +146,16 @@ impl WriterThread {
     fn write(&mut self, write: Write, generation: Option<Generation>) -> Written {
         let (began, span) = (Instant::now(), self.span(&write));
         let (shared, state) = (&self.shared, &self.state);
-        let goes_on = || {
-            if began.elapsed() >= LONG_WAIT {
-                let problem = "outputs wait for their acknowledgement".to_owned();
-                shared.problems.set(Source::Output, problem);
-            }
-            !state.is_closed.load(Ordering::Relaxed)
+        let goes_on = || !state.is_closed.load(Ordering::Relaxed);
+        let on_long_wait = |why: Option<String>| {
+            let why = why.map_or_else(String::new, |why| format!(": {why}"));
+            shared
+                .problems
+                .set(Source::Output, format!("outputs wait for their acknowledgement{why}"));
         };
         let is_outdated = || shared.is_transaction_outdated.load(Ordering::SeqCst);
-        let watch = Watch { is_outdated: &is_outdated, goes_on: &goes_on };
+        let watch =
+            Watch { is_outdated: &is_outdated, goes_on: &goes_on, on_long_wait: &on_long_wait };
         let written = span.in_scope(|| self.producer.write(write, generation, &watch));
         if written.result.is_err() {
             span.record("otel.status_code", "ERROR");
@@ -188,7 +189,7 @@ impl WriterThread {
 
     /// Shows why the producer is not ready, or else why outputs wait.
     fn show_problem(&self, not_ready: Option<String>) {
-        let failure = self.failure.as_ref().filter(|(_, at)| at.elapsed() < LONG_WAIT);
+        let failure = self.failure.as_ref().filter(|(_, at)| at.elapsed() < FAILURE_LASTS);
         let waiting = || self.producer.problem().map(|why| format!("outputs wait: {why}"));
         match not_ready.or(failure.map(|(why, _)| why.clone())).or_else(waiting) {
             Some(problem) => self.shared.problems.set(Source::Output, problem),
