@@ -2,6 +2,8 @@
 //!
 //! librdkafka gets its tokens from lowmark, and a store's certificates and key as PEM.
 
+use std::{env, fs};
+
 use lowmark_core::{Cause, ClientError as Error};
 use lowmark_login::{MSK_IAM, TOKEN_PROPERTIES, TokenHandle};
 
@@ -29,7 +31,10 @@ impl Login {
     ) -> Result<Self, Error> {
         let usual = |name| if name == "sasl.mechanisms" { "sasl.mechanism" } else { name };
         let mut all = Properties::default();
-        all.extend(properties.into_iter().map(|(name, value)| (usual(name), value)));
+        for (name, value) in properties {
+            let is_list = BROKER_LISTS.contains(&name);
+            all.set(usual(name), if is_list { without_listeners(value) } else { value.to_owned() });
+        }
         let tokens = TokenHandle::for_properties(all.iter()).map_err(refuse)?;
         let protocol = all.get("security.protocol").unwrap_or_default().trim().to_ascii_lowercase();
         match all.get("sasl.mechanism").map(str::trim) {
@@ -41,6 +46,9 @@ impl Login {
         #[cfg(feature = "tls")]
         if protocol.ends_with("ssl") {
             read_stores(&mut all)?;
+        }
+        if cfg!(feature = "tls-vendored") {
+            trust_system(&mut all, has_own_certificates());
         }
         TOKEN_PROPERTIES.iter().chain(&STORE_PROPERTIES).for_each(|name| all.remove(name));
         Ok(Self { properties: all, tokens })
@@ -116,6 +124,47 @@ fn read_stores(all: &mut Properties) -> Result<(), Error> {
     Ok(())
 }
 
+/// An OpenSSL that was built from source looks for certificates only in `/usr/local/ssl`. librdkafka
+/// probes the system's places by itself only if its own build has linked that OpenSSL
+/// (`WITH_STATIC_LIB_libcrypto` in rdkafka_ssl.c). The probe replaces OpenSSL's own places.
+fn trust_system(all: &mut Properties, has_own_certificates: bool) {
+    let has_store = ["ssl.ca.location", "ssl.ca.pem"].iter().any(|name| all.get(name).is_some());
+    if !has_store && !has_own_certificates {
+        all.set("ssl.ca.location", "probe");
+    }
+}
+
+/// Whether OpenSSL has been given certificates, by its variables or in its own directory.
+fn has_own_certificates() -> bool {
+    ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().any(|name| env::var_os(name).is_some())
+        || fs::exists("/usr/local/ssl/cert.pem").unwrap_or(false)
+        || fs::read_dir("/usr/local/ssl/certs").is_ok_and(|mut files| files.next().is_some())
+}
+
+/// Java's client drops the listener's name from `NAME://host:port`. librdkafka takes it for a
+/// protocol, and ignores the broker if it is another (`rd_kafka_broker_name_parse` in rdkafka_broker.c).
+fn without_listeners(brokers: &str) -> String {
+    let addresses = brokers.split([',', ' ']).map(|it| it.split_once("://").map_or(it, |it| it.1));
+    Vec::from_iter(addresses).join(",")
+}
+
 fn refuse(why: impl ToString) -> Error {
     Error::new(Cause::Config, why.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_systems_certificates_are_probed_unless_others_are_given() {
+        let location = |name, has_own_certificates| {
+            let mut all = Properties::default();
+            trust_system(all.set(name, "…"), has_own_certificates);
+            all.get("ssl.ca.location").map(str::to_owned)
+        };
+        assert_eq!(location("client.id", false).unwrap(), "probe");
+        assert_eq!(location("client.id", true), None);
+        assert_eq!(location("ssl.ca.pem", false), None);
+    }
 }

@@ -21,4 +21,5 @@ mod unsecured;
 
 pub use handle::TokenHandle;
 pub use properties::{LoginError, MSK_IAM, TOKEN_PROPERTIES, join_extensions};
+pub use source::unused_token_properties;
 pub use token::Token;

@@ -1,6 +1,7 @@
 //! The properties that describe where tokens come from.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::token::is_extension_name;
 
@@ -58,7 +59,11 @@ pub(crate) fn refuse<T>(property: &'static str, reason: &'static str) -> Result<
 
 /// A client's properties. A later one replaces an earlier one or its alias, and an empty one counts
 /// as absent.
-pub(crate) struct Properties<'a>(BTreeMap<&'a str, &'a str>);
+pub(crate) struct Properties<'a> {
+    values: BTreeMap<&'a str, &'a str>,
+    /// The names that nothing has asked for.
+    unread: RefCell<BTreeSet<&'a str>>,
+}
 
 impl<'a> Properties<'a> {
     pub(crate) fn new(properties: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
@@ -69,11 +74,20 @@ impl<'a> Properties<'a> {
             "sasl.oauthbearer.client.credentials.client.secret" => "sasl.oauthbearer.client.secret",
             name => name,
         };
-        Self(properties.into_iter().map(|(name, value)| (usual(name), value.trim())).collect())
+        let mut values = BTreeMap::from_iter(
+            properties.into_iter().map(|(name, value)| (usual(name), value.trim())),
+        );
+        values.retain(|_, value| !value.is_empty());
+        Self { unread: RefCell::new(values.keys().copied().collect()), values }
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&'a str> {
-        self.0.get(name).copied().filter(|value| !value.is_empty())
+        self.unread.borrow_mut().remove(name);
+        self.values.get(name).copied()
+    }
+
+    pub(crate) fn into_unread(self) -> BTreeSet<&'a str> {
+        self.unread.into_inner()
     }
 
     pub(crate) fn text(&self, name: &str) -> Option<String> {

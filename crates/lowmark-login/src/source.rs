@@ -4,7 +4,7 @@ use lowmark_core::ClientError as Error;
 
 use crate::aws::Iam;
 use crate::oidc::Oidc;
-use crate::properties::{LoginError, MSK_IAM, Properties, refuse};
+use crate::properties::{LoginError, MSK_IAM, Properties, TOKEN_PROPERTIES, refuse};
 use crate::token::Token;
 use crate::unsecured::Unsecured;
 
@@ -14,6 +14,19 @@ pub(crate) enum Source {
     Oidc(Oidc),
     Iam(Iam),
     Unsecured(Unsecured),
+}
+
+/// Those of the [`TOKEN_PROPERTIES`] among these that their login does not use.
+pub fn unused_token_properties<'a>(
+    properties: impl IntoIterator<Item = (&'a str, &'a str)>,
+) -> Result<Vec<&'a str>, LoginError> {
+    let properties = Properties::new(properties);
+    Source::read(&properties)?;
+    Ok(properties
+        .into_unread()
+        .into_iter()
+        .filter(|name| TOKEN_PROPERTIES.contains(name))
+        .collect())
 }
 
 impl Source {

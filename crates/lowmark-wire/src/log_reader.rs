@@ -11,6 +11,7 @@ use lowmark_core::{
     Attempt, Cause, ClientError as Error, NO_EPOCH, Owner, Position, Room, TopicPartition,
 };
 
+use crate::config::LEAST_MEMORY;
 use crate::{FetchConfig, Fetcher, TokenHandle};
 
 /// How long it waits for the next record.
@@ -33,6 +34,9 @@ struct RangeReader {
 }
 
 impl LogReader {
+    /// The bytes that it may hold.
+    pub const MEMORY: usize = LEAST_MEMORY;
+
     /// Reads nothing until it is told to [`seek`](Self::seek).
     pub fn new(config: &FetchConfig, token: TokenHandle) -> Self {
         Self {

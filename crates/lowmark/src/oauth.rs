@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use lowmark_core::{Cause, ClientError};
 use lowmark_kafka::Login;
-use lowmark_login::{Token, TokenHandle};
+use lowmark_login::{Token, TokenHandle, unused_token_properties};
 
 use crate::Error;
 use crate::hooks::Callback;
@@ -65,6 +65,14 @@ pub(crate) fn choose_tokens(settings: &Settings, has_own: bool) -> Result<TokenH
         has_own || !login.lacks_tokens(),
         "sasl.mechanism=OAUTHBEARER needs sasl.oauthbearer.token.endpoint.url, or `oauth_token`",
     )?;
+    for name in unused_token_properties(settings.properties.iter()).unwrap_or_default() {
+        let why = if has_own {
+            "`oauth_token` makes the token, with its extensions"
+        } else {
+            "this login does not use it"
+        };
+        tracing::warn!(target: "lowmark", "{name} has no effect: {why}");
+    }
     Ok(login.tokens.unwrap_or_default())
 }
 

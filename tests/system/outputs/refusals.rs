@@ -1,7 +1,7 @@
 //! Outputs that can never be written.
 
 use lowmark::{Decision, ErrorKind, Message};
-use lowmark_testkit::{on_kafka, output_topic, until, until_eq};
+use lowmark_testkit::{Broker, OldKafka, on_kafka, output_topic, until, until_eq};
 
 use super::*;
 
@@ -64,6 +64,27 @@ fn each_kind_is_a_dead_letter_in_the_transaction(s: &Scenario) {
 
 fn each_kind_is_a_dead_letter_at_least_once(s: &Scenario) {
     run_each_kind(s, Output::at_least_once()).assert_at_least_once();
+}
+
+/// Before Kafka 2.4, a compacted topic calls the whole batch corrupt.
+#[test]
+#[ignore = "needs Apache Kafka: run `just test-real`"]
+fn an_old_broker_refuses_only_the_output_without_a_key() {
+    let kafka = OldKafka::start("2.1.0").unwrap();
+    Scenario::run(Broker::Kafka(kafka.address()), |s| {
+        prepare(s, 1, 20);
+        s.create_topic("compacted", 1, &[("cleanup.policy", "compact")]);
+        let member = run(
+            with_letters(s),
+            Output::at_least_once(),
+            async |record: Record, out: &mut Outbox| {
+                out.send(Message::to("compacted").key((record.offset() != 8).then_some("k")));
+                forward(record, out).await
+            },
+        );
+        let letters = finish(s, [member], (1, 20)).letters;
+        assert!(letters.len() == 1 && letters[&(0, 8)].contains("needs a key"), "{letters:?}");
+    });
 }
 
 /// Record 8 also has an output that is too large for the topic `small`.

@@ -36,6 +36,9 @@ fn what_cannot_keep_the_promise_is_refused(s: &Scenario) {
     refused(|b| b, at_least().set("no.such", 1), "no.such");
     refused(|b| b, at_least().set("queue.buffering.max.kbytes", 1), "the memory budget");
     refused(|b| b, at_least().set("debug", "msg"), "debug is refused: it has no effect");
+    for name in ["sasl.password", "ssl.ca.location", "https.ca.pem"] {
+        refused(|b| b, at_least().set(name, "x"), "make no use of it");
+    }
     refused(|b| b, at_least().set("compression.level", 13), "not a level of the codec");
     refused(|b| b, exactly().set("linger.ms", 5), "commit_interval");
     assert_eq!(s.outputs(), []);

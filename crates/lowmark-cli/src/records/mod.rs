@@ -13,8 +13,10 @@ use lowmark_wire::{FetchConfig, LogReader, TokenHandle};
 
 /// A reader of the cluster's records.
 pub(crate) fn log_reader(config: &ConsumerConfig) -> Result<LogReader> {
-    // The reader limits its memory by itself.
-    let config = FetchConfig::new(config.brokers(), config.properties().iter(), usize::MAX)?;
+    let config = FetchConfig::new(config.brokers(), config.properties().iter(), LogReader::MEMORY)?;
+    for unused in config.unused() {
+        tell!("{} {}", unused.property, unused.reason);
+    }
     Ok(LogReader::new(&config, TokenHandle::default()))
 }
 

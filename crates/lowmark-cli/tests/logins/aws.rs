@@ -111,6 +111,29 @@ fn a_role_is_assumed() {
     client("forbidden").is_refused("cannot assume the role");
 }
 
+/// The container stands for any later source, such as the machine's own role.
+#[test]
+fn a_source_that_fails_is_named_and_no_other_takes_its_place() {
+    let container = serve(None, |_| {
+        let end = jiff::Timestamp::now() + jiff::SignedDuration::from_hours(1);
+        let key = format!(r#""AccessKeyId": "MADEUPCONTAINER", "SecretAccessKey": "{SECRET}""#);
+        (200, format!(r#"{{{key}, "Token": "{SESSION_TOKEN}", "Expiration": "{end:.0}"}}"#))
+    });
+    let client = msk("")
+        .with("AWS_REGION", "eu-west-1")
+        .with("AWS_CONTAINER_CREDENTIALS_FULL_URI", &container);
+    client.reads();
+    check_tokens("eu-west-1", "MADEUPCONTAINER", SESSION_TOKEN);
+    client.file(".aws/config", "[default]\ncredential_process = /bin/false\n");
+    client.expect("groups --list --timeout 3000", 1, "no credentials came from credential_process");
+    let token = client.file("token", "made-up");
+    client
+        .with("AWS_ENDPOINT_URL_STS", serve(None, |_| (503, String::new())))
+        .with("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/pod")
+        .with("AWS_WEB_IDENTITY_TOKEN_FILE", token)
+        .expect("groups --list --timeout 3000", 1, "no credentials came from the web identity");
+}
+
 #[test]
 fn what_is_missing_is_named() {
     msk("").is_refused("set sasl.aws.region or AWS_REGION");

@@ -5,7 +5,6 @@ mod requests;
 use std::ffi::{c_char, c_int};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::{env, fs};
 
 use lowmark_core::{Cause, ClientError as Error};
 use lowmark_login::TokenHandle;
@@ -47,13 +46,7 @@ impl Client {
         let conf = Conf(unsafe { sys::rd_kafka_conf_new() });
         let Login { properties, tokens } = Login::new(properties)?;
         let properties = Vec::from_iter(properties.iter());
-        let trust = system_trust(&properties, has_own_certificates())
-            .filter(|_| cfg!(feature = "tls-vendored"));
-        for &(name, value) in
-            properties.iter().chain(&metadata_age_limit(&properties)).chain(&trust)
-        {
-            let is_broker_list = name == "bootstrap.servers" || name == "metadata.broker.list";
-            let value = if is_broker_list { &without_listeners(value) } else { value };
+        for &(name, value) in properties.iter().chain(&metadata_age_limit(&properties)) {
             conf.set(name, value).map_err(|error| error.context(format!("property {name:?}")))?;
         }
         let (kind, events) = match role {
@@ -185,32 +178,6 @@ unsafe extern "C" fn log(
     });
 }
 
-/// An OpenSSL that was built from source looks for certificates only in `/usr/local/ssl`. librdkafka
-/// probes the system's places by itself only if its own build has linked that OpenSSL
-/// (`WITH_STATIC_LIB_libcrypto` in rdkafka_ssl.c). The probe replaces OpenSSL's own places.
-fn system_trust(
-    properties: &[(&str, &str)],
-    has_own_certificates: bool,
-) -> Option<(&'static str, &'static str)> {
-    let has_store =
-        properties.iter().any(|(name, _)| ["ssl.ca.location", "ssl.ca.pem"].contains(name));
-    (!has_store && !has_own_certificates).then_some(("ssl.ca.location", "probe"))
-}
-
-/// Whether OpenSSL has been given certificates, by its variables or in its own directory.
-fn has_own_certificates() -> bool {
-    ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().any(|name| env::var_os(name).is_some())
-        || fs::exists("/usr/local/ssl/cert.pem").unwrap_or(false)
-        || fs::read_dir("/usr/local/ssl/certs").is_ok_and(|mut files| files.next().is_some())
-}
-
-/// Java's client drops the listener's name from `NAME://host:port`. librdkafka takes it for a
-/// protocol, and ignores the broker if it is another (`rd_kafka_broker_name_parse` in rdkafka_broker.c).
-fn without_listeners(brokers: &str) -> String {
-    let addresses = brokers.split([',', ' ']).map(|it| it.split_once("://").map_or(it, |it| it.1));
-    Vec::from_iter(addresses).join(",")
-}
-
 /// librdkafka turns `metadata.max.age.ms` into microseconds in 32 bits (rdkafka_metadata_cache.c).
 /// Past 35 minutes that overflows, its cache keeps nothing, and no lookup finds a leader. The age
 /// is three refresh intervals unless it is set.
@@ -222,16 +189,4 @@ fn metadata_age_limit(properties: &[(&str, &str)]) -> Option<(&'static str, &'st
     let age =
         millis(AGE).or_else(|| millis("topic.metadata.refresh.interval.ms")?.checked_mul(3))?;
     (age > 2_100_000).then_some((AGE, "2100000"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_systems_certificates_are_probed_unless_others_are_given() {
-        assert_eq!(system_trust(&[], false), Some(("ssl.ca.location", "probe")));
-        assert_eq!(system_trust(&[], true), None);
-        assert_eq!(system_trust(&[("ssl.ca.pem", "…")], false), None);
-    }
 }

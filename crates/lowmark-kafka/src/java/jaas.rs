@@ -10,16 +10,27 @@ pub(super) struct Jaas(JavaSettings);
 
 impl Jaas {
     /// Finds each `name=word`, `name="text"` or `name='text'` outside comments.
-    pub(super) fn parse(entry: &str) -> Self {
+    pub(super) fn parse(entry: &str) -> Result<Self, String> {
         let option = r#"([\w.]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s;"']+))"#;
-        let token = format!(r"(?s:/\*.*?\*/)|//.*|{option}");
+        let token = format!(r"(?s:/\*.*?\*/)|//.*|{option}|[\x22']");
         let [token, escape] =
             [&token, r"\\(.)"].map(|pattern| Regex::new(pattern).expect("it is valid"));
         let option = |found: Captures<'_>| {
             let mut parts = found.iter().skip(1).flatten().map(|part| part.as_str());
             Some((parts.next()?.to_owned(), escape.replace_all(parts.next()?, "$1").into_owned()))
         };
-        Self(token.captures_iter(entry).filter_map(option).collect())
+        // The rest of such a value could pass for an option's name, and be shown in an error.
+        if token.find_iter(entry).any(|found| found.len() == 1) {
+            return Err(
+                "sasl.jaas.config has a quote that is not closed, or a backslash before one"
+                    .to_owned(),
+            );
+        }
+        Ok(Self(token.captures_iter(entry).filter_map(option).collect()))
+    }
+
+    pub(super) fn is_blank(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|value| value.is_empty())
     }
 
     pub(super) fn take(&mut self, name: &str) -> Option<String> {

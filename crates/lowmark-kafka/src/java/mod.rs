@@ -8,6 +8,6 @@ mod settings;
 mod tls;
 mod tokens;
 
-pub use self::sasl::{JAVA_LOGIN_PROPERTIES, translate as translate_sasl};
+pub use self::sasl::{JAVA_LOGIN_PROPERTIES, client_entry, translate as translate_sasl};
 pub use self::settings::JavaSettings;
 pub use self::tls::translate as translate_tls;

@@ -1,6 +1,7 @@
 //! Translates Java's SASL settings.
 
 use lowmark_login::MSK_IAM;
+use regex::Regex;
 
 use super::jaas::Jaas;
 use super::settings::{JavaSettings, take};
@@ -30,7 +31,7 @@ pub fn translate(settings: &mut JavaSettings) -> Result<(), String> {
     }
     settings.extend(mechanism.clone().map(|name| ("sasl.mechanism".to_owned(), name)));
     let Some(entry) = entry else { return Ok(()) };
-    let jaas = Jaas::parse(&entry);
+    let jaas = Jaas::parse(&entry)?;
     match mechanism.as_deref() {
         Some("OAUTHBEARER") => tokens::translate_oauth(jaas, settings),
         Some(MSK_IAM) => tokens::translate_iam(jaas, settings),
@@ -41,6 +42,13 @@ pub fn translate(settings: &mut JavaSettings) -> Result<(), String> {
             .to_owned()),
         _ => translate_password(jaas, settings),
     }
+}
+
+/// The client's entry in a JAAS file.
+pub fn client_entry(file: &str) -> Option<&str> {
+    let section = Regex::new(r#"(?m)^\s*KafkaClient\s*\{((?:"(?:[^"\\]|\\.)*"|[^"}])*)\}"#)
+        .expect("it is valid");
+    Some(section.captures(file.trim_start_matches('\u{feff}'))?.get(1)?.as_str())
 }
 
 /// Other options are left out, because a broker's entry, which lists its users, often serves its

@@ -8,7 +8,9 @@ use super::settings::{JavaSettings, take};
 pub fn translate(settings: &mut JavaSettings) -> Result<(), String> {
     let protocol = settings.get("security.protocol").map(|name| name.to_ascii_uppercase());
     if protocol.is_some_and(|name| !name.ends_with("SSL")) {
-        settings.retain(|name, _| !name.starts_with("ssl."));
+        for (name, _) in settings.extract_if(.., |name, _| name.starts_with("ssl.")) {
+            tracing::warn!(target: "lowmark", "{name:?} has no effect: security.protocol has no TLS");
+        }
     }
     if let Some(algorithm) = settings.get_mut("ssl.endpoint.identification.algorithm") {
         *algorithm =

@@ -8,6 +8,7 @@ use super::settings::{JavaSettings, take};
 const LOGIN_HANDLER: &str = "sasl.login.callback.handler.class";
 const CLIENT_HANDLER: &str = "sasl.client.callback.handler.class";
 const RETRIEVER: &str = "sasl.oauthbearer.jwt.retriever.class";
+const HOST_CHECK: &str = "oauth.ssl.endpoint.identification.algorithm";
 const URL: &str = "sasl.oauthbearer.token.endpoint.url";
 
 /// The classes that lowmark stands in for, without their packages, which differ between versions.
@@ -53,7 +54,7 @@ const OAUTH_TUNING: &[&str] = &[
     "oauth.include.accept.header",
     "oauth.max.token.expiry.seconds",
     "oauth.read.timeout.seconds",
-    "oauth.ssl.endpoint.identification.algorithm",
+    HOST_CHECK,
     "oauth.ssl.secure.random.implementation",
 ];
 
@@ -96,7 +97,15 @@ pub(super) fn take_classes(settings: &mut JavaSettings) -> Result<Handler, Strin
 pub(super) fn translate_oauth(mut jaas: Jaas, settings: &mut JavaSettings) -> Result<(), String> {
     // The options are then for that class.
     if settings.contains_key(LOGIN_HANDLER) {
+        if !jaas.take_prefixed(&["extension_"]).is_empty() {
+            tracing::warn!(target: "lowmark", "the extensions in sasl.jaas.config have no effect: `oauth_token` gives them");
+        }
         return Ok(());
+    }
+    if jaas.is_blank(HOST_CHECK) {
+        return Err(format!(
+            "{HOST_CHECK} is empty, and lowmark always checks the token endpoint's host name"
+        ));
     }
     jaas.rename(OAUTH_OPTIONS, settings);
     // A store's content tells its type.

@@ -14,7 +14,7 @@ ssl.endpoint.identification.algorithm=
 "#;
 
 fn translated(text: impl AsRef<[u8]>) -> Vec<String> {
-    translate(text.as_ref())
+    translate(text.as_ref(), "")
         .unwrap()
         .iter()
         .map(|(name, value)| format!("{name}={value}"))
@@ -144,6 +144,9 @@ fn what_cannot_be_used_says_what_to_do_and_no_secret() {
             "Java code",
         ),
         (jaas("OAUTHBEARER", "oauth.refresh.token=hunter2"), "option oauth.refresh.token"),
+        (jaas("OAUTHBEARER", r#"clientSecret="hunter2=="#), "quote that is not closed"),
+        (jaas("OAUTHBEARER", r#"clientSecret=\\"hunter2==\\""#), "a backslash before one"),
+        (jaas("OAUTHBEARER", "oauth.ssl.endpoint.identification.algorithm=''"), "always checks"),
         (jaas("AWS_MSK_IAM", "awsProfile=hunter2"), "option awsProfile,"),
         (jaas("GSSAPI", "useKeyTab=true principal=ann"), "needs keyTab"),
         (jaas("GSSAPI", "principal=ann"), "useTicketCache=true"),
@@ -158,7 +161,7 @@ fn what_cannot_be_used_says_what_to_do_and_no_secret() {
         ("a=b\nsasl.password=\\users-hunter2".to_owned(), "line 2"),
         ("config.providers=env".to_owned(), "write the values"),
     ] {
-        let message = translate(text.as_bytes()).unwrap_err();
+        let message = translate(text.as_bytes(), "").unwrap_err();
         assert!(message.contains(advice) && !message.contains("hunter2"), "{message}");
     }
 }
@@ -172,7 +175,7 @@ fn a_file_without_an_end_is_refused() {
 #[test]
 fn tuning_that_only_java_accepts_is_left_out() {
     let file = "reconnect.backoff.ms=5000\nconnections.max.idle.ms=-1\nsocket.connection.setup.timeout.ms=500";
-    assert_eq!(super::translate(file.as_bytes()), Ok(super::JavaSettings::new()));
+    assert_eq!(super::translate(file.as_bytes(), ""), Ok(super::JavaSettings::new()));
 }
 
 #[test]
@@ -187,4 +190,28 @@ fn a_jaas_comment_is_a_comment() {
     let jaas = r#"sasl.jaas.config=M required /* username=old */ username=ann password="a/*b*/c//" \
         /* password="old" */; // password="older""#;
     assert_eq!(translated(jaas), ["sasl.password=a/*b*/c//", "sasl.username=ann"]);
+}
+
+#[test]
+fn the_rack_and_canonical_names_are_kept() {
+    let lines = ["client.dns.lookup=resolve_canonical_bootstrap_servers_only", "client.rack=a"];
+    assert_eq!(translated(lines.join("\n")), lines);
+    assert_eq!(translated("client.dns.lookup=default"), [""; 0]);
+}
+
+/// MSK's guide to SCRAM has the login in such a file.
+#[test]
+fn a_login_that_the_file_lacks_is_in_the_jaas_file_of_kafka_opts() {
+    let jaas = tempfile::NamedTempFile::new().unwrap();
+    let options = format!("-Xmx1g -Djava.security.auth.login.config={}", jaas.path().display());
+    let password = |file: &str| {
+        Ok::<_, String>(translate(file.as_bytes(), &options)?["sasl.password"].clone())
+    };
+    let file = "security.protocol=SASL_SSL\nsasl.mechanism=SCRAM-SHA-512\n";
+    assert!(password(file).unwrap_err().contains("has no KafkaClient"));
+    let text = "KafkaServer { M required username=a password=b; };\r\n\
+        KafkaClient {\r\n M required\r\n username=\"ann\"\r\n password=\"p}\";\r\n};";
+    std::fs::write(&jaas, text).unwrap();
+    assert_eq!(password(file).unwrap(), "p}");
+    assert_eq!(password(&format!("{file}sasl.username=ann\nsasl.password=own")).unwrap(), "own");
 }

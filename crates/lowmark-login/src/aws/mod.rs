@@ -42,20 +42,24 @@ impl Iam {
             (None, Some(_)) => return refuse(ID, "is needed with a secret access key"),
             (id, secret) => id.zip(secret),
         };
-        let sts_region = region("sasl.aws.sts.region")?;
-        let role = properties.text("sasl.aws.role.arn").map(|arn| Role {
-            arn,
-            session_name: properties.get("sasl.aws.role.session.name").unwrap_or("lowmark").into(),
-            external_id: properties.text("sasl.aws.role.external.id"),
-            sts_region,
-        });
+        let role = |arn| {
+            Ok(Role {
+                arn,
+                session_name: properties
+                    .get("sasl.aws.role.session.name")
+                    .unwrap_or("lowmark")
+                    .into(),
+                external_id: properties.text("sasl.aws.role.external.id"),
+                sts_region: region("sasl.aws.sts.region")?,
+            })
+        };
         let of_brokers = || region_of(properties.get("bootstrap.servers")?).map(String::from);
         Ok(Self {
             region: region("sasl.aws.region")?.or_else(of_brokers),
             profile: properties.text("sasl.aws.profile"),
+            session_token: key.as_ref().and_then(|_| properties.text("sasl.aws.session.token")),
             key,
-            session_token: properties.text("sasl.aws.session.token"),
-            role,
+            role: properties.text("sasl.aws.role.arn").map(role).transpose()?,
         })
     }
 }

@@ -7,10 +7,14 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use lowmark_core::{Cause, ClientError as Error};
 use reqsign_aws_v4::{
-    AssumeRoleCredentialProvider, Credential, DefaultCredentialProvider, EMPTY_STRING_SHA256,
-    PayloadChecksumMode, PayloadHash, RequestSigner, SharedConfig, StaticCredentialProvider,
+    AssumeRoleCredentialProvider, AssumeRoleWithWebIdentityCredentialProvider, Credential,
+    DefaultCredentialProvider, ECSCredentialProvider, EMPTY_STRING_SHA256,
+    IMDSv2CredentialProvider, PayloadChecksumMode, PayloadHash, ProcessCredentialProvider,
+    RequestSigner, SharedConfig, StaticCredentialProvider,
 };
-use reqsign_core::{Context, ErrorKind, ProvideCredential, SignRequest, Signer};
+use reqsign_core::{
+    Context, ErrorKind, ProvideCredential, ProvideCredentialDyn, SignRequest, Signer,
+};
 
 use super::context::context;
 use super::{Iam, Role};
@@ -62,26 +66,46 @@ impl Iam {
                 expires_in: None,
             });
         }
-        let mut chain = DefaultCredentialProvider::builder();
+        let profile = self.files().load(context).await.map_err(describe)?;
+        let (mut chain, mut process) =
+            (DefaultCredentialProvider::builder(), ProcessCredentialProvider::new());
         if let Some(name) = &self.profile {
-            // The chain would go on to the machine's own role, and log in as someone else.
-            let profile = self.files().load(context).await.map_err(describe)?;
             if CREDENTIAL_SETTINGS.iter().all(|setting| profile.get(setting).is_none()) {
                 let why = format!("the profile {name:?} does not exist, or has no credentials");
                 return Err(Error::new(Cause::Refused, why));
             }
-            chain = chain.with_profile(name);
-            // A role names the source of its own credentials, which may be one of these.
-            if profile.get("role_arn").is_none() {
-                chain = chain.no_env().no_web_identity().no_ecs().no_imds();
+            (chain, process) = (chain.with_profile(name), process.with_profile(name));
+        }
+        // A role names the source of its own credentials, which may be any of the chain's. Otherwise the chain
+        // would pass over these four when they fail, and log in as someone else (`ProvideCredentialChain`).
+        if profile.get("role_arn").is_none() {
+            chain = chain.no_web_identity().no_process().no_ecs().no_imds();
+            chain = if self.profile.is_some() { chain.no_env() } else { chain };
+        }
+        let (chain, web) = (chain.build(), AssumeRoleWithWebIdentityCredentialProvider::new());
+        let (container, instance) = (ECSCredentialProvider::new(), IMDSv2CredentialProvider::new());
+        let sources: &[(_, &dyn ProvideCredentialDyn<Credential = Credential>)] = match self.profile
+        {
+            Some(_) => &[("the profile", &chain), ("credential_process", &process)],
+            None => &[
+                ("AWS's variables or files", &chain),
+                ("the web identity", &web),
+                ("credential_process", &process),
+                ("the container", &container),
+                ("the instance", &instance),
+            ],
+        };
+        for (name, source) in sources {
+            let found = source.provide_credential_dyn(context).await.map_err(describe);
+            if let Some(found) =
+                found.map_err(|it| it.context(format!("no credentials came from {name}")))?
+            {
+                return Ok(found);
             }
         }
-        let found = chain.build().provide_credential(context).await.map_err(describe)?;
-        found.ok_or_else(|| {
-            failed(
-                "no credentials came from AWS's variables or files, the container or the instance",
-            )
-        })
+        Err(failed(
+            "no credentials came from AWS's variables or files, the container or the instance",
+        ))
     }
 }
 

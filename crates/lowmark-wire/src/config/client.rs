@@ -80,6 +80,16 @@ impl ClientConfig {
             sasl: Sasl::take(brokers, set, has_sasl)?,
         })
     }
+
+    /// Whether a property is for another protocol or mechanism.
+    pub(super) fn login_ignores(&self, name: &str) -> bool {
+        let has_password = matches!(self.sasl, Some(Sasl::Plain { .. } | Sasl::Scram { .. }));
+        match name {
+            "sasl.username" | "sasl.password" => !has_password,
+            _ if name.starts_with("sasl.") => self.sasl.is_none(),
+            _ => name.contains("ssl.") && self.tls.is_none(),
+        }
+    }
 }
 
 #[derive(Clone)]

@@ -8,7 +8,7 @@ use super::ClientConfig;
 use super::properties::{Properties, PropertyError, UnusedProperty};
 
 /// The fetcher may always use this much memory, so that a tiny budget still fetches whole batches.
-const LEAST_MEMORY: usize = 8 << 20;
+pub(crate) const LEAST_MEMORY: usize = 8 << 20;
 
 /// The default of `fetch.max.bytes`. Larger replies would delay the first records.
 const USUAL_REQUEST_BYTES: usize = 8 << 20;

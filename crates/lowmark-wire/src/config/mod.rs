@@ -12,6 +12,7 @@ mod tls;
 pub use self::address::Address;
 pub(crate) use self::client::ClientConfig;
 pub use self::fetch::FetchConfig;
+pub(crate) use self::fetch::LEAST_MEMORY;
 pub use self::produce::{ProduceConfig, Purpose, TransactionConfig};
 pub use self::properties::{PropertyError, UnusedProperty};
 pub(crate) use self::sasl::Sasl;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lowmark_login::{TOKEN_PROPERTIES, TokenHandle};
+use lowmark_login::unused_token_properties;
 
 use super::ClientConfig;
 use super::properties::{Properties, PropertyError};
@@ -21,7 +21,6 @@ const ALIASES: &[(&str, &str)] = &[
     ("max.request.size", "message.max.bytes"),
     ("max.in.flight", "max.in.flight.requests.per.connection"),
     ("metadata.max.age.ms", "topic.metadata.refresh.interval.ms"),
-    ("sasl.mechanisms", "sasl.mechanism"),
 ];
 
 /// Why a usual property has no effect. A name stands for every name that starts with it.
@@ -66,8 +65,6 @@ pub struct TransactionConfig {
 #[derive(Clone)]
 pub struct ProduceConfig {
     pub(crate) client: Arc<ClientConfig>,
-    /// The tokens that its properties ask for, if they name a source.
-    pub(crate) tokens: Option<TokenHandle>,
     pub(crate) transaction: Option<TransactionConfig>,
     pub(crate) is_idempotent: bool,
     /// Whether a write sends a partition nothing behind an output that it refuses.
@@ -109,23 +106,26 @@ impl ProduceConfig {
         // A key moves when its topic grows, so new partitions are looked for often.
         let defaults = [("topic.metadata.refresh.interval.ms", "3000")];
         let all = Vec::from_iter(defaults.into_iter().chain(connecting).chain(own.iter().copied()));
-        let tokens = TokenHandle::for_properties(all.iter().copied())
+        let unused_by_tokens = unused_token_properties(all.iter().copied())
             .map_err(|error| PropertyError::new(error.property, error.reason))?;
         let mut set = Properties::new(all);
         let brokers = set.text("bootstrap.servers").unwrap_or_default();
         let client = ClientConfig::take(&brokers, &mut set, 100_000_000)?;
-        let config = Self { tokens, ..Self::take(purpose, client, &mut set)? };
+        let config = Self::take(purpose, client, &mut set)?;
         if config.transaction.is_some() && is_own("bootstrap.servers") {
             let reason = "is refused: a transaction commits the group's offsets, so it must be on the consumer's cluster";
             return refuse("bootstrap.servers", reason);
         }
-        let is_for_tokens =
-            |name: &&str| config.tokens.is_some() && TOKEN_PROPERTIES.contains(name);
-        let unused = set
-            .names()
-            .filter(|name| !is_for_tokens(name))
-            .chain(["socket.timeout.ms"])
-            .find(|name| is_own(name));
+        let mut own_names = own.iter().map(|&(name, _)| name);
+        if let Some(name) =
+            own_names.find(|it| unused_by_tokens.contains(it) || config.client.login_ignores(it))
+        {
+            return refuse(
+                name,
+                "is refused: security.protocol and sasl.mechanism make no use of it",
+            );
+        }
+        let unused = set.names().chain(["socket.timeout.ms"]).find(|name| is_own(name));
         let Some(name) = unused else { return Ok(config) };
         let known = NO_EFFECT.iter().find(|(start, _)| name.starts_with(start));
         refuse(
@@ -188,7 +188,6 @@ impl ProduceConfig {
             Some(set.millis("delivery.timeout.ms", 2000)?).filter(|it| !it.is_zero());
         Ok(Self {
             client: client.into(),
-            tokens: None,
             is_idempotent,
             stops_at_refusal,
             creates_topics: set.flag("allow.auto.create.topics", false)?,
@@ -241,7 +240,10 @@ fn usual_name(name: &str) -> &str {
     // librdkafka takes a topic's property with and without this prefix.
     let bare =
         name.strip_prefix("topic.").filter(|it| !it.starts_with("metadata.")).unwrap_or(name);
-    ALIASES.iter().find(|(alias, _)| *alias == bare).map_or(bare, |(_, usual)| usual)
+    ALIASES
+        .iter()
+        .find(|(alias, _)| *alias == bare)
+        .map_or(Properties::usual_name(bare), |(_, usual)| usual)
 }
 
 fn positive(set: &mut Properties<'_>, name: &str, default: i32) -> Result<usize, PropertyError> {

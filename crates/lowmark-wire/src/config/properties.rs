@@ -32,6 +32,8 @@ pub struct UnusedProperty {
 const ALIASES: &[(&str, &str)] = &[
     ("fetch.message.max.bytes", "max.partition.fetch.bytes"),
     ("sasl.mechanisms", "sasl.mechanism"),
+    ("sasl.oauthbearer.client.credentials.client.id", "sasl.oauthbearer.client.id"),
+    ("sasl.oauthbearer.client.credentials.client.secret", "sasl.oauthbearer.client.secret"),
 ];
 
 // In these lists, a name that ends in a dot stands for every name that starts with it.
@@ -112,8 +114,11 @@ pub(crate) struct Properties<'a>(BTreeMap<&'a str, &'a str>);
 
 impl<'a> Properties<'a> {
     pub(crate) fn new(properties: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
-        let usual = |name| ALIASES.iter().find(|alias| alias.0 == name).map_or(name, |a| a.1);
-        Self(properties.into_iter().map(|(name, value)| (usual(name), value)).collect())
+        Self(properties.into_iter().map(|(name, value)| (Self::usual_name(name), value)).collect())
+    }
+
+    pub(crate) fn usual_name(name: &str) -> &str {
+        ALIASES.iter().find(|alias| alias.0 == name).map_or(name, |alias| alias.1)
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {

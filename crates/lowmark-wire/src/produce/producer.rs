@@ -51,10 +51,7 @@ impl Producer {
         let (config, (outbox, reports)) = (Arc::new(config), mpsc::channel());
         Self {
             sender: Sender::new(config.clone(), fastrand::u64(..)),
-            connector: Arc::new(Connector::new(
-                config.client.clone(),
-                config.tokens.clone().unwrap_or(token),
-            )),
+            connector: Arc::new(Connector::new(config.client.clone(), token)),
             threads: BTreeMap::new(),
             outbox,
             reports,

@@ -60,6 +60,9 @@ pub(super) fn apply(builder: Builder, name: &str, value: &str) -> Result<Builder
         ("socket.receive.buffer.bytes" | "socket.send.buffer.bytes", "-1") => "0".to_owned(),
         _ => value.to_owned(),
     };
+    if name.starts_with("config.providers") {
+        return Err("it is not supported; expected the values themselves".to_owned());
+    }
     if !Properties::is_known(name) {
         return Err("neither librdkafka nor Java's consumer has this property; expected one of theirs, or one of lowmark's own".to_owned());
     }
