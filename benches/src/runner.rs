@@ -140,6 +140,9 @@ impl<'a> WorkloadRunner<'a> {
             admin.delete_topic(name)?;
             ensure!(Some(offsets as u64) >= case.outputs(), "it wrote only {offsets} outputs");
         }
+        if case.contender == Contender::RdkafkaProducer {
+            return Ok(sample);
+        }
         if let Some(whole_run) = sample.whole_run.filter(|_| case.is_timed_whole) {
             sample.rate = sample.handled as f64 / whole_run.as_secs_f64();
         }

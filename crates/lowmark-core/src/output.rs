@@ -3,12 +3,18 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use bytes::{Bytes, BytesMut};
+
 use crate::{CommitError, RawHeaders, StoredCommit, TopicPartition, varint};
 
 const LARGEST_SCRATCH: usize = 256 << 10;
+const BLOCK: usize = 32 << 10;
+/// Larger outputs would leave too much of a block unused.
+const LARGEST_IN_BLOCK: usize = BLOCK / 16;
 
 thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+    static REST_OF_BLOCK: RefCell<BytesMut> = RefCell::default();
 }
 
 /// How outputs are written.
@@ -45,12 +51,12 @@ impl OutputRecord {
     }
 }
 
-/// One input record's outputs, in one allocation. Clones share it.
+/// One input record's outputs. Clones share the bytes.
 ///
 /// The worker that has run the handler encodes them, while they are in its core's cache. Each is its topic, its
 /// partition, its timestamp and its [body](EncodedOutput::body).
 #[derive(Clone, Default)]
-pub struct Outputs(Option<Arc<[u8]>>);
+pub struct Outputs(Option<Bytes>);
 
 /// One of some [`Outputs`].
 #[derive(Clone, Copy)]
@@ -81,21 +87,28 @@ impl Outputs {
     /// Stands for no partition and no timestamp, as in Kafka's clients.
     const NONE: i64 = -1;
 
-    /// Encodes them.
+    /// Encodes them. If they are small, they go behind the thread's last ones, in a block that lasts as long as
+    /// any of its outputs. An allocation for each record would be freed by another thread, which is slow.
     pub fn new(records: &[OutputRecord]) -> Self {
         if records.is_empty() {
             return Self(None);
         }
-        // An `Arc` cannot grow, so they are put together in a buffer first.
         SCRATCH.with_borrow_mut(|bytes| {
             bytes.clear();
             records.iter().for_each(|record| Self::put(bytes, record));
-            let outputs = Self(Some(Arc::from(&**bytes)));
+            let outputs = Self(Some(keep(bytes)));
             if bytes.capacity() > LARGEST_SCRATCH {
                 *bytes = Vec::new();
             }
             outputs
         })
+    }
+
+    /// Moves them out of their block, because they may last much longer than its others.
+    pub(crate) fn leave_block(&mut self) {
+        if let Some(bytes) = self.0.as_mut().filter(|it| it.len() <= LARGEST_IN_BLOCK) {
+            *bytes = Bytes::copy_from_slice(bytes);
+        }
     }
 
     fn put(out: &mut Vec<u8>, record: &OutputRecord) {
@@ -146,9 +159,25 @@ impl Outputs {
     }
 }
 
+fn keep(bytes: &[u8]) -> Bytes {
+    if bytes.len() > LARGEST_IN_BLOCK {
+        return Bytes::copy_from_slice(bytes);
+    }
+    REST_OF_BLOCK.with_borrow_mut(|rest| {
+        if rest.capacity() < bytes.len() {
+            *rest = BytesMut::with_capacity(BLOCK);
+        }
+        rest.extend_from_slice(bytes);
+        rest.split().freeze()
+    })
+}
+
+/// It has an allocation of its own.
 impl From<OutputRecord> for Outputs {
     fn from(record: OutputRecord) -> Self {
-        Self::new(&[record])
+        let mut outputs = Self::new(&[record]);
+        outputs.leave_block();
+        outputs
     }
 }
 

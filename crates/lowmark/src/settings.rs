@@ -29,7 +29,7 @@ pub(crate) type OnFailure = Box<dyn Fn(&Record, &Failure, Decision) -> Decision 
 /// The time that a rebalance needs besides its three deadlines.
 const REBALANCE_SLACK: Duration = Duration::from_secs(1);
 /// A hook or a store that reads from Kafka may have to wait for a dead owner's transaction. The broker
-/// aborts that after the outputs' `transaction.timeout.ms` of 10 s, and up to 10 s more.
+/// aborts that after the outputs' `transaction.timeout.ms` of 20 s, and up to 10 s more.
 const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
 /// A short `max.poll.interval.ms` cuts that default down to no less than this.
 const SHORTEST_HOOK_TIMEOUT: Duration = Duration::from_secs(10);

@@ -12,7 +12,10 @@ use rdkafka::types::RDKafkaApiKey;
 
 use super::*;
 
-on_counted_kafka!(javas_consumer_reads_each_field_in_each_codec);
+on_counted_kafka!(
+    javas_consumer_reads_each_field_in_each_codec,
+    lz4_is_left_out_where_it_saves_little
+);
 on_kafka!(each_partitioner_agrees_with_librdkafkas);
 
 const CODECS: [&str; 5] = ["none", "gzip", "snappy", "lz4", "zstd"];
@@ -54,6 +57,28 @@ fn javas_consumer_reads_each_field_in_each_codec(s: &Scenario, _: &Traffic) {
         until_eq(|| java.read("read_committed", &topic, 0, 0).unwrap() == expected, true);
         let stored = stored_batches(&CountedKafka::shared().kafka.data(), &topic, 0).unwrap();
         assert!(stored.iter().any(|batch| usize::from(batch.codec) == number), "{codec}");
+    }
+}
+
+/// Each value begins with so many zeros.
+fn lz4_is_left_out_where_it_saves_little(s: &Scenario, _: &Traffic) {
+    s.create(1);
+    for (zeros, codec, end) in [(50, "none", 1), (500, "lz4", 2)] {
+        let topic = format!("{}.{codec}", s.topic);
+        s.create_topic(&topic, 1, &[]);
+        let value = |_| Message::to(&topic).payload([vec![0; zeros], noise(1000 - zeros)].concat());
+        let messages = Vec::from_iter((0..400).map(value));
+        write(s, 1, 1);
+        let member =
+            run(s.member(), Output::at_least_once(), async move |_: Record, out: &mut Outbox| {
+                messages.iter().for_each(|message| out.send(message.clone()));
+                Ok(())
+            });
+        s.until_commit(0, end);
+        member.stop();
+        assert_eq!(s.admin.read(&topic, 0).unwrap().len(), 400);
+        let stored = stored_batches(&CountedKafka::shared().kafka.data(), &topic, 0).unwrap();
+        assert_eq!(Vec::from_iter(stored.iter().map(|it| CODECS[usize::from(it.codec)])), [codec]);
     }
 }
 

@@ -8,6 +8,7 @@ mod dispatch;
 mod helpers;
 mod intake;
 mod membership;
+mod outputs;
 mod parking;
 mod positions;
 mod rebalances;

@@ -180,8 +180,9 @@ impl ProduceConfig {
         )?;
         let batch_bytes = positive(set, "batch.size", 1_000_000)?.min(largest_record);
         let longest = transaction.as_ref().map_or(lowmark_core::LONGEST_WAIT, |it| it.timeout);
+        // A commit that has got no answer is then repeated before its transaction times out.
         let default_timeout =
-            transaction.as_ref().map_or(30_000, |it| it.timeout.as_millis() as i32);
+            transaction.as_ref().map_or(30_000, |it| (it.timeout.as_millis() as i32 / 2).max(1));
         let request_timeout = positive(set, "request.timeout.ms", default_timeout)?;
         // librdkafka takes 0 for no limit.
         let delivery_timeout =

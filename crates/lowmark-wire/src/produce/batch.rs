@@ -16,6 +16,7 @@ const LENGTH_END: usize = 12;
 /// The checksum ends here, and covers the rest of the batch.
 const CHECKED_FROM: usize = 21;
 const IS_TRANSACTIONAL: u16 = 1 << 4;
+const LZ4_BLOCK: usize = 64 << 10;
 
 /// The settings and working memory for one batch at a time.
 pub(crate) struct BatchEncoder {
@@ -34,26 +35,39 @@ impl BatchEncoder {
         outputs: &[Outputs],
         producer: Option<ProducerId>,
     ) -> io::Result<Vec<u8>> {
-        let records = encode_records(&batch.items, outputs);
-        let mut bytes = Vec::with_capacity(HEADER_SIZE + records.len());
-        // What does not shrink is sent as it is, which spares the broker and the readers the codec.
-        let mut codec = batch.codec;
-        loop {
-            bytes.resize(HEADER_SIZE, 0);
-            self.compressor.compress(codec, &records, &mut bytes)?;
-            if codec == Codec::None || bytes.len() < HEADER_SIZE + records.len() {
-                break;
+        let (mut codec, mut bytes) = (Codec::None, encode_records(&batch.items, outputs));
+        let records = &bytes[HEADER_SIZE..];
+        if batch.codec != Codec::None && !self.is_hopeless(batch, records)? {
+            let mut compressed = Vec::with_capacity(bytes.len());
+            compressed.resize(HEADER_SIZE, 0);
+            self.compressor.compress(batch.codec, records, &mut compressed)?;
+            // What does not shrink is sent as it is, which spares the broker and the readers the codec.
+            if compressed.len() < bytes.len() {
+                (codec, bytes) = (batch.codec, compressed);
             }
-            codec = Codec::None;
         }
         let attributes = codec as u16 | if self.is_transactional { IS_TRANSACTIONAL } else { 0 };
         put_header(&mut bytes, batch, attributes, producer)?;
         Ok(bytes)
     }
+
+    /// Whether lz4 would save under a tenth, as of encrypted values or images. It compresses each block by itself,
+    /// so one block tells. A record that is alone may fit its topic only by what is saved.
+    fn is_hopeless(&mut self, batch: &Batch, records: &[u8]) -> io::Result<bool> {
+        if batch.codec != Codec::Lz4 || batch.items.len() == 1 || records.len() < 4 * LZ4_BLOCK {
+            return Ok(false);
+        }
+        let mut sample = Vec::with_capacity(LZ4_BLOCK);
+        self.compressor.compress(Codec::Lz4, &records[..LZ4_BLOCK], &mut sample)?;
+        Ok(sample.len() > LZ4_BLOCK / 10 * 9)
+    }
 }
 
+/// The records, behind room for the header.
 fn encode_records(items: &[Item], outputs: &[Outputs]) -> Vec<u8> {
-    let mut records = Vec::with_capacity(items.iter().map(|item| item.batch_bytes()).sum());
+    let size: usize = items.iter().map(|item| item.batch_bytes()).sum();
+    let mut records = Vec::with_capacity(HEADER_SIZE + size);
+    records.resize(HEADER_SIZE, 0);
     let out = &mut records;
     let base_timestamp = items[0].timestamp;
     for (item, offset_delta) in items.iter().zip(0..) {

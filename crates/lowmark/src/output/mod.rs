@@ -21,8 +21,9 @@ use crate::{Error, ErrorKind};
 /// when its transaction is committed.
 const TRANSACTION_INTERVAL: Duration = Duration::from_millis(100);
 /// After a crash, the next owner and `read_committed` readers wait up to this long for the open
-/// transaction. Handlers run outside the transactions, so it need not allow for them.
-const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(10);
+/// transaction. Handlers run outside the transactions, so it need not allow for them. It must outlast a
+/// coordinator's failover, 9 s by default, or the successor aborts a commit that its forerunner may have begun.
+const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// How a handler's outputs are written; see
 /// [`Consumer::run_with_output`](crate::Consumer::run_with_output).

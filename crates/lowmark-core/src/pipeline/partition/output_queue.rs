@@ -44,6 +44,16 @@ struct Entry {
     state: State,
     /// Whether it counts in `blocked`.
     blocks_lane: bool,
+    is_in_block: bool,
+}
+
+impl Entry {
+    /// Outputs that outlast a write would keep a whole block in memory, and only their own bytes are counted.
+    fn leave_block(&mut self) {
+        if std::mem::take(&mut self.is_in_block) {
+            self.outputs.leave_block();
+        }
+    }
 }
 
 #[derive(Default)]
@@ -210,6 +220,7 @@ impl OutputQueue {
                 entry.state = if entry.state == State::New { State::Tried } else { entry.state };
                 add(offset, entry.outputs.clone(), entry.bytes);
             } else if is_refused || selection.cut_at.is_some_and(|cut| cut <= offset) {
+                entry.leave_block();
                 self.held_back.bytes += entry.bytes;
                 self.held_back.from.get_or_insert(offset);
             }
@@ -285,6 +296,7 @@ impl OutputQueue {
                 }
                 _ => {}
             }
+            self.entries[index].leave_block();
             failed_lanes.extend(lane);
         }
         let before = self.entries.len();
@@ -365,7 +377,17 @@ impl OutputQueue {
         let bytes = ENTRY_BYTES + outputs.footprint().max(queue.window.footprint(id));
         let (offset, lane) = (ticket.attempt.offset(), queue.lane(id));
         self.bytes += bytes;
-        Entry { offset, id, lane, outcome, outputs, bytes, state: State::New, blocks_lane: false }
+        Entry {
+            offset,
+            id,
+            lane,
+            outcome,
+            outputs,
+            bytes,
+            state: State::New,
+            blocks_lane: false,
+            is_in_block: true,
+        }
     }
 
     /// Undoes [`admit`](Self::admit) and [`block_lane`](Self::block_lane).
