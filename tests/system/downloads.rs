@@ -1,6 +1,6 @@
 //! Each record is downloaded about once, as a proxy in front of the broker counts it.
 
-use lowmark_testkit::{Entry, Input, Scenario, Traffic, on_counted_kafka, until};
+use lowmark_testkit::{Entry, Guarantee, Input, Scenario, Traffic, on_counted_kafka, until};
 use lowmark_tests::{Variant, Worker, WorkerConfig, Workload};
 
 use crate::helpers::*;
@@ -8,6 +8,7 @@ use crate::helpers::*;
 on_counted_kafka!(
     a_slow_handler_downloads_nothing_twice,
     stuck_partitions_stop_no_other_and_download_nothing_more,
+    new_partitions_do_not_wait_until_the_others_have_worked_off_what_they_fetched,
 );
 
 const BUDGET: usize = 16 << 20;
@@ -97,4 +98,37 @@ fn stuck_partitions_stop_no_other_and_download_nothing_more(s: &Scenario, traffi
     (0..STUCK).for_each(|partition| s.until_commit(partition, 4 * RECORDS_IN_A_BATCH));
     worker.stop();
     println!("{} bytes fetched in all", traffic.fetched_bytes());
+}
+
+/// Three partitions fill a member's memory for fetches with minutes of work.
+fn new_partitions_do_not_wait_until_the_others_have_worked_off_what_they_fetched(
+    s: &Scenario,
+    traffic: &Traffic,
+) {
+    s.disable_checker(Guarantee::NoStall, "it stops long before the end");
+    s.create(6);
+    let inputs = backlog(0..6, 96 * 10, |input, n| input.key(n).payload([7; 10_000]));
+    s.write_to(&s.topic, inputs, &[("batch.num.messages", "96"), ("linger.ms", "60000")], None);
+    let start = || {
+        let member = s.member().with(|b| b.memory_budget(BUDGET).concurrency(2));
+        member.run(async |_| {
+            tokio::time::sleep(ms(1000)).await;
+            Ok(())
+        })
+    };
+    let (stays, leaves) = (start(), start());
+    until(|| [&stays, &leaves].iter().all(|it| it.control.status().partitions.len() == 3));
+    until(|| {
+        let (before, handled) = (traffic.fetched_bytes(), s.total_committed(6));
+        until(|| s.total_committed(6) >= handled + 4);
+        traffic.fetched_bytes() < before + 10_000
+    });
+    leaves.stop();
+    until(|| stays.control.status().partitions.len() == 6);
+    let calls = || Vec::from_iter((0..6).map(|partition| s.calls(partition).len()));
+    let before = calls();
+    until(|| calls().iter().zip(&before).all(|(now, before)| now > before));
+    let meanwhile = calls().iter().sum::<usize>() - before.iter().sum::<usize>();
+    assert!(meanwhile < 30, "{meanwhile} records began first");
+    stays.stop();
 }

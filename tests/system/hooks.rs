@@ -73,6 +73,8 @@ fn a_transaction_whose_result_is_unknown_runs_the_hooks(s: &Scenario, traffic: &
         Ok(())
     };
     let output = Output::exactly_once().set("transaction.timeout.ms", 1500);
+    // The commit is then repeated too late.
+    let output = output.set("request.timeout.ms", 1500);
     let member = with_hooks(s, &history).start(|it| it.run_with_output(output, handler));
     let hold = traffic.hold(Step::Before(Request::EndTxn));
     s.admin.write(&s.topic, keyed(["a"; 2]), &[], None).unwrap();
@@ -83,7 +85,7 @@ fn a_transaction_whose_result_is_unknown_runs_the_hooks(s: &Scenario, traffic: &
 }
 
 /// The hook restores its state from the outputs, which an open transaction holds back. With the
-/// defaults, the broker aborts a dead owner's after up to 20 s.
+/// defaults, the broker aborts a dead owner's after up to 30 s.
 fn on_assign_outlasts_a_dead_owners_transaction(s: &Scenario) {
     s.create(1);
     s.fill(0, 1);

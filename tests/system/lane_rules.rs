@@ -207,8 +207,9 @@ fn a_delayed_backlog_takes_no_slot_and_stays_in_the_budget(s: &Scenario) {
         .with(|b| b.delay(HOUR))
         .run(succeed);
     until(|| member.control.status().memory > BUDGET / 8);
-    let status = member.control.status();
-    assert!(status.busy_slots == 0 && status.is_ready(), "{status:?}");
+    // A worker that is woken has a slot while it looks for a record.
+    until_eq(|| member.control.status().busy_slots, 0);
+    assert!(member.control.status().is_ready());
     member.stop();
     assert!(s.calls(0).is_empty());
 }

@@ -88,7 +88,9 @@ fn a_rebalances_deadlines_must_fit_in_the_poll_interval() {
 #[test]
 fn secrets_and_payloads_stay_out_of_debug_output() {
     let letters = DeadLetter::topic("dead").set("sasl.password", "hunter2");
-    let builder = valid().set("sasl.password", "hunter2").dead_letter(letters);
+    let builder = valid().set("security.protocol", "sasl_plaintext").set("sasl.mechanism", "PLAIN");
+    let builder =
+        builder.set("sasl.username", "ann").set("sasl.password", "hunter2").dead_letter(letters);
     let record = Record::builder().key("hunter2").payload("hunter2").header("a", "hunter2").build();
     let texts =
         [format!("{builder:?}"), format!("{:?}", builder.build().unwrap()), format!("{record:?}")];

@@ -116,6 +116,7 @@ fn a_partition_without_a_leader_holds_only_its_lane() {
     Scenario::run(Broker::Kafka(cluster.brokers()), |s| {
         let mut java = JavaClient::start(&s.brokers).unwrap();
         java.create_topic(&s.topic, 1, &[1, 2, 3], &[]).unwrap();
+        s.watch(1);
         s.seed_commit(0, 0, "");
         let coordinator = cluster.leaders("__consumer_offsets").unwrap()[0];
         let (victim, other) = ((coordinator + 1) % 3, (coordinator + 2) % 3);

@@ -99,6 +99,8 @@ pub(crate) struct Cursor {
     usual_batch: usize,
     /// Orders the partitions by their last reply with records.
     served: u64,
+    /// The number of the last reply before it began.
+    began_after: u64,
 
     /// What follows the buffered records, if nothing more can be fetched.
     ending: Option<Next>,
@@ -107,7 +109,10 @@ pub(crate) struct Cursor {
 }
 
 impl Cursor {
-    pub(super) fn new(Fetch { owner, partition, from, leader_epoch, topic_id }: Fetch) -> Self {
+    pub(super) fn new(
+        Fetch { owner, partition, from, leader_epoch, topic_id }: Fetch,
+        began_after: u64,
+    ) -> Self {
         // A position can be just past a gap that spans a change of leader. The epoch of the record
         // before the gap would then make it look truncated.
         let epoch = if leader_epoch == NO_EPOCH { from.epoch } else { leader_epoch };
@@ -133,6 +138,7 @@ impl Cursor {
             next_batch: None,
             usual_batch: 0,
             served: 0,
+            began_after,
             ending: None,
             truncated_at: None,
         }
@@ -152,6 +158,11 @@ impl Cursor {
 
     pub(super) fn lag(&self) -> Lag {
         self.lag
+    }
+
+    /// The number of the last reply before it began, unless it has been served since.
+    pub(super) fn new_since(&self) -> Option<u64> {
+        (self.served == 0).then_some(self.began_after)
     }
 
     pub(super) fn served(&self) -> u64 {

@@ -36,6 +36,8 @@ struct Plan {
     waits_for_memory: bool,
     /// Whether a partition with nothing buffered cannot be fetched for lack of memory.
     is_short_of_memory: bool,
+    /// If such a partition has never been served, the number of the last reply before it began.
+    new_since: Option<u64>,
     timeout: Option<Instant>,
     problem: Option<String>,
 }
@@ -97,7 +99,7 @@ impl Planner {
         if let Some(earlier) = self.cursors.get(&partition) {
             self.stop(earlier.owner());
         }
-        let cursor = Cursor::new(fetch);
+        let cursor = Cursor::new(fetch, self.replies);
         self.buffers.insert(owner, partition.clone(), cursor.position());
         self.owners.insert(owner, partition.clone());
         self.cursors.insert(partition, cursor);
@@ -180,6 +182,12 @@ impl Planner {
         self.buffers.oldest(HELD_FOR_LONG, now)
     }
 
+    /// Whether a blocker got its bytes before a partition began that waits for its first fetch. That one would
+    /// otherwise wait until they are worked off, which can take hours.
+    pub fn blocks_new_partition(&self, blocker: Owner) -> bool {
+        self.plan.new_since >= Some(self.cursors[&self.owners[&blocker]].served())
+    }
+
     /// Frees what was fetched for an ownership. It is fetched again when a read has room for it.
     pub fn discard(&mut self, owner: Owner) {
         let Some(position) = self.buffers.discard(owner) else { return };
@@ -222,6 +230,9 @@ impl Planner {
             if !self.send(channel, &candidates, now) {
                 self.plan.waits_for_memory = true;
                 self.plan.is_short_of_memory |= candidates.iter().any(|it| !it.has_buffered);
+                let new =
+                    candidates.iter().filter_map(|it| self.cursors[&it.partition].new_since());
+                self.plan.new_since = new.chain(self.plan.new_since).max();
             }
         }
         self.plan.wake_at(self.plan.is_short_of_memory.then_some(now + HELD_FOR_LONG / 4));

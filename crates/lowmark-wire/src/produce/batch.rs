@@ -52,14 +52,16 @@ impl BatchEncoder {
     }
 
     /// Whether lz4 would save under a tenth, as of encrypted values or images. It compresses each block by itself,
-    /// so one block tells. A record that is alone may fit its topic only by what is saved.
+    /// so a sample of that size tells. A record that is alone may fit its topic only by what is saved.
     fn is_hopeless(&mut self, batch: &Batch, records: &[u8]) -> io::Result<bool> {
         if batch.codec != Codec::Lz4 || batch.items.len() == 1 || records.len() < 4 * LZ4_BLOCK {
             return Ok(false);
         }
-        let mut sample = Vec::with_capacity(LZ4_BLOCK);
-        self.compressor.compress(Codec::Lz4, &records[..LZ4_BLOCK], &mut sample)?;
-        Ok(sample.len() > LZ4_BLOCK / 10 * 9)
+        let quarters = records.chunks_exact(records.len() / 4);
+        let sample = Vec::from_iter(quarters.map(|it| &it[..LZ4_BLOCK / 4])).concat();
+        let mut compressed = Vec::with_capacity(LZ4_BLOCK);
+        self.compressor.compress(Codec::Lz4, &sample, &mut compressed)?;
+        Ok(compressed.len() > LZ4_BLOCK / 10 * 9)
     }
 }
 

@@ -163,7 +163,9 @@ impl<'a> Reading<'a> {
     /// freed any.
     fn free_fetcher_memory(&mut self, member: &mut Member) -> bool {
         let Some(fetch) = self.fetcher.blocker(Instant::now()) else { return false };
-        if !self.shared.pipeline.intake().should_free_fetched(fetch) {
+        if !self.fetcher.of(fetch).blocks_new_partition(fetch)
+            && !self.shared.pipeline.intake().should_free_fetched(fetch)
+        {
             return false;
         }
         while let Some(room) = member.spare_room(fetch)
