@@ -73,12 +73,13 @@ fn a_transaction_whose_result_is_unknown_runs_the_hooks(s: &Scenario, traffic: &
         Ok(())
     };
     let output = Output::exactly_once().set("transaction.timeout.ms", 1500);
-    // The commit is then repeated too late.
     let output = output.set("request.timeout.ms", 1500);
     let member = with_hooks(s, &history).start(|it| it.run_with_output(output, handler));
     let hold = traffic.hold(Step::Before(Request::EndTxn));
     s.admin.write(&s.topic, keyed(["a"; 2]), &[], None).unwrap();
     until(|| hold.is_reached());
+    // The first repeat could still come before the broker aborts the transaction.
+    let _repeat = traffic.hold(Step::Before(Request::EndTxn));
     s.until_commit(0, 2);
     member.stop();
     assert_eq!(history.all(), ["assigned", "0", "1", "lost", "assigned", "0", "1", "revoked"]);

@@ -222,6 +222,16 @@ impl Admin {
         Ok(self.admin()?.inner().fetch_watermarks(topic, partition, TIMEOUT)?.1)
     }
 
+    /// Whether an open transaction hides the end of a partition from `read_committed` readers.
+    pub fn has_open_transaction(&self, topic: &str, partition: i32) -> Result<bool> {
+        let end = |isolation| {
+            let mut this = self.clone();
+            this.0.set("isolation.level", isolation);
+            anyhow::Ok(this.consumer("reader")?.fetch_watermarks(topic, partition, TIMEOUT)?.1)
+        };
+        Ok(end("read_uncommitted")? > end("read_committed")?)
+    }
+
     /// A group's committed offset in each of a topic's partitions.
     pub fn committed(&self, group: &str, topic: &str, partitions: i32) -> Result<Vec<Option<i64>>> {
         let mut list = TopicPartitionList::new();

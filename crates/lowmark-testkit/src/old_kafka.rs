@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::daemon::{Daemon, Launch, free_port};
 use crate::kafka::resolve_class_path;
 use crate::segments::truncate_segments;
-use crate::until;
+use crate::{Admin, until};
 
 const BROKER: &str = "kafka.Kafka";
 /// The last line of a start that every release words in the same way.
@@ -91,6 +91,11 @@ impl OldKafka {
             configure(&folder, &properties)?;
             let jvm = Some(launch(&class_path, BROKER, &folder, BROKER_SERVES)?);
             nodes.push(Node { port, sasl_port, folder, jvm });
+        }
+        // A client that gets a broker's first metadata, which has no controller, may keep that for minutes.
+        for node in &nodes {
+            let admin = Admin::new(&format!("127.0.0.1:{}", node.port));
+            until(|| admin.metadata().is_ok_and(|it| it.brokers().len() == brokers));
         }
         Ok(Self { brokers: nodes, _zookeeper: zookeeper, class_path, _folder: root })
     }

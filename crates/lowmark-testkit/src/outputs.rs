@@ -101,8 +101,13 @@ impl Scenario {
         (0..OUTPUT_PARTITIONS).flat_map(read).map(parse).collect()
     }
 
-    /// Reads the topic's first partitions, the outputs and the dead letters, and compares them.
+    /// Reads the topic's first partitions, the outputs and the dead letters, and compares them. It first waits for
+    /// open transactions, because they hide the committed outputs behind them.
     pub fn audit_outputs(&self, partitions: i32, order: Order) -> OutputAudit {
+        let outputs = (0..OUTPUT_PARTITIONS).map(|it| (output_topic(&self.topic), it));
+        for (topic, partition) in outputs.chain([(letter_topic(&self.topic), 0)]) {
+            crate::until(|| self.admin.has_open_transaction(&topic, partition).is_ok_and(|it| !it));
+        }
         let inputs = (0..partitions).flat_map(|it| self.admin.read(&self.topic, it).unwrap());
         let inputs =
             inputs.map(|it| ((it.partition(), it.offset()), lane(order, it.key()))).collect();
