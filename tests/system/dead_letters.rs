@@ -1,15 +1,20 @@
 //! A failed record is finished only when the dead-letter topic has it.
 
 use lowmark::{Consumer, DeadLetter, Failure, Record};
-use lowmark_testkit::{Input, Scenario, on_both, on_embedded, on_kafka, until, until_eq};
+use lowmark_testkit::{Input, Scenario, logged, on_both, on_embedded, on_kafka, until, until_eq};
 use rdkafka::Message;
 use rdkafka::message::Headers;
+use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr as Code};
 
 use crate::helpers::*;
 use crate::records::{ODD_HEADERS, write_odd_headers};
 
 on_both!(a_letter_keeps_the_record_and_names_its_origin, a_poison_key_is_dead_lettered_in_order);
-on_embedded!(a_topic_that_is_down_holds_the_lane, a_pattern_leaves_the_letters_out);
+on_embedded!(
+    a_topic_that_is_down_holds_the_lane,
+    a_pattern_leaves_the_letters_out,
+    a_refused_codec_is_left_out
+);
 on_kafka!(
     a_missing_topic_holds_the_lane,
     a_letter_that_is_too_large_is_kept,
@@ -182,6 +187,20 @@ fn a_letter_that_fits_only_compressed_is_written(s: &Scenario) {
     s.until_commit(0, 1);
     member.stop();
     assert_eq!(origins(s), [0]);
+}
+
+/// The lower tiers of Event Hubs refuse gzip with this error.
+fn a_refused_codec_is_left_out(s: &Scenario) {
+    s.create(1);
+    s.create_topic(&letters(s), 1, &[]);
+    s.write([Input::to(0).payload([0; 1000])]);
+    let error = Code::RD_KAFKA_RESP_ERR_UNSUPPORTED_FOR_MESSAGE_FORMAT;
+    s.embedded().fail_next(RDKafkaApiKey::Produce, &[error]);
+    let member = s.member().with(|b| b.dead_letter(letters(s))).run(give_up);
+    s.until_commit(0, 1);
+    member.stop();
+    assert_eq!(origins(s), [0]);
+    assert_eq!(logged(&[&s.topic, "refuses Gzip, so its records are not compressed"]).len(), 1);
 }
 
 fn a_letter_without_a_key_for_a_compacted_topic_names_the_cure(s: &Scenario) {

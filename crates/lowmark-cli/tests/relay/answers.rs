@@ -22,7 +22,7 @@ on_embedded!(
     bodies_become_outputs,
     the_producer_takes_properties,
 );
-on_kafka!(bodies_become_outputs_in_transactions);
+on_kafka!(bodies_become_outputs_in_transactions, an_output_topic_that_is_unknown_is_waited_for);
 
 fn texts<const N: usize>(values: [&str; N]) -> [Input; N] {
     values.map(|value| Input::to(0).payload(value))
@@ -159,4 +159,17 @@ fn the_producer_takes_properties(s: &Scenario) {
 fn bodies_become_outputs_in_transactions(s: &Scenario) {
     echo(s, "--exactly-once");
     until(|| s.admin.log_end(&format!("{}.out", s.topic), 0).unwrap() > 2);
+}
+
+/// A broker that has just started gives the same answer for a topic that exists.
+fn an_output_topic_that_is_unknown_is_waited_for(s: &Scenario) {
+    write(s, texts(["one", "two"]));
+    let service = Service::start(async |request| request.body);
+    let flags = format!("--output-topic {0}.late --dead-letter {0}.dead", s.topic);
+    let relay = Process::start(s, relay(s, &service.url, &flags).env("LOWMARK_UNTIL", "at-start"));
+    until(|| relay.log().contains("the topic does not exist"));
+    s.create_topic(&format!("{}.late", s.topic), 1, &[]);
+    relay.ends_with(0);
+    assert_eq!(values(s, "late"), ["one", "two"]);
+    assert_eq!(values(s, "dead"), [""; 0]);
 }
