@@ -4,7 +4,7 @@
 use crate::case::BenchCase;
 use crate::contender::Contender::{self, *};
 use crate::rule::Rule;
-use crate::topic::{Batches, TopicSpec, ValueFormat};
+use crate::topic::{Batches, TopicSpec};
 
 /// The bare loop takes about 2 s for these.
 const RECORDS: u64 = 6_400_000;
@@ -28,12 +28,7 @@ pub(crate) fn json() -> Vec<BenchCase> {
     let mut cases = Vec::new();
     for (codec, records) in CODECS {
         for (size, batches) in [("20", Batches::Of20Records), ("64 KiB", Batches::Of64KiB)] {
-            let topic_spec = TopicSpec {
-                format: ValueFormat::Json { codec },
-                value_bytes: 500,
-                batches,
-                ..TopicSpec::usual(records, 0)
-            };
+            let topic_spec = TopicSpec { batches, ..TopicSpec::json(records, codec) };
             let case = |contender| on(&format!("{codec} in {size}"), topic_spec, contender);
             cases.extend([Lowmark, BareLoop, FranzGo, Krafka].map(case));
             cases.push(BenchCase { is_optional: true, ..case(KafkaClientsPoll) });

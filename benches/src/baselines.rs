@@ -107,7 +107,7 @@ pub(crate) async fn barrier(meter: &Meter) -> Result<()> {
 
 /// Writes records like those of the usual topic from memory, idempotently and with lz4. It reads nothing, and has
 /// no transactions.
-pub(crate) fn producer_alone(meter: &Meter) -> Result<()> {
+pub(crate) fn producer_alone(meter: &Meter, writes_json: bool) -> Result<()> {
     let config = &meter.config;
     let producer: ThreadedProducer<DefaultProducerContext> =
         ClientConfig::from_iter(config.properties.clone())
@@ -117,7 +117,11 @@ pub(crate) fn producer_alone(meter: &Meter) -> Result<()> {
             .set("partitioner", "murmur2_random")
             .set("linger.ms", "20")
             .create()?;
-    let (topic, spec) = (output_topic(&config.group), TopicSpec::usual(config.records, 0));
+    let topic = output_topic(&config.group);
+    let spec = match writes_json {
+        true => TopicSpec::json(config.records, "lz4"),
+        false => TopicSpec::usual(config.records, 0),
+    };
     let inputs = Vec::from_iter(spec.inputs().take(spec.keys as usize));
     for input in inputs.iter().cycle().take(config.records as usize) {
         let (key, value) =

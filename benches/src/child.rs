@@ -71,7 +71,7 @@ impl ChildSpec {
             BareLoop => baselines::bare_loop(meter)?,
             TaskPerRecord => runtime.block_on(baselines::task_per_record(meter))?,
             SyncCommit => baselines::sync_commit(meter)?,
-            RdkafkaProducer => baselines::producer_alone(meter)?,
+            RdkafkaProducer => baselines::producer_alone(meter, self.setup.writes_json)?,
             Barrier => runtime.block_on(baselines::barrier(meter))?,
             LowmarkSql | WithoutStore | WithoutStoreInTransaction => {
                 return sql::run(self, meter, runtime);

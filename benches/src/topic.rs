@@ -73,6 +73,10 @@ impl TopicSpec {
         }
     }
 
+    pub(crate) fn json(records: u64, codec: &'static str) -> Self {
+        Self { format: ValueFormat::Json { codec }, value_bytes: 500, ..Self::usual(records, 0) }
+    }
+
     /// The records whose keys are not busy.
     pub(crate) fn other_records(self) -> u64 {
         (0..self.records).filter(|&number| !self.is_busy(number)).count() as u64

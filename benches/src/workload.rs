@@ -69,7 +69,9 @@ pub(crate) enum Workload {
     Scale,
     /// One output for each record, with a handler that does nothing else.
     Output,
-    /// The same, with the handler of `tail`.
+    /// The same, with JSON, which compresses.
+    OutputJson,
+    /// `output` with the handler of `tail`.
     OutputTail,
     /// One insert into PostgreSQL for each record.
     SqlPostgres,
@@ -256,6 +258,13 @@ impl Workload {
                     (ParallelConsumerTransactional, 160_000),
                 ],
             ),
+            Self::OutputJson => {
+                let topic_spec = TopicSpec::json(1_200_000, "lz4");
+                let setup = Setup { writes_json: true, ..Setup::default() };
+                [LowmarkExactlyOnce, LowmarkAtLeastOnce, RdkafkaProducer, KafkaStreams]
+                    .map(|it| BenchCase { setup: setup.clone(), ..BenchCase::new(it, topic_spec) })
+                    .into()
+            }
             Self::OutputTail => last_records(
                 TopicSpec { millis: [5, 500], ..TopicSpec::usual(480_000, 0) },
                 &[
@@ -327,7 +336,7 @@ impl Workload {
 /// The same inserts with the SQL store and without it.
 fn inserts(database: Database, is_batched: bool) -> Vec<BenchCase> {
     let topic_spec = TopicSpec::usual(if is_batched { 240_000 } else { 12_000 }, 0);
-    let setup = Setup { database: Some(database), is_batched, rules: Vec::new() };
+    let setup = Setup { database: Some(database), is_batched, ..Setup::default() };
     let case =
         |contender| BenchCase { setup: setup.clone(), ..BenchCase::new(contender, topic_spec) };
     [LowmarkSql, WithoutStore, WithoutStoreInTransaction].map(case).into()

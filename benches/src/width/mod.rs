@@ -79,7 +79,7 @@ fn ways() -> Vec<Way> {
             [("run", false, single_records), ("run_batch", true, 20 * single_records)]
         {
             let way = |name: &str, contender| Way {
-                setup: Setup { database: Some(database), is_batched, rules: Vec::new() },
+                setup: Setup { database: Some(database), is_batched, ..Setup::default() },
                 ..Way::new(&format!("{name}{method}, {database:?}"), contender)
             };
             let (store, base) = (way("SqlStore::", LowmarkSql), way("inserts in ", WithoutStore));
