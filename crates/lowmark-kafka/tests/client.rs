@@ -5,12 +5,11 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use lowmark_core::fetch::FirstOffsets;
-use lowmark_core::{Position, Query, TopicPartition};
+use lowmark_core::{OutputRecord, Position, Query, TopicPartition};
 use lowmark_kafka::admin::{Admin, Point};
 use lowmark_kafka::*;
 use lowmark_login::{Token, TokenHandle};
-use rdkafka::ClientConfig;
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use lowmark_wire::{ProduceConfig, Producer, Purpose};
 
 const TOPICS: [&str; 2] = ["left", "right"];
 const RECORDS: usize = 200;
@@ -49,13 +48,13 @@ fn config(broker: &EmbeddedBroker, properties: &[(&str, &str)]) -> Result<Consum
     ConsumerConfig::new(&broker.address(), "group", &all)
 }
 
+/// The `rdkafka` crate's producer would fail under valgrind: `Client::new` never frees a handle of its main queue.
 fn send(broker: &EmbeddedBroker, topic: &str, count: usize) {
-    let producer: BaseProducer =
-        ClientConfig::new().set("bootstrap.servers", broker.address()).create().unwrap();
-    for _ in 0..count {
-        producer.send(BaseRecord::<(), _>::to(topic).payload("value")).unwrap();
-    }
-    producer.flush(TIMEOUT).unwrap();
+    let address = broker.address();
+    let config = ProduceConfig::new(Purpose::Replay, [("bootstrap.servers", &*address)], []);
+    let record = OutputRecord { topic: topic.into(), ..OutputRecord::default() };
+    let mut producer = Producer::new(config.unwrap(), TokenHandle::default());
+    producer.write_all(&vec![record.into(); count], TIMEOUT).unwrap();
 }
 
 impl Fixture {
