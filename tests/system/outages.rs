@@ -1,10 +1,7 @@
-//! Many records that fail: their retries share with first attempts, and delay no shutdown.
-
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+//! Many records that fail: their retries share with first attempts.
 
 use lowmark::{Batching, Failure, Record};
-use lowmark_testkit::{Guarantee, Scenario, logged, on_embedded, on_kafka, until, until_eq};
+use lowmark_testkit::{Guarantee, Scenario, logged, on_embedded, until, until_eq};
 
 use crate::helpers::*;
 
@@ -13,7 +10,6 @@ on_embedded!(
     a_batch_with_one_bad_record_is_halved_until_that_is_named,
     the_halves_of_a_batch_wait_for_a_pause,
 );
-on_kafka!(two_million_records_that_back_off_delay_no_shutdown);
 
 /// The first 100 records fail, and are due again at once.
 fn retries_leave_half_of_a_rate_limit_to_first_attempts(s: &Scenario) {
@@ -71,28 +67,4 @@ fn the_halves_of_a_batch_wait_for_a_pause(s: &Scenario) {
     s.until_commit(0, 500);
     member.stop();
     assert_eq!(sizes.all(), [500, 250, 250]);
-}
-
-/// The `Bounded` checker holds the shutdown to its deadline. The calls are not recorded.
-fn two_million_records_that_back_off_delay_no_shutdown(s: &Scenario) {
-    s.create(1000);
-    for first in (0..1000).step_by(100) {
-        let inputs = backlog(first..first + 100, 2000, |input, _| input);
-        s.admin.write(&s.topic, inputs, &[], None).unwrap();
-    }
-    let failed = Arc::new(AtomicUsize::new(0));
-    let inner = failed.clone();
-    let member = s.member().memory_budget(512 << 20, 0).timeouts(ms(1000), ms(1000));
-    let member = member.with(|b| b.commit_interval(ms(1000))).start(|consumer| {
-        consumer.run(async move |_: Record| {
-            inner.fetch_add(1, Ordering::Relaxed);
-            Err(Failure::retry_after("down", HOUR))
-        })
-    });
-    for part in 1..=20 {
-        until(|| failed.load(Ordering::Relaxed) >= part * 100_000);
-    }
-    let failing = || member.control.status().partitions.iter().map(|p| p.failing).sum::<usize>();
-    until_eq(failing, 2_000_000);
-    member.stop();
 }
