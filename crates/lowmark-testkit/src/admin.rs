@@ -167,9 +167,14 @@ impl Admin {
         offset: i64,
         isolation: &str,
     ) -> Result<Vec<OwnedMessage>> {
+        self.with_isolation(isolation)
+            .read_all(&at(topic, partition, Offset::Offset(offset))?, topic)
+    }
+
+    fn with_isolation(&self, isolation: &str) -> Self {
         let mut this = self.clone();
         this.0.set("isolation.level", isolation);
-        this.read_all(&at(topic, partition, Offset::Offset(offset))?, topic)
+        this
     }
 
     fn read_all(&self, start: &TopicPartitionList, topic: &str) -> Result<Vec<OwnedMessage>> {
@@ -225,9 +230,8 @@ impl Admin {
     /// Whether an open transaction hides the end of a partition from `read_committed` readers.
     pub fn has_open_transaction(&self, topic: &str, partition: i32) -> Result<bool> {
         let end = |isolation| {
-            let mut this = self.clone();
-            this.0.set("isolation.level", isolation);
-            anyhow::Ok(this.consumer("reader")?.fetch_watermarks(topic, partition, TIMEOUT)?.1)
+            let consumer = self.with_isolation(isolation).consumer("reader")?;
+            anyhow::Ok(consumer.fetch_watermarks(topic, partition, TIMEOUT)?.1)
         };
         Ok(end("read_uncommitted")? > end("read_committed")?)
     }
