@@ -105,7 +105,7 @@ pub(crate) async fn barrier(meter: &Meter) -> Result<()> {
     Ok(())
 }
 
-/// Writes records like those of the usual topic from memory, idempotently and with lz4. It reads nothing, and has
+/// Writes records like those of the input topic from memory, idempotently and with lz4. It reads nothing, and has
 /// no transactions.
 pub(crate) fn producer_alone(meter: &Meter, writes_json: bool) -> Result<()> {
     let config = &meter.config;

@@ -12,13 +12,13 @@ use crate::width::runs::FAILS_EVERY;
 /// lowmark's default. The runs set it too, so that the memory bound is that of the budget in force.
 const DEFAULT_MEMORY_BUDGET: usize = 256 << 20;
 
-/// What a case adds to the program of a contender that is built into this one.
+/// A case's settings for the contenders that are part of `lowmark-bench`.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Setup {
     pub(crate) rules: Vec<Rule>,
     /// Whether a contender that writes outputs or rows takes its records in batches.
     pub(crate) is_batched: bool,
-    /// Whether the producer that reads nothing writes JSON, and not random bytes.
+    /// Whether `rdkafka-producer` writes JSON, and not random bytes.
     pub(crate) writes_json: bool,
     /// Where a contender inserts its rows.
     pub(crate) database: Option<Database>,

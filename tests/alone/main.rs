@@ -1,5 +1,5 @@
-//! A deadline under a load that keeps the cores busy. Cargo runs one test binary at a time, so no other test takes
-//! the CPU away here.
+//! A shutdown that must meet its deadline with two million records in memory. The test has its own binary because
+//! Cargo runs one binary at a time: beside other tests it gets too little CPU.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -78,7 +78,7 @@ fn a_transaction_whose_result_is_unknown_runs_the_hooks(s: &Scenario, traffic: &
     let hold = traffic.hold(Step::Before(Request::EndTxn));
     s.admin.write(&s.topic, keyed(["a"; 2]), &[], None).unwrap();
     until(|| hold.is_reached());
-    // The first repeat could still come before the broker aborts the transaction.
+    // The first retry of EndTxn is held too, or it could commit before the transaction times out.
     let _repeat = traffic.hold(Step::Before(Request::EndTxn));
     s.until_commit(0, 2);
     member.stop();

@@ -161,7 +161,7 @@ fn bodies_become_outputs_in_transactions(s: &Scenario) {
     until(|| s.admin.log_end(&format!("{}.out", s.topic), 0).unwrap() > 2);
 }
 
-/// A broker that has just started gives the same answer for a topic that exists.
+/// The topic is missing from the metadata. A broker that has just started can also leave out a topic that exists.
 fn an_output_topic_that_is_unknown_is_waited_for(s: &Scenario) {
     write(s, texts(["one", "two"]));
     let service = Service::start(async |request| request.body);
