@@ -37,6 +37,7 @@ impl SteadyLoad {
             read_ahead: lowmark_core::ReadAheadLimits::DEFAULT,
             parking: ParkingLimits::DEFAULT,
             quick_workers: Limits::QUICK_WORKERS,
+            throttle: Some(ThrottleLimits::DEFAULT),
             lanes: lowmark_core::LaneRules::NONE,
         };
         let pipeline = Pipeline::new(limits);

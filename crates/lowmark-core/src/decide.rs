@@ -2,13 +2,17 @@
 //!
 //! A record is *blamed* for a failure only if the handler names it, or fails with that record alone,
 //! and no earlier record of its lane has failed in the same attempt. Only a blamed record can be given up.
+//! While the downstream is in [`Trouble`], a failure that may pass is *excused*, and uses up no attempt.
 
 use std::collections::HashSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::lane::lane_of;
 use crate::marks::{Mark, mark};
-use crate::{Attempt, Class, Decision, Order, Policy, Settlement, Ticket};
+use crate::{Attempt, Class, Decision, Order, Policy, Settlement, Ticket, Trouble};
+
+/// The longest back-off in an outage. The throttle spaces the probes, so its end finds every record ready.
+const OUTAGE_BACKOFF: Duration = Duration::from_secs(1);
 
 /// A handler's failure, as far as the decision goes.
 pub trait Classify: Clone {
@@ -41,6 +45,8 @@ pub struct Circumstances<'a> {
     pub policy: &'a Policy,
     /// What a lane is.
     pub order: Order,
+    /// How the downstream fares.
+    pub trouble: Trouble,
     /// When the attempt ended.
     pub now: Instant,
     /// From 0 to 1. All records get the same, so that those of a batch are retried together.
@@ -180,19 +186,21 @@ impl<F: Classify> Judge<'_, F> {
 
     /// Any of the records may be the cause. Where one would be given up, the batch is halved instead.
     fn whole_batch(&mut self, batch: &[Ticket], failure: &F) -> Decided<F> {
-        let (class, policy) = (failure.class(), self.circumstances.policy);
+        let class = failure.class();
+        let is_excused = batch.iter().all(|record| self.is_excused(record, class));
         let attempt = batch.iter().map(|record| record.attempt.number()).max().unwrap_or(1);
         let at = self.next_attempt_at(class, attempt);
         if matches!(class, Class::Defer(_)) {
             return Decided::All(Settlement::Defer(at));
         }
-        if policy.gives_up(class, attempt) {
+        if !is_excused && self.circumstances.policy.gives_up(class, attempt) {
             // Waiting cannot help a permanent failure.
             let at = if class == Class::Permanent { self.circumstances.now } else { at };
             return Decided::All(Settlement::Halve(at));
         }
         for (index, record) in batch.iter().enumerate() {
-            match self.ask(record.attempt.clone(), failure) {
+            let number = if is_excused { record.own_attempt() } else { record.attempt.number() };
+            match self.ask(record.attempt.numbered(number), failure, is_excused) {
                 (_, Decision::Retry) => {}
                 (_, Decision::Skip | Decision::DeadLetter) => {
                     mark(Mark::HalvedForOnFailure);
@@ -211,12 +219,20 @@ impl<F: Classify> Judge<'_, F> {
 
     /// Only the record's own failures count here, so the others of its batches use up none of its attempts.
     fn blame(&mut self, record: &Ticket, failure: &F) -> Verdict<F> {
-        let at = self.next_attempt_at(failure.class(), record.own_attempt());
+        let is_excused = self.is_excused(record, failure.class());
+        let strikes = if is_excused { record.strikes() } else { 0 };
+        let at =
+            self.next_attempt_at(failure.class(), record.own_attempt().max(u32::from(strikes) + 1));
         if matches!(failure.class(), Class::Defer(_)) {
             return Verdict { settlement: Settlement::Defer(at), blame: None };
         }
-        let (failure, decision) = self.ask(record.attempt.numbered(record.own_attempt()), failure);
+        let (failure, decision) =
+            self.ask(record.attempt.numbered(record.own_attempt()), failure, is_excused);
         let settlement = match decision {
+            Decision::Retry if is_excused => {
+                mark(Mark::FailureExcused);
+                Settlement::Excused(at)
+            }
             Decision::Retry => Settlement::Retry(at),
             Decision::Skip | Decision::DeadLetter => Settlement::Hold,
             Decision::Stop => Settlement::Stop,
@@ -225,12 +241,12 @@ impl<F: Classify> Judge<'_, F> {
     }
 
     /// The decision of the policy and of `on_failure`, and the failure to report with it.
-    fn ask(&mut self, attempt: Attempt, failure: &F) -> (F, Decision) {
+    fn ask(&mut self, attempt: Attempt, failure: &F, is_excused: bool) -> (F, Decision) {
         let (class, policy) = (failure.class(), self.circumstances.policy);
         if class == Class::Fatal {
             return (failure.clone(), Decision::Stop);
         }
-        let gives_up = policy.gives_up(class, attempt.number());
+        let gives_up = !is_excused && policy.gives_up(class, attempt.number());
         let proposed = if gives_up { policy.give_up } else { Decision::Retry };
         match (self.on_failure)(attempt, failure, proposed) {
             Ok(decision) => (failure.clone(), decision),
@@ -238,9 +254,16 @@ impl<F: Classify> Judge<'_, F> {
         }
     }
 
+    fn is_excused(&self, record: &Ticket, class: Class) -> bool {
+        matches!(class, Class::Retry | Class::RetryAfter(_))
+            && self.circumstances.trouble.excuses(record)
+    }
+
     fn next_attempt_at(&self, class: Class, attempt: u32) -> Instant {
-        let Circumstances { policy, now, jitter, .. } = self.circumstances;
-        now + policy.delay(class, attempt, jitter)
+        let Circumstances { policy, trouble, now, jitter, .. } = self.circumstances;
+        let delay = policy.delay(class, attempt, jitter);
+        let is_cut_short = trouble == Trouble::Outage && class == Class::Retry;
+        now + if is_cut_short { delay.min(OUTAGE_BACKOFF) } else { delay }
     }
 }
 

@@ -14,6 +14,7 @@ mod checkpoint_growth;
 mod client;
 mod clock;
 mod decide;
+mod evidence;
 pub mod fetch;
 mod lane;
 mod log;
@@ -34,6 +35,7 @@ pub use backoff::Backoff;
 pub use checkpoint::{Checkpoint, Encoded, LaneEntry, Notes, Unusable};
 pub use client::{Cause, ClientError, ClientState};
 pub use decide::{Circumstances, Classify, Decided, Ended, Failures, Rerun, Verdict, decide};
+pub use evidence::Trouble;
 pub use lane::{LaneKey, LaneRules, Order, hash_key};
 pub use log::{LONGEST_WAIT, LogBounds, NO_EPOCH, Position, TopicId, TopicPartition};
 pub use member::{
@@ -46,9 +48,10 @@ pub use membership::{Answer, Generation, Membership, Recovery};
 pub use output::{Delivery, EncodedOutput, OutputMode, OutputRecord, Outputs, Write, Written};
 pub use parse::{ParseSettingError, parse_choice};
 pub use pipeline::{
-    Admitted, BatchLimits, Counters, Executor, Intake, LaneFault, Limits, Oldest, Outcome, Owner,
-    Pace, ParkingLimits, Pipeline, Progress, ReadAheadLimits, RefusedRecord, Resolution,
-    ResolveStep, Restored, Room, Settled, Settlement, Slot, Slots, Stuck, Ticket, Usage,
+    Admitted, BatchLimits, Counters, Executor, Intake, LaneFault, Limits, LongestAttempt, Oldest,
+    Outcome, Owner, Pace, ParkingLimits, Pipeline, Progress, ReadAheadLimits, RefusedRecord,
+    Resolution, ResolveStep, Restored, Room, Settled, Settlement, Slot, Slots, Stuck,
+    ThrottleLimits, Throttled, Ticket, Usage,
 };
 pub use policy::{Class, Decision, Policy};
 pub use slab::{RawHeaders, RawRecord, Slab, SlabBuilder, encode_header};

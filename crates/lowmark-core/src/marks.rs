@@ -41,6 +41,26 @@ marks! {
     QueuesMoved,
     /// They have not, and reading goes on without them.
     QueuesExempted,
+    /// A failure uses up no attempt, because the downstream is in trouble.
+    FailureExcused,
+    /// Calls have failed in a row, and only probes are sent.
+    Doubt,
+    /// A probe succeeds after an outage.
+    OutageEnded,
+    /// Only the probes from far ahead succeed.
+    RunOfBadRecords,
+    /// The records that fail in a row are the last of their logs, and are taken for bad.
+    LastRecordsAreBad,
+    /// The throttle lowers the limit.
+    LimitLowered,
+    /// It undoes that, because the retries fail while other calls succeed.
+    FailuresOfBadRecords,
+    /// It undoes that, because as many calls fail at half of the load.
+    FailuresAtAnyLoad,
+    /// The limit has grown to the user's.
+    LimitLifted,
+    /// The limit has long held no record back.
+    IdleLimitLifted,
     /// A second fetch brings records of a parked lane.
     SecondFetch,
     /// A second fetch finds another leader's record than the first.

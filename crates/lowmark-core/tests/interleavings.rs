@@ -68,6 +68,7 @@ impl World {
     fn new(batches: Option<BatchLimits>) -> Arc<Self> {
         let limits = Limits {
             quick_workers: Limits::QUICK_WORKERS,
+            throttle: Some(ThrottleLimits::DEFAULT),
             order: Order::Key,
             concurrency: thread_rng().gen_range(1..4),
             memory_budget: if one_in(2) { 3 * Slab::footprint(2, 2) } else { 1 << 20 },
@@ -112,7 +113,7 @@ impl World {
                 ticket = job.pop();
             }
             if rests {
-                slots.rest(&mut slot);
+                slots.rest(&mut slot, self.began);
             }
         }
     }

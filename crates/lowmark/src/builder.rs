@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use lowmark_core::{Backoff, hash_key};
+use lowmark_core::{Backoff, ThrottleLimits, hash_key};
 
 use crate::hooks::callback;
 use crate::lanes::LaneBy;
@@ -178,9 +178,32 @@ impl Builder {
         self
     }
 
-    /// The number of slots: how many records, or batches, run at once. The default is 256.
+    /// The number of slots: the most records, or batches, that run at once. The default is 256. Fewer run while the
+    /// downstream fails; see [`throttle_on_failure`](Self::throttle_on_failure).
     pub fn concurrency(mut self, slots: usize) -> Self {
         self.settings.limits.concurrency = slots;
+        self
+    }
+
+    /// Whether to make fewer calls while the downstream is overloaded, and only probes while it is down. Failures then
+    /// use up no attempts. It is on by default. Without it, every slot stays in use and every failure counts.
+    pub fn throttle_on_failure(mut self, throttles: bool) -> Self {
+        self.settings.limits.throttle = throttles.then_some(ThrottleLimits::DEFAULT);
+        self
+    }
+
+    /// A topic's weight for the slots and the rate. The default is 1. Topics that have records waiting share both in
+    /// proportion to their weights, so none starves.
+    ///
+    /// ```
+    /// # lowmark::Consumer::builder("localhost:9092", "mailer")
+    /// .topic("newsletters")
+    /// .topic("password-resets")
+    /// .priority("password-resets", 10)
+    /// # ;
+    /// ```
+    pub fn priority(mut self, topic: impl Into<String>, weight: u32) -> Self {
+        self.settings.priorities.insert(topic.into(), weight);
         self
     }
 
@@ -225,7 +248,7 @@ impl Builder {
     }
 
     /// Treats a record's failure as permanent once it has failed so often. The failure of a whole batch
-    /// is no record's own: at this limit the batch is halved.
+    /// is no record's own: at this limit the batch is halved. Nor is a failure in an overload or an outage.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
         self.settings.policy.max_attempts = Some(attempts);
         self

@@ -106,6 +106,9 @@ pub use crate::oauth::OAuthToken;
 pub use crate::output::{BatchOutbox, BatchOutputHandler, Message, Outbox, Output, OutputHandler};
 pub use crate::record::{Header, Origin, Record, RecordBuilder};
 pub use crate::router::Router;
-pub use crate::status::{OldestUnfinished, OutputStatus, PartitionStatus, Status};
+pub use crate::status::{
+    LongestAttempt, OldestUnfinished, OutputStatus, PartitionStatus, Status, Throttle,
+    ThrottleReason,
+};
 pub use crate::store::{MemoryStore, OffsetStore, StoredOffset};
 pub use crate::stuck::StuckRecord;

@@ -10,7 +10,7 @@ use metrics::{Label, SharedString, Unit, counter, gauge, histogram};
 use parking_lot::Mutex;
 
 use crate::failure::Cause;
-use crate::{Failure, OutputStatus, PartitionStatus, TopicPartition};
+use crate::{Failure, OutputStatus, PartitionStatus, Throttle, ThrottleReason, TopicPartition};
 
 /// How often the metrics are published.
 pub(crate) const PERIOD: Duration = Duration::from_secs(1);
@@ -24,7 +24,7 @@ type Reading = fn(&PartitionStatus) -> Option<f64>;
 /// A metric's name and description, or a label's name and value.
 type Pair = (&'static str, &'static str);
 
-const PARTITION_GAUGES: [(&str, &str, Reading); 12] = [
+const PARTITION_GAUGES: [(&str, &str, Reading); 14] = [
     ("lowmark_consumer_partition_watermark", "The lowest unfinished offset", |p| {
         Some(p.watermark? as f64)
     }),
@@ -65,6 +65,14 @@ const PARTITION_GAUGES: [(&str, &str, Reading); 12] = [
         "Time since the timestamp of the record at the watermark",
         |p| p.oldest_unfinished.map_or(Some(0.0), |oldest| Some(oldest.age?.as_secs_f64())),
     ),
+    (
+        "lowmark_consumer_partition_longest_attempt_seconds",
+        "How long the longest attempt has been running",
+        |p| Some(p.longest_attempt.map_or(0.0, |it| it.running_for.as_secs_f64())),
+    ),
+    ("lowmark_consumer_partition_longest_attempt_offset", "The record of that attempt", |p| {
+        Some(p.longest_attempt?.offset as f64)
+    }),
 ];
 
 /// Something that happens off the record path, and is counted.
@@ -241,6 +249,7 @@ impl Publisher {
         set("lowmark_consumer_partitions", "Assigned partitions", Some(partitions().len() as u64));
         set("lowmark_consumer_busy_slots", "Slots in use", Some(usage.busy_slots as u64));
         set("lowmark_consumer_memory_bytes", "The memory budget in use", Some(usage.memory as u64));
+        publish_throttle(meters, &usage);
         self.publish_partitions(meters, &statuses);
     }
 
@@ -288,5 +297,24 @@ impl Publisher {
         self.partitions.difference(&current).for_each(|revoked| set(revoked, None));
         partitions.iter().for_each(|status| set(&status.partition, Some(status)));
         self.partitions = current;
+    }
+}
+
+fn publish_throttle(meters: &Meters, usage: &Usage) {
+    let (throttle, limit) = Throttle::of(usage);
+    meters.set("lowmark_consumer_slot_limit", "The slots that may be in use", Some(limit as u64));
+    let rate = throttle.and_then(|it| it.calls_per_second).map(|rate| rate.ceil() as u64);
+    meters.set(
+        "lowmark_consumer_call_rate_limit",
+        "The calls a second that an overloaded downstream gets",
+        rate,
+    );
+    let throttled = "lowmark_consumer_throttled";
+    metrics::describe_gauge!(throttled, "1 while the downstream gets fewer calls for this reason");
+    for (reason, name) in
+        [(ThrottleReason::Overload, "overload"), (ThrottleReason::Outage, "outage")]
+    {
+        let holds = throttle.is_some_and(|it| it.reason == reason);
+        gauge!(throttled, meters.labels(Some(("reason", name)))).set(f64::from(holds));
     }
 }

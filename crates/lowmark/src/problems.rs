@@ -14,6 +14,8 @@ pub(crate) enum Source {
     Client,
     Fetch,
     Room,
+    Outage,
+    Hang,
     Group,
     Coordinator,
     Lookup,
@@ -75,6 +77,11 @@ impl Problems {
         if self.note(source, text.clone(), Instant::now()) {
             tracing::warn!(target: "lowmark", group = self.group, "{text}");
         }
+    }
+
+    /// Changes the text of a problem that has been logged.
+    pub(crate) fn update(&self, source: Source, problem: &str) {
+        self.current.lock().entry(source).and_modify(|it| it.text = printable(problem));
     }
 
     /// Stores a problem, and returns whether to log it.

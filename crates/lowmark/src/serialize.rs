@@ -14,6 +14,10 @@ pub(crate) fn seconds<S: Serializer>(time: &Option<Duration>, to: S) -> Result<S
     time.map(|time| time.as_millis() as f64 / 1000.0).serialize(to)
 }
 
+pub(crate) fn duration<S: Serializer>(time: &Duration, to: S) -> Result<S::Ok, S::Error> {
+    seconds(&Some(*time), to)
+}
+
 pub(crate) fn since<S: Serializer>(at: &Option<Instant>, to: S) -> Result<S::Ok, S::Error> {
     seconds(&at.map(|at| at.elapsed()), to)
 }

@@ -1,12 +1,13 @@
 //! A consumer's settings, their defaults, and the one place where they are checked.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
 use lowmark_core::{
-    Backoff, LONGEST_WAIT, LaneRules, Limits, ParkingLimits, Policy, ReadAheadLimits, TopicId,
+    Backoff, LONGEST_WAIT, LaneRules, Limits, ParkingLimits, Policy, ReadAheadLimits,
+    ThrottleLimits, TopicId,
 };
 use lowmark_kafka::{ConsumerConfig, Properties};
 use lowmark_wire::{ProduceConfig, Purpose};
@@ -65,6 +66,7 @@ pub(crate) struct Settings {
     /// The ids that were given to `mirror_of`.
     pub(crate) mirrored: Vec<String>,
     pub(crate) limits: Limits,
+    pub(crate) priorities: BTreeMap<String, u32>,
     pub(crate) member: lowmark_core::Settings,
     /// Whether the user has set it.
     pub(crate) has_commit_interval: bool,
@@ -103,8 +105,10 @@ impl Settings {
                 read_ahead: ReadAheadLimits::DEFAULT,
                 parking: ParkingLimits::DEFAULT,
                 quick_workers: Limits::QUICK_WORKERS,
+                throttle: Some(ThrottleLimits::DEFAULT),
                 lanes: LaneRules::NONE,
             },
+            priorities: BTreeMap::new(),
             member: lowmark_core::Settings {
                 start: Start::Earliest,
                 end: None,
@@ -146,6 +150,7 @@ impl Settings {
         require(limits.memory_budget > 0, "memory_budget must be at least 1 byte")?;
         require(limits.rate != Some(0), "rate_limit must be at least 1; use `Control::pause`")?;
         self.check_lanes()?;
+        self.check_priorities()?;
         require(policy.max_attempts != Some(0), "max_attempts must be at least 1")?;
         require(policy.backoff.first <= policy.backoff.cap, "the first back-off is above its cap")?;
         require(
@@ -196,6 +201,19 @@ impl Settings {
         let names = (&*self.brokers, &*self.group);
         let fetcher = FetcherSetup::new(names, &self.properties, limits.memory_budget, tokens)?;
         Ok(Clients { consumer, fetcher, dead_letter, output: None, patterns, mirrored })
+    }
+
+    fn check_priorities(&self) -> Result<(), Error> {
+        for (topic, &weight) in &self.priorities {
+            check_topic(topic)?;
+            require(weight > 0, format!("the priority of {topic:?} must be at least 1"))?;
+            let is_named = self.sources.named().iter().any(|it| it.topic() == topic);
+            require(
+                is_named || !self.sources.patterns.is_empty(),
+                format!("{topic:?} has a priority, but is not among the topics to read"),
+            )?;
+        }
+        Ok(())
     }
 
     fn check_lanes(&self) -> Result<(), Error> {

@@ -194,12 +194,15 @@ impl Shared {
         let (assignment, usage, now) = (self.assignment(), self.usage(), SystemTime::now());
         let Figures { last_contact, last_commit, .. } = *self.figures.lock();
         let partitions = assignment.views().into_iter();
+        let (throttle, limit) = crate::Throttle::of(&usage);
         Status {
             state: if is_stopped { State::Stopped } else { assignment.state() },
             problems: self.problems.list(),
             last_broker_contact: last_contact,
             last_commit,
             concurrency: usage.concurrency,
+            limit,
+            throttle,
             busy_slots: usage.busy_slots,
             memory: usage.memory,
             partitions: partitions.map(|view| PartitionStatus::new(view, now)).collect(),

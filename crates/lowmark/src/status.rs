@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use lowmark_core::PartitionView;
+use lowmark_core::{PartitionView, Throttled, Usage};
 
 use crate::record::system_time;
 #[cfg(feature = "serde")]
@@ -35,6 +35,10 @@ pub struct Status {
     pub last_commit: Option<Instant>,
     /// The number of slots.
     pub concurrency: usize,
+    /// How many of them may be in use. It is lower while the downstream is overloaded, and 0 while it gets only probes.
+    pub limit: usize,
+    /// Why the downstream gets fewer calls than the settings allow, if it does.
+    pub throttle: Option<Throttle>,
     /// The slots in use.
     pub busy_slots: usize,
     /// The bytes that count against the memory budget.
@@ -43,6 +47,41 @@ pub struct Status {
     pub partitions: Vec<PartitionStatus>,
     /// The outputs, once a consumer that has them runs.
     pub output: Option<OutputStatus>,
+}
+
+/// How lowmark protects the downstream at present; see [`Builder::throttle_on_failure`](crate::Builder::throttle_on_failure).
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Throttle {
+    /// Why.
+    pub reason: ThrottleReason,
+    /// The most calls that start each second, unless they are only probes. A batch is one call.
+    pub calls_per_second: Option<f64>,
+}
+
+/// Why the downstream gets fewer calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "lowercase"))]
+#[non_exhaustive]
+pub enum ThrottleReason {
+    /// It has failed under more calls, or it has been down and is given more step by step.
+    Overload,
+    /// Every call has failed for over a second.
+    Outage,
+}
+
+impl Throttle {
+    /// It, and the limit on the slots.
+    pub(crate) fn of(usage: &Usage) -> (Option<Self>, usize) {
+        let (reason, calls_per_second) = match usage.throttled {
+            None => return (None, usage.limit),
+            Some(Throttled::Overload { rate, .. }) => (ThrottleReason::Overload, Some(rate)),
+            Some(Throttled::Doubt) => (ThrottleReason::Overload, None),
+            Some(Throttled::Outage { .. }) => (ThrottleReason::Outage, None),
+        };
+        (Some(Self { reason, calls_per_second }), calls_per_second.map_or(0, |_| usage.limit))
+    }
 }
 
 /// A consumer's outputs. The totals count from its start.
@@ -117,6 +156,23 @@ pub struct PartitionStatus {
     pub paused: bool,
     /// The record that holds the watermark.
     pub oldest_unfinished: Option<OldestUnfinished>,
+    /// The attempt that has been running for longest, if that is a second or more.
+    pub longest_attempt: Option<LongestAttempt>,
+}
+
+/// The attempt that has been running for longest in a partition. Attempts are looked at once a second.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct LongestAttempt {
+    /// Its record's offset.
+    pub offset: i64,
+    /// The least time that it has taken so far.
+    #[cfg_attr(
+        feature = "serde",
+        serde(rename = "running_seconds", serialize_with = "serialize::duration")
+    )]
+    pub running_for: Duration,
 }
 
 /// The record that holds a partition's watermark.
@@ -151,6 +207,11 @@ impl PartitionStatus {
                 failures: oldest.failures,
             })
         });
+        let is_running = progress.is_some_and(|progress| progress.running > 0);
+        let longest_attempt = progress
+            .and_then(|progress| progress.longest_attempt)
+            .map(|it| LongestAttempt { offset: it.offset, running_for: it.since.elapsed() })
+            .filter(|it| it.running_for >= Duration::from_secs(1) && is_running);
         Self {
             partition,
             watermark: progress.map(|progress| progress.watermark.offset),
@@ -166,6 +227,7 @@ impl PartitionStatus {
             cut_records: cut_offsets,
             paused,
             oldest_unfinished,
+            longest_attempt,
         }
     }
 }

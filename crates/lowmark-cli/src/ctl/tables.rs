@@ -37,9 +37,21 @@ pub(super) fn status(status: &Value) -> String {
     let [state, busy, slots] =
         ["state", "busy_slots", "concurrency"].map(|name| cell(&status[name]));
     let problems = list(&status["problems"]).iter().map(|it| format!("problem: {}", cell(it)));
-    let lines = [format!("{state}, {busy} of {slots} slots in use")].into_iter().chain(problems);
+    let first = format!("{state}, {busy} of {slots} slots in use");
+    let lines = [first].into_iter().chain(throttle(status)).chain(problems);
     String::from_iter(lines.map(|line| printable(&line) + "\n"))
         + &rows(&STATUS, list(&status["partitions"]))
+}
+
+fn throttle(status: &Value) -> Option<String> {
+    let throttle = status.get("throttle").filter(|it| !it.is_null())?;
+    let limit = match throttle["calls_per_second"].as_f64() {
+        Some(rate) => {
+            format!("at most {} slots and {rate:.0} calls a second", cell(&status["limit"]))
+        }
+        None => "only probes".to_owned(),
+    };
+    Some(format!("throttled for an {}: {limit}", cell(&throttle["reason"])))
 }
 
 pub(super) fn stuck(records: &[Value]) -> String {

@@ -2,7 +2,6 @@
 
 mod headers;
 mod options;
-mod outage;
 mod service;
 
 use std::io::{self, IsTerminal};
@@ -47,7 +46,7 @@ pub(crate) async fn run(options: RelayArgs) -> Result<()> {
         .shutdown_on(async move { terminate.recv().await })
         .shutdown_on(async move { interrupt.recv().await })
         .build()?;
-    let service = Arc::new(Service::new(&options, consumer.control())?);
+    let service = Arc::new(Service::new(&options)?);
     if let Some(address) = options.listen {
         serve(address, consumer.control(), admin_token(options.admin_token_file.as_deref())?)
             .await?;

@@ -113,9 +113,21 @@ pub(crate) struct RelayArgs {
         help_heading = "How records run"
     )]
     order_by_header: Option<String>,
-    /// The most requests at once. The default is 256.
+    /// The most requests at once. The default is 256. Fewer are sent while the service fails.
     #[arg(long, env = "LOWMARK_CONCURRENCY", value_name = "N", help_heading = "How records run")]
     concurrency: Option<usize>,
+    /// With false, every slot stays in use while the service is overloaded or down, and every failure counts.
+    #[arg(long, env = "LOWMARK_THROTTLE_ON_FAILURE", value_name = "BOOL", value_parser = BoolishValueParser::new(), help_heading = "How records run")]
+    throttle_on_failure: Option<bool>,
+    /// A topic's weight for the slots and the rate, which is 1 by default. Repeat it, or put commas between several.
+    #[arg(
+        long,
+        env = "LOWMARK_PRIORITY",
+        value_name = "TOPIC:WEIGHT",
+        value_delimiter = ',',
+        help_heading = "How records run"
+    )]
+    priority: Vec<String>,
     /// The most requests per second.
     #[arg(long, env = "LOWMARK_RATE_LIMIT", value_name = "N", help_heading = "How records run")]
     rate_limit: Option<u32>,
@@ -139,7 +151,7 @@ pub(crate) struct RelayArgs {
     #[arg(long, env = "LOWMARK_DRAIN_TIMEOUT", value_name = "TIME", value_parser = duration, help_heading = "How records run")]
     drain_timeout: Option<Duration>,
 
-    /// Give a record up after so many attempts, unless the fault is the service's as a whole.
+    /// Give a record up after so many attempts, unless the service as a whole is at fault, overloaded or down.
     #[arg(
         long,
         env = "LOWMARK_MAX_ATTEMPTS",
@@ -201,14 +213,18 @@ impl RelayArgs {
         let [first, cap] = [BACKOFF.0, BACKOFF.1].map(|it| it.as_millis().to_string());
         let defaults = [("lowmark.backoff.ms", &*first), ("lowmark.backoff.max.ms", &*cap)];
         let names = [("bootstrap.servers", login.brokers()), ("group.id", &*self.group)];
-        let mut builder =
-            Builder::from_properties(defaults.into_iter().chain(login.properties()).chain(names))?;
+        let priorities = self.priority.join(",");
+        let priorities = (!priorities.is_empty()).then_some(("lowmark.priority", &*priorities));
+        let mut builder = Builder::from_properties(
+            defaults.into_iter().chain(login.properties()).chain(names).chain(priorities),
+        )?;
         builder = self.topic.iter().fold(builder, |builder, topic| builder.topic(topic.trim()));
         builder = self.topic_pattern.iter().fold(builder, Builder::topic_pattern);
         builder = self.start.into_iter().fold(builder, Builder::start);
         builder = self.until.into_iter().fold(builder, Builder::until);
         builder = self.order.into_iter().fold(builder, Builder::order);
         builder = self.concurrency.into_iter().fold(builder, Builder::concurrency);
+        builder = self.throttle_on_failure.into_iter().fold(builder, Builder::throttle_on_failure);
         builder = self.rate_limit.into_iter().fold(builder, Builder::rate_limit);
         builder = self.lane_rate_limit.into_iter().fold(builder, Builder::lane_rate_limit);
         builder = self.memory_budget.into_iter().fold(builder, Builder::memory_budget);

@@ -3,12 +3,11 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use lowmark::{Control, Decision, Failure, Record};
+use lowmark::{Decision, Failure, Record};
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use reqwest::redirect::Policy;
 use reqwest::{Body, Client, Method, Request, Response, Url};
 
-use super::outage::Outage;
 use super::{RelayArgs, headers};
 use crate::options::http_url;
 
@@ -40,11 +39,10 @@ pub(super) struct Service {
     fixed_headers: HeaderMap,
     timeout: Duration,
     max_answer_bytes: usize,
-    outage: Outage,
 }
 
 impl Service {
-    pub(super) fn new(options: &RelayArgs, control: Control) -> Result<Self> {
+    pub(super) fn new(options: &RelayArgs) -> Result<Self> {
         let client = Client::builder()
             .no_proxy()
             .redirect(Policy::none())
@@ -60,14 +58,7 @@ impl Service {
         fixed_headers.extend(headers::fixed(&options.header, options.header_file.as_deref())?);
         let (url, timeout, max_answer_bytes) =
             (template.url().clone(), options.request_timeout, options.max_answer_bytes);
-        Ok(Self {
-            client,
-            url,
-            fixed_headers,
-            timeout,
-            max_answer_bytes,
-            outage: Outage::new(control),
-        })
+        Ok(Self { client, url, fixed_headers, timeout, max_answer_bytes })
     }
 
     /// Returns the body of a 2xx answer. No failure has the URL, or any text of the service's.
@@ -79,29 +70,24 @@ impl Service {
             [] => _ = request.headers_mut().insert("content-length", 0.into()),
             payload => *request.body_mut() = Some(Body::from(payload.to_vec())),
         }
-        self.outage.wait_for_turn().await;
         let mut answer =
-            self.client.execute(request).await.map_err(|error| self.unanswered(record, error))?;
+            self.client.execute(request).await.map_err(|error| self.unanswered(error))?;
         // Any body is read, so that the connection can be used again.
-        let (status, body) = (answer.status(), self.read_body(record, &mut answer).await);
+        let (status, body) = (answer.status(), self.read_body(&mut answer).await);
         let why = || format!("the service answered {status}");
         if status.is_success() || matches!(status.as_u16(), 400 | 413 | 415 | 422) {
-            self.outage.note_answer();
             return if status.is_success() { body } else { Err(Failure::permanent(why())) };
         }
-        let is_down = self.outage.note_failure(record);
         Err(match (status.as_u16(), retry_after(answer.headers())) {
             (429 | 503, Some(delay)) => Failure::defer(delay.clamp(DEFERRALS.0, DEFERRALS.1)),
             (300..=399 | 401 | 403..=405 | 407 | 429 | 502..=504, _) => ServiceFault(why()).into(),
-            _ => blame_unless_down(is_down, why()),
+            _ => why().into(),
         })
     }
 
-    async fn read_body(&self, record: &Record, answer: &mut Response) -> Result<Vec<u8>, Failure> {
+    async fn read_body(&self, answer: &mut Response) -> Result<Vec<u8>, Failure> {
         let mut body = Vec::new();
-        while let Some(chunk) =
-            answer.chunk().await.map_err(|error| self.unanswered(record, error))?
-        {
+        while let Some(chunk) = answer.chunk().await.map_err(|error| self.unanswered(error))? {
             if body.len() + chunk.len() > self.max_answer_bytes {
                 let why = format!(
                     "the answer is over {} bytes, which is --max-answer-bytes",
@@ -114,19 +100,15 @@ impl Service {
         Ok(body)
     }
 
-    fn unanswered(&self, record: &Record, error: reqwest::Error) -> Failure {
+    /// A connection that was made and then lost may be the record's doing.
+    fn unanswered(&self, error: reqwest::Error) -> Failure {
         if error.is_timeout() && !error.is_connect() {
-            let why = format!("the service did not answer within {:?}", self.timeout);
-            return blame_unless_down(self.outage.note_timeout(record), why);
+            return format!("the service did not answer within {:?}", self.timeout).into();
         }
-        self.outage.note_failure(record);
-        ServiceFault(format!("no answer from the service: {}", Failure::from(error.without_url())))
-            .into()
+        let is_connect = error.is_connect();
+        let why = format!("no answer from the service: {}", Failure::from(error.without_url()));
+        if is_connect { ServiceFault(why).into() } else { why.into() }
     }
-}
-
-fn blame_unless_down(is_down: bool, why: String) -> Failure {
-    if is_down { ServiceFault(why).into() } else { why.into() }
 }
 
 /// It has seconds, or a date.

@@ -23,11 +23,27 @@ pub struct Limits {
     pub lanes: LaneRules,
     /// With so many quick workers for each thread none is added, and with twice as many one ends.
     pub quick_workers: usize,
+    /// Present unless the user has turned the throttle off.
+    pub throttle: Option<ThrottleLimits>,
 }
 
 impl Limits {
     /// The consumer's [`quick_workers`](Self::quick_workers). Only tests have another.
     pub const QUICK_WORKERS: usize = 64;
+}
+
+/// What the throttle takes for an outage.
+#[derive(Clone, Copy, Debug)]
+pub struct ThrottleLimits {
+    /// Only probes are sent once the first attempts of so many lanes have failed in a row.
+    pub streak: usize,
+    /// After this long without a success, fewer lanes suffice. Probes that fail for as long make an outage.
+    pub silence: Duration,
+}
+
+impl ThrottleLimits {
+    /// The consumer's limits. Only tests have others.
+    pub const DEFAULT: Self = Self { streak: 32, silence: Duration::from_secs(1) };
 }
 
 /// When a batch goes out.

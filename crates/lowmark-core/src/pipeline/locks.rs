@@ -12,6 +12,7 @@ use super::limits::Limits;
 use super::partition::Partition;
 use super::scheduler::{Scheduler, SharedPartition};
 use super::sync::{AtomicBool, AtomicUsize, Mutex, MutexGuard};
+use crate::Trouble;
 
 /// Runs what the pipeline needs. It is called with no lock held, from any thread.
 pub trait Executor: Send + Sync {
@@ -39,6 +40,8 @@ struct Locked {
 struct Hints {
     recalls_workers: AtomicBool,
     least_load: AtomicUsize,
+    /// An index in [`Trouble::ALL`].
+    trouble: AtomicUsize,
 }
 
 impl Locks {
@@ -46,6 +49,7 @@ impl Locks {
         let hints = Hints {
             recalls_workers: AtomicBool::new(false),
             least_load: AtomicUsize::new(usize::MAX),
+            trouble: AtomicUsize::new(Trouble::None as usize),
         };
         let locked = Mutex::new(Locked { scheduler: Scheduler::new(limits), executor: None });
         Self { limits, hints, locked }
@@ -134,6 +138,10 @@ impl Locks {
         })
     }
 
+    pub(super) fn trouble(&self) -> Trouble {
+        Trouble::ALL[self.hints.trouble.load(Relaxed)]
+    }
+
     /// Whether a worker may start another record in its turn, at a partition with so many running. One with
     /// a quick handler soon ends its turn anyway. Any other makes way for a partition with fewer slots.
     #[inline]
@@ -152,6 +160,10 @@ impl Hints {
         }
         if self.least_load.load(Relaxed) != least_load {
             self.least_load.store(least_load, Relaxed);
+        }
+        let trouble = scheduler.throttle.trouble() as usize;
+        if self.trouble.load(Relaxed) != trouble {
+            self.trouble.store(trouble, Relaxed);
         }
     }
 }

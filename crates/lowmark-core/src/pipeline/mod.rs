@@ -7,9 +7,10 @@
 //! locks                                    takes the locks, and wakes whoever must act
 //! scheduler                                what the partitions share
 //! partition                                one partition's records
-//! ticket, limits, ids
+//! ticket, history, limits, ids
 //! ```
 
+mod history;
 mod ids;
 mod intake;
 mod limits;
@@ -21,22 +22,25 @@ mod slots;
 mod sync;
 mod ticket;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 pub use self::ids::Owner;
 pub use self::intake::{Intake, Room};
-pub use self::limits::{BatchLimits, Limits, ParkingLimits, ReadAheadLimits};
+pub use self::limits::{BatchLimits, Limits, ParkingLimits, ReadAheadLimits, ThrottleLimits};
 pub use self::locks::Executor;
 use self::locks::Locks;
 pub use self::partition::{
-    Admitted, LaneFault, Oldest, Progress, RefusedRecord, Resolution, ResolveStep, Restored, Stuck,
+    Admitted, LaneFault, LongestAttempt, Oldest, Progress, RefusedRecord, Resolution, ResolveStep,
+    Restored, Stuck,
 };
 pub(crate) use self::partition::{
     Missing, Partition, SecondFetchChange, SecondFetchStart, Selection, Snapshot, SnapshotFor,
 };
 use self::queued_outputs::QueuedOutputs;
 use self::scheduler::Scheduler;
+pub use self::scheduler::Throttled;
 pub use self::slots::{Pace, Settled, Slot, Slots};
 pub use self::ticket::{Counters, Outcome, Settlement, Ticket};
 use crate::clock::Clock;
@@ -47,6 +51,10 @@ use crate::{Decision, Lease, Position, Span, TopicPartition};
 pub struct Usage {
     /// The number of slots.
     pub concurrency: usize,
+    /// How many of them the throttle lets be used.
+    pub limit: usize,
+    /// Why fewer calls are made than the settings allow, if they are.
+    pub throttled: Option<Throttled>,
     /// The slots in use.
     pub busy_slots: usize,
     /// Whether a record may be ready, which a free slot could start now.
@@ -83,6 +91,11 @@ impl Pipeline {
     pub fn attach(&self, executor: Arc<dyn Executor>, threads: usize) {
         self.0.set_executor(Some(executor));
         self.0.schedule(|scheduler| scheduler.set_threads(threads));
+    }
+
+    /// Gives topics their weights for the slots and the rate. No partition may be owned yet.
+    pub fn set_priorities(&self, weights: BTreeMap<String, u32>) {
+        self.0.schedule(|scheduler| scheduler.set_priorities(weights));
     }
 
     /// Drops the executor.
@@ -296,6 +309,8 @@ impl Pipeline {
     pub fn usage(&self) -> Usage {
         self.0.look(|scheduler| Usage {
             concurrency: scheduler.slots.concurrency(),
+            limit: scheduler.slots.limit(),
+            throttled: scheduler.throttle.throttled(),
             busy_slots: scheduler.slots.busy(),
             has_work: scheduler.has_work(),
             has_enough_workers: scheduler.has_enough_workers(),

@@ -10,9 +10,10 @@ use std::time::Instant;
 use super::limits::BatchLimits;
 use super::locks::Locks;
 use super::partition::Partition;
-use super::scheduler::{Scheduler, Turn};
+use super::scheduler::{Call, CallsEnded, Job, Scheduler, Turn};
 use super::ticket::{AttemptKind, Settlement, Ticket};
-use crate::Marker;
+use crate::evidence::{Evidence, Standing};
+use crate::{Circumstances, Classify, Decided, Ended, Marker, Trouble};
 
 /// Gives workers their records, and takes the results. Clones share the pipeline.
 #[derive(Clone)]
@@ -20,7 +21,11 @@ pub struct Slots(pub(super) Arc<Locks>);
 
 /// What a worker holds. A new worker begins with the default, which is no slot.
 #[derive(Default)]
-pub struct Slot(Holding);
+pub struct Slot {
+    holding: Holding,
+    /// How its last call has ended, and when, unless that has succeeded.
+    failure: Option<Box<(Evidence, Instant)>>,
+}
 
 #[derive(Default)]
 enum Holding {
@@ -28,7 +33,8 @@ enum Holding {
     #[default]
     Nothing,
     Turn(Turn),
-    Batch(AttemptKind),
+    /// A batch or a probe.
+    Job(Call),
 }
 
 /// What a worker knows of its own progress.
@@ -57,13 +63,13 @@ impl Slots {
     #[inline]
     pub fn next(&self, slot: &mut Slot, ticket: &mut Option<Ticket>, pace: Pace) {
         loop {
-            if let Holding::Turn(turn) = &mut slot.0
+            if let Holding::Turn(turn) = &mut slot.holding
+                && slot.failure.is_none()
                 && self.next_in_turn(turn, ticket, pace)
             {
                 return ticket.iter().for_each(|ticket| ticket.attempt.prefetch_bytes());
             }
-            *ticket = None;
-            if !self.change_turn(slot, pace) {
+            if !self.change_turn(slot, ticket, pace) {
                 return;
             }
         }
@@ -81,10 +87,13 @@ impl Slots {
         let may_stay =
             || !has_moved && self.0.may_stay(partition.running(), pace.quick_on.is_some());
         let goes_on = turn.started == 0 || turn.started < turn.granted && may_stay();
-        if !goes_on || !partition.start(turn.kind, pace.now, ticket) {
+        if !goes_on || !partition.start(turn.call.kind, pace.now, ticket) {
             return false;
         }
         turn.started += 1;
+        if turn.call.kind == AttemptKind::Retry {
+            turn.call.standing = Standing::of(ticket.as_slice());
+        }
         if std::mem::take(&mut turn.needs_workers) || partition.has_news() {
             let report = partition.report();
             drop(partition);
@@ -93,17 +102,24 @@ impl Slots {
         true
     }
 
-    /// Returns whether the worker has a new turn.
+    /// Returns whether the worker has a new turn. If not, it may have a probe's ticket.
     #[inline(never)]
-    fn change_turn(&self, slot: &mut Slot, pace: Pace) -> bool {
-        let give_back = slot.give_back();
+    fn change_turn(&self, slot: &mut Slot, ticket: &mut Option<Ticket>, pace: Pace) -> bool {
+        if let (Some(probe), Holding::Job(..)) = (ticket.take(), &slot.holding) {
+            self.settle(probe, Settlement::SUCCEEDED);
+        }
+        let give_back = slot.give_back(pace.now);
         // More workers start once this one has its record, because that may be the only one.
-        let turn = self.0.schedule_alone(|scheduler| {
+        let (turn, is_probing) = self.0.schedule_alone(|scheduler| {
             give_back(scheduler);
-            scheduler.begin_turn(pace.quick_on)
+            (scheduler.begin_turn(pace.quick_on, pace.now), scheduler.is_probing())
         });
-        slot.0 = turn.map_or(Holding::Nothing, Holding::Turn);
-        matches!(slot.0, Holding::Turn(_))
+        slot.holding = turn.map_or(Holding::Nothing, Holding::Turn);
+        if is_probing {
+            let probe = self.0.schedule(|scheduler| scheduler.begin_probe(pace.now));
+            *ticket = probe.and_then(|probe| slot.hold(probe).pop());
+        }
+        matches!(slot.holding, Holding::Turn(_))
     }
 
     /// Starts the worker's next batch, if one is due, sorted by partition and offset. Its last one must be
@@ -114,20 +130,20 @@ impl Slots {
         limits: &BatchLimits,
         now: Instant,
     ) -> Option<Vec<Ticket>> {
-        let give_back = slot.give_back();
-        let (kind, mut batch) = self.0.schedule(|scheduler| {
+        let give_back = slot.give_back(now);
+        let job = self.0.schedule(|scheduler| {
             give_back(scheduler);
             scheduler.begin_batch(limits, now)
         })?;
-        slot.0 = Holding::Batch(kind);
+        let mut batch = slot.hold(job);
         batch.sort_by_key(|ticket| (ticket.owner(), ticket.attempt.offset()));
         Some(batch)
     }
 
     /// Gives the worker's slot back, so that others can start any record while it lets the runtime run
     /// other tasks. It must ask for work again after that.
-    pub fn rest(&self, slot: &mut Slot) {
-        let give_back = slot.give_back();
+    pub fn rest(&self, slot: &mut Slot, now: Instant) {
+        let give_back = slot.give_back(now);
         self.0.schedule(|scheduler| {
             give_back(scheduler);
             scheduler.slots.begin_search(1);
@@ -211,6 +227,11 @@ impl Slots {
         Some(markers)
     }
 
+    /// What the throttle makes of the downstream, for [`decide`](crate::decide).
+    pub fn trouble(&self) -> Trouble {
+        self.0.trouble()
+    }
+
     /// Whether [`Pace::now`] must be read for each record. An old time would let a lane pass its rate.
     pub fn needs_exact_time(&self) -> bool {
         self.0.limits.lanes.rate.is_some()
@@ -225,17 +246,47 @@ struct FailedBatch {
 }
 
 impl Slot {
+    /// Notes how a job has ended that has not simply succeeded, before it is settled. The throttle hears of it when the
+    /// worker asks for its next one.
+    pub fn note_end<F: Classify>(
+        &mut self,
+        job: &mut [Ticket],
+        ended: &Ended<F>,
+        decided: &Decided<F>,
+        circumstances: Circumstances<'_>,
+    ) {
+        let evidence = Evidence::of(job, ended, decided, circumstances);
+        self.failure = Some(Box::new((evidence, circumstances.now)));
+        // A record that is finished or put back has not failed, but its strikes are then not kept.
+        for record in job {
+            record.history.raise_strikes_to(circumstances.trouble.strike(record.strikes()));
+        }
+    }
+
+    fn hold(&mut self, Job { call, records }: Job) -> Vec<Ticket> {
+        self.holding = Holding::Job(call);
+        records
+    }
+
     /// Empties the slot, and returns what tells the scheduler of that.
-    fn give_back(&mut self) -> impl FnOnce(&mut Scheduler) + use<> {
-        let holding = std::mem::take(&mut self.0);
+    fn give_back(&mut self, now: Instant) -> impl FnOnce(&mut Scheduler) + use<> {
+        let holding = std::mem::take(&mut self.holding);
+        let (last, now) = self.failure.take().map_or((Evidence::Succeeded, now), |it| *it);
         // The report is made first, so that the scheduler's lock does not wait for the partition's.
         let report = match &holding {
             Holding::Turn(turn) => Some(turn.partition.lock().report()),
             _ => None,
         };
         move |scheduler| match (holding, report) {
-            (Holding::Turn(turn), Some(report)) => scheduler.end_turn(&turn, report),
-            (Holding::Batch(kind), _) => scheduler.slots.give_back(kind),
+            (Holding::Turn(turn), Some(report)) => {
+                let Turn { call, started: calls, thread, .. } = turn;
+                scheduler.end_turn(&turn, report);
+                let ended = CallsEnded { call, calls, last, is_quick: thread.is_some() };
+                scheduler.end_calls(ended, now);
+            }
+            (Holding::Job(call), _) => {
+                scheduler.end_calls(CallsEnded { call, calls: 1, last, is_quick: false }, now);
+            }
             _ => scheduler.slots.end_search(),
         }
     }

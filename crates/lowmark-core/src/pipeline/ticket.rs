@@ -3,6 +3,7 @@
 use std::ops::AddAssign;
 use std::time::Instant;
 
+use super::history::History;
 use super::ids::{Id, Owner};
 use crate::{Attempt, Outputs};
 
@@ -12,8 +13,9 @@ use crate::{Attempt, Outputs};
 pub struct Ticket {
     pub(super) owner: Owner,
     pub(super) id: Id,
-    /// The attempts in which its batch failed as a whole.
-    pub(super) batch_failures: u16,
+    /// The attempts whose failures were not its own.
+    pub(super) excused: u16,
+    pub(super) history: History,
     /// The record.
     pub attempt: Attempt,
     /// What must be written before it is finished.
@@ -26,9 +28,20 @@ impl Ticket {
         self.owner
     }
 
-    /// The attempt's number, without the attempts in which its batch failed as a whole.
+    /// The attempt's number, without the attempts in which its batch failed as a whole, or the downstream was
+    /// in trouble.
     pub fn own_attempt(&self) -> u32 {
-        self.attempt.number().saturating_sub(self.batch_failures.into())
+        self.attempt.number().saturating_sub(self.excused.into())
+    }
+
+    /// See [`evidence`](crate::evidence).
+    pub(crate) fn strikes(&self) -> u8 {
+        self.history.strikes()
+    }
+
+    /// Whether nothing speaks against the record: it has neither failed nor been deferred.
+    pub(crate) fn is_new(&self) -> bool {
+        self.attempt.number() == 1 && self.strikes() == 0 && !self.history.is_deferred()
     }
 }
 
@@ -75,6 +88,8 @@ pub enum Settlement {
     Finished(Outcome),
     /// It failed, and runs again from this time on.
     Retry(Instant),
+    /// It failed while the downstream was in trouble, and runs again from this time on. That is not its own failure.
+    Excused(Instant),
     /// Its batch failed as a whole, and runs again from this time on. That is not its own failure.
     RetryBatch(Instant),
     /// Its batch runs again from this time on in two halves, which wait for slots, pauses and the rate

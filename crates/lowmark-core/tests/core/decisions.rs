@@ -50,7 +50,8 @@ fn describe(
         Settlement::Defer(at) => format!("defer {}", (at - now).as_millis()),
         other => format!("{other:?}"),
     };
-    let circumstances = Circumstances { policy: &POLICY, order, now, jitter: 0.0 };
+    let circumstances =
+        Circumstances { policy: &POLICY, order, trouble: Trouble::None, now, jitter: 0.0 };
     match decide(job, ended, circumstances, |_, _, proposed| Ok(answer.unwrap_or(proposed))) {
         Decided::All(settlement) => format!("all {}", word(settlement)),
         Decided::Each(all) => Vec::from_iter(all.iter().map(|it| word(it.settlement))).join(", "),
@@ -118,7 +119,8 @@ fn after_a_rollback_the_rest_runs_again_before_anything_is_settled() {
     let ended = failed().in_transaction(true);
     let mut run_again = |ended, expected: &[i64], again| {
         let (order, now) = (Order::Key, Instant::now());
-        let circumstances = Circumstances { policy: &POLICY, order, now, jitter: 0.0 };
+        let circumstances =
+            Circumstances { policy: &POLICY, order, trouble: Trouble::None, now, jitter: 0.0 };
         let Decided::RunAgain(rerun) = decide(&job, &ended, circumstances, |_, _, it| Ok(it))
         else {
             panic!("nothing runs again");

@@ -18,6 +18,7 @@ pub(crate) const LIMITS: Limits = Limits {
     read_ahead: ReadAheadLimits::DEFAULT,
     parking: ParkingLimits::DEFAULT,
     quick_workers: Limits::QUICK_WORKERS,
+    throttle: Some(ThrottleLimits::DEFAULT),
     lanes: LaneRules::NONE,
 };
 pub(crate) const SETTINGS: Settings = Settings {

@@ -60,7 +60,7 @@ impl Started {
     /// Settles each record, and gives the slot back.
     pub(crate) fn end_each(&self, settlements: &[Settlement]) -> Settled {
         let settled = self.slots.settle_all(self.tickets.take(), settlements, &[]);
-        self.slots.rest(&mut self.slot.take());
+        self.slots.rest(&mut self.slot.take(), Instant::now());
         settled
     }
 

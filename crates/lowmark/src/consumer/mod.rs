@@ -63,6 +63,7 @@ impl Consumer {
             Limits { memory_budget: budget - fetcher::share_of(budget), ..settings.limits };
         let mut member = Member::new(settings.member, limits);
         member.pipeline().set_clock(Instant::now(), SystemTime::now());
+        member.pipeline().set_priorities(settings.priorities.clone());
         member.adopt_mirrors(clients.mirrored.clone());
         let (shared, notifications) =
             Shared::new(&settings.group, &member, clients.dead_letter.is_some());

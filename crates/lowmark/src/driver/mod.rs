@@ -5,6 +5,7 @@
 mod actions;
 mod bypass;
 mod decoding;
+mod downstream;
 mod group;
 mod lookups;
 mod matching;
@@ -30,6 +31,7 @@ use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
 
 use self::bypass::Bypass;
+use self::downstream::DownstreamReporter;
 use self::lookups::Lookups;
 use self::matching::MatchingTopics;
 use self::reading::Reading;
@@ -98,6 +100,7 @@ struct Driver<'a> {
     publisher: Publisher,
     back_pressure: BackPressureTrace,
     stalls: StallReporter,
+    downstream: DownstreamReporter,
     close_by: Option<Instant>,
 }
 
@@ -175,6 +178,7 @@ fn drive(shared: &Arc<Shared>, member: &mut Member, setup: &DriverSetup) -> Resu
         publisher: Publisher::default(),
         back_pressure: BackPressureTrace::default(),
         stalls: StallReporter::default(),
+        downstream: DownstreamReporter::default(),
         close_by: None,
     };
     let (group, version) = (&shared.group, env!("CARGO_PKG_VERSION"));
@@ -275,7 +279,12 @@ impl Driver<'_> {
         }
         let partitions = self.shared.assignment().views();
         self.back_pressure.trace(&partitions);
-        self.stalls.observe(self.shared, &partitions, Instant::now());
+        let now = Instant::now();
+        self.stalls.observe(self.shared, &partitions, now);
+        self.downstream.observe_throttle(self.shared, &usage, now);
+        if self.setup.settings.handler_timeout.is_none() {
+            self.downstream.observe_attempts(self.shared, &usage, totals, &partitions, now);
+        }
         self.publisher.publish(&self.shared.meters, usage, totals, partitions);
     }
 }

@@ -13,7 +13,7 @@ use crate::{Builder, Level};
 type Setter = fn(Builder, &str) -> Result<Builder, String>;
 
 /// Each name follows `lowmark.`.
-const SETTINGS: [(&str, Setter); 27] = [
+const SETTINGS: [(&str, Setter); 29] = [
     ("topics", |b, v| Ok(list(v).fold(b, Builder::topic))),
     ("topic.pattern", |b, v| Ok(b.topic_pattern(v))),
     ("start", |b, v| Ok(b.start(choice(v)?))),
@@ -22,6 +22,8 @@ const SETTINGS: [(&str, Setter); 27] = [
     ("mirror.of", |b, v| Ok(list(v).fold(b, Builder::mirror_of))),
     ("order", |b, v| Ok(b.order(choice(v)?))),
     ("concurrency", |b, v| Ok(b.concurrency(number(v, 1)?))),
+    ("throttle.on.failure", |b, v| Ok(b.throttle_on_failure(switch(v)?))),
+    ("priority", |b, v| list(v).try_fold(b, priority)),
     ("rate.limit", |b, v| Ok(b.rate_limit(number(v, 1)?))),
     ("lane.rate.limit", |b, v| Ok(b.lane_rate_limit(number(v, 1)?))),
     ("latest.only", |b, v| Ok(if switch(v)? { b.latest_only() } else { b })),
@@ -75,6 +77,12 @@ fn list(value: &str) -> impl Iterator<Item = &str> {
 
 fn choice<T: FromStr<Err = ParseSettingError>>(value: &str) -> Result<T, String> {
     value.parse().map_err(|why: ParseSettingError| why.to_string())
+}
+
+fn priority(builder: Builder, entry: &str) -> Result<Builder, String> {
+    let (topic, weight) =
+        entry.split_once([':', '=']).ok_or("expected TOPIC:WEIGHT, with commas between several")?;
+    Ok(builder.priority(topic.trim(), number(weight.trim(), 1)?))
 }
 
 fn level(value: &str) -> Result<Level, String> {

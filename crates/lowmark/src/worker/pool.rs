@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Instant;
 
 use lowmark_core::{Decided, Executor, Settlement, Slot, Ticket};
 use tokio::runtime::Handle;
@@ -64,10 +65,10 @@ impl<W: Work> WorkerPool<W> {
             if !matches!(ended, Ended::Succeeded) {
                 let job = current.take().expect("it has run").into();
                 // The box keeps a second copy of the handler's future out of every worker.
-                Box::pin(self.settle(job, ended, &mut clock)).await;
+                Box::pin(self.settle(&mut slot, job, ended, &mut clock)).await;
             }
             if clock.end_attempt(self.needs_exact_time, &self.context.shared.beat) {
-                self.rest(&mut slot, current.take());
+                self.rest(&mut slot, current.take(), clock.pace().now);
                 tokio::task::yield_now().await;
                 clock.end_yield();
             }
@@ -76,27 +77,37 @@ impl<W: Work> WorkerPool<W> {
     }
 
     /// Settles a job that has not succeeded. One that has is settled as the next one starts.
-    async fn settle(&self, mut job: Vec<Ticket>, ended: Ended, clock: &mut WorkerClock) {
+    async fn settle(
+        &self,
+        slot: &mut Slot,
+        mut job: Vec<Ticket>,
+        ended: Ended,
+        clock: &mut WorkerClock,
+    ) {
         let mut ended = FailedRecords::split(&job, ended);
         loop {
-            match self.settler.decide(&job, &ended) {
+            let circumstances = self.settler.circumstances();
+            match self.settler.decide(&job, &ended, circumstances) {
                 Decided::RunAgain(rerun) => {
                     let again =
                         self.work.runner().run(&self.context, clock, rerun.begin(&mut job)).await;
                     ended = rerun.end(&mut job, ended, again);
                 }
-                decided => return self.settler.settle(job, &ended, decided),
+                decided => {
+                    slot.note_end(&mut job, &ended, &decided, circumstances);
+                    return self.settler.settle(job, &ended, decided);
+                }
             }
         }
     }
 
     /// A worker yields without a slot, so that other workers can start any record meanwhile.
-    fn rest(&self, slot: &mut Slot, succeeded: Option<W::Job>) {
+    fn rest(&self, slot: &mut Slot, succeeded: Option<W::Job>, now: Instant) {
         let slots = &self.context.shared.slots;
         succeeded
             .into_iter()
             .for_each(|job| settle_alike(slots, job.into(), Settlement::SUCCEEDED));
-        slots.rest(slot);
+        slots.rest(slot, now);
     }
 }
 

@@ -42,13 +42,22 @@ impl Settler {
         Self { policy, on_failure, dead_letters, given_up, log, shared }
     }
 
-    pub(super) fn decide(&self, job: &[Ticket], ended: &Ended) -> Decided<Failure> {
-        let circumstances = Circumstances {
+    pub(super) fn circumstances(&self) -> Circumstances<'_> {
+        Circumstances {
             policy: &self.policy,
             order: self.shared.pipeline.limits().order,
+            trouble: self.shared.slots.trouble(),
             now: Instant::now(),
             jitter: fastrand::f64(),
-        };
+        }
+    }
+
+    pub(super) fn decide(
+        &self,
+        job: &[Ticket],
+        ended: &Ended,
+        circumstances: Circumstances<'_>,
+    ) -> Decided<Failure> {
         decide(job, ended, circumstances, |attempt, failure, proposed| {
             self.call_on_failure(attempt, failure, proposed)
         })
@@ -75,7 +84,7 @@ impl Settler {
                 self.shared.meters.count(Count::RefusedOutputs, 1);
                 let (job, ended) =
                     (vec![record], Ended::Failed(Failure::permanent(why.to_string())));
-                let decided = self.decide(&job, &ended);
+                let decided = self.decide(&job, &ended, self.circumstances());
                 self.settle(job, &ended, decided);
             }
         }

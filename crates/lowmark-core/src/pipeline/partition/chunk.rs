@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::Slab;
+use crate::pipeline::history::History;
 use crate::pipeline::ids::Id;
 use crate::pipeline::ticket::AttemptKind;
 
@@ -26,16 +27,6 @@ pub(super) enum Place {
     Refused,
 }
 
-/// What has happened to a record, besides its failures.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum History {
-    New,
-    /// It has been given to a slot or a batch. Such a record is never dropped.
-    Started,
-    /// Its handler has also deferred it.
-    Deferred,
-}
-
 /// What the pipeline knows of an unfinished record.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Cell {
@@ -46,8 +37,8 @@ pub(super) struct Cell {
     pub(super) place: Place,
     pub(super) history: History,
     pub(super) failures: u32,
-    /// Those of them in which its batch failed as a whole.
-    pub(super) batch_failures: u16,
+    /// Those of them that were not its own: its batch failed as a whole, or the downstream was in trouble.
+    pub(super) excused: u16,
     /// After its batch was halved, the most records of any batch that it is in.
     pub(super) batch_limit: Option<NonZeroU16>,
     /// The pipeline's count of successes when its batch last failed.
@@ -59,9 +50,9 @@ impl Cell {
         next: None,
         follows: false,
         place: Place::Waiting,
-        history: History::New,
+        history: History::NEW,
         failures: 0,
-        batch_failures: 0,
+        excused: 0,
         batch_limit: None,
         successes_seen: 0,
     };
@@ -69,7 +60,7 @@ impl Cell {
     #[inline]
     pub(super) fn next_attempt(&self) -> AttemptKind {
         let is_retry =
-            self.failures > 0 || self.batch_limit.is_some() || self.history == History::Deferred;
+            self.failures > 0 || self.batch_limit.is_some() || self.history.is_deferred();
         if is_retry { AttemptKind::Retry } else { AttemptKind::First }
     }
 
@@ -80,7 +71,7 @@ impl Cell {
     }
 
     pub(super) fn has_started(&self) -> bool {
-        self.history != History::New
+        self.history.has_started()
     }
 }
 

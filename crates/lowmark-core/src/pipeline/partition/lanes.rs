@@ -27,6 +27,15 @@ pub(super) struct Lane {
     pub(super) queued_bytes: usize,
 }
 
+/// Which of the records that may start is taken.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::pipeline) enum Pick {
+    Lowest,
+    Highest,
+    /// The one that this random number falls on.
+    Any(u64),
+}
+
 pub(super) struct Lanes {
     order: Order,
     busy: HashTable<Lane>,
@@ -75,6 +84,31 @@ impl Lanes {
             }
         }
         None
+    }
+
+    /// Takes a record below an offset, out of its turn. It leaves the lowest to [`take`](Self::take).
+    pub(super) fn pick(
+        &mut self,
+        kind: AttemptKind,
+        pick: Pick,
+        below: i64,
+        window: &mut Window,
+    ) -> Option<Id> {
+        if kind == AttemptKind::First && !matches!(pick, Pick::Lowest) && !self.order.has_one_lane()
+        {
+            self.join_fresh(window);
+        }
+        let ready = &mut self.ready[kind as usize];
+        let Reverse((offset, id)) = match pick {
+            Pick::Lowest => return None,
+            Pick::Highest => *ready.iter().filter(|Reverse((offset, _))| *offset < below).min()?,
+            Pick::Any(random) => {
+                let index = random.checked_rem(ready.len() as u64)?;
+                ready.as_slice()[index as usize]
+            }
+        };
+        ready.retain(|Reverse((_, other))| *other != id || offset >= below);
+        (offset < below).then_some(id)
     }
 
     /// The lowest offset that [`take`](Self::take) could return.

@@ -1,6 +1,7 @@
 //! One ownership of one partition, under its own lock. Every record starts in [`Partition::start`] or
 //! [`Partition::fill_batch`], and is settled in [`Partition::settle`].
 
+mod backlog;
 mod chunk;
 mod delay;
 mod gate;
@@ -30,10 +31,12 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub(super) use self::backlog::Backlog;
 use self::chunk::Place;
 use self::gate::{Gate, RunState};
 use self::halving::Halving;
 pub use self::laneless::LaneFault;
+pub(super) use self::lanes::Pick;
 use self::markers::Markers;
 pub(super) use self::output_queue::OutputBytes;
 use self::output_queue::OutputQueue;
@@ -52,8 +55,8 @@ pub(super) use self::rules::Surroundings;
 use self::run_queue::RunQueue;
 pub(crate) use self::second_fetch::{SecondFetchChange, SecondFetchStart};
 pub(crate) use self::snapshot::{Snapshot, SnapshotFor};
-pub use self::stuck::Stuck;
 use self::stuck::StuckRecords;
+pub use self::stuck::{LongestAttempt, Stuck};
 pub use self::window::Admitted;
 use super::ids::{Id, Owner};
 use super::limits::Limits;
@@ -92,6 +95,24 @@ impl Partition {
         self.begin(id, Place::Running);
         self.queue.replace_ticket(id, ticket);
         true
+    }
+
+    /// Starts the record of this kind that is picked for a probe, if it may start.
+    pub(super) fn start_probe(
+        &mut self,
+        kind: AttemptKind,
+        pick: Pick,
+        now: Instant,
+    ) -> Option<Ticket> {
+        self.prepare_to_start(now);
+        let RunQueue { lanes, window, .. } = &mut self.queue;
+        let below = self.outputs.start_below().unwrap_or(i64::MAX);
+        let picked = self.gate.may_start().then(|| lanes.pick(kind, pick, below, window)).flatten();
+        let id = picked
+            .and_then(|id| self.rules.choose(&mut self.queue, id))
+            .or_else(|| self.take(kind))?;
+        self.begin(id, Place::Running);
+        Some(self.queue.ticket(id))
     }
 
     /// Adds up to `most` records to a batch. `fits` gets each one's size and the limit from its halved
@@ -152,11 +173,11 @@ impl Partition {
                 self.rules.finish_superseded(&mut self.queue, id);
                 self.queue.finish(id, outcome);
             }
-            (Place::Running | Place::Held, _) => self.queue.settle_unfinished(id, settlement),
+            (Place::Running | Place::Held, _) => self.queue.settle_unfinished(ticket, settlement),
             (Place::Refused, _) if counts => self.settle_refused(ticket, settlement),
             // The batch's failure counts for a record that was taken back, too.
             (Place::Waiting, Settlement::RetryBatch(_)) => {
-                self.queue.count_batch_failure(id);
+                self.queue.count_excused_failure(id);
                 return false;
             }
             (Place::Waiting | Place::Batched | Place::Queued | Place::Refused, _) => return false,
@@ -484,6 +505,10 @@ impl Partition {
         self.queue.counters
     }
 
+    pub(super) fn backlog(&self) -> Backlog {
+        Backlog::of(&self.queue, &self.reading, self.gate.may_start(), self.has_work())
+    }
+
     pub(super) fn sample_running(&mut self, now: Instant) {
         self.stuck.sample_running(&self.queue, now);
     }
@@ -494,7 +519,8 @@ impl Partition {
 
     pub(super) fn progress(&self) -> Progress {
         let is_out_of_work = self.gate.may_start() && !self.has_work()[AttemptKind::First as usize];
-        let progress = Progress::of(&self.queue, &self.rules, &self.reading, &self.outputs);
+        let progress =
+            Progress::of(&self.queue, &self.rules, &self.reading, &self.outputs, &self.stuck);
         let waits_for_room = progress.waits_for_room && is_out_of_work;
         Progress { running: self.draining(), waits_for_room, ..progress }
     }

@@ -332,7 +332,9 @@ impl OutputQueue {
             // Its dead letter was cancelled.
             Settlement::PutBack => return queue.window.cell_mut(id).place = Place::Queued,
             Settlement::Hold | Settlement::Stop => {}
-            Settlement::RetryBatch(_) | Settlement::Halve(_) => unreachable!("it is settled alone"),
+            Settlement::Excused(_) | Settlement::RetryBatch(_) | Settlement::Halve(_) => {
+                unreachable!("it is settled alone, and for a permanent failure")
+            }
         }
         queue.count_failure(id);
         self.block_lane(offset);

@@ -3,7 +3,6 @@
 
 use std::cmp::Reverse;
 
-use super::chunk::History;
 use super::lanes::Lane;
 use super::rules::Rules;
 use super::run_queue::RunQueue;
@@ -92,7 +91,7 @@ impl Parking {
             others_keep_up
                 || lane.queued_bytes >= window.bytes() / 8
                 || head.failures > 0
-                || head.history == History::Deferred
+                || head.history.is_deferred()
                 || rules.limits_rate_of(lane.hash)
                 || window.parked.contains(lane.hash)
         })

@@ -4,6 +4,7 @@ use super::output_queue::OutputQueue;
 use super::reading::ReadingState;
 use super::rules::Rules;
 use super::run_queue::RunQueue;
+use super::stuck::{LongestAttempt, StuckRecords};
 use crate::Position;
 
 /// How far one ownership has come.
@@ -35,6 +36,8 @@ pub struct Progress {
     pub waits_for_outputs: bool,
     /// The record that holds the watermark, if it is in memory.
     pub oldest: Option<Oldest>,
+    /// The attempt that had been running for longest at the last sample.
+    pub longest_attempt: Option<LongestAttempt>,
 }
 
 /// The record that holds a watermark.
@@ -53,6 +56,7 @@ impl Progress {
         rules: &Rules,
         reading: &ReadingState,
         outputs: &OutputQueue,
+        stuck: &StuckRecords,
     ) -> Self {
         let window = &queue.window;
         let watermark = window.watermark();
@@ -76,6 +80,7 @@ impl Progress {
             is_at_parking_limit: reading.is_at_parking_limit(),
             queued: outputs.len(),
             waits_for_outputs: outputs.start_below().is_some(),
+            longest_attempt: stuck.longest(),
             oldest: oldest.map(|id| Oldest {
                 timestamp: window.record(id).timestamp,
                 failures: window.cell(id).failures,

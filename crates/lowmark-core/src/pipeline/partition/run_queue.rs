@@ -6,10 +6,11 @@ use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::chunk::{Cell, History, Place};
+use super::chunk::{Cell, Place};
 use super::lanes::Lanes;
 use super::restored::Restored;
 use super::window::Window;
+use crate::evidence::BAD;
 use crate::pipeline::ids::{Id, Owner};
 use crate::pipeline::ticket::{Counters, Outcome, Settlement, Ticket};
 use crate::{Order, Outputs, Position};
@@ -95,7 +96,7 @@ impl RunQueue {
     pub(super) fn occupy(&mut self, id: Id, place: Place) {
         let cell = self.window.cell_mut(id);
         cell.place = place;
-        cell.history = cell.history.max(History::Started);
+        cell.history.note_start();
         self.running += 1;
         self.held += usize::from(place == Place::Held);
         self.has_started = true;
@@ -114,7 +115,8 @@ impl RunQueue {
         Ticket {
             owner: self.owner,
             id,
-            batch_failures: self.window.cell(id).batch_failures,
+            excused: self.window.cell(id).excused,
+            history: self.window.cell(id).history,
             attempt: self.window.attempt(id),
             outputs: Outputs::default(),
         }
@@ -126,7 +128,8 @@ impl RunQueue {
         let Some(ticket) = settled else { return *settled = Some(self.ticket(id)) };
         let (cell, slab, index) = self.window.parts(id);
         ticket.id = id;
-        ticket.batch_failures = cell.batch_failures;
+        ticket.excused = cell.excused;
+        ticket.history = cell.history;
         ticket.attempt.replace(slab, index, cell.next_number());
         ticket.outputs = Outputs::default();
     }
@@ -149,7 +152,11 @@ impl RunQueue {
     }
 
     /// Takes a record back from its worker, to wait or to be held.
-    pub(super) fn settle_unfinished(&mut self, id: Id, settlement: Settlement) {
+    pub(super) fn settle_unfinished(&mut self, ticket: &Ticket, settlement: Settlement) {
+        let id = ticket.id;
+        if settlement != Settlement::PutBack {
+            self.window.cell_mut(id).history.raise_strikes_to(ticket.strikes());
+        }
         self.recall(id);
         match settlement {
             Settlement::Finished(_) => unreachable!("it is finished"),
@@ -157,7 +164,7 @@ impl RunQueue {
             Settlement::Halve(at) => self.set_timer(id, at),
             Settlement::Defer(at) => {
                 self.set_timer(id, at);
-                self.window.cell_mut(id).history = History::Deferred;
+                self.window.cell_mut(id).history.note_deferral();
                 self.counters.deferrals += 1;
             }
             Settlement::Retry(at) => {
@@ -165,14 +172,18 @@ impl RunQueue {
                 self.count_failure(id);
                 self.counters.retries += 1;
             }
-            Settlement::RetryBatch(at) => {
+            Settlement::Excused(at) | Settlement::RetryBatch(at) => {
                 self.set_timer(id, at);
-                self.count_batch_failure(id);
+                self.count_excused_failure(id);
                 self.counters.retries += 1;
             }
             Settlement::Hold => {
                 self.count_failure(id);
                 self.occupy(id, Place::Held);
+                // A tenant that always fails is no evidence, however often its records are given up.
+                if let Some(next) = self.window.cell(id).next {
+                    self.window.cell_mut(next).history.raise_strikes_to(BAD);
+                }
             }
             Settlement::Stop => self.count_failure(id),
         }
@@ -231,9 +242,9 @@ impl RunQueue {
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
     }
 
-    pub(super) fn count_batch_failure(&mut self, id: Id) {
-        if let Some(failures) = self.window.cell(id).batch_failures.checked_add(1) {
-            self.window.cell_mut(id).batch_failures = failures;
+    pub(super) fn count_excused_failure(&mut self, id: Id) {
+        if let Some(failures) = self.window.cell(id).excused.checked_add(1) {
+            self.window.cell_mut(id).excused = failures;
             self.count_failure(id);
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::chunk::{History, Place};
+use super::chunk::Place;
 use super::run_queue::{MOST_NOTES, RunQueue};
 use crate::Attempt;
 use crate::pipeline::ids::Id;
@@ -28,6 +28,15 @@ pub struct Stuck {
     pub behind: u64,
 }
 
+/// The attempt that has been running for longest in a partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LongestAttempt {
+    /// Its record.
+    pub offset: i64,
+    /// When it was first seen to run.
+    pub since: Instant,
+}
+
 /// Finds the stuck records.
 #[derive(Default)]
 pub(super) struct StuckRecords {
@@ -49,7 +58,7 @@ impl StuckRecords {
         let failed = window.records().filter(has_failed).take(MOST_NOTES.min(queue.failing()));
         let mut ids = Vec::from_iter(failed);
 
-        let is_deferred = |&id: &Id| window.cell(id).history == History::Deferred;
+        let is_deferred = |&id: &Id| window.cell(id).history.is_deferred();
         let mut deferred = Vec::from_iter(queue.timers().map(|(id, _)| id).filter(is_deferred));
         deferred.sort_unstable();
         ids.extend(deferred.into_iter().filter(|&id| !queue.is_behind(id)).take(MOST_NOTES));
@@ -71,6 +80,12 @@ impl StuckRecords {
             behind: records_behind(queue, id),
         };
         ids.iter().map(describe).collect()
+    }
+
+    /// The attempt that has run for longest, as of the last sample.
+    pub(super) fn longest(&self) -> Option<LongestAttempt> {
+        let (&(offset, _), &since) = self.running.iter().min_by_key(|&(_, since)| since)?;
+        Some(LongestAttempt { offset, since })
     }
 
     fn running_since(&self, queue: &RunQueue, id: Id) -> Option<Instant> {

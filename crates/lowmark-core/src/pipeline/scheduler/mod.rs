@@ -1,4 +1,4 @@
-//! What the partitions share: the slots, the rate limit, the open batch, the memory and the timers.
+//! What the partitions share: the slots, the rate limit, the throttle, the open batch, the memory and the timers.
 //!
 //! The scheduler starts no single record. It gives a worker a [`Turn`] at a partition, and learns what
 //! has happened there from [`Report`]s.
@@ -7,14 +7,16 @@ mod open_batch;
 mod output_memory;
 mod pauses;
 mod pool;
+mod priorities;
 mod quick_turns;
 mod rate;
 mod ready;
 mod reclaim;
 mod slot_count;
 mod table;
+mod throttle;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use self::open_batch::OpenBatch;
@@ -28,11 +30,15 @@ use self::reclaim::Reclaim;
 use self::slot_count::SlotCount;
 use self::table::PartitionTable;
 pub(super) use self::table::{Entry, SharedPartition};
+pub use self::throttle::Throttled;
+pub(super) use self::throttle::{Call, CallsEnded};
+use self::throttle::{Probe, Throttle};
 use super::ids::Owner;
 use super::limits::{BatchLimits, Limits};
-use super::partition::{Partition, Report, ResolveStep, Restored, Surroundings};
+use super::partition::{Partition, Pick, Report, ResolveStep, Restored, Surroundings};
 use super::ticket::{AttemptKind, Ticket};
 use crate::clock::Clock;
+use crate::evidence::{Standing, Trouble};
 use crate::marks::{Mark, mark_if};
 use crate::{Position, TopicPartition};
 
@@ -43,7 +49,7 @@ const TURN: usize = 24;
 /// A slot, and the right to start some records of one partition in it, one after another.
 pub(super) struct Turn {
     pub(super) partition: SharedPartition,
-    pub(super) kind: AttemptKind,
+    pub(super) call: Call,
     /// The thread that the worker was on, if its handler was quick.
     pub(super) thread: Option<u8>,
     /// If so, the period in which it counts among the [`QuickTurns`].
@@ -53,6 +59,12 @@ pub(super) struct Turn {
     pub(super) started: u8,
     /// Whether more workers are needed, if the partition has more than one record ready.
     pub(super) needs_workers: bool,
+}
+
+/// A slot, with the records of its one call: a batch, or a probe.
+pub(super) struct Job {
+    pub(super) call: Call,
+    pub(super) records: Vec<Ticket>,
 }
 
 /// What waits for the driver.
@@ -70,6 +82,7 @@ pub(super) struct DriverTasks {
 pub(super) struct Scheduler {
     pub(super) partitions: PartitionTable,
     pub(super) slots: SlotCount,
+    pub(super) throttle: Throttle,
     pub(super) memory: MemoryPool,
     pub(super) outputs: OutputMemory,
     pub(super) reclaim: Reclaim,
@@ -78,6 +91,8 @@ pub(super) struct Scheduler {
     /// Only the rules of lanes and the end of a bounded run need it.
     pub(super) clock: Option<Clock>,
     limits: Limits,
+    /// The weights of the topics that have a priority.
+    weights: BTreeMap<String, u32>,
     ready: ReadyPartitions,
     quick_turns: QuickTurns,
     rate: Option<Rate>,
@@ -94,6 +109,7 @@ impl Scheduler {
     pub(super) fn new(limits: Limits) -> Self {
         Self {
             slots: SlotCount::new(limits.concurrency),
+            throttle: Throttle::new(limits.throttle),
             memory: MemoryPool::new(limits.memory_budget),
             outputs: OutputMemory::default(),
             reclaim: Reclaim::default(),
@@ -102,9 +118,10 @@ impl Scheduler {
             clock: None,
             limits,
             partitions: PartitionTable::default(),
-            ready: ReadyPartitions::new(1),
+            weights: BTreeMap::new(),
+            ready: ReadyPartitions::new(1, &BTreeMap::new()),
             quick_turns: QuickTurns::new(limits.quick_workers),
-            rate: limits.rate.map(Rate::new),
+            rate: limits.rate.map(|rate| Rate::new(rate.into(), rate::BURST_SECONDS)),
             open_batch: OpenBatch::default(),
             last_timeout: None,
             threads: 1,
@@ -118,8 +135,13 @@ impl Scheduler {
             "the partitions are in their shards already"
         );
         self.threads = threads;
-        self.ready = ReadyPartitions::new(threads);
+        self.ready = ReadyPartitions::new(threads, &self.weights);
         self.quick_turns = QuickTurns::new(threads * self.limits.quick_workers);
+    }
+
+    pub(super) fn set_priorities(&mut self, weights: BTreeMap<String, u32>) {
+        self.weights = weights;
+        self.set_threads(self.threads);
     }
 
     pub(super) fn own(
@@ -141,6 +163,7 @@ impl Scheduler {
             partition
         });
         self.memory.add(owner.index());
+        self.ready.add(owner.index(), self.partitions[owner.index()].name.topic());
         self.driver.is_needed |= self.memory.waiting().next().is_some();
         self.update(owner, |_| {});
         owner
@@ -237,14 +260,14 @@ impl Scheduler {
 /// # Slots
 impl Scheduler {
     /// Takes a slot for the partition whose turn it is, if it can in `thread`'s shard.
-    pub(super) fn begin_turn(&mut self, thread: Option<u8>) -> Option<Turn> {
+    pub(super) fn begin_turn(&mut self, thread: Option<u8>, now: Instant) -> Option<Turn> {
         let is_spare = thread.is_some() && self.quick_turns.are_too_many();
         mark_if(is_spare, Mark::SpareQuickWorker);
-        if self.slots.free() == 0 || self.tokens() == 0 || is_spare {
+        if self.slots.free() == 0 || self.tokens() == 0 || is_spare || self.is_probing() {
             return None;
         }
         let ready = self.ready.kinds();
-        let kind = self.slots.next_kind(ready)?;
+        let kind = self.next_kind()?;
         let shard = thread.map(|thread| self.ready.shard_of(thread.into()));
         let index = self.ready.choose(kind, shard)?;
         let records = if shard == Some(self.ready.shard_of(index)) { HOME_TURN } else { TURN };
@@ -252,8 +275,12 @@ impl Scheduler {
         entry.turns += 1;
         self.slots.take(kind);
         self.slots.count_starts(kind, 1, ready);
-        // The two kinds take turns record by record.
-        let most = if ready[AttemptKind::Retry as usize] { 0 } else { records - 1 };
+        self.ready.count_starts(index, 1);
+        // The two kinds take turns record by record, and the throttle paces each call.
+        let is_short =
+            ready[AttemptKind::Retry as usize] || self.throttle.trouble() != Trouble::None;
+        let most = if is_short { 0 } else { records - 1 };
+        let call = self.throttle.begin(kind, None, now);
         let slots = self.slots.concurrency();
         let further = self.rate.as_mut().map_or(most, |rate| rate.spend_and_lend(most, slots));
         let partition = entry.partition.clone();
@@ -261,7 +288,7 @@ impl Scheduler {
         let needs_workers = self.workers_needed() > 0;
         Some(Turn {
             partition,
-            kind,
+            call,
             thread,
             period,
             granted: 1 + further as u8,
@@ -270,43 +297,107 @@ impl Scheduler {
         })
     }
 
-    /// Takes a turn's slot and unspent tokens back. The report is from after its last record.
+    /// Under the throttle the kinds do not simply alternate. A downstream that refuses every other call would then
+    /// refuse every retry, and its records would pass for bad ones.
+    fn next_kind(&self) -> Option<AttemptKind> {
+        let is_throttled = self.throttle.trouble() != Trouble::None;
+        self.slots.next_kind(
+            self.ready.kinds(),
+            is_throttled.then(|| self.throttle.random().is_multiple_of(2)),
+        )
+    }
+
+    /// Takes a turn's unspent tokens back. The report is from after its last record.
     pub(super) fn end_turn(&mut self, turn: &Turn, report: Report) {
-        self.slots.give_back(turn.kind);
         turn.period.into_iter().for_each(|period| self.quick_turns.end(period));
         if let Some(rate) = &mut self.rate {
             rate.take_back(usize::from(turn.granted - 1), usize::from(turn.granted - turn.started));
         }
         if let Some(entry) = self.partitions.get_mut(report.owner) {
             entry.turns -= 1;
+            // A slow handler's turn ends as soon as another topic competes.
+            let further = turn.thread.map_or(0, |_| turn.started.saturating_sub(1));
+            self.ready.count_starts(report.owner.index(), further.into());
         }
         self.hear(report);
+    }
+
+    /// Takes a slot back, and tells the throttle how its calls have ended.
+    pub(super) fn end_calls(&mut self, ended: CallsEnded, now: Instant) {
+        let slots = (self.slots.concurrency(), self.slots.busy());
+        self.throttle.end(ended, slots, || self.partitions.backlog(), now);
+        self.slots.throttle_to(self.throttle.slots());
+        self.slots.give_back(ended.call.kind);
+    }
+
+    /// Whether the throttle lets only probes start.
+    pub(super) fn is_probing(&self) -> bool {
+        self.throttle.trouble() == Trouble::Outage
+    }
+
+    /// Takes a slot and a record for the next probe, if one is due.
+    pub(super) fn begin_probe(&mut self, now: Instant) -> Option<Job> {
+        use AttemptKind::{First, Retry};
+        while self.slots.free() > 0 && self.tokens() > 0 {
+            let (probe, number) = self.throttle.next_probe()?;
+            let random = self.throttle.random();
+            let (probe, kind, pick) = match (probe, self.ready.kinds()) {
+                // The run of bad records may also be the last thing that has been read.
+                (Probe::Far, [true, _]) if number >= 8 && random.is_multiple_of(4) => {
+                    (probe, First, Pick::Any(random / 4))
+                }
+                (Probe::Far, [true, _]) => (probe, First, Pick::Highest),
+                (_, [_, true]) => (Probe::Near, Retry, Pick::Any(random)),
+                _ => (Probe::Near, First, Pick::Lowest),
+            };
+            let owner = self.partitions[self.ready.choose_for_probe(kind)?].owner;
+            if let Some(record) = self.update(owner, |it| it.start_probe(kind, pick, now))? {
+                self.rate.iter_mut().for_each(|rate| rate.spend(1));
+                return Some(self.begin_job(kind, Some(probe), vec![record], now));
+            }
+        }
+        None
+    }
+
+    fn begin_job(
+        &mut self,
+        kind: AttemptKind,
+        probe: Option<Probe>,
+        records: Vec<Ticket>,
+        now: Instant,
+    ) -> Job {
+        let mut call = self.throttle.begin(kind, probe, now);
+        call.standing = Standing::of(&records);
+        self.slots.take(kind);
+        Job { call, records }
     }
 
     /// Whether every turn must end with its present record.
     pub(super) fn recalls_workers(&self) -> bool {
         self.slots.busy() > self.slots.concurrency()
+            || self.throttle.trouble() != Trouble::None
             || self.outputs.is_full()
             || self.ready.kinds()[AttemptKind::Retry as usize]
     }
 
-    /// See [`ReadyPartitions::least_load`].
+    /// See [`ReadyPartitions::least_load`]. While the throttle watches, each turn of a slow handler is to end.
     pub(super) fn least_load(&self) -> Option<usize> {
-        self.ready.least_load()
+        if self.throttle.is_watching() { Some(0) } else { self.ready.least_load() }
     }
 
     /// Gathers what is ready. If that makes a batch, takes a slot for it.
-    pub(super) fn begin_batch(
-        &mut self,
-        limits: &BatchLimits,
-        now: Instant,
-    ) -> Option<(AttemptKind, Vec<Ticket>)> {
-        if self.slots.free() == 0 {
+    pub(super) fn begin_batch(&mut self, limits: &BatchLimits, now: Instant) -> Option<Job> {
+        if self.slots.free() == 0 || !self.may_call() {
             return None;
         }
-        self.gather(limits, now);
+        if self.is_probing() {
+            // It goes first, because a probe could be the next record of one of its lanes.
+            self.open_batch.flush();
+        } else {
+            self.gather(limits, now);
+        }
         if !self.open_batch.is_due() {
-            return None;
+            return self.begin_probe(now);
         }
         let (kind, batch) = self.open_batch.take();
         for run in batch.chunk_by(|a, b| a.owner() == b.owner()) {
@@ -314,8 +405,9 @@ impl Scheduler {
             self.partitions[owner.index()].batched = 0;
             self.update(owner, |partition| partition.send_batch(run));
         }
-        self.slots.take(kind);
-        Some((kind, batch))
+        // A batch that was gathered before the probes began serves as one.
+        let probe = self.throttle.next_probe().map(|_| Probe::Near);
+        Some(self.begin_job(kind, probe, batch, now))
     }
 
     /// Each partition in turn gives all that it has ready, so that its lock is taken once.
@@ -323,8 +415,7 @@ impl Scheduler {
         let mut batch = std::mem::take(&mut self.open_batch);
         let mut has_space = batch.space(limits) > 0;
         while has_space && self.tokens() > 0 {
-            let ready = self.ready.kinds();
-            let kind = batch.kind().or(self.slots.next_kind(ready)).unwrap_or_default();
+            let kind = batch.kind().or(self.next_kind()).unwrap_or_default();
             let Some(index) = self.ready.choose(kind, None) else {
                 // The other kind must not wait for the linger.
                 if !self.ready.is_empty() || batch.is_half() {
@@ -337,6 +428,7 @@ impl Scheduler {
             has_space = self.update(self.partitions[index].owner, fill) == Some(true);
             let added = batch.len() - before;
             self.partitions[index].batched += added;
+            self.ready.count_starts(index, added);
             self.slots.count_starts(kind, added, self.ready.kinds());
             self.rate.iter_mut().for_each(|rate| rate.spend(added));
         }
@@ -363,7 +455,7 @@ impl Scheduler {
 
     /// Whether a free slot could be given work now. It is never wrongly `false`.
     pub(super) fn has_work(&self) -> bool {
-        self.open_batch.is_due() || !self.ready.is_empty() && self.tokens() > 0
+        self.open_batch.is_due() && self.may_call() || !self.ready.is_empty() && self.tokens() > 0
     }
 
     /// Whether quick handlers keep the threads busy, so that no worker is added.
@@ -386,9 +478,18 @@ impl Scheduler {
         if is_useful { self.slots.workers_needed(2 * self.threads).min(2) } else { 0 }
     }
 
-    /// How many records the rate limit and the queued outputs let start now.
+    /// A shutdown's short batch does not wait for the throttle.
+    fn may_call(&self) -> bool {
+        self.throttle.may_call() || self.is_closed
+    }
+
+    /// How many records the rate limit, the throttle and the queued outputs let start now.
     fn tokens(&self) -> usize {
-        if self.outputs.is_full() { 0 } else { self.rate.as_ref().map_or(usize::MAX, Rate::tokens) }
+        if self.outputs.is_full() || !self.throttle.may_call() {
+            0
+        } else {
+            self.rate.as_ref().map_or(usize::MAX, Rate::tokens)
+        }
     }
 }
 
@@ -400,6 +501,7 @@ impl Scheduler {
         [
             timer,
             refill,
+            self.throttle.timeout(),
             self.quick_turns.timeout(),
             self.open_batch.timeout(),
             self.reclaim.timeout(),
@@ -413,6 +515,14 @@ impl Scheduler {
     pub(super) fn handle_timeout(&mut self, now: Instant) {
         self.clock.iter_mut().for_each(|clock| clock.note_time(now));
         self.rate.iter_mut().for_each(|rate| rate.refill(now));
+        let slots = (self.slots.concurrency(), self.slots.busy());
+        self.throttle.handle_timeout(
+            slots,
+            !self.ready.is_empty(),
+            || self.partitions.backlog(),
+            now,
+        );
+        self.slots.throttle_to(self.throttle.slots());
         self.open_batch.handle_timeout(now);
         self.quick_turns.handle_timeout(now);
         self.end_backoffs(self.partitions.due(now), Some(now));
@@ -458,6 +568,7 @@ impl Scheduler {
         std::mem::take(&mut self.driver.is_needed)
             || timeout.is_some_and(|at| last.is_none_or(|last| at < last))
             || self.rate.as_ref().is_some_and(Rate::needs_timer)
+            || self.throttle.needs_timer()
     }
 
     /// Each busy partition's part of `bytes` for each thread.
@@ -470,6 +581,7 @@ impl Scheduler {
         self.memory.verify();
         self.open_batch.verify();
         self.quick_turns.verify();
+        self.throttle.verify();
         self.rate.iter().for_each(Rate::verify);
         assert_eq!(self.open_batch.len(), self.partitions.iter().map(|entry| entry.batched).sum());
         assert!(

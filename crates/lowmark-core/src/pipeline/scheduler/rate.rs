@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 /// The shortest time between refills.
 const TICK: Duration = Duration::from_millis(5);
-/// The bucket holds this many seconds' worth, so that a late timer does not lower the rate.
-const BURST_SECONDS: f64 = 0.05;
+/// The user's limit holds this many seconds' worth, so that a late timer does not lower the rate.
+pub(super) const BURST_SECONDS: f64 = 0.05;
 
 pub(super) struct Rate {
     per_second: f64,
@@ -19,10 +19,15 @@ pub(super) struct Rate {
 }
 
 impl Rate {
-    pub(super) fn new(per_second: u32) -> Self {
-        let per_second = f64::from(per_second);
-        let capacity = 1.0 + per_second * BURST_SECONDS;
+    pub(super) fn new(per_second: f64, burst_seconds: f64) -> Self {
+        let capacity = 1.0 + per_second * burst_seconds;
         Self { per_second, capacity, tokens: 1.0, lent: 0, refilled: None }
+    }
+
+    /// Takes another rate, and keeps the tokens that fit. None may be lent.
+    pub(super) fn change(&mut self, per_second: f64, burst_seconds: f64) {
+        let new = Self::new(per_second, burst_seconds);
+        *self = Self { tokens: self.tokens.min(new.capacity), refilled: self.refilled, ..new };
     }
 
     pub(super) fn tokens(&self) -> usize {

@@ -9,6 +9,8 @@ pub(in crate::pipeline) struct SlotCount {
     concurrency: usize,
     /// The most that `concurrency` may be set to.
     cap: usize,
+    /// The most that the throttle lets be used.
+    throttled_to: usize,
     /// For each kind of attempt, the slots in use.
     busy: [usize; 2],
     /// The retries less the first attempts that have started while both kinds were ready.
@@ -19,7 +21,14 @@ pub(in crate::pipeline) struct SlotCount {
 
 impl SlotCount {
     pub(super) fn new(concurrency: usize) -> Self {
-        Self { concurrency, cap: usize::MAX, busy: [0; 2], balance: 0, searching: 0 }
+        Self {
+            concurrency,
+            cap: usize::MAX,
+            throttled_to: usize::MAX,
+            busy: [0; 2],
+            balance: 0,
+            searching: 0,
+        }
     }
 
     pub(in crate::pipeline) fn concurrency(&self) -> usize {
@@ -35,12 +44,21 @@ impl SlotCount {
         self.set_concurrency(self.concurrency);
     }
 
+    pub(super) fn throttle_to(&mut self, most: usize) {
+        self.throttled_to = most;
+    }
+
+    /// How many may be in use.
+    pub(in crate::pipeline) fn limit(&self) -> usize {
+        self.concurrency.min(self.throttled_to)
+    }
+
     pub(in crate::pipeline) fn busy(&self) -> usize {
         self.busy.iter().sum()
     }
 
     pub(in crate::pipeline) fn free(&self) -> usize {
-        self.concurrency.saturating_sub(self.busy())
+        self.limit().saturating_sub(self.busy())
     }
 
     pub(super) fn take(&mut self, kind: AttemptKind) {
@@ -51,16 +69,18 @@ impl SlotCount {
         self.busy[kind as usize] -= 1;
     }
 
-    /// The kind whose turn it is, of those that are `ready`.
-    pub(super) fn next_kind(&self, ready: [bool; 2]) -> Option<AttemptKind> {
-        let has_half = |kind: AttemptKind| self.busy[kind as usize] >= self.concurrency.div_ceil(2);
+    /// The kind whose turn it is, of those that are `ready`. With a `coin`, that decides in place of the turns.
+    pub(super) fn next_kind(&self, ready: [bool; 2], coin: Option<bool>) -> Option<AttemptKind> {
+        let has_half = |kind: AttemptKind| self.busy[kind as usize] >= self.limit().div_ceil(2);
         Some(match ready {
             [false, false] => return None,
             [true, false] => AttemptKind::First,
             [false, true] => AttemptKind::Retry,
+            _ if coin == Some(true) && self.limit() <= 2 => AttemptKind::First,
+            _ if coin == Some(false) && self.limit() <= 2 => AttemptKind::Retry,
             _ if has_half(AttemptKind::Retry) => AttemptKind::First,
             _ if has_half(AttemptKind::First) => AttemptKind::Retry,
-            _ if self.balance > 0 => AttemptKind::First,
+            _ if coin.unwrap_or(self.balance > 0) => AttemptKind::First,
             _ => AttemptKind::Retry,
         })
     }

@@ -9,7 +9,7 @@ use ::slab::Slab as Arena;
 
 use crate::TopicPartition;
 use crate::pipeline::ids::Owner;
-use crate::pipeline::partition::{Partition, Summary};
+use crate::pipeline::partition::{Backlog, Partition, Summary};
 use crate::pipeline::sync::Mutex;
 use crate::pipeline::ticket::Counters;
 
@@ -121,6 +121,11 @@ impl PartitionTable {
     /// The partitions whose first timers are due.
     pub(super) fn due(&self, now: Instant) -> Vec<Owner> {
         self.timers.iter().take_while(|(at, _)| *at <= now).map(|&(_, owner)| owner).collect()
+    }
+
+    /// It locks each partition in turn.
+    pub(super) fn backlog(&self) -> Backlog {
+        self.iter().map(|entry| entry.partition.lock().backlog()).sum()
     }
 
     pub(super) fn busy(&self) -> usize {

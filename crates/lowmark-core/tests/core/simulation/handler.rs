@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use lowmark_core::{
     Attempt, Backoff, Circumstances, Class, Classify, Decided, Decision, Ended, Order, Policy,
-    Ticket,
+    Slot, Ticket, Trouble,
 };
 
 use super::driver::number;
@@ -78,8 +78,15 @@ impl FailureSettings {
     }
 
     /// Whether the user may want a record given up that has caused this failure, and so many in all.
-    pub(super) fn wants_given_up(&self, failure: &Failure, own_failures: u32) -> bool {
-        let is_used_up = self.policy.max_attempts.is_some_and(|most| own_failures >= most);
+    pub(super) fn wants_given_up(
+        &self,
+        failure: &Failure,
+        own_failures: u32,
+        trouble: Trouble,
+    ) -> bool {
+        let counts = !matches!(trouble, Trouble::Outage | Trouble::Overload);
+        let is_used_up =
+            counts && self.policy.max_attempts.is_some_and(|most| own_failures >= most);
         match self.on_failure {
             OnFailure::FromThirdAttempt(_) if own_failures >= 3 => true,
             _ => failure.class == Class::Permanent || is_used_up,
@@ -90,8 +97,9 @@ impl FailureSettings {
 impl World {
     pub(super) fn decide(
         &mut self,
-        order: Order,
-        job: &[Ticket],
+        (order, trouble): (Order, Trouble),
+        slot: &mut Slot,
+        job: &mut [Ticket],
         ended: &Ended<Failure>,
     ) -> Decided<Failure> {
         let FailureSettings { policy, on_failure, .. } = self.failures;
@@ -101,12 +109,12 @@ impl World {
             OnFailure::RetriesAll if !attempt.has_failed_lane() => Ok(Decision::Retry),
             _ => Ok(proposed),
         };
-        lowmark_core::decide(
-            job,
-            ended,
-            Circumstances { policy: &policy, order, now, jitter },
-            answer,
-        )
+        let circumstances = Circumstances { policy: &policy, order, trouble, now, jitter };
+        let decided = lowmark_core::decide(job, ended, circumstances, answer);
+        if !matches!((ended, &decided), (Ended::Succeeded, _) | (_, Decided::RunAgain(_))) {
+            slot.note_end(job, ended, &decided, circumstances);
+        }
+        decided
     }
 
     pub(super) fn call_handler(&mut self, job: &[Ticket]) -> Call {
@@ -148,6 +156,7 @@ impl World {
         let class = match self.random.u16(..400) {
             _ if self.is_outdated_for_good(record) => Class::RetryAfter(ms(20)),
             _ if self.now >= self.faults_end_at => return None,
+            _ if self.downstream.fails(untag(record).1, self.now - self.began) => Class::Retry,
             // A stuck key succeeds now and then, so that its lane moves while it is parked.
             20.. if !self.keys.are_slow && self.is_stuck(record) => {
                 Class::RetryAfter(ms(20) + self.lull.map_or(ms(0), |lull| lull.1 / 50))

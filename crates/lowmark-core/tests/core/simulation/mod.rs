@@ -9,6 +9,7 @@
 mod broker;
 mod client;
 mod commits;
+mod downstream;
 mod driver;
 mod faults;
 mod fetcher;

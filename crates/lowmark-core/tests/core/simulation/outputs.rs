@@ -5,8 +5,8 @@
 
 use lowmark_core::{
     Class, CommitError, Decided, Decision, Delivery, Ended, Event, Outcome, OutputMode,
-    OutputRecord, Outputs, RefusedRecord, Settlement, StoredCommit, Ticket, Verdict, Write,
-    Written,
+    OutputRecord, Outputs, RefusedRecord, Settlement, Slot, StoredCommit, Ticket, Trouble, Verdict,
+    Write, Written,
 };
 
 use super::driver::{Node, number};
@@ -95,12 +95,15 @@ impl World {
         }
     }
 
-    pub(super) fn decide_refused(&mut self, node: &mut Node, record: Ticket) {
+    pub(super) fn decide_refused(&mut self, node: &mut Node, mut record: Ticket) {
         let failure = Failure { class: Class::Permanent, culprit: untag(&record).1 };
-        let job = std::slice::from_ref(&record);
-        let Decided::Each(verdicts) =
-            self.decide(node.member.order(), job, &Ended::Failed(failure))
-        else {
+        let job = std::slice::from_mut(&mut record);
+        let Decided::Each(verdicts) = self.decide(
+            (node.member.order(), Trouble::None),
+            &mut Slot::default(),
+            job,
+            &Ended::Failed(failure),
+        ) else {
             panic!("a record that fails alone gets no verdict");
         };
         let Verdict { settlement, blame } = verdicts[0];

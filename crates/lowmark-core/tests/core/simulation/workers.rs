@@ -2,8 +2,8 @@
 //! [`decide`](lowmark_core::decide) says what becomes of the records.
 
 use lowmark_core::{
-    Decided, Decision, Ended, Event, Outcome, Pace, Rerun, Settled, Settlement, Slot, Ticket,
-    Verdict,
+    Decided, Decision, Ended, Event, Outcome, Pace, Rerun, Settled, Settlement, Slot, Throttled,
+    Ticket, Verdict,
 };
 
 use super::driver::{Node, name, number};
@@ -60,7 +60,7 @@ impl World {
     fn begin_job(&mut self, node: &mut Node, slot: Slot, job: Vec<Ticket>) {
         let usage = node.member.pipeline().usage();
         assert_eq!(usage.busy_slots, node.jobs.len() + 1);
-        assert!(usage.busy_slots <= usage.concurrency, "no slot is free");
+        assert!(usage.busy_slots <= usage.limit, "no slot is free");
         for started in &job {
             assert!(!node.paused.contains(&number(started.attempt.partition())), "it is paused");
             self.oracle.check_may_begin(untag(started).0);
@@ -95,7 +95,7 @@ impl World {
     }
 
     pub(super) fn end_job(&mut self, node: &mut Node, serial: u64) {
-        let Some(Job { mut records, slot, again }) = node.jobs.remove(&serial) else { return };
+        let Some(Job { mut records, mut slot, again }) = node.jobs.remove(&serial) else { return };
         let (ended, done) = match again {
             None => self.attempt(node, &records),
             Some((so_far, rerun)) => {
@@ -103,19 +103,23 @@ impl World {
                 (rerun.end(&mut records, so_far, ended), done)
             }
         };
-        let verdicts = match self.decide(node.member.order(), &records, &ended) {
-            Decided::All(settlement) => vec![Verdict { settlement, blame: None }; records.len()],
-            Decided::Each(verdicts) => verdicts,
-            Decided::RunAgain(rerun) => {
-                let wait = self.delay();
-                self.after(wait, Step::Return { node: node.number, job: serial });
-                node.jobs.insert(serial, Job { records, slot, again: Some((ended, rerun)) });
-                return;
-            }
-        };
+        let trouble = node.member.pipeline().slots().trouble();
+        let verdicts =
+            match self.decide((node.member.order(), trouble), &mut slot, &mut records, &ended) {
+                Decided::All(settlement) => {
+                    vec![Verdict { settlement, blame: None }; records.len()]
+                }
+                Decided::Each(verdicts) => verdicts,
+                Decided::RunAgain(rerun) => {
+                    let wait = self.delay();
+                    self.after(wait, Step::Return { node: node.number, job: serial });
+                    node.jobs.insert(serial, Job { records, slot, again: Some((ended, rerun)) });
+                    return;
+                }
+            };
         for (record, verdict) in records.iter_mut().zip(&verdicts) {
             let is_done = done.contains(&untag(record));
-            self.oracle.check_verdict(untag(record), verdict, is_done, &self.failures);
+            self.oracle.check_verdict(untag(record), verdict, is_done, (&self.failures, trouble));
             if is_done && self.output.is_some() {
                 record.outputs = outputs_of(record);
             }
@@ -180,7 +184,7 @@ impl World {
             self.tell(node, Event::Shutdown);
         }
         if rests {
-            slots.rest(&mut slot);
+            slots.rest(&mut slot, self.now);
         }
         self.next_job(node, slot, succeeded);
     }
@@ -210,6 +214,9 @@ impl World {
 
     pub(super) fn check_no_stall(&mut self, node: &Node) {
         let usage = node.member.pipeline().usage();
+        if let Some(Throttled::Doubt | Throttled::Outage { .. }) = usage.throttled {
+            assert!(node.member.pipeline().timeout().is_some(), "no probe is planned");
+        }
         if usage.has_enough_workers {
             let timeout = node.member.pipeline().timeout();
             return assert!(
@@ -217,9 +224,10 @@ impl World {
                 "slots wait for long"
             );
         }
-        assert!(!usage.has_work || usage.busy_slots >= usage.concurrency, "no worker was started");
+        assert!(!usage.has_work || usage.busy_slots >= usage.limit, "no worker was started");
         let is_free = usage.busy_slots < usage.concurrency && !usage.are_outputs_full;
         let waits = self.batching.is_some()
+            || usage.throttled.is_some()
             || self.limits.rate.or(node.rules.rate).is_some()
             || node.rules.delay.is_some();
         if is_free && !waits && node.client.is_settled() && node.stop_by.is_none() {

@@ -12,6 +12,7 @@ use lowmark_core::{
 
 use super::broker::Log;
 use super::client::Protocol;
+use super::downstream::Downstream;
 use super::driver::Node;
 use super::group::CommitRequest;
 use super::handler::FailureSettings;
@@ -95,6 +96,7 @@ pub(super) struct World {
     pub(super) settings: Settings,
     pub(super) limits: Limits,
     pub(super) keys: Keys,
+    pub(super) downstream: Downstream,
     pub(super) failures: FailureSettings,
     pub(super) requests: Requests,
     /// Whether a new process may have another order or other lanes than the others.
@@ -122,7 +124,7 @@ pub(super) struct World {
 impl World {
     pub(super) fn new(seed: u64, prints: bool) -> Self {
         let (mut random, now) = (Rng::with_seed(seed), Instant::now());
-        let r = &mut random;
+        let (r, downstream) = (&mut random, Downstream::choose(seed));
         let settings = Settings {
             start: Start::Earliest,
             end: None,
@@ -141,6 +143,7 @@ impl World {
             rate: pick(r, [None, None, None, Some(200)]),
             lanes: LaneRules::NONE,
             quick_workers: pick(r, [1, Limits::QUICK_WORKERS]),
+            throttle: downstream.throttle,
             read_ahead: ReadAheadLimits {
                 bytes_per_thread: 0,
                 least_records: pick(r, [4, 16, 1000, 1000]),
@@ -210,6 +213,7 @@ impl World {
             settings,
             limits,
             keys,
+            downstream,
             batching,
             logs,
             prints,

@@ -10,7 +10,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Instant;
 
-use lowmark_core::{Checkpoint, LaneRules, Order, Settlement, StoredCommit, TopicId, Verdict};
+use lowmark_core::{
+    Checkpoint, LaneRules, Order, Settlement, StoredCommit, TopicId, Trouble, Verdict,
+};
 
 use self::ownership::{Delivered, Ownership, State};
 use super::broker::{Log, Record};
@@ -292,20 +294,23 @@ impl Oracle {
         (number, id): (usize, usize),
         Verdict { settlement, blame }: &Verdict<Failure>,
         is_done: bool,
-        settings: &FailureSettings,
+        (settings, trouble): (&FailureSettings, Trouble),
     ) {
         let this = &self.ownerships[number].delivered[self.ownerships[number].find(id)];
         match (settlement, blame) {
             (Settlement::Finished(_), _) => assert!(is_done, "{this:?} succeeds without its work"),
             (Settlement::Retry(_) | Settlement::Hold, Some((failure, _))) => {
                 assert_eq!(failure.culprit, id, "{this:?} is blamed for another's fault");
-                let is_wanted = settings.wants_given_up(failure, this.own_failures + 1);
+                let is_wanted = settings.wants_given_up(failure, this.own_failures + 1, trouble);
                 assert!(
                     is_wanted || *settlement != Settlement::Hold,
                     "{this:?} is given up too soon"
                 );
             }
             (Settlement::Retry(_) | Settlement::Hold, None) => panic!("{this:?} fails for nothing"),
+            (Settlement::Excused(_), _) => {
+                assert_ne!(trouble, Trouble::None, "{this:?} is excused for nothing")
+            }
             _ => {}
         }
     }
@@ -339,11 +344,14 @@ impl Oracle {
         let is_blamed = counted
             && matches!(settlement, Settlement::Retry(_) | Settlement::Hold | Settlement::Stop);
         this.own_failures += u32::from(is_blamed);
-        this.failures += u32::from(is_blamed || matches!(settlement, Settlement::RetryBatch(_)));
+        let is_excused = counted && matches!(settlement, Settlement::Excused(_));
+        this.failures +=
+            u32::from(is_blamed || is_excused || matches!(settlement, Settlement::RetryBatch(_)));
         this.state = match settlement {
             Settlement::Finished(_) if counted => State::Finished,
             Settlement::Hold if counted => State::Running,
             Settlement::Retry(at)
+            | Settlement::Excused(at)
             | Settlement::RetryBatch(at)
             | Settlement::Halve(at)
             | Settlement::Defer(at)

@@ -1,0 +1,39 @@
+//! Keeps the limit from growing into a downstream's queue.
+//!
+//! A downstream that queues refuses nothing until its calls time out, and then they all do. If it also serves callers
+//! who have left, nothing succeeds for a long time. So once calls have timed out, the slots grow only while that brings
+//! more successes a second, or their queue is far shorter than the timeout. Latency alone never lowers a limit.
+
+/// The latency may be this part of the timeout, which leaves room for the capacity to halve.
+const PART_OF_TIMEOUT: f64 = 1.0 / 3.0;
+/// Up to this multiple of the least latency, more slots still bring more successes.
+const NO_QUEUE: f64 = 1.5;
+/// The least latency is raised by this factor in each round that is slower, because the downstream may have become so
+/// for good.
+const AGEING: f64 = 1.002;
+
+/// Times are in seconds.
+#[derive(Default)]
+pub(super) struct Queueing {
+    /// How long the calls took to fail, the last time that too many did.
+    failure_time: f64,
+    least_latency: Option<f64>,
+}
+
+impl Queueing {
+    pub(super) fn note_failure_time(&mut self, seconds: f64) {
+        self.failure_time = seconds;
+    }
+
+    pub(super) fn note_latency(&mut self, seconds: f64) {
+        self.least_latency =
+            Some(self.least_latency.map_or(seconds, |least| seconds.min(least * AGEING)));
+    }
+
+    /// The most slots that are safe at so many successes a second, by Little's law, if calls have timed out.
+    pub(super) fn most_slots(&self, goodput: f64) -> Option<f64> {
+        let without_queue = NO_QUEUE * self.least_latency?;
+        let latency = without_queue.max(PART_OF_TIMEOUT * self.failure_time);
+        (self.failure_time > without_queue).then_some((goodput * latency).ceil())
+    }
+}

@@ -1,0 +1,136 @@
+//! A downstream that cannot take all that the slots send.
+
+use std::ops::Range;
+
+use lowmark_core::{Class, Limits};
+
+use super::downstream::Kind;
+use super::group::{History, Own, Run};
+use super::shown;
+use crate::helpers::ms;
+
+#[track_caller]
+fn check(history: &History, seconds: Range<usize>, capacity: f64) {
+    let (used, failed) = (history.done_rate(seconds.clone()) / capacity, history.failed(seconds));
+    println!("FIGURE {:?} used {used:.3} failed {failed:.3}", std::thread::current().name());
+    assert!(used >= 0.9 && failed <= 0.1, "{used:.2} of the capacity is used, {failed:.2} fails");
+    assert_eq!(history.given_up, []);
+}
+
+fn halving(kind: fn(usize) -> Kind, members: usize, seconds: u64) -> Run {
+    let mut run = Run { members, ..Run::new(kind(200), 2 * seconds) };
+    run.downstream.kinds.push((ms(1000 * seconds), kind(100)));
+    run.downstream.latency = ms(100);
+    run.downstream.timeout = ms(400);
+    run
+}
+
+#[test]
+fn one_that_refuses_is_kept_busy_and_seldom_refuses() {
+    for members in [1, 4] {
+        let history = shown(&halving(Kind::Refuses, members, 20));
+        check(&history, 2..20, 2000.0);
+        check(&history, 20..40, 1000.0);
+    }
+}
+
+#[test]
+fn one_that_serves_callers_who_have_left_does_not_collapse() {
+    for members in [1, 4] {
+        let history = shown(&halving(Kind::Queues, members, 30));
+        check(&history, 10..30, 2000.0);
+        check(&history, 30..60, 1000.0);
+    }
+}
+
+#[test]
+fn a_pool_is_kept_busy_and_seldom_times_out() {
+    for members in [1, 4] {
+        let mut run = Run { members, ..Run::new(Kind::Pool(10), 60) };
+        (run.downstream.latency, run.downstream.timeout) = (ms(20), ms(1000));
+        check(&shown(&run), 5..60, 500.0);
+    }
+}
+
+/// It is gunicorn with one sync worker, behind the relay's defaults.
+#[test]
+fn one_worker_behind_a_long_timeout_runs_at_its_speed() {
+    let mut run = Run::new(Kind::Queues(1), 900);
+    run.limits = Limits { concurrency: 256, ..run.limits };
+    run.downstream.latency = ms(150);
+    check(&shown(&run), 120..900, 1.0 / 0.15);
+}
+
+#[test]
+fn a_rate_limit_is_found() {
+    for (kind, rate) in
+        [(Kind::Bucket(100.0), 100.0), (Kind::Bucket(2000.0), 2000.0), (Kind::Window(100), 100.0)]
+    {
+        for (members, refusal) in
+            [(1, Class::Defer(ms(1000))), (4, Class::RetryAfter(ms(1000))), (1, Class::Retry)]
+        {
+            let seconds = if rate > 1000.0 { 15 } else { 90 };
+            let mut run = Run { members, ..Run::new(kind, seconds as u64) };
+            (run.downstream.latency, run.downstream.refusal) = (ms(5), refusal);
+            check(&shown(&run), seconds / 3..seconds, rate);
+        }
+    }
+}
+
+#[test]
+fn a_low_rate_limit_is_found() {
+    let mut run = Run::new(Kind::Bucket(5.0), 300);
+    run.downstream.latency = ms(5);
+    check(&shown(&run), 100..300, 5.0);
+}
+
+#[test]
+fn a_few_slots_are_found() {
+    for slots in [1, 3, 20] {
+        check(&shown(&Run::new(Kind::Refuses(slots), 120)), 10..120, slots as f64 * 20.0);
+    }
+}
+
+#[test]
+fn batches_are_throttled_too() {
+    let mut run = Run { batch: Some(10), ..Run::new(Kind::Refuses(20), 30) };
+    run.limits.concurrency = 100;
+    check(&shown(&run), 2..30, 4000.0);
+}
+
+#[test]
+fn the_capacity_is_found_beside_failures_that_do_not_depend_on_the_load() {
+    let mut run = Run::new(Kind::Refuses(100), 30);
+    run.own = |_, _, random| {
+        if random.u8(..20) == 0 { Own::FailsAtOnce(Class::Retry) } else { Own::Good }
+    };
+    let history = shown(&run);
+    assert!(history.done_rate(5..30) >= 1800.0 && history.failed(5..30) <= 0.15);
+}
+
+#[test]
+fn the_capacity_is_found_beside_a_dead_tenant_whose_records_are_given_up() {
+    let mut run = Run { max_attempts: Some(2), ..Run::new(Kind::Refuses(100), 30) };
+    run.own =
+        |number, _, _| if number % 30 == 0 { Own::FailsAtOnce(Class::Retry) } else { Own::Good };
+    let history = shown(&run);
+    assert!(history.done_rate(5..30) >= 1700.0);
+    assert!(history.given_up.len() > 1000 && history.given_up.iter().all(|it| it % 30 == 0));
+}
+
+#[test]
+fn the_limit_ends_when_the_downstream_has_grown() {
+    let mut run = Run::new(Kind::Refuses(20), 15);
+    run.downstream.kinds.push((ms(5000), Kind::Unlimited));
+    run.limits.concurrency = 200;
+    let history = shown(&run);
+    assert!(history.seconds[4].throttled.is_some() && history.seconds[10].throttled.is_none());
+}
+
+#[test]
+fn the_limit_ends_when_the_backlog_is_gone() {
+    let mut run = Run { traffic: Some(100.0), ..Run::new(Kind::Refuses(20), 40) };
+    run.downstream.down = ms(0)..ms(10_000);
+    let history = shown(&run);
+    assert!(history.seconds[12].throttled.is_some() && history.seconds[39].throttled.is_none());
+}
