@@ -79,6 +79,10 @@ bench-lag:
     cargo build --release -p lowmark-cli -p lowmark-bench --bin lowmark --bin lag-bench
     target/release/lag-bench
 
+# A downstream that is overloaded or down, or the parts named: overload, fixed, harm, idle, priority.
+bench-overload *parts:
+    cargo run --release -p lowmark-bench --bin overload-bench -- {{ parts }}
+
 # `lowmark relay` beside its HTTP client alone.
 bench-relay:
     cargo build --release -p lowmark-cli -p lowmark-bench --bin lowmark --bin relay-bench

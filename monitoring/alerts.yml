@@ -1,5 +1,19 @@
-# Prometheus rules for `lowmark exporter`. While its data is stale, only its own alerts fire.
+# Prometheus rules for the consumers' own metrics, and for `lowmark exporter`. While the exporter's data is stale, no
+# alert about a group's verdict fires.
 groups:
+  - name: lowmark-consumers
+    rules:
+      - alert: LowmarkDownstreamDown
+        expr: max by (group) (lowmark_consumer_throttled{reason="outage"}) == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Every call of {{ $labels.group }} fails: its downstream is down, or all the records that it can run are bad."
+      - alert: LowmarkHandlerHangs
+        expr: max by (group, topic, partition) (lowmark_consumer_partition_longest_attempt_seconds) > 300
+        labels: { severity: warning }
+        annotations:
+          summary: "A handler of {{ $labels.group }} has been running in {{ $labels.topic }}[{{ $labels.partition }}] for over 5 minutes."
   - name: lowmark
     rules:
       - alert: KafkaGroupLostData

@@ -151,3 +151,36 @@ tests:
           - exp_labels: { consumergroup: a, severity: warning }
             exp_annotations:
               summary: "Stuck records hold the commit of a, while its other records finish."
+  - name: an outage that lasts and a handler that hangs have alerts, and an overload has none
+    interval: 1m
+    input_series:
+      - series: lowmark_consumer_throttled{group="a", instance="1", reason="outage"}
+        values: 0 1x4 0x5
+      - series: lowmark_consumer_throttled{group="a", instance="2", reason="outage"}
+        values: 0x10
+      - series: lowmark_consumer_throttled{group="b", instance="1", reason="overload"}
+        values: 1x10
+      - series: lowmark_consumer_partition_longest_attempt_seconds{group="c", topic="t", partition="3"}
+        values: 0+60x10
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: LowmarkDownstreamDown
+        exp_alerts: []
+      - eval_time: 3m
+        alertname: LowmarkDownstreamDown
+        exp_alerts:
+          - exp_labels: { group: a, severity: warning }
+            exp_annotations:
+              summary: "Every call of a fails: its downstream is down, or all the records that it can run are bad."
+      - eval_time: 7m
+        alertname: LowmarkDownstreamDown
+        exp_alerts: []
+      - eval_time: 5m
+        alertname: LowmarkHandlerHangs
+        exp_alerts: []
+      - eval_time: 6m
+        alertname: LowmarkHandlerHangs
+        exp_alerts:
+          - exp_labels: { group: c, topic: t, partition: "3", severity: warning }
+            exp_annotations:
+              summary: "A handler of c has been running in t[3] for over 5 minutes."

@@ -22,12 +22,13 @@ fn two_million_records_that_back_off_delay_no_shutdown(s: &Scenario) {
     let failed = Arc::new(AtomicUsize::new(0));
     let inner = failed.clone();
     let member = s.member().memory_budget(512 << 20, 0).timeouts(SECOND, SECOND);
-    let member = member.with(|b| b.commit_interval(SECOND)).start(|consumer| {
-        consumer.run(async move |_: Record| {
-            inner.fetch_add(1, Ordering::Relaxed);
-            Err(Failure::retry_after("down", 3600 * SECOND))
-        })
-    });
+    let member =
+        member.with(|b| b.commit_interval(SECOND).throttle_on_failure(false)).start(|consumer| {
+            consumer.run(async move |_: Record| {
+                inner.fetch_add(1, Ordering::Relaxed);
+                Err(Failure::retry_after("down", 3600 * SECOND))
+            })
+        });
     for part in 1..=20 {
         until(|| failed.load(Ordering::Relaxed) >= part * 100_000);
     }

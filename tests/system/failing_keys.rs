@@ -212,7 +212,11 @@ fn a_partition_in_which_everything_fails_waits_and_says_so(s: &Scenario) {
     s.create(1);
     s.write((0..10_000).map(|n| Input::to(0).key(format!("dead-{}", n % 5000)).payload([7; 100])));
     let tenants = Tenants::default();
-    let member = tenants.run(s, BUDGET);
+    let member = s
+        .member()
+        .memory_budget(BUDGET, 0)
+        .with(|b| b.backoff(ms(20), ms(500)).throttle_on_failure(false));
+    let member = member.run(tenants.clone());
     until(|| member.has_problem("waits for room in the memory budget"));
     until_eq(|| metric("partition_waits_for_room", ""), Some(1.0));
     until(|| !logged(&[&s.group, "waits for room in the memory budget"]).is_empty());

@@ -186,7 +186,10 @@ fn a_blocking_thread_learns_of_its_timeout(s: &Scenario) {
 fn retries_leave_nothing_behind(s: &Scenario) {
     s.create(1);
     s.fill(0, 200);
-    let member = s.member().memory_budget(32 << 10, 0).with(|b| b.backoff(ms(0), ms(0)));
+    let member = s
+        .member()
+        .memory_budget(32 << 10, 0)
+        .with(|b| b.backoff(ms(0), ms(0)).throttle_on_failure(false));
     let member = member
         .run(async |r: Record| if r.attempt() <= 1000 { Err("again".into()) } else { Ok(()) });
     s.until_commit(0, 200);

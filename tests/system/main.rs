@@ -13,6 +13,7 @@ mod control;
 mod crash;
 mod dead_letters;
 mod downloads;
+mod downstream;
 mod failing_keys;
 mod failures;
 mod fetch_requests;

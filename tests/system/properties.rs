@@ -59,6 +59,8 @@ fn a_wrong_property_is_refused_by_name_and_its_value_is_not_shown() {
         ("sasl.jaas.config", "no username"),
         ("lowmark.concurency", "lowmark.concurrency"),
         ("lowmark.concurrency", "a whole number from 1 on"),
+        ("lowmark.priority", "TOPIC:WEIGHT"),
+        ("lowmark.throttle.on.failure", "true"),
         ("lowmark.order", "partition"),
         ("lowmark.until", "at-start, or a time"),
     ] {

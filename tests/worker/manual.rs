@@ -2,6 +2,7 @@
 
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/configuration.md")]
+#[doc = include_str!("../../docs/downstream.md")]
 #[doc = include_str!("../../docs/failures.md")]
 #[doc = include_str!("../../docs/getting-started.md")]
 #[doc = include_str!("../../docs/moving.md")]

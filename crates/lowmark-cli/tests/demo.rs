@@ -73,6 +73,18 @@ fn beside_a_dead_key_only_lowmark_finishes_the_other_keys() {
 }
 
 #[test]
+fn in_an_outage_only_the_fixed_limit_gives_good_orders_up() {
+    let output = demo(&["--outage", "--format", "json"]).output().unwrap();
+    assert_eq!((output.status.success(), error_text(&output).as_str()), (true, ""));
+    let [fixed, own]: [Value; 2] = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!([&fixed["strategy"], &own["strategy"]], ["fixed-limit", "lowmark"]);
+    assert!(fixed["given_up"].as_u64() > Some(0) && own["given_up"] == 0, "{fixed} {own}");
+    for less in ["refused_percent", "calls_in_outage"] {
+        assert!(own[less].as_f64().unwrap() < fixed[less].as_f64().unwrap(), "{fixed} {own}");
+    }
+}
+
+#[test]
 fn no_child_outlives_an_interrupt_or_a_kill() {
     let output = signal_midway(demo(&[]).spawn().unwrap(), Signal::INT);
     assert_eq!((output.status.code(), output.stdout.len()), (Some(130), 0));

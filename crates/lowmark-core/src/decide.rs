@@ -25,8 +25,10 @@ pub trait Classify: Clone {
 pub enum Ended<F> {
     /// The handler returned `Ok`, and its transaction, if it has one, is committed.
     Succeeded,
-    /// It says nothing about its records: it was cancelled, or the store was at fault.
+    /// It says nothing: it was cancelled, or a lease has ended.
     Aborted,
+    /// The store was at fault. That says nothing about its records, but is evidence for the throttle.
+    Unavailable,
     /// It failed, and named no record.
     Failed(F),
     /// It named the records that failed.
@@ -95,7 +97,7 @@ pub fn decide<F: Classify>(
     let mut judge = Judge { circumstances, on_failure: &mut on_failure };
     match ended {
         Ended::Succeeded => Decided::All(Settlement::SUCCEEDED),
-        Ended::Aborted => Decided::All(Settlement::PutBack),
+        Ended::Aborted | Ended::Unavailable => Decided::All(Settlement::PutBack),
         Ended::Failed(failure) => match job {
             [alone] => Decided::Each(vec![judge.blame(alone, failure)]),
             batch => judge.whole_batch(batch, failure),
@@ -137,7 +139,7 @@ impl Rerun {
             Ended::Succeeded => return Ended::SomeFailed(failures),
             Ended::Failed(failure) if self.indexes.len() == 1 => Box::new(vec![Some(failure)]),
             Ended::SomeFailed(more) | Ended::RolledBack(more) => more,
-            Ended::Aborted | Ended::Failed(_) => return again,
+            Ended::Aborted | Ended::Unavailable | Ended::Failed(_) => return again,
         };
         for (index, failure) in self.indexes.into_iter().zip(*more) {
             failures[index] = failure;

@@ -92,10 +92,17 @@ pub(crate) struct Failed {
     pub(crate) part: f64,
     /// Whether any record has succeeded.
     pub(crate) has_success: bool,
-    /// The lanes in which a record has failed for the first time.
-    pub(crate) new_lanes: usize,
+    pub(crate) first: FirstFailures,
     /// The wait that the handler has asked for.
     pub(crate) wait: Duration,
+}
+
+/// The records that have failed for the first time.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct FirstFailures {
+    pub(crate) lanes: usize,
+    /// The same, but a batch that has failed as a whole counts once, because one record can cause that.
+    pub(crate) failures: usize,
 }
 
 impl Evidence {
@@ -107,6 +114,7 @@ impl Evidence {
     ) -> Self {
         let class_of = |index: usize| match ended {
             Ended::Succeeded | Ended::Aborted => None,
+            Ended::Unavailable => Some(Class::Retry),
             Ended::Failed(failure) => Some(failure.class()),
             Ended::SomeFailed(failures) | Ended::RolledBack(failures) => {
                 failures[index].as_ref().map(Classify::class)
@@ -129,7 +137,9 @@ impl Evidence {
                 has_success = true;
                 succeeded += u32::from(counts);
             }
-            let Some(class) = class_of(index).filter(|_| settlement != Settlement::PutBack) else {
+            let is_behind =
+                settlement == Settlement::PutBack && !matches!(ended, Ended::Unavailable);
+            let Some(class) = class_of(index).filter(|_| !is_behind) else {
                 continue;
             };
             // If `on_failure` gives a record up before the policy would, it knows the record to be bad.
@@ -148,6 +158,8 @@ impl Evidence {
                 new_lanes.insert((record.owner(), lane.ok_or(record.attempt.offset())));
             }
         }
+        let (lanes, is_whole) =
+            (new_lanes.len(), matches!(ended, Ended::Failed(_) | Ended::Unavailable));
         match (failed, has_success) {
             (0, true) => Self::Succeeded,
             (0, false) => Self::Nothing,
@@ -155,7 +167,10 @@ impl Evidence {
                 standing,
                 part: f64::from(failed) / f64::from(failed + succeeded),
                 has_success,
-                new_lanes: new_lanes.len(),
+                first: FirstFailures {
+                    lanes,
+                    failures: if is_whole { lanes.min(1) } else { lanes },
+                },
                 wait,
             }),
         }

@@ -47,6 +47,8 @@ marks! {
     Doubt,
     /// A probe succeeds after an outage.
     OutageEnded,
+    /// The probes end, because no record is left.
+    NothingLeftToProbe,
     /// Only the probes from far ahead succeed.
     RunOfBadRecords,
     /// The records that fail in a row are the last of their logs, and are taken for bad.

@@ -82,7 +82,7 @@ impl Failure {
         Self::new(Class::Permanent, boxed(error))
     }
 
-    /// Retry after `delay`, in place of the back-off. It counts towards the attempt limit.
+    /// Retry after `delay`, in place of the back-off. It counts towards the attempt limit, as other failures do.
     pub fn retry_after(
         error: impl Into<Box<dyn StdError + Send + Sync>> + 'static,
         delay: Duration,
@@ -93,7 +93,8 @@ impl Failure {
     /// Run the record again after `delay`. Its lane waits, and it holds no slot.
     ///
     /// This is no failed attempt. It is not logged, `on_failure` is not asked, and neither
-    /// [`Record::attempt`](crate::Record::attempt) nor `max_attempts` counts it.
+    /// [`Record::attempt`](crate::Record::attempt) nor `max_attempts` counts it. Deferrals from many lanes
+    /// slow the consumer down; see [`throttle_on_failure`](crate::Builder::throttle_on_failure).
     pub fn defer(delay: Duration) -> Self {
         Self::new(Class::Defer(delay), "the record is deferred".into())
     }

@@ -65,7 +65,7 @@ pub struct Throttle {
 #[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "lowercase"))]
 #[non_exhaustive]
 pub enum ThrottleReason {
-    /// It has failed under more calls, or it has been down and is given more step by step.
+    /// It has failed under more calls, has only just begun to fail them all, or has been down and gets more step by step.
     Overload,
     /// Every call has failed for over a second.
     Outage,
@@ -74,13 +74,15 @@ pub enum ThrottleReason {
 impl Throttle {
     /// It, and the limit on the slots.
     pub(crate) fn of(usage: &Usage) -> (Option<Self>, usize) {
-        let (reason, calls_per_second) = match usage.throttled {
-            None => return (None, usage.limit),
-            Some(Throttled::Overload { rate, .. }) => (ThrottleReason::Overload, Some(rate)),
-            Some(Throttled::Doubt) => (ThrottleReason::Overload, None),
-            Some(Throttled::Outage { .. }) => (ThrottleReason::Outage, None),
+        let (reason, calls_per_second, slots) = match usage.throttled {
+            None => return (None, usage.concurrency),
+            Some(Throttled::Overload { slots, rate }) => {
+                (ThrottleReason::Overload, Some(rate), slots)
+            }
+            Some(Throttled::Doubt) => (ThrottleReason::Overload, None, 0),
+            Some(Throttled::Outage { .. }) => (ThrottleReason::Outage, None, 0),
         };
-        (Some(Self { reason, calls_per_second }), calls_per_second.map_or(0, |_| usage.limit))
+        (Some(Self { reason, calls_per_second }), slots.min(usage.concurrency))
     }
 }
 

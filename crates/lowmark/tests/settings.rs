@@ -55,6 +55,11 @@ fn names_are_checked() {
     assert_refused(bare().topic_pattern("orders-[0-9"), "\"orders-[0-9\" is not valid");
     assert_refused(bare().topic("t").mirror_of("orders"), "has 22 characters");
     assert_refused(bare().topic_pattern(""), "topic_pattern is empty");
+    assert_refused(bare().topic("a").priority("a", 0), "the priority of \"a\" must be at least 1");
+    assert_refused(
+        bare().topic("a").priority("b", 2),
+        "\"b\" has a priority, but is not among the topics",
+    );
     assert_refused(bare().partitions("orders", [-1]), "negative");
     assert_refused(valid().partitions("other", [0]), "cannot be combined");
     assert_refused(valid().dead_letter("orders"), "also consumed");

@@ -35,6 +35,12 @@ pub(super) enum Feature {
     RateLimit,
     LaneRateLimit,
 
+    Throttle,
+    FixedLimit,
+
+    EqualTopics,
+    Priority,
+
     /// The defaults: an operator skips what is retried for ever, and deploys a fix after a stop.
     NoPolicy,
     SkipFailed,
@@ -67,25 +73,29 @@ pub(super) enum Feature {
     /// The `run` future is dropped, and another member starts.
     Abandon,
     SecondMember,
+    /// Every call fails until the member reports that.
+    Outage,
 }
 
 /// A program has one feature of each row.
-const CHOICES: [&[Feature]; 11] = [
+const CHOICES: [&[Feature]; 13] = [
     &[NoOutputs, AtLeastOnce, ExactlyOnce, Sqlite, Postgres],
     &[GroupCommits, OffsetStore],
     &[OneByOne, WholeBatches, NamedRecords],
     &[KeyOrder, PartitionOrder, Unordered, LaneBy],
     &[EveryRecord, LatestOnly],
     &[FullSpeed, Delay, RateLimit, LaneRateLimit],
+    &[Throttle, FixedLimit],
+    &[EqualTopics, Priority],
     &[NoPolicy, SkipFailed, DeadLetters, OnFailure],
     &[DefaultBudget, SmallBudget],
     &[Fails, FailsForGood, Panics, Hangs, Defers, IsRefused],
     &[Endless, UntilStart, UntilTransactionEnds, UntilTime, NewTopic],
-    &[Undisturbed, Restart, Abandon, SecondMember],
+    &[Undisturbed, Restart, Abandon, SecondMember, Outage],
 ];
 
 /// The pairs that lowmark refuses, or that mean nothing.
-const IMPOSSIBLE: [[Feature; 2]; 9] = [
+const IMPOSSIBLE: [[Feature; 2]; 11] = [
     [ExactlyOnce, OffsetStore],
     [Sqlite, OffsetStore],
     [Postgres, OffsetStore],
@@ -95,6 +105,9 @@ const IMPOSSIBLE: [[Feature; 2]; 9] = [
     [NoOutputs, IsRefused],
     [Sqlite, IsRefused],
     [Postgres, IsRefused],
+    [FixedLimit, Outage],
+    // Two lanes show no outage.
+    [PartitionOrder, Outage],
 ];
 
 #[derive(Clone, Copy, Debug)]

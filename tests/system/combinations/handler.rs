@@ -50,6 +50,7 @@ pub(super) struct Workload {
     records: BTreeMap<Place, (u32, Health)>,
     /// Whether a deployment has made the bad records succeed.
     pub(super) is_fixed: AtomicBool,
+    pub(super) is_down: AtomicBool,
     pub(super) history: Mutex<History>,
 }
 
@@ -87,7 +88,13 @@ impl Workload {
                 records.insert((partition, offset), (key, health));
             }
         }
-        Self { program, records, is_fixed: AtomicBool::new(false), history: Mutex::default() }
+        Self {
+            program,
+            records,
+            is_fixed: AtomicBool::new(false),
+            is_down: program.has(Outage).into(),
+            history: Mutex::default(),
+        }
     }
 
     pub(super) fn inputs(&self) -> impl Iterator<Item = Input> {
@@ -116,6 +123,12 @@ impl Workload {
         let (good, refused) = Default::default();
         let mut call = Call { workload: self, alone, good, refused, result: Ok(()) };
         tokio::task::yield_now().await;
+        if self.is_down.load(Relaxed) {
+            // With this wait, a record fails twice at most before the outage shows. Only those failures may count.
+            call.alone.take_if(|_| records[0].attempt() > 2);
+            call.result = Err(Failure::retry_after("it is down", ms(1100)));
+            return call;
+        }
         let (mut failed, mut failed_lanes) = (FailedRecords::new(), BTreeSet::new());
         let names_records = self.program.has(NamedRecords);
         for record in records {

@@ -86,6 +86,8 @@ impl<'a> Deployment<'a> {
             Delay => builder.delay(ms(500)),
             RateLimit => builder.rate_limit(1000),
             LaneRateLimit => builder.lane_rate_limit(500),
+            FixedLimit => builder.throttle_on_failure(false),
+            Priority => builder.priority(&self.s.topic, 3),
             SkipFailed => builder.max_attempts(MAX_ATTEMPTS).skip_failed(),
             DeadLetters => {
                 builder.max_attempts(MAX_ATTEMPTS).dead_letter(letter_topic(&self.s.topic))

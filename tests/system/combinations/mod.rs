@@ -66,6 +66,10 @@ fn run(s: &Scenario, program: Program) {
     let deployment = Deployment::new(s, program, workload.clone());
     let mut members = vec![deployment.start()];
 
+    if program.has(Outage) {
+        until(|| members[0].has_problem("the downstream seems to be down"));
+        workload.is_down.store(false, Relaxed);
+    }
     let has_begun = |first: &Running| {
         let has_run = workload.history.lock().unwrap().succeeded.len() >= 2;
         has_run || has_stopped(first) || s.committed(0) > Some(0)
@@ -76,7 +80,7 @@ fn run(s: &Scenario, program: Program) {
     } else if program.has(Abandon) {
         members.remove(0).abandon();
     }
-    if !program.has(Undisturbed) {
+    if !program.has(Undisturbed) && !program.has(Outage) {
         members.push(deployment.start());
     }
 

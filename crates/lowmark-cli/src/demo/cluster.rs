@@ -1,6 +1,7 @@
 //! The broker that the demo runs on, and the topics and groups that it makes there.
 
-use std::cell::Cell;
+use std::cell::RefCell;
+use std::fmt::Display;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,6 @@ use rdkafka::{ClientContext, TopicPartitionList};
 
 use super::access::ClusterAccess;
 use super::orders::{CustomerOrder, PARTITIONS};
-use super::strategy::Strategy;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// How long one attempt to reach a broker waits. The call blocks, so it delays Ctrl-C by this long.
@@ -25,8 +25,8 @@ const CONNECT_ATTEMPTS: u32 = 10;
 pub(super) struct DemoCluster {
     pub(super) access: ClusterAccess,
     prefix: String,
-    /// Whether topics or groups may have been created, and so must be deleted at the end.
-    needs_clean_up: Cell<bool>,
+    /// The topics and groups that may have been created, and so must be deleted at the end.
+    created: RefCell<Vec<String>>,
     embedded: Option<EmbeddedBroker>,
 }
 
@@ -57,28 +57,30 @@ impl DemoCluster {
         Ok(Self {
             access: ClusterAccess { brokers, properties },
             prefix,
-            needs_clean_up: false.into(),
+            created: RefCell::default(),
             embedded,
         })
     }
 
     /// The name of a strategy's topic, and of its group.
-    pub(super) fn name(&self, strategy: Strategy) -> String {
+    pub(super) fn name(&self, strategy: impl Display) -> String {
         format!("{}-{strategy}", self.prefix)
     }
 
-    pub(super) async fn create_topics(&self) -> Result<()> {
-        let (names, partitions) = (self.names(), PARTITIONS as i32);
+    pub(super) async fn create_topics(&self, strategies: &[impl Display]) -> Result<()> {
+        let (names, partitions) =
+            (Vec::from_iter(strategies.iter().map(|it| self.name(it))), PARTITIONS as i32);
         if let Some(embedded) = &self.embedded {
             return Ok(names
                 .iter()
                 .try_for_each(|name| embedded.create_topic(name, partitions))?);
         }
         self.check_connection().await?;
-        let topics =
-            names.each_ref().map(|n| NewTopic::new(n, partitions, TopicReplication::Fixed(-1)));
+        let topics = Vec::from_iter(
+            names.iter().map(|n| NewTopic::new(n, partitions, TopicReplication::Fixed(-1))),
+        );
         let admin = self.admin()?;
-        self.needs_clean_up.set(true);
+        self.created.replace(names.clone());
         // An interrupt at an `await` here would clean up before the topics exist, and leave them
         // behind. So this call blocks.
         let created = futures::executor::block_on(admin.create_topics(&topics, &options()));
@@ -91,7 +93,11 @@ impl DemoCluster {
         Ok(())
     }
 
-    pub(super) async fn write(&self, strategy: Strategy, orders: &[CustomerOrder]) -> Result<()> {
+    pub(super) async fn write(
+        &self,
+        strategy: impl Display,
+        orders: &[CustomerOrder],
+    ) -> Result<()> {
         let settings = [
             ("enable.idempotence", "true"),
             ("queue.buffering.max.messages", "0"),
@@ -114,11 +120,11 @@ impl DemoCluster {
     }
 
     pub(super) async fn clean_up(self) -> Result<()> {
-        if !self.needs_clean_up.get() {
+        let names = self.created.take();
+        if names.is_empty() {
             return Ok(());
         }
-        let (admin, names) = (self.admin()?, self.names());
-        let names = names.each_ref().map(String::as_str);
+        let (admin, names) = (self.admin()?, Vec::from_iter(names.iter().map(String::as_str)));
         let left = || format!("topics or groups named {}-* may be left", self.prefix);
         // The broker deletes a group whose topics are gone only later, so the groups are deleted
         // first.
@@ -168,10 +174,6 @@ impl DemoCluster {
             tokio::time::sleep(CONNECT_WAIT).await;
         }
         Ok(())
-    }
-
-    fn names(&self) -> [String; Strategy::ALL.len()] {
-        Strategy::ALL.map(|strategy| self.name(strategy))
     }
 
     fn admin(&self) -> Result<AdminClient<LastErrorContext>> {

@@ -9,6 +9,7 @@ mod crash_test;
 mod handler;
 mod messages;
 mod orders;
+mod outage;
 mod sql;
 mod strategy;
 mod view;
@@ -21,7 +22,6 @@ use anyhow::Result;
 use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::audit::AuditResult;
 pub(crate) use self::child::run_child;
 use self::cluster::DemoCluster;
 use self::strategy::Strategy;
@@ -36,6 +36,7 @@ use crate::options::{self, OutputFormat};
 Examples:
   lowmark demo
   lowmark demo --dead-key
+  lowmark demo --outage
   lowmark demo --bootstrap-server localhost:9092 --format json
   lowmark demo --bootstrap-server kafka:9093 -X security.protocol=ssl -X ssl.ca.location=ca.pem")]
 pub(crate) struct DemoArgs {
@@ -53,6 +54,10 @@ pub(crate) struct DemoArgs {
     /// customers' orders have finished or stand still, and is restarted with the failure mended.
     #[arg(long)]
     dead_key: bool,
+    /// Kill no consumer, but let a service that is too small for the slots go down for four seconds. It compares
+    /// lowmark with and without its throttle.
+    #[arg(long, conflicts_with = "dead_key")]
+    outage: bool,
     /// How to print the results.
     #[arg(long, value_enum, default_value_t = OutputFormat::Table)]
     format: OutputFormat,
@@ -75,29 +80,33 @@ pub(crate) async fn run(options: DemoArgs) -> Result<ExitCode> {
         _ = interrupt.recv() => Err(SignalKind::interrupt()),
         _ = terminate.recv() => Err(SignalKind::terminate()),
         _ = hangup.recv() => Err(SignalKind::hangup()),
-        rows = compare(&cluster, options.dead_key, options.format == OutputFormat::Table) => Ok(rows),
+        text = compare(&cluster, &options) => Ok(text),
     };
     if let Err(error) = cluster.clean_up().await {
         tell!("warning: {error:#}");
     }
-    let text = match (outcome, options.format) {
-        (Err(signal), _) => return Ok(ExitCode::from(128 + signal.as_raw_value() as u8)),
-        (Ok(rows), OutputFormat::Table) => view::table(&rows?),
-        (Ok(rows), OutputFormat::Json) => serde_json::to_string_pretty(&rows?)?,
-    };
-    writeln!(io::stdout(), "{text}")?;
+    match outcome {
+        Err(signal) => return Ok(ExitCode::from(128 + signal.as_raw_value() as u8)),
+        Ok(text) => writeln!(io::stdout(), "{}", text?)?,
+    }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn compare(
-    cluster: &DemoCluster,
-    dead_key: bool,
-    shows_progress: bool,
-) -> Result<Vec<AuditResult>> {
-    cluster.create_topics().await?;
+/// Returns the results, as they are to be printed.
+async fn compare(cluster: &DemoCluster, options: &DemoArgs) -> Result<String> {
+    let is_table = options.format == OutputFormat::Table;
+    if options.outage {
+        let rows = outage::compare(cluster, is_table).await?;
+        return Ok(if is_table {
+            outage::table(&rows)
+        } else {
+            serde_json::to_string_pretty(&rows)?
+        });
+    }
+    cluster.create_topics(&Strategy::ALL).await?;
     let mut rows = Vec::new();
     for strategy in Strategy::ALL {
-        rows.push(crash_test::run(cluster, strategy, dead_key, shows_progress).await?);
+        rows.push(crash_test::run(cluster, strategy, options.dead_key, is_table).await?);
     }
-    Ok(rows)
+    Ok(if is_table { view::table(&rows) } else { serde_json::to_string_pretty(&rows)? })
 }

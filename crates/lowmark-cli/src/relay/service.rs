@@ -71,9 +71,9 @@ impl Service {
             payload => *request.body_mut() = Some(Body::from(payload.to_vec())),
         }
         let mut answer =
-            self.client.execute(request).await.map_err(|error| self.unanswered(error))?;
+            self.client.execute(request).await.map_err(|error| self.unanswered(record, error))?;
         // Any body is read, so that the connection can be used again.
-        let (status, body) = (answer.status(), self.read_body(&mut answer).await);
+        let (status, body) = (answer.status(), self.read_body(record, &mut answer).await);
         let why = || format!("the service answered {status}");
         if status.is_success() || matches!(status.as_u16(), 400 | 413 | 415 | 422) {
             return if status.is_success() { body } else { Err(Failure::permanent(why())) };
@@ -85,9 +85,11 @@ impl Service {
         })
     }
 
-    async fn read_body(&self, answer: &mut Response) -> Result<Vec<u8>, Failure> {
+    async fn read_body(&self, record: &Record, answer: &mut Response) -> Result<Vec<u8>, Failure> {
         let mut body = Vec::new();
-        while let Some(chunk) = answer.chunk().await.map_err(|error| self.unanswered(error))? {
+        while let Some(chunk) =
+            answer.chunk().await.map_err(|error| self.unanswered(record, error))?
+        {
             if body.len() + chunk.len() > self.max_answer_bytes {
                 let why = format!(
                     "the answer is over {} bytes, which is --max-answer-bytes",
@@ -100,14 +102,15 @@ impl Service {
         Ok(body)
     }
 
-    /// A connection that was made and then lost may be the record's doing.
-    fn unanswered(&self, error: reqwest::Error) -> Failure {
+    /// A connection that is lost may be the record's doing, unless that happens only once, as it does to every running
+    /// request when the service restarts.
+    fn unanswered(&self, record: &Record, error: reqwest::Error) -> Failure {
         if error.is_timeout() && !error.is_connect() {
             return format!("the service did not answer within {:?}", self.timeout).into();
         }
-        let is_connect = error.is_connect();
+        let is_services = error.is_connect() || record.attempt() == 1;
         let why = format!("no answer from the service: {}", Failure::from(error.without_url()));
-        if is_connect { ServiceFault(why).into() } else { why.into() }
+        if is_services { ServiceFault(why).into() } else { why.into() }
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use axum::body::Body;
 use axum::http::StatusCode;
@@ -19,6 +21,10 @@ on_embedded!(
     an_answer_that_is_too_large_or_never_ends_is_a_failure,
     a_few_records_that_always_fail_are_not_an_outage,
     a_service_that_hangs_uses_up_few_attempts,
+    a_tenth_of_the_records_are_given_up,
+    a_record_that_closes_the_connection_is_given_up,
+    many_dead_tenants_are_not_an_outage,
+    retry_after_for_many_lanes_slows_all_down,
     bodies_become_outputs,
     the_producer_takes_properties,
 );
@@ -117,8 +123,64 @@ fn a_service_that_hangs_uses_up_few_attempts(s: &Scenario) {
     });
     let flags = format!("--dead-letter {}.dead --max-attempts 1 --request-timeout 2s", s.topic);
     relay_all(s, &service.url, &flags);
-    // Each good answer ends the outage, so a timeout that comes late can count again.
     assert!((31..100).contains(&values(s, "dead").len()), "{}", values(s, "dead").len());
+}
+
+fn by_value() -> Service {
+    Service::start(async |request| StatusCode::from_bytes(&request.body).unwrap())
+}
+
+fn a_tenth_of_the_records_are_given_up(s: &Scenario) {
+    write(
+        s,
+        (0..2000).map(|n| Input::to(0).key(n).payload(if n % 10 == 9 { "500" } else { "200" })),
+    );
+    relay_all(s, &by_value().url, &format!("--dead-letter {}.dead --max-attempts 3", s.topic));
+    assert_eq!(values(s, "dead"), ["500"; 200]);
+}
+
+fn a_record_that_closes_the_connection_is_given_up(s: &Scenario) {
+    write(s, (0..100).map(|n| Input::to(0).payload(if n == 50 { "close" } else { "fine" })));
+    let service = Service::start(async |request| {
+        if request.body == "close" {
+            std::panic::resume_unwind(Box::new("the server's task ends"));
+        }
+    });
+    let log =
+        relay_all(s, &service.url, &format!("--dead-letter {}.dead --max-attempts 3", s.topic));
+    assert_eq!(values(s, "dead"), ["close"]);
+    assert!(log.contains("no answer from the service"), "{log}");
+}
+
+/// In the end only their records are left, and those fail for longer than an outage takes to show.
+fn many_dead_tenants_are_not_an_outage(s: &Scenario) {
+    write(
+        s,
+        (0..3000)
+            .map(|n| Input::to(0).key(n % 150).payload(if n % 3 == 0 { "500" } else { "200" })),
+    );
+    let service = by_value();
+    let relay = Process::start(s, &mut relay(s, &service.url, ""));
+    let count =
+        |counts: fn(&Request) -> bool| service.requests().iter().filter(|it| counts(it)).count();
+    until_eq(|| count(|it| it.body == "200"), 2000);
+    until(|| count(|it| it.number("kafka-attempt") == 7) == 50);
+    assert!(!relay.log().contains("seems to be down"), "{}", relay.log());
+}
+
+/// The service takes 100 requests in each second.
+fn retry_after_for_many_lanes_slows_all_down(s: &Scenario) {
+    write(s, (0..900).map(|n| Input::to(0).key(n)));
+    let (began, taken) = (Instant::now(), Arc::new(Mutex::new((0, 0))));
+    let service = Service::start(move |_| {
+        let (second, count) = &mut *taken.lock().unwrap();
+        let now = began.elapsed().as_secs();
+        *count = if std::mem::replace(second, now) == now { *count + 1 } else { 1 };
+        let status = if *count <= 100 { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS };
+        std::future::ready((status, [("retry-after", "1")]))
+    });
+    relay_all(s, &service.url, "--max-attempts 1");
+    assert!(service.requests().len() < 2 * 900, "{} requests", service.requests().len());
 }
 
 fn echo(s: &Scenario, flags: &str) {

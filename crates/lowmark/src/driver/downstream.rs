@@ -33,26 +33,26 @@ impl DownstreamReporter {
         match (self.outage_since, outage) {
             (None, Some(_)) => problems.set(
                 Source::Outage,
-                "the downstream seems to be down: every call fails. It gets a few probes a second, and failures use up no \
+                "the downstream seems to be down: every call fails. It gets only probes, and failures use up no \
                  attempts until one succeeds"
                     .to_owned(),
             ),
             (Some(since), None) => {
                 problems.clear(Source::Outage);
                 let seconds = (now - since).as_secs();
-                tracing::info!(target: "lowmark", group, "the downstream is back, after about {seconds} s");
+                tracing::info!(target: "lowmark", group, "the outage has ended, after about {seconds} s");
             }
             _ => {}
         }
         self.outage_since = outage.map(|since| self.outage_since.unwrap_or(since));
 
         match usage.throttled {
-            Some(Throttled::Overload { rate, .. }) => {
+            Some(Throttled::Overload { slots: limit, rate }) => {
                 let since = *self.overload_since.get_or_insert(now);
                 if since + LONG_OVERLOAD <= now
                     && !std::mem::replace(&mut self.is_overload_logged, true)
                 {
-                    let (limit, slots) = (usage.limit, usage.concurrency);
+                    let (limit, slots) = (limit.min(usage.concurrency), usage.concurrency);
                     tracing::info!(
                         target: "lowmark",
                         group,
@@ -82,7 +82,8 @@ impl DownstreamReporter {
     ) {
         self.totals.take_if(|(before, _)| *before != totals);
         let (_, unchanged_since) = *self.totals.get_or_insert((totals, now));
-        let is_blocked = usage.busy_slots >= usage.limit && unchanged_since + HANGS_AFTER.0 <= now;
+        let is_blocked =
+            usage.busy_slots >= usage.concurrency && unchanged_since + HANGS_AFTER.0 <= now;
         let patience = if is_blocked { HANGS_AFTER.0 } else { HANGS_AFTER.1 };
         let attempts = views
             .iter()

@@ -53,7 +53,11 @@ impl<T: Transactor> Transactions<T> {
                 return Ended::Succeeded;
             }
             Ending::Failed(failure) => {
-                let leases_hold = !failure.is_fatal() && self.check_leases(records, &leases).await;
+                let leases_hold = match failure.is_fatal() {
+                    true => Some(false),
+                    false => self.check_leases(records, &leases).await,
+                };
+                let Some(leases_hold) = leases_hold else { return Ended::Unavailable };
                 let ended = FailedRecords::split(records, Ended::Failed(failure));
                 return ended.in_transaction(leases_hold);
             }
@@ -63,6 +67,7 @@ impl<T: Transactor> Transactions<T> {
                 let leases_hold = unless_aborted(records, self.store.holds(&leases)).await;
                 if matches!(leases_hold, Some(Ok(true) | Err(_))) {
                     self.back_off(records, failure).await;
+                    return Ended::Unavailable;
                 }
             }
             Ending::InDoubt(failure) => {
@@ -74,15 +79,15 @@ impl<T: Transactor> Transactions<T> {
         Ended::Aborted
     }
 
-    /// Whether the store confirms that the leases hold.
-    async fn check_leases(&self, records: &[Ticket], leases: &[Lease]) -> bool {
+    /// Whether the store confirms that the leases hold, unless it fails.
+    async fn check_leases(&self, records: &[Ticket], leases: &[Lease]) -> Option<bool> {
         match unless_aborted(records, self.store.holds(leases)).await {
-            Some(Ok(holds)) => holds,
+            Some(Ok(holds)) => Some(holds),
             Some(Err(store_failure)) => {
                 self.back_off(records, store_failure).await;
-                false
+                None
             }
-            None => false,
+            None => Some(false),
         }
     }
 

@@ -13,7 +13,7 @@ pub(in crate::pipeline) struct Backlog {
     /// The unfinished records in memory, and those of them that have failed.
     pub(in crate::pipeline) unfinished: usize,
     pub(in crate::pipeline) failing: usize,
-    /// Whether records are parked, or reading waits for room.
+    /// Whether records are parked or paused, or reading waits for room.
     pub(in crate::pipeline) has_unread: bool,
     has_queues: bool,
     has_first_attempts: bool,
@@ -27,13 +27,13 @@ impl Backlog {
         has_work: [bool; 2],
     ) -> Self {
         let RunQueue { window, lanes, .. } = queue;
-        let has_unread = may_start && (reading.is_full() || !window.parked.is_empty());
+        let has_unread = reading.is_full() || !window.parked.is_empty();
         Self {
             admitted: window.admitted(),
-            unfinished: if may_start { window.unfinished() } else { 0 },
-            failing: if may_start { queue.failing() } else { 0 },
-            has_unread,
-            has_queues: has_unread || may_start && lanes.following() + window.fresh() > 0,
+            unfinished: window.unfinished(),
+            failing: queue.failing(),
+            has_unread: has_unread || !may_start && window.unfinished() > 0,
+            has_queues: may_start && (has_unread || lanes.following() + window.fresh() > 0),
             has_first_attempts: has_work[AttemptKind::First as usize],
         }
     }

@@ -581,7 +581,7 @@ impl Scheduler {
         self.memory.verify();
         self.open_batch.verify();
         self.quick_turns.verify();
-        self.throttle.verify();
+        self.throttle.verify(self.slots.busy());
         self.rate.iter().for_each(Rate::verify);
         assert_eq!(self.open_batch.len(), self.partitions.iter().map(|entry| entry.batched).sum());
         assert!(

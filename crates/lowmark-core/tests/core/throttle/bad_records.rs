@@ -55,8 +55,8 @@ fn in_a_run() {
 fn last_in_the_log() {
     for keys in [u64::MAX, 100] {
         check(&Run { keys, ..log_of(2000, bad_if!(|it| it >= 1999)) }, 5);
-        check(&Run { keys, ..log_of(2000, bad_if!(|it| it >= 1950)) }, 5);
-        check(&Run { keys, ..log_of(2000, bad_if!(|it| it >= 1800)) }, 5);
+        check(&Run { keys, ..log_of(2000, bad_if!(|it| it >= 1950)) }, 20);
+        check(&Run { keys, ..log_of(2000, bad_if!(|it| it >= 1800)) }, 20);
     }
 }
 

@@ -32,6 +32,8 @@ pub(super) struct Downstream {
     pub(super) kinds: Vec<(Duration, Kind)>,
     /// The mean time that it takes to serve a call.
     pub(super) latency: Duration,
+    /// From this time on, calls take four times as long.
+    pub(super) slows_at: Duration,
     /// Whether one call in a hundred takes fifty times as long.
     pub(super) has_long_tail: bool,
     /// When the caller gives a call up.
@@ -50,6 +52,7 @@ impl Downstream {
         Self {
             kinds: vec![(ms(0), kind)],
             latency: ms(50),
+            slows_at: Duration::MAX,
             has_long_tail: false,
             timeout: ms(30_000),
             down: ms(0)..ms(0),
@@ -120,7 +123,8 @@ impl Server {
             }
             self.tokens -= 1.0;
         }
-        let ends = starts + self.service_time(random);
+        let ends =
+            starts + self.service_time(random) * if now < self.setup.slows_at { 1 } else { 4 };
         self.busy.push(Reverse(ends));
         match kind {
             Kind::Queues(_) if ends > now + timeout => (timeout, Some(Class::Retry)),

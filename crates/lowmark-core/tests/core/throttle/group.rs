@@ -20,6 +20,9 @@ pub(super) enum Own {
     FailsAtOnce(Class),
     /// It fails after a call's usual time.
     FailsLate,
+    Hangs,
+    /// It succeeds without a call.
+    Ignored,
 }
 
 #[derive(Clone)]
@@ -37,6 +40,9 @@ pub(super) struct Run {
     pub(super) traffic: Option<f64>,
     /// It gets the record's number in its member's logs, and the attempt.
     pub(super) own: fn(u64, u32, &mut Rng) -> Own,
+    /// When the members are paused, and when they lose their partitions.
+    pub(super) paused: Range<Duration>,
+    pub(super) revoked_at: Duration,
     pub(super) seconds: u64,
     pub(super) seed: u64,
 }
@@ -54,6 +60,8 @@ impl Run {
             keys: u64::MAX,
             traffic: None,
             own: |_, _, _| Own::Good,
+            paused: ms(0)..ms(0),
+            revoked_at: Duration::MAX,
             seconds,
             seed: std::env::var("LOWMARK_SEED").map_or(1, |seed| seed.parse().unwrap()),
         }
@@ -245,6 +253,10 @@ impl Group<'_> {
     fn drive(&mut self, member: usize) -> usize {
         let node = &mut self.members[member];
         node.read(self.run, self.now);
+        node.pipeline.set_all_paused(self.run.paused.contains(&self.now));
+        if self.run.revoked_at <= self.now {
+            node.owners.drain(..).for_each(|owner| node.pipeline.release(owner));
+        }
         node.pipeline.handle_timeout(self.began + self.now);
         let timeout = node.pipeline.timeout().map_or(Duration::MAX, |at| at - self.began);
         node.wake_at = timeout.clamp(self.now + Duration::from_micros(50), self.now + TICK);
@@ -282,6 +294,8 @@ impl Group<'_> {
         let own = |it: &Ticket| (self.run.own)(number(it), it.attempt.number(), &mut self.random);
         let (took, failure) = match job.iter().map(own).find(|it| !matches!(it, Own::Good)) {
             Some(Own::FailsAtOnce(class)) => (ROUND_TRIP, Some(class)),
+            Some(Own::Hangs) => (Duration::MAX / 2, None),
+            Some(Own::Ignored) => (ROUND_TRIP, None),
             Some(_) => (self.server.service_time(&mut self.random), Some(Class::Retry)),
             None => self.server.call(self.now, &mut self.random),
         };

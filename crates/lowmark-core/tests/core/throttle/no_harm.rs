@@ -107,3 +107,14 @@ fn every_first_attempt_fails() {
         |it| it.seconds = 120,
     );
 }
+
+#[test]
+fn a_dead_tenant_beside_calls_that_take_a_minute() {
+    check(
+        |number, _, _| if number % 3 == 0 { AT_ONCE } else { Own::Good },
+        |it| {
+            (it.downstream.latency, it.traffic, it.seconds, it.limits.concurrency) =
+                (ms(60_000), Some(2.0), 200, 1000);
+        },
+    );
+}

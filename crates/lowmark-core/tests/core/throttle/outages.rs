@@ -108,3 +108,47 @@ fn one_success_in_it_gives_no_blocked_lanes_up() {
     run.downstream.gap = ms(20_000)..ms(20_130);
     assert_eq!(shown(&run).given_up, []);
 }
+
+#[test]
+fn a_record_that_needs_no_call_does_not_hide_it() {
+    let mut run = Run { keys: 21, partitions: 1, ..with_outage(Kind::Unlimited) };
+    run.downstream.down.start = ms(0);
+    run.own = |number, _, _| if number == 20 { Own::Ignored } else { Own::Good };
+    assert_eq!(shown(&run).given_up, []);
+}
+
+#[test]
+fn a_pause_at_its_beginning_changes_nothing() {
+    let mut run = Run {
+        keys: 400,
+        max_attempts: Some(3),
+        paused: ms(5200)..ms(30_000),
+        ..with_outage(Kind::Unlimited)
+    };
+    run.limits.concurrency = 200;
+    check(&run, 2000.0);
+}
+
+#[test]
+fn calls_that_never_return_do_not_hold_the_rest_up() {
+    let mut run = with_outage(Kind::Unlimited);
+    run.limits.concurrency = 256;
+    run.own =
+        |number, _, _| if (12_000..12_040).contains(&number) { Own::Hangs } else { Own::Good };
+    check(&run, 2160.0);
+}
+
+#[test]
+fn it_ends_for_a_member_without_partitions() {
+    let history =
+        shown(&Run { revoked_at: ms(10_000), seconds: 12, ..with_outage(Kind::Refuses(100)) });
+    assert_eq!((history.outages, history.seconds[11].throttled), (1, None));
+}
+
+#[test]
+fn a_short_one_in_the_last_records_is_waited_out() {
+    let mut run = Run { records: 200, max_attempts: Some(3), ..with_outage(Kind::Unlimited) };
+    (run.limits.concurrency, run.downstream.down) = (20, ms(150)..ms(12_000));
+    let history = shown(&run);
+    assert!(history.given_up.is_empty() && history.ended.is_some());
+}

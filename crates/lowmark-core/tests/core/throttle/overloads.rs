@@ -134,3 +134,12 @@ fn the_limit_ends_when_the_backlog_is_gone() {
     let history = shown(&run);
     assert!(history.seconds[12].throttled.is_some() && history.seconds[39].throttled.is_none());
 }
+
+#[test]
+fn a_downstream_that_has_become_slower_keeps_its_slots() {
+    let mut run = Run::new(Kind::Refuses(100), 60);
+    let it = &mut run.downstream;
+    (it.latency, it.timeout, it.hangs, it.down, it.slows_at) =
+        (ms(100), ms(1000), true, ms(3000)..ms(6000), ms(7500));
+    check(&shown(&run), 40..60, 250.0);
+}

@@ -68,7 +68,7 @@ pub(super) enum Next {
 
 /// What is known when calls succeed again, after all have failed. Times are in seconds.
 pub(super) struct Recovery {
-    /// The calls that failed in a row, and the slots that were then in use.
+    /// The lanes that failed in a row, and the slots that were then in use.
     pub(super) streak: usize,
     pub(super) slots: usize,
     pub(super) latency: f64,
@@ -263,7 +263,10 @@ impl Capacity {
             true => level.where_bound_times(round, 1.0 + self.step),
             false => level.times(1.0 + self.step),
         };
-        round.latency.into_iter().for_each(|latency| self.queueing.note_latency(latency));
+        round
+            .latency
+            .into_iter()
+            .for_each(|latency| self.queueing.note_latency(round.running, latency));
         if let Some(most) = self.queueing.most_slots(round.goodput) {
             // Slots that are not all in use have built no queue.
             let least = level.slots() as f64 * if level.slots_bind(round) { 0.5 } else { 1.0 };

@@ -5,6 +5,7 @@
 //! Watch       from then on gives each call's end to the parts below
 //! Outage      Streak: do all calls fail?   Probes: is it back, or are the records bad?
 //! Capacity    Round: what has a Level led to?   Baseline, Retries, Queueing: why?
+//! Running     which calls hang?
 //! ```
 //!
 //! A *call* is one attempt at a record or a batch.
@@ -17,6 +18,7 @@ mod probes;
 mod queueing;
 mod retries;
 mod round;
+mod running;
 mod streak;
 mod watch;
 
@@ -152,7 +154,9 @@ impl Throttle {
         if matches!(ended.last, Evidence::Failed(it) if it.standing == Standing::Clean)
             && self.watch.is_none()
         {
-            let new = |limits| Box::new(Watch::new(limits, self.next_call, self.last_success, now));
+            let new = |limits| {
+                Box::new(Watch::new(limits, (self.next_call, busy), self.last_success, now))
+            };
             self.watch = self.limits.map(new);
         }
         match &mut self.watch {
@@ -192,7 +196,7 @@ impl Throttle {
         *self.now.insert(self.now.map_or(now, |known| known.max(now)))
     }
 
-    pub(super) fn verify(&self) {
-        self.watch.iter().for_each(|watch| watch.verify());
+    pub(super) fn verify(&self, busy: usize) {
+        self.watch.iter().for_each(|watch| watch.verify(busy));
     }
 }

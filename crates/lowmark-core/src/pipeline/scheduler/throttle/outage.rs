@@ -7,18 +7,20 @@ use std::time::{Duration, Instant};
 
 use super::Call;
 use super::probes::{Finding, Probes};
-use super::streak::{Streak, Suspicion};
-use crate::marks::{Mark, mark};
+use super::streak::{LANES_OVER_TIME, Streak, Suspicion};
+use crate::evidence::FirstFailures;
+use crate::marks::{Mark, mark, mark_if};
 use crate::pipeline::limits::ThrottleLimits;
 use crate::pipeline::partition::Backlog;
 
-/// The last records of the logs are taken for bad if they are at most so many, and began to fail this soon after a
-/// success. An outage would hardly begin at just that moment.
+/// The last records of the logs are taken for bad if they are at most so many, began to fail this soon after a success,
+/// and no other has come for so many silences. No probe can tell them from an outage, and they must not wait for ever.
 const LAST_RECORDS: usize = 256;
 const AT_ONCE: Duration = Duration::from_millis(50);
+const SILENCES: u32 = 15;
 /// One success beyond so many records shows that they are bad. Beyond more, it may be luck in an outage.
 const SMALL_BACKLOG: usize = 1024;
-/// Until so many calls have succeeded after an outage, it takes no new records to show that it goes on.
+/// Until so many calls have succeeded after a long streak, it takes no new records to show that it goes on.
 const SUCCESSES_TO_TRUST: u8 = 8;
 /// The least time between two looks at the backlog, each of which locks every partition.
 const LOOK_PAUSE: Duration = Duration::from_millis(100);
@@ -40,7 +42,7 @@ pub(super) struct Outage {
 
 pub(super) struct Doubt {
     pub(super) probes: Probes,
-    /// The calls of the streak that has led to it, and the slots that were in use.
+    /// The lanes of the streak that has led to it, and the slots that were in use.
     pub(super) streak: usize,
     pub(super) slots: usize,
     pub(super) is_outage: bool,
@@ -79,7 +81,11 @@ impl Outage {
     pub(super) fn note_successes(&mut self, call: &Call, successes: u8, now: Instant) {
         self.last_success = Some(now);
         if self.doubt.is_none() {
+            let lanes = self.streak.lanes();
             self.streak.note_success(call, call.began >= self.streak_times.1 || successes > 1);
+            if lanes >= LANES_OVER_TIME && self.streak.is_empty() {
+                self.successes_to_trust = SUCCESSES_TO_TRUST;
+            }
             self.last_records = self.last_records.saturating_sub(successes.into());
             self.successes_to_trust = self.successes_to_trust.saturating_sub(successes);
         }
@@ -89,19 +95,21 @@ impl Outage {
     pub(super) fn note_failure(
         &mut self,
         call: &Call,
-        new_lanes: usize,
+        mut first: FirstFailures,
         is_numbered: bool,
         now: Instant,
     ) {
         if self.doubt.is_some() {
             return;
         }
-        let known = new_lanes.min(self.last_records);
+        let known = first.lanes.min(self.last_records);
         self.last_records -= known;
+        first.lanes -= known;
+        first.failures = first.failures.min(first.lanes);
         if self.streak.is_empty() {
             self.streak_times = (call.began, now);
         }
-        self.streak.note_failure(call, new_lanes - known, is_numbered, now);
+        self.streak.note_failure(call, first, is_numbered, now);
     }
 
     /// Begins a doubt if the failures call for one. It takes `patience` times the usual streak.
@@ -113,12 +121,15 @@ impl Outage {
         now: Instant,
     ) {
         let enough = ((self.limits.streak as f64 * patience) as usize) << self.bad_runs;
-        if self.doubt.is_none() && (self.streak.has(enough) || self.is_silent_outage(&backlog, now))
+        // Calls that take longer than this failure may yet succeed.
+        let is_silent = slots == 1 || failure_time >= self.limits.silence / 2;
+        if self.doubt.is_none()
+            && (self.streak.has(enough) || is_silent && self.is_silent_outage(&backlog, now))
         {
             mark(Mark::Doubt);
             self.doubt = Some(Doubt {
                 probes: Probes::new(failure_time, now),
-                streak: std::mem::take(&mut self.streak).calls(),
+                streak: std::mem::take(&mut self.streak).lanes(),
                 slots,
                 is_outage: false,
                 admitted: Some(backlog().admitted),
@@ -152,7 +163,8 @@ impl Outage {
         if finding.is_some() || now < doubt.probes.began() + self.limits.silence {
             return finding;
         }
-        if self.last_success.is_some_and(|at| self.streak_times.0 <= at + AT_ONCE)
+        if doubt.probes.began() + SILENCES * self.limits.silence <= now
+            && self.last_success.is_some_and(|at| self.streak_times.0 <= at + AT_ONCE)
             && let Some(admitted) = doubt.admitted.take()
             && let backlog = backlog()
             && backlog.admitted == admitted
@@ -180,10 +192,9 @@ impl Outage {
         self.last_records =
             if is_all_read { backlog.unfinished.saturating_sub(backlog.failing) } else { 0 };
         self.bad_runs = if finding == Finding::BadRecords { (self.bad_runs + 1).min(3) } else { 0 };
-        if doubt.is_outage {
-            mark(Mark::OutageEnded);
-            self.successes_to_trust = if is_all_read { 0 } else { SUCCESSES_TO_TRUST };
-        }
+        mark_if(doubt.is_outage, Mark::OutageEnded);
+        let is_trusted = is_all_read || finding == Finding::BadRecords && !doubt.is_outage;
+        self.successes_to_trust = if is_trusted { 0 } else { SUCCESSES_TO_TRUST };
         (doubt, finding)
     }
 

@@ -2,7 +2,8 @@
 //!
 //! A downstream that queues refuses nothing until its calls time out, and then they all do. If it also serves callers
 //! who have left, nothing succeeds for a long time. So once calls have timed out, the slots grow only while that brings
-//! more successes a second, or their queue is far shorter than the timeout. Latency alone never lowers a limit.
+//! more successes a second, or their queue is far shorter than the timeout. A limit that is lowered for its latency goes
+//! back up if the latency does not fall with it.
 
 /// The latency may be this part of the timeout, which leaves room for the capacity to halve.
 const PART_OF_TIMEOUT: f64 = 1.0 / 3.0;
@@ -18,6 +19,8 @@ pub(super) struct Queueing {
     /// How long the calls took to fail, the last time that too many did.
     failure_time: f64,
     least_latency: Option<f64>,
+    /// The slots and the latency when that became too high.
+    too_slow: Option<(f64, f64)>,
 }
 
 impl Queueing {
@@ -25,15 +28,29 @@ impl Queueing {
         self.failure_time = seconds;
     }
 
-    pub(super) fn note_latency(&mut self, seconds: f64) {
+    /// So many calls have been running in a round with this latency.
+    pub(super) fn note_latency(&mut self, running: f64, latency: f64) {
         self.least_latency =
-            Some(self.least_latency.map_or(seconds, |least| seconds.min(least * AGEING)));
+            Some(self.least_latency.map_or(latency, |least| latency.min(least * AGEING)));
+        let is_too_slow = self.most_latency().is_some_and(|most| latency > most);
+        self.too_slow = is_too_slow.then(|| self.too_slow.unwrap_or((running, latency)));
+        if self
+            .too_slow
+            .take_if(|(more, before)| running <= 0.6 * *more && latency >= 0.9 * *before)
+            .is_some()
+        {
+            self.least_latency = Some(latency);
+        }
     }
 
     /// The most slots that are safe at so many successes a second, by Little's law, if calls have timed out.
     pub(super) fn most_slots(&self, goodput: f64) -> Option<f64> {
+        self.most_latency().map(|latency| (goodput * latency).ceil())
+    }
+
+    fn most_latency(&self) -> Option<f64> {
         let without_queue = NO_QUEUE * self.least_latency?;
-        let latency = without_queue.max(PART_OF_TIMEOUT * self.failure_time);
-        (self.failure_time > without_queue).then_some((goodput * latency).ceil())
+        (self.failure_time > without_queue)
+            .then(|| without_queue.max(PART_OF_TIMEOUT * self.failure_time))
     }
 }

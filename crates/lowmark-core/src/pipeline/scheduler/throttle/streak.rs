@@ -7,25 +7,34 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::Call;
+use crate::evidence::FirstFailures;
 
 /// So many lanes suffice if they have begun to fail at different times.
-const LANES_OVER_TIME: usize = 8;
+pub(super) const LANES_OVER_TIME: usize = 8;
 /// So many suffice if no other lane can run, and records wait behind them.
 const BLOCKED_LANES: usize = 3;
 
 #[derive(Default)]
 pub(super) struct Streak {
-    /// The calls in which lanes have failed for the first time, by serial: how many lanes, and when.
-    new: BTreeMap<u64, (usize, Instant)>,
-    /// The other calls that have ended without success since the first of those began.
+    /// The calls with first failures, by serial.
+    calls: BTreeMap<u64, FailedCall>,
+    /// The sums over those.
+    first: FirstFailures,
     others: u64,
     /// The highest serial that has ended without success, and with it.
     last_failed: u64,
     last_succeeded: u64,
-    /// First failures at the end of a turn of several records, whose serial is that of the turn's first.
-    /// Any success ends their row. A success whose call is known to have begun later ends their count.
+    /// First failures at the end of a turn of several records, whose serial is that of the turn's first. Any success
+    /// ends their row. One whose call is known to have begun later ends their count.
     unnumbered_row: usize,
     unnumbered: usize,
+}
+
+struct FailedCall {
+    first: FirstFailures,
+    at: Instant,
+    /// The calls without first failures that began between it and the next of these, and have ended.
+    others: u64,
 }
 
 /// What a streak amounts to when nothing has succeeded for a while.
@@ -38,12 +47,12 @@ pub(super) enum Suspicion {
 
 impl Streak {
     pub(super) fn is_empty(&self) -> bool {
-        self.calls() == 0
+        self.lanes() == 0
     }
 
-    /// The calls with first failures.
-    pub(super) fn calls(&self) -> usize {
-        self.new.len() + self.unnumbered
+    /// The lanes that have failed for the first time.
+    pub(super) fn lanes(&self) -> usize {
+        self.first.lanes + self.unnumbered
     }
 
     /// `is_recent` says whether the call began after the first failure.
@@ -51,14 +60,11 @@ impl Streak {
         self.unnumbered_row = 0;
         self.unnumbered = if is_recent { 0 } else { self.unnumbered };
         self.last_succeeded = self.last_succeeded.max(call.serial);
-        while self
-            .new
-            .first_entry()
-            .filter(|it| *it.key() <= call.serial)
-            .map(|it| it.remove())
-            .is_some()
-        {
-            self.others = 0;
+        while let Some(earlier) = self.calls.first_entry().filter(|it| *it.key() <= call.serial) {
+            let FailedCall { first, others, .. } = earlier.remove();
+            self.first.lanes -= first.lanes;
+            self.first.failures -= first.failures;
+            self.others -= others;
         }
     }
 
@@ -66,50 +72,55 @@ impl Streak {
     pub(super) fn note_failure(
         &mut self,
         call: &Call,
-        new_lanes: usize,
+        first: FirstFailures,
         is_numbered: bool,
         now: Instant,
     ) {
         if !is_numbered {
-            self.unnumbered += new_lanes.min(1);
-            self.unnumbered_row += new_lanes.min(1);
+            self.unnumbered += first.lanes;
+            self.unnumbered_row += first.lanes;
         } else if call.serial >= self.last_succeeded {
             self.last_failed = self.last_failed.max(call.serial);
-            if new_lanes > 0 {
-                self.new.insert(call.serial, (new_lanes, now));
-            } else if self.new.first_key_value().is_none_or(|(&first, _)| first < call.serial) {
-                self.others += u64::from(!self.is_empty());
+            if first.lanes > 0 {
+                self.first.lanes += first.lanes;
+                self.first.failures += first.failures;
+                self.calls.insert(call.serial, FailedCall { first, at: now, others: 0 });
+            } else if let Some((_, before)) = self.calls.range_mut(..call.serial).next_back() {
+                before.others += 1;
+                self.others += 1;
             }
         }
     }
 
-    /// Whether at least so many calls have failed in a row.
-    pub(super) fn has(&self, calls: usize) -> bool {
-        self.unnumbered_row >= calls
-            || self.new.len() + self.unnumbered_row >= calls && self.is_unbroken()
+    /// Whether it has at least so many first failures.
+    pub(super) fn has(&self, failures: usize) -> bool {
+        self.unnumbered_row >= failures
+            || self.first.failures + self.unnumbered_row >= failures && self.is_unbroken()
     }
 
     /// Judges a streak that is too short by itself. `enough` lanes make an outage.
     pub(super) fn suspicion(&self, enough: usize, silence: Duration) -> Suspicion {
-        let lanes = self.unnumbered + self.new.values().map(|&(lanes, _)| lanes).sum::<usize>();
-        let times = || self.new.values().map(|&(_, at)| at);
+        let times = || self.calls.values().map(|call| call.at);
         let spread = times().max().zip(times().min()).map(|(last, first)| last - first);
-        let is_spread = lanes >= LANES_OVER_TIME && spread.is_some_and(|it| it >= silence);
+        let is_spread = self.lanes() >= LANES_OVER_TIME && spread.is_some_and(|it| it >= silence);
         match self.is_unbroken() {
-            true if is_spread || lanes >= enough && self.others > 0 => Suspicion::Outage,
-            true if lanes >= BLOCKED_LANES && self.others > 0 => Suspicion::IfLanesAreBlocked,
+            true if is_spread || self.lanes() >= enough => Suspicion::Outage,
+            true if self.lanes() >= BLOCKED_LANES => Suspicion::IfLanesAreBlocked,
             _ => Suspicion::None,
         }
     }
 
-    /// Whether three quarters of the calls between its first and its last have failed. The rest still run.
+    /// Whether few of the calls between its first and its last are still running.
     fn is_unbroken(&self) -> bool {
-        let Some((first, _)) = self.new.first_key_value() else { return true };
-        4 * (self.new.len() as u64 + self.others) >= 3 * (self.last_failed - first + 1)
+        let Some((first, _)) = self.calls.first_key_value() else { return true };
+        let running = self.last_failed - first + 1 - self.calls.len() as u64 - self.others;
+        3 * running <= self.calls.len() as u64
     }
 
     pub(super) fn verify(&self) {
         let serials = self.last_succeeded..=self.last_failed;
-        assert!(self.new.keys().all(|serial| serials.contains(serial)));
+        assert!(self.calls.keys().all(|serial| serials.contains(serial)));
+        assert_eq!(self.others, self.calls.values().map(|call| call.others).sum());
+        assert_eq!(self.first.lanes, self.calls.values().map(|call| call.first.lanes).sum());
     }
 }

@@ -8,8 +8,9 @@ use super::outage::Outage;
 use super::probes::{Finding, Probe};
 use super::retries::Retries;
 use super::round::{Round, Tally};
+use super::running::Running;
 use super::{Call, CallsEnded, Situation, Throttled};
-use crate::evidence::{Evidence, Standing, Trouble};
+use crate::evidence::{Evidence, FirstFailures, Standing, Trouble};
 use crate::marks::{Mark, mark};
 use crate::pipeline::limits::ThrottleLimits;
 use crate::pipeline::partition::Backlog;
@@ -35,6 +36,7 @@ pub(super) struct Watch {
     outage: Outage,
     retries: Retries,
     round: Round,
+    running: Running,
     capacity: Capacity,
     /// The rate of the capacity's level.
     pace: Option<Rate>,
@@ -50,7 +52,7 @@ pub(super) struct Watch {
 impl Watch {
     pub(super) fn new(
         limits: ThrottleLimits,
-        first_call: u64,
+        (first_call, busy): (u64, usize),
         last_success: Option<Instant>,
         now: Instant,
     ) -> Self {
@@ -59,6 +61,7 @@ impl Watch {
             outage: Outage::new(limits, last_success, now),
             retries: Retries::new(),
             round: Round::new(0),
+            running: Running::new(busy, now),
             capacity: Capacity::new(),
             pace: None,
             probe_latency: None,
@@ -93,7 +96,7 @@ impl Watch {
     /// Probes are not limited by the calls from before, which may hang.
     pub(super) fn slots(&self) -> usize {
         let level = self.capacity.level().filter(|_| self.outage.doubt().is_none());
-        level.map_or(usize::MAX, |level| level.slots())
+        level.map_or(usize::MAX, |level| level.slots().saturating_add(self.running.overdue()))
     }
 
     pub(super) fn may_call(&self) -> bool {
@@ -108,6 +111,7 @@ impl Watch {
     }
 
     pub(super) fn begin(&mut self, call: &Call) {
+        self.running.begin();
         match (self.outage.probes(), &mut self.pace) {
             (Some(probes), _) if call.probe.is_some() => probes.begin(call.serial),
             (_, Some(pace)) => pace.spend(pace.tokens().min(1)),
@@ -117,7 +121,8 @@ impl Watch {
 
     /// A call has found no record to start.
     pub(super) fn take_back(&mut self, call: &Call, now: Instant) {
-        self.outage.note_failure(call, 0, true, now);
+        self.running.end(call.serial);
+        self.outage.note_failure(call, FirstFailures::default(), true, now);
         match (self.outage.probes(), &mut self.pace) {
             (Some(probes), _) => probes.take_back(call),
             (_, Some(pace)) => pace.take_back(0, 1),
@@ -133,6 +138,7 @@ impl Watch {
     ) {
         let CallsEnded { call, calls, last, is_quick } = ended;
         let took = (now - call.began) / calls.into();
+        self.running.end(call.serial);
         // A slow turn from before the watch has had its successes long ago.
         let is_stale = call.serial < self.first_call && !is_quick;
         let earlier = if is_stale { 0 } else { calls - 1 };
@@ -144,7 +150,7 @@ impl Watch {
             Evidence::Succeeded => {}
             Evidence::Nothing => {
                 self.round.note_other(took);
-                self.outage.note_failure(&call, 0, calls == 1, now);
+                self.outage.note_failure(&call, FirstFailures::default(), calls == 1, now);
             }
             Evidence::Failed(failed) => {
                 if failed.has_success {
@@ -152,9 +158,9 @@ impl Watch {
                     self.outage.note_successes(&call, 1, now);
                 } else {
                     self.round.note_other(took);
-                    self.outage.note_failure(&call, failed.new_lanes, calls == 1, now);
+                    self.outage.note_failure(&call, failed.first, calls == 1, now);
                 }
-                if failed.new_lanes > 0 {
+                if failed.first.lanes > 0 {
                     self.retries.note_first_attempt(!failed.has_success);
                 }
                 self.note_fate(failed.standing, 1, failed.part, took);
@@ -181,7 +187,10 @@ impl Watch {
     pub(super) fn timeout(&self) -> Option<Instant> {
         match (self.outage.doubt(), &self.pace) {
             (Some(doubt), _) => Some(doubt.probes.timeout()),
-            (None, Some(pace)) => pace.timeout().or(Some(self.last_held + CALM)),
+            (None, Some(pace)) => {
+                let timeouts = [self.running.timeout(), self.last_held + CALM];
+                timeouts.into_iter().chain(pace.timeout()).min()
+            }
             (None, None) => None,
         }
     }
@@ -198,6 +207,13 @@ impl Watch {
         is_holding: bool,
         now: Instant,
     ) -> bool {
+        self.running.handle_timeout(situation.next_call, now);
+        // Its partitions have gone to other members, or an operator has resolved its records.
+        let is_probe_due = self.outage.doubt().is_some_and(|it| it.probes.timeout() <= now);
+        if is_probe_due && situation.busy == 0 && (situation.backlog)().unfinished == 0 {
+            mark(Mark::NothingLeftToProbe);
+            return false;
+        }
         if let Some(finding) = self.outage.handle_timeout(&situation.backlog, now) {
             self.end_doubt(finding, situation, now);
         }
@@ -218,6 +234,7 @@ impl Watch {
     fn note_successes(&mut self, call: &Call, calls: u8, each: Duration, now: Instant) {
         self.round.note_successes(call.serial, calls, each * calls.into(), now);
         self.outage.note_successes(call, calls, now);
+        self.running.note_success(each);
         if call.kind == AttemptKind::First {
             self.retries.note_first_attempt(false);
         }
@@ -303,7 +320,8 @@ impl Watch {
         });
     }
 
-    pub(super) fn verify(&self) {
+    pub(super) fn verify(&self, busy: usize) {
+        self.running.verify(busy);
         self.outage.verify();
         self.pace.iter().for_each(Rate::verify);
         assert_eq!(self.pace.is_some(), self.capacity.level().is_some());
