@@ -129,6 +129,7 @@ fn wait_out_a_crash<DB: Sql>(engine: Engine) {
         server.borrow_mut().kill();
         has_crashed.open();
         until(|| first.has_problem("waiting for the offset store"));
+        until(|| first.has_problem("the downstream seems to be down"));
         server.borrow_mut().restart().unwrap();
         s.until_commit(0, 20);
         until_eq(|| first.control.status().problems, [""; 0]);

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use lowmark::{Batching, Builder, Failure, Message, Outbox, Output, Record, ThrottleReason};
 use lowmark_testkit::{
-    Guarantee, Input, Running, Scenario, logged, on_both, on_embedded, on_kafka, until, until_eq,
+    Guarantee, Input, Running, Scenario, logged, noted, on_both, on_embedded, on_kafka, until,
+    until_eq,
 };
 use tokio::sync::Semaphore;
 
@@ -106,7 +107,8 @@ fn an_outage_is_shown_and_gives_no_record_up(s: &Scenario) {
     member.stop();
     assert_eq!(lettered(s), [0; 0]);
     let lines =
-        ["seems to be down", "the outage has ended"].map(|text| logged(&[&s.group, text]).len());
+        [logged(&[&s.group, "seems to be down"]), noted(&[&s.group, "the outage has ended"])]
+            .map(|it| it.len());
     assert_eq!(lines, [1, 1]);
 }
 

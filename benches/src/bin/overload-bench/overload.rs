@@ -15,6 +15,8 @@ use crate::downstream::{Downstream, Kind, Totals};
 use crate::group::Group;
 
 const PHASE: Duration = Duration::from_secs(30);
+/// The first calls of all slots start at once, before anything is known.
+const START: Duration = Duration::from_secs(5);
 const OUTAGE: Duration = Duration::from_secs(60);
 /// It has recovered once this part of its capacity is used over half a second.
 const RECOVERED: f64 = 0.8;
@@ -37,15 +39,19 @@ pub(crate) fn run(brokers: &str, runtime: &Runtime, throttles: bool) -> Result<(
         eprintln!("round {round}: {:.1?}", figures[round]);
     }
     println!(
-        "| The downstream | Members | Capacity used, % | When halved, % | Calls refused, % | Calls/s in the outage | Recovery, s | Given up |"
+        "| The downstream | Members | Capacity used, % | When halved, % | Calls refused, % | After the first 5 s, % | Calls/s in the outage | Recovery, s | Given up |"
     );
-    println!("|---|--:|--:|--:|--:|--:|--:|--:|");
+    println!("|---|--:|--:|--:|--:|--:|--:|--:|--:|");
     for (index, (kind, members)) in cases.into_iter().enumerate() {
         let cell = |at| {
             Spread::of(figures.iter().map(|round| round[index][at]))
                 .map_or_else(String::new, |it| it.to_string())
         };
-        println!("| {} | {members} | {} |", kind.name(), [0, 1, 2, 3, 4, 5].map(cell).join(" | "));
+        println!(
+            "| {} | {members} | {} |",
+            kind.name(),
+            [0, 1, 2, 3, 4, 5, 6].map(cell).join(" | ")
+        );
     }
     Ok(())
 }
@@ -56,7 +62,7 @@ async fn measure(
     downstream: Arc<Downstream>,
     (kind, members): (Kind, usize),
     throttles: bool,
-) -> Result<[f64; 6]> {
+) -> Result<[f64; 7]> {
     let given_up = Arc::new(AtomicU64::new(0));
     let change = |builder: Builder| {
         let given_up = given_up.clone();
@@ -72,10 +78,16 @@ async fn measure(
     let inner = downstream.clone();
     let group = Group::start(brokers, members, change, move |_| inner.clone().call()).await?;
     group.resume();
-    let (whole, _) = over(&downstream, sleep(PHASE)).await;
+    let start = async {
+        sleep(START).await;
+        downstream.totals()
+    };
+    let (whole, (started, ())) =
+        over(&downstream, async { tokio::join!(start, sleep(PHASE)) }).await;
     downstream.halve().await?;
     let (halved, _) = over(&downstream, sleep(PHASE)).await;
-    let refused = 1.0 - downstream.totals().served / downstream.totals().calls;
+    let Totals { calls, served, .. } = downstream.totals();
+    let refused = [1.0 - served / calls, 1.0 - (served - started.served) / (calls - started.calls)];
 
     let set_down = async |is_down| {
         let downstream = downstream.clone();
@@ -95,7 +107,8 @@ async fn measure(
     Ok([
         100.0 * whole.used,
         200.0 * halved.used,
-        100.0 * refused,
+        100.0 * refused[0],
+        100.0 * refused[1],
         outage.calls,
         recovery,
         given_up.load(Relaxed) as f64,

@@ -1,5 +1,6 @@
 //! Outages of the service, the shutdown, and the relay's own routes.
 
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
@@ -36,15 +37,28 @@ fn a_service_that_is_down_is_not_flooded_and_loses_nothing(s: &Scenario) {
     until(|| relay.log().contains("seems to be down"));
     assert!(relay.log().contains("Connection refused"), "{}", relay.log());
 
+    let mut ctl = Command::new(env!("CARGO_BIN_EXE_lowmark"));
+    let status = ctl
+        .args(["ctl", "status"])
+        .env("LOWMARK_ADMIN_URL", format!("http://{listen}"))
+        .output()
+        .unwrap();
+    let status = String::from_utf8(status.stdout).unwrap();
+    assert!(
+        status.contains("throttled for an outage: only probes\nproblem: the downstream"),
+        "{status}"
+    );
+
     service.restart();
-    until(|| service.requests().len() >= 50);
-    // Each of 8 slots waits 400 ms or more, so no load on this machine can break the bound.
+    until(|| service.requests().len() >= 15);
+    // The probes are spaced, so no load on this machine can break the bound.
     let (count, seconds) = (service.requests().len(), began.elapsed().as_secs_f64());
-    assert!(count as f64 <= 20.0 + 20.0 * seconds, "{count} requests in {seconds} s");
+    assert!(count as f64 <= 8.0 * seconds, "{count} requests in {seconds} s");
 
     IS_UP.store(true, Ordering::Relaxed);
     s.until_commit(0, 5000);
     assert!(http_get(&listen, "/status").unwrap().1.contains(r#""concurrency":20"#));
+    until(|| relay.log().contains("the outage has ended"));
 }
 
 fn sigterm_drains(s: &Scenario) {
@@ -106,6 +120,8 @@ fn wrong_arguments_are_explained(s: &Scenario) {
         (&url, &format!("--output-topic {}", s.topic), 1, "would read its own outputs"),
         (&url, "--topic-pattern a.* --output-topic a.out", 1, "would read its own outputs"),
         (&url, "--concurrency 0", 1, "concurrency"),
+        (&url, "--priority urgent", 1, "TOPIC:WEIGHT"),
+        (&url, "--priority other:2", 1, "is not among the topics"),
         (&url, "--order random", 2, "expected key"),
         (&url, "--order unordered --lane-rate-limit 1", 1, "need lanes"),
         (&url, "--header Content-Length:1", 1, "sets content-length itself"),

@@ -76,7 +76,7 @@ impl TransactionScope<'_> {
                 Called::Dropped(Ending::Failed(failure))
             }
             Ended::Failed(failure) => Called::Failed(failure),
-            Ended::Aborted => Called::Dropped(Ending::Aborted),
+            Ended::Aborted | Ended::Unavailable => Called::Dropped(Ending::Aborted),
             Ended::SomeFailed(_) | Ended::RolledBack(_) => {
                 unreachable!("the runner splits failures")
             }

@@ -24,12 +24,6 @@ fn check(run: &Run, within_seconds: u64) {
     let is_bad =
         |&number: &u64| !matches!((run.own)(number, 1, &mut fastrand::Rng::new()), Own::Good);
     history.given_up.sort_unstable();
-    println!(
-        "FIGURE {:?} ended {:?} outages {}",
-        std::thread::current().name(),
-        history.ended,
-        history.outages
-    );
     assert!(history.ended.is_some_and(|at| at.as_secs() < within_seconds), "{:?}", history.ended);
     assert!(history.given_up == Vec::from_iter((0..run.records).filter(is_bad)));
 }

@@ -17,7 +17,6 @@ fn check(own: fn(u64, u32, &mut fastrand::Rng) -> Own, change: fn(&mut Run)) {
     let history = shown(&run);
     let ratio = history.done_rate(0..run.seconds as usize)
         / run.unthrottled().run().done_rate(0..run.seconds as usize);
-    println!("FIGURE {:?} ratio {ratio:.3}", std::thread::current().name());
     assert!(ratio >= 0.97, "it has {ratio:.3} of the rate of a fixed limit");
     assert_eq!(history.outages, 0);
 }

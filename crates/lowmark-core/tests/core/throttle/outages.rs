@@ -17,11 +17,6 @@ fn with_outage(kind: Kind) -> Run {
 fn check(run: &Run, rate: f64) -> History {
     let history = shown(run);
     let (calls, recovered) = (history.call_rate(6..65), history.done_rate(69..70) / rate);
-    println!(
-        "FIGURE {:?} calls {calls:.1} {:.1} recovered {recovered:.2}",
-        std::thread::current().name(),
-        history.call_rate(5..65)
-    );
     assert!(
         calls <= 20.0 && recovered >= 0.8,
         "{calls} calls a second, then {recovered} of the rate"

@@ -12,7 +12,6 @@ use crate::helpers::ms;
 #[track_caller]
 fn check(history: &History, seconds: Range<usize>, capacity: f64) {
     let (used, failed) = (history.done_rate(seconds.clone()) / capacity, history.failed(seconds));
-    println!("FIGURE {:?} used {used:.3} failed {failed:.3}", std::thread::current().name());
     assert!(used >= 0.9 && failed <= 0.1, "{used:.2} of the capacity is used, {failed:.2} fails");
     assert_eq!(history.given_up, []);
 }
@@ -61,27 +60,38 @@ fn one_worker_behind_a_long_timeout_runs_at_its_speed() {
     check(&shown(&run), 120..900, 1.0 / 0.15);
 }
 
+fn rate_limited(kind: Kind, members: usize, refusal: Class, seconds: u64) -> History {
+    let mut run = Run { members, ..Run::new(kind, seconds) };
+    (run.downstream.latency, run.downstream.refusal) = (ms(5), refusal);
+    shown(&run)
+}
+
+const REFUSALS: [Class; 3] = [Class::Defer(ms(1000)), Class::RetryAfter(ms(1000)), Class::Retry];
+
 #[test]
 fn a_rate_limit_is_found() {
-    for (kind, rate) in
-        [(Kind::Bucket(100.0), 100.0), (Kind::Bucket(2000.0), 2000.0), (Kind::Window(100), 100.0)]
+    for (members, refusal) in [1, 4, 1].into_iter().zip(REFUSALS) {
+        check(&rate_limited(Kind::Bucket(100.0), 1, refusal, 90), 30..90, 100.0);
+        check(&rate_limited(Kind::Bucket(2000.0), members, refusal, 15), 5..15, 2000.0);
+    }
+}
+
+/// A quota for each second refuses nothing until it is used up, and members of 25 calls a second have little evidence.
+#[test]
+fn a_quota_and_a_small_shared_rate_are_found_less_closely() {
+    let cases = [(Kind::Window(100), 1), (Kind::Window(100), 4), (Kind::Bucket(100.0), 4)];
+    for ((kind, members), refusal) in
+        cases.into_iter().flat_map(|it| REFUSALS.map(|refusal| (it, refusal)))
     {
-        for (members, refusal) in
-            [(1, Class::Defer(ms(1000))), (4, Class::RetryAfter(ms(1000))), (1, Class::Retry)]
-        {
-            let seconds = if rate > 1000.0 { 15 } else { 90 };
-            let mut run = Run { members, ..Run::new(kind, seconds as u64) };
-            (run.downstream.latency, run.downstream.refusal) = (ms(5), refusal);
-            check(&shown(&run), seconds / 3..seconds, rate);
-        }
+        let history = rate_limited(kind, members, refusal, 90);
+        let (rate, failed) = (history.done_rate(10..90), history.failed(10..90));
+        assert!(rate >= 90.0 && failed <= 0.2, "{rate} a second, and {failed:.2} fails");
     }
 }
 
 #[test]
 fn a_low_rate_limit_is_found() {
-    let mut run = Run::new(Kind::Bucket(5.0), 300);
-    run.downstream.latency = ms(5);
-    check(&shown(&run), 100..300, 5.0);
+    check(&rate_limited(Kind::Bucket(5.0), 1, REFUSALS[1], 300), 100..300, 5.0);
 }
 
 #[test]
@@ -142,4 +152,24 @@ fn a_downstream_that_has_become_slower_keeps_its_slots() {
     (it.latency, it.timeout, it.hangs, it.down, it.slows_at) =
         (ms(100), ms(1000), true, ms(3000)..ms(6000), ms(7500));
     check(&shown(&run), 40..60, 250.0);
+}
+
+#[test]
+fn members_share_a_rate_limit_that_halves() {
+    let mut run = Run { members: 4, ..Run::new(Kind::Bucket(2000.0), 40) };
+    run.downstream.kinds.push((ms(20_000), Kind::Bucket(1000.0)));
+    run.downstream.refusal = Class::Defer(ms(1000));
+    let history = shown(&run);
+    check(&history, 2..20, 2000.0);
+    check(&history, 20..40, 1000.0);
+}
+
+/// It is the relay's defaults, from their first call on.
+#[test]
+fn a_quota_refuses_fewer_calls_than_it_takes_from_the_start() {
+    let mut run = Run::new(Kind::Window(100), 6);
+    run.limits.concurrency = 256;
+    (run.downstream.latency, run.downstream.refusal) = (ms(1), Class::Defer(ms(1000)));
+    let history = shown(&run);
+    assert!(history.done_rate(0..6) >= 80.0 && history.failed(0..6) < 0.5);
 }

@@ -60,6 +60,11 @@ impl Baseline {
         self.ratio
     }
 
+    /// Whether it may be made of refusals.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.ratio > TOLERATED && !self.is_confirmed
+    }
+
     /// `is_strict` says that the limit is near the downstream's capacity.
     pub(super) fn judge(&self, tally: Tally, retries: &Retries, is_strict: bool) -> Verdict {
         let is_proven = self.proven_for > 0;
@@ -81,9 +86,10 @@ impl Baseline {
         }
     }
 
-    /// The part of a round's calls that was too much. A small baseline counts in, because it may be made of refusals.
+    /// The part of a round's calls that was too much. A baseline that may be made of refusals counts in, so that
+    /// the round after the cut can show that.
     pub(super) fn excess(&self, tally: Tally) -> f64 {
-        let base = if self.ratio > LARGE { self.ratio } else { 0.0 };
+        let base = if self.is_confirmed { self.ratio } else { 0.0 };
         ((tally.ratio() - base) / (1.0 - base).max(FEW)).max(0.0)
     }
 
@@ -115,7 +121,7 @@ impl Baseline {
             return false;
         }
         let is_far_lower = |it: &Tally| {
-            it.ratio() + 2.5 * it.noise(found.ratio()) < found.ratio() && it.calls > 0.0
+            it.ratio() + 1.5 * it.noise(found.ratio()) < found.ratio() && it.calls > 0.0
         };
         if found.ratio() > before && self.well_before.iter().any(is_far_lower) {
             return false;

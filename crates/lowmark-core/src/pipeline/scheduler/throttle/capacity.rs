@@ -14,8 +14,9 @@ use crate::marks::{Mark, mark};
 /// The first raise after a cut, and the factor from each raise to the next.
 const FIRST_STEP: f64 = 0.01;
 const ACCELERATION: f64 = 1.6;
-/// Shorter rounds than this get a part of that factor. A quota for each second refuses nothing for most of that second.
-const ACCELERATION_SECONDS: f64 = 0.3;
+/// Shorter rounds than these get a part of that factor. The second is for a quota, which refuses nothing for most of each
+/// second.
+const ACCELERATION_SECONDS: (f64, f64) = (0.3, 1.5);
 /// The largest raise. While the capacity is unknown, every raise is this one.
 const FULL_STEP: f64 = 3.0;
 /// After an outage, a consumer that had no limit begins with this part of the slots that it used.
@@ -42,6 +43,7 @@ pub(super) struct Capacity {
     /// The levels from before the last cuts, the latest first, as far as those have not helped.
     before_cuts: VecDeque<Option<Level>>,
     has_cut_helped: bool,
+    has_quota: bool,
     trial: Option<Trial>,
     baseline: Baseline,
     queueing: Queueing,
@@ -89,6 +91,7 @@ impl Capacity {
             is_overloaded: false,
             before_cuts: VecDeque::new(),
             has_cut_helped: false,
+            has_quota: false,
             trial: None,
             baseline: Baseline::default(),
             queueing: Queueing::default(),
@@ -112,6 +115,11 @@ impl Capacity {
     /// Whether the limit is far below any capacity that is known.
     pub(super) fn is_climbing(&self) -> bool {
         self.level.is_some() && !self.is_near()
+    }
+
+    /// Whether the limit is climbing after an outage, and nothing speaks of an overload.
+    pub(super) fn is_only_for_outage(&self) -> bool {
+        self.is_climbing() && self.trial.is_none() && !self.has_cut_helped
     }
 
     /// Whether the retries have shown that the trial was begun for bad records.
@@ -188,7 +196,7 @@ impl Capacity {
         if before.is_none() {
             self.step = FULL_STEP;
         } else if quota.is_some() {
-            self.step = FIRST_STEP;
+            (self.step, self.has_quota) = (FIRST_STEP, true);
         } else if !was_outage {
             self.step = FIRST_STEP.max(self.step / 8.0);
         }
@@ -243,8 +251,8 @@ impl Capacity {
         // soon after the last cut are those of a quota, which the level before has exceeded as well.
         let kept = if self.well_for < 1.5 && cause.ratio() > 0.2 { 0.88 } else { 0.98 };
         let taken = Level::taken_in(round, self.baseline.excess(cause));
-        self.level =
-            Some(self.last_well.take().map_or(taken, |well| taken.at_least(well.times(kept))));
+        let well = self.last_well.take().filter(|_| !self.baseline.is_in_doubt());
+        self.level = Some(well.map_or(taken, |well| taken.at_least(well.times(kept))));
         (self.step, self.well_for) = (FIRST_STEP, 0.0);
         (self.is_overloaded, self.cut_for) = (true, Some(cause.ratio()));
     }
@@ -277,7 +285,8 @@ impl Capacity {
         }
         let is_sure = !self.is_near() || round.evidence.calls >= LEAST_CALLS;
         (self.level, self.last_well) = (Some(raised), is_sure.then_some(level));
-        let acceleration = ACCELERATION.powf((round.seconds / ACCELERATION_SECONDS).min(1.0));
+        let seconds = if self.has_quota { ACCELERATION_SECONDS.1 } else { ACCELERATION_SECONDS.0 };
+        let acceleration = ACCELERATION.powf((round.seconds / seconds).min(1.0));
         self.step = (self.step * acceleration).min(FULL_STEP);
         Next::OtherLimit
     }

@@ -19,6 +19,8 @@ use crate::pipeline::ticket::AttemptKind;
 
 /// A limit that has held no record back for this long is lifted. After as long without a failure, the watch ends.
 const CALM: Duration = Duration::from_secs(10);
+/// The same for a limit that only an outage has led to.
+const CALM_AFTER_OUTAGE: Duration = Duration::from_secs(1);
 /// An overload excuses failures for this long after its last evidence.
 const OVERLOAD_LASTS: Duration = Duration::from_secs(2);
 /// The calls of this many seconds may start at once. More would overrun a downstream that has just enough slots.
@@ -188,7 +190,7 @@ impl Watch {
         match (self.outage.doubt(), &self.pace) {
             (Some(doubt), _) => Some(doubt.probes.timeout()),
             (None, Some(pace)) => {
-                let timeouts = [self.running.timeout(), self.last_held + CALM];
+                let timeouts = [self.running.timeout(), self.lifts_at()];
                 timeouts.into_iter().chain(pace.timeout()).min()
             }
             (None, None) => None,
@@ -219,7 +221,7 @@ impl Watch {
         }
         if is_holding || self.outage.doubt().is_some() {
             self.last_held = now;
-        } else if self.last_held + CALM <= now && self.capacity.level().is_some() {
+        } else if self.lifts_at() <= now && self.capacity.level().is_some() {
             mark(Mark::IdleLimitLifted);
             self.capacity.lift();
             self.begin_round(situation.next_call, now);
@@ -229,6 +231,10 @@ impl Watch {
         }
         self.pace.iter_mut().for_each(|pace| pace.refill(now));
         self.capacity.level().is_some() || !self.outage.is_calm() || now < self.last_failure + CALM
+    }
+
+    fn lifts_at(&self) -> Instant {
+        self.last_held + if self.capacity.is_only_for_outage() { CALM_AFTER_OUTAGE } else { CALM }
     }
 
     fn note_successes(&mut self, call: &Call, calls: u8, each: Duration, now: Instant) {
