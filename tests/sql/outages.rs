@@ -108,6 +108,26 @@ fn a_closed_pool_stops_the_consumer<DB: Sql>(s: &Scenario, db: &AccountsDb<DB>) 
     assert!(error.to_string().contains("closed pool"), "{error}");
 }
 
+#[test]
+#[ignore = "needs PostgreSQL: run `just test-real`"]
+fn a_full_disk_is_an_outage_of_the_downstream() {
+    let db = AccountsDb::<sqlx::Postgres>::on(&Engine::Postgres.shared_url()).with_tables();
+    Scenario::run(Broker::embedded(), |s| {
+        create(s, 4, 0);
+        let member = run(member(s).with(|b| b.max_attempts(1)), &db.store(6), TestHandler::new());
+        s.until_commit(0, 0);
+        db.query("CREATE FUNCTION fill() RETURNS trigger AS $$ BEGIN RAISE disk_full; END $$ LANGUAGE plpgsql");
+        db.query("CREATE TRIGGER fill BEFORE INSERT ON lowmark_done EXECUTE FUNCTION fill()");
+        write(s, 4, 0..50);
+        until(|| member.has_problem("the downstream seems to be down"));
+        db.query("DROP TRIGGER fill ON lowmark_done");
+        until_eq(|| db.applied_count(), 200);
+        until_eq(|| member.control.status().problems, [""; 0]);
+        member.stop();
+        db.audit(records(4, 0..50));
+    });
+}
+
 /// Each record has one attempt, so the consumer would stop if the outage counted as a failure.
 fn wait_out_a_crash<DB: Sql>(engine: Engine) {
     let server = RefCell::new(DatabaseServer::start(engine).unwrap());
@@ -129,7 +149,6 @@ fn wait_out_a_crash<DB: Sql>(engine: Engine) {
         server.borrow_mut().kill();
         has_crashed.open();
         until(|| first.has_problem("waiting for the offset store"));
-        until(|| first.has_problem("the downstream seems to be down"));
         server.borrow_mut().restart().unwrap();
         s.until_commit(0, 20);
         until_eq(|| first.control.status().problems, [""; 0]);

@@ -170,7 +170,7 @@ fn many_dead_tenants_are_not_an_outage(s: &Scenario) {
 
 /// The service takes 100 requests in each second.
 fn retry_after_for_many_lanes_slows_all_down(s: &Scenario) {
-    write(s, (0..900).map(|n| Input::to(0).key(n)));
+    write(s, (0..1900).map(|n| Input::to(0).key(n)));
     let (began, taken) = (Instant::now(), Arc::new(Mutex::new((0, 0))));
     let service = Service::start(move |_| {
         let (second, count) = &mut *taken.lock().unwrap();
@@ -180,7 +180,7 @@ fn retry_after_for_many_lanes_slows_all_down(s: &Scenario) {
         std::future::ready((status, [("retry-after", "1")]))
     });
     relay_all(s, &service.url, "--max-attempts 1");
-    assert!(service.requests().len() < 2 * 900, "{} requests", service.requests().len());
+    assert!(service.requests().len() < 2 * 1900, "{} requests", service.requests().len());
 }
 
 fn echo(s: &Scenario, flags: &str) {

@@ -45,6 +45,10 @@ pub(super) struct Downstream {
     pub(super) hangs: bool,
     /// How a call fails that its rate limit refuses.
     pub(super) refusal: Class,
+    /// How long that takes.
+    pub(super) refusal_time: Duration,
+    /// What its clock shows at the start.
+    pub(super) clock: Duration,
 }
 
 impl Downstream {
@@ -58,6 +62,8 @@ impl Downstream {
             down: ms(0)..ms(0),
             gap: ms(0)..ms(0),
             hangs: false,
+            refusal_time: ROUND_TRIP,
+            clock: ms(0),
             refusal: Class::RetryAfter(ms(1000)),
         }
     }
@@ -86,14 +92,14 @@ impl Server {
 
     /// How long a call takes, and how it fails, if it does.
     pub(super) fn call(&mut self, now: Duration, random: &mut Rng) -> (Duration, Option<Class>) {
-        let Downstream { timeout, hangs, refusal, .. } = self.setup;
+        let Downstream { timeout, hangs, refusal, clock, .. } = self.setup;
         if self.setup.down.contains(&now) && !self.setup.gap.contains(&now) {
             return (if hangs { timeout } else { ROUND_TRIP }, Some(Class::Retry));
         }
         while self.busy.peek().is_some_and(|&Reverse(end)| end <= now) {
             self.busy.pop();
         }
-        let last_call = std::mem::replace(&mut self.last_call, now);
+        let last_call = std::mem::replace(&mut self.last_call, now.max(Duration::from_nanos(1)));
         let kind = self.setup.kinds.iter().rfind(|(from, _)| *from <= now).unwrap().1;
         let mut starts = now;
         match kind {
@@ -110,16 +116,20 @@ impl Server {
                 }
             }
             Kind::Bucket(rate) => {
-                self.tokens = rate.min(self.tokens + rate * (now - last_call).as_secs_f64())
+                self.tokens =
+                    rate.min(self.tokens + rate * now.saturating_sub(last_call).as_secs_f64())
             }
-            Kind::Window(calls) if now.as_secs() > last_call.as_secs() => {
+            Kind::Window(calls)
+                if last_call.is_zero()
+                    || (now + clock).as_secs() > (last_call + clock).as_secs() =>
+            {
                 self.tokens = calls as f64
             }
             _ => {}
         }
         if matches!(kind, Kind::Bucket(_) | Kind::Window(_)) {
             if self.tokens < 1.0 {
-                return (ROUND_TRIP, Some(refusal));
+                return (self.setup.refusal_time.mul_f64(0.5 + random.f64()), Some(refusal));
             }
             self.tokens -= 1.0;
         }

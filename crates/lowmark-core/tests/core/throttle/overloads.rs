@@ -164,12 +164,18 @@ fn members_share_a_rate_limit_that_halves() {
     check(&history, 20..40, 1000.0);
 }
 
-/// It is the relay's defaults, from their first call on.
+/// It is the relay's defaults with a small backlog, from their first call on.
 #[test]
 fn a_quota_refuses_fewer_calls_than_it_takes_from_the_start() {
-    let mut run = Run::new(Kind::Window(100), 6);
-    run.limits.concurrency = 256;
-    (run.downstream.latency, run.downstream.refusal) = (ms(1), Class::Defer(ms(1000)));
-    let history = shown(&run);
-    assert!(history.done_rate(0..6) >= 80.0 && history.failed(0..6) < 0.5);
+    for (latency, clock) in
+        [1, 10, 40, 150].into_iter().flat_map(|it| (0..20).map(move |at| (ms(it), ms(50 * at))))
+    {
+        let mut run = Run { records: 1900, ..Run::new(Kind::Window(100), 25) };
+        run.limits.concurrency = 256;
+        let it = &mut run.downstream;
+        (it.latency, it.refusal_time, it.clock, it.refusal) =
+            (latency, latency, clock, Class::Defer(ms(1000)));
+        let history = shown(&run);
+        assert!(history.ended.is_some() && history.failed(0..25) < 0.5, "{latency:?}, {clock:?}");
+    }
 }

@@ -7,15 +7,18 @@ const RECENT_CALLS: f64 = 32.0;
 const MEMORY: f64 = 256.0;
 /// With so many, the estimate is known.
 const ENOUGH: f64 = 16.0;
+const MOST_CREDIT: f64 = 4.0;
 
-/// So many first attempts that fail, between as many retries that succeed, show that first attempts always fail.
+/// So many changes between a first attempt that fails and a retry that succeeds show that first attempts always fail.
 const ALWAYS: u8 = 12;
 
 pub(super) struct Retries {
-    /// How many first retries have succeeded, and how many first attempts have failed since the first of them, without an
-    /// exception to either.
-    only_retries_succeed: (u8, u8),
+    /// How many such changes there have been without an exception. It is odd after a retry.
+    only_retries_succeed: u8,
     others_succeed: f64,
+    /// How many more successes may be expected of retries before another call succeeds. Without this, retries that come
+    /// when a quota has just been used up would pass for bad records.
+    credit: f64,
     /// How many first retries have succeeded, and how many would have if they fared like the other calls.
     succeeded: f64,
     expected: f64,
@@ -23,30 +26,33 @@ pub(super) struct Retries {
 
 impl Retries {
     pub(super) fn new() -> Self {
-        Self { only_retries_succeed: (0, 0), others_succeed: 0.0, succeeded: 0.0, expected: 0.0 }
+        Self {
+            only_retries_succeed: 0,
+            others_succeed: 0.0,
+            credit: 0.0,
+            succeeded: 0.0,
+            expected: 0.0,
+        }
     }
 
     /// So many calls of records without a strike have ended. `success` is from 0 to 1.
     pub(super) fn note_others(&mut self, calls: u8, success: f64) {
         let kept = (1.0 - 1.0 / RECENT_CALLS).powi(calls.into());
         self.others_succeed = kept * self.others_succeed + (1.0 - kept) * success;
+        self.credit = (self.credit + 2.0 * success * f64::from(calls)).min(MOST_CREDIT);
     }
 
     pub(super) fn note_first_attempt(&mut self, has_failed: bool) {
-        let (retries, first_attempts) = self.only_retries_succeed;
-        self.only_retries_succeed = if has_failed && retries > 0 {
-            (retries, first_attempts.saturating_add(1))
-        } else {
-            (0, 0)
-        };
+        self.note_change(has_failed, false);
     }
 
     pub(super) fn note_retry(&mut self, success: f64) {
-        let (retries, first_attempts) = self.only_retries_succeed;
-        self.only_retries_succeed =
-            if success == 1.0 { (retries.saturating_add(1), first_attempts) } else { (0, 0) };
+        self.note_change(success == 1.0, true);
         self.succeeded += success;
-        self.expected += self.others_succeed;
+        let expected =
+            if success > 0.0 { self.others_succeed } else { self.others_succeed.min(self.credit) };
+        self.credit = (self.credit - expected).max(0.0);
+        self.expected += expected;
         if self.expected.max(self.succeeded) >= MEMORY {
             (self.succeeded, self.expected) = (self.succeeded / 2.0, self.expected / 2.0);
         }
@@ -65,8 +71,12 @@ impl Retries {
     /// The part of the failures that is the downstream's. It is 1 until retries show otherwise.
     pub(super) fn downstream_part(&self) -> f64 {
         // Such a handler defers each record once, or fails on purpose.
-        if self.only_retries_succeed.0.min(self.only_retries_succeed.1) >= ALWAYS {
+        if self.only_retries_succeed >= ALWAYS {
             return 0.0;
+        }
+        // One credit's worth of failed retries shows nothing.
+        if self.expected <= MOST_CREDIT {
+            return 1.0;
         }
         let doubt = (1.0 - self.expected / ENOUGH).max(0.1);
         ((self.succeeded + doubt) / (self.expected + doubt)).min(1.0)
@@ -79,5 +89,11 @@ impl Retries {
 
     pub(super) fn is_known(&self) -> bool {
         self.expected >= ENOUGH
+    }
+
+    fn note_change(&mut self, fits: bool, is_retry: bool) {
+        let is_change = (self.only_retries_succeed % 2 == 1) != is_retry;
+        self.only_retries_succeed =
+            if fits { (self.only_retries_succeed + u8::from(is_change)).min(ALWAYS) } else { 0 };
     }
 }
