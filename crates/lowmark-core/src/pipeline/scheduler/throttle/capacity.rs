@@ -271,10 +271,7 @@ impl Capacity {
             true => level.where_bound_times(round, 1.0 + self.step),
             false => level.times(1.0 + self.step),
         };
-        round
-            .latency
-            .into_iter()
-            .for_each(|latency| self.queueing.note_latency(round.running, latency));
+        self.queueing.note_latency(round.running, round.latency);
         if let Some(most) = self.queueing.most_slots(round.goodput) {
             // Slots that are not all in use have built no queue.
             let least = level.slots() as f64 * if level.slots_bind(round) { 0.5 } else { 1.0 };

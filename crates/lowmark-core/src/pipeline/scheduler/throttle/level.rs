@@ -37,8 +37,8 @@ impl Level {
     /// A little less than the downstream took in a round, in which the part `excess` of the calls was too much.
     pub(super) fn taken_in(round: &Measured, excess: f64) -> Self {
         let taken = (round.rate * (1.0 - excess)).max(round.goodput.min(round.rate / 2.0));
-        let rate = MARGIN * if round.latency.is_some() { taken } else { round.rate / 2.0 };
-        let latency = (round.running / round.rate).max(round.latency.unwrap_or(0.0));
+        let rate = MARGIN * if round.goodput > 0.0 { taken } else { round.rate / 2.0 };
+        let latency = (round.running / round.rate).max(round.latency);
         Self::new((rate * latency).round(), rate)
     }
 

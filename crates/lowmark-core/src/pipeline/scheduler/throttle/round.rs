@@ -56,7 +56,7 @@ pub(super) struct Measured {
     /// The mean number of calls that ran.
     pub(super) running: f64,
     /// The mean time of a success, and of a failure that was evidence.
-    pub(super) latency: Option<f64>,
+    pub(super) latency: f64,
     pub(super) failure_time: Option<f64>,
 }
 
@@ -65,6 +65,8 @@ pub(super) struct Round {
     first_call: u64,
     /// It measures once such a call has succeeded. Until then, the quick failures would outnumber the rest.
     measures_from: Option<Instant>,
+    /// That call's seconds. They stand for the latency while no other has succeeded.
+    first_latency: f64,
     evidence: Tally,
     all: Timed,
     successes: Timed,
@@ -74,12 +76,24 @@ pub(super) struct Round {
 impl Round {
     pub(super) fn new(first_call: u64) -> Self {
         let (evidence, all, successes, failures) = Default::default();
-        Self { first_call, measures_from: None, evidence, all, successes, failures }
+        Self {
+            first_call,
+            measures_from: None,
+            first_latency: 0.0,
+            evidence,
+            all,
+            successes,
+            failures,
+        }
     }
 
     /// The round that follows under the same limit.
     pub(super) fn next(&self, now: Instant) -> Self {
-        Self { measures_from: Some(now), ..Self::new(self.first_call) }
+        Self {
+            measures_from: Some(now),
+            first_latency: self.latency(),
+            ..Self::new(self.first_call)
+        }
     }
 
     /// So many calls in one turn have succeeded.
@@ -89,6 +103,7 @@ impl Round {
             self.successes.add(calls, took);
         } else if serial >= self.first_call {
             self.measures_from = Some(now);
+            self.first_latency = took.as_secs_f64() / f64::from(calls);
         }
     }
 
@@ -109,8 +124,8 @@ impl Round {
 
     /// Its figures, once it has lasted for so many times a success's latency.
     pub(super) fn measured(&self, latencies: f64, now: Instant) -> Option<Measured> {
-        let (seconds, latency) = ((now - self.measures_from?).as_secs_f64(), self.successes.mean());
-        let least = SHORTEST.as_secs_f64().max(latencies * latency.unwrap_or(0.0));
+        let (seconds, latency) = ((now - self.measures_from?).as_secs_f64(), self.latency());
+        let least = SHORTEST.as_secs_f64().max(latencies * latency);
         (seconds >= least && self.all.calls > 0.0).then(|| Measured {
             seconds,
             evidence: self.evidence,
@@ -120,5 +135,9 @@ impl Round {
             latency,
             failure_time: self.failures.mean(),
         })
+    }
+
+    fn latency(&self) -> f64 {
+        self.successes.mean().unwrap_or(self.first_latency)
     }
 }
