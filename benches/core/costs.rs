@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use lowmark_core::{
     Checkpoint, Limits, Order, Owner, Pace, ParkingLimits, Pipeline, Position, RawRecord, Slab,
-    SlabBuilder, Slot, Span, Ticket, TopicPartition,
+    SlabBuilder, Slot, Span, ThrottleLimits, Ticket, TopicPartition,
 };
 
 const UNFINISHED: [usize; 4] = [1_000, 10_000, 100_000, 1_000_000];

@@ -91,7 +91,7 @@ impl Locks {
         if !wakes_driver && workers == 0 {
             return result;
         }
-        scheduler.slots.begin_search(workers);
+        scheduler.permits.slots.begin_search(workers);
         let executor = executor.clone();
         drop(locked);
         if wakes_driver {
@@ -161,7 +161,7 @@ impl Hints {
         if self.least_load.load(Relaxed) != least_load {
             self.least_load.store(least_load, Relaxed);
         }
-        let trouble = scheduler.throttle.trouble() as usize;
+        let trouble = scheduler.permits.trouble() as usize;
         if self.trouble.load(Relaxed) != trouble {
             self.trouble.store(trouble, Relaxed);
         }

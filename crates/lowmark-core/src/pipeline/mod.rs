@@ -276,12 +276,12 @@ impl Pipeline {
 
     /// Changes the number of slots. Work that runs is left to finish.
     pub fn set_concurrency(&self, concurrency: usize) {
-        self.0.schedule(|scheduler| scheduler.slots.set_concurrency(concurrency));
+        self.0.schedule(|scheduler| scheduler.permits.slots.set_concurrency(concurrency));
     }
 
     /// Limits the number of slots, whatever is set now or later.
     pub fn cap_concurrency(&self, most: usize) {
-        self.0.schedule(|scheduler| scheduler.slots.cap(most));
+        self.0.schedule(|scheduler| scheduler.permits.slots.cap(most));
     }
 
     /// Ends every back-off and deferral. A record that waits for a delay or a rate limit waits on.
@@ -308,10 +308,10 @@ impl Pipeline {
     /// The slots and the memory.
     pub fn usage(&self) -> Usage {
         self.0.look(|scheduler| Usage {
-            concurrency: scheduler.slots.concurrency(),
-            limit: scheduler.slots.limit(),
-            throttled: scheduler.throttle.throttled(),
-            busy_slots: scheduler.slots.busy(),
+            concurrency: scheduler.permits.slots.concurrency(),
+            limit: scheduler.permits.slots.limit(),
+            throttled: scheduler.permits.throttled(),
+            busy_slots: scheduler.permits.slots.busy(),
             has_work: scheduler.has_work(),
             has_enough_workers: scheduler.has_enough_workers(),
             memory: scheduler.memory.used() + scheduler.outputs.used(),

@@ -112,7 +112,7 @@ impl Slots {
         // More workers start once this one has its record, because that may be the only one.
         let (turn, is_probing) = self.0.schedule_alone(|scheduler| {
             give_back(scheduler);
-            (scheduler.begin_turn(pace.quick_on, pace.now), scheduler.is_probing())
+            (scheduler.begin_turn(pace.quick_on, pace.now), scheduler.permits.is_probing())
         });
         slot.holding = turn.map_or(Holding::Nothing, Holding::Turn);
         if is_probing {
@@ -146,7 +146,7 @@ impl Slots {
         let give_back = slot.give_back(now);
         self.0.schedule(|scheduler| {
             give_back(scheduler);
-            scheduler.slots.begin_search(1);
+            scheduler.permits.slots.begin_search(1);
         });
     }
 
@@ -287,7 +287,7 @@ impl Slot {
             (Holding::Job(call), _) => {
                 scheduler.end_calls(CallsEnded { call, calls: 1, last, is_quick: false }, now);
             }
-            _ => scheduler.slots.end_search(),
+            _ => scheduler.permits.slots.end_search(),
         }
     }
 }

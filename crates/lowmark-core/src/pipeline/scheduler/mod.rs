@@ -6,6 +6,7 @@
 mod open_batch;
 mod output_memory;
 mod pauses;
+mod permits;
 mod pool;
 mod priorities;
 mod quick_turns;
@@ -22,23 +23,21 @@ use std::time::Instant;
 use self::open_batch::OpenBatch;
 pub(super) use self::output_memory::OutputMemory;
 use self::pauses::Pauses;
+pub(super) use self::permits::Job;
+use self::permits::Permits;
 pub(super) use self::pool::MemoryPool;
 use self::quick_turns::QuickTurns;
-use self::rate::Rate;
 use self::ready::ReadyPartitions;
 use self::reclaim::Reclaim;
-use self::slot_count::SlotCount;
 use self::table::PartitionTable;
 pub(super) use self::table::{Entry, SharedPartition};
 pub use self::throttle::Throttled;
 pub(super) use self::throttle::{Call, CallsEnded};
-use self::throttle::{Probe, Throttle};
 use super::ids::Owner;
 use super::limits::{BatchLimits, Limits};
-use super::partition::{Partition, Pick, Report, ResolveStep, Restored, Surroundings};
-use super::ticket::{AttemptKind, Ticket};
+use super::partition::{Partition, Report, ResolveStep, Restored, Surroundings};
+use super::ticket::AttemptKind;
 use crate::clock::Clock;
-use crate::evidence::{Standing, Trouble};
 use crate::marks::{Mark, mark_if};
 use crate::{Position, TopicPartition};
 
@@ -61,12 +60,6 @@ pub(super) struct Turn {
     pub(super) needs_workers: bool,
 }
 
-/// A slot, with the records of its one call: a batch, or a probe.
-pub(super) struct Job {
-    pub(super) call: Call,
-    pub(super) records: Vec<Ticket>,
-}
-
 /// What waits for the driver.
 #[derive(Default)]
 pub(super) struct DriverTasks {
@@ -81,8 +74,7 @@ pub(super) struct DriverTasks {
 
 pub(super) struct Scheduler {
     pub(super) partitions: PartitionTable,
-    pub(super) slots: SlotCount,
-    pub(super) throttle: Throttle,
+    pub(super) permits: Permits,
     pub(super) memory: MemoryPool,
     pub(super) outputs: OutputMemory,
     pub(super) reclaim: Reclaim,
@@ -95,7 +87,6 @@ pub(super) struct Scheduler {
     weights: BTreeMap<String, u32>,
     ready: ReadyPartitions,
     quick_turns: QuickTurns,
-    rate: Option<Rate>,
     open_batch: OpenBatch,
     /// The timeout as it was when the lock was last released.
     last_timeout: Option<Instant>,
@@ -108,8 +99,7 @@ pub(super) struct Scheduler {
 impl Scheduler {
     pub(super) fn new(limits: Limits) -> Self {
         Self {
-            slots: SlotCount::new(limits.concurrency),
-            throttle: Throttle::new(limits.throttle),
+            permits: Permits::new(&limits),
             memory: MemoryPool::new(limits.memory_budget),
             outputs: OutputMemory::default(),
             reclaim: Reclaim::default(),
@@ -121,7 +111,6 @@ impl Scheduler {
             weights: BTreeMap::new(),
             ready: ReadyPartitions::new(1, &BTreeMap::new()),
             quick_turns: QuickTurns::new(limits.quick_workers),
-            rate: limits.rate.map(|rate| Rate::new(rate.into(), rate::BURST_SECONDS)),
             open_batch: OpenBatch::default(),
             last_timeout: None,
             threads: 1,
@@ -263,56 +252,32 @@ impl Scheduler {
     pub(super) fn begin_turn(&mut self, thread: Option<u8>, now: Instant) -> Option<Turn> {
         let is_spare = thread.is_some() && self.quick_turns.are_too_many();
         mark_if(is_spare, Mark::SpareQuickWorker);
-        if self.slots.free() == 0 || self.tokens() == 0 || is_spare || self.is_probing() {
+        if self.permits.slots.free() == 0
+            || self.tokens() == 0
+            || is_spare
+            || self.permits.is_probing()
+        {
             return None;
         }
         let ready = self.ready.kinds();
-        let kind = self.next_kind()?;
+        let kind = self.permits.next_kind(ready)?;
         let shard = thread.map(|thread| self.ready.shard_of(thread.into()));
         let index = self.ready.choose(kind, shard)?;
         let records = if shard == Some(self.ready.shard_of(index)) { HOME_TURN } else { TURN };
         let entry = &mut self.partitions[index];
         entry.turns += 1;
-        self.slots.take(kind);
-        self.slots.count_starts(kind, 1, ready);
         self.ready.count_starts(index, 1);
-        // The two kinds take turns record by record, and the throttle paces each call.
-        let is_short =
-            ready[AttemptKind::Retry as usize] || self.throttle.trouble() != Trouble::None;
-        let most = if is_short { 0 } else { records - 1 };
-        let call = self.throttle.begin(kind, None, now);
-        let slots = self.slots.concurrency();
-        let further = self.rate.as_mut().map_or(most, |rate| rate.spend_and_lend(most, slots));
+        let (call, granted) = self.permits.begin_turn(kind, records, ready, now);
         let partition = entry.partition.clone();
         let period = thread.map(|_| self.quick_turns.begin());
         let needs_workers = self.workers_needed() > 0;
-        Some(Turn {
-            partition,
-            call,
-            thread,
-            period,
-            granted: 1 + further as u8,
-            started: 0,
-            needs_workers,
-        })
-    }
-
-    /// Under the throttle the kinds do not simply alternate. A downstream that refuses every other call would then
-    /// refuse every retry, and its records would pass for bad ones.
-    fn next_kind(&self) -> Option<AttemptKind> {
-        let is_throttled = self.throttle.trouble() != Trouble::None;
-        self.slots.next_kind(
-            self.ready.kinds(),
-            is_throttled.then(|| self.throttle.random().is_multiple_of(2)),
-        )
+        Some(Turn { partition, call, thread, period, granted, started: 0, needs_workers })
     }
 
     /// Takes a turn's unspent tokens back. The report is from after its last record.
     pub(super) fn end_turn(&mut self, turn: &Turn, report: Report) {
         turn.period.into_iter().for_each(|period| self.quick_turns.end(period));
-        if let Some(rate) = &mut self.rate {
-            rate.take_back(usize::from(turn.granted - 1), usize::from(turn.granted - turn.started));
-        }
+        self.permits.end_turn(turn.granted, turn.started);
         if let Some(entry) = self.partitions.get_mut(report.owner) {
             entry.turns -= 1;
             // A slow handler's turn ends as soon as another topic competes.
@@ -324,73 +289,40 @@ impl Scheduler {
 
     /// Takes a slot back, and tells the throttle how its calls have ended.
     pub(super) fn end_calls(&mut self, ended: CallsEnded, now: Instant) {
-        let slots = (self.slots.concurrency(), self.slots.busy());
-        self.throttle.end(ended, slots, || self.partitions.backlog(), now);
-        self.slots.throttle_to(self.throttle.slots());
-        self.slots.give_back(ended.call.kind);
-    }
-
-    /// Whether the throttle lets only probes start.
-    pub(super) fn is_probing(&self) -> bool {
-        self.throttle.trouble() == Trouble::Outage
+        self.permits.end_calls(ended, || self.partitions.backlog(), now);
     }
 
     /// Takes a slot and a record for the next probe, if one is due.
     pub(super) fn begin_probe(&mut self, now: Instant) -> Option<Job> {
-        use AttemptKind::{First, Retry};
-        while self.slots.free() > 0 && self.tokens() > 0 {
-            let (probe, number) = self.throttle.next_probe()?;
-            let random = self.throttle.random();
-            let (probe, kind, pick) = match (probe, self.ready.kinds()) {
-                // The run of bad records may also be the last thing that has been read.
-                (Probe::Far, [true, _]) if number >= 8 && random.is_multiple_of(4) => {
-                    (probe, First, Pick::Any(random / 4))
-                }
-                (Probe::Far, [true, _]) => (probe, First, Pick::Highest),
-                (_, [_, true]) => (Probe::Near, Retry, Pick::Any(random)),
-                _ => (Probe::Near, First, Pick::Lowest),
-            };
+        while self.permits.slots.free() > 0 && self.tokens() > 0 {
+            let (probe, kind, pick) = self.permits.next_probe(self.ready.kinds())?;
             let owner = self.partitions[self.ready.choose_for_probe(kind)?].owner;
             if let Some(record) = self.update(owner, |it| it.start_probe(kind, pick, now))? {
-                self.rate.iter_mut().for_each(|rate| rate.spend(1));
-                return Some(self.begin_job(kind, Some(probe), vec![record], now));
+                self.permits.spend(kind, 1, self.ready.kinds());
+                return Some(self.permits.begin_job(kind, Some(probe), vec![record], now));
             }
         }
         None
     }
 
-    fn begin_job(
-        &mut self,
-        kind: AttemptKind,
-        probe: Option<Probe>,
-        records: Vec<Ticket>,
-        now: Instant,
-    ) -> Job {
-        let mut call = self.throttle.begin(kind, probe, now);
-        call.standing = Standing::of(&records);
-        self.slots.take(kind);
-        Job { call, records }
-    }
-
     /// Whether every turn must end with its present record.
     pub(super) fn recalls_workers(&self) -> bool {
-        self.slots.busy() > self.slots.concurrency()
-            || self.throttle.trouble() != Trouble::None
+        self.permits.recalls_workers()
             || self.outputs.is_full()
             || self.ready.kinds()[AttemptKind::Retry as usize]
     }
 
     /// See [`ReadyPartitions::least_load`]. While the throttle watches, each turn of a slow handler is to end.
     pub(super) fn least_load(&self) -> Option<usize> {
-        if self.throttle.is_watching() { Some(0) } else { self.ready.least_load() }
+        if self.permits.is_watching() { Some(0) } else { self.ready.least_load() }
     }
 
     /// Gathers what is ready. If that makes a batch, takes a slot for it.
     pub(super) fn begin_batch(&mut self, limits: &BatchLimits, now: Instant) -> Option<Job> {
-        if self.slots.free() == 0 || !self.may_call() {
+        if self.permits.slots.free() == 0 || !self.may_call() {
             return None;
         }
-        if self.is_probing() {
+        if self.permits.is_probing() {
             // It goes first, because a probe could be the next record of one of its lanes.
             self.open_batch.flush();
         } else {
@@ -405,9 +337,7 @@ impl Scheduler {
             self.partitions[owner.index()].batched = 0;
             self.update(owner, |partition| partition.send_batch(run));
         }
-        // A batch that was gathered before the probes began serves as one.
-        let probe = self.throttle.next_probe().map(|_| Probe::Near);
-        Some(self.begin_job(kind, probe, batch, now))
+        Some(self.permits.begin_job(kind, None, batch, now))
     }
 
     /// Each partition in turn gives all that it has ready, so that its lock is taken once.
@@ -415,7 +345,8 @@ impl Scheduler {
         let mut batch = std::mem::take(&mut self.open_batch);
         let mut has_space = batch.space(limits) > 0;
         while has_space && self.tokens() > 0 {
-            let kind = batch.kind().or(self.next_kind()).unwrap_or_default();
+            let kind =
+                batch.kind().or(self.permits.next_kind(self.ready.kinds())).unwrap_or_default();
             let Some(index) = self.ready.choose(kind, None) else {
                 // The other kind must not wait for the linger.
                 if !self.ready.is_empty() || batch.is_half() {
@@ -429,8 +360,7 @@ impl Scheduler {
             let added = batch.len() - before;
             self.partitions[index].batched += added;
             self.ready.count_starts(index, added);
-            self.slots.count_starts(kind, added, self.ready.kinds());
-            self.rate.iter_mut().for_each(|rate| rate.spend(added));
+            self.permits.spend(kind, added, self.ready.kinds());
         }
         batch.handle_timeout(now);
         self.open_batch = batch;
@@ -465,7 +395,7 @@ impl Scheduler {
 
     /// Whether a slot is free, and no record is ready for it.
     pub(super) fn lacks_work(&self) -> bool {
-        self.slots.free() > 0 && self.ready.is_empty() && !self.is_closed
+        self.permits.slots.free() > 0 && self.ready.is_empty() && !self.is_closed
     }
 
     /// How many workers to start. Each worker that finds a record asks again, so slow handlers soon
@@ -475,33 +405,26 @@ impl Scheduler {
     /// slot", tokio-rs/tokio#4941), and that thread may be about to run a handler that uses the CPU.
     pub(super) fn workers_needed(&self) -> usize {
         let is_useful = self.has_work() && !self.has_enough_workers();
-        if is_useful { self.slots.workers_needed(2 * self.threads).min(2) } else { 0 }
+        if is_useful { self.permits.slots.workers_needed(2 * self.threads).min(2) } else { 0 }
     }
 
     /// A shutdown's short batch does not wait for the throttle.
     fn may_call(&self) -> bool {
-        self.throttle.may_call() || self.is_closed
+        self.permits.may_call() || self.is_closed
     }
 
     /// How many records the rate limit, the throttle and the queued outputs let start now.
     fn tokens(&self) -> usize {
-        if self.outputs.is_full() || !self.throttle.may_call() {
-            0
-        } else {
-            self.rate.as_ref().map_or(usize::MAX, Rate::tokens)
-        }
+        if self.outputs.is_full() { 0 } else { self.permits.tokens() }
     }
 }
 
 /// # Time and figures
 impl Scheduler {
     pub(super) fn timeout(&self) -> Option<Instant> {
-        let timer = self.partitions.timeout();
-        let refill = self.rate.as_ref().and_then(Rate::timeout);
         [
-            timer,
-            refill,
-            self.throttle.timeout(),
+            self.partitions.timeout(),
+            self.permits.timeout(),
             self.quick_turns.timeout(),
             self.open_batch.timeout(),
             self.reclaim.timeout(),
@@ -514,15 +437,7 @@ impl Scheduler {
     /// Refills the rate limit, and ends the linger and the back-offs that are due.
     pub(super) fn handle_timeout(&mut self, now: Instant) {
         self.clock.iter_mut().for_each(|clock| clock.note_time(now));
-        self.rate.iter_mut().for_each(|rate| rate.refill(now));
-        let slots = (self.slots.concurrency(), self.slots.busy());
-        self.throttle.handle_timeout(
-            slots,
-            !self.ready.is_empty(),
-            || self.partitions.backlog(),
-            now,
-        );
-        self.slots.throttle_to(self.throttle.slots());
+        self.permits.handle_timeout(self.ready.kinds(), || self.partitions.backlog(), now);
         self.open_batch.handle_timeout(now);
         self.quick_turns.handle_timeout(now);
         self.end_backoffs(self.partitions.due(now), Some(now));
@@ -567,8 +482,7 @@ impl Scheduler {
         let last = std::mem::replace(&mut self.last_timeout, timeout);
         std::mem::take(&mut self.driver.is_needed)
             || timeout.is_some_and(|at| last.is_none_or(|last| at < last))
-            || self.rate.as_ref().is_some_and(Rate::needs_timer)
-            || self.throttle.needs_timer()
+            || self.permits.needs_timer()
     }
 
     /// Each busy partition's part of `bytes` for each thread.
@@ -581,11 +495,11 @@ impl Scheduler {
         self.memory.verify();
         self.open_batch.verify();
         self.quick_turns.verify();
-        self.throttle.verify(self.slots.busy());
-        self.rate.iter().for_each(Rate::verify);
+        self.permits.verify();
         assert_eq!(self.open_batch.len(), self.partitions.iter().map(|entry| entry.batched).sum());
         assert!(
-            self.partitions.iter().map(|entry| entry.turns).sum::<usize>() <= self.slots.busy()
+            self.partitions.iter().map(|entry| entry.turns).sum::<usize>()
+                <= self.permits.slots.busy()
         );
         self.partitions.verify();
         for entry in self.partitions.iter() {

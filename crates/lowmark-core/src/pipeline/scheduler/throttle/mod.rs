@@ -79,7 +79,7 @@ struct Situation<B> {
     next_call: u64,
 }
 
-pub(in crate::pipeline) struct Throttle {
+pub(super) struct Throttle {
     /// There are none if it is turned off.
     limits: Option<ThrottleLimits>,
     next_call: u64,
@@ -94,11 +94,11 @@ impl Throttle {
         Self { limits, next_call: 0, now: None, last_success: None, watch: None }
     }
 
-    pub(in crate::pipeline) fn trouble(&self) -> Trouble {
+    pub(super) fn trouble(&self) -> Trouble {
         self.watch.as_ref().map_or(Trouble::None, |watch| watch.trouble())
     }
 
-    pub(in crate::pipeline) fn throttled(&self) -> Option<Throttled> {
+    pub(super) fn throttled(&self) -> Option<Throttled> {
         self.watch.as_ref()?.throttled()
     }
 
@@ -121,8 +121,8 @@ impl Throttle {
         hash_key(&self.next_call.to_le_bytes())
     }
 
-    /// The probe that the next call is to be, and how many went before it.
-    pub(super) fn next_probe(&self) -> Option<(Probe, u64)> {
+    /// The probe that the next call is to be, and whether their first burst is over.
+    pub(super) fn next_probe(&self) -> Option<(Probe, bool)> {
         self.watch.as_ref()?.next_probe()
     }
 

@@ -91,10 +91,10 @@ impl Probes {
         self.last_failed - self.began
     }
 
-    /// The probe that may start now, and how many went before it.
-    pub(super) fn next(&self) -> Option<(Probe, u64)> {
+    /// The probe that may start now, and whether the first burst is over.
+    pub(super) fn next(&self) -> Option<(Probe, bool)> {
         let probe = if self.sent.is_multiple_of(2) { Probe::Near } else { Probe::Far };
-        (self.due > 0).then_some((probe, self.sent))
+        (self.due > 0).then_some((probe, self.sent >= BURST.into()))
     }
 
     pub(super) fn begin(&mut self, serial: u64) {

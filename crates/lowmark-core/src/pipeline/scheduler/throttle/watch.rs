@@ -108,7 +108,7 @@ impl Watch {
         }
     }
 
-    pub(super) fn next_probe(&self) -> Option<(Probe, u64)> {
+    pub(super) fn next_probe(&self) -> Option<(Probe, bool)> {
         self.outage.doubt()?.probes.next()
     }
 
