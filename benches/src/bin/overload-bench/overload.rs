@@ -108,7 +108,7 @@ async fn measure(
         100.0 * whole.used,
         200.0 * halved.used,
         100.0 * refused[0],
-        100.0 * refused[1],
+        100.0 * refused[1].max(0.0),
         outage.calls,
         recovery,
         given_up.load(Relaxed) as f64,

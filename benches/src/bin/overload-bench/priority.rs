@@ -39,8 +39,11 @@ pub(crate) fn run(brokers: &str, runtime: &Runtime) -> Result<()> {
             Ok(())
         }));
         until(|| control.status().busy_slots == SLOTS);
+        // An idempotent producer would first wait half a second for its id, with the records' timestamps set.
+        let producer =
+            admin.producer(&urgent, &[("enable.idempotence", "false"), ("linger.ms", "0")])?;
         for _ in 0..BURSTS {
-            admin.write(&urgent, vec![Input::to(0); BURST], &[], None)?;
+            producer.write(&urgent, vec![Input::to(0); BURST])?;
             std::thread::sleep(Duration::from_secs(1));
         }
         until(|| waits.lock().expect("it is not poisoned").len() == BURST * BURSTS);

@@ -257,7 +257,7 @@ impl Slot {
     ) {
         let evidence = Evidence::of(job, ended, decided, circumstances);
         self.failure = Some(Box::new((evidence, circumstances.now)));
-        // A record that is finished or put back has not failed, but its strikes are then not kept.
+        // The strike is kept only by a record that is settled as failed or deferred.
         for record in job {
             record.history.raise_strikes_to(circumstances.trouble.strike(record.strikes()));
         }

@@ -147,3 +147,20 @@ fn a_short_one_in_the_last_records_is_waited_out() {
     let history = shown(&run);
     assert!(history.given_up.is_empty() && history.ended.is_some());
 }
+
+#[test]
+fn the_limit_comes_back_at_once_unless_the_calls_have_timed_out() {
+    let mut run = with_outage(Kind::Refuses(100));
+    (run.downstream.hangs, run.downstream.timeout) = (true, ms(70));
+    assert!(check(&run, 1000.0).done_rate(66..67) >= 850.0);
+}
+
+#[test]
+fn a_queue_does_not_collapse_after_it() {
+    for members in [1, 4] {
+        let mut run = Run { members, seconds: 50, ..Run::new(Kind::Queues(100), 50) };
+        (run.downstream.timeout, run.downstream.down) = (ms(200), ms(20_000)..ms(40_000));
+        let history = shown(&run);
+        assert!(history.done_rate(42..50) >= 1800.0 && history.failed(42..50) <= 0.05);
+    }
+}

@@ -110,12 +110,11 @@ fn batches_are_throttled_too() {
 
 #[test]
 fn the_capacity_is_found_beside_failures_that_do_not_depend_on_the_load() {
-    let mut run = Run::new(Kind::Refuses(100), 30);
-    run.own = |_, _, random| {
-        if random.u8(..20) == 0 { Own::FailsAtOnce(Class::Retry) } else { Own::Good }
-    };
+    let mut run = Run::new(Kind::Refuses(200), 30);
+    run.own = |_, _, random| if random.u8(..20) == 0 { Own::FailsLate } else { Own::Good };
     let history = shown(&run);
-    assert!(history.done_rate(5..30) >= 1800.0 && history.failed(5..30) <= 0.15);
+    let (used, failed) = (history.done_rate(0..30) / 4000.0, history.failed(2..30));
+    assert!(used >= 0.9 && failed <= 0.15, "{used:.2} of the capacity is used, {failed:.2} fails");
 }
 
 #[test]

@@ -120,8 +120,10 @@ impl Baseline {
         if self.after_cuts.len() < cuts || lowest.is_some() && found.ratio() > before {
             return false;
         }
+        // A small baseline does little harm if it is wrong, and a limit that falls for want of one does more.
+        let deviations = if found.ratio() > TOLERATED { 1.5 } else { 3.0 };
         let is_far_lower = |it: &Tally| {
-            it.ratio() + 1.5 * it.noise(found.ratio()) < found.ratio() && it.calls > 0.0
+            it.ratio() + deviations * it.noise(found.ratio()) < found.ratio() && it.calls > 0.0
         };
         if found.ratio() > before && self.well_before.iter().any(is_far_lower) {
             return false;

@@ -186,7 +186,7 @@ impl Capacity {
             self.undo_trial();
             self.last_well = self.level;
         }
-        let (before, have_timed_out) = (self.level, failure_time > latency / 2.0);
+        let (before, have_timed_out) = (self.level, failure_time > latency);
         self.level = Some(match (before, quota, self.last_well.take()) {
             (None, ..) => Level::for_slots(slots / RESTART_PART, latency),
             (_, Some(rate), _) => Level::for_rate(rate, latency),

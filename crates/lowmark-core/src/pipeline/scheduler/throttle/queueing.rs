@@ -25,7 +25,10 @@ pub(super) struct Queueing {
 
 impl Queueing {
     pub(super) fn note_failure_time(&mut self, seconds: f64) {
-        self.failure_time = seconds;
+        // Quick failures, such as those of an outage, say nothing new about the queue.
+        if self.least_latency.is_none_or(|least| seconds > least) {
+            self.failure_time = seconds;
+        }
     }
 
     /// So many calls have been running in a round with this latency.
