@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::lane::lane_of;
 use crate::{
-    Circumstances, Class, Classify, Decided, Decision, Ended, Settlement, Ticket, Verdict,
+    Circumstances, Class, Classify, Decided, Decision, Ended, Owner, Settlement, Ticket, Verdict,
 };
 
 /// At a lowered limit a few calls are still refused, so a record's failures count only from so many strikes on.
@@ -103,6 +103,8 @@ pub(crate) struct FirstFailures {
     pub(crate) lanes: usize,
     /// The same, but a batch that has failed as a whole counts once, because one record can cause that.
     pub(crate) failures: usize,
+    /// The lane, if it is only one. A streak counts it once, however many of its records fail.
+    pub(crate) only_lane: Option<(Owner, u64)>,
 }
 
 impl Evidence {
@@ -160,6 +162,12 @@ impl Evidence {
         }
         let (lanes, is_whole) =
             (new_lanes.len(), matches!(ended, Ended::Failed(_) | Ended::Unavailable));
+        // The store's failure is none of a lane's.
+        let only = new_lanes
+            .into_iter()
+            .next()
+            .filter(|_| lanes == 1 && !matches!(ended, Ended::Unavailable));
+        let only_lane = only.and_then(|(owner, lane)| Some((owner, lane.ok()?)));
         match (failed, has_success) {
             (0, true) => Self::Succeeded,
             (0, false) => Self::Nothing,
@@ -168,6 +176,7 @@ impl Evidence {
                 part: f64::from(failed) / f64::from(failed + succeeded),
                 has_success,
                 first: FirstFailures {
+                    only_lane,
                     lanes,
                     failures: if is_whole { lanes.min(1) } else { lanes },
                 },

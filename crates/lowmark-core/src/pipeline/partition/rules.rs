@@ -88,7 +88,11 @@ impl Rules {
         let Some(superseded) = &mut self.superseded else { return Some(id) };
         let Surroundings { clock, share } = self.surroundings.as_ref()?;
         let is_delayed = |queue: &_, id| delay_ends_at(&self.delay, queue, id, clock).is_some();
-        superseded.choose(queue, id, *share, is_delayed)
+        let strikes = queue.window.cell(id).history.strikes();
+        let chosen = superseded.choose(queue, id, *share, is_delayed)?;
+        // A key whose states keep failing is no evidence for the throttle.
+        queue.window.cell_mut(chosen).history.raise_strikes_to(strikes);
+        Some(chosen)
     }
 
     /// Whether a record may go in the batch that has its predecessor.

@@ -77,3 +77,10 @@ fn in_an_overload() {
     run.downstream.kinds[0].1 = Kind::Refuses(50);
     check(&run, 30);
 }
+
+#[test]
+fn a_handful_get_no_more_attempts_than_the_policy_gives() {
+    let history =
+        shown(&log_of(40, |number, _, _| if number % 2 == 0 { Own::FailsLate } else { Own::Good }));
+    assert_eq!(history.seconds.iter().map(|it| it.failed).sum::<u64>(), 20 * 3);
+}

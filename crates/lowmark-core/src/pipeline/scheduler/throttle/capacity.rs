@@ -21,6 +21,8 @@ const ACCELERATION_SECONDS: (f64, f64) = (0.3, 1.5);
 const FULL_STEP: f64 = 3.0;
 /// After an outage, a consumer that had no limit begins with this part of the slots that it used.
 const RESTART_PART: usize = 16;
+/// A consumer without a limit gets none for fewer failures. A handful are as likely to be bad records.
+const FAILURES_FOR_A_LIMIT: f64 = 32.0;
 /// The first round after a cut lasts until so many calls would have failed without the cut.
 const FAILURES_AFTER_CUT: f64 = 12.0;
 /// A round has so many calls at least, if there are slots for them, and so many at most.
@@ -233,6 +235,7 @@ impl Capacity {
             || failed == 0.0 && round.seconds >= SECONDS_WITHOUT_FAILURE
             || match (verdict, self.cut_for) {
                 (Verdict::Unclear, _) => false,
+                (Verdict::Overloaded, _) if self.level.is_none() => failed >= FAILURES_FOR_A_LIMIT,
                 (Verdict::Overloaded, cut_for) => cut_for.is_none() || failed >= FAILURES_AFTER_CUT,
                 (Verdict::Well, cut_for) => {
                     calls >= least.max(cut_for.map_or(0.0, |it| FAILURES_AFTER_CUT / it))

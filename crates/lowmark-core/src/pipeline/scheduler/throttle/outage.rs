@@ -31,6 +31,8 @@ pub(super) struct Outage {
     /// When the streak's first call began, and when it failed.
     streak_times: (Instant, Instant),
     last_success: Option<Instant>,
+    /// Whether the streak is long enough, but other calls that began in it may yet succeed.
+    is_suspected: bool,
     doubt: Option<Doubt>,
     /// How many records have not run yet, of those that were left when a run of bad ones was found. They are no evidence.
     last_records: usize,
@@ -57,6 +59,7 @@ impl Outage {
             streak: Streak::default(),
             streak_times: (now, now),
             last_success,
+            is_suspected: false,
             doubt: None,
             last_records: 0,
             successes_to_trust: 0,
@@ -73,13 +76,17 @@ impl Outage {
         self.doubt.as_mut().map(|doubt| &mut doubt.probes)
     }
 
+    pub(super) fn is_suspected(&self) -> bool {
+        self.is_suspected
+    }
+
     /// Whether it has nothing to remember.
     pub(super) fn is_calm(&self) -> bool {
         self.doubt.is_none() && self.streak.is_empty() && self.successes_to_trust == 0
     }
 
     pub(super) fn note_successes(&mut self, call: &Call, successes: u8, now: Instant) {
-        self.last_success = Some(now);
+        (self.last_success, self.is_suspected) = (Some(now), false);
         if self.doubt.is_none() {
             let lanes = self.streak.lanes();
             self.streak.note_success(call, call.began >= self.streak_times.1 || successes > 1);
@@ -135,6 +142,10 @@ impl Outage {
                 admitted: Some(backlog().admitted),
             });
         }
+        let (_, first_failure) = self.streak_times;
+        self.is_suspected = self.streak.lanes() >= enough
+            && self.last_success < Some(first_failure)
+            && now < first_failure + self.limits.silence;
     }
 
     /// Whether fewer failures make an outage, because nothing has succeeded for a while.

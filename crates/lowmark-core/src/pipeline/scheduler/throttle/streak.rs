@@ -3,10 +3,11 @@
 //! A failure is often quicker than a success, so the order in which calls end says little. Many failures can come
 //! back while every other call is still on its way to succeed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::Call;
+use crate::Owner;
 use crate::evidence::FirstFailures;
 
 /// So many lanes suffice if they have begun to fail at different times.
@@ -18,7 +19,9 @@ const BLOCKED_LANES: usize = 3;
 pub(super) struct Streak {
     /// The calls with first failures, by serial.
     calls: BTreeMap<u64, FailedCall>,
-    /// The sums over those.
+    /// The lanes that those have named.
+    lanes: BTreeSet<(Owner, u64)>,
+    /// The sums over them.
     first: FirstFailures,
     others: u64,
     /// The highest serial that has ended without success, and with it.
@@ -65,6 +68,7 @@ impl Streak {
             self.first.lanes -= first.lanes;
             self.first.failures -= first.failures;
             self.others -= others;
+            first.only_lane.iter().for_each(|lane| _ = self.lanes.remove(lane));
         }
     }
 
@@ -81,7 +85,7 @@ impl Streak {
             self.unnumbered_row += first.lanes;
         } else if call.serial >= self.last_succeeded {
             self.last_failed = self.last_failed.max(call.serial);
-            if first.lanes > 0 {
+            if first.lanes > 0 && first.only_lane.is_none_or(|lane| self.lanes.insert(lane)) {
                 self.first.lanes += first.lanes;
                 self.first.failures += first.failures;
                 self.calls.insert(call.serial, FailedCall { first, at: now, others: 0 });

@@ -76,6 +76,7 @@ impl Watch {
     pub(super) fn trouble(&self) -> Trouble {
         match self.capacity.level() {
             _ if self.outage.doubt().is_some() => Trouble::Outage,
+            _ if self.outage.is_suspected() => Trouble::Overload,
             Some(_) if self.capacity.is_overloaded() => Trouble::Overload,
             Some(_) => Trouble::Throttled,
             None => Trouble::None,
