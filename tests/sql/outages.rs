@@ -121,7 +121,7 @@ fn a_full_disk_is_an_outage_of_the_downstream() {
         write(s, 4, 0..50);
         until(|| member.has_problem("the downstream seems to be down"));
         db.query("DROP TRIGGER fill ON lowmark_done");
-        until_eq(|| db.applied_count(), 200);
+        until_eq(|| db.applied_count(), 50);
         until_eq(|| member.control.status().problems, [""; 0]);
         member.stop();
         db.audit(records(4, 0..50));
