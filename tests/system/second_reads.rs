@@ -192,7 +192,8 @@ fn a_tombstone_that_is_removed_after_a_restart_is_reported(s: &Scenario) {
     let (key, first) = park_a_tombstone(s);
     first.stop();
     let second = key.run(s.member());
-    until(|| second.partition(0, |it| Some(it.parked_records)) > Some(4900));
+    until(|| second.partition(0, |it| Some(it.parked_lanes)) == Some(1));
+    until_parked(&second, 5001);
     until_compacted(s);
     key.mended.open();
     s.until_commit(0, s.admin.log_end(&s.topic, 0).unwrap());
