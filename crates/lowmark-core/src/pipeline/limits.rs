@@ -35,7 +35,8 @@ impl Limits {
 /// What the throttle takes for an outage.
 #[derive(Clone, Copy, Debug)]
 pub struct ThrottleLimits {
-    /// Only probes are sent once the first attempts of so many lanes have failed in a row.
+    /// Only probes are sent once the first attempts of so many lanes have failed in a row. As many failures
+    /// in a round can lead to a first limit.
     pub streak: usize,
     /// After this long without a success, fewer lanes suffice. Probes that fail for as long make an outage.
     pub silence: Duration,

@@ -21,8 +21,6 @@ const ACCELERATION_SECONDS: (f64, f64) = (0.3, 1.5);
 const FULL_STEP: f64 = 3.0;
 /// After an outage, a consumer that had no limit begins with this part of the slots that it used.
 const RESTART_PART: usize = 16;
-/// A consumer without a limit gets none for fewer failures. A handful are as likely to be bad records.
-const FAILURES_FOR_A_LIMIT: f64 = 32.0;
 /// The first round after a cut lasts until so many calls would have failed without the cut.
 const FAILURES_AFTER_CUT: f64 = 12.0;
 /// A round has so many calls at least, if there are slots for them, and so many at most.
@@ -32,6 +30,8 @@ const MOST_CALLS: f64 = 500.0;
 const SECONDS_WITHOUT_FAILURE: f64 = 2.0;
 
 pub(super) struct Capacity {
+    /// A consumer without a limit gets none for fewer failures. A handful are as likely to be bad records.
+    failures_for_a_limit: f64,
     /// There is none while the downstream takes all that the settings allow.
     level: Option<Level>,
     /// The last level at which the downstream was well, unless it has failed since.
@@ -83,8 +83,9 @@ pub(super) struct Recovery {
 }
 
 impl Capacity {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(failures_for_a_limit: usize) -> Self {
         Self {
+            failures_for_a_limit: failures_for_a_limit as f64,
             level: None,
             last_well: None,
             well_for: 0.0,
@@ -235,7 +236,9 @@ impl Capacity {
             || failed == 0.0 && round.seconds >= SECONDS_WITHOUT_FAILURE
             || match (verdict, self.cut_for) {
                 (Verdict::Unclear, _) => false,
-                (Verdict::Overloaded, _) if self.level.is_none() => failed >= FAILURES_FOR_A_LIMIT,
+                (Verdict::Overloaded, _) if self.level.is_none() => {
+                    failed >= self.failures_for_a_limit
+                }
                 (Verdict::Overloaded, cut_for) => cut_for.is_none() || failed >= FAILURES_AFTER_CUT,
                 (Verdict::Well, cut_for) => {
                     calls >= least.max(cut_for.map_or(0.0, |it| FAILURES_AFTER_CUT / it))

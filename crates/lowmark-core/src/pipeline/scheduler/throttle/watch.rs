@@ -64,7 +64,7 @@ impl Watch {
             retries: Retries::new(),
             round: Round::new(0),
             running: Running::new(busy, now),
-            capacity: Capacity::new(),
+            capacity: Capacity::new(limits.streak),
             pace: None,
             probe_latency: None,
             cycle: None,
