@@ -25,7 +25,7 @@ pub trait Classify: Clone {
 pub enum Ended<F> {
     /// The handler returned `Ok`, and its transaction, if it has one, is committed.
     Succeeded,
-    /// It says nothing: it was cancelled, or a lease has ended.
+    /// It was cancelled, or a lease has ended. That says nothing about its records or the downstream.
     Aborted,
     /// The store was at fault. That says nothing about its records, but is evidence for the throttle.
     Unavailable,

@@ -162,7 +162,7 @@ impl Evidence {
         }
         let (lanes, is_whole) =
             (new_lanes.len(), matches!(ended, Ended::Failed(_) | Ended::Unavailable));
-        // The store's failure is none of a lane's.
+        // A store's failure is no lane's fault, so it counts each time, also in the same lane.
         let only = new_lanes
             .into_iter()
             .next()

@@ -1,4 +1,4 @@
-//! What a call needs before it may start: a slot, a token of the rate limit, and the throttle's leave.
+//! What a call needs before it may start: a slot, a token of the rate limit, and room under the throttle's limit.
 
 use std::time::Instant;
 
@@ -75,10 +75,11 @@ impl Permits {
     /// The probe that is due, and which record it is to take.
     pub(super) fn next_probe(&self, ready: [bool; 2]) -> Option<(Probe, AttemptKind, Pick)> {
         use AttemptKind::{First, Retry};
-        let ((probe, is_later), random) = (self.throttle.next_probe()?, self.throttle.random());
+        let ((probe, is_after_first_burst), random) =
+            (self.throttle.next_probe()?, self.throttle.random());
         Some(match (probe, ready) {
             // The run of bad records may also be the last thing that has been read.
-            (Probe::Far, [true, _]) if is_later && random.is_multiple_of(4) => {
+            (Probe::Far, [true, _]) if is_after_first_burst && random.is_multiple_of(4) => {
                 (probe, First, Pick::Any(random / 4))
             }
             (Probe::Far, [true, _]) => (probe, First, Pick::Highest),

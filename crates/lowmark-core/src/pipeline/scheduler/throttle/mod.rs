@@ -139,7 +139,7 @@ impl Throttle {
         call
     }
 
-    /// `slots` are the user's number, and those in use with this call's.
+    /// `ceiling` is the user's number of slots, and `busy` those in use, this call's included.
     pub(super) fn end(
         &mut self,
         ended: CallsEnded,

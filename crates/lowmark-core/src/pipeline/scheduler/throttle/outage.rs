@@ -18,9 +18,10 @@ use crate::pipeline::partition::Backlog;
 const LAST_RECORDS: usize = 256;
 const AT_ONCE: Duration = Duration::from_millis(50);
 const SILENCES: u32 = 15;
-/// One success beyond so many records shows that they are bad. Beyond more, it may be luck in an outage.
+/// If at most so many records are left, one far probe that succeeds shows that the failing ones are bad. With more, that
+/// success may be luck in an outage.
 const SMALL_BACKLOG: usize = 1024;
-/// Until so many calls have succeeded after a long streak, it takes no new records to show that it goes on.
+/// Until so many calls have succeeded after a long streak, blocked lanes and a silence are enough for another doubt.
 const SUCCESSES_TO_TRUST: u8 = 8;
 /// The least time between two looks at the backlog, each of which locks every partition.
 const LOOK_PAUSE: Duration = Duration::from_millis(100);
@@ -35,9 +36,9 @@ pub(super) struct Outage {
     is_suspected: bool,
     doubt: Option<Doubt>,
     /// How many records have not run yet, of those that were left when a run of bad ones was found. They are no evidence.
-    last_records: usize,
+    untried_after_bad_run: usize,
     successes_to_trust: u8,
-    /// How often the streak that it takes has been doubled, because the last doubts were all about bad records.
+    /// How often the streak that begins a doubt has been doubled, because the last doubts were all about bad records.
     bad_runs: u8,
     looks_at: Instant,
 }
@@ -61,7 +62,7 @@ impl Outage {
             last_success,
             is_suspected: false,
             doubt: None,
-            last_records: 0,
+            untried_after_bad_run: 0,
             successes_to_trust: 0,
             bad_runs: 0,
             looks_at: now,
@@ -93,7 +94,8 @@ impl Outage {
             if lanes >= LANES_OVER_TIME && self.streak.is_empty() {
                 self.successes_to_trust = SUCCESSES_TO_TRUST;
             }
-            self.last_records = self.last_records.saturating_sub(successes.into());
+            self.untried_after_bad_run =
+                self.untried_after_bad_run.saturating_sub(successes.into());
             self.successes_to_trust = self.successes_to_trust.saturating_sub(successes);
         }
     }
@@ -109,8 +111,8 @@ impl Outage {
         if self.doubt.is_some() {
             return;
         }
-        let known = first.lanes.min(self.last_records);
-        self.last_records -= known;
+        let known = first.lanes.min(self.untried_after_bad_run);
+        self.untried_after_bad_run -= known;
         first.lanes -= known;
         first.failures = first.failures.min(first.lanes);
         if self.streak.is_empty() {
@@ -119,19 +121,20 @@ impl Outage {
         self.streak.note_failure(call, first, is_numbered, now);
     }
 
-    /// Begins a doubt if the failures call for one. It takes `patience` times the usual streak.
+    /// Begins a doubt if the failures call for one. It takes `streak_factor` times the usual streak.
     pub(super) fn check(
         &mut self,
-        patience: f64,
+        streak_factor: f64,
         (failure_time, slots): (Duration, usize),
         backlog: impl Fn() -> Backlog,
         now: Instant,
     ) {
-        let enough = ((self.limits.streak as f64 * patience) as usize) << self.bad_runs;
+        let enough = ((self.limits.streak as f64 * streak_factor) as usize) << self.bad_runs;
         // Calls that take longer than this failure may yet succeed.
-        let is_silent = slots == 1 || failure_time >= self.limits.silence / 2;
+        let may_judge_silence = slots == 1 || failure_time >= self.limits.silence / 2;
         if self.doubt.is_none()
-            && (self.streak.has(enough) || is_silent && self.is_silent_outage(&backlog, now))
+            && (self.streak.has(enough)
+                || may_judge_silence && self.is_silent_outage(&backlog, now))
         {
             mark(Mark::Doubt);
             self.doubt = Some(Doubt {
@@ -200,7 +203,7 @@ impl Outage {
         };
         // No good record may be left to end another doubt.
         let is_all_read = finding == Finding::BadRecords && !backlog.has_unread;
-        self.last_records =
+        self.untried_after_bad_run =
             if is_all_read { backlog.unfinished.saturating_sub(backlog.failing) } else { 0 };
         self.bad_runs = if finding == Finding::BadRecords { (self.bad_runs + 1).min(3) } else { 0 };
         mark_if(doubt.is_outage, Mark::OutageEnded);

@@ -7,6 +7,7 @@ const RECENT_CALLS: f64 = 32.0;
 const MEMORY: f64 = 256.0;
 /// With so many, the estimate is known.
 const ENOUGH: f64 = 16.0;
+/// The most successes that are expected of retries between two successes of other calls.
 const MOST_CREDIT: f64 = 4.0;
 
 /// So many changes between a first attempt that fails and a retry that succeeds show that first attempts always fail.
@@ -74,12 +75,12 @@ impl Retries {
         if self.only_retries_succeed >= ALWAYS {
             return 0.0;
         }
-        // One credit's worth of failed retries shows nothing.
+        // So few retries can all have come just after a quota was used up.
         if self.expected <= MOST_CREDIT {
             return 1.0;
         }
-        let doubt = (1.0 - self.expected / ENOUGH).max(0.1);
-        ((self.succeeded + doubt) / (self.expected + doubt)).min(1.0)
+        let prior = (1.0 - self.expected / ENOUGH).max(0.1);
+        ((self.succeeded + prior) / (self.expected + prior)).min(1.0)
     }
 
     /// Whether nearly all that fails is a bad record.

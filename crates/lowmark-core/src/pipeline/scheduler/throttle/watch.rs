@@ -26,7 +26,7 @@ const OVERLOAD_LASTS: Duration = Duration::from_secs(2);
 /// The calls of this many seconds may start at once. More would overrun a downstream that has just enough slots.
 const BURST_SECONDS: f64 = 0.01;
 /// Where failures are usual, a streak must be up to so many times as long.
-const MOST_PATIENCE: f64 = 16.0;
+const MOST_STREAK_FACTOR: f64 = 16.0;
 /// Two recoveries within this time can show a quota.
 const LONGEST_QUOTA_PERIOD: Duration = Duration::from_secs(5);
 /// A timer cannot pace calls that are quicker than this.
@@ -166,13 +166,13 @@ impl Watch {
                 if failed.first.lanes > 0 {
                     self.retries.note_first_attempt(!failed.has_success);
                 }
-                self.note_fate(failed.standing, 1, failed.part, took);
+                self.note_by_standing(failed.standing, 1, failed.part, took);
                 if failed.standing == Standing::Clean {
                     self.last_failure = now;
                 }
                 let usual = self.retries.downstream_part() * (1.0 - self.capacity.baseline());
-                let patience = usual.recip().min(MOST_PATIENCE);
-                self.outage.check(patience, (took, situation.busy), &situation.backlog, now);
+                let streak_factor = usual.recip().min(MOST_STREAK_FACTOR);
+                self.outage.check(streak_factor, (took, situation.busy), &situation.backlog, now);
             }
         }
         if let Some(probes) = self.outage.probes() {
@@ -245,12 +245,12 @@ impl Watch {
         if call.kind == AttemptKind::First {
             self.retries.note_first_attempt(false);
         }
-        self.note_fate(call.standing, calls, 0.0, each);
+        self.note_by_standing(call.standing, calls, 0.0, each);
         self.cycle.iter_mut().for_each(|(_, successes)| *successes += u64::from(calls));
     }
 
     /// The part `failed` of so many calls has failed.
-    fn note_fate(&mut self, standing: Standing, calls: u8, failed: f64, each: Duration) {
+    fn note_by_standing(&mut self, standing: Standing, calls: u8, failed: f64, each: Duration) {
         match standing {
             Standing::Clean => {
                 self.round.note_evidence(Tally { calls: calls.into(), failed }, each);
